@@ -1,0 +1,1 @@
+"""Hydra config groups, importable as `pkg://lightning_mp.configs`."""

@@ -1,0 +1,22 @@
+"""Model, data and hybrid parallelism for an unmodified LightningModule."""
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_mp.checkpoint.weights import load_weights
+from lightning_mp.layers.linear import ColumnParallelLinear, RowParallelLinear
+from lightning_mp.planning.traffic import linear_traffic
+from lightning_mp.strategy.hybrid import HybridParallelStrategy
+from lightning_mp.strategy.namespace import explain_other_namespace
+from lightning_mp.tensor.sharded import local_tensor
+
+__all__ = [
+    "ColumnParallelLinear",
+    "HybridParallelStrategy",
+    "RowParallelLinear",
+    "linear_traffic",
+    "load_weights",
+    "local_tensor",
+]
+
+HybridParallelStrategy.register_strategies(StrategyRegistry)
+explain_other_namespace()

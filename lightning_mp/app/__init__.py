@@ -1,0 +1,1 @@
+"""The `lightning-mp` command, with its built-in models and data."""

@@ -1,0 +1,1 @@
+"""Writing and reading checkpoints and weights without holding a whole model."""

@@ -1,0 +1,135 @@
+"""The default checkpoint: the one file that one device would write."""
+
+import ctypes
+import mmap
+import os
+import pickle
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.checkpoint.walk import replaced, with_whole_objects
+from lightning_mp.comm.grid import Grid
+from lightning_mp.tensor.collectives import collect
+from lightning_mp.tensor.sharded import ShardedTensor, ordinary, stored, whole
+
+LAZY_BYTES = 1 << 16  # smaller tensors are read at once
+
+
+def is_local(path: Any) -> bool:
+    return fsspec.utils.get_protocol(str(path)) == "file"
+
+
+def local_path(path: Any) -> Path:
+    return Path(fsspec.core.url_to_fs(str(path))[1])
+
+
+def collector(grid: Grid) -> Any:
+    """A function that gives rank 0 a tensor's whole value, and the other ranks None. Ties stay ties."""
+    done: dict[tuple, Tensor | None] = {}
+
+    def to_rank_zero(tensor: Tensor, _: object = None) -> Tensor | None:
+        if not isinstance(tensor, ShardedTensor):
+            return whole(tensor, "a checkpoint")
+        local, sharding = tensor.local, tensor.sharding
+        if sharding.group is grid.model and grid.data.rank > 0:
+            return None
+        key = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape, sharding)
+        if key not in done:
+            value = collect(local, sharding, "saving a checkpoint")
+            done[key] = None if value is None else value.cpu()
+        value = done[key]
+        return ordinary(tensor, value) if value is not None and isinstance(tensor, nn.Parameter) else value
+
+    return to_rank_zero
+
+
+def collected(checkpoint: dict[str, Any], grid: Grid) -> dict[str, Any]:
+    """Collective. Only rank 0's result is complete."""
+    to_rank_zero = collector(grid)
+    return replaced(with_whole_objects(checkpoint, to_rank_zero), to_rank_zero)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is complete and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial_path = path.with_name(f".{path.name}.part")
+    try:
+        with open(partial_path, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial_path, path)
+    finally:
+        partial_path.unlink(missing_ok=True)
+
+
+def save(checkpoint: dict[str, Any], path: Any) -> None:
+    with replacing(local_path(path)) as file:
+        torch.save(checkpoint, file)
+
+
+@contextmanager
+def failing_together(grid: Grid | None, path: Any) -> Iterator[None]:
+    """If a rank cannot write, all raise."""
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    cause = error.__context__ if error is not None and isinstance(error.__context__, OSError) else error
+    mine = cause and f"{type(cause).__name__}: {cause}"
+    problem = next(
+        filter(None, [mine] if grid is None else grid.world.gather_objects(mine, "writing a checkpoint")), None
+    )
+    if error is not None and not isinstance(cause, OSError):
+        raise error
+    if problem:
+        raise OSError(f"Could not write {path} ({problem}). An earlier checkpoint there is unchanged.") from error
+
+
+@contextmanager
+def naming_the_file(path: Any) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except pickle.UnpicklingError as error:
+        raise pickle.UnpicklingError(f"Cannot load {path}. {error}") from None
+    except (RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
+        reason = str(error).splitlines()[0][:160] if str(error) else type(error).__name__
+        raise RuntimeError(f"{path} is truncated, damaged or no checkpoint ({reason}). Use an earlier one.") from error
+
+
+def load_lazily(path: Any, weights_only: bool | None) -> Any:
+    """Large tensors stay in the file until they are read, and leave no pages in memory afterwards."""
+    file = local_path(path)
+    if not file.exists():
+        raise FileNotFoundError(f"Checkpoint file not found: {path}")
+    if not zipfile.is_zipfile(file):
+        return torch.load(file, map_location="cpu", weights_only=weights_only)
+
+    def later(tensor: Tensor, _: object) -> Tensor:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.nbytes < LAZY_BYTES:
+            return tensor.clone() if type(tensor) is Tensor else tensor
+        return stored(partial(_read_mapped, tensor), tensor.shape, tensor.dtype)
+
+    return replaced(torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True), later)
+
+
+def _read_mapped(mapped: Tensor) -> Tensor:
+    value, storage = mapped.clone(), mapped.untyped_storage()
+    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and length > 0 and sys.byteorder == "little":  # unedited pages come back from the file
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+    return value

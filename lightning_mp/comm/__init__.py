@@ -1,0 +1,1 @@
+"""The grid of ranks, its two transports and the differentiable collectives."""

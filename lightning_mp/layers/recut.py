@@ -1,0 +1,122 @@
+"""Shards, cuts anew and unshards tensors in place, so that ties, optimizers and hooks keep pointing at them."""
+
+import gc
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor import guards
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.rules.autograd import adopt_hooks
+from lightning_mp.tensor.sharded import (
+    ShardedParameter,
+    ShardedTensor,
+    WholeView,
+    become,
+    live,
+    local_tensor,
+    own_part,
+    sharding_of,
+    whole,
+    wrap,
+)
+
+
+def in_cut(tensor: Tensor, sharding: Sharding | None, device: torch.device | None = None) -> Tensor:
+    """The same values, without gradient, cut as `sharding` says or else whole."""
+    if sharding is not None:
+        return wrap(own_part(tensor, sharding).detach().to(device), sharding)
+    return whole(tensor, "making it whole").detach().to(device)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def recut(tensor: Tensor, sharding: Sharding | None, device: torch.device | None = None) -> None:
+    """Collective if the tensor is sharded now. Only this one tensor is ever whole."""
+    if sharding_of(tensor) == sharding and not isinstance(tensor, WholeView):
+        return
+    guards.install()
+    if not isinstance(tensor, nn.Parameter):
+        become(tensor, in_cut(tensor, sharding, device))
+        return
+    grad = None if tensor.grad is None else in_cut(tensor.grad, sharding, device)
+    replace(tensor, in_cut(tensor, sharding, device))
+    tensor.grad = grad
+
+
+def replace(parameter: nn.Parameter, value: Tensor) -> None:
+    """Give the Parameter object another value, of any cut and device."""
+    old: Any = parameter
+    was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
+    hooks = old.hooks if was_sharded else (old._backward_hooks, old._post_accumulate_grad_hooks)
+    if sharding is None:
+        new: Any = nn.Parameter(value, old.requires_grad)
+    else:
+        new = wrap(local_tensor(value).requires_grad_(old.requires_grad), sharding, ShardedParameter)
+    become(old, new)
+    leaf = local_tensor(new)
+    if leaf.requires_grad:
+        leaf.register_hook(_refuse_old_graph)
+    if sharding is not None:
+        adopt_hooks(old, *hooks)
+    else:
+        for name, found in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks):
+            if found is not None:
+                setattr(old, name, found)
+
+
+def _refuse_old_graph(_: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "This backward pass goes through a graph from before the weights were cut anew, so its gradient would be lost. "
+        "Detach tensors that are kept from one optimizer step or Trainer call to the next."
+    )
+
+
+def recut_with_copies(parameter: nn.Parameter, sharding: Sharding | None, label: str, gathers_output: bool) -> None:
+    group = getattr(sharding_of(parameter), "group", None)
+    refs = getattr(parameter, "copies", ())
+    twins = [ref() for ref in refs]
+    if twins and group is not None:  # a copy may have been made, or collected, on some ranks only
+        alive = group.gather_objects([twin is not None for twin in twins], f"the copies of {label}")
+        twins = [t for i, t in enumerate(twins) if all(len(a) == len(twins) and a[i] for a in alive)]
+    for each in (parameter, *twins):
+        recut(each, sharding)
+        if isinstance(each, ShardedParameter):
+            each.label, each.gathers_output = label, gathers_output
+    if isinstance(parameter, ShardedParameter):
+        parameter.copies = refs
+
+
+def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
+    """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs."""
+    owned, cpu = list(owned), torch.device("cpu")
+    spared = spared | set(map(id, owned))
+
+    def others() -> list[Any]:
+        return [t for t in live.values() if id(t) not in spared and _sharding(t) and _sharding(t).group is group]
+
+    if others():
+        gc.collect()
+    found = others()
+    marks = [_mark(tensor) for tensor in found]
+    counts = group.gather_objects(Counter(marks), "finding the sharded tensors that remain")
+    common = [t for t, mark in zip(found, marks) if all(count[mark] == counts[0][mark] for count in counts)]
+    for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _mark(t))):
+        recut(tensor, None)
+    for tensor in owned:
+        recut(tensor, None, cpu)
+
+
+def _sharding(tensor: Tensor) -> Any:
+    return sharding_of(tensor.base if isinstance(tensor, WholeView) else tensor)
+
+
+def _mark(tensor: ShardedTensor | WholeView) -> str:
+    _, axis, cut = _sharding(tensor)
+    label = getattr(tensor, "label", "")
+    return f"{type(tensor).__name__} {label} {tensor.shape} {tensor.dtype} {axis} {zlib.crc32(cut.owners.tobytes())}"

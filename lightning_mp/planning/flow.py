@@ -1,0 +1,200 @@
+"""Finds the features that must stay on one rank, by replaying a trace on labels in place of values.
+
+Every index of a weight's axis has a label. A layer's output carries the labels of its output features, through every
+reshape, and labels that meet in a sum or a product are joined. The joined sets turn out to be heads, groups of heads,
+or the two halves of a gate. Label arrays have length 1 on the axes along which they do not vary.
+"""
+
+import bisect
+import math
+import operator
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_mp.planning.trace import Side, Trace, Use
+
+Port = tuple[str, int]  # a weight, and one of its axes
+Shape = tuple[int, ...]
+Results = list[tuple[int, Shape]]
+Operands = list[tuple[int | None, Shape, Sequence[int | None]]]
+
+_MOST_LABELS = 1 << 22
+
+
+class Exit(NamedTuple):
+    """A place where features leave their slices."""
+
+    port: Port
+    function: str
+    why: str
+    elements: int
+    is_loss: bool = False
+
+
+class Flow:
+    """`closed` ports are not followed: their features count as whole."""
+
+    def __init__(self, trace: Trace, ranks: int, closed: Collection[Port]) -> None:
+        self._closed, self._shapes = closed, {layer.weight: layer.shape for layer in trace.layers}
+        self._labels: dict[int | None, np.ndarray] = {}
+        self._edges: list[tuple[np.ndarray, np.ndarray]] = []
+        self._folded: list[np.ndarray] = []  # labels that vary along several axes, which no cut can
+        self._starts = [0]
+        self.ports: dict[Port, range] = {}
+        self._order: list[Port] = []
+        self.sinks: set[Port] = set()
+        self.per_head: set[str] = set()  # weights that are applied to each head
+        self.exits: list[Exit] = []
+        for method, *arguments in trace.events:
+            getattr(self, f"_{method}")(*arguments)
+        self.sets = np.arange(self._starts[-1], dtype=np.int32)  # for each label, the least that it is joined with
+        self._merge()
+        for labels in self._folded:
+            axes = _varying(_compressed(self.sets[labels]))
+            self._mix(labels, [next((d for d in axes if labels.shape[d] >= ranks), axes[-1])] if axes else [])
+        self._merge()
+
+    def port_of(self, label: Any) -> Port:
+        return self._order[bisect.bisect_right(self._starts, label) - 1]
+
+    def port_numbers(self, labels: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._starts, labels, side="right") - 1
+
+    def _port(self, weight: str, side: Side) -> np.ndarray:
+        port = (weight, side.axis)
+        if port not in self.ports:
+            self._starts.append(self._starts[-1] + self._shapes[weight][side.axis])
+            self.ports[port] = range(*self._starts[-2:])
+            self._order.append(port)
+        return np.arange(side.span.start, side.span.stop, side.span.step, dtype=np.int32) + self.ports[port].start
+
+    def _dense(self, use: Use) -> None:
+        labels, ndim = self._labels.get(use.x), len(use.x_shape)
+        result = [(use.y, (*use.x_shape[:-1], len(use.outputs.span)))]
+        if labels is not None and labels.size > labels.shape[-1]:
+            self.per_head.add(use.weight)
+            self._aligned("linear", [(use.x, use.x_shape, [*range(-ndim, -1), None])], None, result)
+            return
+        if labels is not None and (use.weight, use.inputs.axis) in self._closed:
+            self._exit(labels, "linear", "a layer that is not cut by rows reads them", math.prod(use.x_shape))
+        elif labels is not None:
+            self.sinks.add((use.weight, use.inputs.axis))
+            self._join(self._port(use.weight, use.inputs), labels)
+        if (use.weight, use.outputs.axis) not in self._closed:
+            self._give(result, self._port(use.weight, use.outputs))
+
+    def _opaque(self, name: str, operands: list[tuple[int, int]], results: Results) -> None:
+        for value, elements in operands:
+            if value in self._labels:
+                self._exit(self._labels[value], name, "no rule covers this call", elements)
+
+    def _aligned(self, name: str, operands: Operands, across: str | None, results: Results) -> None:
+        lead = None
+        for value, shape, axes in operands:
+            labels = self._labels.get(value)
+            if labels is None:
+                continue
+            kept: dict[Any, int] = {axes[d]: d for d in _varying(labels) if axes[d] is not None}
+            if not kept or (lead is not None and not any(-a <= lead.ndim and lead.shape[a] > 1 for a in kept)):
+                why = "every head reads all of them" if lead is not None else "it mixes all the features"
+                self._exit(labels, name, why, 0 if across else math.prod(shape), across == "loss")
+                continue
+            order = [kept[axis] for axis in sorted(kept)]
+            moved = np.moveaxis(self._mix(labels, order), order, range(len(order)))
+            moved = moved.reshape([labels.shape[kept[axis]] if axis in kept else 1 for axis in range(min(kept), 0)])
+            if lead is None:
+                lead = moved
+                continue
+            for axis in range(-min(moved.ndim, lead.ndim), 0):  # grouped attention has fewer heads of keys
+                if 1 < moved.shape[axis] < lead.shape[axis]:
+                    moved = moved.repeat(lead.shape[axis] // moved.shape[axis], axis)
+            self._join(lead, moved)
+        if lead is not None:
+            self._give(results, lead)
+
+    def _joined(self, name: str, operands: Operands, axis: int, results: Results) -> None:
+        parts: list[Any] = [self._labels.get(value) for value, _, _ in operands]
+        if any(part is None for part in parts) or all(part.shape[axis] == 1 for part in parts):
+            self._aligned(name, operands, None, results)
+            return
+        sizes = [max(part.shape[d] for part in parts) for d in range(parts[0].ndim)]
+        shapes = [(*sizes[:axis], shape[axis], *sizes[axis + 1 :]) for _, shape, _ in operands]
+        self._give(results, np.concatenate([np.broadcast_to(*pair) for pair in zip(parts, shapes)], axis))
+
+    def _reshaped(self, name: str, value: int, old: Shape, new: Shape, results: Results) -> None:
+        labels = self._labels.get(value)
+        if labels is None or 0 in new:
+            return
+        products = [list(accumulate(shape, operator.mul)) for shape in (old, new)]
+        edges = sorted(set(products[0]) & set(products[1]))
+        before, after = ([bisect.bisect_left(edges, n) for n in each] for each in products)  # runs that map to runs
+        varying = {before[d] for d in _varying(labels)}
+        spread = [size if run in varying else 1 for size, run in zip(old, before)]
+        if math.prod(spread) > _MOST_LABELS:
+            self._exit(labels, name, "it merges the features with the samples", math.prod(old))
+            return
+        shape = [size if run in varying else 1 for size, run in zip(new, after)]
+        labels = _compressed(np.broadcast_to(labels, spread).reshape(shape))
+        if len(_varying(labels)) > 1:
+            self._folded.append(labels)
+        self._give(results, labels)
+
+    def _indexed(self, name: str, value: int, indices: list[list[Any]], results: Results) -> None:
+        labels = self._labels.get(value)
+        for index, result in zip(indices, results) if labels is not None else ():
+            assert labels is not None
+            sizes = iter(labels.shape)
+            items = [i if i is None or next(sizes) > 1 else 0 if isinstance(i, int) else slice(None) for i in index]
+            taken = np.asarray(labels[tuple(items)])
+            if taken.size == 1:
+                self._exit(taken, name, "it picks one feature", math.prod(result[1]))
+            self._give([result], taken)
+
+    def _give(self, results: Results, labels: np.ndarray) -> None:
+        for value, shape in results if labels.size > 1 else ():
+            if labels.ndim <= len(shape):
+                self._labels[value] = labels.reshape((1,) * (len(shape) - labels.ndim) + labels.shape)
+
+    def _exit(self, labels: np.ndarray, name: str, why: str, elements: int, is_loss: bool = False) -> None:
+        self.exits.append(Exit(self.port_of(labels.flat[0]), name, why, elements, is_loss))
+
+    def _mix(self, labels: np.ndarray, kept: Sequence[int]) -> np.ndarray:
+        """Join the labels along all other axes. Returns one of each set."""
+        first = labels[tuple(slice(None if d in kept else 1) for d in range(labels.ndim))]
+        if kept and first.size < labels.size:
+            self._join(labels, first)
+        return first
+
+    def _join(self, a: np.ndarray, b: np.ndarray) -> None:
+        a, b = np.broadcast_arrays(a, b)
+        differ = a != b
+        self._edges.append((a[differ], b[differ]))
+
+    def _merge(self) -> None:
+        if self._edges:
+            self.sets = connected(self.sets, *map(np.concatenate, zip(*self._edges)))
+            self._edges = []
+
+
+def connected(sets: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`sets`, which names the least member of each element's set, after joining each `a` with its `b`."""
+    while (differ := sets[a] != sets[b]).any():
+        a, b = sets[a[differ]], sets[b[differ]]
+        np.minimum.at(sets, np.maximum(a, b), np.minimum(a, b))
+        while not np.array_equal(sets, further := sets[sets]):
+            sets = further
+    return sets
+
+
+def _varying(labels: np.ndarray) -> list[int]:
+    return [d for d, size in enumerate(labels.shape) if size > 1]
+
+
+def _compressed(labels: np.ndarray) -> np.ndarray:
+    for axis in _varying(labels):
+        first = labels.take([0], axis)
+        labels = first if (labels == first).all() else labels
+    return labels

@@ -1,0 +1,101 @@
+"""A plan: the cut of every layer, and the reason. It decides speed and memory, never a result."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from lightning_mp.layers.find import Layer
+from lightning_mp.tensor.cut import Cut
+
+_MOST_LINES = 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    layer: Layer
+    why: str
+    axis: int | None = None
+    cut: Cut | None = None
+    partners: tuple[str, ...] = ()
+    paired: bool = False  # its slices meet its partners', or the loss, with no exchange
+    traffic: int = 0  # elements that a rank contributes in a step
+
+    @property
+    def style(self) -> str:
+        return "replicate" if self.axis is None else "column" if self.axis == self.layer.out_axis else "row"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan(Mapping[str, str]):
+    """Maps each layer's name to "column", "row" or "replicate". Print it for the summary."""
+
+    ranks: int
+    choices: Sequence[Choice]
+    gathers: Sequence[tuple[str, str, str]]  # a layer, a function that gathers its output, and why
+    parameters: int
+
+    def __getitem__(self, name: str) -> str:
+        for choice in self.choices:
+            if choice.layer.name == name:
+                return choice.style
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (choice.layer.name for choice in self.choices)
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    def cuts(self) -> dict[str, tuple[int, Cut, Choice]]:
+        """By the name of each sharded parameter."""
+        found = {}
+        for choice in self.choices:
+            if choice.axis is not None and choice.cut is not None:
+                found[choice.layer.weight] = (choice.axis, choice.cut, choice)
+                if choice.style == "column" and choice.layer.bias:
+                    found[choice.layer.bias] = (0, choice.cut, choice)
+        return found
+
+    @property
+    def sharded_share(self) -> float:
+        """Of all the module's weights."""
+        sizes = (
+            math.prod(c.layer.shape) if n == c.layer.weight else cut.size for n, (_, cut, c) in self.cuts().items()
+        )
+        return sum(sizes) / max(self.parameters, 1)
+
+    def alike(self) -> list[tuple[str, Choice, int]]:
+        """A name, a choice and a count for the layers that differ only in their numbers, as repeated blocks do."""
+        groups = defaultdict(list)
+        for choice in self.choices:
+            groups[_pattern(choice.layer.name), choice.layer.shape, choice.style, _pattern(choice.why)].append(choice)
+        return [(key[0] if len(each) > 1 else each[0].layer.name, each[0], len(each)) for key, each in groups.items()]
+
+    def __repr__(self) -> str:
+        sharded = sum(choice.axis is not None for choice in self.choices)
+        head = f"{sharded} of {len(self)} layers are sharded over {self.ranks} ranks"
+        rows = [
+            (name + f" (×{count})" * (count > 1), shape_text(choice.layer), choice.style, choice.why)
+            for name, choice, count in self.alike()
+        ]
+        if len(rows) > _MOST_LINES:  # what a user may want to change comes first
+            rows = sorted(rows, key=lambda row: row[2] != "replicate")
+            rows[_MOST_LINES:] = [(f"and {len(rows) - _MOST_LINES} more", "", "", "see strategy.plan.choices")]
+        gathers = Counter((_pattern(layer), function, why) for layer, function, why in self.gathers)
+        notes = [f"  {function} gathers the output of {layer}: {why}" for layer, function, why in gathers]
+        return "\n".join([f"{head} ({self.sharded_share:.1%} of the weights)", *table(rows), *notes[:_MOST_LINES]])
+
+
+def shape_text(layer: Layer) -> str:
+    return f"{layer.shape[layer.in_axis]}×{layer.shape[layer.out_axis]}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def _pattern(text: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?=\.|$)", "*", text)

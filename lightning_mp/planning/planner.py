@@ -1,0 +1,146 @@
+"""From a trace and the user's settings to a plan."""
+
+import difflib
+import fnmatch
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from lightning_mp.layers.find import Layer
+from lightning_mp.planning.plan import Choice, Plan
+from lightning_mp.planning.regions import Region, choose, find_regions
+from lightning_mp.planning.trace import Trace, Use, plain_use
+from lightning_mp.planning.traffic import LATENCY, messages
+from lightning_mp.tensor.cut import even
+
+MIN_SHARD_SIZE = 65_536
+
+
+def forced_axes(layers: Sequence[Layer], overrides: Mapping[str, str]) -> dict[str, int | None]:
+    """The axis that the user asks for, by weight. Of several globs that match a layer, the last counts."""
+    styles = {layer: layer.requested for layer in layers if layer.requested and not layer.obstacle}
+    for glob, style in overrides.items():
+        matched = [layer for layer in layers if fnmatch.filter(layer.aliases, glob)]
+        usable = [layer for layer in matched if not layer.obstacle or style == "replicate"]
+        if not usable:
+            names = [layer.name for layer in layers if not layer.obstacle]
+            hint = f"Names include {difflib.get_close_matches(glob, names, 4, 0)}." if names else "There is none."
+            hint = f"{matched[0].name} stays whole: {matched[0].obstacle}." if matched else hint
+            raise ValueError(f"plan: {glob!r} matches no shardable layer. {hint}")
+        styles |= dict.fromkeys(usable, style)
+    axes: dict[str, int | None] = {}
+    for layer, style in styles.items():
+        if axes.setdefault(layer.weight, layer.axis(style)) != layer.axis(style):
+            raise ValueError(
+                f"plan: {layer.name} shares its weight with a layer that is given another cut. Name only one of them."
+            )
+    return axes
+
+
+class _Planner:
+    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int, pairs: bool) -> None:
+        self.trace, self.ranks, self.least = trace, ranks, least
+        self.forced = forced_axes(trace.layers, overrides)
+        self.layers: dict[str, Layer] = {}
+        for layer in sorted(trace.layers, key=lambda layer: (not layer.obstacle, not layer.is_table)):
+            self.layers.setdefault(layer.weight, layer)  # of tied layers, the one with the strictest needs
+        self.uses: dict[str, list[Use]] = defaultdict(list)
+        for use in trace.uses:
+            self.uses[use.weight].append(use)
+        self.readers = Counter(use.x for use in trace.uses if self._is_large(use.weight))
+        self.per_head: set[str] = set()
+        closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
+        self.regions: list[Region] = []
+        if pairs and ranks > 1:
+            self.regions, self.per_head = find_regions(trace, ranks, closed)
+        self.chosen = choose(self.regions, self._gain)
+
+    def _is_large(self, weight: str) -> bool:
+        return weight in self.forced or math.prod(self.layers[weight].shape) >= self.least
+
+    def _axes(self, weight: str) -> list[int]:
+        """The cuts that are open to a weight, the one that wins a draw first."""
+        layer = self.layers[weight]
+        if layer.obstacle or self.ranks == 1:
+            return []
+        if weight in self.forced:
+            return [axis for axis in [self.forced[weight]] if axis is not None]
+        axes = [0] if layer.is_table or weight in self.trace.lookups else [layer.out_axis, layer.in_axis]
+        return [axis for axis in axes if layer.shape[axis] >= self.ranks]
+
+    def _cost(self, weight: str, axis: int | None, paired: bool, latency: int = LATENCY) -> float:
+        layer = self.layers[weight]
+        uses = self.uses[weight] or ([] if layer.is_table else [plain_use(layer, -1, -1)])
+        if axis is None:
+            return 0
+        sent = (m for use in uses for m in messages(use, axis, self.ranks, paired, self.readers[use.x] or 1))
+        return sum(number * (elements + latency) for number, elements in sent)
+
+    def _whole_because(self, weight: str) -> str | None:
+        layer = self.layers[weight]
+        if layer.obstacle or self.ranks == 1:
+            return layer.obstacle or "there is one model-parallel rank"
+        if weight in self.forced:
+            return "`plan` says so" if self.forced[weight] is None else None
+        if not self._is_large(weight):
+            return f"fewer weights than min_shard_size={self.least}"
+        if weight in self.per_head:
+            return "it is applied to each head"
+        if weight in self.trace.other_uses and not self.uses[weight] and weight not in self.trace.lookups:
+            return f"its weight is read by {self.trace.other_uses[weight]}, not as a layer's"
+        return None if self._axes(weight) else "it is narrower than the ranks are many"
+
+    def _alone(self, weight: str) -> int | None:
+        if self._whole_because(weight):
+            return None
+        return min(self._axes(weight), key=lambda axis: self._cost(weight, axis, False))
+
+    def _gain(self, region: Region) -> float:
+        if all(self._alone(weight) is None for weight, _ in region.ports):
+            return 0
+        saved = sum(self._cost(w, self._alone(w), False) - self._cost(w, axis, True) for w, axis in region.ports)
+        exits = sum(each.elements / self.ranks + LATENCY * (not each.is_loss) for each in region.exits)
+        return saved - exits + 1  # at equal traffic, the work between the layers is still divided
+
+    def plan(self) -> Plan:
+        region_of = {weight: (region, axis) for region in self.chosen for weight, axis in region.ports}
+        obstacles = {port: region.obstacle for region in self.regions for port in region.ports}
+        choices = []
+        for layer in self.trace.layers:
+            weight = layer.weight
+            region, axis = region_of.get(weight) or (None, self._alone(weight))
+            traffic = round(self._cost(weight, axis, region is not None, 0))
+            if axis is None:
+                choices.append(Choice(layer, self._whole_because(weight) or ""))
+            elif region is None:
+                why = "by vocabulary" if layer.is_table and axis == 0 else "the cheaper cut"
+                why = "`plan` says so" if weight in self.forced else why
+                obstacle = self.trace.watched and not layer.is_table and obstacles.get((weight, layer.out_axis))
+                why += f"; its output is whole ({obstacle})" if obstacle and axis == layer.out_axis else ""
+                choices.append(Choice(layer, why, axis, even(layer.shape[axis], self.ranks), traffic=traffic))
+            else:
+                side = axis == layer.out_axis
+                partners = [self.layers[w].name for w, d in region.ports if (d == self.layers[w].out_axis) != side]
+                partners = [name for name in partners if name != self.layers[weight].name]
+                why = (
+                    f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else "feeds the loss"
+                )
+                why = "by vocabulary" if layer.is_table else why
+                choices.append(Choice(layer, why, axis, region.cuts[weight, axis], tuple(partners), True, traffic))
+        exits = [each for region in self.chosen for each in region.exits if not each.is_loss]
+        gathers = [(self.layers[each.port[0]].name, each.function, each.why) for each in exits]
+        return Plan(self.ranks, choices, gathers, self.trace.parameters)
+
+
+def _listed(names: list[str], near: str) -> str:
+    """Siblings go by their last names."""
+    parent = near.rpartition(".")[0] + "."
+    short = [name if name.removeprefix(parent).isdigit() else name.removeprefix(parent) for name in names]
+    return ", ".join(short[:3]) + ", ..." * (len(short) > 3)
+
+
+def make_plan(
+    trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None, layerwise: bool = False
+) -> Plan:
+    least = MIN_SHARD_SIZE if min_shard_size is None else min_shard_size
+    return _Planner(trace, ranks, overrides, least, pairs=not layerwise).plan()

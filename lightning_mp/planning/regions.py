@@ -1,0 +1,89 @@
+"""Regions: column layers and the row layers that they feed, with cuts that need no exchange in between."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightning_mp.planning.flow import Exit, Flow, Port, connected
+from lightning_mp.planning.trace import Trace
+from lightning_mp.tensor.cut import Cut, even
+
+
+@dataclass(eq=False)
+class Region:
+    ports: list[Port]
+    exits: list[Exit] = field(default_factory=list)
+    cuts: dict[Port, Cut] = field(default_factory=dict)
+    obstacle: str | None = None
+
+
+def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[list[Region], set[str]]:
+    """Also returns the weights that are applied to each head."""
+    flow = Flow(trace, ranks, closed)
+    regions = _regions(flow, ranks)
+    narrow = set()  # with fewer heads of keys than ranks, keys and values are gathered and the queries still split
+    for region in regions:
+        widths = {port: len(flow.ports[port]) for port in region.ports if port not in flow.sinks}
+        if region.obstacle and len(widths) < len(region.ports):
+            narrow |= {port for port, width in widths.items() if width < max(widths.values())}
+    if narrow:
+        flow = Flow(trace, ranks, {*closed, *narrow})
+        regions = _regions(flow, ranks)
+    return regions, flow.per_head
+
+
+def _regions(flow: Flow, ranks: int) -> list[Region]:
+    ports = list(flow.ports)
+    sets = {port: flow.sets[span.start : span.stop] for port, span in flow.ports.items()}
+    links = [(i, j) for i, port in enumerate(ports) for j in np.unique(flow.port_numbers(sets[port]))]
+    firsts = connected(np.arange(len(ports)), *np.array(links, dtype=np.int64).reshape(-1, 2).T)
+    regions: dict[int, Region] = defaultdict(lambda: Region([]))
+    for port, first in zip(ports, firsts):
+        regions[first].ports.append(port)
+    region_of = {port: region for region in regions.values() for port in region.ports}
+    for each in flow.exits:
+        region_of[each.port].exits.append(each)
+    for region in regions.values():
+        if not any(port in flow.sinks for port in region.ports) and not any(each.is_loss for each in region.exits):
+            first_exit = next(iter(region.exits), None)
+            region.obstacle = f"{first_exit.function}: {first_exit.why}" if first_exit else "no layer reads its output"
+        elif len({weight for weight, _ in region.ports}) < len(region.ports):
+            region.obstacle = "its output comes back to its input"
+        else:
+            region.cuts = dict(zip(region.ports, _deal([sets[port] for port in region.ports], flow, ranks)))
+            if not all(cut.complete for cut in region.cuts.values()):
+                region.obstacle = "it has fewer heads than there are ranks"
+    return list(regions.values())
+
+
+def _deal(sets: list[np.ndarray], flow: Flow, ranks: int) -> list[Cut]:
+    """Give each rank an even share of each kind of set."""
+    names, places, sizes = np.unique(np.concatenate(sets), return_inverse=True, return_counts=True)
+    kinds = sizes * len(flow.ports) + flow.port_numbers(names)
+    owners = np.empty(len(names), dtype=np.int32)
+    for kind in np.unique(kinds):
+        owners[kinds == kind] = even(int((kinds == kind).sum()), ranks).owners
+    return [Cut(part, ranks) for part in np.split(owners[places], np.cumsum([len(each) for each in sets])[:-1])]
+
+
+def choose(regions: list[Region], gain: Callable[[Region], float]) -> list[Region]:
+    """Regions that share no weight and gain much. It is the local-ratio method, which is exact on a chain."""
+    gains = {region: gain(region) for region in regions if not region.obstacle}
+    users = defaultdict(list)
+    for region in gains:
+        for weight, _ in region.ports:
+            users[weight].append(region)
+    rivals = {r: {other for weight, _ in r.ports for other in users[weight] if other is not r} for r in gains}
+    stack = []
+    for region in sorted(gains, key=lambda region: len(rivals[region])):
+        if gains[region] > 0:
+            stack.append(region)
+            for rival in rivals[region]:
+                gains[rival] -= gains[region]
+    chosen: set[Region] = set()
+    for region in reversed(stack):
+        if chosen.isdisjoint(rivals[region]):
+            chosen.add(region)
+    return [region for region in regions if region in chosen]

@@ -1,0 +1,32 @@
+"""What a dense layer sends in one step."""
+
+from lightning_mp.planning.trace import Use
+
+LATENCY = 4096  # the elements that take as long to send as an exchange takes to start
+
+
+def linear_traffic(style: str, batch_size: int, in_features: int, out_features: int, ranks: int) -> int:
+    """Elements that one rank contributes, forward and backward, for a layer without a partner.
+
+    `style` is "row", "column" or "data". With uneven slices it is the rank with the largest.
+    """
+    if style not in ("row", "column", "data"):
+        raise ValueError(f"style must be 'row', 'column' or 'data', not {style!r}.")
+    sizes = {"batch_size": batch_size, "in_features": in_features, "out_features": out_features, "ranks": ranks}
+    for name, size in sizes.items():
+        if not size >= 1 or size != int(size):
+            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
+    if ranks == 1:
+        return 0
+    if style == "data":
+        return in_features * out_features
+    summed, stacked = (out_features, in_features) if style == "row" else (in_features, out_features)
+    return batch_size * (summed + -(-stacked // ranks))
+
+
+def messages(use: Use, axis: int, ranks: int, paired: bool, readers: int) -> list[tuple[float, float]]:
+    """The number of each exchange of a use, and its elements. Column layers that read one input share its sum."""
+    inputs, outputs = use.rows * len(use.inputs.span), use.rows * len(use.outputs.span)
+    if axis == use.outputs.axis:
+        return [(use.needs_grad / readers, inputs), (not paired, outputs / ranks)]
+    return [(1, outputs), (use.needs_grad and not paired, inputs / ranks)]

@@ -1,0 +1,1 @@
+"""The Lightning strategy and the parts behind its hooks."""

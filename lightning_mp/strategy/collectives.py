@@ -1,0 +1,59 @@
+"""The strategy's collectives. Values are combined over the replicas, and decisions are taken by all ranks."""
+
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+
+from lightning_mp.comm.grid import Grid
+from lightning_mp.comm.group import Group
+from lightning_mp.strategy.settings import Settings
+from lightning_mp.tensor.sharded import whole
+
+
+class CollectiveHooks(DDPStrategy):
+    _grid: Grid | None  # None before the processes start, and in the parent of spawned ones
+    _settings: Settings
+
+    def _replicas(self) -> Group:
+        assert self._grid is not None
+        return self._grid.world if self._settings.layerwise else self._grid.data
+
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._grid is None:
+            super().barrier()
+        else:  # the name is left out of the check, as ranks may meet from different places
+            self._grid.world.barrier("a barrier")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self._grid is None:
+            return super().broadcast(obj, src)
+        return self._grid.world.broadcast_object(obj, src, "strategy.broadcast")
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        decisions = [decision] if self._grid is None else self._grid.world.gather_objects(bool(decision), "a decision")
+        return False not in decisions if all else True in decisions
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or self._grid is None or group not in (None, dist.group.WORLD):
+            return super().reduce(tensor, group, reduce_op)
+        tensor, replicas = whole(tensor, "strategy.reduce"), self._replicas()
+        if replicas.size == 1:
+            return tensor
+        if reduce_op in ("mean", "avg", "sum") and tensor.is_floating_point() and tensor.is_contiguous():
+            total = replicas.sum_(tensor.detach(), "a value logged with sync_dist=True")
+            total.div_(1 if reduce_op == "sum" else replicas.size)
+            return tensor
+        replicas.meet("a value logged with sync_dist=True")
+        return super().reduce(tensor, replicas.process_group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """With one replica the tensor is returned as it is, as on one device."""
+        if self._grid is None or group not in (None, dist.group.WORLD):
+            return super().all_gather(tensor, group, sync_grads)
+        tensor, replicas = whole(tensor, "all_gather"), self._replicas()
+        if replicas.size == 1:
+            return tensor
+        replicas.meet(f"all_gather of {tuple(tensor.shape)}")
+        return super().all_gather(tensor, replicas.process_group, sync_grads)

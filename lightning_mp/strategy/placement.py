@@ -1,0 +1,115 @@
+"""Keeps a module cut as the latest plan says: first a guess from its structure, then what its first step shows."""
+
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_mp.checkpoint.weights import pending_weights
+from lightning_mp.comm.grid import Grid
+from lightning_mp.comm.group import Group
+from lightning_mp.layers import meta
+from lightning_mp.layers.linear import show_cuts
+from lightning_mp.layers.recut import recut_with_copies, unshard
+from lightning_mp.planning.plan import Plan
+from lightning_mp.planning.planner import make_plan
+from lightning_mp.planning.trace import Trace, Watcher, guess
+from lightning_mp.strategy.optimizers import follow_parameter
+from lightning_mp.strategy.settings import Settings
+from lightning_mp.strategy.state import broadcast_attributes, broadcast_weights
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of, tensors_in
+
+_traces: weakref.WeakKeyDictionary[nn.Module, Trace] = weakref.WeakKeyDictionary()  # of modules that stay sharded
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(isinstance(parameter, ShardedTensor) for parameter in module.parameters())
+
+
+class Placement:
+    """`agreeing` is the group that must follow one plan, and `ranks` the number of slices."""
+
+    def __init__(self, module: nn.Module, grid: Grid, settings: Settings, agreeing: Group, ranks: int) -> None:
+        self._module, self._grid, self._settings, self._agreeing, self._ranks = module, grid, settings, agreeing, ranks
+        self._older = weakref.WeakValueDictionary(live)  # sharded tensors of other runs
+        self._trace = guess(module)
+        known = _traces.pop(module, None)
+        if known and {(a.weight, a.shape) for a in self._trace.layers} <= {(a.weight, a.shape) for a in known.layers}:
+            self._trace = known if known.parameters == self._trace.parameters else self._trace
+        self.plan: Plan = self._make_plan()
+
+    def _make_plan(self) -> Plan:
+        settings = self._settings
+        plan = make_plan(self._trace, self._ranks, settings.plan, settings.min_shard_size, settings.layerwise)
+        return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
+
+    def _cuts(self) -> dict[str, tuple[Sharding, str, bool]]:
+        return {
+            name: (Sharding(self._grid.model, axis, cut), choice.layer.name, not choice.paired)
+            for name, (axis, cut, choice) in self.plan.cuts().items()
+        }
+
+    def start(self, loaded_later: Collection[str] = ()) -> None:
+        """Shard rank 0's module. Tensors on the meta device get values, but for those that are `loaded_later`."""
+        module, grid = self._module, self._grid
+        broadcast_weights(module, grid.world)
+        if not self._settings.layerwise:
+            broadcast_attributes(module, grid.model)
+        if meta.has_meta(module):
+            shardings = {name: cut[0] for name, cut in self._cuts().items()}
+            meta.materialise(module, shardings, pending_weights(module), loaded_later, grid.world)
+        self.apply([])
+
+    def apply(self, optimizers: Sequence[Optimizer]) -> None:
+        cuts = self._cuts()
+        for name, parameter in self._module.named_parameters():
+            if name in cuts or isinstance(parameter, ShardedTensor):
+                before = sharding_of(parameter)
+                recut_with_copies(parameter, *cuts.get(name, (None, name, False)))
+                for optimizer in optimizers if sharding_of(parameter) != before else ():
+                    follow_parameter(optimizer, parameter)
+        show_cuts(self._module)
+
+    @contextmanager
+    def watching(self, report: bool) -> Iterator[None]:
+        """Plan anew from the step inside. `apply` then follows that plan."""
+        watcher = Watcher(self._module)
+        with watcher.watching():
+            yield
+        if not self._settings.layerwise:
+            self._check_inputs_agree(watcher.checksums)
+        self._trace = watcher.trace
+        self.plan = self._make_plan()
+        if report and self.plan.sharded_share:
+            rank_zero_info(f"lightning_mp: {self.plan}")
+        elif report:
+            rank_zero_warn(
+                "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "
+                f"model_parallel_size=1 for data parallelism.\n{self.plan}"
+            )
+
+    def _check_inputs_agree(self, checksums: list[tuple[str, torch.Tensor]]) -> None:
+        everyones = self._grid.model.gather_objects(
+            [total.item() for _, total in checksums], "comparing the first step"
+        )
+        for (layer, total), values in zip(checksums, zip(*everyones)):
+            if max(values) - min(values) > (1e-5 if total.is_cpu else 1e-2) * max(values):
+                raise RuntimeError(
+                    f"The ranks of one replica gave {layer} different inputs, so its result would be wrong. The step "
+                    "depends on something of the process's own, such as the rank or an unseeded generator. Use "
+                    "`trainer.strategy.data_parallel_rank` in place of the rank, and seed the generator with it."
+                )
+
+    def keep(self) -> None:
+        _traces[self._module] = self._trace
+
+    def unshard(self, optimizers: Sequence[Optimizer]) -> None:
+        states = [tensors_in(state) for optimizer in optimizers for state in getattr(optimizer, "state", {}).values()]
+        owned = [*self._module.parameters(), *(tensor for state in states for tensor in state)]
+        unshard(owned, self._grid.model, set(self._older))
+        show_cuts(self._module)

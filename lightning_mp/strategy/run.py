@@ -1,0 +1,127 @@
+"""What happens around each step of one Trainer call."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning_utilities import apply_to_collection
+from torch import nn
+
+from lightning_mp.comm.grid import Grid
+from lightning_mp.layers import meta
+from lightning_mp.strategy.adapt import adapt
+from lightning_mp.strategy.averaging import GradientAverager
+from lightning_mp.strategy.handover import Handover
+from lightning_mp.strategy.loaders import Loaders
+from lightning_mp.strategy.placement import Placement, is_sharded
+from lightning_mp.strategy.settings import Settings
+from lightning_mp.strategy.signals import Signals
+from lightning_mp.strategy.state import broadcast_buffers
+from lightning_mp.tensor import dispatch
+from lightning_mp.tensor.collectives import taps
+from lightning_mp.tensor.sharded import Proxy, whole
+
+
+class Run:
+    def __init__(self, trainer: Trainer, grid: Grid, settings: Settings, loaded_later: Collection[str] = ()) -> None:
+        module, device = trainer.lightning_module, trainer.strategy.root_device
+        self._trainer, self._module, self._settings = trainer, module, settings
+        self._fitting = trainer.state.fn == TrainerFn.FITTING
+        self.replicas = grid.world if settings.layerwise else grid.data
+        if self._fitting and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
+            raise ValueError(
+                "Replicas would initialise lazy layers differently. Run one batch through the module first."
+            )
+        grid.model.own_samples = settings.layerwise
+        dispatch.own_samples |= settings.layerwise
+
+        ranks = grid.model.size
+        if settings.layerwise and trainer.predicting and not (is_sharded(module) or meta.has_meta(module)):
+            ranks = 1  # the ranks may have different numbers of batches
+        self.placement = Placement(module, grid, settings, grid.world if self._fitting else grid.model, ranks)
+        self.placement.start(loaded_later)
+        self._sharding = ranks > 1
+        self._unwatched = {True, False} if self._sharding else set()  # training steps, and the others
+        self._apply_after: int | None = None  # the global step after which a new plan takes effect
+
+        self.handover = self.loaders = self.averager = None
+        if grid.model.size > 1 and not settings.layerwise:
+            self.handover = Handover(grid.model, device)
+            self.loaders = Loaders(self.handover, grid.data.rank, grid.data.size)
+        # Accelerators' kernels need not be deterministic, so copies of a weight could drift apart within a replica.
+        whole_group = grid.world if device.type != "cpu" else self.replicas
+        if self._fitting and whole_group.size > 1:
+            self.averager = GradientAverager(module, grid.data, whole_group, settings.bucket_bytes)
+        self._buffers_due = True
+        self.signals = Signals(trainer, grid.world)
+        self._undo = ExitStack()
+        adapt(trainer, self._undo, self.replicas, self.handover is not None and grid.model.rank > 0, self.signals)
+
+    def close(self) -> None:
+        taps.clear()
+        if self.averager is not None:
+            self.averager.detach()
+        self._undo.close()
+
+    def step(self, step: Callable, training: bool, args: tuple, kwargs: dict) -> Any:
+        trainer, averager = self._trainer, self.averager if training else None
+        if self._apply_after is not None and trainer.global_step > self._apply_after:
+            self._apply_after = None
+            if self.averager is not None:
+                self.averager.detach()
+            self.placement.apply(trainer.optimizers if self._fitting else [])
+        if self.handover is not None and self.loaders is not None:
+            self.handover.randomness()
+            args = tuple(self.loaders.shared_iterator(arg, trainer.state.stage) for arg in args)
+        if self._fitting and self.replicas.size > 1 and self._settings.broadcast_buffers:
+            if self._buffers_due:
+                broadcast_buffers(self._module, self.replicas)
+            self._buffers_due = averager is not None and not averager.blocked
+        if averager is not None:
+            averager.attach()
+            averager.follows_any_backward = not self._module.automatic_optimization
+        watch, before = training in self._unwatched, trainer.global_step
+        try:
+            with self.placement.watching(report=training or not self._fitting) if watch else self._eager():
+                output = _ordinary(step(*args, **kwargs))
+        finally:
+            taps.clear()
+            if averager is not None:
+                averager.follows_any_backward = False
+        if watch:  # a training step's graph may live until the optimizer has stepped
+            self._unwatched -= {training, False}
+            self._apply_after = before if training else -1
+        return output
+
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        with self._eager(), nullcontext() if self.averager is None else self.averager.backward_pass():
+            yield
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        with nullcontext() if self.averager is None else self.averager.holding_back():
+            yield
+
+    def _eager(self) -> Any:
+        """torch.compile cannot trace sharded tensors."""
+        return torch.compiler.set_stance("force_eager") if self._sharding else nullcontext()
+
+
+def _holds_proxy(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return isinstance(value, Proxy)
+    if isinstance(value, (Mapping, list, tuple)):
+        return any(map(_holds_proxy, value.values() if isinstance(value, Mapping) else value))
+    return dataclasses.is_dataclass(value) and _holds_proxy(getattr(value, "__dict__", ()))
+
+
+def _ordinary(output: Any) -> Any:
+    """Callbacks may read a step's output on one rank only."""
+    if not _holds_proxy(output):
+        return output
+    return apply_to_collection(output, Proxy, whole, "the output of a step", allow_frozen=True)

@@ -1,0 +1,178 @@
+"""Differentiable collectives, in conjugate pairs: each is the other's backward, to any order.
+
+The gradient of a tensor that is the same on all ranks is the whole gradient, and the same on all ranks too.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor.cut import Cut
+
+
+class Sharding(NamedTuple):
+    group: Group
+    axis: int
+    cut: Cut
+
+    def take(self, whole: Tensor) -> Tensor:
+        return self.cut.take(whole, self.axis, self.group.rank)
+
+    def shape_of(self, shape: Sequence[int], rank: int | None = None) -> list[int]:
+        """`shape` as a whole tensor has it, or as `rank` stores it."""
+        sizes = list(shape)
+        sizes[self.axis] = self.cut.size if rank is None else self.cut.counts[rank]
+        return sizes
+
+
+def direct(function: type[Function]) -> Callable[..., Any]:
+    """`function.apply` without its layer of Python, which costs as much as a small exchange."""
+    return torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def assemble(local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None = None) -> Tensor:
+    """The whole tensor, without gradient. `order` lists its axes from the outermost in memory to the innermost."""
+    counts = [math.prod(sharding.shape_of(local.shape, rank)) for rank in range(sharding.cut.ranks)]
+    return _place(sharding.group.all_gather(local.detach(), counts, what), counts, local.shape, sharding, order)
+
+
+def collect(local: Tensor, sharding: Sharding, what: str) -> Tensor | None:
+    """The whole tensor on the group's first rank, and None on the others."""
+    counts = [math.prod(sharding.shape_of(local.shape, rank)) for rank in range(sharding.cut.ranks)]
+    parts = sharding.group.all_to_all(local.detach(), [[n] + [0] * (len(counts) - 1) for n in counts], what)
+    return _place(parts, counts, local.shape, sharding, None) if sharding.group.rank == 0 else None
+
+
+def _place(
+    parts: Tensor, counts: list[int], shape: Sequence[int], sharding: Sharding, order: Sequence[int] | None
+) -> Tensor:
+    _, axis, cut = sharding
+    sizes = sharding.shape_of(shape)
+    runs = [run for ranges in cut.ranges for run in ranges]
+    if order is None and math.prod(sizes[:axis]) == 1 and runs == sorted(runs):
+        return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
+    whole = torch.empty_permuted(sizes, order or tuple(range(len(sizes))), dtype=parts.dtype, device=parts.device)
+    for rank, part in enumerate(parts.split(counts)):
+        cut.put(whole, axis, rank, part.view(sharding.shape_of(shape, rank)))
+    return whole
+
+
+class _Copy(Function):
+    """Forward: nothing. Backward: sum over the ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
+        ctx.group, ctx.what = group, what
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        mine = grad.clone(memory_format=torch.contiguous_format)
+        return reduce_(mine, ctx.group, f"gradient of {ctx.what}"), None, None
+
+
+class _Reduce(Function):
+    """Forward: sum over the ranks. Backward: nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
+        ctx.group, ctx.what = group, what
+        return group.sum_(tensor.detach().contiguous(), what)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return copy(grad, ctx.group, ctx.what), None, None
+
+
+class _Gather(Function):
+    """Forward: join the ranks' parts. Backward: keep this rank's part."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None) -> Tensor:
+        ctx.sharding, ctx.what = sharding, what
+        return assemble(local, sharding, what, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return scatter(grad, ctx.sharding, ctx.what), None, None, None
+
+
+class _Scatter(Function):
+    """Forward: keep this rank's part. Backward: join the ranks' parts."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, sharding: Sharding, what: str) -> Tensor:
+        ctx.sharding, ctx.what = sharding, what
+        return sharding.take(whole).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return gather(grad, ctx.sharding, f"gradient of {ctx.what}"), None, None
+
+
+_copy, _reduce, _gather, _scatter = map(direct, (_Copy, _Reduce, _Gather, _Scatter))
+
+
+def tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def copy(tensor: Tensor, group: Group, what: str) -> Tensor:
+    """A whole tensor, for use on a slice."""
+    return _copy(tensor, group, what) if tracked(tensor) else tensor
+
+
+def reduce_(partial: Tensor, group: Group, what: str) -> Tensor:
+    """The sum of the ranks' tensors. It overwrites `partial`, which nothing else may need."""
+    return _reduce(partial, group, what) if tracked(partial) else group.sum_(partial.contiguous(), what)
+
+
+def gather(local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None = None) -> Tensor:
+    return _gather(local, sharding, what, order) if tracked(local) else assemble(local, sharding, what, order)
+
+
+def scatter(whole: Tensor, sharding: Sharding, what: str) -> Tensor:
+    return _scatter(whole, sharding, what) if tracked(whole) else sharding.take(whole)
+
+
+class Taps:
+    """Lets the consumers of one whole tensor share one exchange of its gradient, as q, k and v do.
+
+    The first consumer leaves a tap here: a stand-in for the tensor whose gradient is still this rank's share.
+    All ranks must find the same taps, so whether one is found never depends on when garbage is collected.
+    """
+
+    _KEPT = 256  # bounds what a step that never runs backward can hold
+
+    def __init__(self) -> None:
+        self._taps: dict[tuple, tuple[weakref.ref, int, int, Tensor]] = {}
+        self._count = 0
+
+    def find(self, tensor: Tensor, kind: object) -> Tensor | None:
+        entry = self._taps.get((id(tensor), kind))
+        if entry is None or entry[0]() is not tensor or entry[1] != tensor._version:
+            return None
+        return entry[3] if self._count - entry[2] < self._KEPT else None
+
+    def leave(self, tensor: Tensor, kind: object, tap: Tensor) -> Tensor:
+        if tensor.grad_fn is None:  # a leaf's `.data` can be replaced without a trace
+            return tap
+        key, taps = (id(tensor), kind), self._taps
+        self._count += 1
+        if self._count % self._KEPT == 0:
+            for old in [old for old, entry in list(taps.items()) if self._count - entry[2] >= self._KEPT]:
+                taps.pop(old, None)
+        taps[key] = (weakref.ref(tensor, lambda _: taps.pop(key, None)), tensor._version, self._count, tap)
+        return tap
+
+    def clear(self) -> None:
+        self._taps.clear()
+
+
+taps = Taps()

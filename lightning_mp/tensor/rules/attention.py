@@ -1,0 +1,90 @@
+"""Attention, split by heads."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_mp.comm.transport import HALVES
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.rules.noise import dropout_mask
+from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
+
+rule("multi_head_attention_forward")(by_its_body)
+
+
+@rule("scaled_dot_product_attention")
+def _attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Aligned | None:
+    operands = [t for t in (query, key, value, attn_mask) if t is not None]
+    if not enable_gqa:
+        torch.broadcast_shapes(*(t.shape[:-2] for t in operands))  # declines heads that do not match
+
+    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        q, k, v, mask = (*parts, None)[:4]
+        assert q is not None and k is not None and v is not None
+        grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
+        if dropout_p and q.is_cpu:
+            return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
+        if not dropout_p:
+            return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
+        with own_stream(q.device, sharding.group.rank):
+            return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+
+    return Aligned(call, operands, [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands], compute)
+
+
+def _with_one_devices_dropout(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    p: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+    sharding: Sharding,
+) -> Tensor:
+    """What torch computes on CPU when there is dropout, with this rank's part of the same mask."""
+    cast = torch.is_autocast_enabled("cpu") and q.dtype != torch.float64
+    dtype = torch.get_autocast_dtype("cpu") if cast else q.dtype
+    with torch.autocast("cpu", enabled=False):
+        q, k, v = (t.to(dtype).float() if dtype in HALVES else t for t in (q, k, v))
+        if grouped:
+            k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
+        scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+        if is_causal:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        weights = torch._safe_softmax(scores, -1)
+        return ((weights * dropout_mask(weights, sharding, p)) @ v).to(dtype)
+
+
+@contextmanager
+def own_stream(device: torch.device, rank: int) -> Iterator[None]:
+    """Fused kernels draw their own masks, so each rank's heads get a stream that is derived from the common one."""
+    generator = torch.default_generator
+    if device.type != "cpu":
+        generator = torch.get_device_module(device).default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(zlib.crc32(state.numpy().tobytes(), rank))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+        torch.rand(1, device=device)

@@ -1,0 +1,165 @@
+"""Questions about a tensor, and autograd's own interface: hooks, `backward` and `grad` see whole tensors."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ShardedParameter,
+    ShardedTensor,
+    WholeView,
+    map_tensors,
+    part,
+    whole,
+    wrap,
+)
+from lightning_mp.tensor.steps import HANDLERS, functions
+
+
+def _handles(*funcs: Callable) -> Callable[[Callable], Callable]:
+    def register(handler: Callable) -> Callable:
+        HANDLERS.update(dict.fromkeys(funcs, handler))
+        return handler
+
+    return register
+
+
+@_handles(
+    torch.result_type,
+    *functions("""
+        __len__ numel nelement ndimension nbytes itemsize element_size layout get_device is_cpu is_cuda is_meta is_mps
+        is_xpu is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex is_signed is_conj
+        is_neg is_same_size stride storage_offset names __dir__
+    """),
+)
+def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+@_handles(
+    *functions("""
+        new_empty new_zeros new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad
+        _version data_ptr untyped_storage record_stream is_leaf grad_fn _is_view
+    """)
+)
+def _ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+    """`data_ptr` and `untyped_storage` serve code that looks for tied weights or counts memory."""
+    if not isinstance(x, Proxy) or (isinstance(x, WholeView) and func is Tensor.retain_grad):
+        return NotImplemented
+    return func(x.local, *map_tensors(whole, args), **kwargs)
+
+
+@_handles(Tensor.is_contiguous)
+def _is_contiguous(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+    """Ranks must agree, and a slice of one element along its axis cannot tell."""
+    if isinstance(x, ShardedTensor) and (min(x.sharding.cut.counts) > 1 or isinstance(x, torch.nn.Parameter)):
+        return func(x.local, *args, **kwargs)
+    return False
+
+
+@_handles(torch._has_compatible_shallow_copy_type)
+def _can_take_data(func: Callable, tensor: Tensor, other: Tensor) -> bool:
+    """So that `Module.to` keeps its Parameter objects."""
+    return isinstance(tensor, ShardedTensor)
+
+
+@_handles(Tensor.requires_grad_, Tensor.share_memory_)
+def _set_on_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+    func(_graph_tensor(x), *args, **kwargs)
+    return x
+
+
+def _graph_tensor(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, WholeView):
+        raise RuntimeError(
+            "Cannot follow the gradient of this view of a sharded tensor. Use a `.clone()` of the view in its place."
+        )
+    return tensor.local if isinstance(tensor, ShardedTensor) else tensor
+
+
+def on_slices(hook: Callable, sharding: Sharding) -> Callable[[Tensor | None], Tensor | None]:
+    """A gradient hook for a slice, from one for the whole."""
+
+    def relay(grad: Tensor | None) -> Tensor | None:
+        result = hook(None if grad is None else wrap(grad, sharding))
+        return None if result is None else part(result, sharding, "the result of a hook")
+
+    return torch.utils.hooks.unserializable_hook(relay)
+
+
+def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | None) -> None:
+    """Run a parameter's hooks from its slice. They stay in their dicts, so their handles outlive any cut."""
+    local, owner = parameter.local, weakref.ref(parameter)
+
+    def on_gradient(grad: Tensor | None) -> Tensor | None:
+        for hook in list((before or {}).values()):
+            result = hook(grad)
+            grad = grad if result is None else result
+        return grad
+
+    def on_accumulated(_: Tensor) -> None:
+        for hook in list((after or {}).values()):
+            hook(owner())
+
+    wanted = local.requires_grad
+    if before is not None and parameter.hooks[0] is None:
+        local.requires_grad_().register_hook(on_slices(on_gradient, parameter.sharding))
+    if after is not None and parameter.hooks[1] is None:
+        local.requires_grad_().register_post_accumulate_grad_hook(on_accumulated)
+    local.requires_grad_(wanted)
+    parameter.hooks = (before, after)
+
+
+@_handles(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
+def _register_hook(func: Callable, x: Any, hook: Callable) -> Any:
+    after = func is not Tensor.register_hook
+    if not isinstance(x, ShardedParameter) or not x.requires_grad:
+        local = _graph_tensor(x)
+        return func(local, (lambda _: hook(x)) if after else on_slices(hook, x.sharding))
+    hooks: list[Any] = list(x.hooks)
+    hooks[after] = OrderedDict() if hooks[after] is None else hooks[after]
+    adopt_hooks(x, *hooks)
+    handle = torch.utils.hooks.RemovableHandle(hooks[after])
+    hooks[after][handle.id] = hook
+    return handle
+
+
+def _seeds(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
+    """The graph's own tensors, and the gradients to start them with."""
+    outputs = list(outputs) if isinstance(outputs, Sequence) else [outputs]
+    grads = list(grads) if isinstance(grads, Sequence) else [grads] * len(outputs)
+    for i, (out, grad) in enumerate(zip(outputs, grads, strict=True)):
+        if isinstance(out, ShardedTensor) and grad is not None:
+            outputs[i], grads[i] = out.local, part(grad, out.sharding, "a gradient")
+        else:
+            outputs[i], grads[i] = whole(out), None if grad is None else whole(grad)
+    return outputs, grads
+
+
+@_handles(Tensor.backward)
+def _tensor_backward(func: Callable, x: Tensor, gradient: Tensor | None = None, **kwargs: Any) -> None:
+    _backward(torch.autograd.backward, x, gradient, **kwargs)
+
+
+@_handles(torch.autograd.backward)
+def _backward(func: Callable, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **kwargs: Any) -> None:
+    func(*_seeds(tensors, grad_tensors), inputs=map_tensors(_graph_tensor, inputs) or None, **kwargs)
+
+
+@_handles(torch.autograd.grad)
+def _grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
+    outputs, grad_outputs = _seeds(outputs, grad_outputs)
+    grads = func(outputs, map_tensors(_graph_tensor, inputs), grad_outputs, **kwargs)
+    return tuple(
+        wrap(grad, x.sharding._replace(axis=x.sharding.axis + grad.ndim - x.ndim))
+        if grad is not None and isinstance(x, ShardedTensor)
+        else grad
+        for grad, x in zip(grads, inputs)
+    )

@@ -1,0 +1,89 @@
+"""The functions on lists of tensors that optimizers, clipping and gradient scalers use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mp.comm.transport import HALVES
+from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.fallback import on_whole
+from lightning_mp.tensor.rules.pointwise import NAMES
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, map_tensors, tensors_in, wrap
+from lightning_mp.tensor.steps import HANDLERS
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.local if isinstance(tensor, ShardedTensor) else tensor
+
+
+def _agree(items: Sequence[Any]) -> bool:
+    """Whether the tensors at one place of the lists can be replaced by their slices."""
+    first = items[0]
+    if not isinstance(first, ShardedTensor):
+        return not any(isinstance(item, Proxy) for item in items)
+    return all(
+        (item.sharding, item.shape) == (first.sharding, first.shape)
+        if isinstance(item, ShardedTensor)
+        else not isinstance(item, Tensor) or (item.ndim == 0 and not isinstance(item, Proxy))
+        for item in items
+    )
+
+
+def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
+    def listed(arg: Any) -> bool:
+        return isinstance(arg, (list, tuple)) and len(arg) > 0
+
+    loose = tensors_in([[arg for arg in args if not listed(arg)], kwargs])
+    if any(isinstance(t, Proxy) or t.ndim for t in loose) or any(map(tracked, tensors_in(args))):
+        return NotImplemented
+    places = list(zip(*filter(listed, args)))
+    if len(places) > 1 and not all(map(_agree, places)):  # gather one at a time
+        results = [func(*([a[i]] if listed(a) else a for a in args), **kwargs) for i in range(len(places))]
+        return args[0] if func.__name__.endswith("_") else tuple(result[0] for result in results)
+    if not _agree(places[0]):
+        return on_whole(func, args, kwargs)
+    results = func(*map_tensors(_local, args), **kwargs)
+    if func.__name__.endswith("_"):
+        return None if results is None else args[0]
+    firsts = [place[0] for place in places]
+    return tuple(wrap(out, t.sharding) if isinstance(t, ShardedTensor) else out for out, t in zip(results, firsts))
+
+
+def _one_group(tensors: Sequence[Tensor]) -> Any:
+    groups = {t.sharding.group if isinstance(t, ShardedTensor) else None for t in tensors if isinstance(t, Proxy)}
+    return groups.pop() if len(groups) == 1 else None
+
+
+def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
+    """One exchange for all the tensors."""
+    group = _one_group(tensors)
+    if group is None or ord <= 0 or any(map(tracked, tensors)) or len({(t.dtype, t.device) for t in tensors}) > 1:
+        return NotImplemented
+    parts = [part if (part := _local(t)).numel() else part.new_zeros(1) for t in tensors]
+    result = dtype or parts[0].dtype.to_real()
+    norms = list(func(parts, ord, dtype=torch.float32 if result in HALVES else dtype))
+    places = [i for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)]
+    mine = torch.stack([norms[i] for i in places])
+    everyones = group.all_gather(mine, [len(places)] * group.size, "the norms of sharded tensors")
+    for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
+        norms[i] = norm
+    return tuple(norm.to(result) for norm in norms)
+
+
+def _unscale(func: Callable, grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
+    """An overflow in any slice makes every rank skip the step."""
+    group = _one_group(grads)
+    if group is None:
+        return NotImplemented
+    func([_local(grad) for grad in grads], found_inf, inverse_scale)
+    group.sum_(found_inf, "the gradient scaler's check for overflow").clamp_(max=1)
+    return None
+
+
+_LISTED = [f"_foreach_{name}{end}" for name in (*NAMES, "zero", "copy") for end in ("", "_")]
+_LISTED += [f"_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
+HANDLERS.update({getattr(torch, name): _elementwise for name in _LISTED if hasattr(torch, name)})
+HANDLERS[torch._foreach_norm] = _norms
+HANDLERS[torch._amp_foreach_non_finite_check_and_unscale_] = _unscale

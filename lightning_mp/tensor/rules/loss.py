@@ -1,0 +1,73 @@
+"""Cross-entropy on logits that are split by class. The ranks exchange four numbers a sample."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mp.comm.transport import HALVES
+from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.collectives import Sharding, gather
+from lightning_mp.tensor.sharded import ShardedTensor, whole
+from lightning_mp.tensor.steps import Aligned, Call, rule
+
+
+@rule("cross_entropy")
+def _cross_entropy(
+    call: Call,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: None = None,
+    ignore_index: int = -100,
+    reduce: None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Aligned | None:
+    understood = (
+        input.ndim >= 2
+        and target.dtype == torch.int64
+        and target.shape == input.shape[:1] + input.shape[2:]
+        and (size_average, reduce) == (None, None)
+        and reduction in ("none", "sum", "mean")
+        and 0 <= label_smoothing <= 1
+        and (weight is None or (weight.shape == input.shape[1:2] and not weight.requires_grad))
+    )
+
+    def across(logits: ShardedTensor) -> Any:
+        if logits.sharding.axis != 1:
+            return NotImplemented
+        weights = None if weight is None else whole(weight)
+        losses, counted = _losses(logits, whole(target), weights, ignore_index, label_smoothing)
+        loss = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
+        return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)
+
+    return Aligned(call, [input], [[None] * input.ndim], across=across, is_loss=True) if understood else None
+
+
+def _losses(
+    logits: ShardedTensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """Each sample's loss, and its weight in a mean."""
+    group, _, cut = logits.sharding
+    x = logits.local.float() if logits.dtype in HALVES else logits.local  # (samples, own classes, ...)
+    valid = target != ignore_index
+    classes = target.masked_fill(~valid, 0)
+    places = cut.positions(classes, group.rank).unsqueeze(1)
+
+    top = x.detach().amax(1, keepdim=True).clamp(min=torch.finfo(x.dtype).min)
+    terms = [top, (x - top).exp_().sum(1, keepdim=True), x.gather(1, places.clamp(min=0)).masked_fill(places < 0, 0)]
+    if smoothing:
+        own = 1 if weight is None else cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
+        terms.append((x if weight is None else x * own).sum(1, keepdim=True))
+    ranks = Sharding(group, 0, cuts.even(group.size, group.size))
+    tops, sums, chosen, *totals = gather(torch.cat(terms, 1).unsqueeze(0), ranks, "cross_entropy").unbind(2)
+
+    top = tops.detach().amax(0)
+    log_total = (sums * (tops.detach() - top).exp()).sum(0).log()
+    counted = valid.to(x.dtype) if weight is None else weight[classes] * valid
+    losses = (top - chosen.sum(0) + log_total) * counted
+    if smoothing:
+        spread = (top + log_total) * (cut.size if weight is None else weight.sum()) - totals[0].sum(0)
+        losses = (1 - smoothing) * losses + smoothing / cut.size * spread
+    return losses.masked_fill(~valid, 0), counted

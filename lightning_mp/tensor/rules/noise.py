@@ -1,0 +1,54 @@
+"""Random functions. Every rank draws what one device would draw and keeps its part, so the streams stay equal."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import init
+
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.sharded import memory_order
+from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
+
+
+def drawn(draw: Callable[[Tensor], Tensor], local: Tensor, sharding: Sharding) -> Tensor:
+    """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
+    order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
+    blank = torch.empty_permuted(sharding.shape_of(local.shape), order, dtype=local.dtype, device=local.device)
+    noise = draw(blank)
+    return torch.empty_like(local, dtype=noise.dtype, device=noise.device).copy_(sharding.take(noise))
+
+
+def dropout_mask(local: Tensor, sharding: Sharding, p: float) -> Tensor:
+    return drawn(lambda blank: torch.dropout(blank.fill_(1), p, True), local, sharding)
+
+
+@rule("dropout")
+def _dropout(
+    call: Call, input: Tensor, p: float, training: bool = True, inplace: bool = False, **kwargs: Any
+) -> Aligned:
+    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        mask = dropout_mask(parts[0], sharding, p)
+        return parts[0].mul_(mask) if inplace else parts[0] * mask
+
+    return Aligned(call, [input], None, compute if p and kwargs.get("train", training) else None, in_place=inplace)
+
+
+@rule("rand_like randn_like")
+def _random_like(call: Call, x: Tensor, **kwargs: Any) -> Aligned | None:
+    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        return drawn(lambda blank: call.on([blank]), parts[0], sharding)
+
+    return None if kwargs.get("requires_grad") else Aligned(call, [x], None, compute)
+
+
+@rule("normal_ uniform_ bernoulli_ exponential_")
+def _fill_randomly(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned | None:
+    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        return parts[0].copy_(drawn(lambda blank: call.on([blank]), parts[0], sharding))
+
+    return Aligned(call, [x], None, compute, in_place=True) if len(call.tensors()) == 1 else None
+
+
+RULES.update(dict.fromkeys((init.uniform_, init.normal_, init.constant_, init.kaiming_uniform_), by_its_body))

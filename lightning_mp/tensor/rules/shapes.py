@@ -1,0 +1,166 @@
+"""Functions that move elements without computing: reshapes, transposes, indexing, splitting and joining."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.steps import (
+    Aligned,
+    Call,
+    Composite,
+    Indexed,
+    Joined,
+    Reshaped,
+    Split,
+    Step,
+    functions,
+    kept,
+    probe,
+    rule,
+)
+
+_RESHAPES = "view reshape flatten unflatten squeeze unsqueeze"
+_PERMUTATIONS = "transpose swapaxes swapdims permute movedim moveaxis t T mT"
+_SPLITS = "split split_with_sizes chunk tensor_split"
+VIEWS = frozenset(functions(f"{_RESHAPES} {_PERMUTATIONS} {_SPLITS} detach"))  # those that data cannot steer
+
+
+@rule(_RESHAPES)
+def _reshape(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Reshaped | None:
+    if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
+        return None
+    return Reshaped(x, call.func(probe(x.shape), *args, **kwargs).shape)
+
+
+@rule("view_as reshape_as")
+def _reshape_as(call: Call, x: Tensor, other: Tensor) -> Composite:
+    return Composite(lambda: x.reshape(other.shape))
+
+
+@rule(_PERMUTATIONS)
+def _permute(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
+    names = range(2, 2 + x.ndim)
+    moved = call.func(probe(names), *args, **kwargs).shape
+    return Aligned(call, [x], [[moved.index(name) - len(names) for name in names]])
+
+
+@rule("expand broadcast_to")
+def _expand(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
+    shape = call.func(probe(x.shape), *args, **kwargs).shape
+
+    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        return parts[0].expand(sharding.shape_of(shape, sharding.group.rank))
+
+    return Aligned(call, [x], None, compute)
+
+
+@rule("expand_as")
+def _expand_as(call: Call, x: Tensor, other: Tensor) -> Composite:
+    return Composite(lambda: x.expand(other.shape))
+
+
+@rule("repeat tile")
+def _repeat(call: Call, x: Tensor, *times: Any) -> Aligned:
+    times = tuple(times[0]) if isinstance(times[0], (list, tuple)) else times
+    return Aligned(call, [x], [kept(x.ndim, *(d for d in range(-min(x.ndim, len(times)), 0) if times[d] != 1))])
+
+
+@rule("repeat_interleave")
+def _repeat_interleave(call: Call, x: Tensor, repeats: int, dim: int, *, output_size: None = None) -> Composite | None:
+    if not isinstance(repeats, int) or output_size is not None:
+        return None
+    axis = range(x.ndim)[dim]
+    shape = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+    copy = torch.contiguous_format
+    return Composite(lambda: x.unsqueeze(axis + 1).expand(shape).clone(memory_format=copy).flatten(axis, axis + 1))
+
+
+@rule("__getitem__")
+def _getitem(call: Call, x: Tensor, index: Any) -> Step | None:
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+        return _select_by_tensors(call, x, items)
+    probe(x.shape)[index]  # declines an index out of range
+    used = sum(item is not None and item is not ... for item in items)
+    gap = items.index(...) if ... in items else len(items)
+    items[gap : gap + 1] = [slice(None)] * (x.ndim - used)
+    sizes = iter(x.shape)
+    for place, item in enumerate(items):
+        if item is not None:
+            size = next(sizes)
+            items[place] = item % size if isinstance(item, int) else slice(*item.indices(size))
+    return Indexed(x, items)
+
+
+def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | None:
+    """The axes after the last one that is indexed stay as they are, as in `logits[mask]`."""
+    used = 0
+    while items[-1] is ... or (isinstance(items[-1], slice) and items[-1] == slice(None)):
+        items.pop()
+    for item in items:
+        if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
+            used += item.ndim
+        elif isinstance(item, Tensor) or type(item) in (int, slice):
+            used += 1
+        elif item is not None:
+            return None
+    operands = call.tensors()
+    return Aligned(call, operands, [kept(x.ndim, *range(used)), *([None] * t.ndim for t in operands[1:])])
+
+
+@rule("narrow")
+def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | None:
+    probe(x.shape).narrow(dim, start, length)
+    start = int(start) + x.shape[dim] * (start < 0)
+    return _getitem(call, x, (slice(None),) * (dim % x.ndim) + (slice(start, start + length),))
+
+
+@rule("select")
+def _select(call: Call, x: Tensor, dim: int, index: int) -> Step | None:
+    return _getitem(call, x, (slice(None),) * range(x.ndim)[dim] + (int(index),))
+
+
+@rule(_SPLITS)
+def _split(call: Call, x: Tensor, how: Any = None, dim: int = 0, **kwargs: Any) -> Split | None:
+    pieces = call.func(probe(x.shape), *call.args[1:], **call.kwargs)
+    sizes = [piece.shape[dim] for piece in pieces]
+    return Split(x, dim % x.ndim, sizes) if sum(sizes) == x.shape[dim] and "axis" not in kwargs else None
+
+
+@rule("unbind")
+def _unbind(call: Call, x: Tensor, dim: int = 0) -> Composite:
+    return Composite(lambda: tuple(piece.squeeze(dim) for piece in x.split(1, dim)))
+
+
+@rule("glu")
+def _glu(call: Call, input: Tensor, dim: int = -1) -> Composite | None:
+    def gate() -> Tensor:
+        value, gate = input.chunk(2, dim)
+        return value * gate.sigmoid()
+
+    return Composite(gate) if input.shape[dim] % 2 == 0 else None
+
+
+@rule("cat concat concatenate")
+def _cat(call: Call, tensors: list[Tensor], dim: int = 0, *, axis: int | None = None) -> Joined | None:
+    dim = dim if axis is None else axis
+    full = [t for t in tensors if t.shape != (0,)]  # a KV cache begins as such a tensor, which `cat` skips
+    ndim = full[0].ndim
+    if (
+        any(t.ndim != ndim for t in full)
+        or len({tuple(t.shape[d] for d in range(ndim) if d != dim % ndim) for t in full}) > 1
+    ):
+        return None
+    skipped = [torch.empty(0, dtype=t.dtype, device=t.device) for t in tensors if t.shape == (0,)]  # they set a dtype
+    aligned = Aligned(call, full, [kept(ndim, dim)] * len(full), lambda parts, _: torch.cat(skipped + parts, dim))
+    return None if any(t.dtype != full[0].dtype for t in skipped) and ndim == 1 else Joined(aligned, dim % ndim)
+
+
+@rule("stack")
+def _stack(call: Call, tensors: list[Tensor], dim: int = 0) -> Aligned | None:
+    ndim = tensors[0].ndim
+    new = range(ndim + 1)[dim]
+    axes = [d - ndim - (d < new) for d in range(ndim)]
+    return Aligned(call, tensors, [axes] * len(tensors)) if len({t.shape for t in tensors}) == 1 else None

@@ -1,0 +1,269 @@
+"""The tensor classes. They have no storage of their own, so code that bypasses Python cannot take a slice for the
+whole: it meets `__torch_dispatch__`, which gathers or raises. `dispatch.py` gives them their behaviour."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.tensor import collectives, layerwise
+from lightning_mp.tensor.collectives import Sharding, taps, tracked
+
+live: weakref.WeakValueDictionary[int, "Proxy"] = weakref.WeakValueDictionary()  # in order of creation
+
+
+class Proxy(Tensor):
+    """Stands for a whole tensor. What is read on every step is answered here, without dispatch."""
+
+    local: Tensor
+    sizes: torch.Size
+
+    shape = property(lambda self: self.sizes)  # type: ignore[assignment]
+    ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
+    dtype = property(lambda self: self.local.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self.local.device)  # type: ignore[assignment]
+
+    def dim(self) -> int:
+        return len(self.sizes)
+
+    def size(self, dim: Any = None) -> Any:
+        return self.sizes if dim is None else self.sizes[dim]
+
+    def numel(self) -> int:
+        return self.sizes.numel()
+
+    def __repr__(self, **_: Any) -> str:
+        """Never an exchange: debuggers and loggers print on one rank."""
+        return f"{type(self).__name__}(shape={tuple(self.sizes)}, this rank's part: {self.local!r})"
+
+    def __format__(self, spec: str) -> str:
+        return format(whole(self), spec) if spec or not self.sizes else repr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return ordinary(self, whole(self.detach())).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return whole(self.detach()).clone()
+
+
+class ShardedTensor(Proxy):
+    """`local` is this rank's part, an ordinary tensor, and it is `local` that takes part in autograd."""
+
+    sharding: Sharding
+    label: str = "a sharded tensor"
+    gathers_output: bool = False  # for the weight of a column layer whose output is needed whole
+
+    is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
+    grad_fn = property(lambda self: self.local.grad_fn)  # type: ignore[assignment]
+    requires_grad = property(  # type: ignore[assignment]
+        lambda self: self.local.requires_grad, lambda self, flag: self.local.requires_grad_(flag)
+    )
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        grad = self.local.grad
+        return None if grad is None else wrap(grad, self.sharding)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and value.shape != self.sizes:
+            raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
+        self.local.grad = None if value is None else own_part(value, self.sharding)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return wrap(self.local.data, self.sharding)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape != self.sizes:
+            become(self, ordinary(self, whole(value.detach())))
+            return
+        part = own_part(value.detach(), self.sharding)
+        changed = (part.dtype, part.device) != (self.dtype, self.device)
+        self.local.data = part
+        if changed:
+            torch._C._swap_tensor_impl(self, wrap(part, self.sharding))
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        twin = memo[id(self)] = wrap(copy.deepcopy(self.local.data, memo), self.sharding, type(self))
+        twin.requires_grad, twin.label, twin.gathers_output = self.requires_grad, self.label, self.gathers_output
+        if isinstance(self, ShardedParameter):
+            self.copies = (*(ref for ref in self.copies if ref() is not None), weakref.ref(twin))
+        return twin
+
+
+class ShardedParameter(ShardedTensor, nn.Parameter):
+    """The user's own Parameter object, while it is sharded."""
+
+    hooks: tuple[dict | None, dict | None] = (None, None)  # the user's: on its gradient, and after accumulating it
+    copies: tuple[weakref.ref, ...] = ()  # deep ones follow it to a new cut, so that averaging needs no exchange
+
+
+class WholeView(Proxy):
+    """A view of a sharded tensor that no cut describes. It is gathered when used and written back when edited."""
+
+    base: ShardedTensor
+    order: tuple[int, ...] | None
+    geometry: tuple[torch.Size, tuple[int, ...], int]
+    cache: tuple[int, Tensor] | None = None  # the base's version and whole value
+
+    requires_grad = property(lambda self: self.local.requires_grad)  # type: ignore[assignment]
+
+    def gathered_base(self, what: str) -> Tensor:
+        if self.cache is not None and self.cache[0] == self.local._version:
+            return self.cache[1]
+        return gather(self.base, what, self.order)
+
+
+class Stored(Proxy):
+    """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
+
+    read: Callable[[], Tensor]
+
+
+_FIELDS = [name for cls in (Proxy, ShardedTensor, ShardedParameter, WholeView, Stored) for name in cls.__annotations__]
+
+
+def proxy(cls: type[Any], local: Tensor, shape: Any) -> Any:
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+    tensor.local, tensor.sizes = local, torch.Size(shape)
+    live[id(tensor)] = tensor
+    return tensor
+
+
+def wrap(local: Tensor, sharding: Sharding, cls: type[ShardedTensor] = ShardedTensor) -> ShardedTensor:
+    tensor = proxy(cls, local, sharding.shape_of(local.shape))
+    tensor.sharding = sharding
+    return tensor
+
+
+def stored(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> Stored:
+    tensor = proxy(Stored, torch.empty(0, dtype=dtype, device="cpu"), shape)
+    tensor.read = read
+    return tensor
+
+
+def sharding_of(tensor: Any) -> Sharding | None:
+    return tensor.sharding if isinstance(tensor, ShardedTensor) else None
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The part of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
+    return tensor.local if isinstance(tensor, ShardedTensor) else whole(tensor)
+
+
+def ordinary(like: Tensor, value: Tensor) -> Tensor:
+    """`value` as a leaf of the kind that `like` is."""
+    if isinstance(like, nn.Parameter):
+        return nn.Parameter(value, like.requires_grad)
+    return value.requires_grad_(like.requires_grad)
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Swap the contents of two objects. Whoever refers to `tensor`, be it an optimizer or a tied layer, follows."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    mine, theirs = (
+        {key: t.__dict__.pop(key) for key in _FIELDS if key in t.__dict__ and isinstance(was, Proxy)}
+        for t, was in ((tensor, other), (other, tensor))
+    )
+    tensor.__dict__.update(theirs)
+    other.__dict__.update(mine)
+    for each in (tensor, other):
+        if isinstance(each, Proxy):
+            live[id(each)] = each
+        else:
+            live.pop(id(each), None)
+
+
+def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
+    """The axes from outermost to innermost, or None if that is their own order. Dropout masks depend on it."""
+    strides, sizes = local.stride(), local.shape
+    placed = [d for d in range(len(sizes)) if strides[d] and (sizes[d] > 1 or d == axis)]
+    ranked = sorted(placed, key=lambda d: (-strides[d], sizes[d] <= 1))
+    moved = dict(zip(placed, ranked))
+    return None if ranked == placed else tuple(moved.get(d, d) for d in range(len(sizes)))
+
+
+def agreed_order(tensor: ShardedTensor, what: str) -> tuple[int, ...] | None:
+    """`memory_order`, the same on all ranks: strides say little about an axis of one element."""
+    group, axis, cut = tensor.sharding
+    order = memory_order(tensor.local, axis)
+    if min(cut.counts) > 1 or tensor.ndim == 1:
+        return order
+    return group.broadcast_object(order, cut.counts.index(max(cut.counts)), what)
+
+
+def gather(tensor: ShardedTensor, what: str, order: tuple[int, ...] | None) -> Tensor:
+    what = f"gathering {tensor.label} for {what}"
+    if tensor.sharding.group.own_samples and tracked(tensor.local):
+        return layerwise.gather_weight(tensor.local, tensor.sharding, what, order)
+    return collectives.gather(tensor.local, tensor.sharding, what, order)
+
+
+def whole(tensor: Tensor, what: str = "reading it") -> Tensor:
+    """The whole value, differentiably, to be read only."""
+    if isinstance(tensor, ShardedTensor):
+        return gather(tensor, what, agreed_order(tensor, what))
+    if isinstance(tensor, WholeView):
+        return tensor.gathered_base(what).as_strided(*tensor.geometry)
+    return tensor.read() if isinstance(tensor, Stored) else tensor
+
+
+def part(tensor: Tensor, sharding: Sharding, what: str) -> Tensor:
+    """This rank's part of any tensor, differentiably, to be read only."""
+    if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
+        return tensor.local
+    if not tracked(tensor):
+        return sharding.take(whole(tensor, what))
+    return _tapped(tensor, sharding, lambda: collectives.scatter(whole(tensor, what), sharding, what))
+
+
+def shared(tensor: Tensor, sharding: Sharding, what: str) -> Tensor:
+    """The whole of any tensor, for use on a slice."""
+    if not tracked(tensor):
+        return whole(tensor, what)
+    group = sharding.group
+    return _tapped(tensor, (group, tensor.dtype), lambda: collectives.copy(whole(tensor, what), group, what))
+
+
+def _tapped(tensor: Tensor, kind: object, make: Callable[[], Tensor]) -> Tensor:
+    if isinstance(tensor, Proxy):
+        return make()
+    tap = taps.find(tensor, kind)
+    return taps.leave(tensor, kind, make()) if tap is None else tap
+
+
+def own_part(tensor: Tensor, sharding: Sharding) -> Tensor:
+    """This rank's part, to be kept: it does not hold a whole tensor's memory."""
+    if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
+        return tensor.local
+    return sharding.take(whole(tensor.detach(), "a new cut")).clone(memory_format=torch.contiguous_format)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to the tensors in its lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if not isinstance(value, (list, tuple)) or type(value) is torch.Size:
+        return value
+    items = [map_tensors(function, item) for item in value]
+    if all(new is old for new, old in zip(items, value)):
+        return value
+    return getattr(value, "_make", type(value))(items)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for item in value.values() if type(value) is dict else value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)) and type(item) is not torch.Size and item is not value:
+            found += tensors_in(item)
+    return found

@@ -1,0 +1,242 @@
+"""What a rule says about a call. The same description runs the call on slices and guides the planner.
+
+A rule reads only shapes and arguments. It returns None for what it does not understand, and a step's `run` returns
+`NotImplemented` for cuts that it cannot serve. Either way the call then runs on gathered tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.sharded import ShardedTensor, map_tensors, part, shared, tensors_in, whole, wrap
+
+Axes = Sequence[int | None]
+
+
+class Step(Protocol):
+    def run(self) -> Any: ...
+
+
+@dataclass(slots=True)
+class Call:
+    func: Callable
+    args: tuple
+    kwargs: dict
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(self.args) + tensors_in(self.kwargs) if self.kwargs else tensors_in(self.args)
+
+    def on(self, tensors: Sequence[Tensor], _: object = None) -> Any:
+        """The same call with other tensors."""
+        if len(tensors) == 1 and self.args and isinstance(self.args[0], Tensor):
+            return self.func(tensors[0], *self.args[1:], **self.kwargs)
+        others = iter(tensors)
+        args, kwargs = map_tensors(lambda _: next(others), (self.args, self.kwargs))
+        return self.func(*args, **kwargs)
+
+
+RULES: dict[Callable, Callable[..., Step | None]] = {}
+HANDLERS: dict[Callable, Callable[..., Any]] = {}  # for calls that the planner need not follow
+
+_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
+
+
+def functions(names: str) -> list[Callable]:
+    """Every spelling of the named functions: `torch.x`, `Tensor.x`, `F.x`, and so on."""
+    found = [getattr(space, name) for name in names.split() for space in _NAMESPACES if hasattr(space, name)]
+    return [f if callable(f) else f.__get__ for f in found if callable(f) or hasattr(f, "__get__")]
+
+
+def rule(names: str) -> Callable[[Callable], Callable]:
+    """Register `describe(call, *args, **kwargs)`. Arguments that do not fit its signature decline the call."""
+
+    def register(describe: Callable) -> Callable:
+        RULES.update(dict.fromkeys(functions(names), describe))
+        return describe
+
+    return register
+
+
+def describe(func: Callable, args: tuple, kwargs: dict) -> Step | None:
+    found = RULES.get(func)
+    if found is None or (kwargs and kwargs.get("out") is not None):
+        return None
+    try:
+        return found(Call(func, args, kwargs), *args, **kwargs)
+    except (TypeError, IndexError, ValueError, RuntimeError, AttributeError):  # the function itself will say why
+        return None
+
+
+_NOTHING = torch.empty((), device="cpu")
+
+
+def probe(shape: Sequence[int]) -> Tensor:
+    """A tensor without memory, on which a function can show what it does to a shape."""
+    return _NOTHING.expand(shape)
+
+
+def kept(ndim: int, *mixed: int) -> list[int | None]:
+    """Axes that stay where they are, but for the `mixed` ones."""
+    axes: list[int | None] = list(range(-ndim, 0))
+    for axis in mixed:
+        axes[axis] = None
+    return axes
+
+
+@dataclass(slots=True)
+class Aligned:
+    """A call that is independent along some axes of its result.
+
+    `axes` gives, for each axis of each operand, the result's axis that it lines up with, counted from the end, or None
+    where the call mixes its elements. Without `axes` the operands broadcast.
+    """
+
+    call: Call
+    operands: Sequence[Tensor]
+    axes: Sequence[Axes] | None = None
+    compute: Callable[[list[Tensor], Sharding], Any] | None = None  # on slices, if not the call itself
+    across: Callable[[ShardedTensor], Any] | None = None  # serves a first operand that is cut along a mixed axis
+    in_place: bool = False
+    is_loss: bool = False
+
+    def axes_of(self, index: int) -> Axes:
+        return range(-self.operands[index].ndim, 0) if self.axes is None else self.axes[index]
+
+    def run(self) -> Any:
+        operands = self.operands
+        for index, lead in enumerate(operands[:1] if self.in_place else operands):
+            if isinstance(lead, ShardedTensor):
+                group, axis, cut = lead.sharding
+                target = self.axes_of(index)[axis]
+                if target is None and index == 0 and self.across and cut.complete:
+                    return self.across(lead)
+                if target is not None and (cut.spread if self.axes is None else cut.complete and cut.spread):
+                    break
+        else:
+            return NotImplemented
+        if len(operands) == 1:
+            parts = [lead.local]
+        else:
+            sizes = [
+                t.shape[a.index(target)] if target in (a := self.axes_of(i)) else 1 for i, t in enumerate(operands)
+            ]
+            if any(size == 0 or cut.size % size for size in sizes):
+                return NotImplemented
+            parts = [self._part(i, size, target, lead) for i, size in enumerate(sizes)]
+        result = (self.compute or self.call.on)(parts, Sharding(group, target, cut))
+        if result is parts[index]:
+            return lead
+        return map_tensors(lambda out: wrap(out, Sharding(group, out.ndim + target, cut)), result)
+
+    def _part(self, index: int, size: int, target: int, lead: ShardedTensor) -> Tensor:
+        operand, (group, _, cut) = self.operands[index], lead.sharding
+        if operand is lead and self.axes is None:
+            return lead.local
+        what = f"an operand of {name_of(self.call.func)}"
+        if size == 1:
+            return shared(operand, lead.sharding, what)
+        axis, repeats = self.axes_of(index).index(target), cut.size // size
+        if repeats > 1 and self.compute is None:  # only grouped attention may have fewer; let torch refuse
+            self.call.on([probe(t.shape).to("meta") for t in self.operands])
+        coarse = cut if repeats == 1 else cuts.coarsened(cut, repeats)
+        if coarse is None:
+            operand = whole(operand, what).repeat_interleave(repeats, axis)
+        return part(operand, Sharding(group, axis, coarse or cut), what)
+
+
+@dataclass(slots=True)
+class Reshaped:
+    tensor: Tensor
+    shape: tuple[int, ...]
+
+    def run(self) -> Any:
+        x = self.tensor
+        if not isinstance(x, ShardedTensor) or not x.sharding.cut.spread or 0 in self.shape:
+            return NotImplemented
+        group, axis, cut = x.sharding
+        found = cuts.reshaped(cut, axis, x.shape, self.shape)
+        if found is None:
+            return NotImplemented
+        sharding = Sharding(group, *found)
+        return wrap(x.local.reshape(sharding.shape_of(self.shape, group.rank)), sharding)
+
+
+@dataclass(slots=True)
+class Indexed:
+    """`index` has a None for each new axis, and an int or a slice with definite bounds for each old one."""
+
+    tensor: Tensor
+    index: list[Any]
+
+    def run(self) -> Any:
+        x = self.tensor
+        if not isinstance(x, ShardedTensor):
+            return NotImplemented
+        group, axis, cut = x.sharding
+        index = list(self.index)
+        place = [i for i, item in enumerate(index) if item is not None][axis]
+        span = index[place]
+        if isinstance(span, int) or span.step != 1 or span.stop <= span.start:
+            return NotImplemented
+        if span.stop - span.start < cut.size:
+            index[place] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
+            cut = cuts.between(cut, span.start, span.stop)
+        axis = sum(not isinstance(item, int) for item in index[:place])
+        return wrap(x.local[tuple(index)], Sharding(group, axis, cut))
+
+
+@dataclass(slots=True)
+class Split:
+    tensor: Tensor
+    axis: int
+    sizes: list[int]
+
+    def run(self) -> Any:
+        x = self.tensor
+        if not isinstance(x, ShardedTensor):
+            return NotImplemented
+        group, axis, cut = x.sharding
+        if axis != self.axis:
+            return tuple(wrap(piece, x.sharding) for piece in x.local.split(self.sizes, self.axis))
+        pieces, start = [], 0
+        for size in self.sizes:
+            pieces.append(cuts.between(cut, start, start + size))
+            start += size
+        parts = x.local.split([piece.counts[group.rank] for piece in pieces], axis)
+        return tuple(wrap(local, Sharding(group, axis, piece)) for local, piece in zip(parts, pieces))
+
+
+@dataclass(slots=True)
+class Joined:
+    """`torch.cat`; `elsewhere` serves tensors that are cut along another axis than the joined one."""
+
+    elsewhere: Aligned
+    axis: int
+
+    def run(self) -> Any:
+        tensors: Any = self.elsewhere.operands
+        if not all(isinstance(t, ShardedTensor) and t.sharding.axis == self.axis for t in tensors):
+            return self.elsewhere.run()
+        if len({t.sharding.group for t in tensors}) > 1:
+            return NotImplemented
+        sharding = tensors[0].sharding._replace(cut=cuts.joined(*(t.sharding.cut for t in tensors)))
+        return wrap(torch.cat([t.local for t in tensors], self.axis), sharding)
+
+
+@dataclass(slots=True)
+class Composite:
+    """A call written in terms of others, which have rules."""
+
+    run: Callable[[], Any]
+    verbatim: bool = False  # it is the function's own body
+
+
+def by_its_body(call: Call, *args: Any, **kwargs: Any) -> Composite:
+    """The rule for a function that torch writes in Python."""
+    return Composite(lambda: torch.overrides.redispatch_function(call.func, (), args, kwargs), verbatim=True)
