@@ -78,7 +78,7 @@ _NOTHING = torch.empty((), device="cpu")
 
 def probe(shape: Sequence[int]) -> Tensor:
     """A tensor without memory, on which a function can show what it does to a shape."""
-    return _NOTHING.expand(shape)
+    return _NOTHING.expand(tuple(shape))
 
 
 def kept(ndim: int, *mixed: int) -> list[int | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.transport import HALVES
 from lightning_mp.tensor import layerwise
 from lightning_mp.tensor.collectives import Sharding, copy, direct, gather, reduce_, taps, tracked
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, part, whole, wrap
@@ -155,6 +156,8 @@ def _product_axes(a: Tensor, b: Tensor) -> list[list[int | None]]:
 
 @rule("matmul __matmul__ mm bmm")
 def _matmul(call: Call, a: Tensor, b: Tensor) -> Dense | Aligned | None:
+    if b.dtype in HALVES and a.shape == b.shape[::-1] and not (tracked(b) or isinstance(b, torch.nn.Parameter)):
+        return None  # a Gram matrix, as in Muon: iterations would amplify the rounding of each rank's term
     if b.ndim == 2:
         return _dense(call, a, b, None, 1)
     return Aligned(call, [a, b], _product_axes(a, b)) if min(a.ndim, b.ndim) >= 2 else None

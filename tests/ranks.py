@@ -1,0 +1,112 @@
+"""Runs a function in real processes, forked from the test's, that see each other as a launcher's ranks would."""
+
+import io
+import multiprocessing
+import os
+import socket
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from lightning_mp.comm.grid import Grid
+
+SECONDS = 180
+_fork = multiprocessing.get_context("fork")
+
+
+@dataclass
+class Outcome:
+    result: object = None
+    error: str | None = "the process ended without a word"
+    trace: str = ""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _work(function, environment, pipe):
+    os.environ.update(environment)
+    try:
+        outcome = Outcome(function(), None)
+    except BaseException as error:
+        outcome = Outcome(None, f"{type(error).__name__}: {error}", traceback.format_exc())
+    stored = io.BytesIO()
+    torch.save(outcome, stored)
+    pipe.send_bytes(stored.getvalue())
+    sys.stdout.flush()
+    if outcome.error is None:  # rank 0 holds the store, which the others may still need
+        pipe.poll(SECONDS)
+    os._exit(0)
+
+
+def outcomes(world, function, nodes=1, linger=True):
+    """What each rank returned or raised. With `linger`, a rank that has returned lives until all have."""
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": world}
+    processes, pipes, found = [], [], [Outcome() for _ in range(world)]
+    for rank in range(world):
+        own = {**common, "RANK": rank, "LOCAL_RANK": rank % (world // nodes), "NODE_RANK": rank // (world // nodes)}
+        environment = {name: str(value) for name, value in own.items()} if world > 1 else {}
+        ours, theirs = _fork.Pipe()
+        processes.append(_fork.Process(target=_work, args=(function, environment, theirs)))
+        processes[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    waiting, deadline = list(pipes), time.monotonic() + SECONDS
+    try:
+        while waiting:
+            ready = wait(waiting, deadline - time.monotonic())
+            assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang; the others: {found}"
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    found[pipes.index(pipe)] = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+                except (EOFError, ConnectionResetError):
+                    continue
+                if not linger:
+                    processes[pipes.index(pipe)].kill()
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return found
+
+
+def results(world, function, nodes=1):
+    found = outcomes(world, function, nodes)
+    failed = sorted((each for each in found if each.error), key=lambda each: each.error.startswith("RankError"))
+    assert not failed, failed[0].trace or failed[0].error
+    return [each.result for each in found]
+
+
+def errors(world, function):
+    """Every rank must raise."""
+    found = [each.error for each in outcomes(world, function)]
+    assert all(found), found
+    return found
+
+
+def alone(function):
+    return results(1, function)[0]
+
+
+def rank():
+    return int(os.environ.get("RANK", "0"))
+
+
+def on_grid(world, function, model_size=None, shared_memory=True):
+    """`function(grid)` on each rank, with no Trainer."""
+
+    def work():
+        dist.init_process_group("gloo")
+        return function(Grid.shared(model_size or world, 0, timedelta(seconds=60), shared_memory))
+
+    return results(world, work)
