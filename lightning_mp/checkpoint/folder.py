@@ -168,7 +168,8 @@ def load(path: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
     def entry(key: Any, weights_only: bool | None = True) -> Any:
         place = index.storage_data[key]
         with single.naming_the_file(path), files.open(f"{root}/{place.relative_path}", "rb") as file:
-            return torch.load(_create_file_view(file, place.offset, place.length), "cpu", weights_only=weights_only)
+            view: Any = _create_file_view(file, place.offset, place.length)
+            return torch.load(view, "cpu", weights_only=weights_only)
 
     def read(key: str) -> Tensor:
         described = index.state_dict_metadata[key]

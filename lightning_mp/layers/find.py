@@ -51,6 +51,7 @@ def find_layers(root: nn.Module) -> list[Layer]:
             aliases = tuple({*own, *known_as, *(name.replace("_orig_mod.", "") for name in own)})
             weight, is_table = module._parameters.get(attribute), isinstance(module, nn.Embedding)
             obstacle = _obstacle(module, weight, aliased)
+            shape: tuple[int, ...]
             if weight is None or nn.parameter.is_lazy(weight):
                 key, shape = own[0], (getattr(module, "out_features", 0), getattr(module, "in_features", 0))
             else:

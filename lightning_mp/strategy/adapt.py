@@ -28,7 +28,8 @@ def adapt(trainer: Trainer, undo: ExitStack, replicas: Group, follows: bool, sig
     """`follows` says that another rank of this replica has the same outputs and speaks for it."""
     loop, callbacks = trainer.fit_loop.epoch_loop, trainer.callbacks  # type: ignore[attr-defined]
     undo.callback(signals.remove)
-    undo.enter_context(counting_once(replicas, lambda: [trainer.lightning_module, trainer.datamodule, *callbacks]))
+    holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks]
+    undo.enter_context(counting_once(replicas, holders))
     undo.enter_context(_setting(loop, "_broadcast_sigterm_tensor", signals.act))
     if replicas.size == 1:
         # Lightning's sampler would shuffle a loader that does not, and in another order one that does.

@@ -66,7 +66,7 @@ class CheckpointHooks(DDPStrategy):
                 checkpoint = single.load_lazily(checkpoint_path, weights_only)
             else:
                 checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-        if not isinstance(checkpoint, Mapping) or "state_dict" not in checkpoint:
+        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise ValueError(f"{checkpoint_path} is no Lightning checkpoint. For bare weights use `load_weights`.")
         return checkpoint
 

@@ -16,7 +16,7 @@ _pending = WeakIdKeyDictionary()  # metrics that a finished run left with sample
 
 
 @contextmanager
-def counting_once(replicas: Group, holders: Callable[[], Iterable[Any]]) -> Iterator[None]:
+def counting_once(replicas: Group, holders: Iterable[Any]) -> Iterator[None]:
     """All metrics gather over `replicas`. Those of `holders` still do afterwards, until they are updated again."""
     _install()
     _running.append(replicas)
@@ -24,7 +24,7 @@ def counting_once(replicas: Group, holders: Callable[[], Iterable[Any]]) -> Iter
         yield
     finally:
         _running.pop()
-        for holder in holders():
+        for holder in holders:
             for value in [holder, *getattr(holder, "__dict__", {}).values()]:
                 for metric in value.modules() if isinstance(value, nn.Module) else ():
                     if isinstance(metric, Metric) and metric.update_count:

@@ -150,7 +150,7 @@ class _Elsewhere:
     def __init__(self, tensor: Tensor) -> None:
         sharding = sharding_of(tensor)
         self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
-        self.axis, self.cut = (0, None) if sharding is None else sharding[1:]
+        self.axis, self.cut = (0, None) if sharding is None else (sharding.axis, sharding.cut)
 
     def view(self, own: Tensor | None, replica: int, grid: Grid, device: torch.device) -> Tensor:
         owners = np.zeros(self.shape[0]) if self.cut is None else self.cut.owners

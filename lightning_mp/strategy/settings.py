@@ -68,7 +68,7 @@ def styles(plan: Any) -> dict[str, str]:
         return {}
     if not isinstance(plan, Mapping):
         raise ValueError(f"plan must map layer names to styles, as in {{'net.*': 'column'}}, not {plan!r}.")
-    found = {}
+    found: dict[str, str] = {}
     for glob, style in plan.items():
         if isinstance(style, Mapping):  # a command line turns `plan.net.0=row` into nested keys
             found |= {f"{glob}.{rest}": inner for rest, inner in styles(style).items()}

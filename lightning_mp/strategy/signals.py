@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 10.0  # of Ctrl-C, if no step begins
 class Signals:
     def __init__(self, trainer: Trainer, world: Group) -> None:
         self._trainer, self._world = trainer, world
-        requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None)
+        requeue = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
         self._numbers = [signal.SIGINT, signal.SIGTERM, *filter(None, [requeue])]
         self._received: set[int] = set()
         self._handlers: dict[int, Any] = {}

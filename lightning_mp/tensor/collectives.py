@@ -57,7 +57,7 @@ def _place(
     runs = [run for ranges in cut.ranges for run in ranges]
     if order is None and math.prod(sizes[:axis]) == 1 and runs == sorted(runs):
         return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
-    whole = torch.empty_permuted(sizes, order or tuple(range(len(sizes))), dtype=parts.dtype, device=parts.device)
+    whole = torch.empty_permuted(sizes, tuple(order or range(len(sizes))), dtype=parts.dtype, device=parts.device)
     for rank, part in enumerate(parts.split(counts)):
         cut.put(whole, axis, rank, part.view(sharding.shape_of(shape, rank)))
     return whole

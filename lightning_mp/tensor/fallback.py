@@ -86,7 +86,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, keep_views: bool = True)
         if keep_views and not transformed and not out.is_nested and out.layout == torch.strided:
             for each in gathered.values():
                 plain = out.dtype == each.value.dtype and not (out.is_conj() or out.is_neg())
-                if plain and isinstance(each.base, Proxy) and torch._C._is_alias_of(out, each.value):
+                if plain and isinstance(each.base, Proxy) and _is_alias(out, each.value):
                     return each.view(out)
         return out
 

@@ -19,14 +19,15 @@ from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, 
 
 @functools.cache
 def install() -> None:
-    _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[assignment, method-assign]
+    _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
     doors = [(torch._C.ScriptFunction, "__call__"), (vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]
     for owner, name in doors:
         setattr(owner, name, _gathering(getattr(owner, name)))
     data: Any = torch._C.TensorBase.__dict__["data"]
     nn.Parameter.data = property(data.__get__, lambda self, value: data.__set__(self, whole(value)))  # type: ignore[assignment]
     nn.TransformerEncoder.forward = _zeroing_padding(nn.TransformerEncoder.forward)  # type: ignore[method-assign]
-    _foreach_utils._foreach_supported_types += [ShardedTensor, ShardedParameter]  # one exchange for all norms
+    listable: list[Any] = _foreach_utils._foreach_supported_types
+    listable += [ShardedTensor, ShardedParameter]  # clipping then needs one exchange for all norms
 
 
 def _any_sharded(value: Any) -> bool:

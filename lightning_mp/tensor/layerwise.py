@@ -86,7 +86,7 @@ def gather_weight(local: Tensor, sharding: Sharding, what: str, order: Sequence[
     whole = _join([part.view(shape) for part, shape in zip(parts, shapes)], sharding, sharding.axis)
     if order is None:
         return whole
-    return torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device).copy_(whole)
+    return torch.empty_permuted(whole.shape, tuple(order), dtype=whole.dtype, device=whole.device).copy_(whole)
 
 
 def _rows(count: int, group: Group, what: str) -> list[int]:

@@ -89,7 +89,7 @@ class Dense:
     def aligned(self) -> Aligned:
         """The view of it where the matrix is whole."""
         operands = [t for t in (self.x, self.weight, self.bias) if t is not None]
-        axes = [kept(self.x.ndim, -1), [None, None], [None]][: len(operands)]
+        axes = [kept(self.x.ndim, -1), kept(2, 0, 1), kept(1, 0)][: len(operands)]
 
         def compute(parts: list[Tensor], _: Sharding) -> Tensor:
             return F.linear(parts[0], parts[1].t() if self.out_axis else parts[1], *parts[2:])

@@ -1,0 +1,79 @@
+"""Step time and peak memory of whole Lightning steps, for every contender on every workload."""
+
+import argparse
+import json
+import math
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+
+from contenders import CONTENDERS
+from turns import Result, race
+from workloads import WORKLOADS
+
+_PEERS = ("DDP", "ModelParallelStrategy")
+
+
+def check_losses(workload: str, results: dict[str, Result]) -> None:
+    (first, want), *others = ((name, result.losses) for name, result in results.items() if name != "bound")
+    for name, got in others:
+        if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(got, want, strict=True)):
+            raise SystemExit(f"On {workload}, {name} has the losses {got}, and {first} has {want}.")
+
+
+def ratio(a: Result | None, b: Result | None) -> str:
+    """The median over the turns, each of which the two ran at nearly the same time."""
+    return f"{statistics.median(x / y for x, y in zip(a.milliseconds, b.milliseconds)):.2f}" if a and b else ""
+
+
+def table(workload: str, results: dict[str, Result]) -> str:
+    head = [workload, "ms a step", "quartiles", "÷ bound", *(f"speed-up over {peer}" for peer in _PEERS), "peak MiB"]
+    rows = [head, ["---"] * len(head)]
+    for name, result in results.items():
+        low, median, high = statistics.quantiles(result.milliseconds)
+        ratios = [ratio(result, results.get("bound")), *(ratio(results.get(peer), result) for peer in _PEERS)]
+        rows.append([name, f"{median:.1f}", f"{low:.1f}–{high:.1f}", *ratios, f"{result.megabytes:.0f}"])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows) + "\n"
+
+
+def chart(everything: dict[str, dict[str, Result]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2.4 * len(everything) + 1.5, 6.4), layout="constrained")
+    grid = figure.subplots(2, len(everything), sharey=True, squeeze=False)
+    for (workload, results), (speed, memory) in zip(everything.items(), grid.T):
+        results = {name: result for name, result in results.items() if "compiled" not in name}
+        ours = [name.split(",")[0] in ("model", "data", "layerwise") for name in results]
+        colours = ["#9aa0a6" if not mine else "#a6c8ea" if "gloo" in n else "#1f6fbf" for n, mine in zip(results, ours)]
+        quartiles = [statistics.quantiles(result.milliseconds) for result in results.values()]
+        spread = [[q[1] - q[0] for q in quartiles], [q[2] - q[1] for q in quartiles]]
+        speed.barh(list(results), [q[1] for q in quartiles], xerr=spread, color=colours)
+        memory.barh(list(results), [result.megabytes for result in results.values()], color=colours)
+        speed.set(title=workload, xlabel="ms a step")
+        memory.set(xlabel="peak MiB a rank")
+    grid[0, 0].invert_yaxis()
+    figure.suptitle("Two CPU cores. Blue: lightning_mp. Shorter is better.")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    args = parser.parse_args()
+    everything = {}
+    for workload in args.workloads:
+        names = [name for name in args.contenders if "compiled" not in name or workload == "gpt"]
+        everything[workload] = race(WORKLOADS[workload], {name: CONTENDERS[name] for name in names}, args.turns)
+        check_losses(workload, everything[workload])
+        print(table(workload, everything[workload]), flush=True)
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "speed.json").write_text(json.dumps(everything, default=asdict))
+    chart(everything, args.out / "speed.png")
+
+
+if __name__ == "__main__":
+    main()
