@@ -9,7 +9,7 @@ from pathlib import Path
 
 from contenders import CONTENDERS
 from turns import Result, race
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Classifier
 
 _PEERS = ("DDP", "ModelParallelStrategy")
 
@@ -63,7 +63,9 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--fused", action="store_true", help="give every contender AdamW(fused=True)")
     args = parser.parse_args()
+    Classifier.fused = args.fused or None
     everything = {}
     for workload in args.workloads:
         names = [name for name in args.contenders if "compiled" not in name or workload == "gpt"]

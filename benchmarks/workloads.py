@@ -31,6 +31,8 @@ class Workload:
 
 
 class Classifier(L.LightningModule):
+    fused: bool | None = None
+
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net = net
@@ -39,7 +41,7 @@ class Classifier(L.LightningModule):
         return F.cross_entropy(self.net(batch[0]).flatten(0, -2), batch[1].flatten())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters())
+        return torch.optim.AdamW(self.parameters(), fused=self.fused)
 
 
 def mlp(*widths: int) -> nn.Sequential:

@@ -2,6 +2,7 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_mp.advice.advise import advise
 from lightning_mp.checkpoint.weights import load_weights
 from lightning_mp.layers.linear import ColumnParallelLinear, RowParallelLinear
 from lightning_mp.planning.traffic import linear_traffic
@@ -13,6 +14,7 @@ __all__ = [
     "ColumnParallelLinear",
     "HybridParallelStrategy",
     "RowParallelLinear",
+    "advise",
     "linear_traffic",
     "load_weights",
     "local_tensor",

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.comm.health import Health, RankError
+from lightning_mp.comm.shared_memory import SharedMemory
 from lightning_mp.comm.transport import HEADER_BYTES, Counts, Transport, Wait
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one exchange
@@ -44,11 +45,14 @@ class Group:
         self._within = within  # groups that a rank out of step may be waiting in, so they are met first
         self._history = 0  # of exchanges between devices, which the next one between hosts compares
         self.exchanges = 0  # of activations, weights and gradients,
-        self.elements = 0  # and the elements that this rank contributed to them
+        self.elements = self.bytes = 0  # and what this rank contributed to them
         self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
+
+    def shares_memory(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and isinstance(self.host, SharedMemory)
 
     def meet(self, what: str) -> None:
         """Check that all ranks are at the same point. It need not wait for them."""
@@ -62,7 +66,7 @@ class Group:
         """Sum a contiguous tensor in place. Call the result before using the tensor."""
         if self.size == 1:
             return _done
-        self._count(tensor.numel())
+        self._count(tensor)
         wait = self._call("start_sum", what, tuple(tensor.shape), tensor)
         return lambda: self._guarded(wait)
 
@@ -80,12 +84,12 @@ class Group:
 
     def all_gather(self, tensor: Tensor, counts: Sequence[int], what: str) -> Tensor:
         """All ranks' elements, one after the other. `counts` says how many each has."""
-        self._count(tensor.numel())
+        self._count(tensor)
         return self._all_gather(tensor, counts, what)
 
     def all_to_all(self, tensor: Tensor, counts: Counts, what: str) -> Tensor:
         """`tensor` holds the elements for each rank in turn, and the result those from each rank."""
-        self._count(tensor.numel())
+        self._count(tensor)
         out = tensor.new_empty(sum(row[self.rank] for row in counts))
         self._call("all_to_all", what, sum(map(sum, counts)), _dense(tensor), out, counts)
         return out
@@ -130,9 +134,11 @@ class Group:
         self._call("all_gather", what, tuple(counts), _dense(tensor), out, counts)
         return out
 
-    def _count(self, elements: int) -> None:
-        self.exchanges += 1
-        self.elements += elements
+    def _count(self, tensor: Tensor) -> None:
+        if tensor.is_floating_point() or tensor.is_complex():
+            self.exchanges += 1
+            self.elements += tensor.numel()
+            self.bytes += tensor.nbytes
 
     def _call(self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object) -> Any:
         if self.health.broken:

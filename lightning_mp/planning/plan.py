@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from lightning_mp.layers.find import Layer
 from lightning_mp.tensor.cut import Cut
@@ -37,13 +38,14 @@ class Plan(Mapping[str, str]):
     parameters: int
 
     def __getitem__(self, name: str) -> str:
-        for choice in self.choices:
-            if choice.layer.name == name:
-                return choice.style
-        raise KeyError(name)
+        return self._styles[name]
 
     def __iter__(self) -> Iterator[str]:
         return (choice.layer.name for choice in self.choices)
+
+    @cached_property
+    def _styles(self) -> dict[str, str]:
+        return {choice.layer.name: choice.style for choice in self.choices}
 
     def __len__(self) -> int:
         return len(self.choices)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.shared_memory import SharedMemory
 from lightning_mp.comm.transport import Wait
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
@@ -120,7 +119,7 @@ class GradientAverager:
         filling: dict[Any, _Bucket] = {}
         for place, (leaf, group) in enumerate(leaves):
             kind, alone = (group, leaf.dtype, leaf.device), leaf.nbytes >= self._bucket_bytes
-            alone |= leaf.is_cpu and isinstance(group.host, SharedMemory) and leaf.nbytes > _PACKED_BYTES
+            alone |= group.shares_memory(leaf) and leaf.nbytes > _PACKED_BYTES
             if not alone and (kind not in filling or filling[kind].bytes + leaf.nbytes > self._bucket_bytes):
                 filling[kind] = _Bucket(group)
             bucket = _Bucket(group) if alone else filling[kind]

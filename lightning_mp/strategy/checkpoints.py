@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from lightning_mp.checkpoint import folder, single
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers.meta import has_meta
+from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.optimizers import ShardedOptimizer
 from lightning_mp.strategy.placement import is_sharded
 from lightning_mp.strategy.settings import Settings
 
 
 class CheckpointHooks(DDPStrategy):
+    _choice: GridChoice
     _grid: Grid | None
     _settings: Settings
     _sharded_optimizers: list[ShardedOptimizer]
@@ -41,7 +43,7 @@ class CheckpointHooks(DDPStrategy):
         return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        grid = self._grid
+        grid, checkpoint = self._grid, {**checkpoint, **self._choice.stored(self.world_size)}
         if self._settings.sharded_checkpoint:
             folder.save(checkpoint, filepath, grid, storage_options)
             return
@@ -72,6 +74,7 @@ class CheckpointHooks(DDPStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
+        self._choice.resume(checkpoint)
         if has_meta(self.lightning_module):
             self._begin(loaded_later=checkpoint["state_dict"].keys())
         try:

@@ -23,6 +23,7 @@ from lightning_mp.layers import meta
 from lightning_mp.planning.plan import Plan
 from lightning_mp.strategy import launch
 from lightning_mp.strategy.checkpoints import CheckpointHooks
+from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.collectives import CollectiveHooks
 from lightning_mp.strategy.handover import Handover
 from lightning_mp.strategy.namespace import explain_other_namespace
@@ -72,7 +73,8 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
     ) -> None:
         ours = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
-        self._settings = Settings.read(ours, kwargs)
+        self._settings = Settings.read(ours | kwargs)
+        self._choice = GridChoice()
         self._asked_start_method = one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
         self._grid: Grid | None = None
         self._run: Run | None = None
@@ -96,7 +98,14 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
 
     @property
     def model_parallel_size(self) -> int:
-        return self._settings.model_size(self.num_processes, self.num_nodes)
+        if not self._settings.automatic_grid:
+            return self._settings.model_size(self.num_processes, self.num_nodes)
+        if self._choice.size is None:
+            raise RuntimeError(
+                "With model_parallel_size='auto' the grid is chosen after the `setup` hooks. Read its sizes and ranks "
+                "later, as in `train_dataloader`, or give model_parallel_size as a number."
+            )
+        return self._choice.size
 
     @property
     def model_parallel_rank(self) -> int:
@@ -136,7 +145,8 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None and self._timeout is not None
         self.set_world_ranks()
-        if self.data_parallel_size > 1:  # as DDP does, and one device does not
+        size = self._settings.model_size(self.num_processes, self.num_nodes)  # for "auto", a first grid to meet in
+        if size < self.world_size or self._settings.layerwise:  # as DDP does, and one device does not
             reset_seed()
         backend = self._process_group_backend = self._get_process_group_backend()
         device = None if self.root_device.type == "cpu" else self.root_device
@@ -148,10 +158,14 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
                 f"This program runs as {dist.get_world_size()} processes, but the Trainer asks for "
                 f"{self.num_processes * self.num_nodes}. Set `devices` and `num_nodes` to match."
             )
-        self._grid = Grid.shared(self.model_parallel_size, self.node_rank, self._timeout, self._settings.shared_memory)
+        self._join_grid(size, final=not self._settings.automatic_grid)
+
+    def _join_grid(self, size: int, final: bool = True) -> None:
+        assert self._timeout is not None
+        self._grid = Grid.shared(size, self.node_rank, self._timeout, self._settings.shared_memory)
         if self._grid.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._grid.notice}). Falling back on torch.distributed.")
-        if not self._settings.layerwise:
+        if final and not self._settings.layerwise:
             Handover(self._grid.model, self.root_device).randomness()
 
     @contextmanager
@@ -164,6 +178,9 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
         module = self.lightning_module
         assert module is not None and self._grid is not None
         if self._run is None:
+            if self._settings.automatic_grid:
+                self._choice.make(module.trainer, self._grid, self._settings)
+                self._join_grid(self.model_parallel_size)
             if module.trainer.state.fn == TrainerFn.FITTING and self._layer_sync and self.data_parallel_size > 1:
                 self.model = self._layer_sync.apply(module)
                 for layer in module.modules():
@@ -207,9 +224,11 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
                     each.release()
                 self._sharded_optimizers = []
                 run.placement.unshard(self.optimizers)
-        if self.data_parallel_size == 1:
-            self._layer_sync = None  # it was not applied
+        sync = self._layer_sync
+        if run is None or run.replicas.size == 1:
+            self._layer_sync = None  # it was not applied, so the user's own synchronised layers must stay
         super().teardown()
+        self._layer_sync = sync
 
     # A step
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers.recut import in_cut, recut
+from lightning_mp.strategy import updates
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.sharded import (
@@ -24,12 +25,7 @@ from lightning_mp.tensor.sharded import (
     wrap,
 )
 
-# Their `step` asks `_init_group` for lists of parameters, gradients and state, and treats each parameter on its own.
-_ELEMENTWISE = (
-    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
-)
-_INDEPENDENT = (*_ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
+_INDEPENDENT = (*updates.ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
 
 
 def _parameters(optimizer: optim.Optimizer) -> Iterator[Tensor]:
@@ -63,7 +59,7 @@ class ShardedOptimizer:
             optimizer._optimizer_step_post_hooks.move_to_end(self._hook.id, last=False)  # type: ignore[attr-defined]
             for parameter in [p for p in optimizer.state if not self._is_mine(p)]:
                 del optimizer.state[parameter]
-        if type(optimizer) in _ELEMENTWISE or self.divided:
+        if type(optimizer) in updates.ELEMENTWISE or self.divided:
             optimizer._init_group = self._init_group  # type: ignore[attr-defined]
 
     def release(self) -> None:
@@ -90,13 +86,8 @@ class ShardedOptimizer:
         if self.divided:
             group = {**group, "params": list(filter(self._is_mine, group["params"]))}
         result = type(self.optimizer)._init_group(self.optimizer, group, *lists, **named)  # type: ignore[attr-defined]
-        if type(self.optimizer) in _ELEMENTWISE and not group.get("differentiable"):
-            full = [each for each in lists if each]
-            for place, items in enumerate(zip(*full)):
-                sharding = sharding_of(items[0])
-                if sharding and all(sharding_of(item) == sharding or item.ndim == 0 for item in items):
-                    for each in full:
-                        each[place] = local_tensor(each[place])
+        if type(self.optimizer) in updates.ELEMENTWISE and not group.get("differentiable"):
+            updates.prepare(lists, in_pieces=not group.get("fused"))
         return result
 
     def _send_updates(self, *_: Any) -> None:
@@ -150,7 +141,8 @@ class _Elsewhere:
     def __init__(self, tensor: Tensor) -> None:
         sharding = sharding_of(tensor)
         self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
-        self.axis, self.cut = (0, None) if sharding is None else (sharding.axis, sharding.cut)
+        self.axis = 0 if sharding is None else sharding.axis
+        self.cut: Cut | None = None if sharding is None else sharding.cut
 
     def view(self, own: Tensor | None, replica: int, grid: Grid, device: torch.device) -> Tensor:
         owners = np.zeros(self.shape[0]) if self.cut is None else self.cut.owners

@@ -25,6 +25,7 @@ from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of, tensors_in
 
 _traces: weakref.WeakKeyDictionary[nn.Module, Trace] = weakref.WeakKeyDictionary()  # of modules that stay sharded
+_reported: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -85,9 +86,12 @@ class Placement:
             self._check_inputs_agree(watcher.checksums)
         self._trace = watcher.trace
         self.plan = self._make_plan()
-        if report and self.plan.sharded_share:
-            rank_zero_info(f"lightning_mp: {self.plan}")
-        elif report:
+        if not report or _reported.get(self._module) == dict(self.plan):
+            return
+        _reported[self._module] = dict(self.plan)
+        if self.plan.sharded_share:
+            rank_zero_info(f"\nlightning_mp: {self.plan}")  # a progress bar may be on the line
+        else:
             rank_zero_warn(
                 "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "
                 f"model_parallel_size=1 for data parallelism.\n{self.plan}"

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -40,6 +41,19 @@ def whole_number(name: str, value: Any, least: int = 1) -> int | None:
     if not (number >= least and number.is_integer()):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(number)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    found = whole_number(name, value, least)
+    if found is None:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return found
+
+
+def number(name: str, value: Any) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return _number(value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -95,12 +109,11 @@ class Settings:
     broadcast_buffers: bool
 
     @classmethod
-    def read(cls, ours: dict[str, Any], others: dict[str, Any]) -> "Settings":
+    def read(cls, given: Mapping[str, Any]) -> "Settings":
+        ours = defaultdict(lambda: None, {name: value for name, value in given.items() if _word(value) is not None})
         automatic = _word(ours["model_parallel_size"]) == "auto"
-        megabytes = 25 if others.get("bucket_cap_mb") is None else _number(others["bucket_cap_mb"])
-        if not 0 < megabytes < math.inf:
-            raise ValueError(f"bucket_cap_mb must be a positive number, not {others['bucket_cap_mb']!r}.")
-        flags = ("layerwise", "shared_memory", "shard_optimizer", "sharded_checkpoint")
+        flags = dict.fromkeys(("layerwise", "shard_optimizer", "sharded_checkpoint"), False)
+        flags |= dict.fromkeys(("shared_memory", "broadcast_buffers"), True)
         return cls(
             model_parallel_size=None if automatic else whole_number("model_parallel_size", ours["model_parallel_size"]),
             data_parallel_size=whole_number("data_parallel_size", ours["data_parallel_size"]),
@@ -108,9 +121,8 @@ class Settings:
             plan=styles(ours["plan"]),
             min_shard_size=whole_number("min_shard_size", ours["min_shard_size"], least=0),
             keep_sharded=None if _word(ours["keep_sharded"]) is None else flag("keep_sharded", ours["keep_sharded"]),
-            bucket_bytes=int(megabytes * 2**20),
-            broadcast_buffers=flag("broadcast_buffers", others.get("broadcast_buffers", True)),
-            **{name: flag(name, ours[name]) for name in flags},
+            bucket_bytes=int(number("bucket_cap_mb", ours.get("bucket_cap_mb", 25)) * 2**20),
+            **{name: flag(name, ours.get(name, default)) for name, default in flags.items()},
         )
 
     def model_size(self, devices: int, nodes: int) -> int:

@@ -23,6 +23,7 @@ from lightning_mp.tensor.sharded import (
 )
 
 _SILENT_WRITERS = ("_fused_", "_amp_", "batch_norm", "instance_norm")  # they edit without counting a version
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def name_of(func: Callable) -> str:

@@ -35,7 +35,7 @@ class Proxy(Tensor):
     def numel(self) -> int:
         return self.sizes.numel()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         """Never an exchange: debuggers and loggers print on one rank."""
         return f"{type(self).__name__}(shape={tuple(self.sizes)}, this rank's part: {self.local!r})"
 

@@ -40,7 +40,7 @@ def _attention(
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
         if dropout_p and q.is_cpu:
             return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
-        if not dropout_p:
+        if not dropout_p or q.is_meta:
             return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
         with own_stream(q.device, sharding.group.rank):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)

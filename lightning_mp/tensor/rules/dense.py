@@ -58,6 +58,11 @@ class _Column(Function):
 _column = direct(_Column)
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
 def _autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
     cast = dtype is not None and tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if cast else tensor
@@ -104,8 +109,7 @@ class Dense:
             )
             return NotImplemented if own_samples else self.aligned().run()
         matrix = weight.local.t() if self.out_axis else weight.local
-        device = matrix.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        dtype = autocast_dtype(matrix)
         if weight.sharding.axis == self.out_axis:
             return self._by_columns(weight, matrix, dtype)
         group, _, cut = weight.sharding

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_mp.comm.transport import HALVES
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.collectives import Sharding, gather
+from lightning_mp.tensor.rules.dense import autocast_dtype
 from lightning_mp.tensor.sharded import ShardedTensor, whole
 from lightning_mp.tensor.steps import Aligned, Call, rule
 
@@ -40,7 +41,7 @@ def _cross_entropy(
         weights = None if weight is None else whole(weight)
         losses, counted = _losses(logits, whole(target), weights, ignore_index, label_smoothing)
         loss = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
-        return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(logits.dtype)
+        return loss if autocast_dtype(loss) else loss.to(logits.dtype)
 
     return Aligned(call, [input], [[None] * input.ndim], across=across, is_loss=True) if understood else None
 

@@ -1,0 +1,2 @@
+# No figures: action=plan measures this machine.
+{}

@@ -1,0 +1,6 @@
+# The fastest grid that fits in memory.
+defaults:
+  - model
+  - _self_
+
+model_parallel_size: auto

@@ -1,0 +1,13 @@
+# Model parallelism: the devices of a node share one replica. The other choices of this group build on this file.
+_target_: lightning_mp.HybridParallelStrategy
+model_parallel_size: null
+data_parallel_size: null
+plan: {}
+min_shard_size: null
+layerwise: false
+shared_memory: true
+shard_optimizer: false
+sharded_checkpoint: false
+keep_sharded: null
+timeout: null
+start_method: null

@@ -1,0 +1,131 @@
+"""The result of comparing grids: as text, as JSON and as a picture."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from lightning_mp.advice.estimate import Estimate
+from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.picture import draw
+from lightning_mp.advice.rehearsal import Layout
+from lightning_mp.planning.plan import Plan, shape_text, table
+
+_FORMAT_VERSION = 1
+
+
+def size_text(count: float) -> str:
+    power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _grid_text(grid: Estimate) -> str:
+    return f"{grid.mode} ({grid.data_parallel_size}×{grid.model_parallel_size})"
+
+
+def _rank_of(grid: Estimate) -> tuple[bool, float]:
+    return not grid.fits, grid.seconds / grid.global_batch_size if grid.fits else grid.memory
+
+
+@dataclass(frozen=True, repr=False)
+class Advice:
+    """Print it. `grids` has an estimate for each grid, and `best` is the fastest that fits, or else the smallest."""
+
+    grids: Sequence[Estimate]
+    _machine: Machine
+    _notes: Sequence[str]
+    _predict: Callable[[Layout, int], Estimate]
+
+    @property
+    def best(self) -> Estimate:
+        return min(self.grids, key=_rank_of)
+
+    @property
+    def why(self) -> str:
+        best, *others = sorted(self.grids, key=_rank_of)
+        if not best.fits:
+            return (
+                f"No grid fits into {size_text(self._machine.memory)} a rank; {_grid_text(best)} needs least, "
+                f"{size_text(best.memory)}. Use more devices, a smaller batch, shard_optimizer or "
+                "activation checkpointing."
+            )
+        if not others or not others[0].fits:
+            return f"{_grid_text(best)} is the only grid that fits into {size_text(self._machine.memory)} a rank."
+        gain = _rank_of(others[0])[1] / _rank_of(best)[1]
+        return (
+            f"{_grid_text(best)} is predicted to be the fastest grid that fits: {gain:.2f} times as fast as "
+            f"{_grid_text(others[0])}, and it sends {size_text(best.bytes_sent)} a step against "
+            f"{size_text(others[0].bytes_sent)}."
+        )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `HybridParallelStrategy` that select `best`."""
+        layerwise = {"layerwise": True} if self.best.mode == "layerwise" else {}
+        return {"model_parallel_size": self.best.model_parallel_size, **layerwise}
+
+    @property
+    def overrides(self) -> list[str]:
+        """Those of the `lightning-mp` command that select `best`."""
+        best = self.best
+        devices = best.model_parallel_size * best.data_parallel_size
+        nodes = next(
+            n for n in range(1, devices + 1) if devices % n == 0 and devices / n <= max(self._machine.node_size, 1)
+        )
+        words = [f"parallelism={best.mode}", f"parallelism.model_parallel_size={best.model_parallel_size}"]
+        return [*words, f"trainer.devices={devices // nodes}", *[f"trainer.num_nodes={nodes}"] * (nodes > 1)]
+
+    def _shown_plan(self) -> Plan:
+        """That of the best grid that shards anything."""
+        return min(self.grids, key=lambda grid: (grid.model_parallel_size == 1, _rank_of(grid))).plan
+
+    def write_json(self, path: str | os.PathLike) -> None:
+        def plain(grid: Estimate) -> dict[str, Any]:
+            return {field.name: getattr(grid, field.name) for field in fields(grid) if field.name != "plan"}
+
+        layers = [
+            {"name": c.layer.name, "shape": c.layer.shape, "cut": c.style, "partners": c.partners}
+            | {"elements_sent": c.traffic, "why": c.why}
+            for c in self._shown_plan().choices
+        ]
+        best = plain(self.best) | {"why": self.why, "arguments": self.arguments, "overrides": self.overrides}
+        content = {"format_version": _FORMAT_VERSION, "recommendation": best, "grids": list(map(plain, self.grids))}
+        content |= {"layers": layers, "machine": asdict(self._machine), "notes": self._notes}
+        Path(path).write_text(json.dumps(content, indent=2) + "\n")
+
+    def plot(self, path: str | os.PathLike) -> None:
+        """Step time against the global batch for the best grid of each mode. It needs matplotlib."""
+        bests = {grid.mode: grid for grid in sorted(self.grids, key=_rank_of, reverse=True)}
+        pairs = {}
+        for grid in bests.values():
+            samples = grid.global_batch_size // grid.layout.parts
+            pairs[_grid_text(grid)] = [self._predict(grid.layout, n) for n in (samples, 4 * samples)]
+        draw(pairs, path)
+
+    def __repr__(self) -> str:
+        plan = self._shown_plan()
+        layers = [("layer", "in×out", "cut", "partner", "elements sent", "why")]
+        for name, choice, count in plan.alike():
+            partner = ", ".join(each.rpartition(".")[2] for each in choice.partners[:3]) or "-"
+            name += f" (×{count})" * (count > 1)
+            layers.append((name, shape_text(choice.layer), choice.style, partner, f"{choice.traffic:,}", choice.why))
+        held = ("weights", "gradients", "optimizer", "activations", "memory")
+        grids = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
+        for grid in self.grids:
+            sizes = (grid.bytes_sent, grid.weights, grid.gradients, grid.optimizer_state, grid.activations, grid.memory)
+            remark = "does not fit" if not grid.fits else "<- best" if grid is self.best else ""
+            counts = (str(grid.global_batch_size), str(grid.collectives))
+            grids.append([_grid_text(grid), *counts, *map(size_text, sizes), f"{1000 * grid.seconds:,.1f}", remark])
+        source = "this machine's measured rates" if self._machine.is_measured else "the link's figures"
+        arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
+        return "\n".join(
+            [
+                *(f"Layers, on {plan.ranks} ranks:", *table(layers), ""),
+                *(f"Grids, for one rank and one step (predictions from {source}):", *table(grids), ""),
+                *(*self._notes, self.why),
+                f"  HybridParallelStrategy({arguments})",
+                f"  lightning-mp {' '.join(self.overrides)}",
+            ]
+        )

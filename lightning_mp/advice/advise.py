@@ -1,0 +1,78 @@
+"""Compares the grids for a module."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.fabric.connector import _convert_precision_to_unified_args
+from torch import nn
+
+from lightning_mp.advice.advice import Advice
+from lightning_mp.advice.estimate import Estimate, estimate
+from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.measure import measure_here
+from lightning_mp.advice.rehearsal import Layout, Stage
+from lightning_mp.strategy.settings import Settings, count
+
+
+def advise(
+    module: nn.Module,
+    batch: Any,
+    devices: int,
+    *,
+    link: str | Mapping[str, float] | None = None,
+    precision: str | int = "32-true",
+    plan: Mapping[str, str] | None = None,
+    min_shard_size: int | None = None,
+    shared_memory: bool = True,
+    shard_optimizer: bool = False,
+) -> Advice:
+    """Predict traffic, memory and step time on every grid of `devices`. It trains nothing and leaves `module` as it is.
+
+    Args:
+        module: A LightningModule or any other module. It may be on the meta device.
+        batch: One global batch, as `training_step` or `forward` takes it. Only its shapes matter.
+        devices: On all nodes together.
+        link: "pcie", "nvlink", "infiniband", "ethernet", or all the figures of such a link. By default this machine
+            is measured.
+        precision: As the Trainer's.
+        plan, min_shard_size, shared_memory, shard_optimizer: As the strategy's.
+    """
+    settings = Settings.read(
+        {
+            "plan": plan,
+            "min_shard_size": min_shard_size,
+            "shared_memory": shared_memory,
+            "shard_optimizer": shard_optimizer,
+        }
+    )
+    devices, known = count("devices", devices), None if link is None else Machine.of(link)
+    stage = Stage(module, batch, settings, str(_convert_precision_to_unified_args(precision)))  # type: ignore[arg-type]
+    layouts = [Layout(size, devices // size, False) for size in divisors(devices)]
+    layouts += [layout._replace(layerwise=True) for layout in layouts[1:]]
+    return compare(stage, layouts, known or measure_here(devices, settings.shared_memory), is_global=True)
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def compare(stage: Stage, layouts: Sequence[Layout], machine: Machine, is_global: bool) -> Advice:
+    """`is_global` says whether the stage's batch is divided among the replicas, or each gets one like it."""
+
+    def predict(layout: Layout, samples: int) -> Estimate:
+        step = stage.step(layout, samples, machine.shares_memory)
+        return estimate(step, layout, samples, machine, stage.precision, stage.settings.shard_optimizer)
+
+    grids: list[Estimate] = []
+    for layout in layouts:
+        samples, left = divmod(stage.batch_size, layout.parts if is_global else 1)
+        # Slices that span nodes are worth a look only as long as they gain something.
+        fitting = [grid.seconds / grid.global_batch_size for grid in grids if grid.fits]
+        exhausted = (
+            layout.model_size > machine.node_size and fitting and (layout.layerwise or fitting[-1] > min(fitting))
+        )
+        if not left and not exhausted:
+            grids.append(predict(layout, samples))
+    if not grids:
+        raise ValueError(f"No grid divides a batch of {stage.batch_size}. Use a multiple of the number of devices.")
+    return Advice(grids, machine, list(stage.notes.values()), predict)

@@ -1,0 +1,85 @@
+"""From a rehearsed step and a machine's rates to time and memory."""
+
+from dataclasses import dataclass, field
+
+from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.rehearsal import Imagined, Layout, Step
+from lightning_mp.planning.plan import Plan
+
+_LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
+_USABLE_MEMORY = 0.9  # the rest is for temporaries and fragmentation
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One step of the first rank, which has the largest slices. Sizes are in bytes."""
+
+    mode: str
+    model_parallel_size: int
+    data_parallel_size: int
+    global_batch_size: int
+    collectives: int
+    elements_sent: int
+    bytes_sent: int
+    weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    memory: int
+    fits: bool
+    compute_seconds: float
+    exchange_seconds: float
+    seconds: float
+    plan: Plan = field(repr=False, compare=False)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.model_parallel_size, self.data_parallel_size, self.mode == "layerwise")
+
+
+def _seconds(group: Imagined, spans_nodes: bool, machine: Machine, narrowing: float = 1) -> float:
+    """Rings for the volume, trees for the latency."""
+    latency = machine.network_latency if spans_nodes else machine.latency
+    bandwidth = machine.network_bandwidth if spans_nodes else machine.bandwidth
+    others, sent = group.size - 1, group.sent
+    volume = (2 * sent["start_sum"] + sent["all_to_all"]) * others / group.size + sent["all_gather"] * others
+    return group.calls * latency * others.bit_length() + narrowing * volume / bandwidth
+
+
+def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precision: str, divided: bool) -> Estimate:
+    """`divided` says that the replicas share the optimizer's state."""
+    (ranks, replicas, layerwise), passes = layout, step.passes
+    narrowing = 0.5 if "mixed" in precision else 1  # the meta device has no autocast
+    faster = machine.half_flops / machine.flops if "16" in precision else 0.5 if "64" in precision else 1
+    sharers = replicas if divided else 1
+    products = passes.flops / machine.flops + passes.convolution_flops / (machine.convolution_flops or machine.flops)
+    kernels = products / faster + narrowing * passes.bytes / machine.memory_bandwidth
+    update = step.update.bytes / (machine.update_bandwidth or machine.memory_bandwidth) / sharers
+    host = (passes.operations + _LOOP_OPERATIONS) * machine.operation_seconds
+    compute = update + (kernels + host if machine.is_cpu else max(kernels, host))
+
+    many_nodes = ranks * replicas > machine.node_size
+    within = _seconds(step.model, ranks > machine.node_size, machine, narrowing)
+    if ranks > 1 and not layerwise:
+        within += step.batch / machine.bandwidth
+    averaging = _seconds(step.data, many_nodes, machine)
+    if not machine.is_cpu:  # behind the backward pass, but for the last of the buckets
+        averaging = max(averaging - 2 / 3 * kernels, averaging / max(step.data.calls, 1))
+    exchange = within + averaging + _seconds(step.world, many_nodes, machine)
+    if sharers > 1:
+        exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
+
+    groups = (step.model, step.data, step.world)
+    held = (step.weights, step.gradients, step.optimizer // sharers, int(narrowing * step.activations))
+    return Estimate(
+        "layerwise" if layerwise else "data" if ranks == 1 else "model" if replicas == 1 else "hybrid",
+        *(ranks, replicas, samples * layout.parts),
+        sum(group.exchanges for group in groups),
+        sum(group.elements for group in groups),
+        int(narrowing * step.model.bytes) + step.data.bytes + step.world.bytes,
+        *held,
+        sum(held),
+        sum(held) <= _USABLE_MEMORY * machine.memory,
+        *(compute, exchange, compute + exchange),
+        step.plan,
+    )

@@ -1,0 +1,54 @@
+"""The rates from which a step's time is predicted."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from importlib import resources
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from lightning_mp.strategy.settings import number, one_of
+
+LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All figures are for one rank, in seconds, bytes and operations. Those with a default are measured on CPUs."""
+
+    flops: float
+    half_flops: float
+    memory_bandwidth: float
+    operation_seconds: float
+    memory: float
+    node_size: float
+    latency: float
+    bandwidth: float
+    network_latency: float
+    network_bandwidth: float
+    convolution_flops: float | None = None
+    update_bandwidth: float | None = None  # of an optimizer's passes, which stay in the cache
+    is_cpu: bool = False  # its cores do the exchanges too, so none is hidden behind the backward pass
+    shares_memory: bool = False
+    is_measured: bool = False
+
+    @classmethod
+    def of(cls, link: "str | Mapping[str, Any] | Machine") -> "Machine":
+        """From the name of a file in the `link` config group, or from figures."""
+        if isinstance(link, Machine):
+            return link
+        if isinstance(link, str):
+            folder = resources.files("lightning_mp.configs") / "link"
+            files = [(folder / f"{name}.yaml").read_text() for name in ("_gpu", one_of("link", link, LINKS))]
+            link = {str(k): v for text in files for k, v in OmegaConf.create(text).items() if k != "defaults"}  # type: ignore[union-attr]
+        names = [field.name for field in fields(cls) if field.default is MISSING]
+        for name in link:
+            if name not in names:
+                raise ValueError(
+                    f"link has no figure {name!r}. Did you mean {difflib.get_close_matches(name, names, 1, 0)}?"
+                )
+        if missing := [name for name in names if name not in link]:
+            raise ValueError(f"link lacks {', '.join(missing)}. Start from a named link: {', '.join(LINKS)}.")
+        figures: dict[str, Any] = {name: number(f"link.{name}", link[name]) for name in names}
+        return cls(**figures)

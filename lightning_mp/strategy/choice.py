@@ -1,0 +1,91 @@
+"""`model_parallel_size="auto"`: the grid is chosen once the module and its loader exist, and kept in checkpoints."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_mp.advice.advise import compare, divisors
+from lightning_mp.advice.measure import measure
+from lightning_mp.advice.rehearsal import Layout, Stage
+from lightning_mp.comm.grid import Grid
+from lightning_mp.strategy.settings import Settings
+
+KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
+
+
+class GridChoice:
+    def __init__(self) -> None:
+        self.size: int | None = None  # of a replica
+        self.global_batch: int | None = None  # set if the loader divides a fixed batch among the replicas
+        self._replicas: int | None = None  # of the run that a checkpoint continues
+
+    def stored(self, world: int) -> dict[str, Any]:
+        return {KEY: {"format_version": _FORMAT_VERSION, "replicas": world // self.size}} if self.size else {}
+
+    def resume(self, checkpoint: Mapping[str, Any]) -> None:
+        self._replicas = checkpoint.get(KEY, {}).get("replicas")
+
+    def make(self, trainer: Trainer, nodes: Grid, settings: Settings) -> None:
+        """Collective. In `nodes` every host is one replica."""
+        world, fitting = nodes.world.size, trainer.state.fn == TrainerFn.FITTING
+        if settings.data_parallel_size is not None or world == 1 or not (fitting or self._replicas):
+            self.size = self.size or settings.model_size(nodes.model.size, nodes.data.size)
+        elif self._replicas and world % self._replicas == 0:
+            self.size = world // self._replicas
+            rank_zero_info(
+                f"lightning_mp: keeping the checkpoint's {self._replicas} replicas, and so its global batch."
+            )
+        elif self.size is None:
+            self.size = world  # so that the loader that is looked at is that of one replica
+            try:
+                self.size = nodes.world.broadcast_object(self._best(trainer, nodes, settings), 0, "choosing the grid")
+            except BaseException:
+                self.size = None
+                raise
+
+    def _best(self, trainer: Trainer, nodes: Grid, settings: Settings) -> int:
+        module, world = trainer.lightning_module, nodes.world.size
+        with isolate_rng(include_cuda=False):
+            batch = _a_batch(trainer, self.global_batch is not None)
+        stage = Stage(module, batch, settings, trainer.precision)
+        machine = measure(nodes.world, nodes.model, trainer.strategy.root_device)
+        layouts = [Layout(size, world // size, settings.layerwise and size > 1) for size in divisors(world)]
+        try:
+            advice = compare(stage, layouts, machine, self.global_batch is not None)
+        except ValueError as error:
+            raise ValueError(f"model_parallel_size='auto': {error} Or give model_parallel_size as a number.") from error
+        best = advice.best
+        changed = (
+            f" The checkpoint had {self._replicas} replicas, which these devices cannot form." if self._replicas else ""
+        )
+        rank_zero_info(
+            f"lightning_mp: chose model_parallel_size={best.model_parallel_size}. {advice.why} "
+            f"The global batch is {best.global_batch_size} samples.{changed}"
+        )
+        return best.model_parallel_size
+
+
+def _a_batch(trainer: Trainer, is_ours: bool) -> Any:
+    """Like the first, and without taking it from the stream."""
+    loader = trainer.fit_loop._data_source.dataloader()
+    if is_ours:
+        return next(iter(loader))
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        if loader.batch_sampler is None:
+            return loader.collate_fn(loader.dataset[0])
+        size = loader.batch_size or len(next(iter(loader.batch_sampler)))
+        return loader.collate_fn([loader.dataset[i] for i in islice(range(len(loader.dataset)), size)])  # type: ignore[arg-type]
+    if isinstance(loader, (list, tuple)) and loader and not isinstance(loader[0], DataLoader):
+        return loader[0]
+    if trainer.lightning_module.example_input_array is None:
+        raise ValueError(
+            "model_parallel_size='auto' cannot look at a batch of this loader without using it up. Set the module's "
+            "`example_input_array` to a batch of the real size, or give model_parallel_size as a number."
+        )
+    return trainer.lightning_module.example_input_array
