@@ -83,7 +83,8 @@ def outcomes(world, function, nodes=1, linger=True):
 def results(world, function, nodes=1):
     found = outcomes(world, function, nodes)
     failed = sorted((each for each in found if each.error), key=lambda each: each.error.startswith("RankError"))
-    assert not failed, failed[0].trace or failed[0].error
+    if failed:
+        raise AssertionError(failed[0].trace or failed[0].error)
     return [each.result for each in found]
 
 

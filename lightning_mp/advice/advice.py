@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from lightning_mp.advice.estimate import Estimate
+from lightning_mp.advice.estimate import Estimate, badness
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
 from lightning_mp.advice.rehearsal import Layout
@@ -25,10 +25,6 @@ def _grid_text(grid: Estimate) -> str:
     return f"{grid.mode} ({grid.data_parallel_size}×{grid.model_parallel_size})"
 
 
-def _rank_of(grid: Estimate) -> tuple[bool, float]:
-    return not grid.fits, grid.seconds / grid.global_batch_size if grid.fits else grid.memory
-
-
 @dataclass(frozen=True, repr=False)
 class Advice:
     """Print it. `grids` has an estimate for each grid, and `best` is the fastest that fits, or else the smallest."""
@@ -40,11 +36,11 @@ class Advice:
 
     @property
     def best(self) -> Estimate:
-        return min(self.grids, key=_rank_of)
+        return min(self.grids, key=badness)
 
     @property
     def why(self) -> str:
-        best, *others = sorted(self.grids, key=_rank_of)
+        best, *others = sorted(self.grids, key=badness)
         if not best.fits:
             return (
                 f"No grid fits into {size_text(self._machine.memory)} a rank; {_grid_text(best)} needs least, "
@@ -53,7 +49,7 @@ class Advice:
             )
         if not others or not others[0].fits:
             return f"{_grid_text(best)} is the only grid that fits into {size_text(self._machine.memory)} a rank."
-        gain = _rank_of(others[0])[1] / _rank_of(best)[1]
+        gain = badness(others[0])[1] / badness(best)[1]
         return (
             f"{_grid_text(best)} is predicted to be the fastest grid that fits: {gain:.2f} times as fast as "
             f"{_grid_text(others[0])}, and it sends {size_text(best.bytes_sent)} a step against "
@@ -79,7 +75,7 @@ class Advice:
 
     def _shown_plan(self) -> Plan:
         """That of the best grid that shards anything."""
-        return min(self.grids, key=lambda grid: (grid.model_parallel_size == 1, _rank_of(grid))).plan
+        return min(self.grids, key=lambda grid: (grid.model_parallel_size == 1, badness(grid))).plan
 
     def write_json(self, path: str | os.PathLike) -> None:
         def plain(grid: Estimate) -> dict[str, Any]:
@@ -97,7 +93,7 @@ class Advice:
 
     def plot(self, path: str | os.PathLike) -> None:
         """Step time against the global batch for the best grid of each mode. It needs matplotlib."""
-        bests = {grid.mode: grid for grid in sorted(self.grids, key=_rank_of, reverse=True)}
+        bests = {grid.mode: grid for grid in sorted(self.grids, key=badness, reverse=True)}
         pairs = {}
         for grid in bests.values():
             samples = grid.global_batch_size // grid.layout.parts

@@ -7,7 +7,7 @@ from lightning.fabric.connector import _convert_precision_to_unified_args
 from torch import nn
 
 from lightning_mp.advice.advice import Advice
-from lightning_mp.advice.estimate import Estimate, estimate
+from lightning_mp.advice.estimate import Estimate, badness, estimate
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
 from lightning_mp.advice.rehearsal import Layout, Stage
@@ -66,12 +66,9 @@ def compare(stage: Stage, layouts: Sequence[Layout], machine: Machine, is_global
     grids: list[Estimate] = []
     for layout in layouts:
         samples, left = divmod(stage.batch_size, layout.parts if is_global else 1)
-        # Slices that span nodes are worth a look only as long as they gain something.
-        fitting = [grid.seconds / grid.global_batch_size for grid in grids if grid.fits]
-        exhausted = (
-            layout.model_size > machine.node_size and fitting and (layout.layerwise or fitting[-1] > min(fitting))
-        )
-        if not left and not exhausted:
+        # Replicas that span nodes are worth a look only as long as each larger one is better.
+        gaining = not grids or (min(grids, key=badness) is grids[-1] and grids[-1].layout.layerwise == layout.layerwise)
+        if not left and (layout.model_size <= machine.node_size or gaining):
             grids.append(predict(layout, samples))
     if not grids:
         raise ValueError(f"No grid divides a batch of {stage.batch_size}. Use a multiple of the number of devices.")

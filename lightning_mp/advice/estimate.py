@@ -37,6 +37,11 @@ class Estimate:
         return Layout(self.model_parallel_size, self.data_parallel_size, self.mode == "layerwise")
 
 
+def badness(grid: Estimate) -> tuple[bool, float]:
+    """Grids that fit come first, by their time for a sample; then the others, by their memory."""
+    return not grid.fits, grid.seconds / grid.global_batch_size if grid.fits else grid.memory
+
+
 def _seconds(group: Imagined, spans_nodes: bool, machine: Machine, narrowing: float = 1) -> float:
     """Rings for the volume, trees for the latency."""
     latency = machine.network_latency if spans_nodes else machine.latency
@@ -70,7 +75,8 @@ def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precisi
         exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
     groups = (step.model, step.data, step.world)
-    held = (step.weights, step.gradients, step.optimizer // sharers, int(narrowing * step.activations))
+    state = max([sum(step.optimizer) // sharers, *step.optimizer])  # one replica has all the state of a parameter
+    held = (step.weights, step.gradients, state, int(narrowing * step.activations))
     return Estimate(
         "layerwise" if layerwise else "data" if ranks == 1 else "model" if replicas == 1 else "hybrid",
         *(ranks, replicas, samples * layout.parts),

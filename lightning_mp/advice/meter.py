@@ -72,8 +72,11 @@ class Meter(TorchDispatchMode):
             args, kwargs = map_tensors(lambda t: torch.zeros(t.shape, dtype=t.dtype, device="cpu"), (args, kwargs))
             result = func(*args, **kwargs)
             return result if "device" in kwargs else map_tensors(lambda t: t.to("meta"), result)
-        if torch.Tag.pointwise in func.tags and isinstance(result, Tensor) and "out" not in kwargs:
-            self._known[key] = None if result is args[0] else _described(result)
+        if isinstance(result, Tensor) and result.is_meta and func is not _aten._unsafe_view.default:
+            if not func._schema.is_mutable:
+                self._known[key] = _described(result)
+            elif torch.Tag.pointwise in func.tags and result is args[0]:
+                self._known[key] = None
         return result
 
     def _count(self, func: Any, args: tuple, kwargs: dict, operands: list[Tensor], result: Any) -> None:

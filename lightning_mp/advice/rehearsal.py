@@ -81,7 +81,7 @@ class Step:
     world: Imagined
     weights: int
     gradients: int
-    optimizer: int
+    optimizer: list[int]  # for each parameter
     activations: int
     batch: int
 
@@ -151,7 +151,7 @@ class Stage:
                 f"({type(cause).__name__}: {cause}). Pass a batch that its `training_step` or its `forward` accepts."
             ) from cause
         if self._loss is not _training_step:
-            self.notes["loss"] = "A step is taken to be `forward`, with a gradient for all of its outputs."
+            self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
         return self._traces[samples]
 
     def _rehearse(self, layout: Layout, samples: int, shares_memory: bool) -> Step:
@@ -194,24 +194,24 @@ class Stage:
             batch=sum(t.nbytes for t in _leaves(batch)),
         )
 
-    def _update(self, module: Any) -> int:
-        """Returns the bytes of the optimizers' state."""
+    def _update(self, module: Any) -> list[int]:
+        """Returns the bytes of each parameter's state."""
         try:
             optimizers = _configure_optimizers(module.configure_optimizers())[0]
-            return sum(map(self._state_after_a_step, optimizers))
+            return [size for optimizer in optimizers for size in self._state_after_a_step(optimizer)]
         except Exception:
             self.notes["optimizer"] = "The optimizer is taken to be AdamW."
             self._meter.work = Work()
             return self._state_after_a_step(torch.optim.AdamW(module.parameters()))
 
-    def _state_after_a_step(self, optimizer: Any) -> int:
+    def _state_after_a_step(self, optimizer: Any) -> list[int]:
         for group in optimizer.param_groups:
             group["params"] = [
                 local_tensor(p) if type(optimizer) in updates.ELEMENTWISE else p for p in group["params"]
             ]
         with self._meter:
             optimizer.step()
-        return sum(local_tensor(t).nbytes for state in optimizer.state.values() for t in tensors_in(state))
+        return [sum(local_tensor(t).nbytes for t in tensors_in(state)) for state in optimizer.state.values()]
 
 
 @contextmanager

@@ -161,7 +161,9 @@ class Group:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Transports read raw memory, so lazy conjugation and negation must be applied."""
+    """Transports read raw memory, which lazy conjugates, negatives and zeros do not have."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 

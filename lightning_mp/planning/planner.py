@@ -110,6 +110,8 @@ class _Planner:
             weight = layer.weight
             region, axis = region_of.get(weight) or (None, self._alone(weight))
             traffic = round(self._cost(weight, axis, region is not None, 0))
+            if layer.is_table and axis is not None:
+                traffic = self.trace.lookups[weight] // (self.ranks if axis else 1)
             if axis is None:
                 choices.append(Choice(layer, self._whole_because(weight) or ""))
             elif region is None:

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -55,7 +56,7 @@ class Trace:
     events: list[tuple] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
-    lookups: set[str] = field(default_factory=set)
+    lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
     watched: bool = False
 
     @classmethod
@@ -159,7 +160,7 @@ class Watcher(TorchFunctionMode):
 
     def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
         if isinstance(step, Lookup) and self._views[step.table] is not None:
-            self.trace.lookups.add(self._views[step.table].parameter)
+            self.trace.lookups[self._views[step.table].parameter] += results[0].numel()
             return
         if isinstance(step, Dense):
             if self._record_use(step, results[0]):

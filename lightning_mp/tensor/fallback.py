@@ -20,6 +20,7 @@ from lightning_mp.tensor.sharded import (
     gather,
     map_tensors,
     proxy,
+    wrap,
 )
 
 _SILENT_WRITERS = ("_fused_", "_amp_", "batch_norm", "instance_norm")  # they edit without counting a version
@@ -53,8 +54,10 @@ class _Gathered:
             base.local.data.copy_(base.sharding.take(value.detach()))
 
     def view(self, out: Tensor) -> WholeView:
-        base = self.base if out.requires_grad == self.base.requires_grad else self.base.detach()
-        view = proxy(WholeView, base.local, out.shape)  # type: ignore[attr-defined]
+        base = self.base
+        if out.requires_grad != base.requires_grad:
+            base = wrap(base.local.detach(), base.sharding)
+        view = proxy(WholeView, base.local, out.shape)
         view.base, view.order, view.geometry = base, self.order, (out.shape, out.stride(), out.storage_offset())
         if self.value.grad_fn is not None and view.local.grad_fn is not None:  # a leaf changes without a trace
             view.cache = (view.local._version, self.value)

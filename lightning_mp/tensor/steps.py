@@ -49,7 +49,8 @@ _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
 
 def functions(names: str) -> list[Callable]:
     """Every spelling of the named functions: `torch.x`, `Tensor.x`, `F.x`, and so on."""
-    found = [getattr(space, name) for name in names.split() for space in _NAMESPACES if hasattr(space, name)]
+    places = [(space, name) for name in names.split() for space in ([Tensor] if "__" in name else _NAMESPACES)]
+    found = [getattr(*place) for place in places if hasattr(*place)]
     return [f if callable(f) else f.__get__ for f in found if callable(f) or hasattr(f, "__get__")]
 
 

@@ -1,0 +1,59 @@
+import glob
+
+import pytest
+import torch
+from ranks import on_grid
+
+from lightning_mp.comm import shared_memory
+
+both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
+SIZES = (0, 1, 1000, 70_001, 600_003)  # the last takes many rounds
+
+
+def values(rank, size, dtype=torch.float64):
+    return (torch.randn(size, generator=torch.Generator().manual_seed(rank)) * 9).to(dtype)
+
+
+@both
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_sums_are_right_and_have_the_same_bits_everywhere(ranks, shared):
+    cases = [(size, dtype) for size in SIZES for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.int64)]
+
+    def work(grid):
+        assert grid.model.shares_memory(torch.empty(0)) == (shared and not shared_memory.unsupported())
+        return [grid.model.sum_(values(grid.model.rank, *case), "test") for case in cases]
+
+    for case, first, *others in zip(cases, *on_grid(ranks, work, shared_memory=shared)):
+        torch.testing.assert_close(first, sum(values(r, *case).double() for r in range(ranks)).to(case[1]))
+        assert all(torch.equal(first, other) for other in others)
+
+
+@both
+def test_uneven_gathers_broadcasts_and_objects(shared):
+    def work(grid):
+        group, me = grid.model, grid.model.rank
+        for size in SIZES:
+            counts = [size, 0, size // 2 + 3]
+            want = torch.cat([values(r, n) for r, n in enumerate(counts)])
+            assert torch.equal(group.all_gather(values(me, counts[me]), counts, "test"), want)
+            table = [[(size + a) // (b + 1) for b in range(3)] for a in range(3)]
+            want = torch.cat([values(r, sum(row)).split(row)[me] for r, row in enumerate(table)])
+            assert torch.equal(group.all_to_all(values(me, sum(table[me])), table, "test"), want)
+            strided = values(me, 2 * size).view(2, size).t()
+            group.broadcast_(strided, 2, "test")
+            assert torch.equal(strided, values(2, 2 * size).view(2, size).t())
+            assert group.gather_objects("x" * size * me, "test") == ["x" * size * r for r in range(3)]
+            assert group.broadcast_object(["y" * size, me], 1, "test") == ["y" * size, 1]
+
+    on_grid(3, work, shared_memory=shared)
+
+
+def test_the_segment_is_unlinked_once_attached():
+    def work(grid):
+        grid.world.barrier("test")
+        with open("/proc/self/maps") as maps:
+            return [line for line in maps if "lightning_mp_" in line]
+
+    before = glob.glob("/dev/shm/lightning_mp_*")
+    assert all(lines and all("(deleted)" in line for line in lines) for lines in on_grid(4, work, model_size=2))
+    assert glob.glob("/dev/shm/lightning_mp_*") == before
