@@ -6,6 +6,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 import pytest
 import torch
+import torch._dynamo
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("ranks", "lab")

@@ -89,16 +89,16 @@ class Lab:
     def replica(self):
         return rank() // self.peers
 
+    def strategy(self, options):
+        settings = {"model_parallel_size": self.mp, "min_shard_size": 0, "timeout": 60, **self.options}
+        return HybridParallelStrategy(**{**settings, **dict(options)}) if self.mp else "auto"
+
     def trainer(self, options=(), **flags):
-        strategy = "auto"
-        if self.mp:
-            settings = {"model_parallel_size": self.mp, "min_shard_size": 0, "timeout": 60, **self.options}
-            strategy = HybridParallelStrategy(**{**settings, **dict(options)})
         usual = {"max_epochs": 1, "num_sanity_val_steps": 0, "use_distributed_sampler": False, "precision": "64-true"}
         self.last = L.Trainer(
             devices=self.world // self.nodes,
             num_nodes=self.nodes,
-            strategy=strategy,
+            strategy=self.strategy(options),
             default_root_dir=self.folder,
             **{"accelerator": "cpu", **QUIET, **usual, **flags},
         )

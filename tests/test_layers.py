@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import pytest
 import torch
@@ -260,11 +261,9 @@ def test_inputs_that_depend_on_the_rank_are_refused():
 
 def test_a_warning_says_why_nothing_was_sharded():
     def scenario(lab):
-        if lab.last.is_global_zero:
-            with pytest.warns(UserWarning, match="Nothing was sharded"):
-                lab.fit(Task(mlp()), options={"min_shard_size": None})
-        else:
+        with warnings.catch_warnings(record=True, action="always") as caught:
             lab.fit(Task(mlp()), options={"min_shard_size": None})
-        return str(lab.last.strategy.plan)
+        return " ".join(str(warning.message) for warning in caught)
 
-    assert "fewer weights than min_shard_size" in Lab(2).run(scenario)[0]
+    said = Lab(2).run(scenario)[0]
+    assert said.count("Nothing was sharded") == 1 and "fewer weights than min_shard_size" in said

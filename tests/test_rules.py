@@ -14,7 +14,7 @@ from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules import pointwise
 from lightning_mp.tensor.sharded import tensors_in, whole, wrap
-from lightning_mp.tensor.steps import RULES
+from lightning_mp.tensor.steps import RULES, functions
 
 TRIALS = 14
 
@@ -95,7 +95,7 @@ PRODUCTS = [
         F.linear(x[0, 0], matrix(y), x[0, :, 0]),
     ),
     lambda x, y, d: (torch.addmm(y[0, :, 0], x[0], matrix(y).t()), torch.addmm(x[0, :, 0], y[0], matrix(x).T, alpha=2)),
-    lambda x, y, d: (x @ y.mT, x @ matrix(y).T, x[0].mm(y[0].T), torch.bmm(y.mT, x), torch.matmul(x, y[0, 0])),
+    lambda x, y, d: (x @ y.mT, x @ matrix(y).T, x[0].mm(y[0].T), torch.bmm(y.mT, x), torch.linalg.matmul(x, y[0, 0])),
     lambda x, y, d: (x[:, None] @ y.mT, x[0] @ y.mT, torch.baddbmm(y[:, :, :1], x, y.mT, beta=0.5, alpha=2)),
     lambda x, y, d: (torch.einsum("abc,adc->abd", x, y), torch.einsum("...c,...c->...", x, y), torch.einsum("abc", x)),
     lambda x, y, d: (torch.einsum("abc,dbe->cdea", x, y), torch.einsum("a...,a->...a", x, y[:, 0, 0])),
@@ -145,24 +145,23 @@ def elementwise(function):
     def forms(x, y):
         yield from [(x,), (x, y), (x, y, y * y), (x, 0.4, 0.7), (x, y > 0.5, 2.0), (x > 0.5,), (x > 0.5, y > 0.5)]
 
+    def accepts(args):
+        try:
+            return isinstance(function(*args), torch.Tensor)
+        except (TypeError, RuntimeError):
+            return False
+
     def call(x, y, d):
-        for place, args in enumerate(forms(torch.rand(2), torch.rand(2))):
-            try:
-                if isinstance(function(*args), torch.Tensor):
-                    break
-            except (TypeError, RuntimeError):
-                continue
-        else:
-            raise AssertionError(f"no arguments fit {function}")
+        place = list(map(accepts, forms(torch.rand(2), torch.rand(2)))).index(True)
         return function(*list(forms(x * 1, y))[place])
 
     call.__qualname__ = name_of(function)
     return call
 
 
-_NAMED = {f"{name}{end}" for name in pointwise.NAMES for end in ("", "_")}
+_NAMED = " ".join(f"{name} {name}_" for name in pointwise.NAMES)
 _OPERATORS = [f for f in RULES if name_of(f).startswith("__") and name_of(f) not in ("__getitem__", "__matmul__")]
-ELEMENTWISE = [elementwise(f) for f in RULES if name_of(f) in _NAMED or f in _OPERATORS]
+ELEMENTWISE = [elementwise(f) for f in (*functions(_NAMED), *_OPERATORS)]
 ELEMENTWISE += [elementwise(f) for f in (operator.pow, operator.ipow, operator.abs, operator.neg, operator.pos)]
 TABLES = {"shapes": SHAPES, "axes": AXES, "products": PRODUCTS, "others": OTHERS, "elementwise": ELEMENTWISE}
 

@@ -1,0 +1,115 @@
+"""Hugging Face models from small configs. Run this file to print the table of the docs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+from lab import Lab, Task, tokens, vectors
+from lightning.pytorch.callbacks import LambdaCallback
+
+transformers.AutoModel, transformers.PreTrainedModel  # noqa: B018  (imported once here, not in every forked rank)
+
+SIZES = {"hidden_size": 32, "intermediate_size": 54, "num_attention_heads": 4, "max_position_embeddings": 16}
+GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8}
+ENDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def language(net, batch):
+    return net(input_ids=batch[0], labels=batch[0]).loss
+
+
+def padded(net, batch):
+    return net(
+        input_ids=batch[0], attention_mask=(torch.arange(6) < batch[0][:, :1] % 4 + 3).long(), labels=batch[0]
+    ).loss
+
+
+@dataclass
+class Family:
+    kind: str
+    config: dict
+    exchanges: int = 4  # for one more block
+    depths: tuple = ("num_hidden_layers",)
+    loss: Callable = language
+    data: Callable = tokens
+    tolerance: float = 1e-5  # these models compute their losses and some norms in float32
+
+
+def decoder(exchanges=4, **config):
+    return Family("CausalLM", config, exchanges)
+
+
+def encoder(exchanges=4, **config):
+    return Family("MaskedLM", config, exchanges, loss=padded)
+
+
+def vision(**config):
+    def loss(net, batch):
+        return net(pixel_values=batch[0], labels=batch[1].argmax(1)).loss
+
+    config |= {"image_size": 8, "patch_size": 4, "num_labels": 5}
+    return Family("ImageClassification", config, loss=loss, data=lambda: vectors((3, 8, 8)))
+
+
+_BART = {
+    f"{side}_{size}": n for side in ("encoder", "decoder") for size, n in (("attention_heads", 4), ("ffn_dim", 54))
+}
+FAMILIES = {
+    "llama": decoder(hidden_size=36, intermediate_size=51, num_attention_heads=9, num_key_value_heads=3),
+    "gpt2": decoder(n_embd=32, n_head=4, n_positions=8),
+    "mistral": decoder(**GROUPED, sliding_window=3),
+    "qwen3": decoder(6, **GROUPED),
+    "gemma2": decoder(**GROUPED),
+    "phi3": decoder(**SIZES, num_key_value_heads=2),
+    "gpt_neox": decoder(**SIZES),
+    "opt": decoder(**SIZES, ffn_dim=54, word_embed_proj_dim=32),
+    "bloom": decoder(hidden_size=32, n_head=4),
+    "falcon": decoder(hidden_size=32, num_attention_heads=4),
+    "gpt_bigcode": decoder(n_embd=32, n_head=4, n_positions=8),
+    "bert": encoder(**SIZES),
+    "distilbert": encoder(dim=32, hidden_dim=54, n_heads=4, max_position_embeddings=8),
+    "modernbert": encoder(**SIZES, cls_token_id=1, sep_token_id=2),
+    "t5": Family(
+        "Seq2SeqLM",
+        {"d_model": 32, "d_kv": 8, "d_ff": 54, "num_heads": 4, "decoder_start_token_id": 0},
+        10,
+        ("num_layers", "num_decoder_layers"),
+    ),
+    "bart": Family(
+        "Seq2SeqLM", {"d_model": 32, "max_position_embeddings": 8, **_BART}, 10, ("encoder_layers", "decoder_layers")
+    ),
+    "vit": vision(hidden_size=32, intermediate_size=54, num_attention_heads=4),
+    "dinov2": vision(hidden_size=32, num_attention_heads=4),
+}
+
+
+def build(name, blocks):
+    family = FAMILIES[name]
+    sizes = {"vocab_size": 53, **ENDS, **dict.fromkeys(family.depths, blocks), **family.config}
+    model = getattr(transformers, f"AutoModelFor{family.kind}").from_config(
+        transformers.AutoConfig.for_model(name, **sizes)
+    )
+    return Task(model.train(), family.loss)
+
+
+def exchanges_a_block(task, data):
+    """What one more block adds to a steady step on two ranks, and the share of the weights that is sharded."""
+
+    def scenario(lab):
+        steps = []
+        for blocks in (2, 3):
+            marks = []
+            mark = LambdaCallback(on_train_batch_end=lambda t, *_, m=marks: m.append(t.strategy._grid.model.exchanges))
+            lab.trainer(callbacks=[mark]).fit(task(blocks), lab.loader(data))
+            steps.append(marks[-1] - marks[-2])
+        return steps[1] - steps[0], lab.last.strategy.plan.sharded_share
+
+    return Lab(2).run(scenario)[0]
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    for name, family in FAMILIES.items():
+        exchanges, share = exchanges_a_block(lambda blocks, name=name: build(name, blocks), family.data())
+        print(f"| {name} | {family.kind} | {share:.0%} | {exchanges} |")

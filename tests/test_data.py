@@ -1,0 +1,136 @@
+import random
+import warnings
+from dataclasses import dataclass
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from lab import Lab, Task, matches_one_device, mlp, regression, vectors
+from ranks import errors, rank
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
+
+X, Y = vectors()[0]
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        return X[index] + torch.randn(10) * random.random() + np.random.rand(), Y[index]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in range(11))
+
+
+@dataclass
+class Labels:
+    values: torch.Tensor
+    names: list
+
+
+def train(lab, module, loader, **flags):
+    lab.trainer(max_epochs=2, use_distributed_sampler=True, **flags).fit(module, loader)
+    return module.state_dict()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stream", [False, True], ids=["shuffled", "iterable"])
+def test_random_data_is_rank_zeros(stream, workers):
+    def scenario(lab):
+        random.seed(rank()), np.random.seed(rank()), torch.manual_seed(rank())
+        if workers:
+            L.seed_everything(3, workers=True, verbose=False)
+        loader = DataLoader(Stream() if stream else Noisy(), 4, shuffle=not stream, num_workers=workers)
+        return train(lab, Task(nn.Sequential(nn.Dropout(0.2), mlp())), loader)
+
+    matches_one_device(scenario)
+
+
+def test_a_draw_on_rank_zero_alone_does_not_part_the_ranks():
+    def scenario(lab):
+        draw = L.pytorch.callbacks.LambdaCallback(
+            on_train_batch_start=lambda *_: rank() or torch.rand(3).sum() < 0 or None
+        )
+        return lab.fit(Task(nn.Sequential(mlp(), nn.Dropout(0.3), nn.LayerNorm(5))), callbacks=[draw])
+
+    matches_one_device(scenario)
+
+
+def test_nested_batches_of_varying_shapes():
+    def loss(net, batch):
+        assert batch["labels"].names == ["é"] * len(batch["x"][0]) and batch["none"] is None
+        return regression(net, (batch["x"][0].mean(1), batch["labels"].values)) * float(batch["array"].sum())
+
+    def scenario(lab):
+        batches = [
+            {"x": [torch.randn(10, 50 * n, n).permute(2, 1, 0)], "labels": Labels(Y[:n], ["é"] * n)}
+            | {
+                "none": None,
+                "array": np.full(2, 0.1 * n),
+                "empty": torch.empty(0, 3),
+                "sparse": torch.eye(2).to_sparse(),
+            }
+            for n in (3, 1, 7)
+        ]
+        return train(lab, Task(mlp(), loss), DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch))
+
+    matches_one_device(scenario, 3)
+
+
+def test_several_loaders():
+    class Several(Task):
+        def training_step(self, batch):
+            return regression(self.net, batch["a"]) + regression(self.net, batch["b"])
+
+        def validation_step(self, batch, index, dataloader_idx):
+            super().validation_step(batch)
+
+    def scenario(lab):
+        module, trainer = Several(mlp()), lab.trainer(max_epochs=2, num_sanity_val_steps=1)
+        loaders = {"a": DataLoader(Noisy(), 4, shuffle=True), "b": DataLoader(Stream(), 2)}
+        trainer.fit(module, loaders, list(loaders.values()))
+        return module.state_dict(), trainer.callback_metrics
+
+    matches_one_device(scenario)
+
+
+def test_a_step_that_takes_the_iterator():
+    class Pulls(Task):
+        def training_step(self, dataloader_iter):
+            return regression(self.net, next(dataloader_iter)[0])
+
+    matches_one_device(lambda lab: train(lab, Pulls(mlp()), DataLoader(Stream(), 4)) if L.seed_everything(1) else None)
+
+
+class ByRank(IterableDataset):
+    def __iter__(self):
+        return zip(X[dist.get_rank() :: 2], Y[dist.get_rank() :: 2])
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream"])
+def test_data_that_is_split_by_the_global_rank_is_refused(kind):
+    def work():
+        data = TensorDataset(X, Y)
+        loader = (
+            DataLoader(ByRank(), 2)
+            if kind == "stream"
+            else DataLoader(data, sampler=DistributedSampler(data, 2, rank()))
+        )
+        train(Lab(2), Task(mlp()), loader)
+
+    assert all("data_parallel_rank" in error for error in errors(2, work))
+
+
+def test_batches_that_differ_for_no_visible_reason_get_a_warning():
+    def scenario(lab):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            train(lab, Task(mlp()), DataLoader(TensorDataset(X[rank() :: 2], Y[rank() :: 2]), 2))
+        return " ".join(str(warning.message) for warning in caught)
+
+    assert "data_parallel_rank" in Lab(2).run(scenario)[0]

@@ -1,0 +1,135 @@
+"""Modules that are built without memory."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from families import FAMILIES, build
+from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, tokens
+from ranks import alone, errors
+from safetensors.torch import save_file
+from test_transformers import SEQUENCES, Block
+from torch import nn
+
+from lightning_mp import load_weights, local_tensor
+
+
+def built(lab, make):
+    with torch.device("meta" if lab.mp else "cpu"):
+        return make()
+
+
+def stored(result):
+    """A module that stayed sharded has no ordinary state dict."""
+    return {key: value for key, value in result.items() if key != "module"}
+
+
+def varied():
+    layer = nn.TransformerEncoderLayer(12, 2, 20, batch_first=True)
+    head = nn.Linear(12, 53, bias=False)
+    net = nn.Sequential(nn.Embedding(53, 12, 4), nn.BatchNorm1d(6), nn.TransformerEncoder(layer, 2), Block(), head)
+    head.weight = net[0].weight
+    return Task(net, lambda net, batch: net(batch[0]).square().mean() / 100)
+
+
+def test_the_weights_are_those_of_an_ordinary_build():
+    def scenario(lab):
+        module = built(lab, varied)
+        result = lab.fit(module, tokens())
+        assert module.net[0].weight is module.net[-1].weight
+        assert not lab.mp or len(local_tensor(module.net[0].weight)) <= 18
+        return stored(result)
+
+    matches_one_device(scenario, 3)
+
+
+def test_init_module_builds_without_memory():
+    def scenario(lab):
+        with lab.trainer().init_module(empty_init=bool(lab.mp)):
+            module = Task(Block())
+        assert module.net.mix.weight.is_meta == bool(lab.mp)
+        return lab.fit(module, SEQUENCES, options={"keep_sharded": False})
+
+    matches_one_device(scenario, 2, 2)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+def test_hugging_face_initialisation(name):
+    def scenario(lab):
+        return stored(lab.fit(built(lab, lambda: build(name, 2)), tokens()))
+
+    matches_one_device(scenario, tolerance=FAMILIES[name].tolerance)
+
+
+def test_a_tensor_that_nothing_initialises_is_named():
+    def make():
+        return Task(Net(lambda self, x: self.core(x) * self.gain, core=mlp(), gain=nn.Parameter(torch.ones(5))))
+
+    assert all("net.gain" in error for error in errors(2, lambda: Lab(2).fit(built(Lab(2), make))))
+
+
+def test_an_initialisation_that_the_meta_device_lost_is_named():
+    def make():
+        net = mlp()
+        nn.init.zeros_(net[3].weight)
+        return Task(net)
+
+    assert all("net.3.weight" in error for error in errors(2, lambda: Lab(2).fit(built(Lab(2), make))))
+
+
+def large():
+    """With tensors that are too large to be read at once."""
+    return Task(nn.Sequential(nn.Linear(10, 1100), nn.Tanh(), nn.Linear(1100, 9), nn.Linear(9, 5)))
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
+def test_resuming_streams_into_slices(sharded):
+    def first(lab):
+        lab.trainer().fit(built(lab, large), lab.loader())
+        lab.last.save_checkpoint("saved.ckpt")
+
+    def second(lab):
+        return stored(lab.fit(built(lab, large), ckpt_path="saved.ckpt", max_epochs=2))
+
+    want = stored(alone(lambda: Lab().fit(large(), max_epochs=2)))
+    Lab(2, 2, sharded_checkpoint=sharded).run(first)
+    assert_same(Lab(3).run(second), [want] * 3)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "checkpoint"])
+def test_load_weights(kind):
+    source = large()
+    if kind == "safetensors":
+        save_file(source.net.state_dict(), "weights.safetensors")
+    else:
+        torch.save({"state_dict": source.state_dict()}, "weights.checkpoint")
+
+    def scenario(lab):
+        module = built(lab, large)
+        load_weights(module, f"weights.{kind}")
+        return stored(lab.fit(module))
+
+    assert_same(matches_one_device(scenario), stored(alone(lambda: Lab().fit(source))))
+
+
+def test_load_weights_from_a_hugging_face_folder():
+    source = build("llama", 2)
+    source.net.save_pretrained("pretrained", max_shard_size="50KB")
+    assert len(list(Path("pretrained").glob("*.safetensors"))) > 1
+
+    def scenario(lab):
+        module = built(lab, lambda: build("llama", 2))
+        load_weights(module.net, "pretrained")
+        return stored(lab.fit(module, tokens()))
+
+    assert_same(Lab(2).run(scenario)[0], stored(alone(lambda: Lab().fit(source, tokens()))), 1e-5)
+
+
+def test_load_weights_refuses_what_does_not_fit():
+    save_file({"0.weight": torch.zeros(3, 3)}, "other.safetensors")
+    with pytest.raises(ValueError, match=r"0.weight is \(3, 3\) there"):
+        load_weights(large().net, "other.safetensors")
+    with pytest.raises(ValueError, match="lacks"):
+        load_weights(nn.Sequential(nn.Linear(3, 3)), "other.safetensors")
+    with pytest.raises(FileNotFoundError, match="missing"):
+        load_weights(large(), "missing")

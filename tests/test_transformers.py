@@ -1,0 +1,139 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from families import FAMILIES, build, exchanges_a_block
+from lab import Lab, Net, Task, matches_one_device, tokens, vectors
+from torch import nn
+
+SEQUENCES = vectors((6, 12), (6, 12))
+
+
+class Block(nn.Module):
+    """Three heads, a fused QKV packed by `packing`, stored sizes, a bias for each head, and a fused gate."""
+
+    def __init__(self, packing="blocks"):
+        super().__init__()
+        self.packing, self.norm = packing, nn.LayerNorm(12)
+        self.qkv, self.mix = nn.Linear(12, 36), nn.Linear(12, 12)
+        self.gates, self.down = nn.Linear(12, 50), nn.Linear(25, 12)
+
+    def forward(self, x):
+        n, t, _ = x.shape
+        fused = self.qkv(self.norm(x))
+        if self.packing == "blocks":
+            q, k, v = (part.view(n, t, 3, 4) for part in fused.split(12, dim=2))
+        elif self.packing == "heads":
+            q, k, v = fused.view(n, t, 3, 12).chunk(3, -1)
+        elif self.packing == "permuted":
+            q, k, v = fused.reshape(n, t, 3, 3, 4).permute(2, 0, 1, 3, 4)
+        else:
+            q, k, v = fused.view(n, t, 3, 4, 3).unbind(-1)
+        scores = torch.einsum("nihd,njhd->nhij", q, k) + torch.arange(3.0).view(3, 1, 1) * torch.arange(t)
+        weights = scores.masked_fill(torch.ones(t, t).tril() == 0, -1e9).softmax(-1)
+        x = x + self.mix((weights @ v.transpose(1, 2)).transpose(1, 2).contiguous().view(n, t, 12))
+        gate, value = self.gates(x).chunk(2, dim=-1)
+        return x + self.down(F.silu(gate) * value)
+
+
+@pytest.mark.parametrize("packing", ["blocks", "heads", "permuted", "interleaved"])
+def test_any_packing_needs_four_exchanges_a_block(packing):
+    def task(blocks):
+        return Task(nn.Sequential(*(Block(packing) for _ in range(blocks))))
+
+    matches_one_device(lambda lab: lab.fit(task(2), SEQUENCES))
+    assert exchanges_a_block(task, SEQUENCES)[0] == 4
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_transformer(batch_first):
+    def task(blocks):
+        def forward(self, x):
+            padding = (torch.arange(6) > 3).expand(len(x), 6) & (x[:, :1, 0] > 0)
+            x = x if batch_first else x.transpose(0, 1)
+            mask = nn.Transformer.generate_square_subsequent_mask(6)
+            y = self.core(x, x.tanh(), tgt_mask=mask, src_key_padding_mask=padding)
+            return y if batch_first else y.transpose(0, 1)
+
+        return Task(Net(forward, core=nn.Transformer(12, 4, blocks, 1, 26, 0.1, batch_first=batch_first)))
+
+    matches_one_device(lambda lab: lab.fit(task(2), SEQUENCES), 3)
+    assert exchanges_a_block(task, SEQUENCES)[0] == 4
+
+
+def test_multihead_attention_with_its_weights_and_other_widths():
+    def forward(self, x):
+        y, weights = self.cross(x, x[..., :5], x[..., 5:])
+        return y + weights.sum(1)[..., None] + self.extra(x, x, x, need_weights=False)[0]
+
+    def scenario(lab):
+        cross = nn.MultiheadAttention(12, 3, 0.1, kdim=5, vdim=7, batch_first=True)
+        extra = nn.MultiheadAttention(12, 2, add_bias_kv=True, add_zero_attn=True, batch_first=True)
+        return lab.fit(Task(Net(forward, cross=cross, extra=extra)), SEQUENCES)
+
+    matches_one_device(scenario)
+
+
+def test_no_rank_holds_the_logits_of_a_tied_head():
+    def task(_):
+        net = nn.Sequential(nn.Embedding(211, 12, padding_idx=4), nn.Linear(12, 211, bias=False))
+        net[1].weight = net[0].weight
+        return Task(net, lambda net, batch: F.cross_entropy(net(batch[0]).mT, batch[0].roll(1, 1), label_smoothing=0.1))
+
+    def scenario(lab):
+        result = lab.fit(task(0), tokens(211))
+        if lab.mp:
+            sent = lab.last.strategy._grid.model
+            before = sent.elements
+            lab.trainer({"keep_sharded": True}).fit(task(0), lab.loader(tokens(211)))
+            assert sent.elements - before < 2 * 72 * 211  # the first of the four steps only watches
+        return result
+
+    matches_one_device(scenario)
+
+
+def test_the_plan_names_what_forced_a_gather():
+    def forward(self, x):
+        h = self.up(x)
+        return self.down(h.tanh()) + self.other(torch.fft.rfft(self.side(x)).real)
+
+    def scenario(lab):
+        layers = {"up": nn.Linear(10, 8), "down": nn.Linear(8, 5), "side": nn.Linear(10, 8), "other": nn.Linear(5, 5)}
+        lab.fit(Task(Net(forward, **layers)), options={"plan": {"net.side": "column", "net.other": "replicate"}})
+        return str(lab.last.strategy.plan)
+
+    text = Lab(2).run(scenario)[0]
+    assert "fft_rfft: no rule covers this call" in text and "`plan` says so" in text
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_hugging_face_families(name):
+    family = FAMILIES[name]
+    matches_one_device(lambda lab: lab.fit(build(name, 2), family.data()), tolerance=family.tolerance)
+    exchanges, share = exchanges_a_block(lambda blocks: build(name, blocks), family.data())
+    assert (exchanges, share > 0.8) == (family.exchanges, True)
+
+
+def test_lora_with_recomputation_on_a_hybrid_grid():
+    import peft
+
+    def scenario(lab):
+        task = build("llama", 2)
+        task.net.gradient_checkpointing_enable({"use_reentrant": False})
+        adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return lab.fit(Task(peft.get_peft_model(task.net, adapters), task.loss), tokens())
+
+    matches_one_device(scenario, 2, 2, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+def test_generating_with_a_cache(name):
+    def scenario(lab):
+        task = build(name, 2)
+        options = {"max_new_tokens": 4, "pad_token_id": 0}
+        task.predict_step = lambda batch: [
+            task.net.generate(batch[0][:3, :3], do_sample=True, **options),
+            task.net.generate(batch[0][:3, :3], num_beams=2, **options),
+        ]
+        return lab.trainer().predict(task, lab.loader(tokens()))
+
+    matches_one_device(scenario)
