@@ -7,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lab import Lab, Task, assert_same, mlp, vectors
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from ranks import alone, errors, outcomes, rank
@@ -87,7 +89,18 @@ def test_a_folder_of_format_1_still_opens():
     assert saved["optimizer_states"][0]["state"][0]["momentum_buffer"].shape == (5, 10) and saved["global_step"] == 4
 
 
-@pytest.mark.parametrize("scheme", ["", "simplecache::file://"], ids=["local", "fsspec"])
+class Bucket(LocalFileSystem):
+    protocol, local_file = "bucket", False
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("bucket://"))
+
+
+fsspec.register_implementation("bucket", Bucket)
+
+
+@pytest.mark.parametrize("scheme", ["", "bucket://"], ids=["local", "fsspec"])
 def test_model_checkpoint_keeps_the_best_folders_and_the_last(scheme):
     root = f"{scheme}{Path.cwd()}/kept"
 

@@ -92,6 +92,7 @@ def test_several_loaders():
             super().validation_step(batch)
 
     def scenario(lab):
+        L.seed_everything(1, verbose=False)
         module, trainer = Several(mlp()), lab.trainer(max_epochs=2, num_sanity_val_steps=1)
         loaders = {"a": DataLoader(Noisy(), 4, shuffle=True), "b": DataLoader(Stream(), 2)}
         trainer.fit(module, loaders, list(loaders.values()))

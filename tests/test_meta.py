@@ -1,5 +1,6 @@
 """Modules that are built without memory."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -68,10 +69,33 @@ def test_a_tensor_that_nothing_initialises_is_named():
     assert all("net.gain" in error for error in errors(2, lambda: Lab(2).fit(built(Lab(2), make))))
 
 
-def test_an_initialisation_that_the_meta_device_lost_is_named():
+def test_an_initialisation_of_ones_own_is_repeated():
+    def make():
+        net = mlp(nn.Linear(23, 23), nn.Linear(23, 23))
+        nn.init.trunc_normal_(net[1].weight, std=0.2)
+        net[2].weight.data.normal_(0, 0.1).mul_(2)
+        nn.init.orthogonal_(net[3].weight[3:20])
+        with torch.no_grad():
+            net[4].weight[:, 10:13] = 0
+            net[4].bias += 1
+        nn.init.xavier_uniform_((extra := nn.Linear(5, 5)).weight)
+        return Task(nn.Sequential(net, extra, copy.deepcopy(extra)).float())
+
+    matches_one_device(lambda lab: stored(lab.fit(built(lab, make))), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.weight.data.copy_(torch.randn(5, 23)),
+        lambda layer: setattr(layer.weight, "data", torch.randn(5, 23)),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(5, 23))),
+    ],
+)
+def test_an_initialisation_that_the_meta_device_lost_is_named(edit):
     def make():
         net = mlp()
-        nn.init.zeros_(net[3].weight)
+        edit(net[3])
         return Task(net)
 
     assert all("net.3.weight" in error for error in errors(2, lambda: Lab(2).fit(built(Lab(2), make))))

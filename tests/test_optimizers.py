@@ -6,7 +6,7 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lab import Lab, Task, assert_same, matches_one_device, mlp, regression, vectors
+from lab import Lab, Task, assert_same, matches_one_device, mlp, pair, regression, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from ranks import alone
@@ -141,6 +141,35 @@ def edited_weights(lab):
     return lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_batch_end=constrain)])
 
 
+class Flat(optim.Optimizer):
+    """Keeps all weights and gradients in one tensor each, and updates those."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters := list(parameters), {})
+        self.weights = torch.cat([p.detach().flatten() for p in parameters]) + torch.zeros(1)
+        self.grads = torch.zeros(self.weights.shape)
+        for p, *views in zip(
+            parameters, *(t.split([p.numel() for p in parameters]) for t in (self.weights, self.grads))
+        ):
+            p.data, p.grad = (view.view(p.shape) for view in views)
+
+    def zero_grad(self):
+        self.grads.zero_()
+
+    def step(self, closure):
+        closure()
+        self.weights.sub_(self.grads, alpha=0.05)
+
+
+def kept_views(lab):
+    views = []
+    keep = LambdaCallback(
+        on_train_start=lambda _, module: views.extend(p.data for p in module.parameters()),
+        on_train_batch_end=lambda *_: [view.mul_(0.9) for view in views],
+    )
+    return lab.fit(Task(pair(lambda self, x: self.down(self.up(x).tanh()))), callbacks=[keep])
+
+
 def penalty(net, batch):
     gram = net[1].weight @ net[1].weight.T
     return regression(net, batch) + 0.1 * sum(p.norm() + p.abs().sum() for p in net.parameters()) + gram.square().mean()
@@ -167,6 +196,8 @@ SCENARIOS = {
     "manual": lambda lab: lab.fit(Alternates(mlp())),
     "unfreezing": unfreezing,
     "edited weights": edited_weights,
+    "flat buffers": lambda lab: lab.fit(Task(mlp(), optimizer=Flat)),
+    "kept views": kept_views,
     "penalty": lambda lab: lab.fit(Task(mlp(), penalty)),
     "teacher": teacher,
 }

@@ -72,6 +72,7 @@ SHAPES = [
 ]
 AXES = [
     lambda x, y, d: (x.softmax(d), F.log_softmax(x, dim=d), F.softmin(x, d), x.softmax(d, dtype=torch.float64)),
+    lambda x, y, d: (torch.special.softmax(x, d), torch.special.log_softmax(x, d), torch.special.logsumexp(x, d)),
     lambda x, y, d: (x.cumsum(d), x.cumprod(d), x.logcumsumexp(d), x.flip(d), x.flip([0, 2]), x.roll(1, d), x.roll(1)),
     lambda x, y, d: (*x.sort(d), x.argsort(d, descending=True), *x.topk(1, d), x.tril(), x.triu(1)),
     lambda x, y, d: (F.pad(x, (1, 2)), F.pad(x, (0, 0, 1, 0), value=2.0), F.pad(x, (1, 1), "replicate")),

@@ -41,7 +41,7 @@ def lr_find(lab):
     module.lr = 0.05
     found = Tuner(lab.trainer()).lr_find(module, lab.loader(vectors(steps=12)), num_training=12, update_attr=False)
     lab.last.fit(module, lab.loader())
-    return found.results["lr"], found.results["loss"] if lab.replicas == 1 else None, module.state_dict()
+    return found.results["lr"], len(found.results["loss"]), module.state_dict()
 
 
 def any_order(lab):

@@ -96,6 +96,7 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
     plans, index = create_default_global_save_plan(from_all(planner.SavePlan(items)))
     try:
         with single.failing_together(grid, path):
+            files.makedirs(f"{root}/{subfolder}", exist_ok=True)
             plan = writer.prepare_local_plan(writer.prepare_global_plan(plans)[rank])
             source: Any = SimpleNamespace(resolve_data=lambda item: data[item.index])
             written = writer.write_data(plan, source).wait() if items else []

@@ -1,44 +1,25 @@
 """Gives a module that was built on the meta device its values, as slices, by repeating its layers' initialisation."""
 
+import inspect
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp.comm.group import Group
+from lightning_mp.layers import journal
+from lightning_mp.layers.journal import Edit
 from lightning_mp.layers.recut import replace
 from lightning_mp.tensor import guards
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.sharded import become, local_tensor, sharding_of, wrap
 
 built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-_BIRTH, _BORROWED = "_lightning_mp_birth", "_lightning_mp_borrowed"
-_serials, _first_owners = itertools.count(), WeakIdKeyDictionary()
-
-
-class _Birth(NamedTuple):
-    """A deep copy of a layer has the same one, and so gets the same weights, as it would have."""
-
-    serial: int
-    random_state: bytes
-
-
-def _note_birth(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    """The order of construction, and which side of a tie was there first, cannot be seen afterwards."""
-    if type(parameter) is nn.Parameter and parameter.is_meta:
-        if _BIRTH not in vars(module):
-            vars(module)[_BIRTH] = tuple(_Birth(next(_serials), torch.get_rng_state().numpy().tobytes()))
-        if _first_owners.setdefault(parameter, id(module)) != id(module):
-            vars(module)[_BORROWED] = (*vars(module).get(_BORROWED, ()), name)
-
-
-nn.modules.module.register_module_parameter_registration_hook(_note_birth)
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -48,6 +29,10 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
         for name, value in everything.items()
         if isinstance(value, Tensor) and name != "_example_input_array"
     }
+
+
+def _named_tensors(root: nn.Module) -> dict[str, Tensor]:
+    return {f"{path}.{name}".lstrip("."): t for path, m in root.named_modules() for name, t in _own_tensors(m).items()}
 
 
 def has_meta(module: nn.Module) -> bool:
@@ -83,24 +68,31 @@ def materialise(
     built_on_meta.add(root)
     named = root.state_dict(keep_vars=True)
     given = {id(target) for target, _ in sources} | {id(named[name]) for name in loaded_later if name in named}
-    empty = {id(t): (t, t._version) for m in root.modules() for t in _own_tensors(m).values() if t.is_meta}
+    tensors = _named_tensors(root)
+    empty = {id(t): t for t in tensors.values() if t.is_meta}
+    edits = {key: journal.take_edits(tensor) for key, tensor in empty.items()}
+    needed = {key: each for key, each in edits.items() if key not in given}
+    for name, tensor in tensors.items():
+        if any(edit.name is None for edit in needed.get(id(tensor), ())) and isinstance(tensor, nn.Parameter):
+            raise ValueError(
+                f"{name} was edited on the meta device with values that are lost. Move the edit into a "
+                "`reset_parameters()` of the module that makes it, and call that from `__init__`."
+            )
+        if id(tensor) in needed and not isinstance(tensor, nn.Parameter):
+            needed[id(tensor)] = []  # its first values are lost too, so only an initialiser can help
     cuts = {id(parameter): shardings.get(name) for name, parameter in root.named_parameters()}
-    for key, (tensor, _) in empty.items():
+    for key, tensor in empty.items():
         sharding = cuts.get(key)
         blank = _blank(sharding.shape_of(tensor.shape, sharding.group.rank) if sharding else tensor.shape, tensor.dtype)
         if isinstance(tensor, nn.Parameter):
             replace(tensor, wrap(blank, sharding) if sharding else blank)
         else:
             become(tensor, blank)
-    needed = empty.keys() - given
     _initialise(root, needed, empty.keys(), world)
     for target, source in sources:
         target.copy_(source)
 
-    tensors = {
-        f"{path}.{name}".lstrip("."): t for path, m in root.named_modules() for name, t in _own_tensors(m).items()
-    }
-    blanks = [name for name, t in tensors.items() if (id(t) in needed or t.is_meta) and _is_blank(t)]
+    blanks = [name for name, t in _named_tensors(root).items() if (id(t) in needed or t.is_meta) and _is_blank(t)]
     if blanks := sorted(
         {name for each in world.gather_objects(blanks, "checking the initialisation") for name in each}
     ):
@@ -108,42 +100,50 @@ def materialise(
             f"Nothing initialises {', '.join(blanks[:5])}, which was built on the meta device. Give its module a "
             "`reset_parameters()` that fills it, build it with device='cpu', or load it from a checkpoint."
         )
-    for name, tensor in tensors.items():
-        if id(tensor) in needed and empty[id(tensor)][1] > max(tensor._version, 1) and isinstance(tensor, nn.Parameter):
-            raise ValueError(
-                f"{name} was edited on the meta device, and that edit is lost. Move it into a `reset_parameters()` of "
-                "the module that makes it, and call that from `__init__`."
-            )
 
 
-def _initialise(root: nn.Module, needed: Collection[int], empty: Collection[int], world: Group) -> None:
-    """Repeat `reset_parameters`, and `_init_weights` over a model's submodules, in the order of their construction."""
-    births = {m: _Birth(*vars(m).pop(_BIRTH)) for m in root.modules() if _BIRTH in vars(m)}
-    borrowed = {m: vars(m).pop(_BORROWED, ()) for m in root.modules()}
-    serial = {
-        m: max((births[each].serial for each in m.modules() if each in births), default=0) for m in root.modules()
-    }
-    order = sorted(dict.fromkeys(_children_first(root)), key=serial.__getitem__)
-    needy = {m for m in order if any(id(t) in needed for t in _own_tensors(m).values())}
+def _initialise(root: nn.Module, needed: Mapping[int, list[Edit]], empty: Collection[int], world: Group) -> None:
+    """Repeat each `reset_parameters` and each edit, in the order of the construction."""
+    notes = {module: journal.take_notes(module) for module in root.modules()}
+    births = {module: birth for module, (birth, *_) in notes.items() if birth}
+    needy = {m for m in notes if any(id(t) in needed for t in _own_tensors(m).values())}
+    tensors = {id(t): t for m in needy for t in _own_tensors(m).values()}
+    visited: set[nn.Module] = set()
+
+    def reset(module: nn.Module) -> None:
+        function = next(filter(None, (getattr(type(module), name, None) for name in journal.RESETS)), None)
+        if function is not None and not needy.isdisjoint(module.modules()):
+            with _sparing(module, empty, notes[module].borrowed):
+                function(module)
+
+    def init_weights(model: Any) -> None:
+        """Some models skip their `_init_weights(submodule)` on the meta device."""
+        for child in _children_first(model):
+            if child not in visited and not needy.isdisjoint(child.modules()):
+                with _sparing(child, empty, notes[child].borrowed):
+                    model._init_weights(child)
+            visited.add(child)
+
+    events: list[tuple[int, object, Callable[[], None]]] = []  # when, what its copies have in common, and what
+    for module in dict.fromkeys(_children_first(root)):
+        serial = max((births[each].serial for each in module.modules() if each in births), default=0)
+        twin = (births[module].serial, type(module)) if module in births else module
+        events.append((serial, twin, partial(reset, module)))
+        method = getattr(type(module), "_init_weights", None)
+        if callable(method) and len(inspect.signature(method).parameters) > 1 and not notes[module].ran_init_weights:
+            last = max([serial, *(e.serial for p in module.parameters() for e in needed.get(id(p), [])[:1])])
+            events.append((last, object(), partial(init_weights, module)))
+    edits = [(e.serial, e.serial, partial(e.repeat, tensors[key])) for key, each in needed.items() for e in each]
+
     now = torch.get_rng_state()
     first = min(births.values()).random_state if births else now.numpy().tobytes()
     start = torch.frombuffer(bytearray(world.broadcast_object(first, 0, "initialising")), dtype=torch.uint8)
     torch.set_rng_state(start)
-    states: dict[tuple, Tensor] = {}
-    visited: set[nn.Module] = set()
-    for module in order:
-        reset = getattr(type(module), "reset_parameters", None) or getattr(type(module), "_reset_parameters", None)
-        if reset is not None and not needy.isdisjoint(module.modules()):
-            twin = (births[module].serial, type(module)) if module in births else (module,)
-            with torch.random.fork_rng(devices=[]) if twin in states else nullcontext():
-                torch.set_rng_state(states.setdefault(twin, torch.get_rng_state()))
-                with _sparing(module, empty, borrowed[module]):
-                    reset(module)
-        for child in _children_first(module) if hasattr(type(module), "_init_weights") else ():
-            if child not in visited and not needy.isdisjoint(child.modules()):
-                with _sparing(child, empty, ()):
-                    module._init_weights(child)  # type: ignore[operator]
-            visited.add(child)
+    states: dict[object, Tensor] = {}
+    for _, common, event in sorted([*edits, *events], key=lambda event: event[0]):
+        with torch.random.fork_rng(devices=[]) if common in states else nullcontext():
+            torch.set_rng_state(states.setdefault(common, torch.get_rng_state()))
+            event()
     if not torch.equal(start, now):  # numbers were drawn since the construction, so the stream has moved on
         torch.set_rng_state(now)
 

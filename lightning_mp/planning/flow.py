@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 Results = list[tuple[int, Shape]]
 Operands = list[tuple[int | None, Shape, Sequence[int | None]]]
 
+READ_BY_EVERY_HEAD = "every head reads all of them"
 _MOST_LABELS = 1 << 22
 
 
@@ -99,7 +100,7 @@ class Flow:
                 continue
             kept: dict[Any, int] = {axes[d]: d for d in _varying(labels) if axes[d] is not None}
             if not kept or (lead is not None and not any(-a <= lead.ndim and lead.shape[a] > 1 for a in kept)):
-                why = "every head reads all of them" if lead is not None else "it mixes all the features"
+                why = READ_BY_EVERY_HEAD if lead is not None else "it mixes all the features"
                 self._exit(labels, name, why, 0 if across else math.prod(shape), across == "loss")
                 continue
             order = [kept[axis] for axis in sorted(kept)]

@@ -48,11 +48,11 @@ class _Planner:
         for use in trace.uses:
             self.uses[use.weight].append(use)
         self.readers = Counter(use.x for use in trace.uses if self._is_large(use.weight))
-        self.per_head: set[str] = set()
+        self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
         self.regions: list[Region] = []
         if pairs and ranks > 1:
-            self.regions, self.per_head = find_regions(trace, ranks, closed)
+            self.regions, self.kept_whole = find_regions(trace, ranks, closed)
         self.chosen = choose(self.regions, self._gain)
 
     def _is_large(self, weight: str) -> bool:
@@ -84,8 +84,8 @@ class _Planner:
             return "`plan` says so" if self.forced[weight] is None else None
         if not self._is_large(weight):
             return f"fewer weights than min_shard_size={self.least}"
-        if weight in self.per_head:
-            return "it is applied to each head"
+        if weight in self.kept_whole:
+            return self.kept_whole[weight]
         if weight in self.trace.other_uses and not self.uses[weight] and weight not in self.trace.lookups:
             return f"its weight is read by {self.trace.other_uses[weight]}, not as a layer's"
         return None if self._axes(weight) else "it is narrower than the ranks are many"

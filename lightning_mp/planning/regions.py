@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lightning_mp.planning.flow import Exit, Flow, Port, connected
+from lightning_mp.planning.flow import READ_BY_EVERY_HEAD, Exit, Flow, Port, connected
 from lightning_mp.planning.trace import Trace
 from lightning_mp.tensor.cut import Cut, even
 
@@ -19,11 +19,17 @@ class Region:
     obstacle: str | None = None
 
 
-def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[list[Region], set[str]]:
-    """Also returns the weights that are applied to each head."""
+def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[list[Region], dict[str, str]]:
+    """Also returns the weights that are best kept whole, with the reasons."""
     flow = Flow(trace, ranks, closed)
     regions = _regions(flow, ranks)
-    narrow = set()  # with fewer heads of keys than ranks, keys and values are gathered and the queries still split
+    narrow = set()  # with fewer heads of keys than ranks, keys and values stay whole and the queries still split
+    readers = {
+        weight: set(region.ports)
+        for region in regions
+        for weight, axis in region.ports
+        if (weight, axis) not in flow.sinks
+    }
     for region in regions:
         widths = {port: len(flow.ports[port]) for port in region.ports if port not in flow.sinks}
         if region.obstacle and len(widths) < len(region.ports):
@@ -31,7 +37,12 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
     if narrow:
         flow = Flow(trace, ranks, {*closed, *narrow})
         regions = _regions(flow, ranks)
-    return regions, flow.per_head
+    spread = {port for region in regions if not region.obstacle for port in region.ports}
+    whole = {weight: "it has fewer heads than there are ranks" for weight, _ in narrow if readers[weight] & spread}
+    for region in regions:
+        if region.obstacle and region.exits and all(each.why == READ_BY_EVERY_HEAD for each in region.exits):
+            whole |= {weight: "every head reads all its outputs" for weight, _ in set(region.ports) - flow.sinks}
+    return regions, whole | dict.fromkeys(flow.per_head, "it is applied to each head")
 
 
 def _regions(flow: Flow, ranks: int) -> list[Region]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_mp.layers.find import Layer, can_shard, find_layers, layer_name, overlapping
+from lightning_mp.tensor import guards
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules.dense import Dense, Lookup
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, tensors_in
@@ -131,8 +132,25 @@ class Watcher(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"), self:
-            yield
+        guards.install()
+        guards.watchers.append(self._custom_function)
+        try:
+            with torch.compiler.set_stance("force_eager"), self:
+                yield
+        finally:
+            guards.watchers.pop()
+
+    def _custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
+        """It gets whole tensors, so inside it they are nobody's output."""
+        known = [(t, self._values[t]) for t in tensors_in((args, kwargs)) if self._values[t] is not None]
+        if known:
+            self.trace.events.append(("opaque", name, [(value, t.numel()) for t, value in known], []))
+        for tensor, _ in known:
+            self._values[tensor] = None
+        result = apply(*args, **kwargs)
+        for tensor, value in known:
+            self._values[tensor] = value
+        return result
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}

@@ -224,6 +224,8 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
                     each.release()
                 self._sharded_optimizers = []
                 run.placement.unshard(self.optimizers)
+        if self.lightning_module is not None and meta.has_meta(self.lightning_module):
+            return  # the run failed before the module had values, and moving it would hide the cause
         sync = self._layer_sync
         if run is None or run.replicas.size == 1:
             self._layer_sync = None  # it was not applied, so the user's own synchronised layers must stay

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from lightning_mp.checkpoint.weights import pending_weights
 from lightning_mp.comm.grid import Grid
 from lightning_mp.comm.group import Group
-from lightning_mp.layers import meta
+from lightning_mp.layers import aliases, meta
+from lightning_mp.layers.find import can_shard
 from lightning_mp.layers.linear import show_cuts
 from lightning_mp.layers.recut import recut_with_copies, unshard
 from lightning_mp.planning.plan import Plan
@@ -38,6 +39,7 @@ class Placement:
     def __init__(self, module: nn.Module, grid: Grid, settings: Settings, agreeing: Group, ranks: int) -> None:
         self._module, self._grid, self._settings, self._agreeing, self._ranks = module, grid, settings, agreeing, ranks
         self._older = weakref.WeakValueDictionary(live)  # sharded tensors of other runs
+        self._holders: dict[int, int] = {}  # of each parameter's memory, when it was last cut
         self._trace = guess(module)
         known = _traces.pop(module, None)
         if known and {(a.weight, a.shape) for a in self._trace.layers} <= {(a.weight, a.shape) for a in known.layers}:
@@ -67,14 +69,31 @@ class Placement:
         self.apply([])
 
     def apply(self, optimizers: Sequence[Optimizer]) -> None:
-        cuts = self._cuts()
-        for name, parameter in self._module.named_parameters():
-            if name in cuts or isinstance(parameter, ShardedTensor):
-                before = sharding_of(parameter)
-                recut_with_copies(parameter, *cuts.get(name, (None, name, False)))
-                for optimizer in optimizers if sharding_of(parameter) != before else ():
+        cuts, parameters = self._cuts(), dict(self._module.named_parameters())
+        wanted = {name: cuts.get(name, (None, name, False)) for name in parameters}
+        moving = {name: p for name, p in parameters.items() if sharding_of(p) != wanted[name][0]}
+        shared = aliases.newly_shared(moving, self._holders, self._agreeing)
+        if shared:
+            rank_zero_warn(
+                f"{len(shared)} weights, such as {min(shared)}, keep their first cut and not the plan's, since a view "
+                "of them is kept somewhere. That costs only speed. Keep a `.clone()` instead, if that serves."
+            )
+        for name, parameter in parameters.items():
+            if name not in shared and (name in cuts or isinstance(parameter, ShardedTensor)):
+                recut_with_copies(parameter, *wanted[name])
+                for optimizer in optimizers if name in moving else ():
                     follow_parameter(optimizer, parameter)
+            if can_shard(parameter) and (id(parameter) not in self._holders or (name in moving and name not in shared)):
+                self._holders[id(parameter)] = aliases.holders(parameter)
         show_cuts(self._module)
+
+    def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
+        """Let parameters share the memory of the ordinary tensors that were assigned to them."""
+        for parameter in aliases.rejoin(self._module.parameters(), self._grid.model):
+            self._holders[id(parameter)] = 0
+            for optimizer in optimizers:
+                follow_parameter(optimizer, parameter)
+            show_cuts(self._module)
 
     @contextmanager
     def watching(self, report: bool) -> Iterator[None]:

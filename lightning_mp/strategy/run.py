@@ -23,7 +23,7 @@ from lightning_mp.strategy.signals import Signals
 from lightning_mp.strategy.state import broadcast_buffers
 from lightning_mp.tensor import dispatch
 from lightning_mp.tensor.collectives import taps
-from lightning_mp.tensor.sharded import Proxy, whole
+from lightning_mp.tensor.sharded import Proxy, assigned, whole
 
 
 class Run:
@@ -69,6 +69,8 @@ class Run:
 
     def step(self, step: Callable, training: bool, args: tuple, kwargs: dict) -> Any:
         trainer, averager = self._trainer, self.averager if training else None
+        if training and assigned:
+            self.placement.rejoin(trainer.optimizers)
         if self._apply_after is not None and trainer.global_step > self._apply_after:
             self._apply_after = None
             if self.averager is not None:

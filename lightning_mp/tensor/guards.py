@@ -16,6 +16,8 @@ from lightning_mp.tensor.collectives import direct
 from lightning_mp.tensor.fallback import on_whole
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, map_tensors, tensors_in, whole
 
+watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
+
 
 @functools.cache
 def install() -> None:
@@ -61,7 +63,8 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
         return map_tensors(lambda t: direct(_Attach)(t) if isinstance(t, Proxy) else t, apply(*args, **kwargs))
 
-    return _gathering(custom_autograd_function)(*args, **kwargs)
+    guarded = _gathering(custom_autograd_function)
+    return watchers[-1](cls.__name__, guarded, args, kwargs) if watchers else guarded(*args, **kwargs)
 
 
 def _zeroing_padding(forward: Callable) -> Callable:

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp.tensor import collectives, layerwise
 from lightning_mp.tensor.collectives import Sharding, taps, tracked
 
 live: weakref.WeakValueDictionary[int, "Proxy"] = weakref.WeakValueDictionary()  # in order of creation
+assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds what it was set to
 
 
 class Proxy(Tensor):
@@ -72,6 +75,7 @@ class ShardedTensor(Proxy):
         if value is not None and value.shape != self.sizes:
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
         self.local.grad = None if value is None else own_part(value, self.sharding)
+        _note_assignment(self, "grad", value)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -85,6 +89,7 @@ class ShardedTensor(Proxy):
         part = own_part(value.detach(), self.sharding)
         changed = (part.dtype, part.device) != (self.dtype, self.device)
         self.local.data = part
+        _note_assignment(self, "data", value)
         if changed:
             torch._C._swap_tensor_impl(self, wrap(part, self.sharding))
 
@@ -123,6 +128,22 @@ class Stored(Proxy):
     """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
 
     read: Callable[[], Tensor]
+
+
+def _note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
+    """On one device the two would now share memory. If that is still wanted at the next step, it is restored."""
+    if value is None or isinstance(value, Proxy) or not isinstance(tensor, nn.Parameter):
+        if assigned and tensor in assigned:
+            assigned[tensor].pop(field, None)
+        return
+    storage, dtype = StorageWeakRef(value.untyped_storage()), value.dtype
+    geometry = (value.storage_offset(), value.shape, value.stride())
+
+    def source() -> Tensor | None:
+        found = torch.UntypedStorage._new_with_weak_ptr(storage.cdata)
+        return None if found is None else torch.empty(0, dtype=dtype, device=found.device).set_(found, *geometry)
+
+    assigned.setdefault(tensor, {})[field] = source
 
 
 _FIELDS = [name for cls in (Proxy, ShardedTensor, ShardedParameter, WholeView, Stored) for name in cls.__annotations__]

@@ -4,14 +4,16 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.comm.transport import HALVES
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Sharding, tracked
 from lightning_mp.tensor.rules.noise import dropout_mask
+from lightning_mp.tensor.sharded import ShardedTensor, whole
 from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
 
 rule("multi_head_attention_forward")(by_its_body)
@@ -45,7 +47,23 @@ def _attention(
         with own_stream(q.device, sharding.group.rank):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
-    return Aligned(call, operands, [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands], compute)
+    return _Attention(call, operands, [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands], compute)
+
+
+class _Attention(Aligned):
+    def run(self) -> Any:
+        """Whole keys and values, as in multi-query attention, send their gradients together."""
+        (query, key, value, *mask), axes, compute = self.operands, self.axes, self.compute
+        alike = key.shape == value.shape and key.dtype == value.dtype and tracked(key) and tracked(value)
+        if not alike or any(isinstance(t, ShardedTensor) and t.sharding.cut.complete for t in (key, value)):
+            return Aligned.run(self)
+        assert axes is not None and compute is not None
+        operands = [query, torch.stack([whole(key, "attention"), whole(value, "attention")]), *mask]
+
+        def apart(parts: list[Tensor], sharding: Sharding) -> Tensor:
+            return compute([parts[0], *parts[1].unbind(), *parts[2:]], sharding)
+
+        return Aligned(self.call, operands, [axes[0], [None, *axes[1]], *axes[3:]], apart).run()
 
 
 def _with_one_devices_dropout(

@@ -1,0 +1,152 @@
+"""The cost model, and the grid that it chooses."""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from families import build
+from lab import Lab, Task, assert_same, mlp, tokens, vectors
+from lightning.pytorch.callbacks import LambdaCallback
+from ranks import errors
+from test_transformers import SEQUENCES, Block
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_mp import advise, linear_traffic
+from lightning_mp.advice import picture
+from lightning_mp.advice.machine import Machine
+from lightning_mp.strategy import choice
+
+SLOW_LINK = dict(vars(Machine.of("pcie")), bandwidth=1e8, latency=1e-7, operation_seconds=1e-9)
+SLOW_LINK = {name: value for name, value in SLOW_LINK.items() if isinstance(value, float)}
+
+
+def test_linear_traffic():
+    found = [linear_traffic(style, 128, 1000, 500, 2) for style in ("row", "column", "data")]
+    assert found == [128_000, 160_000, 500_000]
+    with pytest.raises(ValueError, match="style"):
+        linear_traffic("diagonal", 1, 1, 1, 2)
+
+
+@pytest.mark.parametrize("style", ["row", "column"])
+def test_a_layer_sends_what_linear_traffic_says(style):
+    task = Task(nn.Sequential(nn.LayerNorm(1000), nn.Linear(1000, 500)))
+    advice = advise(task, (torch.zeros(128, 1000), torch.zeros(128, 500)), 2, link="pcie", plan={"net.1": style})
+    assert [grid.elements_sent for grid in advice.grids[:2]] == [
+        500_000 + 2500,
+        linear_traffic(style, 128, 1000, 500, 2),
+    ]
+
+
+def convolutional():
+    return Task(nn.Sequential(nn.Conv2d(1, 3, 3), nn.Flatten(), nn.Linear(48, 21), nn.ReLU(), nn.Linear(21, 5)))
+
+
+MODELS = {
+    "convolutional": (convolutional, vectors((1, 6, 6))),
+    "block": (lambda: Task(nn.Sequential(Block(), Block("heads"))), SEQUENCES),
+    "llama": (lambda: build("llama", 1), tokens()),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name):
+    make, data = MODELS[name]
+
+    def scenario(lab):
+        marks = []
+
+        def mark(trainer, *_):
+            groups = {getattr(trainer.strategy._grid, name) for name in ("model", "data", "world")}
+            marks.append(np.sum([(group.exchanges, group.elements, group.bytes) for group in groups], 0))
+
+        lab.trainer(callbacks=[LambdaCallback(on_train_batch_end=mark)]).fit(make(), lab.loader(data))
+        return tuple(marks[-1] - marks[-2])
+
+    grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0).grids
+    assert [grid.mode for grid in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
+    for grid in grids:
+        lab = Lab(
+            grid.model_parallel_size, grid.data_parallel_size, layerwise=grid.mode == "layerwise", shared_memory=False
+        )
+        assert lab.run(scenario)[0] == (grid.collectives, grid.elements_sent, grid.bytes_sent), grid
+
+
+def wide():
+    with torch.device("meta"):
+        return nn.Sequential(nn.Linear(1000, 4096), nn.GELU(), nn.Linear(4096, 500))
+
+
+def test_small_batches_get_model_and_large_ones_data_parallelism():
+    few, many = (advise(wide(), torch.empty(size, 1000), 2, link=SLOW_LINK) for size in (16, 65536))
+    assert (few.best.mode, many.best.mode) == ("model", "data")
+    assert "parallelism=model parallelism.model_parallel_size=2 trainer.devices=2" in str(few)
+    assert few.best.optimizer_state == pytest.approx(2 * few.best.weights, rel=1e-3)
+    assert few.best.weights == pytest.approx(8 * 4096 * 1500 / 2, rel=1e-2)
+    pairs = {grid.mode: [few._predict(grid.layout, n) for n in (8, 32)] for grid in few.grids[:2]}
+    assert picture.lines(pairs, np.array([16, 65536])).argmin(0).tolist() == [1, 0]
+
+
+def test_a_grid_that_does_not_fit_is_not_recommended():
+    advice = advise(wide(), torch.empty(64, 1000), 4, link={**SLOW_LINK, "bandwidth": 1e13, "memory": 80e6})
+    assert advice.best.model_parallel_size == 4 and not advice.grids[0].fits
+
+
+def test_advice_leaves_the_module_alone_and_writes_its_files():
+    task = Task(nn.Sequential(nn.BatchNorm1d(10), nn.Dropout(), mlp()))
+    before = {name: tensor.clone() for name, tensor in task.state_dict().items()}, torch.get_rng_state()
+    advice = advise(task, vectors()[0], 2, link="NVLink")
+    advice.write_json("plan.json"), advice.plot("plan.png")
+    assert_same((task.state_dict(), torch.get_rng_state()), before, 0)
+    assert json.loads(Path("plan.json").read_text())["recommendation"]["arguments"] == advice.arguments
+    assert Path("plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_seventy_billion_parameters_on_512_gpus():
+    with torch.device("meta"):
+        pairs = [layer for _ in range(70) for layer in (nn.Linear(16384, 30720), nn.GELU(), nn.Linear(30720, 16384))]
+    advice = advise(
+        nn.Sequential(*pairs), torch.empty(4096, 16384, device="meta"), 512, link="infiniband", precision="bf16-true"
+    )
+    assert advice.best.fits and not advice.grids[0].fits and advice.grids[0].weights > 2 * 70e9
+    assert "trainer.num_nodes=64" in advice.overrides
+
+
+def test_auto_measures_chooses_and_keeps_the_grid_on_resume():
+    def first(lab):
+        lab.trainer({"model_parallel_size": "auto"}).fit(Task(mlp()), DataLoader(TensorDataset(*vectors()[0]), 3))
+        lab.last.save_checkpoint("saved.ckpt")
+        return lab.last.strategy.model_parallel_size
+
+    def second(lab):
+        choice.GridChoice._best = lambda *_: 3 - sizes[0]
+        trainer = lab.trainer({"model_parallel_size": "auto"}, max_epochs=2)
+        trainer.fit(Task(mlp()), lab.loader(), ckpt_path="saved.ckpt")
+        return trainer.strategy.model_parallel_size
+
+    sizes = Lab(2).run(first)
+    assert sizes[0] == sizes[1] and Lab(2).run(second) == sizes
+
+
+@pytest.mark.parametrize(("samples", "size"), [(2, 2), (20_000, 1)])
+def test_auto_gives_the_chosen_grids_result(samples, size, monkeypatch):
+    monkeypatch.setattr(choice, "measure", lambda *_: Machine.of(SLOW_LINK))
+    data = TensorDataset(torch.randn(2 * samples, 10), torch.randn(2 * samples, 5))
+
+    def scenario(lab, asked):
+        module = Task(nn.Sequential(nn.Linear(10, 200), nn.Dropout(), nn.Linear(200, 5)))
+        with warnings.catch_warnings(action="ignore"):
+            trainer = lab.trainer({"model_parallel_size": asked}, use_distributed_sampler=True)
+            trainer.fit(module, DataLoader(data, samples, shuffle=True))
+        return trainer.strategy.model_parallel_size, module.state_dict()
+
+    assert_same(*(Lab(2).run(lambda lab, asked=asked: scenario(lab, asked)) for asked in ("auto", size)))
+
+
+def test_auto_refuses_to_give_its_rank_before_it_has_chosen():
+    early = LambdaCallback(setup=lambda trainer, *_, **__: trainer.strategy.data_parallel_rank)
+    found = errors(2, lambda: Lab(2, model_parallel_size="auto").fit(Task(mlp()), callbacks=[early]))
+    assert all("train_dataloader" in error for error in found)

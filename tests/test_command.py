@@ -1,0 +1,113 @@
+"""The `lightning-mp` command and its configs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_module
+from hydra.utils import instantiate
+from ranks import alone
+
+from lightning_mp.app.job import Job
+from lightning_mp.app.text import read_text
+
+SHORT = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]
+
+
+def command(*words, check=True):
+    done = subprocess.run([sys.executable, "-m", "lightning_mp", *words], capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def test_a_sweep_runs_each_mode_once_and_all_agree():
+    command("--multirun", "parallelism=model,data,hybrid,layerwise,auto", "hydra.sweep.dir=sweep", *SHORT)
+    folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
+    assert [path.name for path in folders] == list("01234") and [path.name for path in Path().iterdir()] == ["sweep"]
+    text = read_text(None, 20)
+    for folder in folders:
+        assert metrics(folder) == pytest.approx(metrics(folders[0]), rel=2e-3)
+        assert metrics(folder)["test_accuracy"] > 1.2 * (text == ord(" ")).double().mean()
+        assert (folder / "checkpoints" / "last.ckpt").is_file() and "train_loss" in (folder / "metrics.csv").read_text()
+
+
+def test_a_gpt_resumes_on_another_grid_and_is_tested():
+    Path("my text.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 99)
+    gpt = ["model=gpt", "model.depth=1", "model.context=8", "data.path='my text.txt'", "data.batch_size='4'"]
+    shown = command(*gpt, "trainer.max_steps=12", "hydra.run.dir=unbroken")
+    assert "are sharded over 2 ranks" in shown.stdout + shown.stderr
+    command(*gpt, "trainer.max_steps=5", "hydra.run.dir=first", "parallelism.sharded_checkpoint=true")
+    command(
+        *gpt,
+        "trainer.max_steps=12",
+        "hydra.run.dir=second",
+        "parallelism=data",
+        "ckpt_path=first/checkpoints/last.ckpt",
+    )
+    command(*gpt, "action=test", "hydra.run.dir=tested", "ckpt_path=second/checkpoints/last.ckpt", "trainer.devices=1")
+    for folder in ("second", "tested"):
+        assert metrics(folder)["test_loss"] == pytest.approx(metrics("unbroken")["test_loss"], rel=1e-3)
+
+
+def test_plan_trains_nothing():
+    shown = command("action=plan", "hydra.run.dir=run").stdout
+    assert "net.hidden" in shown and "lightning-mp parallelism=" in shown
+    assert (
+        json.loads(Path("run/plan.json").read_text())["machine"]["is_measured"] and not Path("run/checkpoints").exists()
+    )
+
+
+def test_an_error_is_one_line_and_one_from_the_ranks_too():
+    Path("damaged.ckpt").write_bytes(b"PK\x03\x04 and no more")
+    early, late = (
+        command("parallelism.model_parallel_size=3", check=False),
+        command("ckpt_path=damaged.ckpt", check=False),
+    )
+    assert early.returncode == 1 and early.stderr.count("\n") == 1 and "does not fit 2 devices" in early.stderr
+    assert (
+        late.returncode == 1 and late.stderr.count("damaged.ckpt is truncated") == 1 and "Traceback" not in late.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("parallelism=hybrid trainer.devices=3", "does not fit 3 devices"),
+        ("parallelism.model_parallel_size=0", "whole number"),
+        ("trainer.devices=1.5", "trainer.devices must be a whole number"),
+        ("+parallelism.plan.net.hidden=diagonal", "unknown style"),
+        ("+parallelism.modle_parallel_size=2", "Did you mean"),
+        ("+parallelism.plan.nothing=row", "matches no shardable layer"),
+        ("parallelism=data data.batch_size=33", "2 replicas do not divide"),
+        ("data.path=missing.txt", "is no file"),
+        ("data.path=empty.txt", "is empty"),
+        ("data.path=short.txt", "too short"),
+        ("ckpt_path=missing.ckpt", "does not exist"),
+        ("action=test", "needs ckpt_path"),
+        ("action=train", "action must be one of"),
+    ],
+)
+def test_bad_input_is_refused_before_any_process_starts(words, said):
+    from omegaconf import OmegaConf
+
+    Path("empty.txt").touch(), Path("short.txt").write_text("Too short.")
+    with initialize_config_module("lightning_mp.configs", version_base="1.3"):
+        config = OmegaConf.to_container(compose("config", words.split()))
+    with pytest.raises(Exception, match=said):
+        Job.read(config, "model", Path()).check()
+
+
+@pytest.mark.parametrize("link", ["pcie", "nvlink", "infiniband", "ethernet"])
+def test_the_groups_compose(link):
+    from lightning_mp.advice.machine import Machine
+
+    with initialize_config_module("lightning_mp.configs", version_base="1.3"):
+        config = compose("config", [f"link={link}", "parallelism=hybrid"])
+    assert Machine.of(config.link) == Machine.of(link)
+    assert alone(lambda: instantiate(config.parallelism)._settings.model_parallel_size) == 2

@@ -1,0 +1,111 @@
+"""Each failure is caused for real. Those that need a launcher are in test_launch.py."""
+
+import os
+import resource
+import signal
+import time
+import warnings
+
+import pytest
+import torch
+from lab import Lab, Task, matches_one_device, mlp, vectors
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from ranks import errors, outcomes, rank
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_mp.comm import shared_memory
+
+both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
+
+
+def failing(lab, trouble, **flags):
+    def in_the_third_step(trainer, module, *_):
+        if trainer.global_step == 2:
+            trouble(module)
+
+    more = flags.pop("callbacks", [])
+    callback = LambdaCallback(on_train_batch_end=in_the_third_step)
+    return [
+        each.error for each in outcomes(lab.world, lambda: lab.fit(Task(mlp()), callbacks=[callback, *more], **flags))
+    ]
+
+
+@both
+def test_a_rank_that_raises_ends_all_with_its_cause(shared):
+    saver = ModelCheckpoint(save_on_exception=True)
+    found = failing(
+        Lab(2, 2, shared_memory=shared), lambda _: rank() == 3 and 1 / 0, callbacks=[saver], enable_checkpointing=True
+    )
+    assert all("ZeroDivisionError" in error for error in found), found
+
+
+@both
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_killed_ends_all(shared, victim):
+    found = failing(Lab(2, shared_memory=shared), lambda _: rank() == victim and os.kill(os.getpid(), signal.SIGKILL))
+    assert "ended or was killed" in found[1 - victim], found
+
+
+@both
+@pytest.mark.parametrize(
+    "alone",
+    [lambda module: module.net(torch.zeros(12, 10)), lambda module: torch.save(module.state_dict(), "weights")],
+    ids=["forward", "gather"],
+)
+def test_code_on_rank_zero_alone_is_named(shared, alone):
+    found = failing(Lab(2, shared_memory=shared), lambda module: rank() or alone(module))
+    assert all("is_global_zero" in error for error in found), found
+
+
+@both
+def test_a_rank_that_stalls_is_given_up_after_the_timeout(shared):
+    found = failing(Lab(2, shared_memory=shared, timeout=2), lambda _: rank() and time.sleep(5))
+    assert "`timeout`" in found[0] and found[1], found
+
+
+@both
+@pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 2)], ids=str)
+def test_streams_of_unequal_length_are_named(shared, grid):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(vectors(steps=steps))
+
+    def work():
+        nonlocal steps
+        steps = 3 + (rank() == lab.world - 1)
+        lab.fit(Task(mlp()), DataLoader(Stream(), batch_size=None))
+
+    lab, steps = Lab(*grid, shared_memory=shared, timeout=10), 0
+    found = errors(lab.world, work)
+    assert all("unequal length" in error for error in found), found
+
+
+def test_ranks_that_build_different_modules_are_named():
+    found = errors(2, lambda: Lab(2).fit(Task(nn.Linear(10, 5 + rank()))))
+    assert all("net.bias is" in error for error in found)
+
+
+def test_all_ranks_can_go_on_after_an_error_that_all_raised():
+    def scenario(lab):
+        module, stop = Task(mlp()), LambdaCallback(on_train_epoch_end=lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            lab.fit(module, callbacks=[stop])
+        return lab.fit(module)
+
+    matches_one_device(scenario)
+
+
+@pytest.mark.parametrize("trouble", ["missing", "full"])
+def test_without_room_for_shared_memory_it_falls_back_with_a_notice(trouble):
+    def scenario(lab):
+        if trouble == "missing":
+            shared_memory.FOLDER = "missing"
+        else:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = lab.fit(Task(mlp()))
+        assert not lab.mp or rank() or any("Shared memory cannot be used" in str(each.message) for each in caught)
+        return result
+
+    matches_one_device(scenario)

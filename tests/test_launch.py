@@ -1,0 +1,154 @@
+"""Every way to start the ranks, and how a launched job ends."""
+
+import glob
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import program
+import psutil
+import pytest
+import torch
+from lab import Lab, Task, assert_same, matches_one_device, mlp
+from ranks import alone, free_port
+
+from lightning_mp import HybridParallelStrategy
+from lightning_mp.strategy import launch
+
+PYTHON = [sys.executable, program.__file__]
+
+
+def assert_trained():
+    def on_one_device():
+        Lab().trainer().fit(module := program.Program())
+        return module.state_dict()
+
+    got = torch.load("weights")
+    assert_same(got, alone(on_one_device))
+
+
+@pytest.mark.parametrize("method", ["popen", "spawn"])
+def test_start_methods(method):
+    subprocess.run([*PYTHON, method], check=True)
+    assert_trained()
+
+
+def test_a_notebook_forks():
+    def notebook():
+        launch._IS_INTERACTIVE = True
+        module = program.train()
+        assert module.trainer.strategy._start_method == "fork"
+        torch.save(module.state_dict(), "weights")
+
+    alone(notebook)
+    assert_trained()
+
+
+def test_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    subprocess.run([*torchrun, program.__file__, "none"], check=True)
+    assert_trained()
+
+
+def test_slurm():
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "7"}
+    job |= {"SLURM_NODELIST": "127.0.0.1", "SLURM_NODEID": "0", "MASTER_PORT": str(free_port()), **os.environ}
+    tasks = [subprocess.Popen([*PYTHON, "none"], env={**job, "SLURM_PROCID": r, "SLURM_LOCALID": r}) for r in "01"]
+    assert [task.wait(120) for task in tasks] == [0, 0]
+    assert_trained()
+
+
+def test_lightning_cli_reads_yaml_as_people_write_it():
+    lines = [
+        "trainer:",
+        "  accelerator: cpu",
+        "  devices: 2",
+        "  max_epochs: 1",
+        "  precision: 64-true",
+        "  strategy:",
+        "    class_path: lightning_mp.HybridParallelStrategy",
+        "    init_args:",
+        "      model_parallel_size: '2'",
+        "      min_shard_size: 0",
+        "      timeout: 60",
+        "      plan: {net.1: Column}",
+        "    dict_kwargs: {find_unused_parameters: true}",
+    ]
+    Path("run.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    subprocess.run([*PYTHON, "fit", "--config", "run.yaml"], check=True)
+    assert_trained()
+
+
+@pytest.mark.parametrize("mp", [2, 4])
+def test_two_nodes_share_memory_inside_and_use_gloo_between(mp):
+    def scenario(lab):
+        result = lab.fit(Task(mlp()))
+        if lab.mp:
+            grid = lab.last.strategy._grid
+            assert [g.shares_memory(torch.empty(0)) for g in (grid.model, grid.data, grid.world)] == [
+                mp == 2,
+                False,
+                False,
+            ]
+        return result
+
+    matches_one_device(scenario, mp, 4 // mp, nodes=2)
+
+
+def test_the_other_namespace_is_told_which_import_to_change():
+    def work():
+        import pytorch_lightning
+
+        with pytest.raises(TypeError, match="import lightning.pytorch as pl"):
+            pytorch_lightning.Trainer(devices=2, strategy=HybridParallelStrategy())
+        with pytest.raises(TypeError, match="lightning.pytorch"):
+            Lab().trainer({}).fit(pytorch_lightning.LightningModule())
+
+    alone(work)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("raise0", "the first cause"),
+        ("raise1", "the first cause"),
+        ("kill0", "killed"),
+        ("kill1", "code -9"),
+        ("interrupt", ""),
+    ],
+)
+def test_a_failure_ends_the_whole_job(trouble, said):
+    before = glob.glob("/dev/shm/lightning_mp_*")
+    with open("output", "w") as output:
+        job = subprocess.Popen([*PYTHON, "popen", trouble], stdout=output, stderr=output, start_new_session=True)
+    try:
+        files = [Path("0.pid"), Path("1.pid")]
+        while not all(file.exists() and file.read_text() for file in files):
+            assert job.poll() is None, Path("output").read_text()
+            time.sleep(0.05)
+        pids = [int(file.read_text()) for file in files]
+        if trouble.startswith("kill"):
+            os.kill(pids[int(trouble[-1])], signal.SIGKILL)
+        elif trouble == "interrupt":
+            os.killpg(job.pid, signal.SIGINT)
+        deadline = time.monotonic() + 30
+        assert job.wait(30) != 0
+        while any(map(running, pids)):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    finally:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGKILL)
+    text = Path("output").read_text()
+    assert said in text or (trouble == "kill1" and "Rank 1 ended or was killed" in text), text
+    assert glob.glob("/dev/shm/lightning_mp_*") == before
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
