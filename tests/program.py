@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader
 
 from lightning_mp import HybridParallelStrategy
 
+torch.set_default_dtype(torch.float64)
+
 
 class Program(Task):
     def __init__(self, trouble: str = ""):
-        torch.set_default_dtype(torch.float64)
         torch.manual_seed(int(os.environ.get("LOCAL_RANK", "0")))
         super().__init__(mlp(torch.nn.Dropout(0.2)))
         self.trouble = trouble

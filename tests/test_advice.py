@@ -66,7 +66,7 @@ def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name):
         lab.trainer(callbacks=[LambdaCallback(on_train_batch_end=mark)]).fit(make(), lab.loader(data))
         return tuple(marks[-1] - marks[-2])
 
-    grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0).grids
+    grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0, precision="64-true").grids
     assert [grid.mode for grid in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
     for grid in grids:
         lab = Lab(

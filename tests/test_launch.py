@@ -39,9 +39,8 @@ def test_start_methods(method):
 def test_a_notebook_forks():
     def notebook():
         launch._IS_INTERACTIVE = True
-        module = program.train()
-        assert module.trainer.strategy._start_method == "fork"
-        torch.save(module.state_dict(), "weights")
+        assert Lab(2).trainer().strategy._start_method == "fork"
+        torch.save(program.train().state_dict(), "weights")
 
     alone(notebook)
     assert_trained()

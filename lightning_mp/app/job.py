@@ -88,7 +88,6 @@ class Job:
             "default_root_dir": self.folder,
             "use_distributed_sampler": False,
             "enable_model_summary": False,
-            "suggest_integrations": False,
         }
         return L.Trainer(**usual | flags)
 

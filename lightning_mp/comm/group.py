@@ -142,7 +142,7 @@ class Group:
 
     def _call(self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object) -> Any:
         if self.health.broken:
-            raise RankError(f"Cannot run '{what}': an earlier failure left the ranks out of step.")
+            raise RankError(f"Cannot run '{what}': the ranks are out of step since a failure ({self.health.cause}).")
         for group in self._within:
             group.meet(what)
         header = _header(what, shape, None if tensor is None else tensor.dtype, self._history)

@@ -19,23 +19,28 @@ class RankError(RuntimeError):
     """An exchange cannot complete: another rank has failed, or is doing something else."""
 
 
+def described(header: bytes) -> str:
+    return header.rsplit(b"#", 1)[0].decode(errors="replace").strip()
+
+
 class Health:
     """Once `broken`, no exchange is tried again, since the ranks may be at different points of one."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.store, self.rank, self.size = store, rank, size
         self.broken = False
+        self.cause: str | None = None  # of the first failure, on any rank
         self._recoveries = 0
 
     def fail(self, message: str) -> NoReturn:
         """Raise here, and make the ranks that wait for this one raise too."""
         self.broken = True
-        first = self._publish(message)
+        first = self.cause = self.cause or self._publish(message)
         self._abort()
         raise RankError(message if message in first else f"{message}\nThe first failure was on {first}")
 
     def out_of_step(self, mine: bytes, theirs: bytes) -> NoReturn:
-        here, there = (header.rsplit(b"#", 1)[0].decode(errors="replace").strip() for header in (mine, theirs))
+        here, there = described(mine), described(theirs)
         if here == there:
             self.fail(f"The ranks ran different exchanges on their devices before '{here}'. {LIKELY_CAUSE}")
         self.fail(f"The ranks are out of step: rank {self.rank} is at '{here}', another at '{there}'. {LIKELY_CAUSE}")
@@ -48,7 +53,7 @@ class Health:
 
     def recover(self, cause: str) -> bool:
         """After an exception: whether every rank is stopping too, outside any exchange, so that they can go on."""
-        self._publish(cause)
+        self.cause = self.cause or self._publish(cause)
         key, deadline = f"stopping/{self._recoveries}", time.monotonic() + RENDEZVOUS_SECONDS
         with contextlib.suppress(RuntimeError):
             arrived = 0 if self.broken else self.store.add(key, 1)
@@ -56,11 +61,21 @@ class Health:
                 time.sleep(0.02)
                 arrived = self.store.add(key, 0)
             if arrived == self.size:
-                self._recoveries += 1
+                self._recoveries, self.cause = self._recoveries + 1, None
                 return True
         self.broken = True
         self._abort()
+        self._linger()
         return False
+
+    def _linger(self) -> None:
+        """The store ends with rank 0's process, so that waits a little for the others to learn the cause."""
+        deadline = time.monotonic() + RENDEZVOUS_SECONDS
+        with contextlib.suppress(RuntimeError):
+            left = self.store.add("left", 1)
+            while self.rank == 0 and left < self.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                left = self.store.add("left", 0)
 
     def _publish(self, cause: str) -> str:
         """Record `cause` unless another rank was first. Returns the one that stands."""

@@ -18,7 +18,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lightning_mp.comm.health import LIKELY_CAUSE, Health
+from lightning_mp.comm.health import LIKELY_CAUSE, Health, described
 from lightning_mp.comm.transport import HALVES, HEADER_BYTES, Counts, Wait
 
 if sys.platform != "win32":
@@ -202,7 +202,7 @@ class SharedMemory:
                     self._health.fail(problem)
 
     def _problem(self, peer: int, waited: float, header: bytes) -> str | None:
-        who, what = self._members[peer], header.rsplit(b"#", 1)[0].decode(errors="replace").strip()
+        who, what = self._members[peer], described(header)
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
             return f"Rank {who} ended or was killed before '{what}'. If it ended normally: {LIKELY_CAUSE}"

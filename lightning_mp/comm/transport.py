@@ -1,13 +1,14 @@
 """The interface of a transport, and its implementation on torch.distributed."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_mp.comm.health import LIKELY_CAUSE, Health
+from lightning_mp.comm.health import LIKELY_CAUSE, Health, RankError, described
 
 HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
@@ -29,6 +30,13 @@ class Transport(Protocol):
 def _bytes(tensor: Tensor) -> Tensor:
     """Backends lack some dtypes, and none is needed to move data."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _ends_soon(work: dist.Work) -> bool:
+    try:
+        return work.wait(timedelta(seconds=0.5))
+    except RuntimeError:
+        return work.is_completed()
 
 
 class TorchDistributed:
@@ -92,14 +100,19 @@ class TorchDistributed:
 
         def wait() -> None:
             try:
+                while self._store is not None and not _ends_soon(work):
+                    if self._health.aborted():
+                        self._health.fail(f"Stopping at '{described(header)}' because another rank failed.")
                 work.wait()
+            except RankError:
+                raise
             except RuntimeError as error:
                 self._lost(header, error)
 
         return wait
 
     def _lost(self, header: bytes, error: RuntimeError) -> NoReturn:
-        what = header.rsplit(b"#", 1)[0].decode(errors="replace").strip()
+        what = described(header)
         if "timed out" in str(error).lower():
             self._health.fail(f"Not every rank reached '{what}' within `timeout`. {LIKELY_CAUSE}")
         self._health.fail(f"Another rank ended or was killed before '{what}' ({str(error)[:200]}).")

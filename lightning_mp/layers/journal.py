@@ -38,11 +38,6 @@ class Edit(NamedTuple):
     args: tuple
     kwargs: dict
 
-    def repeat(self, tensor: Tensor) -> None:
-        assert self.name is not None
-        target = tensor if self.geometry[0] == tensor.shape else tensor.as_strided(*self.geometry)
-        getattr(nn.init if self.of_init else Tensor, self.name)(target, *self.args, **self.kwargs)
-
 
 class Notes(NamedTuple):
     birth: Birth | None

@@ -68,18 +68,10 @@ def materialise(
     built_on_meta.add(root)
     named = root.state_dict(keep_vars=True)
     given = {id(target) for target, _ in sources} | {id(named[name]) for name in loaded_later if name in named}
-    tensors = _named_tensors(root)
-    empty = {id(t): t for t in tensors.values() if t.is_meta}
+    empty = {id(t): t for t in _named_tensors(root).values() if t.is_meta}
     edits = {key: journal.take_edits(tensor) for key, tensor in empty.items()}
-    needed = {key: each for key, each in edits.items() if key not in given}
-    for name, tensor in tensors.items():
-        if any(edit.name is None for edit in needed.get(id(tensor), ())) and isinstance(tensor, nn.Parameter):
-            raise ValueError(
-                f"{name} was edited on the meta device with values that are lost. Move the edit into a "
-                "`reset_parameters()` of the module that makes it, and call that from `__init__`."
-            )
-        if id(tensor) in needed and not isinstance(tensor, nn.Parameter):
-            needed[id(tensor)] = []  # its first values are lost too, so only an initialiser can help
+    # What a buffer began with is lost, so its edits are of no use.
+    needed = {key: each * isinstance(empty[key], nn.Parameter) for key, each in edits.items() if key not in given}
     cuts = {id(parameter): shardings.get(name) for name, parameter in root.named_parameters()}
     for key, tensor in empty.items():
         sharding = cuts.get(key)
@@ -97,8 +89,9 @@ def materialise(
         {name for each in world.gather_objects(blanks, "checking the initialisation") for name in each}
     ):
         raise ValueError(
-            f"Nothing initialises {', '.join(blanks[:5])}, which was built on the meta device. Give its module a "
-            "`reset_parameters()` that fills it, build it with device='cpu', or load it from a checkpoint."
+            f"Nothing can initialise {', '.join(blanks[:5])}: its values were lost on the meta device. "
+            "Give its module a `reset_parameters()` that fills it, build it with device='cpu', or load it from a "
+            "checkpoint."
         )
 
 
@@ -129,11 +122,11 @@ def _initialise(root: nn.Module, needed: Mapping[int, list[Edit]], empty: Collec
         serial = max((births[each].serial for each in module.modules() if each in births), default=0)
         twin = (births[module].serial, type(module)) if module in births else module
         events.append((serial, twin, partial(reset, module)))
-        method = getattr(type(module), "_init_weights", None)
+        method: Any = getattr(type(module), "_init_weights", None)
         if callable(method) and len(inspect.signature(method).parameters) > 1 and not notes[module].ran_init_weights:
             last = max([serial, *(e.serial for p in module.parameters() for e in needed.get(id(p), [])[:1])])
             events.append((last, object(), partial(init_weights, module)))
-    edits = [(e.serial, e.serial, partial(e.repeat, tensors[key])) for key, each in needed.items() for e in each]
+    edits = [(e.serial, e.serial, partial(_repeat, e, tensors[key])) for key, each in needed.items() for e in each]
 
     now = torch.get_rng_state()
     first = min(births.values()).random_state if births else now.numpy().tobytes()
@@ -146,6 +139,14 @@ def _initialise(root: nn.Module, needed: Mapping[int, list[Edit]], empty: Collec
             event()
     if not torch.equal(start, now):  # numbers were drawn since the construction, so the stream has moved on
         torch.set_rng_state(now)
+
+
+def _repeat(edit: Edit, tensor: Tensor) -> None:
+    if edit.name is None:  # a later initialiser may still fill it
+        local_tensor(tensor).copy_(_blank((1,), tensor.dtype)[0])
+    else:
+        target = tensor if edit.geometry[0] == tensor.shape else tensor.as_strided(*edit.geometry)
+        getattr(nn.init if edit.of_init else Tensor, edit.name)(target, *edit.args, **edit.kwargs)
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

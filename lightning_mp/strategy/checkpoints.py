@@ -6,22 +6,19 @@ from typing import Any
 from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
 from lightning_mp.checkpoint import folder, single
-from lightning_mp.comm.grid import Grid
 from lightning_mp.layers.meta import has_meta
 from lightning_mp.strategy.choice import GridChoice
+from lightning_mp.strategy.collectives import CollectiveHooks
 from lightning_mp.strategy.optimizers import ShardedOptimizer
 from lightning_mp.strategy.placement import is_sharded
-from lightning_mp.strategy.settings import Settings
 
 
-class CheckpointHooks(DDPStrategy):
+class CheckpointHooks(CollectiveHooks):
     _choice: GridChoice
-    _grid: Grid | None
-    _settings: Settings
     _sharded_optimizers: list[ShardedOptimizer]
     _loading = "the checkpoint"
 
@@ -38,12 +35,20 @@ class CheckpointHooks(DDPStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         for each in self._sharded_optimizers:
-            if each.divided and each.optimizer is getattr(optimizer, "optimizer", optimizer):
+            if each.divided and each.optimizer is getattr(optimizer, "optimizer", optimizer) and not self._is_failing():
                 return each.state_dict()
         return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         grid, checkpoint = self._grid, {**checkpoint, **self._choice.stored(self.world_size)}
+        if self._is_failing():
+            assert self.lightning_module is not None
+            if is_sharded(self.lightning_module) or any(each.divided for each in self._sharded_optimizers):
+                rank_zero_warn(f"{filepath} is not written: a rank has failed, and its part of the weights with it.")
+                return
+            if not self.is_global_zero:
+                return
+            grid = None
         if self._settings.sharded_checkpoint:
             folder.save(checkpoint, filepath, grid, storage_options)
             return

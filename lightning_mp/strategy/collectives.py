@@ -1,5 +1,6 @@
 """The strategy's collectives. Values are combined over the replicas, and decisions are taken by all ranks."""
 
+import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from lightning_mp.comm.group import Group
 from lightning_mp.strategy.settings import Settings
 from lightning_mp.tensor.sharded import whole
 
+_HANDLED = "_lightning_mp_handled"
+
 
 class CollectiveHooks(DDPStrategy):
     _grid: Grid | None  # None before the processes start, and in the parent of spawned ones
@@ -20,19 +23,36 @@ class CollectiveHooks(DDPStrategy):
         assert self._grid is not None
         return self._grid.world if self._settings.layerwise else self._grid.data
 
+    def on_exception(self, exception: BaseException) -> None:
+        if self._grid is not None and not hasattr(exception, _HANDLED):
+            setattr(exception, _HANDLED, True)
+            self._grid.health.recover(f"{type(exception).__name__}: {exception}")
+
+    def _is_failing(self) -> bool:
+        """Whether an exception has parted the ranks. Callbacks hear of it before the strategy does, and may save."""
+        exception, trainer = sys.exception(), getattr(self.lightning_module, "_trainer", None)
+        if exception is None or self._grid is None or trainer is None or not trainer.interrupted:
+            return False
+        self.on_exception(exception)
+        return self._grid.health.broken
+
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self._grid is None:
             super().barrier()
-        else:  # the name is left out of the check, as ranks may meet from different places
+        elif not self._is_failing():  # the name is left out of the check, as ranks may meet from different places
             self._grid.world.barrier("a barrier")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self._grid is None:
             return super().broadcast(obj, src)
+        if self._is_failing():
+            return obj
         return self._grid.world.broadcast_object(obj, src, "strategy.broadcast")
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = [decision] if self._grid is None else self._grid.world.gather_objects(bool(decision), "a decision")
+        if self._grid is None or self._is_failing():
+            return decision
+        decisions = self._grid.world.gather_objects(bool(decision), "a decision")
         return False not in decisions if all else True in decisions
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

@@ -12,7 +12,6 @@ from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
@@ -24,7 +23,6 @@ from lightning_mp.planning.plan import Plan
 from lightning_mp.strategy import launch
 from lightning_mp.strategy.checkpoints import CheckpointHooks
 from lightning_mp.strategy.choice import GridChoice
-from lightning_mp.strategy.collectives import CollectiveHooks
 from lightning_mp.strategy.handover import Handover
 from lightning_mp.strategy.namespace import explain_other_namespace
 from lightning_mp.strategy.optimizers import ShardedOptimizer
@@ -32,7 +30,7 @@ from lightning_mp.strategy.run import Run
 from lightning_mp.strategy.settings import Settings, duration, for_ddp_strategy, one_of
 
 
-class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
+class HybridParallelStrategy(CheckpointHooks):
     """Trains an unmodified module on a grid of replicas × model-parallel ranks, with one device's results.
 
     Args:
@@ -207,10 +205,6 @@ class HybridParallelStrategy(CheckpointHooks, CollectiveHooks, DDPStrategy):
     def on_train_start(self) -> None:
         if self._run is not None and self.world_size > 1:
             self._run.signals.install()
-
-    def on_exception(self, exception: BaseException) -> None:
-        if self._grid is not None:
-            self._grid.health.recover(f"{type(exception).__name__}: {exception}")
 
     def teardown(self) -> None:
         run, self._run = self._run, None
