@@ -7,12 +7,14 @@ import pytest
 import torch
 from families import FAMILIES, build
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, tokens
+from lightning.pytorch.callbacks import LambdaCallback
 from ranks import alone, errors
 from safetensors.torch import save_file
 from test_transformers import SEQUENCES, Block
 from torch import nn
 
 from lightning_mp import load_weights, local_tensor
+from lightning_mp.tensor.sharded import Stored, tensors_in
 
 
 def built(lab, make):
@@ -113,7 +115,12 @@ def test_resuming_streams_into_slices(sharded):
         lab.last.save_checkpoint("saved.ckpt")
 
     def second(lab):
-        return stored(lab.fit(built(lab, large), ckpt_path="saved.ckpt", max_epochs=2))
+        loaded = []
+        keep = LambdaCallback(on_load_checkpoint=lambda trainer, module, checkpoint: loaded.append(checkpoint))
+        result = lab.fit(built(lab, large), ckpt_path="saved.ckpt", max_epochs=2, callbacks=[keep])
+        tensors = tensors_in([dict(loaded[0]["state_dict"]), loaded[0]["optimizer_states"]])
+        assert [type(t) for t in tensors if t.numel() > 9000] == [Stored] * 4  # none has stayed in memory
+        return stored(result)
 
     want = stored(alone(lambda: Lab().fit(large(), max_epochs=2)))
     Lab(2, 2, sharded_checkpoint=sharded).run(first)

@@ -1,8 +1,8 @@
 """What the ranks know of each other's failures, shared through torch.distributed's store."""
 
-import contextlib
 import time
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -13,6 +13,7 @@ LIKELY_CAUSE = (
     "pass, or reading or saving sharded weights, under `is_global_zero` or `rank_zero_only`), or data streams of "
     "unequal length. Run such code on every rank and guard only its output; give every rank the same number of batches."
 )
+WHY_RANKS_END = f"A kill often means that memory ran out. If it ended normally: {LIKELY_CAUSE}"
 
 
 class RankError(RuntimeError):
@@ -27,7 +28,8 @@ class Health:
     """Once `broken`, no exchange is tried again, since the ranks may be at different points of one."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self.store, self.rank, self.size = store, rank, size
+        self._store: dist.Store | None = store
+        self.rank, self.size = rank, size
         self.broken = False
         self.cause: str | None = None  # of the first failure, on any rank
         self._recoveries = 0
@@ -36,7 +38,7 @@ class Health:
         """Raise here, and make the ranks that wait for this one raise too."""
         self.broken = True
         first = self.cause = self.cause or self._publish(message)
-        self._abort()
+        self._ask("set", "aborted", "1")
         raise RankError(message if message in first else f"{message}\nThe first failure was on {first}")
 
     def out_of_step(self, mine: bytes, theirs: bytes) -> NoReturn:
@@ -46,45 +48,35 @@ class Health:
         self.fail(f"The ranks are out of step: rank {self.rank} is at '{here}', another at '{there}'. {LIKELY_CAUSE}")
 
     def aborted(self) -> bool:
-        try:
-            return self.store.check(["aborted"])
-        except RuntimeError:  # the store lives in rank 0's process
-            return True
+        return self._ask("check", ["aborted"]) is not False
 
     def recover(self, cause: str) -> bool:
         """After an exception: whether every rank is stopping too, outside any exchange, so that they can go on."""
         self.cause = self.cause or self._publish(cause)
-        key, deadline = f"stopping/{self._recoveries}", time.monotonic() + RENDEZVOUS_SECONDS
-        with contextlib.suppress(RuntimeError):
-            arrived = 0 if self.broken else self.store.add(key, 1)
-            while 0 < arrived < self.size and time.monotonic() < deadline and not self.aborted():
-                time.sleep(0.02)
-                arrived = self.store.add(key, 0)
-            if arrived == self.size:
-                self._recoveries, self.cause = self._recoveries + 1, None
-                return True
+        if not self.broken and self._await_all(f"stopping/{self._recoveries}", self.aborted):
+            self._recoveries, self.cause = self._recoveries + 1, None
+            return True
         self.broken = True
-        self._abort()
-        self._linger()
+        self._ask("set", "aborted", "1")
+        self._await_all("left", lambda: self.rank > 0)  # the others learn the cause from the store, which rank 0 holds
         return False
 
-    def _linger(self) -> None:
-        """The store ends with rank 0's process, so that waits a little for the others to learn the cause."""
-        deadline = time.monotonic() + RENDEZVOUS_SECONDS
-        with contextlib.suppress(RuntimeError):
-            left = self.store.add("left", 1)
-            while self.rank == 0 and left < self.size and time.monotonic() < deadline:
-                time.sleep(0.02)
-                left = self.store.add("left", 0)
+    def _await_all(self, key: str, give_up: Callable[[], bool]) -> bool:
+        arrived, deadline = self._ask("add", key, 1), time.monotonic() + RENDEZVOUS_SECONDS
+        while arrived is not None and arrived < self.size and time.monotonic() < deadline and not give_up():
+            time.sleep(0.02)
+            arrived = self._ask("add", key, 0)
+        return arrived == self.size
 
     def _publish(self, cause: str) -> str:
         """Record `cause` unless another rank was first. Returns the one that stands."""
         mine = f"rank {self.rank}: {cause}"
-        try:
-            return self.store.compare_set(f"cause/{self._recoveries}", "", mine).decode()
-        except RuntimeError:
-            return mine
+        return (self._ask("compare_set", f"cause/{self._recoveries}", "", mine) or mine.encode()).decode()
 
-    def _abort(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self.store.set("aborted", "1")
+    def _ask(self, method: str, *args: object) -> Any:
+        """None once the store has gone with rank 0's process."""
+        try:
+            return None if self._store is None else getattr(self._store, method)(*args)
+        except RuntimeError:
+            self._store = None
+            return None

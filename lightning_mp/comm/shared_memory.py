@@ -18,7 +18,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lightning_mp.comm.health import LIKELY_CAUSE, Health, described
+from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
 from lightning_mp.comm.transport import HALVES, HEADER_BYTES, Counts, Wait
 
 if sys.platform != "win32":
@@ -205,7 +205,7 @@ class SharedMemory:
         who, what = self._members[peer], described(header)
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
-            return f"Rank {who} ended or was killed before '{what}'. If it ended normally: {LIKELY_CAUSE}"
+            return f"Rank {who} ended or was killed before '{what}'. {WHY_RANKS_END}"
         except (BlockingIOError, PermissionError):
             pass
         if self._health.aborted():

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_mp.comm.health import LIKELY_CAUSE, Health, RankError, described
+from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
 
 HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
@@ -115,4 +115,4 @@ class TorchDistributed:
         what = described(header)
         if "timed out" in str(error).lower():
             self._health.fail(f"Not every rank reached '{what}' within `timeout`. {LIKELY_CAUSE}")
-        self._health.fail(f"Another rank ended or was killed before '{what}' ({str(error)[:200]}).")
+        self._health.fail(f"Another rank ended or was killed before '{what}' ({str(error)[:200]}). {WHY_RANKS_END}")

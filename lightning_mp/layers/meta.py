@@ -126,14 +126,14 @@ def _initialise(root: nn.Module, needed: Mapping[int, list[Edit]], empty: Collec
         if callable(method) and len(inspect.signature(method).parameters) > 1 and not notes[module].ran_init_weights:
             last = max([serial, *(e.serial for p in module.parameters() for e in needed.get(id(p), [])[:1])])
             events.append((last, object(), partial(init_weights, module)))
-    edits = [(e.serial, e.serial, partial(_repeat, e, tensors[key])) for key, each in needed.items() for e in each]
+    events[:0] = [(e.serial, e.serial, partial(_repeat, e, tensors[key])) for key, each in needed.items() for e in each]
 
     now = torch.get_rng_state()
     first = min(births.values()).random_state if births else now.numpy().tobytes()
     start = torch.frombuffer(bytearray(world.broadcast_object(first, 0, "initialising")), dtype=torch.uint8)
     torch.set_rng_state(start)
     states: dict[object, Tensor] = {}
-    for _, common, event in sorted([*edits, *events], key=lambda event: event[0]):
+    for _, common, event in sorted(events, key=lambda event: event[0]):
         with torch.random.fork_rng(devices=[]) if common in states else nullcontext():
             torch.set_rng_state(states.setdefault(common, torch.get_rng_state()))
             event()
@@ -145,7 +145,7 @@ def _repeat(edit: Edit, tensor: Tensor) -> None:
     if edit.name is None:  # a later initialiser may still fill it
         local_tensor(tensor).copy_(_blank((1,), tensor.dtype)[0])
     else:
-        target = tensor if edit.geometry[0] == tensor.shape else tensor.as_strided(*edit.geometry)
+        target = tensor if edit.geometry[:2] == (tensor.shape, tensor.stride()) else tensor.as_strided(*edit.geometry)
         getattr(nn.init if edit.of_init else Tensor, edit.name)(target, *edit.args, **edit.kwargs)
 
 

@@ -22,6 +22,7 @@ from lightning_mp.planning.trace import Trace, Watcher, guess
 from lightning_mp.strategy.optimizers import follow_parameter
 from lightning_mp.strategy.settings import Settings
 from lightning_mp.strategy.state import broadcast_attributes, broadcast_weights
+from lightning_mp.tensor import heap
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of, tensors_in
 
@@ -86,6 +87,7 @@ class Placement:
             if can_shard(parameter) and (id(parameter) not in self._holders or (name in moving and name not in shared)):
                 self._holders[id(parameter)] = aliases.holders(parameter)
         show_cuts(self._module)
+        heap.release()
 
     def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
         """Let parameters share the memory of the ordinary tensors that were assigned to them."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mp.tensor import collectives, layerwise
+from lightning_mp.tensor import collectives, heap, layerwise
 from lightning_mp.tensor.collectives import Sharding, taps, tracked
 
 live: weakref.WeakValueDictionary[int, "Proxy"] = weakref.WeakValueDictionary()  # in order of creation
@@ -128,6 +128,10 @@ class Stored(Proxy):
     """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
 
     read: Callable[[], Tensor]
+    requires_grad = False
+
+    def detach(self) -> Tensor:
+        return self
 
 
 def _note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
@@ -163,8 +167,12 @@ def wrap(local: Tensor, sharding: Sharding, cls: type[ShardedTensor] = ShardedTe
 
 
 def stored(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> Stored:
+    def read_in_a_tidy_heap() -> Tensor:
+        heap.release()
+        return read()
+
     tensor = proxy(Stored, torch.empty(0, dtype=dtype, device="cpu"), shape)
-    tensor.read = read
+    tensor.read = read_in_a_tidy_heap
     return tensor
 
 
