@@ -45,6 +45,7 @@ def groups_and_a_schedule(parameters):
 
 OPTIMIZERS = {kind.__name__: kind for kind in (*updates.ELEMENTWISE, optim.Adafactor, Lars)} | {
     "foreach AdamW": partial(optim.AdamW, foreach=True, amsgrad=True),
+    "Adam with options": partial(optim.Adam, amsgrad=True, maximize=True, weight_decay=0.1),
     "fused AdamW": partial(optim.AdamW, fused=True),
     "foreach SGD": partial(optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1, foreach=True),
     "fused SGD": partial(optim.SGD, lr=0.05, momentum=0.9, fused=True),
@@ -76,7 +77,7 @@ def test_updating_in_pieces_changes_no_bit(kind, monkeypatch):
     monkeypatch.setattr(updates, "PIECE", 64)
 
     def scenario(lab):
-        return lab.fit(Task(mlp(), optimizer=kind), options={"min_shard_size": 10**9})
+        return lab.fit(Task(mlp(), optimizer=partial(kind, foreach=False)), options={"min_shard_size": 10**9})
 
     matches_one_device(scenario, tolerance=0)
 

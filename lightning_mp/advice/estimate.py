@@ -7,6 +7,7 @@ from lightning_mp.advice.rehearsal import Imagined, Layout, Step
 from lightning_mp.planning.plan import Plan
 
 _LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
+_SPARED_BY_FUSING = 2 / 3  # Adam then reads four tensors and writes three, in place of some twenty passes
 _USABLE_MEMORY = 0.9  # the rest is for temporaries and fragmentation
 
 
@@ -59,7 +60,8 @@ def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precisi
     sharers = replicas if divided else 1
     products = passes.flops / machine.flops + passes.convolution_flops / (machine.convolution_flops or machine.flops)
     kernels = products / faster + narrowing * passes.bytes / machine.memory_bandwidth
-    update = step.update.bytes / (machine.update_bandwidth or machine.memory_bandwidth) / sharers
+    spared = _SPARED_BY_FUSING * step.update.fusable_bytes * (machine.is_cpu and "16-true" not in precision)
+    update = (step.update.bytes - spared) / (machine.update_bandwidth or machine.memory_bandwidth) / sharers
     host = (passes.operations + _LOOP_OPERATIONS) * machine.operation_seconds
     compute = update + (kernels + host if machine.is_cpu else max(kernels, host))
 

@@ -27,6 +27,7 @@ class Work:
     flops: float = 0
     convolution_flops: float = 0
     bytes: float = 0  # read and written, other than the operands of products
+    fusable_bytes: float = 0  # those of `bytes` that a fused optimizer would mostly spare
     operations: float = 0
 
 

@@ -209,8 +209,11 @@ class Stage:
             group["params"] = [
                 local_tensor(p) if type(optimizer) in updates.ELEMENTWISE else p for p in group["params"]
             ]
+        before = self._meter.work.bytes
         with self._meter:
             optimizer.step()
+        if all(updates.leaves_kernel_open(optimizer, group) for group in optimizer.param_groups):
+            self._meter.work.fusable_bytes += self._meter.work.bytes - before
         return [sum(local_tensor(t).nbytes for t in tensors_in(state)) for state in optimizer.state.values()]
 
 

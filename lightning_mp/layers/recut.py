@@ -96,6 +96,8 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
     """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs."""
     owned, cpu = list(owned), torch.device("cpu")
     spared = spared | set(map(id, owned))
+    for tensor in owned:
+        vars(tensor).pop("last_grad", None)
 
     def others() -> list[Any]:
         return [t for t in live.values() if id(t) not in spared and _sharding(t) and _sharding(t).group is group]

@@ -87,7 +87,7 @@ class ShardedOptimizer:
             group = {**group, "params": list(filter(self._is_mine, group["params"]))}
         result = type(self.optimizer)._init_group(self.optimizer, group, *lists, **named)  # type: ignore[attr-defined]
         if type(self.optimizer) in updates.ELEMENTWISE and not group.get("differentiable"):
-            updates.prepare(lists, in_pieces=not group.get("fused"))
+            updates.prepare(self.optimizer, group, lists)
         return result
 
     def _send_updates(self, *_: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities import apply_to_collection
 from torch import nn
 
@@ -44,8 +45,7 @@ class Run:
             ranks = 1  # the ranks may have different numbers of batches
         self.placement = Placement(module, grid, settings, grid.world if self._fitting else grid.model, ranks)
         self.placement.start(loaded_later)
-        self._sharding = ranks > 1
-        self._unwatched = {True, False} if self._sharding else set()  # training steps, and the others
+        self._unwatched = {True, False} if ranks > 1 else set()  # training steps, and the others
         self._apply_after: int | None = None  # the global step after which a new plan takes effect
 
         self.handover = self.loaders = self.averager = None
@@ -60,6 +60,12 @@ class Run:
         self.signals = Signals(trainer, grid.world)
         self._undo = ExitStack()
         adapt(trainer, self._undo, self.replicas, self.handover is not None and grid.model.rank > 0, self.signals)
+        if ranks > 1:
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            if any(map(_is_compiled, module.modules())):
+                rank_zero_warn(
+                    "torch.compile cannot trace sharded tensors, so this run is eager. The results are the same."
+                )
 
     def close(self) -> None:
         taps.clear()
@@ -88,7 +94,7 @@ class Run:
             averager.follows_any_backward = not self._module.automatic_optimization
         watch, before = training in self._unwatched, trainer.global_step
         try:
-            with self.placement.watching(report=training or not self._fitting) if watch else self._eager():
+            with self.placement.watching(report=training or not self._fitting) if watch else nullcontext():
                 output = _ordinary(step(*args, **kwargs))
         finally:
             taps.clear()
@@ -101,7 +107,7 @@ class Run:
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
-        with self._eager(), nullcontext() if self.averager is None else self.averager.backward_pass():
+        with nullcontext() if self.averager is None else self.averager.backward_pass():
             yield
 
     @contextmanager
@@ -109,9 +115,11 @@ class Run:
         with nullcontext() if self.averager is None else self.averager.holding_back():
             yield
 
-    def _eager(self) -> Any:
-        """torch.compile cannot trace sharded tensors."""
-        return torch.compiler.set_stance("force_eager") if self._sharding else nullcontext()
+
+def _is_compiled(module: nn.Module) -> bool:
+    return any(
+        getattr(module, name, None) is not None for name in ("_compiler_ctx", "_compiled_call_impl", "_orig_mod")
+    )
 
 
 def _holds_proxy(value: Any) -> bool:

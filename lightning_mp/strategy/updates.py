@@ -1,9 +1,11 @@
-"""Prepares the lists of parameters, gradients and state on which torch's elementwise optimizers work."""
+"""Speeds up torch's elementwise optimizers, through the lists of parameters, gradients and state that they work on."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.optim.adam import adam
 
 from lightning_mp.tensor.sharded import Proxy, local_tensor, sharding_of
 
@@ -18,17 +20,43 @@ ELEMENTWISE = (
 PIECE = 1 << 17
 
 
-def prepare(lists: Sequence[list[Tensor]], in_pieces: bool) -> None:
+def prepare(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]]) -> None:
     """Replace sharded tensors by their slices. The first list has the parameters, and the others line up with it."""
     full = [each for each in lists if each]
-    rows: list[tuple[Tensor, ...]] = []
+    rows = []
     for items in zip(*full, strict=True):
         sharding = sharding_of(items[0])
         if sharding and all(sharding_of(item) == sharding or item.ndim == 0 for item in items):
             items = tuple(map(local_tensor, items))
-        rows += _pieces(items) if in_pieces else [items]
-    for each, column in zip(full, zip(*rows)):
-        each[:] = column
+        rows.append(items)
+    precise = (t.dtype in (torch.float32, torch.float64) and _is_flat(t) for items in rows for t in items)
+    if leaves_kernel_open(optimizer, group) and all(precise):  # so that only the last bits can change
+        _refill(full, rows)
+        _fused_adam(group, lists)
+        rows = []
+    elif not group.get("fused"):
+        rows = [piece for items in rows for piece in _pieces(items)]
+    _refill(full, rows)
+
+
+def _refill(lists: Sequence[list[Tensor]], rows: list[tuple[Tensor, ...]]) -> None:
+    for place, each in enumerate(lists):
+        each[:] = [items[place] for items in rows]
+
+
+def leaves_kernel_open(optimizer: optim.Optimizer, group: dict) -> bool:
+    """Whether it is an Adam for which the user has chosen no kernel."""
+    if type(optimizer) not in (optim.Adam, optim.AdamW) or (group["fused"], group["foreach"]) != (None, None):
+        return False
+    return not group["capturable"] and not any(isinstance(n, Tensor) for n in (group["lr"], *group["betas"]))
+
+
+def _fused_adam(group: dict, lists: Sequence[Any]) -> None:
+    """torch's own kernel, which passes over the tensors once, but which torch does not choose by itself on a CPU."""
+    names = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
+    beta1, beta2 = group["betas"]
+    adam(*lists, fused=True, beta1=beta1, beta2=beta2, **{name: group[name] for name in names})  # type: ignore[misc]
+    torch.autograd.graph.increment_version(lists[0])
 
 
 def _pieces(items: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:

@@ -58,6 +58,7 @@ class ShardedTensor(Proxy):
     sharding: Sharding
     label: str = "a sharded tensor"
     gathers_output: bool = False  # for the weight of a column layer whose output is needed whole
+    last_grad: Tensor | None = None  # optimizers ask for it several times a step
 
     is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
     grad_fn = property(lambda self: self.local.grad_fn)  # type: ignore[assignment]
@@ -68,13 +69,18 @@ class ShardedTensor(Proxy):
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
         grad = self.local.grad
-        return None if grad is None else wrap(grad, self.sharding)
+        if grad is None:
+            self.last_grad = None
+        elif getattr(self.last_grad, "local", None) is not grad:
+            self.last_grad = wrap(grad, self.sharding)
+        return self.last_grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is not None and value.shape != self.sizes:
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
         self.local.grad = None if value is None else own_part(value, self.sharding)
+        self.last_grad = None
         _note_assignment(self, "grad", value)
 
     @property  # type: ignore[override]
