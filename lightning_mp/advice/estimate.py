@@ -1,5 +1,6 @@
 """From a rehearsed step and a machine's rates to time and memory."""
 
+import math
 from dataclasses import dataclass, field
 
 from lightning_mp.advice.machine import Machine
@@ -60,8 +61,10 @@ def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precisi
     sharers = replicas if divided else 1
     products = passes.flops / machine.flops + passes.convolution_flops / (machine.convolution_flops or machine.flops)
     kernels = products / faster + narrowing * passes.bytes / machine.memory_bandwidth
+    kernels += passes.costly_elements / (machine.costly_rate or math.inf)
+    kernels += passes.fresh_bytes / (machine.fresh_bandwidth or math.inf)
     spared = _SPARED_BY_FUSING * step.update.fusable_bytes * (machine.is_cpu and "16-true" not in precision)
-    update = (step.update.bytes - spared) / (machine.update_bandwidth or machine.memory_bandwidth) / sharers
+    update = (step.update.bytes - spared) / machine.memory_bandwidth / sharers
     host = (passes.operations + _LOOP_OPERATIONS) * machine.operation_seconds
     compute = update + (kernels + host if machine.is_cpu else max(kernels, host))
 

@@ -28,7 +28,8 @@ class Machine:
     network_latency: float
     network_bandwidth: float
     convolution_flops: float | None = None
-    update_bandwidth: float | None = None  # of an optimizer's passes, which stay in the cache
+    costly_rate: float | None = None  # elements of a function such as GELU
+    fresh_bandwidth: float | None = None  # of memory that is written for the first time
     is_cpu: bool = False  # its cores do the exchanges too, so none is hidden behind the backward pass
     shares_memory: bool = False
     is_measured: bool = False

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -19,12 +19,13 @@ from lightning.fabric.utilities.data import _num_cpus_available
 from torch import nn
 
 from lightning_mp.advice.machine import Machine
-from lightning_mp.advice.meter import Meter, Work
+from lightning_mp.advice.meter import FRESH_BYTES, Meter, Work
 from lightning_mp.comm.grid import Grid
 from lightning_mp.comm.group import Group
-from lightning_mp.strategy.updates import PIECE
 
-_SECONDS = 0.25  # for each rate
+Probe = Callable[[], object]
+
+_SECONDS = 3.0
 _MOST_RANKS = 8
 _HELD_BY_AN_IDLE_RANK = 400e6
 
@@ -39,36 +40,50 @@ def _memory(device: torch.device, ranks: int) -> float:
     return total / ranks - _HELD_BY_AN_IDLE_RANK
 
 
-def _timed(function: Callable[[], object], world: Group, device: torch.device) -> float:
-    """The median time of a call. The ranks begin each call together, and the slowest counts."""
-    times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < _SECONDS:
-        start = time.perf_counter()
-        function()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        times.append(max(world.gather_objects(time.perf_counter() - start, "measuring the machine")))
-    return statistics.median(times[1:])
+def _timed(probes: dict[str, Probe], world: Group, device: torch.device) -> dict[str, float]:
+    """The median time of each. They take turns, so that a busy moment spoils none, and the slowest rank counts."""
+    times: dict[str, list[float]] = {name: [] for name in probes}
+    while len(times["dense"]) < 4 or sum(sum(each[1:]) for each in times.values()) < _SECONDS:
+        for name, probe in probes.items():
+            start = time.perf_counter()
+            probe()
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
+            times[name].append(max(world.gather_objects(time.perf_counter() - start, "measuring the machine")))
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def _passes(net: nn.Module, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Callable[[], object]:
+def _passes(net: nn.Module, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Probe:
     net, x = net.to(device, dtype), torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
     grad = torch.randn_like(net(x))
     return lambda: torch.autograd.grad(net(x), [x, *net.parameters()], grad)
 
 
-def _update(device: torch.device, scale: int) -> Callable[[], object]:
-    weights = [torch.randn(PIECE * scale, device=device, dtype=torch.float32) for _ in range(16)]
-    for weight in weights:
-        weight.grad = torch.randn_like(weight)
-    return torch.optim.AdamW(weights, foreach=False).step
+def _probes(on: torch.device, scale: int) -> dict[str, Probe]:
+    width, single = 1024 * scale, torch.float32
+    tiny = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(4, 4), nn.GELU())))
+    blocks = torch.randn(6, scale**2 << 20, device=on, dtype=single).unbind()
+    gelu_backward = torch.ops.aten.gelu_backward.grad_input
+    return {
+        "dense": _passes(nn.Linear(width, width, device=on), (256 * scale, width), on, single),
+        "half": _passes(
+            nn.Linear(width, width, device=on), (1 if scale == 1 else 256 * scale, width), on, torch.bfloat16
+        ),
+        "convolution": _passes(nn.Conv2d(64, 128, 3, padding=1), (8 * scale**2, 64, 16, 16), on, single),
+        "plain": lambda: [torch.add(a, b, out=c) for a, b, c in (blocks[:3], blocks[3:])],
+        "costly": lambda: [
+            torch.ops.aten.gelu.out(blocks[0], out=blocks[2]),
+            gelu_backward(*blocks[3:5], grad_input=blocks[5]),
+        ],
+        "fresh": lambda: torch.ones(FRESH_BYTES // 4, device=on, dtype=single),
+        "tiny": _passes(tiny, (4, 4), on, single),
+    }
 
 
-def _work(make: Callable[[torch.device], Callable[[], object]]) -> Work:
-    function, meter = make(torch.device("meta")), Meter()
-    function()
-    with meter:
-        function()
+def _work(probe: Probe) -> Work:
+    probe()
+    with Meter() as meter:
+        probe()
     return meter.work
 
 
@@ -76,46 +91,35 @@ def _work(make: Callable[[torch.device], Callable[[], object]]) -> Work:
 @torch.enable_grad()
 def measure(world: Group, node: Group, device: torch.device) -> Machine:
     """Collective. `node` has the ranks of this host."""
-    cpu, single = device.type == "cpu", torch.float32
-    scale = 1 if cpu else 8
-
-    def rate(make: Callable[[torch.device], Callable[[], object]], quantity: str) -> float:
-        return getattr(_work(make), quantity) / _timed(make(device), world, device)
-
-    def dense(dtype: torch.dtype, rows: int) -> float:
-        width = 1024 * scale
-        return rate(lambda on: _passes(nn.Linear(width, width, device=on), (rows, width), on, dtype), "flops")
+    cpu = device.type == "cpu"
+    scale, groups = 1 if cpu else 8, dict.fromkeys((node, world))
+    small, large = (torch.zeros(size, device=device, dtype=torch.float32) for size in (64, scale << 20))
+    with torch.random.fork_rng(devices=[] if cpu else [device]):
+        work = {name: _work(probe) for name, probe in _probes(torch.device("meta"), scale).items()}
+        sums = {f"{g.size} {len(t)}": partial(g.sum_, t, "measuring the link") for g in groups for t in (small, large)}
+        seconds = _timed(_probes(device, scale) | sums, world, device)
 
     def link(group: Group) -> tuple[float, float]:
-        small, large = (torch.zeros(size, device=device, dtype=single) for size in (64, scale << 20))
-        first, second = (_timed(lambda t=t: group.sum_(t, "measuring the link"), world, device) for t in (small, large))  # type: ignore[misc]
+        first, second = (seconds[f"{group.size} {len(t)}"] for t in (small, large))
         return first / max(group.size - 1, 1).bit_length(), 2 * (1 - 1 / max(group.size, 2)) * large.nbytes / second
 
-    with torch.random.fork_rng(devices=[] if cpu else [device]):
-        tiny = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(4, 4), nn.GELU())))
-        operations = _work(lambda on: _passes(nn.Sequential(nn.Linear(4, 4), nn.GELU()), (4, 4), on, single)).operations
-        inside = link(node)
-        between = inside if node.size == world.size else link(world)
-        machine = Machine(
-            flops=dense(single, 128 * scale**2),
-            half_flops=dense(torch.bfloat16, 2 if cpu else 128 * scale**2),  # some CPUs take seconds for more
-            memory_bandwidth=rate(lambda on: _passes(nn.GELU(), (scale, scale << 20), on, single), "bytes"),
-            operation_seconds=_timed(_passes(tiny, (4, 4), device, single), world, device) / (8 * operations),
-            memory=_memory(device, node.size),
-            node_size=node.size,
-            latency=inside[0],
-            bandwidth=inside[1],
-            network_latency=between[0],
-            network_bandwidth=between[1],
-            convolution_flops=rate(
-                lambda on: _passes(nn.Conv2d(64, 128, 3, padding=1), (8 * scale**2, 64, 16, 16), on, single),
-                "convolution_flops",
-            ),
-            update_bandwidth=rate(lambda on: _update(on, scale**2), "bytes"),
-            is_cpu=cpu,
-            shares_memory=node.shares_memory(torch.empty(0, device=device)),
-            is_measured=True,
-        )
+    bandwidth = work["plain"].bytes / seconds["plain"]
+
+    def rate(name: str, amount: float) -> float:
+        """The model counts the time for reading and writing apart."""
+        return amount / max(seconds[name] - work[name].bytes / bandwidth, seconds[name] / 4)
+
+    machine = Machine(
+        *(rate(name, work[name].flops) for name in ("dense", "half")),
+        *(bandwidth, seconds["tiny"] / work["tiny"].operations),
+        *(_memory(device, node.size), node.size, *link(node), *link(world)),
+        convolution_flops=rate("convolution", work["convolution"].convolution_flops),
+        costly_rate=rate("costly", work["costly"].costly_elements),
+        fresh_bandwidth=rate("fresh", FRESH_BYTES) if cpu else None,
+        is_cpu=cpu,
+        shares_memory=node.shares_memory(small),
+        is_measured=True,
+    )
     return world.broadcast_object(machine, 0, "measuring the machine")
 
 
@@ -149,7 +153,15 @@ def measure_here(devices: int, shared_memory: bool) -> Machine:
     if gpus:
         return machine
     crowd = max(devices / max(cores, ranks), 1)
-    rates = ("flops", "half_flops", "convolution_flops", "memory_bandwidth", "update_bandwidth", "bandwidth")
+    rates = (
+        "flops",
+        "half_flops",
+        "convolution_flops",
+        "memory_bandwidth",
+        "costly_rate",
+        "fresh_bandwidth",
+        "bandwidth",
+    )
     slower = {name: getattr(machine, name) / crowd for name in rates}
     slower |= {"operation_seconds": machine.operation_seconds * crowd, "latency": machine.latency * crowd}
     return replace(machine, node_size=devices, memory=_memory(torch.device("cpu"), devices), **slower)

@@ -1,5 +1,6 @@
 """Runs a model without memory, on the meta device, and counts its work."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ _PRODUCTS_OF_ATTENTION = {
     _aten._scaled_dot_product_flash_attention_for_cpu_backward: 5,
 }
 _CONVOLUTIONS = (_aten.convolution, _aten.convolution_backward)
+_COSTLY = re.compile(r"gelu|silu|mish|elu|softplus|(tanh|sigmoid|exp|log|erf|sin|cos)_?$|_(log_)?softmax$|max_pool")
 _MOST_REAL_BYTES = 1 << 28
+FRESH_BYTES = 32 << 20
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Work:
     flops: float = 0
     convolution_flops: float = 0
     bytes: float = 0  # read and written, other than the operands of products
+    costly_elements: float = 0  # of functions that take a CPU longer to compute than to read and write
+    fresh_bytes: float = 0  # of results so large that a CPU's allocator gets new pages for them each time
     fusable_bytes: float = 0  # those of `bytes` that a fused optimizer would mostly spare
     operations: float = 0
 
@@ -89,11 +94,15 @@ class Meter(TorchDispatchMode):
         elif packet in flop_registry:
             work.flops += flop_registry[packet](*args, **kwargs, out_val=result)
         elif packet in (_aten.embedding, _aten.index_select, _aten.gather):
-            touched *= 2
+            touched = touched * 2
         elif packet in (_aten._unsafe_view, _aten.empty_like, _aten.new_empty):
             touched = []
         else:
             touched += operands
+        if _COSTLY.match(packet.__name__):
+            work.costly_elements += max(t.numel() for t in touched)
+        if touched and not func._schema.is_mutable:
+            work.fresh_bytes += sum(t.nbytes for t in tensors_in(result) if t.nbytes >= FRESH_BYTES)
         work.bytes += sum(t.nbytes for t in touched)
 
 
