@@ -1,8 +1,10 @@
 """Runs a function in real processes, forked from the test's, that see each other as a launcher's ranks would."""
 
+import contextlib
 import io
 import multiprocessing
 import os
+import runpy
 import socket
 import sys
 import time
@@ -97,6 +99,20 @@ def errors(world, function):
 
 def alone(function):
     return results(1, function)[0]
+
+
+def script(world, path, *words, before=lambda: None):
+    """Runs a file as `world` ranks that a launcher has started, which spares each the imports. Returns its output."""
+
+    def work():
+        before()
+        sys.argv = [str(path), *words]
+        torch.set_default_dtype(torch.float32)
+        with contextlib.redirect_stdout(output := io.StringIO()):
+            runpy.run_path(str(path), run_name="__main__")
+        return output.getvalue()
+
+    return results(world, work)[0]
 
 
 def rank():

@@ -8,11 +8,15 @@ from pathlib import Path
 import pytest
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
-from ranks import alone
+from omegaconf import OmegaConf
+from ranks import alone, script
 
+import lightning_mp
+from lightning_mp.advice.machine import Machine
 from lightning_mp.app.job import Job
 from lightning_mp.app.text import read_text
 
+MAIN = Path(lightning_mp.__file__).with_name("__main__.py")
 SHORT = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]
 
 
@@ -27,7 +31,10 @@ def metrics(folder):
 
 
 def test_a_sweep_runs_each_mode_once_and_all_agree():
-    command("--multirun", "parallelism=model,data,hybrid,layerwise,auto", "hydra.sweep.dir=sweep", *SHORT)
+    shown = command("--multirun", "parallelism=model,data", "hydra.sweep.dir=sweep", *SHORT)
+    assert (shown.stdout + shown.stderr).count("are sharded over 2 ranks") == 1
+    for number, (mode, ranks) in enumerate([("hybrid", 4), ("layerwise", 2), ("auto", 2)], 2):
+        script(ranks, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
     folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
     assert [path.name for path in folders] == list("01234") and [path.name for path in Path().iterdir()] == ["sweep"]
     text = read_text(None, 20)
@@ -40,23 +47,24 @@ def test_a_sweep_runs_each_mode_once_and_all_agree():
 def test_a_gpt_resumes_on_another_grid_and_is_tested():
     Path("my text.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 99)
     gpt = ["model=gpt", "model.depth=1", "model.context=8", "data.path='my text.txt'", "data.batch_size='4'"]
-    shown = command(*gpt, "trainer.max_steps=12", "hydra.run.dir=unbroken")
-    assert "are sharded over 2 ranks" in shown.stdout + shown.stderr
-    command(*gpt, "trainer.max_steps=5", "hydra.run.dir=first", "parallelism.sharded_checkpoint=true")
-    command(
+    script(2, MAIN, *gpt, "trainer.max_steps=12", "hydra.run.dir=unbroken")
+    script(2, MAIN, *gpt, "trainer.max_steps=5", "hydra.run.dir=first", "parallelism.sharded_checkpoint=true")
+    script(
+        2,
+        MAIN,
         *gpt,
         "trainer.max_steps=12",
         "hydra.run.dir=second",
         "parallelism=data",
         "ckpt_path=first/checkpoints/last.ckpt",
     )
-    command(*gpt, "action=test", "hydra.run.dir=tested", "ckpt_path=second/checkpoints/last.ckpt", "trainer.devices=1")
+    script(2, MAIN, *gpt, "action=test", "hydra.run.dir=tested", "ckpt_path=second/checkpoints/last.ckpt")
     for folder in ("second", "tested"):
         assert metrics(folder)["test_loss"] == pytest.approx(metrics("unbroken")["test_loss"], rel=1e-3)
 
 
 def test_plan_trains_nothing():
-    shown = command("action=plan", "hydra.run.dir=run").stdout
+    shown = script(1, MAIN, "action=plan", "hydra.run.dir=run")
     assert "net.hidden" in shown and "lightning-mp parallelism=" in shown
     assert (
         json.loads(Path("run/plan.json").read_text())["machine"]["is_measured"] and not Path("run/checkpoints").exists()
@@ -94,8 +102,6 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
     ],
 )
 def test_bad_input_is_refused_before_any_process_starts(words, said):
-    from omegaconf import OmegaConf
-
     Path("empty.txt").touch(), Path("short.txt").write_text("Too short.")
     with initialize_config_module("lightning_mp.configs", version_base="1.3"):
         config = OmegaConf.to_container(compose("config", words.split()))
@@ -105,8 +111,6 @@ def test_bad_input_is_refused_before_any_process_starts(words, said):
 
 @pytest.mark.parametrize("link", ["pcie", "nvlink", "infiniband", "ethernet"])
 def test_the_groups_compose(link):
-    from lightning_mp.advice.machine import Machine
-
     with initialize_config_module("lightning_mp.configs", version_base="1.3"):
         config = compose("config", [f"link={link}", "parallelism=hybrid"])
     assert Machine.of(config.link) == Machine.of(link)

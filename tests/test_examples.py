@@ -1,34 +1,33 @@
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 import transformers
 from families import build
+from ranks import script
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run(script, *words, cap="unlimited", check=True):
-    command = ["bash", "-c", f'ulimit -d {cap}; exec "$@"', "-", sys.executable, EXAMPLES / script, *words]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode == 0) == check, done.stderr
-    return done.stdout + done.stderr
-
-
 def test_plain_trainer():
-    assert "2 of 2 layers are sharded" in run("plain_trainer.py")
+    script(2, EXAMPLES / "plain_trainer.py")
+    assert torch.load(next(Path().rglob("*.ckpt")))["state_dict"]["net.0.weight"].shape == (2000, 100)
 
 
 def test_a_hydra_app_of_ones_own_sweeps():
-    run("hydra_app/train.py", "--multirun", "parallelism=model,data", "trainer.max_epochs=1", "hydra.sweep.dir=sweep")
+    words = ["--multirun", "parallelism=model,data", "trainer.max_epochs=1", "hydra.sweep.dir=sweep"]
+    subprocess.run([sys.executable, EXAMPLES / "hydra_app/train.py", *words], check=True)
     assert sorted(path.parts[1] for path in Path("sweep").rglob("*.ckpt")) == ["0", "1"]
 
 
 def test_layerwise_digits():
-    assert float(re.search(r"held-out digits: ([\d.]+)", run("layerwise_digits.py"))[1]) > 0.93
+    assert float(re.search(r"held-out digits: ([\d.]+)", script(2, EXAMPLES / "layerwise_digits.py"))[1]) > 0.93
 
 
 def test_finetuning_saves_a_model_that_transformers_loads():
@@ -37,13 +36,26 @@ def test_finetuning_saves_a_model_that_transformers_loads():
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
     (before := build("llama", 1).net.float()).save_pretrained("tiny")
     Path("text").write_text("a b " * 200)
-    run("finetune_hugging_face.py", "--model=tiny", "--text=text", "--steps=2", "--prompt=a", "--out=tuned")
+    script(
+        2,
+        EXAMPLES / "finetune_hugging_face.py",
+        "--model=tiny",
+        "--text=text",
+        "--steps=2",
+        "--prompt=a",
+        "--out=tuned",
+    )
     after = transformers.AutoModelForCausalLM.from_pretrained("tuned")
     assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_four_ranks_train_under_a_cap_that_stops_one():
-    assert "allocate" in run("too_large_for_one.py", "--devices=1", "--steps=2", cap=2_000_000, check=False)
-    run("too_large_for_one.py", "--devices=4", "--steps=2", cap=2_000_000)
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 700_000_000,) * 2)
+
+    example = (EXAMPLES / "too_large_for_one.py", "--steps=2", "--depth=8")
+    with pytest.raises(AssertionError, match="allocate"):
+        script(1, *example, "--devices=1", before=cap)
+    script(4, *example, "--devices=4", before=cap)
     assert len(list(Path("outputs/large.ckpt").rglob("*.distcp"))) == 4

@@ -1,4 +1,4 @@
-# NVLink inside a node, one 100 Gb/s Ethernet port for each node. Round figures from data sheets, not measurements.
+# NVLink inside a node, one 100 Gb/s Ethernet port for each node. Round, assumed figures, not measurements.
 defaults:
   - _gpu
   - _self_

@@ -1,4 +1,4 @@
-# NVLink inside a node, a 400 Gb/s InfiniBand port for each device between nodes. Round figures from data sheets, not measurements.
+# NVLink inside a node, a 400 Gb/s InfiniBand port for each device between nodes. Round, assumed figures, not measurements.
 defaults:
   - _gpu
   - _self_

@@ -1,4 +1,4 @@
-# NVLink between all devices, as within one switched domain. Round figures from data sheets, not measurements.
+# NVLink between all devices, as within one switched domain. Round, assumed figures, not measurements.
 defaults:
   - _gpu
   - _self_

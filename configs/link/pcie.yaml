@@ -1,4 +1,4 @@
-# PCIe inside a node, 100 Gb/s Ethernet between nodes. Round figures from data sheets, not measurements.
+# PCIe inside a node, 100 Gb/s Ethernet between nodes. Round, assumed figures, not measurements.
 defaults:
   - _gpu
   - _self_
