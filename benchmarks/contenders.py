@@ -61,7 +61,7 @@ def _bound(work: Workload) -> tuple[Classifier, Any]:
     return Classifier(net), "auto"
 
 
-def _ours(compiled: bool = False, **options: Any) -> Contender:
+def ours(compiled: bool = False, **options: Any) -> Contender:
     def prepare(work: Workload) -> tuple[Any, Any]:
         module = Classifier(work.build())
         return torch.compile(module) if compiled else module, HybridParallelStrategy(**options)
@@ -75,11 +75,11 @@ CONTENDERS = {
     "FSDP2": Contender(_fsdp, splits_batch=True),
     "ModelParallelStrategy": Contender(_tensor_parallel),
     "bound": Contender(_bound, connected=False),
-    "model": _ours(),
-    "data": _ours(model_parallel_size=1),
-    "layerwise": _ours(layerwise=True),
-    "model, gloo": _ours(shared_memory=False),
-    "data, gloo": _ours(model_parallel_size=1, shared_memory=False),
-    "layerwise, gloo": _ours(layerwise=True, shared_memory=False),
-    "model, compiled": _ours(compiled=True),
+    "model": ours(),
+    "data": ours(model_parallel_size=1),
+    "layerwise": ours(layerwise=True),
+    "model, gloo": ours(shared_memory=False),
+    "data, gloo": ours(model_parallel_size=1, shared_memory=False),
+    "layerwise, gloo": ours(layerwise=True, shared_memory=False),
+    "model, compiled": ours(compiled=True),
 }

@@ -27,6 +27,9 @@ class Centre(torch.autograd.Function):
         return grad - grad.mean(-1, keepdim=True)
 
 
+centre = Centre.apply
+
+
 class Quantised(torch.autograd.Function):
     @staticmethod
     def forward(ctx, weight):
@@ -112,6 +115,7 @@ NETS = {
     "custom function of a weight": lambda: pair(
         lambda s, x: s.down(F.linear(x, Quantised.apply(s.up.weight), s.up.bias))
     ),
+    "custom function by another name": lambda: pair(lambda self, x: self.down(centre(self.up(x)).tanh())),
     "gradient hook": lambda: pair(gradient_hook),
     "TorchScript": scripted,
     "module hooks": hooked,
@@ -238,6 +242,18 @@ def test_batch_norm_lazy_layers_and_dropout():
         return lab.fit(Task(net), vectors((1, 6, 6)))
 
     matches_one_device(scenario)
+
+
+def test_a_custom_function_in_a_closure_is_right_or_refused():
+    hidden = Centre.apply
+
+    def scenario(lab):
+        return lab.fit(Task(pair(lambda self, x: self.down(hidden(self.up(x)).tanh()))))
+
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        matches_one_device(scenario)
+    else:
+        assert all("TheFunction.apply" in error for error in errors(2, lambda: scenario(Lab(2))))
 
 
 def test_a_branch_that_the_plan_never_saw():

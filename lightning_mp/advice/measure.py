@@ -109,10 +109,18 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
         """The model counts the time for reading and writing apart."""
         return amount / max(seconds[name] - work[name].bytes / bandwidth, seconds[name] / 4)
 
+    inside, between = link(node), link(world)
     machine = Machine(
-        *(rate(name, work[name].flops) for name in ("dense", "half")),
-        *(bandwidth, seconds["tiny"] / work["tiny"].operations),
-        *(_memory(device, node.size), node.size, *link(node), *link(world)),
+        flops=rate("dense", work["dense"].flops),
+        half_flops=rate("half", work["half"].flops),
+        memory_bandwidth=bandwidth,
+        operation_seconds=seconds["tiny"] / work["tiny"].operations,
+        memory=_memory(device, node.size),
+        node_size=node.size,
+        latency=inside[0],
+        bandwidth=inside[1],
+        network_latency=between[0],
+        network_bandwidth=between[1],
         convolution_flops=rate("convolution", work["convolution"].convolution_flops),
         costly_rate=rate("costly", work["costly"].costly_elements),
         fresh_bandwidth=rate("fresh", FRESH_BYTES) if cpu else None,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from lightning_mp.tensor import guards
 from lightning_mp.tensor.collectives import tracked
 from lightning_mp.tensor.fallback import on_whole
 from lightning_mp.tensor.rules import attention, autograd, axes, dense, foreach, loss, noise, pointwise  # noqa: F401
@@ -17,6 +18,8 @@ from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Step, descri
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     kwargs = kwargs or {}
     result = NotImplemented
+    if not torch._C._is_fwd_grad_enabled():
+        guards.refuse_unguarded(args)
     if func in HANDLERS:
         result = HANDLERS[func](func, *args, **kwargs)
     elif not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:

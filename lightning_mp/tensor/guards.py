@@ -2,14 +2,16 @@
 the call on, so they are installed once, with the first sharded module, and stay."""
 
 import functools
+import gc
 from collections.abc import Callable
+from types import BuiltinFunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import eager_transforms, vmap
 from torch.autograd import Function
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from torch.utils import _foreach_utils
 
 from lightning_mp.tensor.collectives import direct
@@ -18,10 +20,16 @@ from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, 
 
 watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
 
+_applying: list[type] = []
+
 
 @functools.cache
 def install() -> None:
-    _SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+    # Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
+    owner: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+    owner.apply = classmethod(_apply)
+    if owner is Function:
+        _rebind_aliases()
     doors = [(torch._C.ScriptFunction, "__call__"), (vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]
     for owner, name in doors:
         setattr(owner, name, _gathering(getattr(owner, name)))
@@ -30,6 +38,28 @@ def install() -> None:
     nn.TransformerEncoder.forward = _zeroing_padding(nn.TransformerEncoder.forward)  # type: ignore[method-assign]
     listable: list[Any] = _foreach_utils._foreach_supported_types
     listable += [ShardedTensor, ShardedParameter]  # clipping then needs one exchange for all norms
+
+
+def _rebind_aliases() -> None:
+    """A name such as `gelu = Gelu.apply` would go round the guard. A class's namespace cannot be edited so."""
+    for namespace in [each for each in gc.get_objects() if type(each) is dict]:
+        for name, value in list(namespace.items()):
+            if type(value) is BuiltinFunctionType and value.__name__ == "apply":
+                cls = value.__self__
+                ours = str(namespace.get("__package__")).partition(".")[0] == "lightning_mp"
+                if isinstance(cls, FunctionMeta) and not ours and "__module__" not in namespace:
+                    namespace[name] = MethodType(_apply, cls)
+
+
+def refuse_unguarded(args: tuple) -> None:
+    """For a call with forward gradients off, as they are inside a custom function."""
+    if not _applying and not torch.is_inference_mode_enabled():
+        for tensor in tensors_in(args):
+            if isinstance(tensor, Proxy) and tensor.requires_grad:
+                raise RuntimeError(
+                    f"A torch.autograd.Function got {getattr(tensor, 'label', 'a sharded tensor')} through a stored "
+                    "reference to its `apply`, so its gradient would be lost. Call it as `TheFunction.apply(...)`."
+                )
 
 
 def _any_sharded(value: Any) -> bool:
@@ -61,7 +91,12 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     apply = direct(cls)
 
     def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
-        return map_tensors(lambda t: direct(_Attach)(t) if isinstance(t, Proxy) else t, apply(*args, **kwargs))
+        _applying.append(cls)
+        try:
+            result = apply(*args, **kwargs)
+        finally:
+            _applying.pop()
+        return map_tensors(lambda t: direct(_Attach)(t) if isinstance(t, Proxy) else t, result)
 
     guarded = _gathering(custom_autograd_function)
     return watchers[-1](cls.__name__, guarded, args, kwargs) if watchers else guarded(*args, **kwargs)
