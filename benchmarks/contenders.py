@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from workloads import Classifier, Workload
 
@@ -37,6 +38,11 @@ def _tensor_parallel(work: Workload) -> tuple[Classifier, Any]:
         def configure_model(self) -> None:
             plan = {n: ColwiseParallel() if cut else RowwiseParallel() for n, cut in _planned(work, self.net).items()}
             parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            """A fused step fails on a group that mixes DTensors and plain ones."""
+            kinds = [[p for p in self.parameters() if isinstance(p, DTensor) == cut] for cut in (True, False)]
+            return torch.optim.AdamW([{"params": each} for each in kinds if each], fused=self.fused)
 
     return Planned(work.build()), ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=RANKS)
 

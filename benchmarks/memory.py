@@ -71,7 +71,6 @@ def main() -> None:
                 "one process trains": run(1, width),
                 "2 ranks train and save": run(2, width, save=saved),
                 "4 ranks resume, train and save": run(4, width, saved, saved),
-                "2 ranks resume and train": run(2, width, saved),
                 "4 ranks train and save": run(4, width, save=saved),
             }
         for name, (peak, seconds) in runs.items():

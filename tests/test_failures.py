@@ -40,6 +40,17 @@ def test_a_rank_that_raises_ends_all_with_its_cause(shared):
     assert all("ZeroDivisionError" in error for error in found), found
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_one_rank_stops_all_in_time_to_save(number):
+    def trouble(_):
+        return rank() == 1 and os.kill(os.getpid(), number)
+
+    saver = ModelCheckpoint(".", "stopped", save_on_exception=True)
+    assert all(failing(Lab(2), trouble, callbacks=[saver], enable_checkpointing=True))
+    saved = torch.load("stopped.ckpt")
+    assert saved["global_step"] == 3 and saved["state_dict"]["net.1.weight"].shape == (23, 10)
+
+
 @both
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_rank_that_is_killed_ends_all(shared, victim):
