@@ -20,12 +20,12 @@ both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "g
 
 
 def failing(lab, trouble, **flags):
-    def in_the_third_step(trainer, module, *_):
+    def after_two_steps(trainer, module, *_):
         if trainer.global_step == 2:
             trouble(module)
 
     more = flags.pop("callbacks", [])
-    callback = LambdaCallback(on_train_batch_end=in_the_third_step)
+    callback = LambdaCallback(on_train_batch_end=after_two_steps)
     return [
         each.error for each in outcomes(lab.world, lambda: lab.fit(Task(mlp()), callbacks=[callback, *more], **flags))
     ]
@@ -48,7 +48,7 @@ def test_a_signal_to_one_rank_stops_all_in_time_to_save(number):
     saver = ModelCheckpoint(".", "stopped", save_on_exception=True)
     assert all(failing(Lab(2), trouble, callbacks=[saver], enable_checkpointing=True))
     saved = torch.load("stopped.ckpt")
-    assert saved["global_step"] == 3 and saved["state_dict"]["net.1.weight"].shape == (23, 10)
+    assert saved["global_step"] == 2 and saved["state_dict"]["net.1.weight"].shape == (23, 10)
 
 
 @both
