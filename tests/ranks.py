@@ -1,6 +1,7 @@
 """Runs a function in real processes, forked from the test's, that see each other as a launcher's ranks would."""
 
 import contextlib
+import glob
 import io
 import multiprocessing
 import os
@@ -113,6 +114,15 @@ def script(world, path, *words, before=lambda: None):
         return output.getvalue()
 
     return results(world, work)[0]
+
+
+def segments():
+    """Shared-memory files that stay. Those of a test that runs meanwhile live only while its ranks attach."""
+    found, deadline = set(glob.glob("/dev/shm/lightning_mp_*")), time.monotonic() + 10
+    while found and time.monotonic() < deadline:
+        time.sleep(0.05)
+        found = set(filter(os.path.exists, found))
+    return found
 
 
 def rank():

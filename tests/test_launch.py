@@ -1,6 +1,5 @@
 """Every way to start the ranks, and how a launched job ends."""
 
-import glob
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import torch
 from lab import Lab, Task, assert_same, matches_one_device, mlp
-from ranks import alone, free_port
+from ranks import alone, free_port, segments
 
 from lightning_mp import HybridParallelStrategy
 from lightning_mp.strategy import launch
@@ -120,7 +119,7 @@ def test_the_other_namespace_is_told_which_import_to_change():
     ],
 )
 def test_a_failure_ends_the_whole_job(trouble, said):
-    before = glob.glob("/dev/shm/lightning_mp_*")
+    before = segments()
     with open("output", "w") as output:
         job = subprocess.Popen([*PYTHON, "popen", trouble], stdout=output, stderr=output, start_new_session=True)
     try:
@@ -143,7 +142,7 @@ def test_a_failure_ends_the_whole_job(trouble, said):
             os.killpg(job.pid, signal.SIGKILL)
     text = Path("output").read_text()
     assert said in text or (trouble == "kill1" and "Rank 1 ended or was killed" in text), text
-    assert glob.glob("/dev/shm/lightning_mp_*") == before
+    assert segments() <= before
 
 
 def running(pid):

@@ -1,8 +1,6 @@
-import glob
-
 import pytest
 import torch
-from ranks import on_grid
+from ranks import on_grid, segments
 
 from lightning_mp.comm import shared_memory
 
@@ -54,6 +52,6 @@ def test_the_segment_is_unlinked_once_attached():
         with open("/proc/self/maps") as maps:
             return [line for line in maps if "lightning_mp_" in line]
 
-    before = glob.glob("/dev/shm/lightning_mp_*")
+    before = segments()
     assert all(lines and all("(deleted)" in line for line in lines) for lines in on_grid(4, work, model_size=2))
-    assert glob.glob("/dev/shm/lightning_mp_*") == before
+    assert segments() <= before
