@@ -1,6 +1,8 @@
 """The grid of replicas × model-parallel ranks."""
 
 import os
+import secrets
+import threading
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,61 +11,129 @@ import torch.distributed as dist
 
 from lightning_mp.comm import shared_memory
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.health import Health
+from lightning_mp.comm.health import Health, RankError
+from lightning_mp.comm.store import limit_waiting
 from lightning_mp.comm.transport import TorchDistributed, Transport
 
-# Process groups outlive a Trainer, and so do the tensors that were sharded over them.
-_grids: weakref.WeakKeyDictionary[dist.ProcessGroup, list[tuple[tuple, "Grid"]]] = weakref.WeakKeyDictionary()
+
+class _Job:
+    """The grids on one default process group. They outlive a Trainer, as do the tensors that were sharded over them."""
+
+    def __init__(self) -> None:
+        name = [secrets.token_hex(8)]  # the store may hold the keys of an attempt that has failed
+        dist.broadcast_object_list(name)
+        self._name, self._connections = name[0], 0
+        self.grids: dict[tuple, Grid] = {}
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._connections += 1
+        prefix = f"lightning_mp/{self._name}/{self._connections}"
+        self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self.health = Health(self.store, dist.get_rank(), dist.get_world_size())
+
+
+_jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, _Job] = weakref.WeakKeyDictionary()
 
 
 class Grid:
     """`model` joins adjacent ranks that share a replica, `data` the ranks that hold the same slice, `world` all."""
 
-    def __init__(self, serial: int, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool) -> None:
+    def __init__(self, job: _Job, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool) -> None:
         rank, size = dist.get_rank(), dist.get_world_size()
-        self._timeout, self._node, self._use_shared_memory = timeout, node, use_shared_memory
-        self._store = dist.PrefixStore(f"lightning_mp/{serial}", dist.distributed_c10d._get_default_store())
-        self.health = Health(self._store, rank, size)
+        self._job, self._timeout, self._node, self._use_shared_memory = job, timeout, node, use_shared_memory
         self.notice: str | None = None  # why ranks of one host do not use shared memory
-        self.model = self._join("model", [range(r, r + model_size) for r in range(0, size, model_size)])
-        self.data = self._join("data", [range(r, size, model_size) for r in range(model_size)])
+        self.model = Group(rank % model_size, model_size, job.health)
+        self.data = Group(rank // model_size, size // model_size, job.health)
         if self.model.size == size or self.data.size == size:
             self.world = self.model if self.model.size == size else self.data
         else:
-            self.world = self._join("world", [range(size)], within=(self.model, self.data))
+            self.world = Group(rank, size, job.health)
+        self._process_groups: list[dist.ProcessGroup] = []
+        self._segments: list[shared_memory.SharedMemory] = []
+
+    @property
+    def health(self) -> Health:
+        return self._job.health
 
     @classmethod
     def shared(cls, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool) -> "Grid":
-        """The grid that an earlier Trainer of this process built with these settings, or a new one."""
-        assert dist.group.WORLD is not None
-        grids, key = _grids.setdefault(dist.group.WORLD, []), (model_size, node, timeout, use_shared_memory)
-        for settings, grid in grids:
-            if settings == key and not grid.health.broken:
-                return grid
-        grids.append((key, cls(len(grids), *key)))
-        return grids[-1][1]
+        """The grid that an earlier Trainer of this process built with these settings, or a new one.
 
-    def _join(self, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> Group:
+        After a failure all grids get new connections. Their `Group`s stay, so tensors that are still sharded work on.
+        """
+        assert dist.group.WORLD is not None
+        limit_waiting(dist.distributed_c10d._get_default_store(), timeout)
+        job = _jobs.get(dist.group.WORLD)
+        if job is None:
+            job = _jobs[dist.group.WORLD] = _Job()
+        for grid in job.grids.values():
+            grid._set_timeout(timeout)
+        if job.grids and (job.health.broken or job.health.aborted()):
+            if job.health.store_lost:
+                raise RankError(f"Rank 0 is gone, so the job must be started again ({job.health.store_lost})")
+            for grid in job.grids.values():
+                grid._disconnect()
+            job.start_afresh()
+            for grid in job.grids.values():
+                grid._connect()
+        key = (model_size, node, use_shared_memory)
+        if key not in job.grids:
+            job.grids[key] = cls(job, model_size, node, timeout, use_shared_memory)
+            job.grids[key]._connect()
+        return job.grids[key]
+
+    def _set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout
+        for process_group in self._process_groups:
+            process_group.set_timeout(timeout)
+        for segment in self._segments:
+            segment.timeout = timeout.total_seconds()
+
+    def _connect(self) -> None:
+        size, width = self.world.size, self.model.size
+        self.notice = None
+        try:
+            self._join(self.model, "model", [range(r, r + width) for r in range(0, size, width)])
+            self._join(self.data, "data", [range(r, size, width) for r in range(width)])
+            if self.world not in (self.model, self.data):
+                self._join(self.world, "world", [range(size)], within=(self.model, self.data))
+        except BaseException:
+            self.health.broken = True
+            raise
+
+    def _disconnect(self) -> None:
+        for group in (self.model, self.data, self.world):
+            group.disconnect()
+        while self._segments:
+            self._segments.pop().close()
+        while self._process_groups:
+            last_reference = [self._process_groups.pop()]
+            dist.distributed_c10d._abort_process_group(last_reference[0])
+            # gloo's destructor waits for an unfinished collective until the other ranks have closed their ends.
+            threading.Thread(target=last_reference.clear, daemon=True).start()
+
+    def _join(self, group: Group, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> None:
         members = next(ranks for ranks in partition if dist.get_rank() in ranks)
-        rank = members.index(dist.get_rank())
         if len(members) == 1:
-            return Group(0, 1, self.health)
+            group.connect(self.health)
+            return
 
         def new_group(backend: str | None) -> dist.ProcessGroup:
             groups = [dist.new_group(list(ranks), self._timeout, backend) for ranks in partition]
-            return groups[partition.index(members)]
+            self._process_groups.append(groups[partition.index(members)])
+            return self._process_groups[-1]
 
-        store = dist.PrefixStore(f"{name}/{members[0]}", self._store)
+        store = dist.PrefixStore(f"{self.model.size}/{self._use_shared_memory}/{name}/{members[0]}", self._job.store)
         process_group = new_group(None)
-        host: Transport
         if dist.get_backend() in ("gloo", "fake"):
             host = device = TorchDistributed(process_group, self.health, store)
         else:  # a visit to the store for each exchange would hold the devices up
             host = TorchDistributed(new_group("gloo"), self.health, store)
             device = TorchDistributed(process_group, self.health, None)
-        if self._use_shared_memory:
-            host = self._attach(Group(rank, len(members), self.health, host=host), members) or host
-        return Group(rank, len(members), self.health, process_group, host, device, within)
+        group.connect(self.health, process_group, host, device)
+        faster = self._attach(group, members) if self._use_shared_memory else None
+        group.connect(self.health, process_group, faster or host, device, within)
 
     def _attach(self, group: Group, members: range) -> Transport | None:
         """Shared memory for the group, if all of its ranks can have it."""
@@ -82,6 +152,7 @@ class Grid:
                 try:
                     seconds = self._timeout.total_seconds()
                     transport = shared_memory.SharedMemory(name, group.rank, members, self.health, seconds)
+                    self._segments.append(transport)
                 except OSError as error:
                     problem = f"{shared_memory.FOLDER}: {error.strerror}"
             problem = next(filter(None, group.gather_objects(problem, what)), None)

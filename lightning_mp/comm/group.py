@@ -30,23 +30,33 @@ def _done() -> None:
 class Group:
     """Every method is collective. `what` names the exchange, in the check that the ranks agree and in its error."""
 
-    def __init__(
+    def __init__(self, rank: int, size: int, health: Health) -> None:
+        self.rank, self.size = rank, size
+        self.exchanges = 0  # of activations, weights and gradients,
+        self.elements = self.bytes = 0  # and what this rank contributed to them
+        self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
+        self.connect(health)
+
+    def connect(
         self,
-        rank: int,
-        size: int,
         health: Health,
         process_group: dist.ProcessGroup | None = None,
         host: Transport | None = None,
         device: Transport | None = None,
         within: Sequence["Group"] = (),
     ) -> None:
-        self.rank, self.size, self.health, self.process_group = rank, size, health, process_group
-        self.host, self._device = host, device
-        self._within = within  # groups that a rank out of step may be waiting in, so they are met first
+        """Give the group its transports. It gets new ones after a failure."""
+        self.health, self.process_group, self.host, self._device = health, process_group, host, device
+        # Subgroups. A collective checks its tag on these first, so that a rank stuck in one gets an error.
+        self._within = within
         self._history = 0  # of exchanges between devices, which the next one between hosts compares
-        self.exchanges = 0  # of activations, weights and gradients,
-        self.elements = self.bytes = 0  # and what this rank contributed to them
-        self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
+
+    def disconnect(self) -> None:
+        for transport in (self.host, self._device):
+            if transport is not None:
+                transport.close()
+        self.health.broken = True
+        self.connect(self.health)
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self

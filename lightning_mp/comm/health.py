@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from lightning_mp.comm.store import is_timeout
+
 RENDEZVOUS_SECONDS = 3.0
 
 LIKELY_CAUSE = (
@@ -28,10 +30,12 @@ class Health:
     """Once `broken`, no exchange is tried again, since the ranks may be at different points of one."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._store: dist.Store | None = store
+        self._store = store
         self.rank, self.size = rank, size
         self.broken = False
         self.cause: str | None = None  # of the first failure, on any rank
+        self.store_lost: str | None = None  # how it was lost
+        self.store_frozen = False  # its process is there, but did not answer in time
         self._recoveries = 0
 
     def fail(self, message: str) -> NoReturn:
@@ -50,10 +54,29 @@ class Health:
     def aborted(self) -> bool:
         return self._ask("check", ["aborted"]) is not False
 
+    def why_aborted(self, what: str) -> str:
+        if self.store_lost:
+            return f"Stopping at '{what}'. {self.store_lost}"
+        return f"Stopping at '{what}' because another rank failed."
+
+    def lose_store(self, error: RuntimeError) -> None:
+        """It is never asked again: a late answer would be taken for that of the next question."""
+        self.store_frozen = is_timeout(error)
+        if self.store_frozen:
+            self.store_lost = (
+                "Rank 0 (or the launcher, if that holds torch.distributed's store) did not answer within `timeout`. "
+                "Its process is frozen, or its machine cannot be reached."
+            )
+        else:
+            self.store_lost = f"Rank 0 ended or was killed ({str(error).splitlines()[0][:200]}). {WHY_RANKS_END}"
+
     def recover(self, cause: str) -> bool:
         """After an exception: whether every rank is stopping too, outside any exchange, so that they can go on."""
         self.cause = self.cause or self._publish(cause)
-        if not self.broken and self._await_all(f"stopping/{self._recoveries}", self.aborted):
+        in_time = not self.broken and self._await_all(f"stopping/{self._recoveries}", self.aborted)
+        # The first verdict stands. A rank that comes late also counts all ranks, but the others have given up on it.
+        verdict = self._ask("compare_set", f"verdict/{self._recoveries}", "", "together" if in_time else "apart")
+        if verdict == b"together":
             self._recoveries, self.cause = self._recoveries + 1, None
             return True
         self.broken = True
@@ -76,7 +99,7 @@ class Health:
     def _ask(self, method: str, *args: object) -> Any:
         """None once the store has gone with rank 0's process."""
         try:
-            return None if self._store is None else getattr(self._store, method)(*args)
-        except RuntimeError:
-            self._store = None
+            return None if self.store_lost else getattr(self._store, method)(*args)
+        except RuntimeError as error:
+            self.lose_store(error)
             return None

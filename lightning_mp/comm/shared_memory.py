@@ -61,23 +61,29 @@ def create_segment(ranks: int) -> str:
 class SharedMemory:
     def __init__(self, path: str, rank: int, members: Sequence[int], health: Health, timeout: float) -> None:
         self._rank, self._size, self._members = rank, len(members), members
-        self._health, self._timeout = health, timeout
+        self._health, self.timeout = health, timeout
         self._slot_bytes, total = _sizes(self._size)
-        self._file = os.open(path, os.O_RDWR)
-        self._memory = mmap.mmap(self._file, total)
+        self._file = open(path, "r+b", buffering=0)  # noqa: SIM115  (it stays open until `close`)
+        memory = mmap.mmap(self._file.fileno(), total)
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, rank)  # the kernel releases it when this process ends
 
-        view, ranks = memoryview(self._memory), range(self._size)
+        view, ranks = memoryview(memory), range(self._size)
         control = [view[r * _CONTROL_BYTES : (r + 1) * _CONTROL_BYTES] for r in ranks]
         self._posted = [block[:8].cast("q") for block in control]
         self._headers = [[block[64 + side * HEADER_BYTES :][:HEADER_BYTES] for block in control] for side in (0, 1)]
-        data = torch.frombuffer(self._memory, dtype=torch.uint8, offset=self._size * _CONTROL_BYTES)
+        data = torch.frombuffer(memory, dtype=torch.uint8, offset=self._size * _CONTROL_BYTES)
         self._slots = data.view(2, self._size, self._slot_bytes)
         self._addresses = [[slot.data_ptr() for slot in side] for side in self._slots]
         self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
         self._peers = [r for r in ranks if r != rank]
         self._round = 0
         self._pending: Wait | None = None
+
+    def close(self) -> None:
+        """The segment is unmapped with the last view of it."""
+        self._file.close()
+        self._posted, self._headers, self._addresses, self._typed, self._pending = [], [], [], {}, None
+        self._slots = torch.empty(0)
 
     def meet(self, header: bytes) -> None:
         self._finish_pending()
@@ -209,9 +215,9 @@ class SharedMemory:
         except (BlockingIOError, PermissionError):
             pass
         if self._health.aborted():
-            return f"Stopping at '{what}' because another rank failed."
-        if waited > self._timeout:
-            return f"Rank {who} did not reach '{what}' within `timeout` ({self._timeout:g} s). {LIKELY_CAUSE}"
+            return self._health.why_aborted(what)
+        if waited > self.timeout:
+            return f"Rank {who} did not reach '{what}' within `timeout` ({self.timeout:g} s). {LIKELY_CAUSE}"
         return None
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
+from lightning_mp.comm.store import is_timeout
 
 HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
@@ -20,6 +21,7 @@ Counts = Sequence[Sequence[int]]  # [sender][receiver], in elements
 class Transport(Protocol):
     """Moves contiguous tensors. `header` describes the exchange; ranks whose headers differ get a `RankError`."""
 
+    def close(self) -> None: ...
     def meet(self, header: bytes) -> None: ...
     def start_sum(self, header: bytes, tensor: Tensor) -> Wait: ...
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None: ...
@@ -50,6 +52,10 @@ class TorchDistributed:
         self._count = 0
         self._agreed = [b""] * self._KEYS
 
+    def close(self) -> None:
+        """Let go of the process group, which a traceback would otherwise keep alive through this object."""
+        vars(self).pop("group", None)
+
     def meet(self, header: bytes) -> None:
         """The first rank to arrive writes its header, and the others compare theirs with it. Nobody waits."""
         if self._store is None:
@@ -59,7 +65,8 @@ class TorchDistributed:
         try:
             first = self._store.compare_set(str(slot), self._agreed[slot], mine)  # type: ignore[arg-type]
         except RuntimeError as error:
-            self._lost(header, error)
+            self._health.lose_store(error)
+            self._health.fail(self._health.why_aborted(described(header)))
         if first != mine:
             self._health.out_of_step(header, first[:HEADER_BYTES])
         self._agreed[slot] = mine
@@ -102,7 +109,7 @@ class TorchDistributed:
             try:
                 while self._store is not None and not _ends_soon(work):
                     if self._health.aborted():
-                        self._health.fail(f"Stopping at '{described(header)}' because another rank failed.")
+                        self._health.fail(self._health.why_aborted(described(header)))
                 work.wait()
             except RankError:
                 raise
@@ -113,6 +120,6 @@ class TorchDistributed:
 
     def _lost(self, header: bytes, error: RuntimeError) -> NoReturn:
         what = described(header)
-        if "timed out" in str(error).lower():
+        if is_timeout(error):
             self._health.fail(f"Not every rank reached '{what}' within `timeout`. {LIKELY_CAUSE}")
         self._health.fail(f"Another rank ended or was killed before '{what}' ({str(error)[:200]}). {WHY_RANKS_END}")
