@@ -3,41 +3,49 @@
 Tensors stand under their paths in an ordinary checkpoint, joined by dots, with their whole shapes. The entry
 `lightning_mp` holds the format's version and the rest of the checkpoint, with a meta tensor in place of each of them.
 Every save writes its data into a new subfolder and then replaces `.metadata`, so a save that stops changes nothing.
+Older data is removed only by a save that has succeeded.
 """
 
-import io
+import os
 import pickle
+import re
 import secrets
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import fsspec
 import torch
-from lightning.fabric.utilities.cloud_io import _is_dir
 from torch import Tensor
 from torch.distributed.checkpoint import planner
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.utils import _create_file_view
 
-from lightning_mp.checkpoint import single
+from lightning_mp.checkpoint import index, parts, single, storage
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.grid import Grid
+from lightning_mp.comm.group import Group
 from lightning_mp.tensor.sharded import ShardedTensor, stored, whole
 
 FORMAT_VERSION = 1
-_REST, _INDEX, _DATA = "lightning_mp", ".metadata", "data-"
+_REST = "lightning_mp"
 
 
 def is_folder(path: Any) -> bool:
     if str(path).startswith(("http://", "https://")):
         return False
-    files, name = fsspec.core.url_to_fs(str(path))
-    return _is_dir(files, name, strict=True)
+    return storage.kind(*fsspec.core.url_to_fs(str(path))) == "directory"
+
+
+def is_data(name: str) -> bool:
+    """Whether `name` is that of a save's subfolder."""
+    return re.fullmatch("data-[0-9a-f]{8}", name) is not None
+
+
+def is_ours(path: Any) -> bool:
+    """A `CheckpointIO` plugin may write folders too."""
+    return is_folder(path) and any(map(is_data, storage.names_in(*fsspec.core.url_to_fs(str(path)))))
 
 
 def _key(path: Path) -> str:
@@ -60,145 +68,133 @@ def _own_chunks(tensor: Tensor, grid: Grid | None) -> list[tuple[list[int], Tens
 def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_options: dict | None = None) -> None:
     """Collective. Each rank writes what it holds."""
 
-    items, data = [], dict[Any, Any]()
+    items: list[planner.WriteItem] = []
+    entries: dict[MetadataIndex, Any] = {}
 
     def set_aside(tensor: Tensor, place: Path) -> Tensor:
         listed = isinstance(tensor, ShardedTensor) or place[0] in ("state_dict", "optimizer_states")
         if not listed or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
             return tensor
         for offsets, part in _own_chunks(tensor, grid):
-            index, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
+            key, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
             described = planner.TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
-            items.append(planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=described))
-            data[index] = part
+            items.append(planner.WriteItem(key, planner.WriteItemType.SHARD, tensor_data=described))
+            entries[key] = part
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     def from_all(value: Any) -> list[Any]:
         return [value] if grid is None else grid.world.gather_objects(value, "saving a sharded checkpoint")
 
     rest = replaced(checkpoint if grid is None else with_whole_objects(checkpoint, single.collector(grid)), set_aside)
-    rank, subfolder = 0 if grid is None else grid.world.rank, from_all(_DATA + secrets.token_hex(4))[0]
-    files, root = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
+    rank, subfolder = 0 if grid is None else grid.world.rank, from_all(f"data-{secrets.token_hex(4)}")[0]
+    if rank == 0:
+        items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
+        entries[MetadataIndex(_REST)] = {"format_version": FORMAT_VERSION, "checkpoint": rest}
+    _, metadata = create_default_global_save_plan(from_all(planner.SavePlan(items)))
+    with single.failing_together(grid, path):
+        files, root = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
+        if rank == 0 and storage.kind(files, root) == "file":
+            raise FileExistsError("it is a file, and a sharded checkpoint is a folder; choose another name")
+    try:
+        with single.failing_together(grid, path):
+            mine = parts.write(files, root, f"{subfolder}/__{rank}_0.distcp", entries) if entries else {}
+        written = {key: entry for each in from_all(mine) for key, entry in each.items()}
+    except BaseException:
+        if rank == 0:
+            _abandon(files, root, subfolder)
+        raise
+    # From here on a failure removes nothing, since a call that raised may still have replaced the index.
     with single.failing_together(grid, path):
         if rank == 0:
-            if files.isfile(root):
-                raise FileExistsError("it is a file, and a sharded checkpoint is a folder; choose another name")
-            items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
-            data[items[-1].index] = io.BytesIO()
-            torch.save({"format_version": FORMAT_VERSION, "checkpoint": rest}, data[items[-1].index])
-    target = f"{str(path).rstrip('/')}/{subfolder}"
-    local = single.is_local(path)
-    writer = (
-        FileSystemWriter(f"{root}/{subfolder}")
-        if local
-        else FsspecWriter(target, sync_files=False, **(storage_options or {}))
-    )
-    plans, index = create_default_global_save_plan(from_all(planner.SavePlan(items)))
-    try:
-        with single.failing_together(grid, path):
-            files.makedirs(f"{root}/{subfolder}", exist_ok=True)
-            plan = writer.prepare_local_plan(writer.prepare_global_plan(plans)[rank])
-            source: Any = SimpleNamespace(resolve_data=lambda item: data[item.index])
-            written = writer.write_data(plan, source).wait() if items else []
-        results = [result for each in from_all(written) for result in each]
-        with single.failing_together(grid, path):
-            if rank == 0:
-                _commit(files, root, subfolder, index, results, local)
-    finally:
-        if rank == 0:
-            _remove_unused(files, root)
+            _commit(files, root, subfolder, metadata, written)
+    if rank == 0:
+        _remove_older_data(files, root, subfolder)
 
 
-def _commit(files: Any, root: str, subfolder: str, index: Any, results: list, local: bool) -> None:
+def _abandon(files: Any, root: str, subfolder: str) -> None:
+    storage.discard(files, f"{root}/{subfolder}")
+    if storage.is_disk(files):
+        with suppress(OSError):  # it is not empty if it holds an earlier checkpoint
+            os.rmdir(root)
 
-    places = {
-        r.index: replace(r.storage_data, relative_path=f"{subfolder}/{r.storage_data.relative_path}") for r in results
-    }
-    index.storage_data, index.version = places, CURRENT_DCP_VERSION
+
+def _commit(files: Any, root: str, subfolder: str, metadata: Any, written: parts.Written) -> None:
+    metadata.storage_data = {key: place for key, (place, _) in written.items()}
+    metadata.checksums = {key: checksum for key, (_, checksum) in written.items()}
+    metadata.version = CURRENT_DCP_VERSION
     files.invalidate_cache()
-    if not all(files.exists(f"{root}/{name}") for name in {place.relative_path for place in places.values()}):
-        raise OSError("rank 0 cannot see the other ranks' files; a sharded checkpoint needs storage that all share")
-    if local:
-        with single.replacing(single.local_path(f"{root}/{_INDEX}")) as file:
-            pickle.dump(index, file)
-    else:
-        files.pipe_file(f"{root}/{_INDEX}", pickle.dumps(index))
+    for name, size in parts.sizes(metadata.storage_data).items():
+        if storage.kind(files, f"{root}/{name}") is None:
+            raise OSError("rank 0 cannot see the other ranks' files; a sharded checkpoint needs storage that all share")
+        if files.info(f"{root}/{name}")["size"] != size:
+            raise OSError(f"{name} did not arrive whole")
+    storage.sync_folder(files, f"{root}/{subfolder}")
+    content = index.encode(metadata)
+    with storage.replacing(files, f"{root}/{index.NAME}") as file:
+        file.write(content)
+    if files.cat_file(f"{root}/{index.NAME}") != content:
+        raise OSError(f"the file system did not replace {index.NAME}")
+    storage.sync_folder(files, os.path.dirname(root))
 
 
-def _remove_unused(files: Any, root: str) -> None:
+def _remove_older_data(files: Any, root: str, current: str) -> None:
+    with suppress(Exception):  # the checkpoint is whole, and the next save tries again
+        for name in storage.names_in(files, root):
+            if is_data(name) and name != current:
+                storage.discard(files, f"{root}/{name}")
+
+
+def remove(path: Any) -> None:
+    """The index goes first, so that a folder that is half removed does not pass for a checkpoint."""
+    files, root = fsspec.core.url_to_fs(str(path))
+    if not files.info(root).get("islink"):
+        with suppress(FileNotFoundError):
+            files.rm_file(f"{root}/{index.NAME}")
+    files.rm(root, recursive=True)
+
+
+def verify(path: Any, ranks: Group) -> None:
+    """Collective. Each rank checks its share of the entries, and all raise if any is damaged."""
+    problem = None
     try:
-        places = _read_index(files, root).storage_data.values() if files.exists(f"{root}/{_INDEX}") else ()
-        used = {place.relative_path.partition("/")[0] for place in places}
-        for entry in files.ls(root, detail=False):
-            name = entry.rstrip("/").rpartition("/")[2]
-            if name.startswith(_DATA) and len(name) == len(_DATA) + 8 and name not in used:
-                files.rm(entry, recursive=True)
-    except (OSError, EOFError, pickle.UnpicklingError):  # the next save tries again
-        pass
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    """The index is a pickle, which may name torch's classes for it and nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        known = {
-            "torch": name == "Size" or isinstance(vars(torch).get(name), torch.dtype),
-            "torch.serialization": name == "_get_layout",
-            "torch.distributed.checkpoint.filesystem": name == "_StorageInfo",
-            "torch.distributed.checkpoint.metadata": name.endswith(
-                ("Metadata", "MetadataIndex", "Properties", "Meta", "ENCODING")
-            ),
-        }
-        if not known.get(module) or "." in name:
-            raise pickle.UnpicklingError(f"Its {_INDEX} refers to {module}.{name}, which no checkpoint does.")
-        return super().find_class(module, name)
-
-
-def _read_index(files: Any, root: str) -> Any:
-    return _IndexUnpickler(io.BytesIO(files.cat_file(f"{root}/{_INDEX}"))).load()
+        reader = parts.Reader(path)
+        for key in list(reader.index.storage_data)[ranks.rank :: ranks.size]:
+            with reader.checked(key):
+                pass
+    except (OSError, RuntimeError) as error:
+        problem = error
+    for found in ranks.gather_objects(problem, "checking a sharded checkpoint"):
+        if found is not None:
+            raise problem or found
 
 
 def load(path: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
-    """The ordinary checkpoint. With `lazy`, large tensors are read when they are used."""
-    files, root = fsspec.core.url_to_fs(str(path))
-    if not files.exists(f"{root}/{_INDEX}"):
-        raise FileNotFoundError(
-            f"{path} is a folder without {_INDEX}: no checkpoint, or one whose save did not finish."
-        )
-
-    def entry(key: Any, weights_only: bool | None = True) -> Any:
-        place = index.storage_data[key]
-        with single.naming_the_file(path), files.open(f"{root}/{place.relative_path}", "rb") as file:
-            view: Any = _create_file_view(file, place.offset, place.length)
-            return torch.load(view, "cpu", weights_only=weights_only)
+    """The ordinary checkpoint. With `lazy`, large tensors are read, and checked, when they are used."""
+    reader = parts.Reader(path)
+    tensors = reader.index.state_dict_metadata
 
     def read(key: str) -> Tensor:
-        described = index.state_dict_metadata[key]
+        described = tensors[key]
         if len(described.chunks) == 1:
-            return entry(MetadataIndex(key, described.chunks[0].offsets))
+            return reader.load(MetadataIndex(key, described.chunks[0].offsets))
         value = torch.empty(described.size, dtype=described.properties.dtype, device="cpu")
         for chunk in described.chunks:
-            value[tuple(slice(o, o + n) for o, n in zip(chunk.offsets, chunk.sizes))] = entry(
-                MetadataIndex(key, chunk.offsets)
-            )
+            block = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes))
+            value[block] = reader.load(MetadataIndex(key, chunk.offsets))
         return value
 
     def bring_back(tensor: Tensor, place: Path) -> Tensor:
-        if not tensor.is_meta or _key(place) not in index.state_dict_metadata:
+        if not tensor.is_meta or _key(place) not in tensors:
             return tensor
-        reader = partial(read, _key(place))
-        return stored(reader, tensor.shape, tensor.dtype) if lazy and tensor.nbytes >= single.LAZY_BYTES else reader()
+        later = partial(read, _key(place))
+        return stored(later, tensor.shape, tensor.dtype) if lazy and tensor.nbytes >= single.LAZY_BYTES else later()
 
-    with single.naming_the_file(path):
-        index, ends = _read_index(files, root), dict[str, int]()
-        for place in index.storage_data.values():
-            ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
-        for name, end in ends.items():
-            if not files.exists(f"{root}/{name}") or files.size(f"{root}/{name}") < end:
-                raise EOFError(f"{name} is missing or too short")
-    if _REST not in index.state_dict_metadata:
+    if _REST not in tensors:
         raise ValueError(f"{path} was not written by lightning_mp. Convert it with the tool that wrote it.")
-    saved = entry(MetadataIndex(_REST), weights_only)
+    try:
+        saved = reader.load(MetadataIndex(_REST), weights_only)
+    except pickle.UnpicklingError as error:
+        raise pickle.UnpicklingError(f"Cannot load {path}. {error}") from None
     if saved["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {saved['format_version']}. Upgrade lightning_mp to read it.")
     return replaced(saved["checkpoint"], bring_back)

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 import pickle
 import sys
 import zipfile
@@ -10,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import fsspec
 import torch
 from torch import Tensor, nn
 
+from lightning_mp.checkpoint import storage
 from lightning_mp.checkpoint.walk import replaced, with_whole_objects
 from lightning_mp.comm.grid import Grid
 from lightning_mp.tensor.collectives import collect
@@ -58,23 +58,8 @@ def collected(checkpoint: dict[str, Any], grid: Grid) -> dict[str, Any]:
     return replaced(with_whole_objects(checkpoint, to_rank_zero), to_rank_zero)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial_path = path.with_name(f".{path.name}.part")
-    try:
-        with open(partial_path, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial_path, path)
-    finally:
-        partial_path.unlink(missing_ok=True)
-
-
 def save(checkpoint: dict[str, Any], path: Any) -> None:
-    with replacing(local_path(path)) as file:
+    with storage.replacing(*fsspec.core.url_to_fs(str(path))) as file:
         torch.save(checkpoint, file)
 
 
@@ -86,7 +71,8 @@ def failing_together(grid: Grid | None, path: Any) -> Iterator[None]:
         yield
     except Exception as caught:
         error = caught
-    cause = error.__context__ if error is not None and isinstance(error.__context__, OSError) else error
+    # `torch.save` follows a failed write with a RuntimeError of its own.
+    cause = error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else error
     mine = cause and f"{type(cause).__name__}: {cause}"
     problem = next(
         filter(None, [mine] if grid is None else grid.world.gather_objects(mine, "writing a checkpoint")), None
@@ -94,7 +80,7 @@ def failing_together(grid: Grid | None, path: Any) -> Iterator[None]:
     if error is not None and not isinstance(cause, OSError):
         raise error
     if problem:
-        raise OSError(f"Could not write {path} ({problem}). An earlier checkpoint there is unchanged.") from error
+        raise OSError(f"Could not write {path} ({problem}). No earlier checkpoint is lost.") from error
 
 
 @contextmanager

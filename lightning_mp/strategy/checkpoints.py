@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
@@ -21,6 +21,7 @@ class CheckpointHooks(CollectiveHooks):
     _choice: GridChoice
     _sharded_optimizers: list[ShardedOptimizer]
     _loading = "the checkpoint"
+    _skipped_a_save = False  # the latest one, which Lightning takes for written
 
     def _begin(self, loaded_later: Collection[str] = ()) -> Any:
         """Shard the module, unless this run already has."""
@@ -41,35 +42,74 @@ class CheckpointHooks(CollectiveHooks):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         grid, checkpoint = self._grid, {**checkpoint, **self._choice.stored(self.world_size)}
+        self._skipped_a_save = False
         if self._is_failing():
             assert self.lightning_module is not None
             if is_sharded(self.lightning_module) or any(each.divided for each in self._sharded_optimizers):
                 rank_zero_warn(f"{filepath} is not written: a rank has failed, and its part of the weights with it.")
+                self._skipped_a_save = True
                 return
             if not self.is_global_zero:
                 return
             grid = None
         if self._settings.sharded_checkpoint:
+            if not self._has_default_io():
+                rank_zero_warn(
+                    "With sharded_checkpoint=True each rank writes its own part, so "
+                    f"{type(self.checkpoint_io).__name__} is not used. Set it to False to save through the plugin."
+                )
             folder.save(checkpoint, filepath, grid, storage_options)
             return
         if grid is not None:
             checkpoint = single.collected(checkpoint, grid)
         with single.failing_together(grid, filepath):
-            if self.is_global_zero and self._has_default_io(filepath) and storage_options is None:
+            # Lightning's own writer returns normally after a PermissionError, and may copy over the earlier file.
+            if self.is_global_zero and self._has_default_io() and storage_options is None:
                 single.save(checkpoint, filepath)
             elif self.is_global_zero:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
-    def _has_default_io(self, path: Any) -> bool:
-        return type(self.checkpoint_io) is TorchCheckpointIO and single.is_local(path)
+    def remove_checkpoint(self, filepath: Any) -> None:
+        """`ModelCheckpoint` calls it after a save, and the old checkpoint must stay unless that one was written."""
+        if not self.is_global_zero or self._skipped_a_save:
+            return
+        io = self.checkpoint_io
+        if isinstance(io, AsyncCheckpointIO) and io._executor is not None:  # its one thread works in order
+            io._executor.submit(lambda: None if io._error else self._remove(filepath))
+        else:
+            self._remove(filepath)
+
+    def _remove(self, path: Any) -> None:
+        try:
+            if self._is_our_folder(path):
+                folder.remove(path)
+            else:
+                self.checkpoint_io.remove_checkpoint(path)
+        except OSError as error:
+            rank_zero_warn(f"Could not remove the old checkpoint {path} ({error}). Training goes on.")
+
+    def _has_default_io(self) -> bool:
+        return type(self.checkpoint_io) is TorchCheckpointIO
+
+    def _is_our_folder(self, path: Any) -> bool:
+        if self._has_default_io():
+            return folder.is_folder(path)
+        try:
+            return folder.is_ours(path)
+        except (ImportError, ValueError, OSError):  # a plugin may have URLs, or credentials, that fsspec lacks
+            if self._settings.sharded_checkpoint:
+                raise
+            return False
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module, self._loading = self.lightning_module, str(checkpoint_path)
         lazy = module is not None and (has_meta(module) or is_sharded(module))
-        if type(self.checkpoint_io) is TorchCheckpointIO and folder.is_folder(checkpoint_path):
+        if self._is_our_folder(checkpoint_path):
+            if lazy and self._grid is not None:  # a tensor may be read on some ranks only, or never
+                folder.verify(checkpoint_path, self._grid.world)
             return folder.load(checkpoint_path, weights_only, lazy)
         with single.naming_the_file(checkpoint_path):
-            if lazy and self._has_default_io(checkpoint_path):
+            if lazy and self._has_default_io() and single.is_local(checkpoint_path):
                 checkpoint = single.load_lazily(checkpoint_path, weights_only)
             else:
                 checkpoint = super().load_checkpoint(checkpoint_path, weights_only)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -14,6 +14,7 @@ from lightning_mp.advice.advise import compare, divisors
 from lightning_mp.advice.measure import measure
 from lightning_mp.advice.rehearsal import Layout, Stage
 from lightning_mp.comm.grid import Grid
+from lightning_mp.strategy.placement import is_sharded
 from lightning_mp.strategy.settings import Settings
 
 KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
@@ -21,12 +22,21 @@ KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
 
 class GridChoice:
     def __init__(self) -> None:
-        self.size: int | None = None  # of a replica
+        self.size: int | None = None  # of a replica, in the current Trainer call
         self.global_batch: int | None = None  # set if the loader divides a fixed batch among the replicas
+        self._for_training: int | None = None  # the size that `fit` has settled on, which later calls keep
         self._replicas: int | None = None  # of the run that a checkpoint continues
 
     def stored(self, world: int) -> dict[str, Any]:
-        return {KEY: {"format_version": _FORMAT_VERSION, "replicas": world // self.size}} if self.size else {}
+        if self._for_training is None:
+            return {}
+        return {KEY: {"format_version": _FORMAT_VERSION, "replicas": world // self._for_training}}
+
+    def begin_call(self, trainer: Trainer) -> None:
+        """Forget the grid of an evaluation before `fit`, unless the module is still sharded over it."""
+        self._replicas = None
+        if not is_sharded(trainer.lightning_module):
+            self.size = self._for_training
 
     def resume(self, checkpoint: Mapping[str, Any]) -> None:
         self._replicas = checkpoint.get(KEY, {}).get("replicas")
@@ -34,13 +44,15 @@ class GridChoice:
     def make(self, trainer: Trainer, nodes: Grid, settings: Settings) -> None:
         """Collective. In `nodes` every host is one replica."""
         world, fitting = nodes.world.size, trainer.state.fn == TrainerFn.FITTING
-        if settings.data_parallel_size is not None or world == 1 or not (fitting or self._replicas):
-            self.size = self.size or settings.model_size(nodes.model.size, nodes.data.size)
+        if settings.data_parallel_size is not None or world == 1:
+            self.size = settings.model_size(nodes.model.size, nodes.data.size)
         elif self._replicas and world % self._replicas == 0:
             self.size = world // self._replicas
             rank_zero_info(
                 f"lightning_mp: keeping the checkpoint's {self._replicas} replicas, and so its global batch."
             )
+        elif not fitting:
+            self.size = self.size or settings.model_size(nodes.model.size, nodes.data.size)
         elif self.size is None:
             self.size = world  # so that the loader that is looked at is that of one replica
             try:
@@ -48,6 +60,13 @@ class GridChoice:
             except BaseException:
                 self.size = None
                 raise
+        elif self._for_training is None:
+            rank_zero_warn(
+                f"model_parallel_size='auto' keeps the size {self.size}, since an earlier call has left the module "
+                "sharded that way. Call `fit` first to have the grid chosen."
+            )
+        if fitting:
+            self._for_training = self.size
 
     def _best(self, trainer: Trainer, nodes: Grid, settings: Settings) -> int:
         module, world = trainer.lightning_module, nodes.world.size

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
@@ -13,6 +14,34 @@ from lightning_mp.strategy.settings import Settings
 from lightning_mp.tensor.sharded import whole
 
 _HANDLED = "_lightning_mp_handled"
+
+
+class _AllReduce(torch.autograd.Function):
+    """Sums over the group, both forward and backward."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.sum_(tensor.clone(memory_format=torch.contiguous_format), "the gradient of all_gather")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.apply(grad, ctx.group), None
+
+
+class _AllGather(torch.autograd.Function):
+    """Stacks the ranks' tensors forward, and sums their gradients backward. torch's own fails on a gloo subgroup."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        gathered = tensor.new_empty(group.size, *tensor.shape)
+        dist.all_gather(list(gathered), tensor.contiguous(), group.process_group)
+        return gathered
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.apply(grad, ctx.group)[ctx.group.rank], None
 
 
 class CollectiveHooks(DDPStrategy):
@@ -76,4 +105,4 @@ class CollectiveHooks(DDPStrategy):
         if replicas.size == 1:
             return tensor
         replicas.meet(f"all_gather of {tuple(tensor.shape)}")
-        return super().all_gather(tensor, replicas.process_group, sync_grads)
+        return _AllGather.apply(tensor if sync_grads else tensor.detach(), replicas)

@@ -1,6 +1,7 @@
 """The strategy: Lightning's hooks, each handing on to the part that does the work."""
 
 import inspect
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -20,7 +21,7 @@ from torch.optim import Optimizer
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers import meta
 from lightning_mp.planning.plan import Plan
-from lightning_mp.strategy import launch
+from lightning_mp.strategy import launch, resuming
 from lightning_mp.strategy.checkpoints import CheckpointHooks
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.handover import Handover
@@ -28,6 +29,7 @@ from lightning_mp.strategy.namespace import explain_other_namespace
 from lightning_mp.strategy.optimizers import ShardedOptimizer
 from lightning_mp.strategy.run import Run
 from lightning_mp.strategy.settings import Settings, duration, for_ddp_strategy, one_of
+from lightning_mp.strategy.signals import EarlyRequeue
 
 
 class HybridParallelStrategy(CheckpointHooks):
@@ -77,6 +79,8 @@ class HybridParallelStrategy(CheckpointHooks):
         self._grid: Grid | None = None
         self._run: Run | None = None
         self._plan: Plan | None = None
+        self._early_requeue = EarlyRequeue()
+        self._first_pid: int | None = None  # of rank 0, on its own node
         self._sharded_optimizers: list[ShardedOptimizer] = []
         explain_other_namespace()
 
@@ -143,6 +147,10 @@ class HybridParallelStrategy(CheckpointHooks):
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None and self._timeout is not None
         self.set_world_ranks()
+        if self.world_size > 1:
+            self._early_requeue.hold(self.cluster_environment)
+        if self.lightning_module is not None:
+            self._choice.begin_call(self.lightning_module.trainer)
         size = self._settings.model_size(self.num_processes, self.num_nodes)  # for "auto", a first grid to meet in
         if size < self.world_size or self._settings.layerwise:  # as DDP does, and one device does not
             reset_seed()
@@ -150,21 +158,25 @@ class HybridParallelStrategy(CheckpointHooks):
         device = None if self.root_device.type == "cpu" else self.root_device
         # Ranks take their time to start, however short a timeout the steps have.
         patience = max(self._timeout, timedelta(minutes=5))
-        _init_dist_connection(self.cluster_environment, backend, timeout=patience, device_id=device)
+        store = launch.store_of_this_attempt(self.cluster_environment, patience)
+        _init_dist_connection(self.cluster_environment, backend, timeout=patience, device_id=device, store=store)
         if dist.get_world_size() != self.num_processes * self.num_nodes:
             raise ValueError(
                 f"This program runs as {dist.get_world_size()} processes, but the Trainer asks for "
                 f"{self.num_processes * self.num_nodes}. Set `devices` and `num_nodes` to match."
             )
-        self._join_grid(size, final=not self._settings.automatic_grid)
+        grid = self._join_grid(size, final=not self._settings.automatic_grid)
+        pid = grid.world.broadcast_object(os.getpid(), 0, "the start of a Trainer call")
+        self._first_pid = pid if self.node_rank == 0 else None
 
-    def _join_grid(self, size: int, final: bool = True) -> None:
+    def _join_grid(self, size: int, final: bool = True) -> Grid:
         assert self._timeout is not None
         self._grid = Grid.shared(size, self.node_rank, self._timeout, self._settings.shared_memory)
         if self._grid.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._grid.notice}). Falling back on torch.distributed.")
         if final and not self._settings.layerwise:
             Handover(self._grid.model, self.root_device).randomness()
+        return self._grid
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -191,7 +203,9 @@ class HybridParallelStrategy(CheckpointHooks):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self._grid is not None
         self.accelerator.setup(trainer)
-        self._begin()
+        run = self._begin()
+        if self.world_size > 1:
+            run.signals.install(self._early_requeue)
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -202,11 +216,15 @@ class HybridParallelStrategy(CheckpointHooks):
             for optimizer in self.optimizers:
                 self._beside(optimizer)
 
-    def on_train_start(self) -> None:
-        if self._run is not None and self.world_size > 1:
-            self._run.signals.install()
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if self._grid is not None and self._grid.health.store_frozen and self._first_pid is not None:
+            launch.end_with_this_process(self._first_pid)
 
     def teardown(self) -> None:
+        if self._run is not None:
+            self._run.signals.act_at_the_end()  # if it raises, Lightning handles that and tears down again
+        self._early_requeue.release()
         run, self._run = self._run, None
         if run is not None and self._grid is not None:
             self._plan = run.placement.plan
@@ -269,3 +287,5 @@ class HybridParallelStrategy(CheckpointHooks):
 
 
 _ARGUMENTS = [name for name in inspect.signature(HybridParallelStrategy).parameters if name != "kwargs"]
+
+resuming.install()

@@ -1,15 +1,22 @@
 """How the processes start."""
 
+import atexit
+import os
+import signal
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_mp.comm.store import without_old_keys
 from lightning_mp.layers.meta import built_on_meta
 from lightning_mp.layers.recut import replace
 
@@ -21,6 +28,24 @@ def default_start_method(launched_externally: bool) -> str:
     if _IS_INTERACTIVE:
         return "fork"
     return "spawn" if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN else "popen"
+
+
+def store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) -> dist.Store | None:
+    """torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it. Otherwise None."""
+    if dist.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    store = dist.TCPStore(environment.main_address, environment.main_port, timeout=timeout)
+    return without_old_keys(store, environment.global_rank(), environment.world_size(), timeout)
+
+
+def end_with_this_process(parent: int) -> None:
+    """With "popen", rank 0 is the launcher and ends the job when a rank fails. If it is frozen, its child must."""
+
+    def kill() -> None:
+        if os.getppid() == parent:
+            os.kill(parent, signal.SIGKILL)
+
+    atexit.register(kill)
 
 
 class Spawner(_MultiProcessingLauncher):

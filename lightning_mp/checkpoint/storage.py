@@ -1,0 +1,79 @@
+"""Calls to a file system, local or fsspec's, that are safe when any one of them fails.
+
+fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing here relies on them.
+"""
+
+import os
+import posixpath
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+
+def kind(files: AbstractFileSystem, path: str) -> str | None:
+    """What is there: "file", "directory", "other" or None. A failed call raises."""
+    try:
+        return files.info(path)["type"]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def names_in(files: AbstractFileSystem, folder: str) -> list[str]:
+    return [posixpath.basename(entry.rstrip("/")) for entry in files.ls(folder, detail=False)]
+
+
+def is_disk(files: AbstractFileSystem) -> bool:
+    return type(files) is LocalFileSystem
+
+
+@contextmanager
+def creating(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    """A new file, which is on the disk when the block ends."""
+    files.makedirs(posixpath.dirname(path), exist_ok=True)
+    with files.open(path, "wb") as file:
+        yield file
+        if is_disk(files):
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is complete."""
+    folder, name = posixpath.split(path)
+    if kind(files, path) == "directory":
+        raise IsADirectoryError(f"{name} is a folder; choose another name, or set sharded_checkpoint=True")
+    # The draft has no part of the name in its own, by which Lightning could take it for a checkpoint.
+    draft = posixpath.join(folder, f".unfinished-{zlib.crc32(os.fsencode(name)):08x}")
+    try:
+        with creating(files, draft) as file:
+            yield file
+        if is_disk(files):
+            os.replace(draft, path)
+    except BaseException:
+        discard(files, draft)
+        raise
+    if not is_disk(files):
+        files.mv(draft, path)  # if it fails the draft stays: where moving means copying, it may be the only whole copy
+    sync_folder(files, folder)
+
+
+def sync_folder(files: AbstractFileSystem, folder: str) -> None:
+    """Get new names onto the disk before older data is removed. Not every file system can."""
+    if is_disk(files):
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def discard(files: AbstractFileSystem, path: str) -> None:
+    """Remove what no checkpoint needs. If that fails it only takes up room."""
+    with suppress(Exception):  # remote file systems raise their own kinds
+        files.rm(path, recursive=True)
