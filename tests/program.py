@@ -1,6 +1,7 @@
 """A user's script, for the tests of launchers. It stores the trained weights in the working folder."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -23,11 +24,15 @@ class Program(Task):
         self.trouble = trouble
 
     def train_dataloader(self):
-        return DataLoader(vectors() * (100_000 if self.trouble else 1), batch_size=None)
+        return DataLoader(vectors() * (1 if self.trouble in ("", "once") else 100_000), batch_size=None)
 
     def on_train_batch_end(self, *_):
         if self.trouble and self.global_step == 3:
             Path(f"{self.global_rank}.pid").write_text(str(os.getpid()))
+            if self.trouble == "once" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and self.global_rank == 1:
+                raise KeyError("the first attempt")
+            if self.trouble == "freeze" and self.global_rank == 0:
+                os.kill(os.getpid(), signal.SIGSTOP)
             if self.trouble == f"raise{self.global_rank}":
                 time.sleep(0.5)
                 raise KeyError("the first cause")
@@ -38,7 +43,8 @@ class Program(Task):
 
 
 def train(start_method=None, trouble=""):
-    strategy = HybridParallelStrategy(min_shard_size=0, start_method=start_method)
+    timeout = 5 if trouble == "freeze" else None
+    strategy = HybridParallelStrategy(min_shard_size=0, start_method=start_method, timeout=timeout)
     module = Program(trouble)
     L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, precision="64-true", **QUIET).fit(module)
     return module

@@ -146,6 +146,19 @@ def test_auto_gives_the_chosen_grids_result(samples, size, monkeypatch):
     assert_same(*(Lab(2).run(lambda lab, asked=asked: scenario(lab, asked)) for asked in ("auto", size)))
 
 
+def test_auto_still_chooses_after_a_validation():
+    def scenario(lab):
+        choice.GridChoice._best = lambda *_: 1
+        trainer, module = lab.trainer({"model_parallel_size": "auto"}), Task(mlp())
+        trainer.validate(module, lab.loader(), verbose=False)
+        sizes = [trainer.strategy.model_parallel_size]
+        trainer.fit(module, lab.loader())
+        trainer.validate(module, lab.loader(), verbose=False)
+        return [*sizes, trainer.strategy.model_parallel_size]
+
+    assert Lab(2).run(scenario) == [[2, 1]] * 2
+
+
 def test_auto_refuses_to_give_its_rank_before_it_has_chosen():
     early = LambdaCallback(setup=lambda trainer, *_, **__: trainer.strategy.data_parallel_rank)
     found = errors(2, lambda: Lab(2, model_parallel_size="auto").fit(Task(mlp()), callbacks=[early]))

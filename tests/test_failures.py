@@ -1,11 +1,14 @@
 """Each failure is caused for real. Those that need a launcher are in test_launch.py."""
 
+import gc
 import os
 import resource
 import signal
 import time
 import warnings
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from lab import Lab, Task, matches_one_device, mlp, vectors
@@ -14,7 +17,7 @@ from ranks import errors, outcomes, rank
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_mp.comm import shared_memory
+from lightning_mp.comm import health, shared_memory
 
 both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
 
@@ -105,6 +108,72 @@ def test_all_ranks_can_go_on_after_an_error_that_all_raised():
         return lab.fit(module)
 
     matches_one_device(scenario)
+
+
+def test_a_frozen_rank_zero_is_given_up_after_the_timeout():
+    """Over gloo. test_launch.py has it over shared memory."""
+
+    def freeze(trainer, *_):
+        if trainer.global_step == 2 and rank() == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def work():
+        Path(f"{rank()}.pid").write_text(str(os.getpid()))
+        try:
+            lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_batch_end=freeze)])
+        finally:
+            os.kill(int(Path("0.pid").read_text()), signal.SIGKILL)
+
+    lab = Lab(2, shared_memory=False, timeout=3)
+    error = outcomes(2, work)[1].error
+    assert error.startswith("RankError") and "Rank 0" in error and "`timeout`" in error, error
+
+
+def test_a_rank_that_raises_late_keeps_its_exception_and_all_can_go_on():
+    def raise_in_turn(trainer, _):
+        while rank() == 1 and not trainer.strategy._grid.health.aborted():  # until rank 0 has given up on it
+            time.sleep(0.02)
+        raise ZeroDivisionError
+
+    def scenario(lab):
+        health.RENDEZVOUS_SECONDS, module = 0.2, Task(mlp())
+        with pytest.raises(ZeroDivisionError):
+            lab.fit(module, callbacks=[LambdaCallback(on_train_epoch_end=raise_in_turn)])
+        return lab.fit(module)
+
+    matches_one_device(scenario)
+
+
+@pytest.mark.parametrize(("grid", "shared"), [((2, 2), True), ((2, 1), False)], ids=str)
+def test_trainers_after_failures_or_with_other_timeouts_hold_no_more(grid, shared):
+    def held():
+        gc.collect()
+        process, segments = psutil.Process(), Path("/proc/self/maps").read_text().count("/lightning_mp_")
+        return process.num_fds(), process.num_threads(), segments
+
+    def fail(*_):
+        if rank() == 0:
+            raise ZeroDivisionError
+
+    def scenario(lab):
+        gc.freeze()  # collections are quick then
+        health.RENDEZVOUS_SECONDS, module, kept = 0.1, Task(mlp()), []
+        lab.trainer().fit(module, lab.loader())
+        before = held()
+        for timeout in (61, 62):
+            with pytest.raises((ZeroDivisionError, health.RankError)) as caught:
+                lab.trainer(callbacks=[LambdaCallback(on_train_start=fail)]).fit(module, lab.loader())
+            kept.append(caught)  # as a notebook keeps a traceback
+            lab.trainer({"timeout": timeout}).fit(module, lab.loader())
+        kept.clear()
+        del caught
+        deadline = time.monotonic() + 20  # the old connections are closed in the background
+        while lab.mp and any(now > then for now, then in zip(held(), before)):
+            assert time.monotonic() < deadline, (held(), before)
+            time.sleep(0.1)
+        return lab.fit(module)
+
+    matches_one_device(scenario, *grid, shared_memory=shared, keep_sharded=True)
 
 
 @pytest.mark.parametrize("trouble", ["missing", "full"])

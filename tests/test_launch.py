@@ -45,9 +45,12 @@ def test_a_notebook_forks():
     assert_trained()
 
 
-def test_torchrun():
+def test_torchrun_restarts_a_job_that_has_failed():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    subprocess.run([*torchrun, program.__file__, "none"], check=True)
+    job = subprocess.run(
+        [*torchrun, "--max-restarts=1", program.__file__, "none", "once"], capture_output=True, text=True
+    )
+    assert job.returncode == 0 and "the first attempt" in job.stderr, job.stderr
     assert_trained()
 
 
@@ -116,6 +119,7 @@ def test_the_other_namespace_is_told_which_import_to_change():
         ("kill0", "killed"),
         ("kill1", "code -9"),
         ("interrupt", ""),
+        ("freeze", "did not answer within `timeout`"),
     ],
 )
 def test_a_failure_ends_the_whole_job(trouble, said):

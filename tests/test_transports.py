@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lab import Task, matches_one_device, mlp
 from ranks import on_grid, segments
 
 from lightning_mp.comm import shared_memory
@@ -44,6 +45,17 @@ def test_uneven_gathers_broadcasts_and_objects(shared):
             assert group.broadcast_object(["y" * size, me], 1, "test") == ["y" * size, 1]
 
     on_grid(3, work, shared_memory=shared)
+
+
+def test_gradients_flow_through_all_gather_between_the_replicas_of_a_grid():
+    class Contrastive(Task):
+        def training_step(self, batch):
+            queries = self.all_gather(self.net(batch[0]), sync_grads=True).view(-1, 5)
+            keys = self.all_gather(self.net(batch[0].flip(1)).detach().requires_grad_()).view(-1, 5)
+            assert self.trainer.world_size == 1 or not keys.requires_grad
+            return torch.nn.functional.cross_entropy(queries @ keys.T, torch.arange(len(queries)))
+
+    matches_one_device(lambda lab: lab.fit(Contrastive(mlp()))["weights"], 2, 2, shared_memory=False)
 
 
 def test_the_segment_is_unlinked_once_attached():

@@ -5,6 +5,7 @@ fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing he
 
 import os
 import posixpath
+import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,14 +42,18 @@ def creating(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
 
 
+def _draft_of(path: str) -> str:
+    """It has no part of the name in its own, by which Lightning could take it for a checkpoint."""
+    folder, name = os.path.split(path)
+    return posixpath.join(folder, f".unfinished-{zlib.crc32(os.fsencode(name)):08x}")
+
+
 @contextmanager
 def replacing(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is complete."""
-    folder, name = posixpath.split(path)
     if kind(files, path) == "directory":
-        raise IsADirectoryError(f"{name} is a folder; choose another name, or set sharded_checkpoint=True")
-    # The draft has no part of the name in its own, by which Lightning could take it for a checkpoint.
-    draft = posixpath.join(folder, f".unfinished-{zlib.crc32(os.fsencode(name)):08x}")
+        raise IsADirectoryError("it is a folder; choose another name, or set sharded_checkpoint=True")
+    draft = _draft_of(path)
     try:
         with creating(files, draft) as file:
             yield file
@@ -59,7 +64,21 @@ def replacing(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
         raise
     if not is_disk(files):
         files.mv(draft, path)  # if it fails the draft stays: where moving means copying, it may be the only whole copy
-    sync_folder(files, folder)
+    sync_folder(files, posixpath.dirname(path))
+
+
+def relink(link: str, target: str) -> None:
+    """Point a local symbolic link at `target`, with no moment at which there is none."""
+    draft = _draft_of(link)
+    with suppress(FileNotFoundError):
+        os.remove(draft)
+    try:
+        os.symlink(os.path.relpath(target, os.path.dirname(link)), draft)
+    except OSError:  # as Lightning does where there are no links
+        shutil.copy(target, draft)
+    if os.path.isdir(link) and not os.path.islink(link):
+        shutil.rmtree(link)
+    os.replace(draft, link)
 
 
 def sync_folder(files: AbstractFileSystem, folder: str) -> None:

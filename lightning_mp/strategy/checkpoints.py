@@ -1,5 +1,6 @@
 """The strategy's hooks for saving and loading."""
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
-from lightning_mp.checkpoint import folder, single
+from lightning_mp.checkpoint import folder, single, storage
 from lightning_mp.layers.meta import has_meta
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.collectives import CollectiveHooks
@@ -22,6 +23,7 @@ class CheckpointHooks(CollectiveHooks):
     _sharded_optimizers: list[ShardedOptimizer]
     _loading = "the checkpoint"
     _skipped_a_save = False  # the latest one, which Lightning takes for written
+    _still_linked: str | None = None  # an old checkpoint, to be removed once the link "last" has moved on
 
     def _begin(self, loaded_later: Collection[str] = ()) -> Any:
         """Shard the module, unless this run already has."""
@@ -73,11 +75,28 @@ class CheckpointHooks(CollectiveHooks):
         """`ModelCheckpoint` calls it after a save, and the old checkpoint must stay unless that one was written."""
         if not self.is_global_zero or self._skipped_a_save:
             return
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        savers = [] if trainer is None else trainer.checkpoint_callbacks
+        links = [saver.last_model_path for saver in savers if getattr(saver, "save_last", None) == "link"]
+        if any(os.path.islink(link) and os.path.realpath(link) == os.path.realpath(filepath) for link in links):
+            self._still_linked = filepath
+            return
         io = self.checkpoint_io
         if isinstance(io, AsyncCheckpointIO) and io._executor is not None:  # its one thread works in order
             io._executor.submit(lambda: None if io._error else self._remove(filepath))
         else:
             self._remove(filepath)
+
+    def _link_checkpoint(self, filepath: str, linkpath: str) -> None:
+        """`ModelCheckpoint(save_last="link")`. Whatever fails, the link leads to a whole checkpoint."""
+        if self._skipped_a_save:
+            return
+        with single.failing_together(None if self._is_failing() else self._grid, linkpath):
+            if self.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+                storage.relink(linkpath, filepath)
+        old, self._still_linked = self._still_linked, None
+        if old is not None:
+            self.remove_checkpoint(old)
 
     def _remove(self, path: Any) -> None:
         try:

@@ -71,8 +71,9 @@ def _asks_for_the_last(connector: _CheckpointConnector, state_fn: TrainerFn, ckp
 
 
 def _link_checkpoint(trainer: Trainer, filepath: str, linkpath: str) -> None:
-    """`save_last="link"` must not trade a good link for one to a checkpoint that was skipped."""
-    if not (isinstance(trainer.strategy, CheckpointHooks) and trainer.strategy._skipped_a_save):
+    if isinstance(trainer.strategy, CheckpointHooks):
+        trainer.strategy._link_checkpoint(filepath, linkpath)
+    else:
         _lightnings_link_checkpoint(trainer, filepath, linkpath)
 
 

@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -12,10 +12,10 @@ import torch
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_mp.comm.group import Group
+from lightning_mp.strategy import validation
 
 _PATIENCE_SECONDS = 10.0  # of Ctrl-C, if no batch begins
 
@@ -68,6 +68,7 @@ class Signals:
         """Take the signals over once Lightning sets its handlers, and look at them in the evaluation loops too."""
         trainer = self._trainer
         self._wrap(trainer._signal_connector, "register_signal_handlers", partial(self._take_over, early))
+        self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", partial(validation.run, trainer))
         for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             self._wrap(loop, "_evaluation_step", partial(self._evaluate, _Position.BATCH))
             self._wrap(loop, "_store_dataloader_outputs", partial(self._evaluate, _Position.END_OF_LOADER))
@@ -131,10 +132,9 @@ class Signals:
         while True:
             numbers, slowest = self._poll("the next batch of an evaluation", position)
             if numbers and slowest == _Position.BATCH:  # with no batch left, let the loop report and save its results
-                with _validation_rewound(self._trainer):
+                with validation.rewound(self._trainer):
                     self._handle(numbers)
             if slowest == position:
-                _forget_interrupted_batch(self._trainer)
                 return proceed(*args, **kwargs)
 
     def _handle(self, numbers: list[int]) -> None:
@@ -157,30 +157,3 @@ class Signals:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-
-
-@contextmanager
-def _validation_rewound(trainer: Trainer) -> Iterator[None]:
-    """A checkpoint that is saved inside, or on an exception from inside, resumes with this validation's first batch.
-
-    Lightning would otherwise skip the validation, or report a metric over some of its batches.
-    """
-    progress = trainer.fit_loop.epoch_loop.val_loop.batch_progress
-    before = progress.state_dict()
-    if trainer.sanity_checking:
-        progress.reset()
-    elif trainer.state.fn == TrainerFn.FITTING:
-        earlier = progress.total.completed - progress.current.completed
-        progress.reset()
-        progress.total.increment_by(earlier)
-        # One batch that has started and not ended is how Lightning knows an interrupted validation.
-        progress.total.ready = progress.total.started = earlier + 1  # type: ignore[attr-defined]
-    yield
-    progress.load_state_dict(before)
-
-
-def _forget_interrupted_batch(trainer: Trainer) -> None:
-    """Once the validation runs again, later checkpoints must not pass for interrupted ones."""
-    total = trainer.fit_loop.epoch_loop.val_loop.batch_progress.total
-    if trainer.state.fn == TrainerFn.FITTING:
-        total.reset_on_restart()
