@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lab import Lab, Task, assert_same, matches_one_device, mlp, vectors
@@ -142,6 +143,15 @@ def test_a_whole_checkpoint_remains_whichever_call_fails(scheme, last, sharded):
     outcomes = []
     found = Lab(2, sharded_checkpoint=sharded).run(scenario)[0]
     assert found.count((0, True)) > 30 and (0, False) in found and ((1, True) in found) == sharded
+
+
+def test_a_cache_does_not_serve_the_checkpoint_that_was_overwritten():
+    root = f"simplecache::bucket://{Path.cwd()}"
+    for epoch in (1, 2):
+        folder.save({"epoch": epoch}, f"{root}/folder.ckpt", None)
+        single.save({"epoch": epoch}, f"{root}/file.ckpt")
+        with fsspec.open(f"{root}/file.ckpt") as file:
+            assert torch.load(file) == folder.load(f"{root}/folder.ckpt", True, lazy=False) == {"epoch": epoch}
 
 
 def test_a_failed_asynchronous_save_keeps_the_earlier_checkpoint():

@@ -55,7 +55,7 @@ class Reader:
     def __init__(self, path: Any) -> None:
         self._path = path
         self._files, self._root = fsspec.core.url_to_fs(str(path))
-        self._files.invalidate_cache()  # another rank may have saved here since this one last looked
+        storage.forget(self._files, f"{self._root}/{index.NAME}")  # another rank may have saved here meanwhile
         if storage.kind(self._files, f"{self._root}/{index.NAME}") is None:
             raise FileNotFoundError(
                 f"{path} is a folder without {index.NAME}: no checkpoint, or one whose save did not finish."

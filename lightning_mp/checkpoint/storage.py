@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from fsspec import AbstractFileSystem
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 
@@ -64,7 +65,16 @@ def replacing(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
         raise
     if not is_disk(files):
         files.mv(draft, path)  # if it fails the draft stays: where moving means copying, it may be the only whole copy
+        forget(files, path)
     sync_folder(files, posixpath.dirname(path))
+
+
+def forget(files: AbstractFileSystem, path: str) -> None:
+    """Drop what fsspec remembers of a file that may have been replaced: listings, and the copy of `simplecache::`."""
+    files.invalidate_cache()
+    if isinstance(files, CachingFileSystem):
+        with suppress(FileNotFoundError):
+            os.remove(os.path.join(files.storage[-1], files.hash_name(path)))
 
 
 def relink(link: str, target: str) -> None:

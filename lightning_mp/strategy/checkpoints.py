@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from lightning.fabric.utilities.optimizer import _optimizer_to_device
@@ -77,10 +78,11 @@ class CheckpointHooks(CollectiveHooks):
             return
         trainer = getattr(self.lightning_module, "_trainer", None)
         savers = [] if trainer is None else trainer.checkpoint_callbacks
-        links = [saver.last_model_path for saver in savers if getattr(saver, "save_last", None) == "link"]
-        if any(os.path.islink(link) and os.path.realpath(link) == os.path.realpath(filepath) for link in links):
-            self._still_linked = filepath
-            return
+        for link in [saver.last_model_path for saver in savers if getattr(saver, "save_last", None) == "link"]:
+            with suppress(OSError):  # there is no link yet
+                if os.path.islink(link) and os.path.samefile(link, filepath):
+                    self._still_linked = filepath
+                    return
         io = self.checkpoint_io
         if isinstance(io, AsyncCheckpointIO) and io._executor is not None:  # its one thread works in order
             io._executor.submit(lambda: None if io._error else self._remove(filepath))
