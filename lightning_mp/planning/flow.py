@@ -52,6 +52,7 @@ class Flow:
         for method, *arguments in trace.events:
             getattr(self, f"_{method}")(*arguments)
         self.sets = np.arange(self._starts[-1], dtype=np.int32)  # for each label, the least that it is joined with
+        self._first_labels = np.array(self._starts)
         self._merge()
         for labels in self._folded:
             axes = _varying(_compressed(self.sets[labels]))
@@ -62,7 +63,7 @@ class Flow:
         return self._order[bisect.bisect_right(self._starts, label) - 1]
 
     def port_numbers(self, labels: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._starts, labels, side="right") - 1
+        return np.searchsorted(self._first_labels, labels, side="right") - 1
 
     def _port(self, weight: str, side: Side) -> np.ndarray:
         port = (weight, side.axis)

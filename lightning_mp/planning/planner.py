@@ -105,6 +105,11 @@ class _Planner:
     def plan(self) -> Plan:
         region_of = {weight: (region, axis) for region in self.chosen for weight, axis in region.ports}
         obstacles = {port: region.obstacle for region in self.regions for port in region.ports}
+        sides = defaultdict(list)  # (region, whether the axis is the output's) -> names of layers
+        for each in self.chosen:
+            for weight, axis in each.ports:
+                sides[each, axis == self.layers[weight].out_axis].append(self.layers[weight].name)
+        names = {key: tuple(found) for key, found in sides.items()}
         choices = []
         for layer in self.trace.layers:
             weight = layer.weight
@@ -122,23 +127,22 @@ class _Planner:
                 choices.append(Choice(layer, why, axis, even(layer.shape[axis], self.ranks), traffic=traffic))
             else:
                 side = axis == layer.out_axis
-                partners = [self.layers[w].name for w, d in region.ports if (d == self.layers[w].out_axis) != side]
-                partners = [name for name in partners if name != self.layers[weight].name]
+                partners = names.get((region, not side), ())
                 why = (
                     f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else "feeds the loss"
                 )
                 why = "by vocabulary" if layer.is_table else why
-                choices.append(Choice(layer, why, axis, region.cuts[weight, axis], tuple(partners), True, traffic))
-        exits = [each for region in self.chosen for each in region.exits if not each.is_loss]
-        gathers = [(self.layers[each.port[0]].name, each.function, each.why) for each in exits]
+                choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
+        exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
+        gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
         return Plan(self.ranks, choices, gathers, self.trace.parameters)
 
 
-def _listed(names: list[str], near: str) -> str:
+def _listed(names: Sequence[str], near: str) -> str:
     """Siblings go by their last names."""
     parent = near.rpartition(".")[0] + "."
-    short = [name if name.removeprefix(parent).isdigit() else name.removeprefix(parent) for name in names]
-    return ", ".join(short[:3]) + ", ..." * (len(short) > 3)
+    short = [name if name.removeprefix(parent).isdigit() else name.removeprefix(parent) for name in names[:3]]
+    return ", ".join(short) + ", ..." * (len(names) > 3)
 
 
 def make_plan(

@@ -24,21 +24,20 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
     flow = Flow(trace, ranks, closed)
     regions = _regions(flow, ranks)
     narrow = set()  # with fewer heads of keys than ranks, keys and values stay whole and the queries still split
-    readers = {
-        weight: set(region.ports)
-        for region in regions
-        for weight, axis in region.ports
-        if (weight, axis) not in flow.sinks
-    }
     for region in regions:
         widths = {port: len(flow.ports[port]) for port in region.ports if port not in flow.sinks}
         if region.obstacle and len(widths) < len(region.ports):
-            narrow |= {port for port, width in widths.items() if width < max(widths.values())}
+            widest = max(widths.values(), default=0)
+            narrow |= {port for port, width in widths.items() if width < widest}
+    before = [region for region in regions if not narrow.isdisjoint(region.ports)]
     if narrow:
         flow = Flow(trace, ranks, {*closed, *narrow})
         regions = _regions(flow, ranks)
     spread = {port for region in regions if not region.obstacle for port in region.ports}
-    whole = {weight: "it has fewer heads than there are ranks" for weight, _ in narrow if readers[weight] & spread}
+    whole = {}
+    for region in before:
+        if not spread.isdisjoint(region.ports):
+            whole |= {port[0]: "it has fewer heads than there are ranks" for port in region.ports if port in narrow}
     for region in regions:
         if region.obstacle and region.exits and all(each.why == READ_BY_EVERY_HEAD for each in region.exits):
             whole |= {weight: "every head reads all its outputs" for weight, _ in set(region.ports) - flow.sinks}
