@@ -41,3 +41,32 @@ def test_a_reshape_keeps_each_element_with_its_owner(owners, block, tiles, befor
     if found is not None:
         assert (np.moveaxis(elements, found[0], -1) == found[1].owners).all()
     assert (found is None) == (len(varying) > 1) or not cut.spread
+
+
+@given(owners, st.integers(1, 3), st.integers(1, 3), st.data())
+def test_a_cut_in_closed_form_acts_as_its_owners_do(owners, block, tiles, data):
+    cut, listed = cuts.Cut(owners, 3, block, tiles), np.tile(np.repeat(owners, block), tiles)
+    assert cut is cuts.Cut(listed, 3) and (cut.owners == listed).all()
+    start, stop = sorted(data.draw(st.integers(0, cut.size)) for _ in range(2))
+    assert cuts.between(cut, start, stop) is cuts.Cut(listed[start:stop], 3)
+    assert cuts.joined(cut, cuts.even(6, 3)) is cuts.Cut([*listed, 0, 0, 1, 1, 2, 2], 3)
+    whole = torch.arange(cut.size).expand(2, -1)
+    for rank in range(3):
+        own = np.flatnonzero(listed == rank).tolist()
+        assert cut.take(whole, -1, rank).tolist() == [own, own]
+        assert [i for a, b in cut.ranges[rank] for i in range(a, b)] == own
+        assert cut.position(stop, rank) == sum(i < stop for i in own)
+
+
+def test_changing_lengths_take_no_more_memory():
+    def step(length):
+        _, flat = cuts.reshaped(cuts.even(101, 2), 1, (length, 101), (length * 101,))
+        for cut in (flat, cuts.between(flat, 1, flat.size), cuts.joined(flat, cuts.even(3, 2))):
+            cut.take(torch.zeros(cut.size), 0, 0)
+        return flat
+
+    kept = []
+    for length in range(1000, 1150):
+        assert len(step(length).pattern) == 101
+        kept.append(sum(len(cut.pattern) for cut in cuts.Cut._known.values()))
+    assert max(kept[75:]) < 1.2 * max(kept[:75]) < 3_000_000

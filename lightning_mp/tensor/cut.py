@@ -1,23 +1,33 @@
 """Which rank owns each index of an axis. Pure data, with no communication."""
 
+import functools
 import math
 import weakref
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import Self
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_cached = lru_cache(maxsize=4096)
+from lightning_mp.tensor.recomputation import unrecorded
+
+_Function = TypeVar("_Function", bound=Callable)
+_CACHE_ENTRIES, _CACHE_ELEMENTS = 4096, 1 << 20  # for each cached function; the elements are those of the patterns
 
 
 class Cut:
-    """A rank stores the indices that it owns, in ascending order. Equal cuts are one object."""
+    """A rank stores the indices that it owns, in ascending order. Equal cuts are one object.
 
-    _known: weakref.WeakValueDictionary[tuple[bytes, int], "Cut"] = weakref.WeakValueDictionary()
-    owners: np.ndarray
+    The owners are `pattern`, with each entry repeated `block` times, and all of that `tiles` times over. So the cut of
+    a flattened activation takes no more room than that of its features.
+    """
+
+    _known: weakref.WeakValueDictionary[tuple, "Cut"] = weakref.WeakValueDictionary()
+    pattern: np.ndarray
+    block: int  # as large as can be
+    tiles: int  # likewise
     ranks: int
     size: int
     counts: tuple[int, ...]
@@ -25,19 +35,20 @@ class Cut:
     complete: bool  # every rank does
     _tables: dict[tuple, Tensor]
 
-    def __new__(cls, owners: Sequence[int] | np.ndarray, ranks: int) -> "Cut":
-        owners = np.array(owners, dtype=np.int32)
-        key = (owners.tobytes(), ranks)
+    def __new__(cls, pattern: Sequence[int] | np.ndarray, ranks: int, block: int = 1, tiles: int = 1) -> "Cut":
+        pattern, block, tiles = _shortest(np.asarray(pattern, dtype=np.int32), block, tiles)
+        key = (pattern.tobytes(), block, tiles, ranks)
         cut = cls._known.get(key)
         if cut is None:
             cut = cls._known[key] = super().__new__(cls)
-            cut.owners, cut.ranks, cut.size, cut._tables = owners, ranks, len(owners), {}
-            cut.counts = tuple(np.bincount(owners, minlength=ranks).tolist())
+            cut.pattern, cut.block, cut.tiles, cut.ranks = np.frombuffer(key[0], np.int32), block, tiles, ranks
+            cut.size, cut._tables = len(pattern) * block * tiles, {}
+            cut.counts = tuple(n * block * tiles for n in np.bincount(pattern, minlength=ranks).tolist())
             cut.spread, cut.complete = max(cut.counts) < cut.size, min(cut.counts) > 0
         return cut
 
     def __reduce__(self) -> tuple:
-        return Cut, (self.owners, self.ranks)
+        return Cut, (self.pattern, self.ranks, self.block, self.tiles)
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
@@ -45,27 +56,62 @@ class Cut:
     def __repr__(self) -> str:
         return f"Cut({self.ranges})"
 
-    @cached_property
+    @property
+    def owners(self) -> np.ndarray:
+        """The owner of every index."""
+        return np.tile(np.repeat(self.pattern, self.block), self.tiles)
+
+    def owner(self, index: int) -> int:
+        return int(self.pattern[index // self.block % len(self.pattern)])
+
+    @property
     def ranges(self) -> list[list[tuple[int, int]]]:
         """For each rank, the start and stop of each run of indices that it owns."""
-        edges = [0, *(np.flatnonzero(np.diff(self.owners)) + 1).tolist(), self.size]
+        blocks = np.tile(self.pattern, self.tiles)
+        edges = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(blocks)]
         ranges: list[list[tuple[int, int]]] = [[] for _ in range(self.ranks)]
         for start, stop in zip(edges, edges[1:] if self.size else []):
-            ranges[self.owners[start]].append((start, stop))
+            ranges[blocks[start]].append((start * self.block, stop * self.block))
         return ranges
+
+    @cached_property
+    def in_order(self) -> bool:
+        """Whether the ranks' parts, one after the other, are the whole."""
+        return self.tiles == 1 and bool((np.diff(self.pattern) >= 0).all())
+
+    @cached_property
+    def _starts(self) -> list[int | None]:
+        """For each rank, where its indices begin if they are adjacent."""
+        starts: list[int | None] = []
+        for rank in range(self.ranks):
+            own = np.flatnonzero(self.pattern == rank)
+            if not len(own):
+                starts.append(0)
+            elif self.tiles == 1 and own[-1] - own[0] + 1 == len(own):
+                starts.append(int(own[0]) * self.block)
+            else:
+                starts.append(None)
+        return starts
 
     def take(self, whole: Tensor, axis: int, rank: int) -> Tensor:
         """A rank's part of `whole`: a view where it can be one."""
-        ranges = self.ranges[rank]
-        if len(ranges) > 1:
-            return whole.index_select(axis, self._table(rank, whole.device, False))
-        return whole.narrow(axis, ranges[0][0] if ranges else 0, self.counts[rank])
+        start = self._starts[rank]
+        if start is not None:
+            return whole.narrow(axis, start, self.counts[rank])
+        axis %= whole.ndim
+        blocks = self._in_blocks(whole, axis, len(self.pattern))
+        return blocks.index_select(axis + 1, self._table(rank, whole.device, False)).flatten(axis, axis + 2)
 
     def put(self, whole: Tensor, axis: int, rank: int, part: Tensor) -> None:
-        if len(self.ranges[rank]) > 1:
-            whole.index_copy_(axis, self._table(rank, whole.device, False), part)
-        else:
+        if self._starts[rank] is not None:
             self.take(whole, axis, rank).copy_(part)
+            return
+        axis, table = axis % whole.ndim, self._table(rank, whole.device, False)
+        blocks = self._in_blocks(whole, axis, len(self.pattern))
+        blocks.index_copy_(axis + 1, table, self._in_blocks(part, axis, len(table)))
+
+    def _in_blocks(self, tensor: Tensor, axis: int, blocks: int) -> Tensor:
+        return tensor.unflatten(axis, (self.tiles, blocks, self.block))
 
     def positions(self, indices: Tensor, rank: int) -> Tensor:
         """Where the rank stores each of `indices`, or -1. An index out of range is an error, as on one device."""
@@ -73,24 +119,60 @@ class Cut:
 
     def position(self, index: int, rank: int) -> int:
         """How many indices below `index` the rank owns."""
-        return sum(max(0, min(stop, index) - start) for start, stop in self.ranges[rank])
+        start = self._starts[rank]
+        if start is not None:
+            return min(max(index - start, 0), self.counts[rank])
+        blocks, inside = divmod(index, self.block)
+        tiles, place = divmod(blocks, len(self.pattern))
+        before = int(np.count_nonzero(self.pattern[:place] == rank)) * self.block
+        return tiles * self.counts[rank] // self.tiles + before + (inside if self.owner(index) == rank else 0)
 
     def _table(self, rank: int, device: torch.device, inverse: bool) -> Tensor:
+        """The rank's places in the pattern, or with `inverse` where it stores each index of the axis."""
         key = (rank, device, inverse)
         if key not in self._tables:
-            mine = self.owners == rank
+            mine = (self.owners if inverse else self.pattern) == rank
             table = np.where(mine, mine.cumsum() - 1, -1) if inverse else np.flatnonzero(mine)
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), unrecorded():
                 self._tables[key] = torch.from_numpy(table).to(device)
         return self._tables[key]
 
-    @cached_property
-    def _pattern(self) -> tuple[int, int]:
-        """The longest block within which the owner never changes, and the shortest period of the owners."""
-        block = math.gcd(self.size, *(np.flatnonzero(np.diff(self.owners)) + 1).tolist())
-        blocks = self.owners[::block]
-        divisors = np.flatnonzero(len(blocks) % np.arange(1, len(blocks) + 1) == 0) + 1
-        return block, block * int(next(n for n in divisors if np.array_equal(blocks[n:], blocks[: len(blocks) - n])))
+
+def _shortest(pattern: np.ndarray, block: int, tiles: int) -> tuple[np.ndarray, int, int]:
+    """The same owners, with the shortest pattern."""
+    if not len(pattern) * block * tiles:
+        return pattern[:0], 1, 1
+    changes = np.flatnonzero(np.diff(pattern)) + 1
+    if not len(changes):
+        return pattern[:1], len(pattern) * block * tiles, 1
+    run = int(np.gcd.reduce(changes, initial=len(pattern)))
+    pattern = pattern[::run]
+    divisors = np.flatnonzero(len(pattern) % np.arange(1, len(pattern) + 1) == 0) + 1
+    period = next(int(n) for n in divisors if np.array_equal(pattern[n:], pattern[: len(pattern) - n]))
+    return pattern[:period], block * run, tiles * len(pattern) // period
+
+
+def _cached(function: _Function) -> _Function:
+    """A cache that starts afresh when it is full. Lengths that change in every step must not make it grow."""
+    results: dict[tuple, Any] = {}
+    elements = 0
+
+    @functools.wraps(function)
+    def cached(*args: Any) -> Any:
+        nonlocal elements
+        try:
+            return results[args]
+        except KeyError:
+            result = function(*args)
+        if len(results) >= _CACHE_ENTRIES or elements > _CACHE_ELEMENTS:
+            results.clear()
+            elements = 0
+        held = (*args, *(result if isinstance(result, tuple) else [result]))
+        elements += sum(len(each.pattern) for each in held if isinstance(each, Cut))
+        results[args] = result
+        return result
+
+    return cached  # type: ignore[return-value]
 
 
 @_cached
@@ -101,29 +183,35 @@ def even(size: int, ranks: int) -> Cut:
 
 @_cached
 def between(cut: Cut, start: int, stop: int) -> Cut:
-    return Cut(cut.owners[start:stop], cut.ranks)
+    if start == stop:
+        return Cut([], cut.ranks)
+    step, period = math.gcd(start, stop, cut.block), len(cut.pattern) * cut.block
+    tiles = (stop - start) // period if (stop - start) % period == 0 else 1
+    indices = np.arange(start, start + (stop - start) // tiles, step)
+    return Cut(cut.pattern[indices // cut.block % len(cut.pattern)], cut.ranks, step, tiles)
 
 
 @_cached
 def joined(*cuts: Cut) -> Cut:
-    return Cut(np.concatenate([cut.owners for cut in cuts]), cuts[0].ranks)
+    block = math.gcd(*(cut.block for cut in cuts))
+    parts = [np.tile(np.repeat(cut.pattern, cut.block // block), cut.tiles) for cut in cuts]
+    return Cut(np.concatenate(parts), cuts[0].ranks, block)
 
 
 @_cached
 def coarsened(cut: Cut, factor: int) -> Cut | None:
     """The cut of groups of `factor` adjacent indices, if no group is divided."""
-    return Cut(cut.owners[::factor], cut.ranks) if cut._pattern[0] % factor == 0 else None
+    return Cut(cut.pattern, cut.ranks, cut.block // factor, cut.tiles) if cut.block % factor == 0 else None
 
 
 @_cached
 def reshaped(cut: Cut, axis: int, old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, Cut] | None:
     """The axis and cut after a reshape, if the owner of an element still depends on one axis alone."""
-    block, period = cut._pattern
-    stride, inner = math.prod(old[axis + 1 :]), 1
+    block, inner = cut.block * math.prod(old[axis + 1 :]), 1  # in elements of the tensor
+    period = block * len(cut.pattern)
     for candidate in reversed(range(len(new))):
         outer = inner * new[candidate]
-        if block * stride % inner == 0 and outer % (period * stride) == 0:
-            owners = np.repeat(cut.owners[:period:block], block * stride // inner)
-            return candidate, Cut(np.tile(owners, outer // (period * stride)), cut.ranks)
+        if block % inner == 0 and outer % period == 0:
+            return candidate, Cut(cut.pattern, cut.ranks, block // inner, outer // period)
         inner = outer
     return None
