@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from lightning_mp.comm.group import Group
 from lightning_mp.layers.recut import recut
+from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.sharded import ShardedParameter, assigned, local_tensor
 
 
 def holders(parameter: Tensor) -> int:
     """A count that grows with every tensor that shares the parameter's memory."""
-    return torch._C._storage_Use_Count(local_tensor(parameter).untyped_storage()._cdata)
+    local = local_tensor(parameter)
+    held = sum(mirror.is_held() for mirror in mirrors.of(local))
+    return torch._C._storage_Use_Count(local.untyped_storage()._cdata) + held
 
 
 def newly_shared(parameters: Mapping[str, Tensor], before: Mapping[int, int], group: Group) -> set[str]:

@@ -39,12 +39,12 @@ def requested_style(module: nn.Module) -> str | None:
     return module.style if isinstance(module, _ParallelLinear) and not module.stands_in else None
 
 
-def show_cuts(root: nn.Module) -> None:
-    """Give each plain Linear layer the class that describes its weight."""
+def show_cuts(root: nn.Module, shown: bool = True) -> None:
+    """Give each plain Linear layer the class that describes its weight, or without `shown` its own again."""
     for module in root.modules():
         swapped = type(module) in (ColumnParallelLinear, RowParallelLinear) and module.stands_in
         if type(module) is nn.Linear or swapped:
-            sharding = sharding_of(module._parameters.get("weight"))
+            sharding = sharding_of(module._parameters.get("weight")) if shown else None
             module.__class__ = (ColumnParallelLinear, RowParallelLinear)[sharding.axis] if sharding else nn.Linear
             vars(module).pop("stands_in", None)
             if sharding:

@@ -4,7 +4,7 @@ import gc
 import zlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import guards
 from lightning_mp.tensor.collectives import Sharding
-from lightning_mp.tensor.rules.autograd import adopt_hooks
+from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     WholeView,
     become,
     live,
-    local_tensor,
     own_part,
     sharding_of,
     whole,
@@ -30,7 +29,8 @@ from lightning_mp.tensor.sharded import (
 def in_cut(tensor: Tensor, sharding: Sharding | None, device: torch.device | None = None) -> Tensor:
     """The same values, without gradient, cut as `sharding` says or else whole."""
     if sharding is not None:
-        return wrap(own_part(tensor, sharding).detach().to(device), sharding)
+        label = tensor.label if isinstance(tensor, ShardedTensor) else ShardedTensor.label
+        return wrap(own_part(tensor, sharding).detach().to(device), sharding, label=label)
     return whole(tensor, "making it whole").detach().to(device)
 
 
@@ -47,34 +47,6 @@ def recut(tensor: Tensor, sharding: Sharding | None, device: torch.device | None
     grad = None if tensor.grad is None else in_cut(tensor.grad, sharding, device)
     replace(tensor, in_cut(tensor, sharding, device))
     tensor.grad = grad
-
-
-def replace(parameter: nn.Parameter, value: Tensor) -> None:
-    """Give the Parameter object another value, of any cut and device."""
-    old: Any = parameter
-    was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
-    hooks = old.hooks if was_sharded else (old._backward_hooks, old._post_accumulate_grad_hooks)
-    if sharding is None:
-        new: Any = nn.Parameter(value, old.requires_grad)
-    else:
-        new = wrap(local_tensor(value).requires_grad_(old.requires_grad), sharding, ShardedParameter)
-    become(old, new)
-    leaf = local_tensor(new)
-    if leaf.requires_grad:
-        leaf.register_hook(_refuse_old_graph)
-    if sharding is not None:
-        adopt_hooks(old, *hooks)
-    else:
-        for name, found in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks):
-            if found is not None:
-                setattr(old, name, found)
-
-
-def _refuse_old_graph(_: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "This backward pass goes through a graph from before the weights were cut anew, so its gradient would be lost. "
-        "Detach tensors that are kept from one optimizer step or Trainer call to the next."
-    )
 
 
 def recut_with_copies(parameter: nn.Parameter, sharding: Sharding | None, label: str, gathers_output: bool) -> None:
@@ -112,6 +84,8 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
         recut(tensor, None)
     for tensor in owned:
         recut(tensor, None, cpu)
+    del found, common
+    guards.remove_if_unused()
 
 
 def _sharding(tensor: Tensor) -> Any:
@@ -121,4 +95,5 @@ def _sharding(tensor: Tensor) -> Any:
 def _mark(tensor: ShardedTensor | WholeView) -> str:
     _, axis, cut = _sharding(tensor)
     label = getattr(tensor, "label", "")
-    return f"{type(tensor).__name__} {label} {tensor.shape} {tensor.dtype} {axis} {zlib.crc32(cut.owners.tobytes())}"
+    owners = zlib.crc32(cut.pattern.tobytes()), cut.block
+    return f"{type(tensor).__name__} {label} {tensor.shape} {tensor.dtype} {axis} {owners}"

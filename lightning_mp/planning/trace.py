@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_mp.layers.find import Layer, can_shard, find_layers, layer_name, overlapping
-from lightning_mp.tensor import guards
+from lightning_mp.planning.inputs import Sketch, sketch
+from lightning_mp.tensor import custom_functions, guards
 from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.recomputation import unrecorded
 from lightning_mp.tensor.rules.dense import Dense, Lookup
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, tensors_in
+from lightning_mp.tensor.sharded import Proxy, tensors_in
 from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Indexed, Joined, Reshaped, Split, describe
 
 _MOST_EVENTS = 50_000  # a step that generates text repeats itself long before
@@ -114,11 +116,11 @@ class _Seen:
 
 
 class Watcher(TorchFunctionMode):
-    """Changes no result. `checksums` are of whole inputs of sharded layers, which must be the same on all ranks."""
+    """Changes no result. With `compares` it sketches the whole tensors that meet sharded ones."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, compares: bool = False) -> None:
         super().__init__()
-        self.trace, self.checksums = Trace.of(root), list[tuple[str, Tensor]]()
+        self.trace, self.sketches, self._compares = Trace.of(root), list[Sketch](), compares
         self.trace.watched = True
         self._values, self._views, self._numbers = _Seen(), _Seen(), count()
         aliased = overlapping(root)
@@ -129,16 +131,21 @@ class Watcher(TorchFunctionMode):
                 self._views[parameter] = _View(name, tuple(Side(d, range(n)) for d, n in enumerate(parameter.shape)))
         self._layers = {(layer.weight, layer.out_axis) for layer in self.trace.layers if not layer.is_table}
         self._confirmed: set[str] = set()
+        self._weights = {layer.weight for layer in self.trace.layers}
+        self._dense: dict[str, int] = {}  # weight -> the place of its first dense layer in the trace
+        for index, layer in enumerate(self.trace.layers):
+            if not layer.is_table:
+                self._dense.setdefault(layer.weight, index)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         guards.install()
-        guards.watchers.append(self._custom_function)
+        custom_functions.watchers.append(self._custom_function)
         try:
             with torch.compiler.set_stance("force_eager"), self:
                 yield
         finally:
-            guards.watchers.pop()
+            custom_functions.watchers.pop()
 
     def _custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
         """It gets whole tensors, so inside it they are nobody's output."""
@@ -159,22 +166,35 @@ class Watcher(TorchFunctionMode):
         tensors = tensors_in((args, kwargs))
         known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
         usual = known and not torch._C._are_functorch_transforms_active() and not any(t.is_nested for t in tensors)
-        step = describe(func, args, kwargs) if usual else None
+        with unrecorded():
+            step = describe(func, args, kwargs) if usual else None
         if isinstance(step, Composite) and step.verbatim:
             with self:
                 return step.run()
-        if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor) and not isinstance(step.x, Proxy):
-            self.checksums.append((step.weight.label, step.x.detach().abs().sum(dtype=torch.float32)))
+        if self._compares and step is not None:
+            self._sketch_operands(name_of(func), step, tensors)
         result = func(*args, **kwargs)
         results = tensors_in(result)
         if isinstance(step, Composite):  # run for real, it would save other tensors than a recomputation does
-            with self, torch.no_grad():
+            with self, torch.no_grad(), unrecorded():
                 twins = tensors_in(step.run())
             for real, twin in zip(results, twins):
                 self._values[real], self._views[real] = self._values[twin], self._views[twin]
         elif known and (results or name_of(func) in _READS):
             self._record(name_of(func), step, tensors, results)
         return result
+
+    def _sketch_operands(self, name: str, step: Any, tensors: list[Tensor]) -> None:
+        user = next((t.label for t in tensors if isinstance(t, Proxy)), None)
+        if user is not None and isinstance(step, (Dense, Lookup, Aligned)):
+            unread = name == "baddbmm" or getattr(step, "in_place", False)  # the first operand may be `torch.empty`
+            for tensor in tensors[unread:]:
+                self.compare(user, tensor)
+
+    def compare(self, user: str, tensor: Tensor) -> None:
+        if self._compares and type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
+            with unrecorded(), torch._C.DisableTorchFunction():
+                self.sketches.append(sketch(user, tensor))
 
     def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
         if isinstance(step, Lookup) and self._views[step.table] is not None:
@@ -227,11 +247,9 @@ class Watcher(TorchFunctionMode):
         shape, layers, name = self._shapes[weight], self.trace.layers, layer_name(weight)
         fits = bias is not None and self._shapes[bias.parameter] == (shape[out_axis],)
         found: Any = {"bias": bias.parameter if bias and fits else None, "in_axis": in_axis, "out_axis": out_axis}
-        for index, layer in enumerate(layers):
-            if layer.weight == weight and not layer.is_table:
-                layers[index] = replace(layer, **found)
-                return
-        if all(layer.weight != weight for layer in layers):
+        if weight in self._dense:
+            layers[self._dense[weight]] = replace(layers[self._dense[weight]], **found)
+        elif weight not in self._weights:
             layers.append(Layer(name, weight, shape=shape, aliases=(name,), **found))
 
     def _follow_weights(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:

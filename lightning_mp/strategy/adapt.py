@@ -14,7 +14,7 @@ from lightning_mp.strategy.signals import Signals
 
 
 @contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
     vars(owner)[name] = value
     try:
@@ -30,10 +30,10 @@ def adapt(trainer: Trainer, undo: ExitStack, replicas: Group, follows: bool, sig
     undo.callback(signals.remove)
     holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks]
     undo.enter_context(counting_once(replicas, holders))
-    undo.enter_context(_setting(loop, "_broadcast_sigterm_tensor", signals.act))
+    undo.enter_context(setting(loop, "_broadcast_sigterm_tensor", signals.act))
     if replicas.size == 1:
         # Lightning's sampler would shuffle a loader that does not, and in another order one that does.
-        undo.enter_context(_setting(trainer._accelerator_connector, "use_distributed_sampler", False))
+        undo.enter_context(setting(trainer._accelerator_connector, "use_distributed_sampler", False))
 
         def step_that_may_be_skipped(kwargs: dict) -> Any:
             output = _call_strategy_hook(trainer, "training_step", *kwargs.values())
@@ -41,11 +41,11 @@ def adapt(trainer: Trainer, undo: ExitStack, replicas: Group, follows: bool, sig
             result = loop.automatic_optimization.output_result_cls
             return result.from_training_step_output(output, trainer.accumulate_grad_batches)
 
-        undo.enter_context(_setting(loop.automatic_optimization, "_training_step", step_that_may_be_skipped))
+        undo.enter_context(setting(loop.automatic_optimization, "_training_step", step_that_may_be_skipped))
     for callback in callbacks:
         if isinstance(callback, BasePredictionWriter) and follows:
             for name in ("write_on_batch_end", "write_on_epoch_end"):
-                undo.enter_context(_setting(callback, name, lambda *args, **kwargs: None))
+                undo.enter_context(setting(callback, name, lambda *args, **kwargs: None))
         if isinstance(callback, ThroughputMonitor):
             for throughput in callback._throughputs.values():
                 throughput.world_size = replicas.size

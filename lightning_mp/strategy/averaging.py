@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transport import Wait
-from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, whole
 
 _PACKED_BYTES = 64 << 10  # over shared memory, a larger gradient is quicker summed where it is
 
@@ -27,6 +27,9 @@ class _Bucket:
 
     @torch.no_grad()
     def start(self) -> None:
+        for leaf in self.leaves:
+            if isinstance(leaf.grad, Proxy):  # a hook or a custom function has returned a sharded tensor
+                leaf.grad = whole(leaf.grad, "averaging gradients")
         grads = [leaf.grad for leaf in self.leaves]
         in_place = len(grads) == 1 and grads[0] is not None and not grads[0].is_sparse and grads[0].is_contiguous()
         parts = [(torch.zeros_like(t) if g is None else g.to_dense()).reshape(-1) for t, g in zip(self.leaves, grads)]

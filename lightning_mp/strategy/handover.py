@@ -3,9 +3,9 @@
 import hashlib
 import io
 import pickle
-import random
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
+from lightning_mp.strategy.random_state import RandomState
 from lightning_mp.tensor.sharded import memory_order
 
 _INLINE_BYTES = 4096  # smaller tensors travel inside the pickle
+_INLINE_PICKLE_BYTES = 1 << 20  # a larger pickle travels on its own, which spares copies of it
 _ALIGNMENT = 64
 
 
@@ -24,8 +26,22 @@ def _raw(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+
+
+def _is_large_array(array: np.ndarray) -> bool:
+    return type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject and array.nbytes > _INLINE_BYTES
+
+
+class _Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Any
+
+
 class _Packer(pickle.Pickler):
-    """Leaves out large tensors. `exact` says whether they are laid out as the receivers' will be: sums over the
+    """Leaves out large tensors and arrays. `exact` says whether they are laid out as the receivers' will be: sums over the
     same numbers in another layout may round otherwise, and the ranks' weights would drift apart."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -33,13 +49,26 @@ class _Packer(pickle.Pickler):
         self.large: list[Tensor] = []
         self.exact = True
         self._numbers: dict[int, int] = {}
+        self._seen: list[Any] = []  # pickling makes temporaries, whose ids must not be used again
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
+        is_array = isinstance(value, np.ndarray) and _is_large_array(value)
+        if not is_array and not _is_plain_tensor(value):
             return None
         if id(value) in self._numbers:
             return self._numbers[id(value)]
         self._numbers[id(value)] = len(self._numbers)
+        self._seen.append(value)
+        return self._describe_array(value) if is_array else self._describe_tensor(value)
+
+    def _describe_array(self, array: np.ndarray) -> _Array:
+        order = "F" if np.isfortran(array) else "C"
+        self.exact &= array.flags.forc
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only array, and it is only read
+            self.large.append(torch.from_numpy(np.asarray(array).ravel(order).view(np.uint8)))
+        return _Array(array.shape, array.dtype, order)
+
+    def _describe_tensor(self, value: Tensor) -> tuple:
         order = memory_order(value, -1) or tuple(range(value.ndim))
         dense = value.detach().resolve_conj().resolve_neg().permute(order).contiguous().cpu()
         self.exact &= not value.is_cpu or (dense.data_ptr() == value.data_ptr() and dense.data_ptr() % _ALIGNMENT == 0)
@@ -53,22 +82,30 @@ class _Unpacker(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, handover: "Handover", large: Iterator[Tensor] | None) -> None:
         super().__init__(file)
         self._handover, self._large = handover, large
-        self._tensors: list[Tensor] = []
+        self._tensors: list[Any] = []
 
-    def persistent_load(self, description: Any) -> Tensor:
+    def persistent_load(self, description: Any) -> Any:
         if isinstance(description, int):
             return self._tensors[description]
+        if isinstance(description, _Array):
+            self._tensors.append(array := np.empty(*description))
+            self._receive(torch.from_numpy(array.ravel(description.order).view(np.uint8)))
+            return array
         shape, order, dtype, requires_grad, is_cpu, inline = description
         device = self._handover.device
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
         if inline:
             _raw(tensor).copy_(torch.frombuffer(bytearray(inline), dtype=torch.uint8))
-        elif inline is None and self._large is not None:
-            _raw(tensor).copy_(_raw(next(self._large)))
         elif inline is None:
-            self._handover.group.broadcast_(_raw(tensor), 0, "handing over the batch")
+            self._receive(_raw(tensor))
         self._tensors.append((tensor if is_cpu else tensor.to(device)).requires_grad_(requires_grad))
         return self._tensors[-1]
+
+    def _receive(self, raw: Tensor) -> None:
+        if self._large is not None:
+            raw.copy_(_raw(next(self._large)))
+        else:
+            self._handover.group.broadcast_(raw, 0, "handing over the batch")
 
 
 def fingerprint(batch: Any) -> int | None:
@@ -80,52 +117,43 @@ def fingerprint(batch: Any) -> int | None:
         packer.dump(batch)
     except Exception:
         return None
-    parts = [file.getvalue(), *(_raw(tensor).numpy().tobytes() for tensor in packer.large)]
-    return int.from_bytes(hashlib.sha1(b"".join(parts), usedforsecurity=False).digest()[:8])
+    digest = hashlib.sha1(file.getbuffer(), usedforsecurity=False)
+    for tensor in packer.large:
+        digest.update(_raw(tensor).numpy().data)
+    return int.from_bytes(digest.digest()[:8])
 
 
 class Handover:
     def __init__(self, group: Group, device: torch.device) -> None:
-        self.group, self.device = group, device
+        self.group, self.device, self.random_state = group, device, RandomState(device)
 
     def randomness(self) -> None:
-        if self.group.rank == 0:
-            self.group.broadcast_bytes(self._random_state(), 0, "the start of a step")
-        else:
-            self._restore(io.BytesIO(self.group.broadcast_bytes(b"", 0, "the start of a step")))
+        self.random_state.share(self.group, "sharing the random state")
 
     def batch(self, batch: Any) -> Any:
         """The first rank's batch. It brings the random state along."""
         what = "handing over the batch"
         if self.group.rank > 0:
             file = io.BytesIO(self.group.broadcast_bytes(b"", 0, what))
-            self._restore(file)
-            return _Unpacker(file, self, None).load() if file.tell() < len(file.getbuffer()) else batch
+            self.random_state.restore(file)
+            length = int.from_bytes(file.read(8), "little")
+            if length > _INLINE_PICKLE_BYTES:
+                self.group.broadcast_(torch.frombuffer(pickled := bytearray(length), dtype=torch.uint8), 0, what)
+                file = io.BytesIO(pickled)
+            return _Unpacker(file, self, None).load() if length else batch
         file = io.BytesIO()
         packer = _Packer(file)
         try:
             packer.dump(batch)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             rank_zero_warn(f"The batch cannot be pickled ({error}), so each rank uses its own. They must be equal.")
-            self.group.broadcast_bytes(self._random_state(), 0, what)
+            self.group.broadcast_bytes(self.random_state.dump(), 0, what)
             return batch
-        self.group.broadcast_bytes(self._random_state() + file.getvalue(), 0, what)
+        inline = file.getvalue() if file.tell() <= _INLINE_PICKLE_BYTES else b""
+        self.group.broadcast_bytes(self.random_state.dump() + file.tell().to_bytes(8, "little") + inline, 0, what)
+        if not inline:
+            self.group.broadcast_(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), 0, what)
         for tensor in packer.large:
             self.group.broadcast_(_raw(tensor), 0, what)
-        return batch if packer.exact else _Unpacker(io.BytesIO(file.getvalue()), self, iter(packer.large)).load()
-
-    def _random_state(self) -> bytes:
-        states = [torch.get_rng_state()]
-        if self.device.type != "cpu":
-            states.append(torch.get_device_module(self.device).get_rng_state(self.device))
-        raw = [state.numpy().tobytes() for state in states]
-        return pickle.dumps((raw, random.getstate(), np.random.get_state(legacy=False)), pickle.HIGHEST_PROTOCOL)
-
-    def _restore(self, file: io.BytesIO) -> None:
-        raw, python, numpy = pickle.load(file)
-        states = [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in raw]
-        torch.set_rng_state(states[0])
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).set_rng_state(states[1], self.device)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        file.seek(0)
+        return batch if packer.exact else _Unpacker(file, self, iter(packer.large)).load()

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer
@@ -16,6 +15,7 @@ from lightning_mp.layers import aliases, meta
 from lightning_mp.layers.find import can_shard
 from lightning_mp.layers.linear import show_cuts
 from lightning_mp.layers.recut import recut_with_copies, unshard
+from lightning_mp.planning.inputs import check_agreement
 from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.trace import Trace, Watcher, guess
@@ -98,13 +98,13 @@ class Placement:
             show_cuts(self._module)
 
     @contextmanager
-    def watching(self, report: bool) -> Iterator[None]:
+    def watching(self, report: bool) -> Iterator[Watcher]:
         """Plan anew from the step inside. `apply` then follows that plan."""
-        watcher = Watcher(self._module)
+        watcher = Watcher(self._module, compares=not self._settings.layerwise)
         with watcher.watching():
-            yield
+            yield watcher
         if not self._settings.layerwise:
-            self._check_inputs_agree(watcher.checksums)
+            check_agreement(watcher.sketches, self._grid.model)
         self._trace = watcher.trace
         self.plan = self._make_plan()
         if not report or _reported.get(self._module) == dict(self.plan):
@@ -117,18 +117,6 @@ class Placement:
                 "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "
                 f"model_parallel_size=1 for data parallelism.\n{self.plan}"
             )
-
-    def _check_inputs_agree(self, checksums: list[tuple[str, torch.Tensor]]) -> None:
-        everyones = self._grid.model.gather_objects(
-            [total.item() for _, total in checksums], "comparing the first step"
-        )
-        for (layer, total), values in zip(checksums, zip(*everyones)):
-            if max(values) - min(values) > (1e-5 if total.is_cpu else 1e-2) * max(values):
-                raise RuntimeError(
-                    f"The ranks of one replica gave {layer} different inputs, so its result would be wrong. The step "
-                    "depends on something of the process's own, such as the rank or an unseeded generator. Use "
-                    "`trainer.strategy.data_parallel_rank` in place of the rank, and seed the generator with it."
-                )
 
     def keep(self) -> None:
         _traces[self._module] = self._trace

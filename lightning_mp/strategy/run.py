@@ -14,15 +14,18 @@ from torch import nn
 
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers import meta
-from lightning_mp.strategy.adapt import adapt
+from lightning_mp.layers.linear import show_cuts
+from lightning_mp.strategy.adapt import adapt, setting
+from lightning_mp.strategy.agreement import Agreement
 from lightning_mp.strategy.averaging import GradientAverager
 from lightning_mp.strategy.handover import Handover
 from lightning_mp.strategy.loaders import Loaders
+from lightning_mp.strategy.optimizer_order import OptimizerOrder
 from lightning_mp.strategy.placement import Placement, is_sharded
 from lightning_mp.strategy.settings import Settings
 from lightning_mp.strategy.signals import Signals
-from lightning_mp.strategy.state import broadcast_buffers
-from lightning_mp.tensor import dispatch
+from lightning_mp.strategy.state import Newcomers, broadcast_buffers
+from lightning_mp.tensor import dispatch, mirrors
 from lightning_mp.tensor.collectives import taps
 from lightning_mp.tensor.sharded import Proxy, assigned, whole
 
@@ -30,7 +33,7 @@ from lightning_mp.tensor.sharded import Proxy, assigned, whole
 class Run:
     def __init__(self, trainer: Trainer, grid: Grid, settings: Settings, loaded_later: Collection[str] = ()) -> None:
         module, device = trainer.lightning_module, trainer.strategy.root_device
-        self._trainer, self._module, self._settings = trainer, module, settings
+        self._trainer, self._module, self._grid, self._settings = trainer, module, grid, settings
         self._fitting = trainer.state.fn == TrainerFn.FITTING
         self.replicas = grid.world if settings.layerwise else grid.data
         if self._fitting and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
@@ -57,10 +60,18 @@ class Run:
         if self._fitting and whole_group.size > 1:
             self.averager = GradientAverager(module, grid.data, whole_group, settings.bucket_bytes)
         self._buffers_due = True
+        self._newcomers, self._agreement = Newcomers(module), None
+        self._order = OptimizerOrder(module, grid, settings.shard_optimizer)
         self.signals = Signals(trainer, grid.world)
         self._undo = ExitStack()
         adapt(trainer, self._undo, self.replicas, self.handover is not None and grid.model.rank > 0, self.signals)
         if ranks > 1:
+            random_state = None if self.handover is None else self.handover.random_state
+            self._agreement = agreement = Agreement(trainer, grid.model, random_state, self._newcomers)
+            self._undo.callback(agreement.close)
+            if random_state is not None:
+                profile = agreement.around_hooks(trainer.profiler.profile)  # type: ignore[attr-defined]
+                self._undo.enter_context(setting(trainer.profiler, "profile", profile))  # type: ignore[attr-defined]
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
             if any(map(_is_compiled, module.modules())):
                 rank_zero_warn(
@@ -72,9 +83,36 @@ class Run:
         if self.averager is not None:
             self.averager.detach()
         self._undo.close()
+        mirrors.settle()
+
+    @contextmanager
+    def configuring_optimizers(self) -> Iterator[None]:
+        show_cuts(self._module, False)  # layers may be chosen by their exact class
+        yield
+        show_cuts(self._module)
+        self._align_optimizers()
+
+    def _align_optimizers(self) -> None:
+        optimizers = self._trainer.optimizers
+        is_new = self._order.follow(optimizers, [config.scheduler for config in self._trainer.lr_scheduler_configs])
+        is_foreign = is_new and any(not type(each).__module__.startswith("torch.optim.") for each in optimizers)
+        if is_foreign and self._agreement is not None:
+            self._agreement.watch_hook("on_before_optimizer_step")  # the optimizer may draw random numbers
+
+    def _agree(self, training: bool) -> None:
+        """What user code may have changed since the last step."""
+        if mirrors.opened:
+            mirrors.settle()
+        has_newcomers = self._grid.world.size > 1 and self._newcomers.look()
+        if self._agreement is not None and (training or self.handover is not None):
+            self._agreement.before_step(has_newcomers)
+        if training:
+            self._newcomers.share_among_replicas(self.replicas, self._grid.data)
+            self._align_optimizers()
 
     def step(self, step: Callable, training: bool, args: tuple, kwargs: dict) -> Any:
         trainer, averager = self._trainer, self.averager if training else None
+        self._agree(training)
         if training and assigned:
             self.placement.rejoin(trainer.optimizers)
         if self._apply_after is not None and trainer.global_step > self._apply_after:
@@ -82,8 +120,7 @@ class Run:
             if self.averager is not None:
                 self.averager.detach()
             self.placement.apply(trainer.optimizers if self._fitting else [])
-        if self.handover is not None and self.loaders is not None:
-            self.handover.randomness()
+        if self.loaders is not None:
             args = tuple(self.loaders.shared_iterator(arg, trainer.state.stage) for arg in args)
         if self._fitting and self.replicas.size > 1 and self._settings.broadcast_buffers:
             if self._buffers_due:
@@ -94,8 +131,11 @@ class Run:
             averager.follows_any_backward = not self._module.automatic_optimization
         watch, before = training in self._unwatched, trainer.global_step
         try:
-            with self.placement.watching(report=training or not self._fitting) if watch else nullcontext():
+            with self.placement.watching(report=training or not self._fitting) if watch else nullcontext() as watcher:
                 output = _ordinary(step(*args, **kwargs))
+                loss = output.get("loss") if isinstance(output, Mapping) else output
+                if watcher is not None and training and isinstance(loss, torch.Tensor):
+                    watcher.compare("the loss", loss)
         finally:
             taps.clear()
             if averager is not None:
@@ -109,6 +149,8 @@ class Run:
     def backward_pass(self) -> Iterator[None]:
         with nullcontext() if self.averager is None else self.averager.backward_pass():
             yield
+        if mirrors.opened:
+            mirrors.settle()
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

@@ -1,16 +1,20 @@
-"""Makes the ranks start from rank 0's module."""
+"""Gives the ranks rank 0's module: at the start, and for what is added to it later."""
 
 import random
+import weakref
 from collections import defaultdict
+from collections.abc import Container
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -50,6 +54,55 @@ def broadcast_attributes(root: nn.Module, group: Group) -> None:
         for name, value in ({} if isinstance(module, Metric) else vars(module)).items()
         if (_is_plain(value) and value.grad_fn is None) or type(value) in _GENERATORS
     }
+    _broadcast_alike(found, group)
+
+
+def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = False, skip: Container = ()) -> None:
+    """The whole parameters and buffers that all ranks have, but for the parameters in `skip`."""
+    found: dict[str, Any] = {name: p for name, p in module.named_parameters() if p not in skip}
+    if with_gradients:
+        found |= {f"{name}.grad": parameter.grad for name, parameter in found.items()}
+    found |= dict(module.named_buffers())
+    _broadcast_alike({name: tensor for name, tensor in found.items() if _is_plain(tensor)}, group)
+
+
+class Newcomers:
+    """Parameters that join the module during a run. Each rank has drawn its own values for them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
+        self._everywhere = WeakIdKeyDictionary(self._in_replica)
+        self._refs = [weakref.ref(parameter) for parameter in module.parameters()]
+        self._waiting: list[str] = []  # for the other replicas' values
+
+    def look(self) -> bool:
+        """Whether the parameters are others than at the last look."""
+        parameters = list(self._module.parameters())
+        if len(parameters) == len(self._refs) and all(ref() is p for ref, p in zip(self._refs, parameters)):
+            return False
+        self._refs = [weakref.ref(parameter) for parameter in parameters]
+        self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
+        return True
+
+    def share_in_replica(self, group: Group) -> None:
+        """Collective."""
+        broadcast_common(self._module, group, skip=self._in_replica)
+        self._in_replica.update(dict.fromkeys(self._module.parameters()))
+
+    def share_among_replicas(self, replicas: Group, same_slice: Group) -> None:
+        """Collective if one is trained: their gradients are averaged, so then every replica must have it."""
+        for name in sorted(self._waiting):
+            parameter = self._module.get_parameter(name)
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                group = same_slice if isinstance(parameter, ShardedTensor) else replicas
+                _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
+                self._everywhere[parameter] = None
+                self._waiting.remove(name)
+
+
+def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
+    """Those that every rank has, under the same name and with the same shape."""
     mine = {name: (tuple(v.shape), v.dtype, v.is_cpu) if isinstance(v, Tensor) else None for name, v in found.items()}
     everyones = group.gather_objects(mine, "comparing the modules")
     for name in everyones[0]:

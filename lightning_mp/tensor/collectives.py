@@ -14,6 +14,7 @@ from torch.autograd import Function
 
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.recomputation import is_recorded, unrecorded
 
 
 class Sharding(NamedTuple):
@@ -39,7 +40,8 @@ def direct(function: type[Function]) -> Callable[..., Any]:
 def assemble(local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None = None) -> Tensor:
     """The whole tensor, without gradient. `order` lists its axes from the outermost in memory to the innermost."""
     counts = [math.prod(sharding.shape_of(local.shape, rank)) for rank in range(sharding.cut.ranks)]
-    return _place(sharding.group.all_gather(local.detach(), counts, what), counts, local.shape, sharding, order)
+    with unrecorded():
+        return _place(sharding.group.all_gather(local.detach(), counts, what), counts, local.shape, sharding, order)
 
 
 def collect(local: Tensor, sharding: Sharding, what: str) -> Tensor | None:
@@ -54,13 +56,19 @@ def _place(
 ) -> Tensor:
     _, axis, cut = sharding
     sizes = sharding.shape_of(shape)
-    runs = [run for ranges in cut.ranges for run in ranges]
-    if order is None and math.prod(sizes[:axis]) == 1 and runs == sorted(runs):
+    if order is None and math.prod(sizes[:axis]) == 1 and cut.in_order:
         return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
     whole = torch.empty_permuted(sizes, tuple(order or range(len(sizes))), dtype=parts.dtype, device=parts.device)
     for rank, part in enumerate(parts.split(counts)):
         cut.put(whole, axis, rank, part.view(sharding.shape_of(shape, rank)))
     return whole
+
+
+def _sum(partial: Tensor, group: Group, what: str) -> Tensor:
+    if not is_recorded():
+        return group.sum_(partial.contiguous(), what)
+    with unrecorded():  # the recomputation may get `partial` again, so it must stay as it is
+        return group.sum_(partial.clone(memory_format=torch.contiguous_format), what)
 
 
 class _Copy(Function):
@@ -83,7 +91,7 @@ class _Reduce(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
         ctx.group, ctx.what = group, what
-        return group.sum_(tensor.detach().contiguous(), what)
+        return _sum(tensor.detach(), group, what)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -100,7 +108,9 @@ class _Gather(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return scatter(grad, ctx.sharding, ctx.what), None, None, None
+        if hasattr(grad, "gathered"):  # a hook or a custom function has returned a sharded tensor
+            grad = grad.gathered()
+        return scatter(grad.to_dense(), ctx.sharding, ctx.what), None, None, None
 
 
 class _Scatter(Function):
@@ -130,7 +140,7 @@ def copy(tensor: Tensor, group: Group, what: str) -> Tensor:
 
 def reduce_(partial: Tensor, group: Group, what: str) -> Tensor:
     """The sum of the ranks' tensors. It overwrites `partial`, which nothing else may need."""
-    return _reduce(partial, group, what) if tracked(partial) else group.sum_(partial.contiguous(), what)
+    return _reduce(partial, group, what) if tracked(partial) else _sum(partial, group, what)
 
 
 def gather(local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None = None) -> Tensor:

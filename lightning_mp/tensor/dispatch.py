@@ -6,27 +6,97 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from lightning_mp.tensor import guards
+from lightning_mp.tensor import custom_functions, mirrors, parameters  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.collectives import tracked
-from lightning_mp.tensor.fallback import on_whole
-from lightning_mp.tensor.rules import attention, autograd, axes, dense, foreach, loss, noise, pointwise  # noqa: F401
-from lightning_mp.tensor.rules.shapes import VIEWS
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, tensors_in
-from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Step, describe
+from lightning_mp.tensor.fallback import is_alias, name_of, on_whole
+from lightning_mp.tensor.geometry import blank_like, note_view
+from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
+    attention,
+    autograd,
+    axes,
+    dense,
+    foreach,
+    loss,
+    memory,
+    noise,
+    pointwise,
+    shapes,
+)
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, tensors_in
+from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Reshaped, Step, describe
+
+observers: list[Callable[[list[torch.Tensor]], None]] = []  # of each call's tensors, while a hook runs
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     kwargs = kwargs or {}
-    result = NotImplemented
     if not torch._C._is_fwd_grad_enabled():
-        guards.refuse_unguarded(args)
+        custom_functions.refuse_unguarded(args)
+    if not mirrors.opened and not observers:
+        return _run(func, args, kwargs)
+    tensors = tensors_in((args, kwargs))
+    for observer in observers:
+        observer(tensors)
+    mirrored = [(t.local, _version(t.local)) for t in tensors if isinstance(t, Proxy) and mirrors.of(t.local)]
+    for local, _ in mirrored:
+        mirrors.flush(local)
+    result = _run(func, args, kwargs)
+    for local, version in mirrored:
+        if _version(local) != version or name_of(func).rstrip("_") + "_" == name_of(func):
+            mirrors.refresh(local)
+    return result
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _run(func: Callable, args: tuple, kwargs: dict) -> Any:
+    step, result = None, NotImplemented
     if func in HANDLERS:
         result = HANDLERS[func](func, *args, **kwargs)
     elif not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
         step = describe(func, args, kwargs)
         if step is not None and (not own_samples or _same_on_all_ranks(step, func, args, kwargs)):
             result = step.run()
-    return on_whole(func, args, kwargs) if result is NotImplemented else result
+    if result is NotImplemented:
+        result = on_whole(func, args, kwargs)
+    elif func in shapes.MAY_VIEW:
+        return _as_view_or_copy(step, func, args, kwargs, result)
+    return _cast(func, args, kwargs, result) if func in pointwise.CASTS else result
+
+
+def _as_view_or_copy(step: Any, func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
+    """A result shares its operand's memory exactly if it would on one device, and then it remembers how."""
+    x = args[0] if args else next(t for t in tensors_in(kwargs))
+    if not isinstance(x, ShardedTensor) or result is x:
+        return result
+    if isinstance(step, Reshaped):
+        if not is_alias(result.local, x.local):
+            return result
+        if x.lineage is not None and x.lineage.calls and func in shapes.MAY_COPY:
+            blank = blank_like(x, None)
+            if not is_alias(blank.reshape(step.shape), blank):
+                return result.clone()
+        note_view(result, x, torch.Tensor.reshape, (step.shape,), {}, None)
+    elif func in shapes.DETACHES:
+        result.lineage = x.as_lineage()
+    else:
+        others = {name: value for name, value in kwargs.items() if value is not x}
+        for piece, view in enumerate(result) if isinstance(result, tuple) else [(None, result)]:  # type: ignore[list-item]
+            if is_alias(view.local, x.local):
+                note_view(view, x, func, args[1:], others, piece)
+    return result
+
+
+def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
+    x = args[0] if args else None
+    if result is x and func is torch.Tensor.contiguous and (isinstance(x, WholeView) or x.lineage):
+        layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
+        return x if blank_like(x, None).is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
+    if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
+        return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide
+    return result
 
 
 own_samples = False  # whether any group of this process has ever been layerwise; it spares the others a check
@@ -37,7 +107,7 @@ def _same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict) ->
     tensors = tensors_in((args, kwargs))
     if not any(isinstance(t, ShardedTensor) and t.sharding.group.own_samples for t in tensors):
         return True
-    if isinstance(step, (dense.Dense, dense.Lookup, Composite)) or func in VIEWS:
+    if isinstance(step, (dense.Dense, dense.Lookup, Composite)) or func in shapes.VIEWS:
         return True
     if not isinstance(step, Aligned) or any(tracked(t) for t in tensors):
         return False
@@ -48,15 +118,19 @@ def _same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict) ->
 def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     """Reached only from C++, below autograd, where a gradient could no longer find the slices."""
     kwargs = kwargs or {}
-    needy = [t for t in tensors_in((args, kwargs)) if isinstance(t, Proxy) and tracked(t)]
+    proxies = [t for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)]
+    if func.overloadpacket in (torch.ops.aten._has_compatible_shallow_copy_type, torch.ops.aten.set_):
+        raise RuntimeError(f"Compiled code would share the memory of {proxies[0].label}, which is sharded. {_REMEDY}")
+    needy = [t for t in proxies if tracked(t)]
     if needy and func is not torch.ops.aten.detach.default:
-        label = getattr(needy[0], "label", ShardedTensor.label)
-        raise RuntimeError(
-            f"Compiled code called {func} on {label}, so its gradient would be lost. Call that code from a "
-            "torch.autograd.Function, or keep the layer whole with `plan={'<its name>': 'replicate'}`."
-        )
+        raise RuntimeError(f"Compiled code called {func} on {needy[0].label}, so its gradient would be lost. {_REMEDY}")
     with torch.no_grad():
-        return on_whole(func, args, kwargs, keep_views=False)
+        return on_whole(func, args, kwargs)
+
+
+_REMEDY = (
+    "Call that code from a torch.autograd.Function, or keep the layer whole with `plan={'<its name>': 'replicate'}`."
+)
 
 
 Proxy.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]

@@ -4,27 +4,29 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 
+from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import scatter
+from lightning_mp.tensor.geometry import Geometry, blank_like, view_of_root, whole_view
+from lightning_mp.tensor.recomputation import unrecorded
 from lightning_mp.tensor.sharded import (
     Proxy,
     ShardedTensor,
     Stored,
     WholeView,
-    agreed_order,
     become,
+    distrust_version,
     gather,
     map_tensors,
-    proxy,
+    tensors_in,
     wrap,
 )
 
-_SILENT_WRITERS = ("_fused_", "_amp_", "batch_norm", "instance_norm")  # they edit without counting a version
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def name_of(func: Callable) -> str:
@@ -33,73 +35,106 @@ def name_of(func: Callable) -> str:
 
 
 class _Gathered:
+    """The whole value of `base`, for the length of one call."""
+
     def __init__(self, base: ShardedTensor, view: WholeView | None, what: str) -> None:
         self.base, self.what = base, what
-        self.order = agreed_order(base, what) if view is None else view.order
+        self.true = Geometry.of(blank_like(base, what))
+        with unrecorded():
+            self.order = self.true.order() if view is None else view.order
         self.value = gather(base, what, self.order) if view is None else view.gathered_base(what)
         if self.value.is_inference():  # it would not count its versions
             with torch.inference_mode(False):
                 self.value = self.value.clone()
-        self.before = (self.value._version, self.value.grad_fn, self.value.stride())
+        self.version, self.grad_fn, self.geometry = self.value._version, self.value.grad_fn, Geometry.of(self.value)
+        with unrecorded():
+            self.before = base.local.detach().clone()
 
-    def write_back(self, silent: bool) -> None:
+    def write_back(self) -> None:
         base, value = self.base, self.value
-        version, grad_fn, strides = self.before
-        if value.shape != base.shape or value.stride() != strides:  # `t_`, `unsqueeze_`, or resized as an `out`
+        if Geometry.of(value) != self.geometry:  # resized, as an `out` may be
+            if base.lineage is not None or base.is_of_parameter():
+                raise resizing_error(self.what, base)
             become(base, value.view_as(value))
-        elif value._version != version:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and value.grad_fn is not grad_fn):
-                base.local.copy_(scatter(value, base.sharding, self.what))
-        elif silent:
-            base.local.data.copy_(base.sharding.take(value.detach()))
+            return
+        if value.grad_fn is not self.grad_fn and torch.is_grad_enabled():
+            base.local.copy_(scatter(value, base.sharding, self.what))
+        else:  # kernels, `.data` and views of another dtype edit without counting a version, so compare the values
+            with unrecorded():
+                mirrors.carry_over(base.local, self.before, base.sharding.take(value.detach()))
+            if value._version != self.version:
+                torch.autograd.graph.increment_version(base.local)
+        mirrors.refresh(base.local)
 
-    def view(self, out: Tensor) -> WholeView:
-        base = self.base
-        if out.requires_grad != base.requires_grad:
-            base = wrap(base.local.detach(), base.sharding)
-        view = proxy(WholeView, base.local, out.shape)
-        view.base, view.order, view.geometry = base, self.order, (out.shape, out.stride(), out.storage_offset())
+    def view(self, out: Tensor, true: Geometry | None) -> WholeView:
+        base, gathered = self.base, Geometry.of(out)
+        detached = out.requires_grad != base.requires_grad
+        if detached or not isinstance(base, nn.Parameter):  # another object, since `t_` may change the user's
+            base = wrap(base.local.detach() if detached else base.local, base.sharding, label=base.label)
+            base.lineage = self.base.as_lineage()
+        if true is None:
+            true = gathered._replace(offset=gathered.offset + self.true.offset * base.itemsize // out.itemsize)
+        view = whole_view(base, self.order, out, gathered, true)
+        if out.dtype != base.dtype:
+            distrust_version(self.base.local)
         if self.value.grad_fn is not None and view.local.grad_fn is not None:  # a leaf changes without a trace
             view.cache = (view.local._version, self.value)
         return view
 
 
-def on_whole(func: Callable, args: tuple, kwargs: dict, keep_views: bool = True) -> Any:
-    """`keep_views=False` is for functions whose views have a backward of their own."""
+def resizing_error(what: str, tensor: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{what} would change the shape or the memory of {tensor.label} in place, and what shares that memory cannot "
+        "follow while it is sharded. Assign a new tensor in its place, or to a parameter's `.data`."
+    )
+
+
+def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
+    """`opaque` is for a function that is not torch's own: it has its own backward, and may not be called twice."""
     what, transformed = name_of(func), torch._C._are_functorch_transforms_active()
     gathered: dict[int, _Gathered] = {}
     stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def to_whole(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, Stored):
-            become(tensor, tensor.read())
-        if not isinstance(tensor, Proxy):
-            return tensor
+    def to_whole(given: Tensor) -> Tensor:
+        if isinstance(given, Stored):
+            become(given, given.read())
+        if not isinstance(given, (ShardedTensor, WholeView)):
+            return given
+        tensor = view_of_root(given, what) if what.startswith(("as_strided", "slice_inverse")) else given
         view = tensor if isinstance(tensor, WholeView) else None
         base: Any = tensor if view is None else view.base
         if id(base) not in gathered:
             gathered[id(base)] = _Gathered(base, view, what)
         value = gathered[id(base)].value
-        value = value if view is None else value.as_strided(*view.geometry)
-        stand_ins[id(value)] = (value, tensor)
+        value = value if view is None else view.within(value)
+        stand_ins[id(value)] = (value, given)
         return value
 
     def from_whole(out: Tensor) -> Tensor:
         if id(out) in stand_ins:
             return stand_ins[id(out)][1]
-        if keep_views and not transformed and not out.is_nested and out.layout == torch.strided:
-            for each in gathered.values():
-                plain = out.dtype == each.value.dtype and not (out.is_conj() or out.is_neg())
-                if plain and isinstance(each.base, Proxy) and _is_alias(out, each.value):
-                    return each.view(out)
-        return out
+        if type(out) is not Tensor or out.is_nested or out.layout != torch.strided or not torch._C._has_storage(out):
+            return out
+        found = next((g for g in gathered.values() if isinstance(g.base, Proxy) and is_alias(out, g.value)), None)
+        if found is None or (opaque and (out.requires_grad or not found.true.is_dense())):
+            return out
+        if found.true.is_dense():
+            return found.view(out, None)
+        # Gathering has closed the gaps between the elements, which decide whether one device makes a view, and which.
+        blanks = {id(t): blank_like(t, what) for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)}
+        blank_args, blank_kwargs = map_tensors(lambda t: blanks.get(id(t), t), (args, kwargs))
+        twins = tensors_in(func(*blank_args, **blank_kwargs))
+        twin = next(twin for twin, each in zip(twins, tensors_in(result)) if each is out)
+        return found.view(out, Geometry.of(twin)) if any(is_alias(twin, b) for b in blanks.values()) else out
 
     with temporarily_clear_interpreter_stack() if transformed else nullcontext():
-        args, kwargs = map_tensors(to_whole, (args, kwargs))
-    result = func(*args, **kwargs)
-    silent = what.startswith(_SILENT_WRITERS) or "distributed" in (getattr(func, "__module__", None) or "")
-    for each in gathered.values():
-        each.write_back(silent)
-    if isinstance(result, np.ndarray) and what == "numpy":
-        result.flags.writeable = False  # an edit could not reach the slices
+        whole_args, whole_kwargs = map_tensors(to_whole, (args, kwargs))
+    result = func(*whole_args, **whole_kwargs)
+    with temporarily_clear_interpreter_stack() if transformed else nullcontext():
+        for each in gathered.values():
+            each.write_back()
+            if opaque or isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+                distrust_version(each.base.local)
+    if transformed or forward_ad._current_level >= 0:  # a view would lose its batch axis or its tangent
+        return map_tensors(lambda out: stand_ins[id(out)][1] if id(out) in stand_ins else out, result)
     return map_tensors(from_whole, result)

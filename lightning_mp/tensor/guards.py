@@ -1,65 +1,69 @@
-"""Doors in torch that bypass `__torch_function__`. Each guard gathers sharded arguments and otherwise only passes
-the call on, so they are installed once, with the first sharded module, and stay."""
+"""Patches for the ways into torch that bypass `__torch_function__`. Each passes ordinary tensors through unchanged.
+
+They are installed with the first sharded module, and removed when none is left.
+"""
 
 import functools
-import gc
+import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, MethodType
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import eager_transforms, vmap
-from torch.autograd import Function
-from torch.autograd.function import FunctionMeta, _SingleLevelFunction
-from torch.utils import _foreach_utils
+from torch.utils import _foreach_utils, dlpack
 
-from lightning_mp.tensor.collectives import direct
-from lightning_mp.tensor.fallback import on_whole
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, map_tensors, tensors_in, whole
+from lightning_mp.tensor import custom_functions
+from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.fallback import on_whole, resizing_error
+from lightning_mp.tensor.parameters import assign_data, new_parameter
+from lightning_mp.tensor.rules.memory import mirrored, set_memory
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, live, tensors_in, whole
 
-watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
-
-_applying: list[type] = []
+_installed: list[ExitStack] = []
 
 
-@functools.cache
 def install() -> None:
-    # Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
-    owner: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
-    owner.apply = classmethod(_apply)
-    if owner is Function:
-        _rebind_aliases()
-    doors = [(torch._C.ScriptFunction, "__call__"), (vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]
-    for owner, name in doors:
-        setattr(owner, name, _gathering(getattr(owner, name)))
-    data: Any = torch._C.TensorBase.__dict__["data"]
-    nn.Parameter.data = property(data.__get__, lambda self, value: data.__set__(self, whole(value)))  # type: ignore[assignment]
-    nn.TransformerEncoder.forward = _zeroing_padding(nn.TransformerEncoder.forward)  # type: ignore[method-assign]
-    listable: list[Any] = _foreach_utils._foreach_supported_types
-    listable += [ShardedTensor, ShardedParameter]  # clipping then needs one exchange for all norms
+    if _installed:
+        return
+    custom_functions.install()
+    undo = ExitStack()
+    _installed.append(undo)
+
+    def patch(owner: Any, name: str, guard: Callable[[Any], Any]) -> None:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, guard(getattr(owner, name)))
+
+    for owner, name in [
+        (torch._C.ScriptFunction, "__call__"),
+        (torch._C.ScriptMethod, "__call__"),
+        (vmap, "_flat_vmap"),
+        (vmap, "_add_batch_dim"),
+        (eager_transforms, "_wrap_for_grad"),
+    ]:
+        patch(owner, name, _gathering)
+    patch(Tensor, "__setattr__", _assigning)
+    patch(Tensor, "as_subclass", _changing_class)
+    patch(Tensor, "set_", _setting)
+    patch(Tensor, "_make_subclass", _making_a_parameter)
+    patch(nn.Parameter, "__new__", _making_a_parameter)
+    patch(torch.utils, "swap_tensors", _refusing_to_swap)
+    patch(dlpack, "to_dlpack", _exporting)
+    patch(torch, "to_dlpack", _exporting)
+    patch(sys.modules["torch.jit._recursive"], "create_script_module", _refusing_to_script)
+    patch(nn.TransformerEncoder, "forward", _zeroing_padding)
+    for cls in (ShardedTensor, ShardedParameter):  # clipping then needs one collective for all norms
+        _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+        undo.callback(_foreach_utils._foreach_supported_types.remove, cls)  # type: ignore[arg-type]
 
 
-def _rebind_aliases() -> None:
-    """A name such as `gelu = Gelu.apply` would go round the guard. A class's namespace cannot be edited so."""
-    for namespace in [each for each in gc.get_objects() if type(each) is dict]:
-        for name, value in list(namespace.items()):
-            if type(value) is BuiltinFunctionType and value.__name__ == "apply":
-                cls = value.__self__
-                ours = str(namespace.get("__package__")).partition(".")[0] == "lightning_mp"
-                if isinstance(cls, FunctionMeta) and not ours and "__module__" not in namespace:
-                    namespace[name] = MethodType(_apply, cls)
-
-
-def refuse_unguarded(args: tuple) -> None:
-    """For a call with forward gradients off, as they are inside a custom function."""
-    if not _applying and not torch.is_inference_mode_enabled():
-        for tensor in tensors_in(args):
-            if isinstance(tensor, Proxy) and tensor.requires_grad:
-                raise RuntimeError(
-                    f"A torch.autograd.Function got {getattr(tensor, 'label', 'a sharded tensor')} through a stored "
-                    "reference to its `apply`, so its gradient would be lost. Call it as `TheFunction.apply(...)`."
-                )
+def remove_if_unused() -> None:
+    if _installed and not any(isinstance(tensor, ShardedParameter) for tensor in live.values()):
+        _installed.pop().close()
 
 
 def _any_sharded(value: Any) -> bool:
@@ -69,37 +73,79 @@ def _any_sharded(value: Any) -> bool:
 def _gathering(function: Callable) -> Callable:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if _any_sharded((args, kwargs)):
-            return on_whole(function, args, kwargs, keep_views=False)
+            return on_whole(function, args, kwargs, opaque=True)
         return function(*args, **kwargs)
 
     return guarded
 
 
-class _Attach(Function):
-    """A custom function returned a sharded tensor. Forward: its whole value. Backward: into that function."""
+def _assigning(set_attribute: Callable) -> Callable:
+    """`ordinary.data = sharded` would leave a tensor without memory behind."""
 
-    @staticmethod
-    def forward(ctx: Any, output: Proxy) -> Tensor:
-        return whole(output, "the result of an autograd.Function").detach()
+    def guarded(self: Tensor, name: str, value: Any) -> None:
+        if name not in ("data", "grad", "_grad") or not isinstance(value, Proxy):
+            set_attribute(self, name, value)
+        elif name == "data":
+            assign_data(self, value)
+        else:
+            set_attribute(self, name, whole(value, "`.grad`"))
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    return guarded
 
 
-def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
-    apply = direct(cls)
+def _setting(set_: Callable) -> Callable:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return (set_memory if _any_sharded((args, kwargs)) else set_)(*args, **kwargs)
 
-    def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
-        _applying.append(cls)
-        try:
-            result = apply(*args, **kwargs)
-        finally:
-            _applying.pop()
-        return map_tensors(lambda t: direct(_Attach)(t) if isinstance(t, Proxy) else t, result)
+    return guarded
 
-    guarded = _gathering(custom_autograd_function)
-    return watchers[-1](cls.__name__, guarded, args, kwargs) if watchers else guarded(*args, **kwargs)
+
+def _changing_class(as_subclass: Callable) -> Callable:
+    def guarded(self: Tensor, cls: type) -> Tensor:
+        if not isinstance(self, Proxy):
+            return as_subclass(self, cls)
+        if cls is Tensor or issubclass(cls, Proxy):
+            return self[...]
+        return as_subclass((whole if tracked(self) else mirrored)(self, "as_subclass"), cls)
+
+    return guarded
+
+
+def _making_a_parameter(make: Callable) -> Any:
+    def guarded(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(data, Proxy):
+            return make(cls, data, *args, **kwargs)
+        requires_grad = [*args, *kwargs.values(), make.__name__ == "__new__"][0]
+        return new_parameter(cls, data, requires_grad, make)
+
+    return staticmethod(guarded)
+
+
+def _refusing_to_swap(swap: Callable) -> Callable:
+    def guarded(t1: Tensor, t2: Tensor) -> None:
+        for tensor in (t1, t2):
+            if isinstance(tensor, Proxy):
+                raise resizing_error("swap_tensors", tensor)
+        swap(t1, t2)
+
+    return guarded
+
+
+def _exporting(to_dlpack: Callable) -> Callable:
+    return lambda data, *args, **kwargs: to_dlpack(mirrored(data, "to_dlpack"), *args, **kwargs)
+
+
+def _refusing_to_script(script: Callable) -> Callable:
+    def guarded(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            if isinstance(tensor, Proxy):
+                raise RuntimeError(
+                    f"TorchScript cannot hold {name}, which is sharded. Script or trace the module after the run, or "
+                    "during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
+                )
+        return script(module, *args, **kwargs)
+
+    return guarded
 
 
 def _zeroing_padding(forward: Callable) -> Callable:

@@ -72,7 +72,7 @@ def _averaged(local: Tensor, group: Group) -> Tensor:
 def _join(parts: Sequence[Tensor], sharding: Sharding, axis: int) -> Tensor:
     """The ranks' parts in the whole tensor's order."""
     joined, cut = torch.cat(list(parts), axis), sharding.cut
-    if (cut.owners[1:] >= cut.owners[:-1]).all():
+    if cut.in_order:
         return joined
     return joined.index_select(axis, torch.from_numpy(cut.owners.argsort(kind="stable").argsort()).to(joined.device))
 

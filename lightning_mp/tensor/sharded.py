@@ -1,21 +1,26 @@
 """The tensor classes. They have no storage of their own, so code that bypasses Python cannot take a slice for the
-whole: it meets `__torch_dispatch__`, which gathers or raises. `dispatch.py` gives them their behaviour."""
+whole: it meets `__torch_dispatch__`, which gathers or raises.
+
+`dispatch.py` and `parameters.py` complete them."""
 
 import copy
 import weakref
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mp.tensor import collectives, heap, layerwise
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor import collectives, heap, layerwise, mirrors
 from lightning_mp.tensor.collectives import Sharding, taps, tracked
 
 live: weakref.WeakValueDictionary[int, "Proxy"] = weakref.WeakValueDictionary()  # in order of creation
 assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds what it was set to
+edits: weakref.WeakKeyDictionary[Group, Counter[str]] = weakref.WeakKeyDictionary()  # made with no collective, by label
+_UNVERSIONED = "_lightning_mp_unversioned"
 
 
 class Proxy(Tensor):
@@ -23,6 +28,9 @@ class Proxy(Tensor):
 
     local: Tensor
     sizes: torch.Size
+    label: str = "a sharded tensor"  # of the weight that it derives from; ranks compare it in each collective
+
+    __setattr__ = object.__setattr__  # spares it the guard that ordinary tensors get
 
     shape = property(lambda self: self.sizes)  # type: ignore[assignment]
     ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
@@ -38,6 +46,9 @@ class Proxy(Tensor):
     def numel(self) -> int:
         return self.sizes.numel()
 
+    def gathered(self) -> Tensor:
+        return whole(self)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         """Never an exchange: debuggers and loggers print on one rank."""
         return f"{type(self).__name__}(shape={tuple(self.sizes)}, this rank's part: {self.local!r})"
@@ -52,11 +63,33 @@ class Proxy(Tensor):
         return whole(self.detach()).clone()
 
 
+class Root(NamedTuple):
+    """Where the slice of a tensor that is no view lies in its storage."""
+
+    sharding: Sharding
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    is_of_parameter: bool
+
+
+class Lineage(NamedTuple):
+    """How a view came about. It holds no tensor, and so no graph. `geometry.py` reads it."""
+
+    root: Root
+    calls: tuple[tuple[Callable, tuple, dict, int | None], ...]
+
+    @classmethod
+    def starting_at(cls, tensor: "ShardedTensor", is_of_parameter: bool = False) -> "Lineage":
+        local, is_of_parameter = tensor.local, is_of_parameter or isinstance(tensor, ShardedParameter)
+        return cls(Root(tensor.sharding, local.shape, local.stride(), local.storage_offset(), is_of_parameter), ())  # type: ignore[arg-type]
+
+
 class ShardedTensor(Proxy):
     """`local` is this rank's part, an ordinary tensor, and it is `local` that takes part in autograd."""
 
     sharding: Sharding
-    label: str = "a sharded tensor"
+    lineage: Lineage | None = None
     gathers_output: bool = False  # for the weight of a column layer whose output is needed whole
     last_grad: Tensor | None = None  # optimizers ask for it several times a step
 
@@ -66,13 +99,22 @@ class ShardedTensor(Proxy):
         lambda self: self.local.requires_grad, lambda self, flag: self.local.requires_grad_(flag)
     )
 
+    def as_lineage(self) -> Lineage:
+        """The lineage of a tensor that is this one in all but its place in the graph."""
+        return self.lineage or Lineage.starting_at(self)
+
+    def is_of_parameter(self) -> bool:
+        """Whether its memory is a parameter's, or that of a parameter's gradient."""
+        return isinstance(self, ShardedParameter) or (self.lineage is not None and self.lineage.root.is_of_parameter)
+
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
         grad = self.local.grad
         if grad is None:
             self.last_grad = None
         elif getattr(self.last_grad, "local", None) is not grad:
-            self.last_grad = wrap(grad, self.sharding)
+            self.last_grad = wrapped = wrap(grad, self.sharding, label=f"the gradient of {self.label}")
+            wrapped.lineage = Lineage.starting_at(wrapped, isinstance(self, ShardedParameter))
         return self.last_grad
 
     @grad.setter
@@ -81,27 +123,20 @@ class ShardedTensor(Proxy):
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
         self.local.grad = None if value is None else own_part(value, self.sharding)
         self.last_grad = None
-        _note_assignment(self, "grad", value)
+        note_assignment(self, "grad", value)
 
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return wrap(self.local.data, self.sharding)
+    _grad = grad  # type: ignore[assignment]
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if value.shape != self.sizes:
-            become(self, ordinary(self, whole(value.detach())))
-            return
-        part = own_part(value.detach(), self.sharding)
-        changed = (part.dtype, part.device) != (self.dtype, self.device)
-        self.local.data = part
-        _note_assignment(self, "data", value)
-        if changed:
-            torch._C._swap_tensor_impl(self, wrap(part, self.sharding))
+    def __copy__(self) -> Tensor:
+        twin = wrap(self.local.detach().requires_grad_(self.requires_grad), self.sharding, type(self), self.label)
+        twin.lineage = self.as_lineage()
+        return twin
 
     def __deepcopy__(self, memo: dict) -> Tensor:
-        twin = memo[id(self)] = wrap(copy.deepcopy(self.local.data, memo), self.sharding, type(self))
-        twin.requires_grad, twin.label, twin.gathers_output = self.requires_grad, self.label, self.gathers_output
+        local = copy.deepcopy(local_tensor(self).data, memo)
+        twin = memo[id(self)] = wrap(local, self.sharding, type(self), self.label)
+        twin.requires_grad, twin.gathers_output = self.requires_grad, self.gathers_output
+        twin.lineage = self.lineage
         if isinstance(self, ShardedParameter):
             self.copies = (*(ref for ref in self.copies if ref() is not None), weakref.ref(twin))
         return twin
@@ -118,16 +153,57 @@ class WholeView(Proxy):
     """A view of a sharded tensor that no cut describes. It is gathered when used and written back when edited."""
 
     base: ShardedTensor
-    order: tuple[int, ...] | None
-    geometry: tuple[torch.Size, tuple[int, ...], int]
+    order: tuple[int, ...] | None  # in which the base is gathered,
+    geometry: Any  # and where the view then lies in it
+    on_one_device: Any  # where it would lie in its root
+    kind: tuple[torch.dtype, bool, bool]  # its dtype, and whether it is a conjugate and a negative
     cache: tuple[int, Tensor] | None = None  # the base's version and whole value
 
-    requires_grad = property(lambda self: self.local.requires_grad)  # type: ignore[assignment]
+    dtype = property(lambda self: self.kind[0])  # type: ignore[assignment]
+    requires_grad = property(  # type: ignore[assignment]
+        lambda self: self.local.requires_grad, lambda self, flag: self.requires_grad_(flag)
+    )
+    is_leaf = property(lambda self: not self.local.requires_grad)  # type: ignore[assignment]
+
+    def is_conj(self) -> bool:
+        return self.kind[1]
+
+    def is_neg(self) -> bool:
+        return self.kind[2]
 
     def gathered_base(self, what: str) -> Tensor:
-        if self.cache is not None and self.cache[0] == self.local._version:
+        if self.cache is not None and self.cache[0] == self.local._version and _trusts_version(self.local):
             return self.cache[1]
         return gather(self.base, what, self.order)
+
+    def within(self, gathered_base: Tensor) -> Tensor:
+        return reinterpret(gathered_base, self.geometry, *self.kind)
+
+
+def reinterpret(memory: Tensor, geometry: Any, dtype: torch.dtype, conj: bool, neg: bool) -> Tensor:
+    """A view of a tensor that fills its storage."""
+    if dtype != memory.dtype:
+        count = memory.nbytes // max(dtype.itemsize, memory.itemsize) * max(dtype.itemsize // memory.itemsize, 1)
+        flat = memory.as_strided((count,), (1,), 0)
+        if flat.is_complex() and dtype == flat.dtype.to_real():
+            memory = torch.view_as_real(flat)
+        elif dtype.is_complex and dtype.to_real() == flat.dtype:
+            memory = torch.view_as_complex(flat.view(-1, 2))
+        else:
+            memory = flat.view(dtype)
+    view = memory.as_strided(*geometry)
+    view = view.conj() if conj else view
+    return view._neg_view() if neg else view
+
+
+def distrust_version(local: Tensor) -> None:
+    """From now on the slice may be edited without its version rising."""
+    if torch._C._has_storage(local):
+        vars(local.untyped_storage())[_UNVERSIONED] = True
+
+
+def _trusts_version(local: Tensor) -> bool:
+    return _UNVERSIONED not in vars(local.untyped_storage())
 
 
 class Stored(Proxy):
@@ -140,35 +216,38 @@ class Stored(Proxy):
         return self
 
 
-def _note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
+def note_edit(tensor: ShardedTensor) -> None:
+    """Each rank edits its own slice, so an edit that only some ranks make must be found out."""
+    counts = edits.get(tensor.sharding.group)
+    if counts is not None:
+        counts[tensor.label] += 1
+
+
+def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
     """On one device the two would now share memory. If that is still wanted at the next step, it is restored."""
     if value is None or isinstance(value, Proxy) or not isinstance(tensor, nn.Parameter):
         if assigned and tensor in assigned:
             assigned[tensor].pop(field, None)
         return
-    storage, dtype = StorageWeakRef(value.untyped_storage()), value.dtype
-    geometry = (value.storage_offset(), value.shape, value.stride())
-
-    def source() -> Tensor | None:
-        found = torch.UntypedStorage._new_with_weak_ptr(storage.cdata)
-        return None if found is None else torch.empty(0, dtype=dtype, device=found.device).set_(found, *geometry)
-
-    assigned.setdefault(tensor, {})[field] = source
+    assigned.setdefault(tensor, {})[field] = mirrors.Alias(value)
 
 
 _FIELDS = [name for cls in (Proxy, ShardedTensor, ShardedParameter, WholeView, Stored) for name in cls.__annotations__]
 
 
-def proxy(cls: type[Any], local: Tensor, shape: Any) -> Any:
-    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+def proxy(cls: type[Any], local: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Any:
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype or local.dtype, device=local.device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # C++ would get a null pointer
     tensor.local, tensor.sizes = local, torch.Size(shape)
     live[id(tensor)] = tensor
     return tensor
 
 
-def wrap(local: Tensor, sharding: Sharding, cls: type[ShardedTensor] = ShardedTensor) -> ShardedTensor:
+def wrap(
+    local: Tensor, sharding: Sharding, cls: type[ShardedTensor] = ShardedTensor, label: str = Proxy.label
+) -> ShardedTensor:
     tensor = proxy(cls, local, sharding.shape_of(local.shape))
-    tensor.sharding = sharding
+    tensor.sharding, tensor.label = sharding, label
     return tensor
 
 
@@ -188,7 +267,11 @@ def sharding_of(tensor: Any) -> Sharding | None:
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """The part of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
-    return tensor.local if isinstance(tensor, ShardedTensor) else whole(tensor)
+    if not isinstance(tensor, ShardedTensor):
+        return whole(tensor)
+    if mirrors.opened:
+        mirrors.flush(tensor.local)
+    return tensor.local
 
 
 def ordinary(like: Tensor, value: Tensor) -> Tensor:
@@ -234,10 +317,10 @@ def agreed_order(tensor: ShardedTensor, what: str) -> tuple[int, ...] | None:
 
 
 def gather(tensor: ShardedTensor, what: str, order: tuple[int, ...] | None) -> Tensor:
-    what = f"gathering {tensor.label} for {what}"
-    if tensor.sharding.group.own_samples and tracked(tensor.local):
-        return layerwise.gather_weight(tensor.local, tensor.sharding, what, order)
-    return collectives.gather(tensor.local, tensor.sharding, what, order)
+    local, what = local_tensor(tensor), f"gathering {tensor.label} for {what}"
+    if tensor.sharding.group.own_samples and tracked(local):
+        return layerwise.gather_weight(local, tensor.sharding, what, order)
+    return collectives.gather(local, tensor.sharding, what, order)
 
 
 def whole(tensor: Tensor, what: str = "reading it") -> Tensor:
@@ -245,7 +328,7 @@ def whole(tensor: Tensor, what: str = "reading it") -> Tensor:
     if isinstance(tensor, ShardedTensor):
         return gather(tensor, what, agreed_order(tensor, what))
     if isinstance(tensor, WholeView):
-        return tensor.gathered_base(what).as_strided(*tensor.geometry)
+        return tensor.within(tensor.gathered_base(what))
     return tensor.read() if isinstance(tensor, Stored) else tensor
 
 
@@ -276,7 +359,7 @@ def _tapped(tensor: Tensor, kind: object, make: Callable[[], Tensor]) -> Tensor:
 def own_part(tensor: Tensor, sharding: Sharding) -> Tensor:
     """This rank's part, to be kept: it does not hold a whole tensor's memory."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
-        return tensor.local
+        return local_tensor(tensor)
     return sharding.take(whole(tensor.detach(), "a new cut")).clone(memory_format=torch.contiguous_format)
 
 

@@ -4,6 +4,7 @@ A rule reads only shapes and arguments. It returns None for what it does not und
 `NotImplemented` for cuts that it cannot serve. Either way the call then runs on gathered tensors.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ from torch import Tensor
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import ShardedTensor, map_tensors, part, shared, tensors_in, whole, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, map_tensors, note_edit, part, shared, tensors_in, whole, wrap
 
 Axes = Sequence[int | None]
 
@@ -52,6 +53,16 @@ def functions(names: str) -> list[Callable]:
     places = [(space, name) for name in names.split() for space in ([Tensor] if "__" in name else _NAMESPACES)]
     found = [getattr(*place) for place in places if hasattr(*place)]
     return [f if callable(f) else f.__get__ for f in found if callable(f) or hasattr(f, "__get__")]
+
+
+def handles(*funcs: Callable) -> Callable[[Callable], Callable]:
+    """Register `handler(func, *args, **kwargs)`. It returns `NotImplemented` to leave the call to the fallback."""
+
+    def register(handler: Callable) -> Callable:
+        HANDLERS.update(dict.fromkeys(funcs, handler))
+        return handler
+
+    return register
 
 
 def rule(names: str) -> Callable[[Callable], Callable]:
@@ -132,8 +143,10 @@ class Aligned:
             parts = [self._part(i, size, target, lead) for i, size in enumerate(sizes)]
         result = (self.compute or self.call.on)(parts, Sharding(group, target, cut))
         if result is parts[index]:
+            if self.in_place:
+                note_edit(lead)
             return lead
-        return map_tensors(lambda out: wrap(out, Sharding(group, out.ndim + target, cut)), result)
+        return map_tensors(lambda out: wrap(out, Sharding(group, out.ndim + target, cut), label=lead.label), result)
 
     def _part(self, index: int, size: int, target: int, lead: ShardedTensor) -> Tensor:
         operand, (group, _, cut) = self.operands[index], lead.sharding
@@ -165,7 +178,7 @@ class Reshaped:
         if found is None:
             return NotImplemented
         sharding = Sharding(group, *found)
-        return wrap(x.local.reshape(sharding.shape_of(self.shape, group.rank)), sharding)
+        return wrap(x.local.reshape(sharding.shape_of(self.shape, group.rank)), sharding, label=x.label)
 
 
 @dataclass(slots=True)
@@ -189,7 +202,7 @@ class Indexed:
             index[place] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
             cut = cuts.between(cut, span.start, span.stop)
         axis = sum(not isinstance(item, int) for item in index[:place])
-        return wrap(x.local[tuple(index)], Sharding(group, axis, cut))
+        return wrap(x.local[tuple(index)], Sharding(group, axis, cut), label=x.label)
 
 
 @dataclass(slots=True)
@@ -204,13 +217,13 @@ class Split:
             return NotImplemented
         group, axis, cut = x.sharding
         if axis != self.axis:
-            return tuple(wrap(piece, x.sharding) for piece in x.local.split(self.sizes, self.axis))
+            return tuple(wrap(piece, x.sharding, label=x.label) for piece in x.local.split(self.sizes, self.axis))
         pieces, start = [], 0
         for size in self.sizes:
             pieces.append(cuts.between(cut, start, start + size))
             start += size
         parts = x.local.split([piece.counts[group.rank] for piece in pieces], axis)
-        return tuple(wrap(local, Sharding(group, axis, piece)) for local, piece in zip(parts, pieces))
+        return tuple(wrap(local, Sharding(group, axis, piece), label=x.label) for local, piece in zip(parts, pieces))
 
 
 @dataclass(slots=True)
@@ -227,7 +240,8 @@ class Joined:
         if len({t.sharding.group for t in tensors}) > 1:
             return NotImplemented
         sharding = tensors[0].sharding._replace(cut=cuts.joined(*(t.sharding.cut for t in tensors)))
-        return wrap(torch.cat([t.local for t in tensors], self.axis), sharding)
+        order = zlib.crc32("".join(t.label for t in tensors).encode())  # ranks must join the same, in the same order
+        return wrap(torch.cat([t.local for t in tensors], self.axis), sharding, label=f"joined tensors ({order:x})")
 
 
 @dataclass(slots=True)

@@ -133,7 +133,7 @@ class Dense:
         sharding = Sharding(group, y.ndim - 1, cut)
         if weight.gathers_output or not cut.spread:
             return gather(y, sharding, f"the output of {what}")
-        return wrap(y, sharding)
+        return wrap(y, sharding, label=f"the output of {what}")
 
 
 def _dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis: int) -> Dense | None:
@@ -206,7 +206,7 @@ class Lookup:
         (group, axis, cut), what = table.sharding, f"a lookup in {table.label}"
         indices, padding = whole(self.indices, what), self.padding
         if axis == 0 and padding is not None:
-            padding = cut.position(padding, group.rank) if cut.owners[padding] == group.rank else None
+            padding = cut.position(padding, group.rank) if cut.owner(padding) == group.rank else None
 
         def embed(indices: Tensor, local: Tensor) -> Tensor:
             if axis == 1:

@@ -1,5 +1,6 @@
 """The functions on lists of tensors that optimizers, clipping and gradient scalers use."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from lightning_mp.comm.transport import HALVES
 from lightning_mp.tensor.collectives import tracked
 from lightning_mp.tensor.fallback import on_whole
 from lightning_mp.tensor.rules.pointwise import NAMES
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, map_tensors, tensors_in, wrap
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, map_tensors, note_edit, tensors_in, wrap
 from lightning_mp.tensor.steps import HANDLERS
 
 
@@ -45,10 +46,15 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
     if not _agree(places[0]):
         return on_whole(func, args, kwargs)
     results = func(*map_tensors(_local, args), **kwargs)
-    if func.__name__.endswith("_"):
-        return None if results is None else args[0]
     firsts = [place[0] for place in places]
-    return tuple(wrap(out, t.sharding) if isinstance(t, ShardedTensor) else out for out, t in zip(results, firsts))
+    if func.__name__.endswith("_"):
+        for target in firsts:
+            if isinstance(target, ShardedTensor):
+                note_edit(target)
+        return None if results is None else args[0]
+    return tuple(
+        wrap(out, t.sharding, label=t.label) if isinstance(t, ShardedTensor) else out for out, t in zip(results, firsts)
+    )
 
 
 def _one_group(tensors: Sequence[Tensor]) -> Any:
@@ -64,9 +70,12 @@ def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any
     parts = [part if (part := _local(t)).numel() else part.new_zeros(1) for t in tensors]
     result = dtype or parts[0].dtype.to_real()
     norms = list(func(parts, ord, dtype=torch.float32 if result in HALVES else dtype))
-    places = [i for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)]
+    # By name, since a list that was made from a set has another order on each rank.
+    names = {i: f"{t.label} {t.shape}" for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)}
+    places = sorted(names, key=names.__getitem__)
+    what = f"the norms of sharded tensors ({zlib.crc32(''.join(names[i] for i in places).encode()):x})"
     mine = torch.stack([norms[i] for i in places])
-    everyones = group.all_gather(mine, [len(places)] * group.size, "the norms of sharded tensors")
+    everyones = group.all_gather(mine, [len(places)] * group.size, what)
     for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
         norms[i] = norm
     return tuple(norm.to(result) for norm in norms)

@@ -11,12 +11,16 @@ from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.sharded import memory_order
 from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
 
+before_drawing: list[Callable[[], None]] = []  # outside the steps, the ranks' random states may have parted
 
-def drawn(draw: Callable[[Tensor], Tensor], local: Tensor, sharding: Sharding) -> Tensor:
+
+def drawn(draw: Callable[[Tensor], Tensor], local: Tensor, sharding: Sharding, strides: Any = None) -> Tensor:
     """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
+    for prepare in before_drawing:
+        prepare()
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
-    blank = torch.empty_permuted(sharding.shape_of(local.shape), order, dtype=local.dtype, device=local.device)
-    noise = draw(blank)
+    make = torch.empty_permuted if strides is None else torch.empty_strided
+    noise = draw(make(sharding.shape_of(local.shape), strides or order, dtype=local.dtype, device=local.device))
     return torch.empty_like(local, dtype=noise.dtype, device=noise.device).copy_(sharding.take(noise))
 
 
@@ -46,7 +50,8 @@ def _random_like(call: Call, x: Tensor, **kwargs: Any) -> Aligned | None:
 @rule("normal_ uniform_ bernoulli_ exponential_")
 def _fill_randomly(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned | None:
     def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
-        return parts[0].copy_(drawn(lambda blank: call.on([blank]), parts[0], sharding))
+        strides = x.stride() if getattr(x, "lineage", None) else None  # with gaps, torch draws in another way
+        return parts[0].copy_(drawn(lambda blank: call.on([blank]), parts[0], sharding, strides))
 
     return Aligned(call, [x], None, compute, in_place=True) if len(call.tensors()) == 1 else None
 

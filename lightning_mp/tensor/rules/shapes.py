@@ -25,6 +25,8 @@ _RESHAPES = "view reshape flatten unflatten squeeze unsqueeze"
 _PERMUTATIONS = "transpose swapaxes swapdims permute movedim moveaxis t T mT"
 _SPLITS = "split split_with_sizes chunk tensor_split"
 VIEWS = frozenset(functions(f"{_RESHAPES} {_PERMUTATIONS} {_SPLITS} detach"))  # those that data cannot steer
+MAY_VIEW = VIEWS | frozenset(functions("expand broadcast_to __getitem__ narrow select"))
+MAY_COPY, DETACHES = frozenset(functions("reshape flatten")), frozenset(functions("detach"))
 
 
 @rule(_RESHAPES)

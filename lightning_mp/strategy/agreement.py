@@ -1,0 +1,152 @@
+"""Keeps the ranks of one replica alike where user code could part them: in steps, and in hooks between the steps.
+
+Code on rank 0 alone may draw random numbers, so the ranks take over rank 0's random state around each of the user's
+hooks. They also compare which sharded tensors they have edited, since each edits only its own slice.
+"""
+
+import inspect
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor, nn
+
+from lightning_mp.comm.group import Group
+from lightning_mp.strategy.random_state import RandomState
+from lightning_mp.strategy.state import Newcomers, broadcast_common
+from lightning_mp.tensor import dispatch
+from lightning_mp.tensor.rules import noise
+from lightning_mp.tensor.sharded import Proxy, edits
+
+# The hooks that Lightning calls on every rank.
+_HOOKS = {name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name} - {"on_exception"}
+
+
+class _Report(NamedTuple):
+    random_state: int
+    has_drawn: bool
+    edits: int
+    has_newcomers: bool
+
+
+class Agreement:
+    """With `random_state=None` the ranks have their own samples and random numbers, as under `layerwise`."""
+
+    def __init__(self, trainer: Trainer, group: Group, random_state: RandomState | None, newcomers: Newcomers) -> None:
+        self._module, self._group, self._random, self._newcomers = (
+            trainer.lightning_module,
+            group,
+            random_state,
+            newcomers,
+        )
+        self._edits = edits[group] = Counter()
+        self._digest = 0  # of the random state at the last meeting
+        self._in_hook = self._parted = False
+        self._uses: dict[int, str] = {}  # in this hook: a random state -> the first sharded tensor that was used in it
+        self._hooks = self._common_hooks(trainer)
+        self.watch_hook("on_train_epoch_end")  # before the weights are saved
+        self.watch_hook("on_train_end")
+
+    def close(self) -> None:
+        edits.pop(self._group, None)
+
+    def watch_hook(self, name: str) -> None:
+        self._hooks.add(f"[LightningModule]{type(self._module).__name__}.{name}")
+
+    def _common_hooks(self, trainer: Trainer) -> set[str]:
+        """The user's hooks that all ranks have, under the names that Lightning gives its profiler."""
+        owners: list[tuple[str, Any]] = [(f"[Callback]{each.state_key}", each) for each in trainer.callbacks]  # type: ignore[attr-defined]
+        owners.append((f"[LightningModule]{type(self._module).__name__}", self._module))
+        counts = Counter(title for title, _ in owners)
+        hooks = [*_HOOKS, "configure_optimizers"]
+        mine = {
+            (f"{title}.{name}", counts[title]) for title, owner in owners for name in hooks if _is_users(owner, name)
+        }
+        return {action for action, _ in mine.intersection(*self._group.gather_objects(mine, "comparing the hooks"))}
+
+    def before_step(self, has_newcomers: bool) -> None:
+        self._meet("the start of a step", has_newcomers and self._random is not None)
+
+    def around_hooks(self, profile: Callable[[str], AbstractContextManager]) -> Callable:
+        """In place of the profiler's `profile`, which Lightning enters for each hook of each callback."""
+
+        def around(action: str) -> AbstractContextManager:
+            return self._hook(action, profile) if action in self._hooks and not self._in_hook else profile(action)
+
+        return around
+
+    @contextmanager
+    def _hook(self, action: str, profile: Callable) -> Iterator[Any]:
+        name = action.rpartition(".")[2]
+        self._meet(f"the start of {name}")
+        start, self._in_hook, self._parted, self._uses = self._digest, True, False, {}
+        dispatch.observers.append(self._note_use)
+        noise.before_drawing.append(self._before_drawing)
+        try:
+            with profile(action) as entered:
+                yield entered
+        finally:
+            self._in_hook = False
+            dispatch.observers.remove(self._note_use)
+            noise.before_drawing.remove(self._before_drawing)
+        self._meet(f"the end of {name}")
+        if self._parted:
+            self._uses.pop(start, None)
+            self._mend(name)
+
+    def _before_drawing(self) -> None:
+        self._meet("drawing random numbers for a sharded tensor")
+
+    def _note_use(self, tensors: list[Tensor]) -> None:
+        if self._random is not None and any(not isinstance(t, (Proxy, nn.Parameter)) and t.ndim for t in tensors):
+            self._uses.setdefault(
+                self._random.digest(), next((t.label for t in tensors if isinstance(t, Proxy)), Proxy.label)
+            )
+
+    def _mend(self, hook: str) -> None:
+        """The ranks have drawn different numbers. Whole weights become rank 0's, but slices cannot."""
+        first, *others = self._group.gather_objects(self._uses, f"comparing the random numbers of {hook}")
+        for label in (label for uses in others for state, label in uses.items() if state not in first):
+            raise RuntimeError(
+                f"In {hook}, some ranks drew random numbers that the others did not, and then all drew more and used "
+                f"them with {label}, which is sharded. Each would use other numbers. Give the code that runs on some "
+                "ranks only a `torch.Generator` of its own, or move it to the end of the hook."
+            )
+        broadcast_common(self._module, self._group, with_gradients=True)
+
+    def _meet(self, what: str, has_newcomers: bool = False) -> None:
+        digest = 0 if self._random is None else self._random.digest()
+        mine = _Report(digest, digest != self._digest, sum(map(_checksum, self._edits.items())), has_newcomers)
+        first, *others = (_Report(*each) for each in self._group.gather_objects(tuple(mine), what))
+        if any(other.edits != first.edits for other in others):
+            self._refuse_edits()
+        self._edits.clear()
+        differing = [other for other in others if other.random_state != first.random_state]
+        if differing and self._random is not None:
+            self._random.share(self._group, what)
+            self._parted |= any(other.has_drawn for other in differing)
+        self._digest = first.random_state
+        if any(each.has_newcomers for each in (first, *others)):
+            self._newcomers.share_in_replica(self._group)
+
+    def _refuse_edits(self) -> None:
+        everyones = self._group.gather_objects(self._edits, "comparing the edits of sharded tensors")
+        label = min(label for each in everyones for label in each if len({e[label] for e in everyones}) > 1)
+        raise RuntimeError(
+            f"The ranks of one replica edited {label} {[each[label] for each in everyones]} times. It is sharded, so "
+            "an edit on some ranks changes only some of it. Make every edit on all ranks, not under `is_global_zero`. "
+            "To divide an optimizer's work among the ranks, use shard_optimizer=True."
+        )
+
+
+def _checksum(item: tuple[str, int]) -> int:
+    return zlib.crc32(item[0].encode(), item[1])
+
+
+def _is_users(owner: Any, hook: str) -> bool:
+    method = getattr(owner, hook, None)
+    module = getattr(inspect.unwrap(method), "__module__", None) if callable(method) else "lightning"
+    return str(module).partition(".")[0] != "lightning"

@@ -1,0 +1,159 @@
+"""A `torch.autograd.Function` may call any kernel, so it gets whole tensors, which stand in for the sharded ones."""
+
+import functools
+import gc
+from collections.abc import Callable
+from types import BuiltinFunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.autograd.function import FunctionMeta, _SingleLevelFunction
+
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.collectives import direct
+from lightning_mp.tensor.fallback import on_whole
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, map_tensors, tensors_in, whole
+
+watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
+
+_applying: list[type] = []
+
+
+@functools.cache
+def install() -> None:
+    """It stays, since names that were bound to the guard cannot be found again."""
+    # Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
+    owner: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+    owner.apply = classmethod(_apply)
+    if owner is Function:
+        _rebind_aliases()
+
+
+def _rebind_aliases() -> None:
+    """A name such as `gelu = Gelu.apply` would go round the guard. A class's namespace cannot be edited so."""
+    for namespace in [each for each in gc.get_objects() if type(each) is dict]:
+        for name, value in list(namespace.items()):
+            if type(value) is BuiltinFunctionType and value.__name__ == "apply":
+                cls = value.__self__
+                ours = str(namespace.get("__package__")).partition(".")[0] == "lightning_mp"
+                if isinstance(cls, FunctionMeta) and not ours and "__module__" not in namespace:
+                    namespace[name] = MethodType(_apply, cls)
+
+
+def refuse_unguarded(args: tuple) -> None:
+    """For a call with forward gradients off, as they are inside a custom function."""
+    if not _applying and not torch.is_inference_mode_enabled():
+        for tensor in tensors_in(args):
+            if isinstance(tensor, Proxy) and tensor.requires_grad:
+                raise RuntimeError(
+                    f"A torch.autograd.Function got {tensor.label} through a stored reference to its `apply`, so its "
+                    "gradient would be lost. Call it as `TheFunction.apply(...)`."
+                )
+
+
+class StandIn(Tensor):
+    """The gathered value of a parameter. It has the parameter's gradient and attributes, and its place in a graph.
+
+    A function that recomputes in its backward pass uses the parameter, and asks for the gradient of its argument.
+    """
+
+    value: Tensor
+    parameter: ShardedTensor
+    _is_param = True
+
+    is_leaf = property(lambda self: True)  # type: ignore[assignment]
+    grad = property(  # type: ignore[assignment]
+        lambda self: self.parameter.grad, lambda self, grad: setattr(self.parameter, "grad", grad)
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(vars(self).get("parameter", self))
+        if name not in own or name in ("local", "sharding"):
+            raise AttributeError(f"'Parameter' object has no attribute {name!r}")
+        return own[name]
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, values = dict(kwargs or {}), {}
+
+        def to_parameter(tensor: Tensor) -> Tensor:
+            return tensor.parameter if isinstance(tensor, StandIn) else tensor
+
+        def to_value(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, StandIn):
+                return tensor
+            values[id(tensor.value)] = tensor
+            return tensor.value
+
+        if func is torch.autograd.grad:
+            args = (args[0], map_tensors(to_parameter, args[1]), *args[2:])
+        elif func in (torch.autograd.backward, Tensor.backward):
+            kwargs["inputs"] = map_tensors(to_parameter, kwargs.get("inputs"))
+        args, kwargs = map_tensors(to_value, (args, kwargs))
+        return map_tensors(lambda out: values.get(id(out), out), func(*args, **kwargs))
+
+
+def _stand_in(value: Tensor, given: Tensor) -> Tensor:
+    if not isinstance(given, ShardedTensor) or not isinstance(given, nn.Parameter):
+        return value
+    stand_in = value.as_subclass(StandIn)
+    stand_in.value, stand_in.parameter = value, given
+    return stand_in
+
+
+def _carry_edits_of_backward(node: Any, value: Tensor, weight: ShardedTensor) -> None:
+    """The function may keep its copy of a weight, and update that in its backward pass."""
+    find, before = mirrors.Alias(value), list[Tensor]()
+
+    def look(*_: Any) -> None:
+        if (kept := find()) is not None:
+            before[:] = [weight.sharding.take(kept).clone()]
+
+    def carry(*_: Any) -> None:
+        if before and (kept := find()) is not None:
+            mirrors.carry_over(weight.local, before.pop(), weight.sharding.take(kept))
+
+    node.register_prehook(look)
+    node.register_hook(carry)
+
+
+class _Attach(Function):
+    """A custom function returned a sharded tensor. Forward: its whole value. Backward: into that function."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Proxy) -> Tensor:
+        return whole(output, "the result of an autograd.Function").detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
+    def run(args: tuple, kwargs: dict) -> Any:
+        _applying.append(cls)
+        try:
+            result = direct(cls)(*args, **kwargs)
+        finally:
+            _applying.pop()
+        return map_tensors(lambda t: direct(_Attach)(t) if isinstance(t, Proxy) else t, result)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        given = tensors_in((args, kwargs))
+        if not any(isinstance(tensor, Proxy) for tensor in given):
+            return run(args, kwargs)
+
+        def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
+            originals, values = iter(given), tensors_in((args, kwargs))
+            result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))
+            node = next((t.grad_fn for t in tensors_in(result) if isinstance(t.grad_fn, cls._backward_cls)), None)
+            for value, tensor in zip(values, given) if node is not None else ():
+                if isinstance(tensor, ShardedTensor) and tensor.is_of_parameter():
+                    _carry_edits_of_backward(node, value, tensor)
+            return result
+
+        return on_whole(custom_autograd_function, args, kwargs, opaque=True)
+
+    return watchers[-1](cls.__name__, guarded, args, kwargs) if watchers else guarded(*args, **kwargs)

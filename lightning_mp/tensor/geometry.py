@@ -1,0 +1,104 @@
+"""The strides and the offset that a sharded tensor would have on one device.
+
+A view remembers its root, the tensor that owns the memory, and the calls that led from there to it. Nothing more is
+done until somebody asks. The calls are then repeated on a whole tensor without memory.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_mp.tensor.recomputation import unrecorded
+from lightning_mp.tensor.sharded import (
+    Lineage,
+    Proxy,
+    ShardedTensor,
+    WholeView,
+    agreed_order,
+    memory_order,
+    proxy,
+    wrap,
+)
+
+Order = tuple[int, ...] | None
+
+
+class Geometry(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def blank(self, dtype: torch.dtype) -> Tensor:
+        """A tensor without memory that has it."""
+        size = self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides) if n)
+        return torch.empty(size, dtype=dtype, device="meta").as_strided(*self)
+
+    def order(self) -> Order:
+        return memory_order(self.blank(torch.uint8), -1)
+
+    def is_dense(self) -> bool:
+        """Whether its elements lie side by side, in any order."""
+        axes = sorted((stride, n) for n, stride in zip(self.shape, self.strides) if n > 1)
+        return all(stride == math.prod(n for _, n in axes[:place]) for place, (stride, _) in enumerate(axes))
+
+
+def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tuple, kwargs: dict, piece: Any) -> None:
+    """`view` is `func(of, *args, **kwargs)`, or that result's item `piece`."""
+    lineage = of.lineage or Lineage.starting_at(of)
+    view.lineage = Lineage(lineage.root, (*lineage.calls, (func, args, kwargs, piece)))
+
+
+def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
+    """Gradients reach it only through the elements of the view, as with `as_strided`."""
+    base = tensor.base if isinstance(tensor, WholeView) else tensor
+    if base.lineage is None or not base.lineage.calls:
+        return base
+    start = base.lineage.root
+    root = wrap(base.local.as_strided(start.shape, start.strides, start.offset), start.sharding, label=base.label)
+    root.lineage = Lineage(start, ())
+    return root
+
+
+def order_of_root(root: ShardedTensor, what: str | None) -> Order:
+    """It takes a collective where a slice has one element along its axis. Without `what` it is then a guess."""
+    if min(root.sharding.cut.counts) <= 1 and root.is_of_parameter():
+        return None
+    return memory_order(root.local, root.sharding.axis) if what is None else agreed_order(root, what)
+
+
+def blank_like(tensor: Proxy, what: str | None) -> Tensor:
+    """A tensor without memory that is laid out as `tensor` would be on one device."""
+    with unrecorded():
+        if isinstance(tensor, WholeView):
+            return tensor.on_one_device.blank(tensor.dtype)
+        if not isinstance(tensor, ShardedTensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        with torch.no_grad():
+            root = root_of(tensor)
+        order = order_of_root(root, what) or tuple(range(root.ndim))
+        blank = torch.empty_permuted(root.shape, order, dtype=tensor.dtype, device="meta")
+        for func, args, kwargs, piece in tensor.lineage.calls if tensor.lineage else ():
+            blank = func(blank, *args, **kwargs)
+            blank = blank if piece is None else blank[piece]
+        return blank
+
+
+def whole_view(base: ShardedTensor, order: Order, like: Tensor, gathered: Geometry, true: Geometry) -> WholeView:
+    """A view with the dtype and flags of `like`, which lies at `gathered` when `base` is gathered in `order`."""
+    view = proxy(WholeView, base.local, gathered.shape, like.dtype)
+    view.base, view.order, view.geometry, view.on_one_device = base, order, gathered, true
+    view.kind, view.label = (like.dtype, like.is_conj(), like.is_neg()), base.label
+    return view
+
+
+def view_of_root(tensor: ShardedTensor | WholeView, what: str) -> WholeView:
+    """The same tensor for a function that may reach beyond it, into the rest of its memory."""
+    root, true = root_of(tensor), Geometry.of(blank_like(tensor, what))
+    return whole_view(root, order_of_root(root, what), tensor, true, true)

@@ -1,0 +1,120 @@
+"""Gives a tensor object another value in place, so that ties, optimizers and hooks keep pointing at it."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.tensor.geometry import whole_view
+from lightning_mp.tensor.rules.autograd import adopt_hooks
+from lightning_mp.tensor.rules.memory import mirrored
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ShardedParameter,
+    ShardedTensor,
+    WholeView,
+    become,
+    distrust_version,
+    local_tensor,
+    note_assignment,
+    note_edit,
+    own_part,
+    sharding_of,
+    whole,
+    wrap,
+)
+
+
+def replace(parameter: nn.Parameter, value: Tensor) -> None:
+    """Give the Parameter object another value, of any cut and device."""
+    old: Any = parameter
+    was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
+    hooks = old.hooks if was_sharded else (old._backward_hooks, old._post_accumulate_grad_hooks)
+    if sharding is None:
+        new: Any = nn.Parameter(value, old.requires_grad)
+    else:
+        local = local_tensor(value).requires_grad_(old.requires_grad)
+        new = wrap(local, sharding, ShardedParameter, value.label)  # type: ignore[attr-defined]
+    become(old, new)
+    leaf = local_tensor(new)
+    if leaf.requires_grad:
+        leaf.register_hook(_refuse_old_graph)
+    if sharding is not None:
+        adopt_hooks(old, *hooks)
+    else:
+        for name, found in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks):
+            if found is not None:
+                setattr(old, name, found)
+
+
+def _refuse_old_graph(_: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "This backward pass goes through a graph from before the weights were cut anew, so its gradient would be lost. "
+        "Detach tensors that are kept from one optimizer step or Trainer call to the next."
+    )
+
+
+def _data_of(tensor: Any) -> Tensor:
+    if isinstance(tensor, WholeView):
+        return whole_view(tensor.base.data, tensor.order, tensor, tensor.geometry, tensor.on_one_device)  # type: ignore[arg-type]
+    data = wrap(tensor.local.data, tensor.sharding, label=tensor.label)
+    data.lineage = tensor.as_lineage()
+    if tensor.local.grad_fn is not None:
+        distrust_version(tensor.local)
+    return data
+
+
+def assign_data(target: Any, value: Tensor) -> None:
+    """`target.data = value`, where either is sharded. To share a sharded weight's memory, `target` takes on its cut."""
+    if isinstance(value, WholeView) and value.base.is_of_parameter():
+        raise sharing_error(value)
+    if isinstance(value, ShardedTensor) and value.is_of_parameter() and sharding_of(target) != value.sharding:
+        if isinstance(target, nn.Parameter):
+            grad = target.grad
+            replace(target, value.data)
+            target.grad = grad if grad is not None and grad.shape == value.shape else None
+        else:
+            become(target, value.data.requires_grad_(target.requires_grad))
+    elif not isinstance(target, Proxy):
+        target.data = whole(value.detach(), "`.data`")
+    elif isinstance(target, ShardedTensor) and value.shape == target.shape:
+        _assign_slice(target, value)
+    elif isinstance(target, nn.Parameter):
+        grad = None if target.grad is None else whole(target.grad, "`.data`")
+        replace(target, target.new_zeros(()).expand(target.shape))
+        target.grad, target.data = grad, whole(value.detach(), "`.data`")
+    else:
+        become(target, whole(value.detach(), "`.data`").requires_grad_(target.requires_grad))
+
+
+def _assign_slice(target: ShardedTensor, value: Any) -> None:
+    part = own_part(value.detach(), target.sharding)
+    changed = (part.dtype, part.device) != (target.dtype, target.device)
+    target.local.data = part
+    target.lineage = value.as_lineage() if sharding_of(value) == target.sharding else None
+    note_edit(target)
+    note_assignment(target, "data", value)
+    if changed:
+        torch._C._swap_tensor_impl(target, wrap(part, target.sharding))
+
+
+ShardedTensor.data = WholeView.data = property(_data_of, assign_data)  # type: ignore[assignment]
+
+
+def sharing_error(view: WholeView) -> RuntimeError:
+    return RuntimeError(
+        f"Another tensor cannot share the memory of this view of {view.label}, which is sharded. "
+        "Use a `.clone()` of the view in its place."
+    )
+
+
+def new_parameter(cls: type, data: Tensor, requires_grad: bool, ordinary: Callable) -> Tensor:
+    """`nn.Parameter(data)` and its kin, for sharded data. A class of somebody else's needs the whole value."""
+    if isinstance(data, WholeView) and data.base.is_of_parameter():
+        raise sharing_error(data)
+    if isinstance(data, ShardedTensor) and cls in (nn.Parameter, ShardedParameter):
+        parameter = wrap(data.detach().local, data.sharding, ShardedParameter, data.label)  # type: ignore[attr-defined]
+        parameter.lineage = data.lineage if data.is_of_parameter() else None
+        return parameter.requires_grad_(requires_grad)
+    return ordinary(cls, mirrored(data, f"making a {cls.__name__}"), requires_grad)

@@ -1,0 +1,145 @@
+"""Questions about a tensor's memory, and calls that reshape or replace it in place."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.fallback import name_of, resizing_error
+from lightning_mp.tensor.geometry import Geometry, blank_like, order_of_root, root_of
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ShardedTensor,
+    WholeView,
+    become,
+    distrust_version,
+    map_tensors,
+    reinterpret,
+    whole,
+)
+from lightning_mp.tensor.steps import functions, handles
+
+
+@handles(*functions("stride storage_offset is_contiguous dim_order"))
+def _ask_for_the_layout(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+    return func(blank_like(x, name_of(func)), *args, **kwargs)
+
+
+@handles(*functions("_base _is_view"))
+def _ask_for_the_base(func: Callable, x: Any) -> Any:
+    lineage = getattr(x, "lineage", None)
+    is_view = isinstance(x, WholeView) or bool(lineage and lineage.calls and x.local._is_view())
+    if func is Tensor._is_view:
+        return is_view
+    return root_of(x) if is_view else None
+
+
+def _refuse_to_replay(x: Proxy, *_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(f"torch cannot repeat how this view of {x.label} was made, since that is sharded. Clone it.")
+
+
+Proxy._view_func = Proxy._view_func_unsafe = Proxy._rev_view_func_unsafe = _refuse_to_replay  # type: ignore[attr-defined, method-assign, assignment]
+
+
+class Address(int):
+    """Keeps the memory that it points at."""
+
+    owner: Tensor
+
+    @classmethod
+    def at(cls, address: int, owner: Tensor) -> "Address":
+        found = cls(address)
+        found.owner = owner
+        return found
+
+    def __add__(self, offset: int) -> Any:
+        total = int(self) + offset
+        return Address.at(total, self.owner) if type(total) is int else total
+
+    __radd__ = __add__
+
+    def __reduce__(self) -> tuple:
+        return int, (int(self),)
+
+
+def mirrored(tensor: Tensor, what: str) -> Tensor:
+    """An ordinary tensor, without gradient, in the mirror of `tensor`'s memory. Collective, unless that is current."""
+    if not isinstance(tensor, (ShardedTensor, WholeView)):
+        if isinstance(tensor, Proxy):
+            become(tensor, whole(tensor))
+        return tensor
+    with torch.no_grad():
+        root, true = root_of(tensor), Geometry.of(blank_like(tensor, what))
+    key = (root.sharding, Geometry.of(root.local))
+    mirror = mirrors.find(root.local, key)
+    if mirror is None:
+        mirrors.flush(root.local)
+        distrust_version(tensor.local)
+        order = order_of_root(root, what)
+        mirror = mirrors.open_mirror(root.local, key, root.sharding, order, f"gathering {root.label} for {what}")
+    elif mirror.is_stale():
+        mirror.refresh()
+    return reinterpret(mirror.value, true, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+@handles(*functions("data_ptr const_data_ptr"))
+def _address(func: Callable, x: Proxy) -> Address:
+    memory = mirrored(x, name_of(func))
+    return Address.at(func(memory), memory)
+
+
+@handles(
+    Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+    *functions("untyped_storage storage storage_type numpy __array__ __dlpack__"),
+)
+def _raw_memory(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+    memory = mirrored(x, name_of(func))
+    return func(memory.requires_grad_() if x.requires_grad else memory, *args, **kwargs)  # torch says what it refuses
+
+
+@handles(Tensor.is_set_to)
+def _is_set_to(func: Callable, x: Tensor, other: Tensor) -> bool:
+    if not isinstance(x, Proxy) or not isinstance(other, Proxy):
+        return False
+    same_memory = torch._C._is_alias_of(x.local, other.local)  # type: ignore[attr-defined]
+    return same_memory and Geometry.of(blank_like(x, "is_set_to")) == Geometry.of(blank_like(other, "is_set_to"))
+
+
+@handles(*functions("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_"))
+def _become_a_view(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(x, nn.Parameter) or (x.is_leaf and x.requires_grad):
+        raise resizing_error(name_of(func), x)
+    with torch.set_grad_enabled(x.requires_grad):
+        view = getattr(x, name_of(func).removesuffix("_"))(*args, **kwargs)
+    if view is not x:
+        become(x, view)
+    return x
+
+
+@handles(*functions("resize_ resize_as_"))
+def _resize(func: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(x, Proxy):
+        return x.resize_(args[0].shape, **kwargs)
+    blank = blank_like(x, name_of(func))
+    args = map_tensors(lambda t: torch.empty(t.shape, device="meta"), args)
+    resized = func(Geometry.of(blank).blank(x.dtype), *args, **kwargs)
+    if resized.numel() > x.numel() and isinstance(x, ShardedTensor):
+        return NotImplemented
+    if resized.numel() > x.numel() or x.requires_grad or isinstance(x, nn.Parameter):
+        raise resizing_error(name_of(func), x)
+    become(x, x.as_strided(*Geometry.of(resized)))
+    return x
+
+
+def set_memory(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`target.set_(...)`, where the target or the source is sharded."""
+    if target.requires_grad and torch.is_grad_enabled():
+        raise resizing_error("set_", target if isinstance(target, Proxy) else args[0])
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+        target.data = args[0]
+    else:
+        args, kwargs = map_tensors(lambda t: mirrored(t, "set_"), (args, kwargs))
+        target.data = torch.empty(0, dtype=target.dtype, device=target.device).set_(*args, **kwargs)
+    return target
