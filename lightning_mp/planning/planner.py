@@ -107,8 +107,8 @@ class _Planner:
         obstacles = {port: region.obstacle for region in self.regions for port in region.ports}
         sides = defaultdict(list)  # (region, whether the axis is the output's) -> names of layers
         for each in self.chosen:
-            for weight, axis in each.ports:
-                sides[each, axis == self.layers[weight].out_axis].append(self.layers[weight].name)
+            for weight, d in each.ports:
+                sides[each, d == self.layers[weight].out_axis].append(self.layers[weight].name)
         names = {key: tuple(found) for key, found in sides.items()}
         choices = []
         for layer in self.trace.layers:

@@ -34,7 +34,7 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
         flow = Flow(trace, ranks, {*closed, *narrow})
         regions = _regions(flow, ranks)
     spread = {port for region in regions if not region.obstacle for port in region.ports}
-    whole = {}
+    whole: dict[str, str] = {}
     for region in before:
         if not spread.isdisjoint(region.ports):
             whole |= {port[0]: "it has fewer heads than there are ranks" for port in region.ports if port in narrow}

@@ -23,6 +23,7 @@ from lightning_mp.tensor.sharded import Proxy, edits
 
 # The hooks that Lightning calls on every rank.
 _HOOKS = {name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name} - {"on_exception"}
+_HOOKS.add("configure_optimizers")
 
 
 class _Report(NamedTuple):
@@ -36,12 +37,8 @@ class Agreement:
     """With `random_state=None` the ranks have their own samples and random numbers, as under `layerwise`."""
 
     def __init__(self, trainer: Trainer, group: Group, random_state: RandomState | None, newcomers: Newcomers) -> None:
-        self._module, self._group, self._random, self._newcomers = (
-            trainer.lightning_module,
-            group,
-            random_state,
-            newcomers,
-        )
+        self._module, self._group = trainer.lightning_module, group
+        self._random, self._newcomers = random_state, newcomers
         self._edits = edits[group] = Counter()
         self._digest = 0  # of the random state at the last meeting
         self._in_hook = self._parted = False
@@ -61,10 +58,7 @@ class Agreement:
         owners: list[tuple[str, Any]] = [(f"[Callback]{each.state_key}", each) for each in trainer.callbacks]  # type: ignore[attr-defined]
         owners.append((f"[LightningModule]{type(self._module).__name__}", self._module))
         counts = Counter(title for title, _ in owners)
-        hooks = [*_HOOKS, "configure_optimizers"]
-        mine = {
-            (f"{title}.{name}", counts[title]) for title, owner in owners for name in hooks if _is_users(owner, name)
-        }
+        mine = {(f"{title}.{h}", counts[title]) for title, owner in owners for h in _HOOKS if _is_users(owner, h)}
         return {action for action, _ in mine.intersection(*self._group.gather_objects(mine, "comparing the hooks"))}
 
     def before_step(self, has_newcomers: bool) -> None:
@@ -102,9 +96,8 @@ class Agreement:
 
     def _note_use(self, tensors: list[Tensor]) -> None:
         if self._random is not None and any(not isinstance(t, (Proxy, nn.Parameter)) and t.ndim for t in tensors):
-            self._uses.setdefault(
-                self._random.digest(), next((t.label for t in tensors if isinstance(t, Proxy)), Proxy.label)
-            )
+            label = next((t.label for t in tensors if isinstance(t, Proxy)), Proxy.label)
+            self._uses.setdefault(self._random.digest(), label)
 
     def _mend(self, hook: str) -> None:
         """The ranks have drawn different numbers. Whole weights become rank 0's, but slices cannot."""

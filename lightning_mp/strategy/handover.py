@@ -41,8 +41,8 @@ class _Array(NamedTuple):
 
 
 class _Packer(pickle.Pickler):
-    """Leaves out large tensors and arrays. `exact` says whether they are laid out as the receivers' will be: sums over the
-    same numbers in another layout may round otherwise, and the ranks' weights would drift apart."""
+    """Leaves out large tensors and arrays. `exact` says whether they are laid out as the receivers' will be:
+    sums over the same numbers in another layout may round otherwise, and the ranks' weights would drift."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -62,7 +62,7 @@ class _Packer(pickle.Pickler):
         return self._describe_array(value) if is_array else self._describe_tensor(value)
 
     def _describe_array(self, array: np.ndarray) -> _Array:
-        order = "F" if np.isfortran(array) else "C"
+        order: Any = "F" if np.isfortran(array) else "C"
         self.exact &= array.flags.forc
         with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only array, and it is only read
             self.large.append(torch.from_numpy(np.asarray(array).ravel(order).view(np.uint8)))

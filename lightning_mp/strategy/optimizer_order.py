@@ -15,7 +15,26 @@ from lightning_mp.comm.grid import Grid
 Groups = list[list[str]]  # the names in each parameter group of one optimizer
 
 
-def align(optimizers: Sequence[Any], schedulers: Sequence[Any], module: nn.Module, grid: Grid, divided: bool) -> None:
+class OptimizerOrder:
+    def __init__(self, module: nn.Module, grid: Grid, divided: bool) -> None:
+        self._module, self._grid, self._divided = module, grid, divided
+        self._known: list[tuple[Any, list[int]]] = []  # each optimizer, with the sizes of its groups
+
+    def follow(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> bool:
+        """Collective, and true, if an optimizer or a group of parameters is new."""
+        independent = self._grid.model.size == 1 and not self._divided  # such ranks may change theirs as they like
+        if _sizes(optimizers) == self._known or (self._known and independent):
+            return False
+        _align(optimizers, schedulers, self._module, self._grid, self._divided)
+        self._known = _sizes(optimizers)
+        return True
+
+
+def _sizes(optimizers: Sequence[Any]) -> list[tuple[Any, list[int]]]:
+    return [(each, [len(group["params"]) for group in each.param_groups]) for each in optimizers]
+
+
+def _align(optimizers: Sequence[Any], schedulers: Sequence[Any], module: nn.Module, grid: Grid, divided: bool) -> None:
     """Collective. As under DDP, replicas may optimize different parameters, unless they are to divide the state."""
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     for optimizer in optimizers:
@@ -25,9 +44,8 @@ def align(optimizers: Sequence[Any], schedulers: Sequence[Any], module: nn.Modul
         for each in optimizers
     ]
     everyones = grid.world.gather_objects(mine, "comparing the optimizers")
-    models = [
-        _model_for(rank, everyones, 0 if divided else rank - rank % grid.model.size) for rank in range(len(everyones))
-    ]
+    peers = grid.world.size if divided else grid.model.size
+    models = [_model_for(rank, everyones, rank - rank % peers) for rank in range(grid.world.size)]
     for place, optimizer in enumerate(optimizers):
         _reorder(optimizer, mine[place], everyones[models[grid.world.rank]][place], schedulers)
     orders = [[list(map(sorted, groups)) for groups in each] for each in everyones]

@@ -1,6 +1,7 @@
 """Differentiable collectives, in conjugate pairs: each is the other's backward, to any order.
 
 The gradient of a tensor that is the same on all ranks is the whole gradient, and the same on all ranks too.
+A missing gradient stays missing, since an optimizer would take zeros for one.
 """
 
 import math
@@ -77,10 +78,13 @@ class _Copy(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
         ctx.group, ctx.what = group, what
+        ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         mine = grad.clone(memory_format=torch.contiguous_format)
         return reduce_(mine, ctx.group, f"gradient of {ctx.what}"), None, None
 
@@ -91,10 +95,13 @@ class _Reduce(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
         ctx.group, ctx.what = group, what
+        ctx.set_materialize_grads(False)
         return _sum(tensor.detach(), group, what)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         return copy(grad, ctx.group, ctx.what), None, None
 
 
@@ -104,10 +111,13 @@ class _Gather(Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None) -> Tensor:
         ctx.sharding, ctx.what = sharding, what
+        ctx.set_materialize_grads(False)
         return assemble(local, sharding, what, order)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
         if hasattr(grad, "gathered"):  # a hook or a custom function has returned a sharded tensor
             grad = grad.gathered()
         return scatter(grad.to_dense(), ctx.sharding, ctx.what), None, None, None
@@ -119,10 +129,13 @@ class _Scatter(Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, sharding: Sharding, what: str) -> Tensor:
         ctx.sharding, ctx.what = sharding, what
+        ctx.set_materialize_grads(False)
         return sharding.take(whole).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         return gather(grad, ctx.sharding, f"gradient of {ctx.what}"), None, None
 
 

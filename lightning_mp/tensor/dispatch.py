@@ -119,7 +119,7 @@ def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs
     """Reached only from C++, below autograd, where a gradient could no longer find the slices."""
     kwargs = kwargs or {}
     proxies = [t for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)]
-    if func.overloadpacket in (torch.ops.aten._has_compatible_shallow_copy_type, torch.ops.aten.set_):
+    if func.overloadpacket is torch.ops.aten.set_:
         raise RuntimeError(f"Compiled code would share the memory of {proxies[0].label}, which is sharded. {_REMEDY}")
     needy = [t for t in proxies if tracked(t)]
     if needy and func is not torch.ops.aten.detach.default:

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import torch
@@ -137,10 +138,10 @@ def _exporting(to_dlpack: Callable) -> Callable:
 
 def _refusing_to_script(script: Callable) -> Callable:
     def guarded(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for name, tensor in module.state_dict(keep_vars=True).items():
+        for tensor in chain(module.parameters(), module.buffers()):
             if isinstance(tensor, Proxy):
                 raise RuntimeError(
-                    f"TorchScript cannot hold {name}, which is sharded. Script or trace the module after the run, or "
+                    f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the run, or "
                     "during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
                 )
         return script(module, *args, **kwargs)

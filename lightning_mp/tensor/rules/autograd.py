@@ -27,7 +27,7 @@ from lightning_mp.tensor.steps import functions, handles
     *functions("""
         __len__ numel nelement ndimension nbytes itemsize element_size layout get_device is_cpu is_cuda is_meta is_mps
         is_xpu is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex is_signed is_conj
-        is_neg is_same_size names __dir__
+        is_neg names __dir__
     """),
 )
 def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -46,6 +46,11 @@ def _ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     like = x.local if x.dtype == x.local.dtype else x.local.new_empty(0, dtype=x.dtype)
     return func(like, *map_tensors(whole, args), **kwargs)
+
+
+@handles(*functions("is_same_size"))
+def _is_same_size(func: Callable, input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape
 
 
 @handles(torch._has_compatible_shallow_copy_type)
@@ -172,7 +177,7 @@ def _grad_of_own_loss(outputs: list[Tensor], inputs: Any, seeds: list[Any], kwar
     group, own = weight.sharding.group, tuple[Any, ...]()
     seeds = [torch.ones_like(out) if seed is None else seed for out, seed in zip(outputs, seeds)]
     for rank in range(group.size):
-        options = kwargs | {"retain_graph": rank < group.size - 1 or kwargs.get("retain_graph")}
+        options: dict[str, Any] = kwargs | {"retain_graph": rank < group.size - 1 or kwargs.get("retain_graph")}
         scaled = [seed * (rank == group.rank) for seed in seeds]
         grads = _wrapped(torch.autograd.grad(outputs, map_tensors(_graph_tensor, inputs), scaled, **options), inputs)
         grads = tuple(whole(g, "autograd.grad") * group.size if isinstance(g, Proxy) else g for g in grads)
