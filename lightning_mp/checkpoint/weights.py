@@ -1,131 +1,137 @@
 """Loads weights one tensor at a time, so that a sharded or meta-built module is never whole."""
 
-import json
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping
-from functools import partial
+import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_mp.checkpoint import folder, single
-from lightning_mp.layers.meta import has_meta
+from lightning_mp.checkpoint import adapters, pretrained
+from lightning_mp.checkpoint.matching import Match, best_match
+from lightning_mp.checkpoint.sources import Source
+from lightning_mp.layers import building, deferred
+from lightning_mp.layers.meta import some
 from lightning_mp.tensor.sharded import stored
-
-_PENDING = "_lightning_mp_weights"
-_PREFIX_DEPTH = 3
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True) -> None:
-    """Load `module`'s weights from a Lightning checkpoint, a safetensors file, or a folder of safetensors files.
+    """Load `module`'s weights from a Lightning checkpoint, a safetensors file, or a folder from `save_pretrained`.
 
     Names and shapes are checked at once. A module on the meta device gets its values when a Trainer shards it. A prefix
-    that all names have on one side only, such as "model.", is allowed for.
-    With `strict`, no parameter may be missing.
+    that all names have on one side only, such as "model.", is allowed for, and so are PEFT's wrappers.
+    With `strict`, no parameter may be missing, and no layer may have a tensor in the file that it lacks here.
     """
-    found = _matched(module, str(path))
-    tied = {id(value) for value, _ in found}
-    missing = [name for name, parameter in module.named_parameters() if id(parameter) not in tied]
-    if not found or (missing and strict):
+    source = Source(path)
+    _refuse_other_kinds(module, source)
+    match = best_match(module, source)
+    _check_values(match, source)
+    _check_names(module, match, source, strict)
+    if not match.sees_adapters and (setting := adapters.computed_from_the_base(match.model or module)):
         raise ValueError(
-            f"{path} lacks {len(missing)} of the module's parameters: {', '.join(missing[:5])}. "
-            "Check the path, or pass strict=False to initialise them in the usual way."
+            f"With {setting} the adapters were computed from the weights that {path} would replace. Build the model "
+            "in memory, and call `load_weights` before `get_peft_model`."
         )
-    if has_meta(module):
-        vars(module)[_PENDING] = (
-            *vars(module).get(_PENDING, ()),
-            os.path.abspath(path) if single.is_local(path) else path,
-        )
-        return
-    with torch.no_grad():
-        for target, source in found:
-            target.copy_(source)
+    building.adopt(module)
+    for _, tensor, value in match.pairs.values():
+        if tensor.is_meta:
+            deferred.load_later(tensor, value)
+        else:
+            with torch.no_grad():
+                tensor.copy_(stored(value.read, value.shape, value.dtype))
 
 
 def pending_weights(root: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """The tensors that `load_weights` has promised, each with its value in a file."""
-    return [
-        pair for module in root.modules() for path in vars(module).pop(_PENDING, ()) for pair in _matched(module, path)
-    ]
+    """The tensors that `load_weights` has promised and nothing has edited since, each with its value in a file."""
+    values = ((tensor, deferred.value_in_file(tensor)) for tensor in (*root.parameters(), *root.buffers()))
+    return [(tensor, stored(value.read, tensor.shape, tensor.dtype)) for tensor, value in values if value is not None]
 
 
-def _matched(module: nn.Module, path: str) -> list[tuple[Tensor, Tensor]]:
-    own = {name: value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
-    saved = {name: value for name, value in _open(path).items() if isinstance(value, Tensor)}
-    added, removed = _prefixes(own, saved, path)
-    renamed = {added + name.removeprefix(removed): value for name, value in saved.items() if name.startswith(removed)}
-    for name in own.keys() & renamed.keys():
-        if own[name].shape != renamed[name].shape:
-            shapes = tuple(renamed[name].shape), tuple(own[name].shape)
-            raise ValueError(f"{path} does not match this module: {name} is {shapes[0]} there and {shapes[1]} here.")
-    if unused := [name for name in renamed if name not in own]:
-        rank_zero_warn(f"{len(unused)} tensors of {path} have no place in the module: {', '.join(unused[:5])}.")
-    return [(value, renamed[name]) for name, value in own.items() if name in renamed]
-
-
-def _prefixes(own: Collection[str], saved: Collection[str], path: str) -> tuple[str, str]:
-    """What to add to the file's names and what to remove from them, one of which is empty."""
-    counts: Counter[tuple[str, str]] = Counter({("", ""): sum(name in saved for name in own)})
-    for longer, shorter in ((own, saved), (saved, own)):
-        for name in longer:
-            for end in [i + 1 for i, letter in enumerate(name) if letter == "."][:_PREFIX_DEPTH]:
-                if name[end:] in shorter:
-                    counts[(name[:end], "") if longer is own else ("", name[:end])] += 1
-    (best, most), *others = counts.most_common(2)
-    if most and best != ("", "") and others and others[0][1] == most:
-        options = "".join(best), "".join(others[0][0])
+def _refuse_other_kinds(module: nn.Module, source: Source) -> None:
+    path = Path(source.path)
+    if (path.is_dir() or path.stem == "adapter_model") and source.settings("adapter_config.json"):
         raise ValueError(
-            f"{path} fits under both {options[0]!r} and {options[1]!r}. Pass the submodule that it is for."
+            f"{path} holds a PEFT adapter. Load the base model's weights with `load_weights`, and then the adapter "
+            "with `peft.PeftModel.from_pretrained(model, folder, is_trainable=True)`."
         )
-    return best
+    settings = source.settings("config.json").get("quantization_config")
+    if settings and not any(getattr(model, "hf_quantizer", None) for model in pretrained.models_in(module)):
+        raise _quantised(
+            source, f"its config.json has the quantization_config {settings.get('quant_method', settings)}"
+        )
 
 
-def _open(path: str) -> Mapping[str, Any]:
-    local = single.local_path(path) if single.is_local(path) else None
-    if local is not None and not local.exists():
-        raise FileNotFoundError(f"{path} does not exist. For a model on a hub, download it and pass its folder.")
-    if local is not None and (files := _safetensors_in(local)):
-        return {name: tensor for file in files for name, tensor in _open_safetensors(file).items()}
-    if folder.is_folder(path):
-        return folder.load(path, weights_only=True, lazy=True)["state_dict"]
-    if local is None:
+def _quantised(source: Source, sign: str) -> ValueError:
+    return ValueError(
+        f"{source.path} holds quantised weights ({sign}), which mean nothing without their scales. Use the model's "
+        "unquantised release, or dequantise it with transformers and save that."
+    )
+
+
+def _check_values(match: Match, source: Source) -> None:
+    has_unused = any(name not in match.own for name in match.saved)
+    for name, tensor, value in match.pairs.values():
+        narrow = value.dtype.itemsize == 1 or not value.dtype.is_floating_point
+        if has_unused and narrow and tensor.is_floating_point() and value.dtype != tensor.dtype:
+            raise _quantised(source, f"{value.keys[0]} is {value.dtype}")
+        if tensor.shape != value.shape:
+            shapes = f"{value.shape} there and {tuple(tensor.shape)} here"
+            raise ValueError(f"{source.path} does not match this module: {name} is {shapes}.")
+    for name, (tensor, *_) in match.own.items() if match.model is not None else ():
+        if name in match.saved and (chosen := match.pairs[id(tensor)][2]) is not match.saved[name]:  # noqa: SIM102
+            if not torch.equal(chosen.read(), match.saved[name].read()):
+                raise ValueError(
+                    f"{name} and {chosen.keys[0]} are tied in this module, but differ in {source.path}. Build the "
+                    "model with `tie_word_embeddings=False`."
+                )
+
+
+def _check_names(module: nn.Module, match: Match, source: Source, strict: bool) -> None:
+    missing = {name for name, (tensor, *_) in match.own.items() if id(tensor) not in match.pairs}
+    computed = {name for name, _ in (match.model or module).named_buffers(remove_duplicate=False)}
+    unused = match.saved.keys() - match.own.keys() - computed
+    if match.model is not None:
+        missing, unused = pretrained.worth_reporting(match.model, missing, unused)
+    lacking = {name: match.own[name][0] for name in match.own if name in missing}
+    if match.model is not None:  # what the module has beside that model
+        inside = {id(tensor) for tensor in match.model.state_dict(keep_vars=True).values()}
+        lacking |= {name: t for name, (t, *_) in adapters.base_tensors(module).items() if id(t) not in inside}
+    parameters = [name for name, tensor in lacking.items() if isinstance(tensor, nn.Parameter)]
+    buffers = [name for name in lacking if name not in parameters]
+
+    path, leftovers = source.path, f" It has these instead: {some(sorted(unused))}." if unused else ""
+    if not match.pairs or (parameters and strict):
         raise ValueError(
-            f"{path} is remote, and only a sharded checkpoint can be read in parts from there. Download it."
+            f"{path} lacks {len(parameters)} of the module's parameters: {some(parameters)}.{leftovers} Check the path "
+            "and the module's configuration, or pass only the submodule that the weights are for."
         )
-    with single.naming_the_file(path):
-        saved = single.load_lazily(path, weights_only=True)
-    return saved.get("state_dict", saved)
+    if parameters and unused:
+        rank_zero_warn(f"{some(parameters)} will start from random values, since {path} lacks them.{leftovers}")
+    elif unused:
+        _report_unused(unused, match.own.keys(), path, strict)
+    if buffers:
+        rank_zero_warn(f"{path} lacks the buffers {some(buffers)}, so they keep their initial values.")
 
 
-def _safetensors_in(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] if path.suffix == ".safetensors" else []
-    for index in path.glob("*.safetensors.index.json"):
-        return [path / name for name in sorted(set(json.loads(index.read_text("utf-8-sig"))["weight_map"].values()))]
-    return [path / "model.safetensors"] if (path / "model.safetensors").exists() else sorted(path.glob("*.safetensors"))
+def _report_unused(unused: Collection[str], own: Collection[str], path: str, strict: bool) -> None:
+    def without_numbers(name: str) -> str:
+        return re.sub(r"\b\d+\b", "", name)
 
-
-def _open_safetensors(path: Path) -> dict[str, Tensor]:
-    try:
-        from safetensors import SafetensorError, safe_open
-    except ImportError:
-        raise ImportError(f"Reading {path} needs the safetensors package: pip install safetensors") from None
-
-    def read(name: str) -> Tensor:
-        with safe_open(path, "pt") as file:  # opened anew, so that its pages go with the tensor
-            return file.get_tensor(name)
-
-    try:
-        with safe_open(path, "pt") as file:
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            described = {name: (p.get_shape(), p[:0].dtype if p.get_shape() else None) for name, p in parts.items()}
-    except SafetensorError as error:
-        raise RuntimeError(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
-    return {
-        name: stored(partial(read, name), shape, dtype) if dtype else read(name)
-        for name, (shape, dtype) in described.items()
-    }
+    kinds = set(map(without_numbers, own))
+    of_layers = sorted(name for name in unused if re.sub(r"[^.]+$", "weight", name) in own)  # a bias, or a scale
+    of_more_blocks = sorted(name for name in unused if without_numbers(name) in kinds)
+    if changing := of_layers or of_more_blocks:
+        message = (
+            f"The module has no place for {some(changing)} of {path}, so it would compute something else than the "
+            "model that was saved. Build it with that model's configuration."
+        )
+        if strict and of_layers:
+            raise ValueError(message)
+        rank_zero_warn(message)
+    else:
+        rank_zero_warn(
+            f"All parameters were loaded. {len(unused)} tensors of {path} belong to parts that the module does not "
+            f"have, such as another task's head, and are left out: {some(sorted(unused))}."
+        )

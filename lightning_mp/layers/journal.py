@@ -1,125 +1,160 @@
-"""Notes what happens to a module while it is built on the meta device, so that it can be repeated with values."""
+"""The edits that a meta tensor has had, kept so that they can be replayed with values (deferred initialisation)."""
 
-import inspect
 import itertools
-import sys
-from types import FrameType
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
-from torch.utils._device import DeviceContext
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import tensors_in
+_JOURNAL = "_lightning_mp_journal"
+_OVERWRITING = {  # their result does not depend on what the tensor held
+    *("copy_", "fill_", "zero_", "constant_", "eye", "dirac_", "orthogonal_", "sparse_", "kaiming_uniform_"),
+    *("normal_", "uniform_", "trunc_normal_", "_no_grad_trunc_normal_", "bernoulli_", "exponential_", "random_"),
+}
 
-RESETS = ("reset_parameters", "_reset_parameters")  # these are run again, so their edits need no note
-_BIRTH, _BORROWED, _EDITS, _INITIALISED = (f"_lightning_mp_{name}" for name in ("birth", "borrowed", "edits", "ran"))
-_ORIGIN = "_lightning_mp_origin"
-_COPIES = ("clone", "to", "float", "double", "half", "bfloat16")
-_serials, _first_owners = itertools.count(), WeakIdKeyDictionary()
+# Puts all edits in one order. It starts at the time, so that a spawned process counts on after its parent.
+serials = itertools.count(time.time_ns())
 
 
-class Birth(NamedTuple):
-    """A deep copy of a layer has the same one, and so gets the same weights, as it would have."""
+@dataclass(frozen=True)
+class View:
+    """A tensor's place in its storage. Among an edit's arguments it stands for that part of the edited storage."""
 
-    serial: int
-    random_state: bytes
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def on(self, base: Tensor) -> Tensor:
+        return base.as_strided(self.shape, self.stride, self.offset)
+
+    def covers(self, layout: "View") -> bool:
+        repeats = any(size > 1 and not stride for size, stride in zip(self.shape, self.stride))
+        return not repeats and torch.Size(self.shape).numel() == torch.Size(layout.shape).numel()
+
+
+class Lazy:
+    """An edit's argument that is read, usually from a file, only when the edit is replayed."""
+
+    def read(self) -> Tensor:
+        """The caller may edit the result."""
+        raise NotImplementedError
 
 
 class Edit(NamedTuple):
-    """A call that changed a tensor, or the view of it with `geometry`. Without `name` it cannot be repeated."""
+    """A call that changed a storage. Without `func` it cannot be replayed, and the values are lost from then on."""
 
     serial: int
-    geometry: tuple[tuple[int, ...], tuple[int, ...], int]
-    name: str | None
-    of_init: bool  # a function of torch.nn.init, and not a method
+    layout: View  # of the whole storage at that time
+    dtype: torch.dtype
+    func: Callable | None
     args: tuple
     kwargs: dict
+    overwrites: bool  # it sets every element
+    initialiser: int | None  # the module whose `reset_parameters` or `_init_weights` it is part of
+    casts: tuple[torch.dtype, ...] = ()  # that came after it
+
+    @property
+    def is_load(self) -> bool:
+        return self.overwrites and self.func is Tensor.copy_ and isinstance(self.args[-1], Lazy)
 
 
-class Notes(NamedTuple):
-    birth: Birth | None
-    borrowed: tuple[str, ...]  # parameters that its own initialiser never saw
-    ran_init_weights: bool
+@dataclass(eq=False)
+class Journal:
+    """One storage's history. Views share it, and a copy starts with the same edits, so it gets the same values."""
+
+    layout: View
+    dtype: torch.dtype
+    edits: list[Edit] = field(default_factory=list)
+    born: int = 0  # when a module first registered it
+    owner: tuple[int, str] | None = None  # that module, and the name there
+    random_state: bytes = b""  # of the global generator at that time
+    is_copy: bool = False  # all this is still its original's
+    moved: bool = False  # it came to the meta device from another one, so its earlier edits are unknown
+    displaced: tuple["Journal", ...] = ()  # tensors whose place it took: they drew random numbers too
+
+    def note(self, func: Callable, args: tuple, kwargs: dict, initialiser: int | None = None) -> None:
+        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, View)]
+        overwrites = func.__name__ in _OVERWRITING and len(views) == 1 and views[0].covers(self.layout)
+        self.edits.append(Edit(next(serials), self.layout, self.dtype, func, args, kwargs, overwrites, initialiser))
+
+    def note_loss(self, initialiser: int | None = None, serial: int | None = None) -> None:
+        self.edits.append(Edit(serial or next(serials), self.layout, self.dtype, None, (), {}, False, initialiser))
+
+    def copied(self, layout: View, dtype: torch.dtype) -> "Journal":
+        edits = list(self.edits)
+        if edits and dtype != self.dtype:
+            edits[-1] = edits[-1]._replace(casts=(*edits[-1].casts, dtype))
+        return replace(self, layout=layout, dtype=dtype, edits=edits, is_copy=True)
+
+    def from_file(self, view: View) -> Lazy | None:
+        """A part's present value, if it is what a file holds."""
+        return _Loaded(self.edits[-1], self.layout, view) if self.edits and self.edits[-1].is_load else None
 
 
-def take_notes(module: nn.Module) -> Notes:
-    birth = vars(module).pop(_BIRTH, None)
-    return Notes(birth and Birth(*birth), vars(module).pop(_BORROWED, ()), vars(module).pop(_INITIALISED, False))
+@dataclass(frozen=True)
+class _Loaded(Lazy):
+    load: Edit
+    layout: View
+    view: View
+
+    def read(self) -> Tensor:
+        return self.view.on(laid_out(evaluate([self.load], None), self.layout))
 
 
-def edits_of(tensor: Tensor) -> list[Edit]:
-    """They are kept with the storage, which views share, and with the object, which outlives a cast."""
-    edits = vars(tensor.untyped_storage()).setdefault(_EDITS, [])
-    return vars(tensor).setdefault(_EDITS, edits) if isinstance(tensor, nn.Parameter) else edits
+def journal_of(tensor: Tensor) -> Journal:
+    """It is kept with the storage. Call this with `__torch_function__` off, or on a plain tensor."""
+    kept = vars(tensor.untyped_storage())
+    if _JOURNAL not in kept:
+        base = tensor if tensor._base is None else tensor._base
+        flat = View((tensor.untyped_storage().nbytes() // base.element_size(),), (1,), 0)
+        kept[_JOURNAL] = Journal(View.of(base) if View.of(base).covers(flat) else flat, base.dtype)
+    return kept[_JOURNAL]
 
 
-def take_edits(tensor: Tensor) -> list[Edit]:
-    return vars(tensor).pop(_EDITS, None) or vars(tensor.untyped_storage()).get(_EDITS, [])
+def set_journal(tensor: Tensor, journal: Journal) -> None:
+    vars(tensor.untyped_storage())[_JOURNAL] = journal
 
 
-class _Noting(DeviceContext):
-    """What a `torch.device("meta")` context becomes with its first parameter."""
-
-    _initialiser: FrameType | None = None  # the latest call into torch.nn.init
-
-    def __torch_function__(self, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        result = super().__torch_function__(func, types, args, kwargs)
-        name = name_of(func)
-        target: Any = args[0] if args else kwargs.get("tensor")
-        if type(target) in (Tensor, nn.Parameter) and target.is_meta and target.layout == torch.strided:
-            edits = edits_of(target)
-            if name in _COPIES and not torch._C._is_alias_of(result, target):  # type: ignore[attr-defined]
-                edits_of(result).extend(edits)
-                vars(result.untyped_storage())[_ORIGIN] = edits
-            elif name == "__set__" and func.__self__.__name__ == "data":
-                if edits is edits_of(args[1]) or edits is vars(args[1].untyped_storage()).get(_ORIGIN):  # a cast
-                    vars(target)[_EDITS] = edits_of(args[1])
-                else:
-                    self._note(target, name, args, kwargs)
-            elif name in ("is_meta", "__setitem__") or name.startswith("__i") or name.rstrip("_") + "_" == name:
-                self._note(target, name, args, kwargs)
-        return result
-
-    def _note(self, target: Tensor, name: str, args: tuple, kwargs: dict) -> None:
-        initialiser, frame = None, sys._getframe().f_back
-        while frame is not None:
-            function = frame.f_code.co_name
-            if function in RESETS:
-                return
-            if frame.f_globals is vars(nn.init):  # some of its functions skip meta tensors
-                initialiser = frame
-            elif function == "_init_weights" and isinstance(owner := frame.f_locals.get("self"), nn.Module):
-                vars(owner)[_INITIALISED] = True
-            frame = frame.f_back
-        if initialiser is not None:
-            if initialiser is self._initialiser:
-                return
-            self._initialiser, name = initialiser, initialiser.f_code.co_name
-            (first, *others), values = inspect.getargs(initialiser.f_code).args, initialiser.f_locals
-            target, args, kwargs = values[first], (), {each: values[each] for each in others}
-        elif name in ("is_meta", "requires_grad_", "detach_", "share_memory_") or name in ("__int__", "__index__"):
-            return
-        repeatable = name != "__set__" and not any(t.is_meta for t in tensors_in((args[1:], kwargs)))
-        call = (name, initialiser is not None, args[1:], kwargs) if repeatable else (None, False, (), {})
-        geometry = (tuple(target.shape), target.stride(), int(target.storage_offset()))
-        edits_of(target).append(Edit(next(_serials), geometry, *call))
+def laid_out(value: Tensor, layout: View) -> Tensor:
+    if View.of(value) == layout:
+        return value
+    return torch.empty_strided(layout.shape, layout.stride, dtype=value.dtype, device="cpu").copy_(value)
 
 
-def _note_birth(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    """The order of construction, and which side of a tie was there first, cannot be seen afterwards."""
-    if type(parameter) is nn.Parameter and parameter.is_meta:
-        for mode in torch.overrides._get_current_function_mode_stack():
-            if type(mode) is DeviceContext and mode.device.type == "meta":
-                mode.__class__ = _Noting
-        if _BIRTH not in vars(module):
-            vars(module)[_BIRTH] = (next(_serials), torch.get_rng_state().numpy().tobytes())
-        replaces = module._parameters.get(name) is not None and module._parameters[name] is not parameter
-        if _first_owners.setdefault(parameter, id(module)) != id(module) or replaces:
-            vars(module)[_BORROWED] = (*vars(module).get(_BORROWED, ()), name)
+def evaluate(edits: Sequence[Edit], value: Tensor | None, real: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    """A storage's content after `edits`, none of which is lost. `value` is what it held before, if that matters.
+
+    `real` gives what to use for each ordinary tensor among the arguments.
+    """
+    for edit in edits:
+        layout = edit.layout
+        if edit.is_load and edit.args[0] == layout:  # no second whole tensor is needed
+            value = laid_out(edit.args[1].read().to(edit.dtype).expand(layout.shape), layout)
+        else:
+            if value is None:
+                value = torch.empty_strided(layout.shape, layout.stride, dtype=edit.dtype, device="cpu")
+            value = laid_out(value.to(edit.dtype), layout)
+            _call(edit, value, real)
+        for dtype in edit.casts:
+            value = value.to(dtype)
+    assert value is not None
+    return value
 
 
-nn.modules.module.register_module_parameter_registration_hook(_note_birth)
+def _call(edit: Edit, base: Tensor, real: Callable[[Tensor], Tensor]) -> None:
+    def given(argument: Any) -> Tensor:
+        if isinstance(argument, View):
+            return argument.on(base)
+        return argument.read() if isinstance(argument, Lazy) else real(argument)
+
+    assert edit.func is not None
+    args, kwargs = tree_map_only((View, Lazy, Tensor), given, (edit.args, edit.kwargs))
+    edit.func(*args, **kwargs)

@@ -1,58 +1,37 @@
-"""Gives a module that was built on the meta device its values, as slices, by repeating its layers' initialisation."""
+"""Gives a module that was built on the meta device its values, as slices, or names the tensors that cannot have any."""
 
-import inspect
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_mp.comm.group import Group
-from lightning_mp.layers import journal
-from lightning_mp.layers.journal import Edit
+from lightning_mp.layers import building, deferred, initialisers, replay
+from lightning_mp.layers.journal import Edit, Journal, View
 from lightning_mp.layers.recut import replace
+from lightning_mp.layers.replay import Target
 from lightning_mp.tensor import guards
 from lightning_mp.tensor.collectives import Sharding
-from lightning_mp.tensor.sharded import become, local_tensor, sharding_of, wrap
+from lightning_mp.tensor.sharded import become, wrap
 
 built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    everything = {**vars(module), **module._buffers, **module._parameters}
-    return {
-        name: value
-        for name, value in everything.items()
-        if isinstance(value, Tensor) and name != "_example_input_array"
-    }
-
-
 def _named_tensors(root: nn.Module) -> dict[str, Tensor]:
-    return {f"{path}.{name}".lstrip("."): t for path, m in root.named_modules() for name, t in _own_tensors(m).items()}
+    return {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, module in root.named_modules()
+        for name, tensor in initialisers.own_tensors(module).items()
+    }
 
 
 def has_meta(module: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in itertools.chain(module.parameters(), module.buffers()))
-
-
-def _blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Filled with a mark: NaN, or an integer that nobody chooses."""
-    blank = torch.empty(shape, dtype=dtype, device="cpu")
-    blank.view(-1).view(torch.uint8).fill_(0xFF if dtype.is_floating_point or dtype.is_complex else 0x7B)
-    return blank
-
-
-def _is_blank(tensor: Tensor) -> bool:
-    local = local_tensor(tensor).detach()
-    if local.is_meta or not local.numel():
-        return local.is_meta
-    if local.is_floating_point() or local.is_complex():
-        return bool(local.sum().isnan() and local.isnan().any())
-    return bool((local.reshape(-1).view(torch.uint8) == 0x7B).all())
 
 
 @torch.no_grad()
@@ -65,112 +44,129 @@ def materialise(
 ) -> None:
     """`sources` pairs tensors with their values. Those named in `loaded_later` are left for the caller to fill."""
     guards.install()
-    built_on_meta.add(root)
+    building.adopt(root)
     named = root.state_dict(keep_vars=True)
-    given = {id(target) for target, _ in sources} | {id(named[name]) for name in loaded_later if name in named}
-    empty = {id(t): t for t in _named_tensors(root).values() if t.is_meta}
-    edits = {key: journal.take_edits(tensor) for key, tensor in empty.items()}
-    # What a buffer began with is lost, so its edits are of no use.
-    needed = {key: each * isinstance(empty[key], nn.Parameter) for key, each in edits.items() if key not in given}
-    cuts = {id(parameter): shardings.get(name) for name, parameter in root.named_parameters()}
-    for key, tensor in empty.items():
-        sharding = cuts.get(key)
-        blank = _blank(sharding.shape_of(tensor.shape, sharding.group.rank) if sharding else tensor.shape, tensor.dtype)
-        if isinstance(tensor, nn.Parameter):
-            replace(tensor, wrap(blank, sharding) if sharding else blank)
-        else:
-            become(tensor, blank)
-    _initialise(root, needed, empty.keys(), world)
-    for target, source in sources:
-        target.copy_(source)
+    given = {id(tensor) for tensor, _ in sources} | {id(named[name]) for name in loaded_later if name in named}
+    targets = _targets(root, given)
+    _check_ranks_agree(targets.values(), world)
+    _check_none_share_memory(targets.values())
+    _check_moved(targets.values())
 
-    blanks = [name for name, t in _named_tensors(root).items() if (id(t) in needed or t.is_meta) and _is_blank(t)]
-    if blanks := sorted(
-        {name for each in world.gather_objects(blanks, "checking the initialisation") for name in each}
-    ):
+    built_on_meta.add(root)
+    cuts = {id(parameter): shardings.get(name) for name, parameter in root.named_parameters()}
+    for key, target in targets.items():
+        _allocate(target.tensor, cuts.get(key))
+    _initialise(root, targets, world)
+    initialisers.forget(root)
+    for tensor, source in sources:
+        tensor.copy_(source)
+
+    certain = {key for key, target in targets.items() if key in given or _ends_with_values(target.edits)}
+    unsure = targets.keys() - certain
+    blanks = [name for name, t in _named_tensors(root).items() if (id(t) in unsure or t.is_meta) and replay.is_blank(t)]
+    everyones = world.gather_objects(blanks, "checking the initialisation")
+    if blanks := sorted({name for each in everyones for name in each}):
         raise ValueError(
-            f"Nothing can initialise {', '.join(blanks[:5])}: its values were lost on the meta device. "
+            f"Nothing can initialise {some(blanks)}: its values were computed on the meta device, and so lost. "
             "Give its module a `reset_parameters()` that fills it, build it with device='cpu', or load it from a "
-            "checkpoint."
+            "checkpoint. Code that reads other weights, as DoRA and PiSSA do, needs a module that is built in memory."
         )
 
 
-def _initialise(root: nn.Module, needed: Mapping[int, list[Edit]], empty: Collection[int], world: Group) -> None:
-    """Repeat each `reset_parameters` and each edit, in the order of the construction."""
-    notes = {module: journal.take_notes(module) for module in root.modules()}
-    births = {module: birth for module, (birth, *_) in notes.items() if birth}
-    needy = {m for m in notes if any(id(t) in needed for t in _own_tensors(m).values())}
-    tensors = {id(t): t for m in needy for t in _own_tensors(m).values()}
-    visited: set[nn.Module] = set()
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
-    def reset(module: nn.Module) -> None:
-        function = next(filter(None, (getattr(type(module), name, None) for name in journal.RESETS)), None)
-        if function is not None and not needy.isdisjoint(module.modules()):
-            with _sparing(module, empty, notes[module].borrowed):
-                function(module)
 
-    def init_weights(model: Any) -> None:
-        """Some models skip their `_init_weights(submodule)` on the meta device."""
-        for child in _children_first(model):
-            if child not in visited and not needy.isdisjoint(child.modules()):
-                with _sparing(child, empty, notes[child].borrowed):
-                    model._init_weights(child)
-            visited.add(child)
+def _targets(root: nn.Module, given: Collection[int]) -> dict[int, Target]:
+    """The meta tensors by their ids. They record nothing from here on."""
+    targets: dict[int, Target] = {}
+    for name, tensor in _named_tensors(root).items():
+        if tensor.is_meta and id(tensor) not in targets:
+            journal = deferred.stop_recording(tensor)
+            loads = [edit.serial for edit in journal.edits if edit.is_load]
+            loaded_at = math.inf if id(tensor) in given else max(loads, default=-1)
+            edits = [edit for edit in journal.edits if edit.serial >= loaded_at]
+            targets[id(tensor)] = Target(name, tensor, View.of(tensor), journal, edits, loaded_at)
+    return targets
 
-    events: list[tuple[int, object, Callable[[], None]]] = []  # when, what its copies have in common, and what
-    for module in dict.fromkeys(_children_first(root)):
-        serial = max((births[each].serial for each in module.modules() if each in births), default=0)
-        twin = (births[module].serial, type(module)) if module in births else module
-        events.append((serial, twin, partial(reset, module)))
-        method: Any = getattr(type(module), "_init_weights", None)
-        if callable(method) and len(inspect.signature(method).parameters) > 1 and not notes[module].ran_init_weights:
-            last = max([serial, *(e.serial for p in module.parameters() for e in needed.get(id(p), [])[:1])])
-            events.append((last, object(), partial(init_weights, module)))
-    events[:0] = [(e.serial, e.serial, partial(_repeat, e, tensors[key])) for key, each in needed.items() for e in each]
 
+def _check_ranks_agree(targets: Collection[Target], world: Group) -> None:
+    def summary(target: Target) -> tuple:
+        edits = " ".join(map(replay.describe, target.edits))
+        return target.view.shape, target.loaded_at == math.inf, zlib.crc32(edits.encode())
+
+    everyones = world.gather_objects({target.name: summary(target) for target in targets}, "comparing the edits")
+    for rank, theirs in enumerate(everyones):
+        if differing := sorted({name for name, _ in theirs.items() ^ everyones[0].items()}):
+            raise ValueError(
+                f"Ranks 0 and {rank} built, loaded or edited {some(differing)} differently. On the meta device every "
+                "rank must do the same, so call `load_state_dict` and `load_weights` on all of them."
+            )
+
+
+def _check_none_share_memory(targets: Collection[Target]) -> None:
+    first: dict[tuple[Journal, int], Target] = {}
+    for target in targets:
+        other = first.setdefault((target.journal, target.view.offset), target)
+        if other is not target and any(isinstance(each.tensor, nn.Parameter) for each in (other, target)):
+            raise ValueError(
+                f"{other.name} and {target.name} share memory on the meta device, and would not afterwards. Tie them "
+                "by using one Parameter for both, or part them with `.clone()`."
+            )
+
+
+def _check_moved(targets: Collection[Target]) -> None:
+    """What was done to a tensor before it was moved to the meta device is unknown."""
+    moved = [
+        target.name
+        for target in targets
+        if target.journal.moved and target.loaded_at < 0 and not any(edit.overwrites for edit in target.edits)
+    ]
+    if moved and any(target.journal.random_state for target in targets):
+        raise ValueError(
+            f"The values of {some(moved)} were lost when it was moved to the meta device. Leave it where it was "
+            "built, since the Trainer moves it, or build it inside the `torch.device('meta')` context."
+        )
+    if moved:
+        rank_zero_warn(
+            f"{some(moved)} came to the meta device from another one, so only `reset_parameters` and `_init_weights` "
+            "can be repeated. To keep other edits too, build the module inside a `torch.device('meta')` context."
+        )
+
+
+def _allocate(tensor: Tensor, sharding: Sharding | None) -> None:
+    blank = replay.blank(
+        sharding.shape_of(tensor.shape, sharding.group.rank) if sharding else tensor.shape, tensor.dtype
+    )
+    if isinstance(tensor, nn.Parameter):
+        replace(tensor, wrap(blank, sharding) if sharding else blank)
+    else:
+        become(tensor, blank)
+
+
+def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) -> None:
+    fresh = [target.journal for target in targets.values() if target.loaded_at < 0]
+    calls = initialisers.Initialisers(root, targets).events()
+    displaced = [edit for journal in fresh for edit in _displaced_edits(journal)]
+    edits = replay.events_of(list(targets.values()), displaced, [event.serial for event in calls], world)
+
+    # The random stream starts where it stood when the first parameter that draws from it was made.
+    drawing = [j for j in fresh if j.random_state and any(edit.func for edit in j.edits)]
     now = torch.get_rng_state()
-    first = min(births.values()).random_state if births else now.numpy().tobytes()
+    first = min(drawing, key=lambda journal: journal.born).random_state if drawing else now.numpy().tobytes()
     start = torch.frombuffer(bytearray(world.broadcast_object(first, 0, "initialising")), dtype=torch.uint8)
     torch.set_rng_state(start)
-    states: dict[object, Tensor] = {}
-    for _, common, event in sorted(events, key=lambda event: event[0]):
-        with torch.random.fork_rng(devices=[]) if common in states else nullcontext():
-            torch.set_rng_state(states.setdefault(common, torch.get_rng_state()))
-            event()
+    replay.run([*edits, *calls])
     if not torch.equal(start, now):  # numbers were drawn since the construction, so the stream has moved on
         torch.set_rng_state(now)
 
 
-def _repeat(edit: Edit, tensor: Tensor) -> None:
-    if edit.name is None:  # a later initialiser may still fill it
-        local_tensor(tensor).copy_(_blank((1,), tensor.dtype)[0])
-    else:
-        target = tensor if edit.geometry[:2] == (tensor.shape, tensor.stride()) else tensor.as_strided(*edit.geometry)
-        getattr(nn.init if edit.of_init else Tensor, edit.name)(target, *edit.args, **edit.kwargs)
+def _displaced_edits(journal: Journal) -> Iterator[Edit]:
+    for old in journal.displaced:
+        yield from (edit for edit in old.edits if edit.func is not None and not edit.is_load)
+        yield from _displaced_edits(old)
 
 
-def _children_first(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from _children_first(child)
-    yield module
-
-
-@contextmanager
-def _sparing(module: nn.Module, empty: Collection[int], borrowed: Collection[str]) -> Iterator[None]:
-    """Lets an initialiser write into scratch copies of parameters that have values already, or another owner."""
-    spared: list[tuple[Any, str, Any]] = [
-        (each, name, parameter)
-        for each in module.modules()
-        for name, parameter in each._parameters.items()
-        if parameter is not None and (id(parameter) not in empty or (each is module and name in borrowed))
-    ]
-    for each, name, parameter in spared:
-        sharding, scratch = sharding_of(parameter), nn.Parameter(torch.empty(0), parameter.requires_grad)
-        local = local_tensor(parameter).detach().clone()
-        replace(scratch, wrap(local, sharding) if sharding else local)
-        each._parameters[name] = scratch
-    try:
-        yield
-    finally:
-        for each, name, parameter in spared:
-            each._parameters[name] = parameter
+def _ends_with_values(edits: Sequence[Edit]) -> bool:
+    """Then a NaN in it is the user's own."""
+    return bool(edits) and edits[-1].overwrites and edits[-1].func is Tensor.copy_

@@ -1,0 +1,82 @@
+"""Finds which of a source's tensors belongs to which of a module's."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_mp.checkpoint import adapters, pretrained
+from lightning_mp.checkpoint.sources import Saved, Source, Value
+
+_PREFIX_DEPTH = 3
+
+
+@dataclass
+class Match:
+    """One way to read a source. Both sides go by the same names."""
+
+    own: Mapping[str, list[Tensor]]
+    saved: Mapping[str, Value]
+    sees_adapters: bool = False
+    model: Any = None  # the transformers model whose rules named the saved tensors
+    rivals: tuple[str, str] | None = None  # two places that fit equally well
+
+    @cached_property
+    def pairs(self) -> dict[int, tuple[str, Tensor, Value]]:
+        """By the tensor's id. One name of a tied weight is enough, also for the copies that PEFT has made of it."""
+        values = {id(t): self.saved[name] for name, tensors in self.own.items() if name in self.saved for t in tensors}
+        found = {}
+        for name, tensors in self.own.items():
+            if value := next((values[id(tensor)] for tensor in tensors if id(tensor) in values), None):
+                found |= {id(tensor): (name, tensor, value) for tensor in tensors}
+        return found
+
+
+def best_match(module: nn.Module, source: Source) -> Match:
+    """The one that fills the most tensors."""
+    state = {name: [value] for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    plain = [_by_prefix(state, source, sees_adapters=True), _by_prefix(adapters.base_tensors(module), source)]
+    converted = [_by_transformers(model, source) for model in dict.fromkeys(pretrained.models_in(module))]
+    # Of equals the first wins. Some conversions change values and not names, and only transformers' files need those.
+    matches = [*converted, *plain] if source.settings("config.json") else [*plain, *converted]
+    best = max(matches, key=lambda match: len(match.pairs))
+    equals = [match.model for match in converted if len(match.pairs) == len(best.pairs) > 0]
+    if best.model is not None and len(equals) > 1:
+        first, second, *_ = (f"{name}." for name, each in module.named_modules() if each in equals)
+        best.rivals = first, second
+    if best.rivals:
+        first, second = best.rivals
+        raise ValueError(f"{source.path} fits under both {first!r} and {second!r}. Pass the submodule that it is for.")
+    return best
+
+
+def _by_transformers(model: nn.Module, source: Source) -> Match:
+    own = adapters.base_tensors(model)
+    saved = pretrained.converted(model, {name: tensors[0] for name, tensors in own.items()}, source)
+    return Match(own, saved, model=model)
+
+
+def _by_prefix(own: Mapping[str, list[Tensor]], source: Source, sees_adapters: bool = False) -> Match:
+    (best, most), *others = _prefixes(own, source.tensors).most_common(2)
+    added, removed = best
+    saved = {
+        added + key.removeprefix(removed): Saved.of(source, key) for key in source.tensors if key.startswith(removed)
+    }
+    match = Match(own, saved, sees_adapters)
+    if most and best != ("", "") and others and others[0][1] == most:
+        match.rivals = "".join(best), "".join(others[0][0])
+    return match
+
+
+def _prefixes(own: Collection[str], saved: Collection[str]) -> Counter[tuple[str, str]]:
+    """How many names agree after a prefix is added to the source's, or removed from them."""
+    counts: Counter[tuple[str, str]] = Counter({("", ""): sum(name in saved for name in own)})
+    for longer, shorter in ((own, saved), (saved, own)):
+        for name in longer:
+            for end in [i + 1 for i, letter in enumerate(name) if letter == "."][:_PREFIX_DEPTH]:
+                if name[end:] in shorter:
+                    counts[(name[:end], "") if longer is own else ("", name[:end])] += 1
+    return counts

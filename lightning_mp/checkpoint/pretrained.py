@@ -1,0 +1,103 @@
+"""Reads a source as `from_pretrained` would, with transformers' own rules for renaming, merging and splitting keys."""
+
+import copy
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.checkpoint.sources import Saved, Source, Value
+
+
+def models_in(module: nn.Module) -> Iterator[Any]:
+    """The outermost transformers models. There are none unless the user has imported that package."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is not None and isinstance(module, library.PreTrainedModel):
+        yield module
+    elif library is not None:
+        for child in module.children():
+            yield from models_in(child)
+
+
+@dataclass
+class _Shapes:
+    """Stands for the model, which a conversion asks only for a parameter's shape or dtype."""
+
+    config: Any
+    tensors: dict[str, tuple[torch.Size, torch.dtype]]
+
+    def get_parameter(self, name: str) -> Tensor:
+        shape, dtype = self.tensors[name]
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@dataclass
+class _Conversion:
+    """One of transformers' `WeightConverter`s, and its inputs, each with the pattern that it matched."""
+
+    converter: Any
+    name: str
+    model: _Shapes
+    inputs: list[tuple[str, Saved]]
+
+    def run(self, read: Callable[[Saved], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for pattern, saved in self.inputs:
+            converter.add_tensor(self.name, saved.keys[0], pattern, partial(read, saved))
+        results = converter.convert(self.name, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+@dataclass(frozen=True)
+class _Converted(Value):
+    conversion: _Conversion
+    name: str
+
+    def read(self) -> Tensor:
+        with torch.device("cpu"):
+            return self.conversion.run(Saved.read)[self.name]
+
+
+def converted(model: Any, own: Mapping[str, Tensor], source: Source) -> dict[str, Value]:
+    """The source's tensors under the names that `model` has for them. `own` is its state dict."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    shapes = _Shapes(model.config, {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()})
+
+    values: dict[str, Value] = {}
+    conversions: dict[str, _Conversion] = {}
+    for key in sorted(source.tensors, key=dot_natural_key):  # experts are stacked in this order
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+        if name not in own and key in own:
+            name, pattern = key, None
+        if pattern is None or name not in own:
+            values[name] = Saved.of(source, key)
+        else:
+            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name, shapes, []))
+            conversion.inputs.append((pattern, Saved.of(source, key)))
+    for first, conversion in conversions.items():
+        keys = tuple(saved.keys[0] for _, saved in conversion.inputs)
+        try:
+            outlines = conversion.run(lambda saved: torch.empty(saved.shape, dtype=saved.dtype, device="meta"))
+        except Exception as error:
+            raise ValueError(f"{source.path} does not match this module: {first} cannot be made ({error}).") from error
+        for name, outline in outlines.items():
+            values[name] = _Converted(source, keys, tuple(outline.shape), outline.dtype, conversion, name)
+    return values
+
+
+def worth_reporting(model: Any, missing: Collection[str], unused: Collection[str]) -> tuple[set[str], set[str]]:
+    """Without the names that the model's class declares to be harmless."""
+    report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
+    model._adjust_missing_and_unexpected_keys(report)
+    return report.missing_keys, report.unexpected_keys

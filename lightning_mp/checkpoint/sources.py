@@ -1,0 +1,154 @@
+"""Opens a file or folder of weights without reading its tensors."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from lightning_mp.checkpoint import folder, single
+from lightning_mp.layers.journal import Lazy
+from lightning_mp.tensor.sharded import Stored, stored, whole
+
+# In the order in which `from_pretrained` looks. The gap takes a variant, such as ".fp16".
+_NAMES = (
+    "model{}.safetensors",
+    "model.safetensors.index{}.json",
+    "pytorch_model{}.bin",
+    "pytorch_model.bin.index{}.json",
+)
+
+
+class Source:
+    """Only its path is pickled, so that it travels to a spawned process."""
+
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = str(single.local_path(path).absolute()) if single.is_local(path) else str(path)
+
+    def __reduce__(self) -> tuple:
+        return Source, (self.path,)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in _open(self.path).items() if isinstance(value, Tensor)}
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file that lies with the weights, or nothing."""
+        path = Path(self.path)
+        return _read_json((path if path.is_dir() else path.parent) / name) if single.is_local(self.path) else {}
+
+
+@dataclass(frozen=True)
+class Value(Lazy):
+    """A tensor that the `keys` of a source give."""
+
+    source: Source
+    keys: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Saved(Value):
+    """One that is there as it is."""
+
+    @classmethod
+    def of(cls, source: Source, key: str) -> Self:
+        return cls(source, (key,), tuple(source.tensors[key].shape), source.tensors[key].dtype)
+
+    def read(self) -> Tensor:
+        tensor = self.source.tensors[self.keys[0]]
+        return whole(tensor) if isinstance(tensor, Stored) else tensor.detach().clone()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"{path} is truncated, damaged or no JSON file ({error}).") from None
+
+
+def _open(path: str) -> dict[str, Any]:
+    if not single.is_local(path):
+        if not folder.is_folder(path):
+            raise ValueError(
+                f"{path} is remote, and only a sharded checkpoint can be read in parts from there. Download it."
+            )
+    elif not Path(path).exists():
+        raise FileNotFoundError(f"{path} does not exist. For a model on a hub, download it and pass its folder.")
+    elif files := _files_in(Path(path)):
+        return {name: tensor for file in files for name, tensor in _open_file(file).items()}
+    return folder.load(path, weights_only=True, lazy=True)["state_dict"]
+
+
+def _files_in(path: Path) -> list[Path]:
+    if path.is_dir():
+        return [file for chosen in _choose(path) for file in _files_in(chosen)]
+    if path.suffix != ".json":
+        return [path]
+    if "weight_map" not in (index := _read_json(path)):
+        raise ValueError(f"{path} is no index of weights. Pass the folder that it lies in.")
+    files = [path.parent / name for name in sorted(set(index["weight_map"].values()))]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise FileNotFoundError(f"{path} lists {', '.join(missing[:5])}, which its folder lacks. Download it again.")
+    return files
+
+
+def _choose(path: Path) -> list[Path]:
+    """The files or the index to read in a folder. There are none in a sharded checkpoint."""
+    named = _read_json(path / "config.json").get("transformers_weights")
+    for name in filter(None, (named, *(name.format("") for name in _NAMES))):
+        if (path / name).is_file():
+            return [path / name]
+    variants = [file for name in _NAMES for file in sorted(path.glob(name.format(".*"))) if not _is_part(file)]
+    if found := variants or sorted(path.glob("*.safetensors.index.json")):
+        if len(found) > 1:
+            raise ValueError(f"{path} holds {', '.join(file.name for file in found)}. Pass the one that you mean.")
+        return found
+    files = sorted(path.glob("*.safetensors"))
+    seen: dict[str, Path] = {}
+    for file in files:
+        for name in _open_file(file):
+            if seen.setdefault(name, file) != file:
+                raise ValueError(f"{seen[name]} and {file.name} both hold {name}. Pass the file that you mean.")
+    return files
+
+
+def _is_part(file: Path) -> bool:
+    return re.search(r"-\d+-of-\d+", file.name) is not None
+
+
+def _open_file(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        return _open_safetensors(path)
+    with single.naming_the_file(path):
+        saved = single.load_lazily(path, weights_only=True)
+    if not isinstance(saved, dict):
+        raise ValueError(f"{path} holds a {type(saved).__name__}, and no dictionary of weights.")
+    return saved.get("state_dict", saved)
+
+
+def _open_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        from safetensors import SafetensorError, safe_open
+    except ImportError:
+        raise ImportError(f"Reading {path} needs the safetensors package: pip install safetensors") from None
+
+    def read(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:  # opened anew, so that its pages go with the tensor
+            return file.get_tensor(name)
+
+    try:
+        with safe_open(path, "pt") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            described = {name: (p.get_shape(), p[:0].dtype if p.get_shape() else None) for name, p in parts.items()}
+    except SafetensorError as error:
+        raise RuntimeError(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
+    return {
+        name: stored(partial(read, name), shape, dtype) if dtype else read(name)
+        for name, (shape, dtype) in described.items()
+    }

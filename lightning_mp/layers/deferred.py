@@ -1,0 +1,287 @@
+"""A meta tensor that writes what is done to it into its journal, inside a `torch.device("meta")` context or outside."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_map_only
+
+from lightning_mp.layers.journal import Journal, Lazy, View, journal_of, serials, set_journal
+from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.sharded import Proxy, tensors_in, whole
+
+RESETS = ("reset_parameters", "_reset_parameters")
+# Attributes of a module. They are plain values, so that copies and pickles of it keep them.
+IDENTITY, RAN_INIT_WEIGHTS = "_lightning_mp_identity", "_lightning_mp_ran"
+
+_COPIES = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_NO_EDITS = {"requires_grad_", "detach_", "share_memory_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
+_OPERATORS = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()}  # noqa: SIM905
+
+
+class Deferred(Tensor):
+    """A module's meta parameter or buffer, or a view or copy of one. It is the user's own object with another class."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True, **_: Any) -> Any:
+        """Loaders make a parameter's successor by `type(old)(value, **vars(old))`."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if not all(each in (cls, Tensor) or issubclass(each, Proxy) for each in types):
+            return NotImplemented
+        with DisableTorchFunctionSubclass():
+            return recorded(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        defer(twin).is_copy = False  # its module is copied with it
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """torch's own pickles, which `spawn` uses, would leave the journal behind."""
+        with DisableTorchFunction():
+            return _unpickled, (journal_of(self), View.of(self), self.dtype, self.requires_grad, vars(self))
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(plain(self))
+
+
+def _unpickled(journal: Journal, view: View, dtype: torch.dtype, requires_grad: bool, attributes: dict) -> Tensor:
+    with DisableTorchFunction():
+        base = torch.empty_strided(journal.layout.shape, journal.layout.stride, dtype=dtype, device="meta")
+        tensor = view.on(base).detach().requires_grad_(requires_grad)
+        set_journal(tensor, journal)
+    tensor.__class__ = Deferred
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def is_recordable(tensor: Any) -> bool:
+    with DisableTorchFunction():
+        return type(tensor) in (Tensor, nn.Parameter, Deferred) and tensor.is_meta and tensor.layout == torch.strided
+
+
+def defer(tensor: Tensor) -> Journal:
+    """Record the edits of this meta tensor from now on."""
+    if isinstance(tensor, nn.Parameter):
+        vars(tensor)["_is_param"] = True  # how torch knows a parameter of another class
+    tensor.__class__ = Deferred
+    with DisableTorchFunction():
+        return journal_of(tensor)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Another object for the same meta tensor, which records nothing."""
+    with DisableTorchFunction():
+        data = tensor.detach()
+        return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+
+def stop_recording(tensor: Tensor) -> Journal:
+    if type(tensor) is Deferred:
+        tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+    return journal_of(tensor)
+
+
+def load_later(tensor: Tensor, value: Lazy) -> None:
+    journal = defer(tensor)
+    with DisableTorchFunction():
+        journal.note(Tensor.copy_, (View.of(tensor), value), {})
+
+
+def value_in_file(tensor: Tensor) -> Lazy | None:
+    with DisableTorchFunction():
+        return journal_of(tensor).from_file(View.of(tensor)) if type(tensor) is Deferred else None
+
+
+def on_meta(value: Tensor) -> Tensor:
+    """A meta tensor that will get this value."""
+    with DisableTorchFunction():
+        tensor = torch.empty_like(value, device="meta")
+        journal_of(tensor).note(Tensor.copy_, (View.of(tensor), value.detach().clone()), {}, running_reset())
+    return tensor
+
+
+def identity_of(module: nn.Module) -> int:
+    """A deep copy of a layer has the same one."""
+    return vars(module).setdefault(IDENTITY, next(serials))
+
+
+def callers() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def running_reset() -> int | None:
+    """The module whose `reset_parameters` is running. Of nested calls the outermost counts."""
+    found = None
+    for frame in callers():
+        function = frame.f_code.co_name
+        if function in (*RESETS, "_init_weights") and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            if function in RESETS:
+                found = identity_of(module)
+            else:
+                vars(module)[RAN_INIT_WEIGHTS] = True
+    return found
+
+
+def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
+    """Make the call, and note what it means for the values of the meta tensors in it."""
+    name = name_of(func)
+    if name == "__set__" and func.__self__.__name__ == "data" and is_recordable(args[0]):  # type: ignore[attr-defined]
+        return _assign_data(func, *args)
+    if func.__name__ == "__get__" and name not in ("is_meta", "data", "T", "mT"):
+        return func(*args, **kwargs)
+    operands = [tensor for tensor in tensors_in((args, kwargs)) if is_recordable(tensor)]
+    versions = [_version(tensor) for tensor in operands]
+    result = func(*args, **kwargs)
+    if not operands:
+        return result
+    with DisableTorchFunction():
+        if name == "is_meta":
+            _note_skipped_initialiser()
+            return result
+        if name in _NO_EDITS or name == "set_":  # `set_` brings the new storage's journal along
+            return result
+        targets = _targets(name, args, kwargs)
+        if len(targets) == 1 and is_recordable(targets[0]):
+            _note_edit(func, targets[0], args, kwargs)
+        elif targets and not any(target.is_meta for target in targets):
+            _refuse_reading(name, operands)
+        else:
+            for tensor, version in zip(operands, versions):
+                if _version(tensor) != version or any(tensor is target for target in targets):
+                    journal_of(tensor).note_loss(running_reset())
+        for output in tensors_in(result):
+            if type(output) is Tensor and is_recordable(output):
+                _follow(name, operands[0], output, args)
+    return result
+
+
+def _version(tensor: Tensor) -> int:
+    with DisableTorchFunction():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def _targets(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
+    """The tensors that a call writes to, by torch's naming."""
+    if kwargs.get("out") is not None:
+        return tensors_in(kwargs["out"])
+    if name == "__setitem__" or name in _OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        return tensors_in(args[0] if args else kwargs.get("tensor", kwargs.get("input")))
+    return []
+
+
+def _refuse_reading(name: str, operands: list[Tensor]) -> None:
+    """torch would leave the ordinary tensor as it is."""
+    for tensor in operands:
+        if type(tensor) is Deferred and (owner := journal_of(tensor).owner):
+            raise RuntimeError(
+                f"`{name}` cannot read a layer's `{owner[1]}` of shape {tuple(tensor.shape)}: it is on the meta device "
+                "and has no values yet. Do this once the Trainer has started, for example in `on_fit_start`."
+            )
+
+
+def _follow(name: str, source: Tensor, output: Tensor, args: tuple) -> None:
+    """Views and copies of a tensor have its history."""
+    if not torch._C._is_alias_of(output, source):  # type: ignore[attr-defined]
+        copies = name in _COPIES or (name == "pad" and len(args) > 1 and not any(args[1]))  # as tying a bias does
+        if not copies or not args or source is not args[0] or not _keeps_values(source.dtype, output.dtype):
+            return
+        journal, view = journal_of(source), View.of(source)
+        if view == journal.layout and source.dtype == journal.dtype:
+            set_journal(output, journal.copied(View.of(output), output.dtype))
+        elif source.dtype == journal.dtype and (value := journal.from_file(view)):
+            journal_of(output).note(Tensor.copy_, (View.of(output), value), {})
+    if type(source) is Deferred:
+        output.__class__ = Deferred
+
+
+def _keeps_values(before: torch.dtype, after: torch.dtype) -> bool:
+    """Another cast would hide the mark of values that are lost."""
+    return before == after or (before.is_floating_point and after.is_floating_point)
+
+
+def _assign_data(setter: Callable, target: Tensor, value: Tensor) -> None:
+    with DisableTorchFunction():
+        old = journal_of(target)
+        setter(target, value if value.is_meta else on_meta(value))
+        take_place(journal_of(target), old)
+
+
+def take_place(new: Journal, old: Journal) -> None:
+    """`new` is now what a module has in place of `old`."""
+    new.is_copy = False
+    if new is old or (new.owner is not None and new.owner == old.owner):  # a cast
+        return
+    new.displaced = (*new.displaced, old)
+    if new.owner is None:
+        new.born, new.owner, new.random_state = old.born, old.owner, old.random_state
+        if not any(edit.overwrites for edit in new.edits):
+            new.note_loss(running_reset())
+
+
+def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> None:
+    journal, initialiser, lost = journal_of(target), running_reset(), []
+
+    def kept(tensor: Tensor) -> Any:
+        if not tensor.is_meta:
+            return _snapshot(tensor)
+        if is_recordable(tensor) and tensor.dtype == (source := journal_of(tensor)).dtype:
+            if source is journal:
+                return View.of(tensor)
+            if value := source.from_file(View.of(tensor)):
+                return value
+        lost.append(tensor)
+
+    noted = tree_map_only(Tensor, kept, (args, kwargs))
+    if func is Tensor.copy_ and len(lost) == 1 and _is_whole_copy(target, lost[0]):
+        twin = journal_of(lost[0]).copied(journal.layout, journal.dtype)
+        twin.displaced = (*twin.displaced, journal)
+        set_journal(target, twin)
+    elif lost or func.__name__.startswith("resize"):
+        journal.note_loss(initialiser)
+    else:
+        journal.note(func, *noted, initialiser)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Proxy):  # of a module that is sharded, or in a checkpoint that is read lazily
+        with torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+            return whole(tensor.detach()).to("cpu", copy=True)
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _is_whole_copy(target: Tensor, source: Tensor) -> bool:
+    """From another layer's tensor, as in `teacher.load_state_dict(student.state_dict())`."""
+    if not is_recordable(source) or source.shape != target.shape or not _keeps_values(source.dtype, target.dtype):
+        return False
+    return journal_of(source).owner is not None and all(
+        (View.of(tensor), tensor.dtype) == (journal_of(tensor).layout, journal_of(tensor).dtype)
+        for tensor in (target, source)
+    )
+
+
+def _note_skipped_initialiser() -> None:
+    """Some functions of `torch.nn.init` ask `is_meta` and return at once."""
+    passing_on = ("lightning_mp.layers.", "torch.utils._device")
+    frame = next(each for each in callers() if not each.f_globals.get("__name__", "").startswith(passing_on))
+    if frame.f_globals is vars(nn.init):
+        values = {name: frame.f_locals[name] for name in inspect.getargs(frame.f_code).args}
+        _note_edit(_INITIALISERS[frame.f_code], values["tensor"], (), values)
+
+
+_INITIALISERS = {each.__code__: each for each in vars(nn.init).values() if inspect.isfunction(each)}
