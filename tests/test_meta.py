@@ -3,12 +3,14 @@
 import copy
 from pathlib import Path
 
+import peft
 import pytest
 import torch
-from families import FAMILIES, build
+import transformers
+from families import FAMILIES, GROUPED, build, language
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, tokens
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, errors
+from ranks import alone, errors, rank
 from safetensors.torch import save_file
 from test_transformers import SEQUENCES, Block
 from torch import nn
@@ -164,3 +166,48 @@ def test_load_weights_refuses_what_does_not_fit():
         load_weights(nn.Sequential(nn.Linear(3, 3)), "other.safetensors")
     with pytest.raises(FileNotFoundError, match="missing"):
         load_weights(large(), "missing")
+
+
+def test_values_arrive_from_every_hook_and_rank_0s_count():
+    known = mlp(nn.Linear(23, 23)).state_dict()
+
+    class Loads(Task):
+        def setup(self, stage):
+            self.net.load_state_dict({name: value + rank() for name, value in known.items()})
+            self.net[1].weight.data[3:9].mul_(2)
+
+        def configure_model(self):
+            self.net[2].reset_parameters()
+            self.net[0].load_state_dict({"bias": torch.arange(10.0)}, strict=False, assign=True)
+
+    matches_one_device(lambda lab: stored(lab.fit(built(lab, lambda: Loads(mlp(nn.Linear(23, 23)))))), 2, 2)
+
+
+def test_loading_on_one_rank_only_is_named():
+    def scenario():
+        module = built(Lab(2), lambda: Task(mlp()))
+        if rank() == 0:
+            module.net[1].load_state_dict(nn.Linear(10, 23).state_dict())
+        Lab(2).fit(module)
+
+    assert all("edited net.1.bias, net.1.weight differently" in error for error in errors(2, scenario))
+
+
+def test_lora_on_loaded_experts_trains_as_on_one_device():
+    config = {"vocab_size": 53, "num_hidden_layers": 1, "num_local_experts": 3, "experts_implementation": "eager"}
+    config = transformers.MixtralConfig(**config, **GROUPED)
+    transformers.MixtralForCausalLM(config).save_pretrained("pretrained")
+
+    def scenario(lab):
+        if lab.mp:
+            net = built(lab, lambda: transformers.MixtralForCausalLM(config))
+            load_weights(net, "pretrained")
+        else:
+            net = transformers.MixtralForCausalLM.from_pretrained("pretrained", experts_implementation="eager")
+        torch.manual_seed(3)
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], modules_to_save=["lm_head"])
+        result = lab.fit(Task(peft.get_peft_model(net.train(), lora), language), tokens())
+        assert not lab.mp or len(local_tensor(net.model.layers[0].self_attn.q_proj.weight)) == 16
+        return stored(result)
+
+    matches_one_device(scenario, tolerance=1e-5)  # the loss and the norms are computed in float32

@@ -28,7 +28,7 @@ class Match:
     def pairs(self) -> dict[int, tuple[str, Tensor, Value]]:
         """By the tensor's id. One name of a tied weight is enough, also for the copies that PEFT has made of it."""
         values = {id(t): self.saved[name] for name, tensors in self.own.items() if name in self.saved for t in tensors}
-        found = {}
+        found: dict[int, tuple[str, Tensor, Value]] = {}
         for name, tensors in self.own.items():
             if value := next((values[id(tensor)] for tensor in tensors if id(tensor) in values), None):
                 found |= {id(tensor): (name, tensor, value) for tensor in tensors}

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -63,7 +63,7 @@ class _Converted(Value):
             return self.conversion.run(Saved.read)[self.name]
 
 
-def converted(model: Any, own: Mapping[str, Tensor], source: Source) -> dict[str, Value]:
+def converted(model: Any, own: dict[str, Tensor], source: Source) -> dict[str, Value]:
     """The source's tensors under the names that `model` has for them. `own` is its state dict."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -94,6 +94,13 @@ def converted(model: Any, own: Mapping[str, Tensor], source: Source) -> dict[str
         for name, outline in outlines.items():
             values[name] = _Converted(source, keys, tuple(outline.shape), outline.dtype, conversion, name)
     return values
+
+
+def mark_initialised(module: nn.Module) -> None:
+    """As after an ordinary build, a later `init_weights()` or `post_init()` must leave these layers alone."""
+    for model in models_in(module):
+        for layer in model.modules():
+            layer._is_hf_initialized = True
 
 
 def worth_reporting(model: Any, missing: Collection[str], unused: Collection[str]) -> tuple[set[str], set[str]]:

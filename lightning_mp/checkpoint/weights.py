@@ -35,6 +35,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
             "in memory, and call `load_weights` before `get_peft_model`."
         )
     building.adopt(module)
+    pretrained.mark_initialised(module)
     for _, tensor, value in match.pairs.values():
         if tensor.is_meta:
             deferred.load_later(tensor, value)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
+from torch.jit import ScriptModule
 from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext, _device_constructors
 
@@ -55,6 +56,10 @@ def _note_skipped(module: nn.Module, model: nn.Module) -> None:
         return
     for child in module.children():
         _note_skipped(child, child if hasattr(child, "init_weights") and hasattr(child, "_init_weights") else model)
+    for name, parameter in module._parameters.items():
+        if type(parameter) is nn.Parameter and parameter.is_cpu:  # as from `torch.FloatTensor`; it was skipped as well
+            _move_to_meta(parameter)
+            _on_tensor(module, name, parameter)
     serial = next(serials)
     vars(module)[SKIPPED_INIT] = (serial, identity_of(model))
     for _, tensor in _registered(module):
@@ -68,29 +73,48 @@ def _registered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _is_adapting_a_meta_layer() -> bool:
-    """PEFT builds an adapter with values and then moves it to its base layer's device, where they would be lost."""
+def _adapted_weight() -> Tensor | None:
+    """The meta weight for which PEFT is now building an adapter, if it is."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
     for frame in callers() if tuners else ():
         if frame.f_code.co_name.startswith("update_layer"):
             layer: Any = frame.f_locals.get("self")
             if isinstance(layer, tuners.BaseTunerLayer):  # type: ignore[union-attr]
-                return any(type(parameter) is Deferred for parameter in layer.get_base_layer().parameters())
-    return False
+                return next((each for each in layer.get_base_layer().parameters() if type(each) is Deferred), None)
+    return None
+
+
+def _move_to_meta(tensor: Tensor) -> None:
+    moved = on_meta(tensor)
+    become(tensor, nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved)
+
+
+def _join(adapter: Tensor, base: Tensor) -> None:
+    """PEFT initialises an adapter and then moves it to its base's device, which would lose the values. So it moves
+    first. PEFT leaves alone what is on the meta device, so the cast to the base's dtype is made here too."""
+    if not adapter.is_meta:
+        _move_to_meta(adapter)
+    dtype = adapter.dtype
+    if dtype != base.dtype and dtype.is_floating_point and base.is_floating_point():
+        defer(adapter)
+        adapter.data = adapter.data.to(base.dtype)
+        defer(adapter).working_dtype = dtype
 
 
 def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
-    if tensor is None:
+    if tensor is None or torch.compiler.is_compiling():
         return
-    if type(tensor) in (Tensor, nn.Parameter) and not is_recordable(tensor) and _is_adapting_a_meta_layer():
-        moved = on_meta(tensor)
-        become(tensor, nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved)
+    old = module._parameters.get(name, module._buffers.get(name))
+    if type(tensor) in (Tensor, nn.Parameter) and (base := _adapted_weight()) is not None:
+        if tensor.is_meta and old is not None and not old.is_meta and old.shape == tensor.shape:
+            tensor.data = on_meta(old.to(tensor.dtype))  # PEFT has moved a tensor that its layers share
+        _join(tensor, base)
     if not is_recordable(tensor):
         return
     for mode in torch.overrides._get_current_function_mode_stack():
         if type(mode) is DeviceContext and mode.device.type == "meta":
             mode.__class__ = _Recording
-    journal, old = defer(tensor), module._parameters.get(name, module._buffers.get(name))
+    journal = defer(tensor)
     with DisableTorchFunction():
         if old is not None and is_recordable(old):
             take_place(journal, journal_of(old))
@@ -104,7 +128,7 @@ def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
 
 def _on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """`.to("meta")` and accelerate's `init_empty_weights` pass no hook. Their tensors show when a parent takes them."""
-    if child is not None and type(child) is not torch.jit.RecursiveScriptModule:
+    if isinstance(child, nn.Module) and not torch.compiler.is_compiling() and not isinstance(child, ScriptModule):
         first = next((tensor for module in child.modules() for _, tensor in _registered(module)), None)
         if type(first) is not Deferred and is_recordable(first):
             adopt(child)

@@ -90,7 +90,8 @@ def plain(tensor: Tensor) -> Tensor:
 
 def stop_recording(tensor: Tensor) -> Journal:
     if type(tensor) is Deferred:
-        tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+        original: Any = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+        tensor.__class__ = original
     return journal_of(tensor)
 
 
@@ -224,8 +225,8 @@ def _assign_data(setter: Callable, target: Tensor, value: Tensor) -> None:
 
 def take_place(new: Journal, old: Journal) -> None:
     """`new` is now what a module has in place of `old`."""
-    new.is_copy = False
-    if new is old or (new.owner is not None and new.owner == old.owner):  # a cast
+    is_cast, new.is_copy = new.is_copy and new.origin == old.origin, False
+    if new is old or is_cast:
         return
     new.displaced = (*new.displaced, old)
     if new.owner is None:
@@ -247,7 +248,7 @@ def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> Non
                 return value
         lost.append(tensor)
 
-    noted = tree_map_only(Tensor, kept, (args, kwargs))
+    noted_args, noted_kwargs = tree_map_only(Tensor, kept, (args, kwargs))
     if func is Tensor.copy_ and len(lost) == 1 and _is_whole_copy(target, lost[0]):
         twin = journal_of(lost[0]).copied(journal.layout, journal.dtype)
         twin.displaced = (*twin.displaced, journal)
@@ -255,7 +256,7 @@ def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> Non
     elif lost or func.__name__.startswith("resize"):
         journal.note_loss(initialiser)
     else:
-        journal.note(func, *noted, initialiser)
+        journal.note(func, noted_args, noted_kwargs, initialiser)
 
 
 def _snapshot(tensor: Tensor) -> Tensor:

@@ -125,8 +125,10 @@ class Initialisers:
 
     def _init_weights_of_all(self, model: Any, done: set[nn.Module]) -> None:
         """A model whose `_init_weights` was never seen: it comes last, and leaves what other code has filled."""
-        left = {t for t in self._within(model) if not any(e.overwrites and not e.initialiser for e in t.journal.edits)}
-        resets = [edit.serial for target in left for edit in target.journal.edits if edit.initialiser]
+        within = self._within(model)
+        left = {t for t in within if not any(edit.overwrites and not edit.initialiser for edit in t.journal.edits)}
+        layers = {edit.initialiser for target in left for edit in target.journal.edits} - {None}
+        resets = [edit.serial for target in within for edit in target.journal.edits if edit.initialiser in layers]
         serial = max([*resets, *(target.journal.born for target in left)], default=0)
         for module in _children_first(model):
             if module not in done:

@@ -73,9 +73,11 @@ class Journal:
     layout: View
     dtype: torch.dtype
     edits: list[Edit] = field(default_factory=list)
+    origin: int = field(default_factory=lambda: next(serials))  # a copy has the same one
     born: int = 0  # when a module first registered it
     owner: tuple[int, str] | None = None  # that module, and the name there
     random_state: bytes = b""  # of the global generator at that time
+    working_dtype: torch.dtype | None = None  # edits are computed in this one, if it was cast ahead of its time
     is_copy: bool = False  # all this is still its original's
     moved: bool = False  # it came to the meta device from another one, so its earlier edits are unknown
     displaced: tuple["Journal", ...] = ()  # tensors whose place it took: they drew random numbers too
@@ -83,7 +85,8 @@ class Journal:
     def note(self, func: Callable, args: tuple, kwargs: dict, initialiser: int | None = None) -> None:
         views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, View)]
         overwrites = func.__name__ in _OVERWRITING and len(views) == 1 and views[0].covers(self.layout)
-        self.edits.append(Edit(next(serials), self.layout, self.dtype, func, args, kwargs, overwrites, initialiser))
+        dtype, casts = (self.working_dtype, (self.dtype,)) if self.working_dtype else (self.dtype, ())
+        self.edits.append(Edit(next(serials), self.layout, dtype, func, args, kwargs, overwrites, initialiser, casts))
 
     def note_loss(self, initialiser: int | None = None, serial: int | None = None) -> None:
         self.edits.append(Edit(serial or next(serials), self.layout, self.dtype, None, (), {}, False, initialiser))
@@ -92,7 +95,7 @@ class Journal:
         edits = list(self.edits)
         if edits and dtype != self.dtype:
             edits[-1] = edits[-1]._replace(casts=(*edits[-1].casts, dtype))
-        return replace(self, layout=layout, dtype=dtype, edits=edits, is_copy=True)
+        return replace(self, layout=layout, dtype=dtype, edits=edits, working_dtype=None, is_copy=True)
 
     def from_file(self, view: View) -> Lazy | None:
         """A part's present value, if it is what a file holds."""

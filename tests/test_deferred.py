@@ -1,0 +1,232 @@
+"""Whatever is done to a meta-built module arrives, or is an error that names the tensor."""
+
+import copy
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import accelerate
+import pytest
+import torch
+import transformers
+from deferring import assert_as_ordinary, filled, on_meta, values
+from families import build
+from lab import Net, assert_same
+from safetensors.torch import save_file
+from torch import nn
+
+from lightning_mp import load_weights
+
+
+def layers():
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 6), nn.Linear(6, 6), nn.Conv2d(2, 3, 2))
+
+
+def known():
+    stream = torch.Generator().manual_seed(5)
+    shapes = on_meta(layers).state_dict()
+    return {name: (9 * torch.rand(t.shape, generator=stream, device="cpu")).to(t.dtype) for name, t in shapes.items()}
+
+
+def overwrite_its_source(net):
+    source = torch.ones(6, device="cpu")
+    net[0].bias.data.copy_(source)
+    source.zero_()
+
+
+EDITS = {
+    "through data": lambda net: net[0].weight.data.mul_(2).add_(1),
+    "through a view": lambda net: net[2].weight.detach().T[1:3].zero_(),
+    "through the state dict": lambda net: net.state_dict()["0.bias"].fill_(3),
+    "by an index": lambda net: net[2].weight.data.__setitem__(torch.tensor([0, 4], device="cpu"), 7.0),
+    "from itself": lambda net: net[2].weight.data[0].add_(net[2].weight.data[1]),
+    "an initialiser that skips meta": lambda net: nn.init.trunc_normal_(net[0].weight, std=0.5),
+    "an initialiser with out=": lambda net: nn.init.eye_(net[2].weight),
+    "dirac": lambda net: nn.init.dirac_(net[4].weight),
+    "reset": lambda net: net[2].reset_parameters(),
+    "a buffer": lambda net: (net[1].running_var.mul_(3), net[1].num_batches_tracked.add_(2)),
+    "assigning data": lambda net: setattr(net[0].bias, "data", torch.arange(6.0, device="cpu")),
+    "from a tensor that then changes": overwrite_its_source,
+    "from another layer": lambda net: net[3].load_state_dict(net[2].state_dict()),
+    "a tie": lambda net: setattr(net[3], "weight", net[2].weight),
+    "a deep copy": lambda net: net.append(copy.deepcopy(net[2])) and net[2].bias.data.zero_(),
+    "a cast and back": lambda net: net.bfloat16().double(),
+    "another layout": lambda net: net.to(memory_format=torch.channels_last)[4].weight.data[1, 1].zero_(),
+    "load_state_dict": lambda net: net.load_state_dict(known()),
+    "assign": lambda net: net[4].load_state_dict({"bias": known()["4.bias"]}, strict=False, assign=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
+@pytest.mark.parametrize("place", ["inside", "outside", "after load_state_dict", "before load_state_dict"])
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_arrives(name, place):
+    state = known()
+
+    def edit(net):
+        if place.startswith("after"):
+            net.load_state_dict(state)
+        EDITS[name](net)
+        if place.startswith("before"):
+            net[0].load_state_dict({"weight": state["0.weight"], "bias": state["0.bias"]})
+        return net
+
+    if place == "inside":
+        assert_as_ordinary(lambda: edit(layers()))
+    else:
+        assert_as_ordinary(layers, edit)
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
+@pytest.mark.parametrize("name", [name for name in EDITS if name not in ("reset", "an initialiser that skips meta")])
+def test_an_edit_follows_load_weights(name):
+    def edit(net):
+        load_weights(net, "known.safetensors")
+        EDITS[name](net)
+
+    save_file(known(), "known.safetensors")
+    assert_as_ordinary(layers, edit)
+
+
+def test_a_layer_that_is_reset_after_load_weights_is_fresh():
+    save_file(known(), "known.safetensors")
+    load_weights(net := on_meta(layers), "known.safetensors")
+    net[2].reset_parameters()
+    assert 0 < filled(net)[2].weight.abs().max() <= 6**-0.5
+    assert_same(net[3].weight.data, known()["3.weight"], 0)
+
+
+def test_a_part_of_a_loaded_weight_can_be_copied():
+    def grow(net):
+        load_weights(net, "known.safetensors")
+        wider = nn.Linear(6, 8, bias=False, device=net[3].weight.device)
+        wider.weight.data.zero_()[:6] = net[3].weight.data
+        net[3] = wider
+        net[2].weight = nn.Parameter(net[2].weight[1:4].detach().clone())
+
+    save_file(known(), "known.safetensors")
+    assert_as_ordinary(layers, grow)
+
+
+LOSSES = {
+    "computed": lambda net: setattr(net[2].weight, "data", net[2].weight.data * 2),
+    "replaced": lambda net: setattr(net[2], "weight", nn.Parameter(net[3].weight @ net[3].weight)),
+    "mixed with another": lambda net: net[2].weight.data.add_(net[3].weight),
+    "foreach": lambda net: torch._foreach_mul_([net[2].weight.data, net[3].weight.data], 2),
+    "inplace=True": lambda net: nn.functional.relu(net[2].weight.data, inplace=True),
+    "as bits": lambda net: net[2].weight.data.view(torch.int64).zero_(),
+    "moved": lambda net: net.__setitem__(2, nn.Linear(6, 6, bias=False).to("meta")),
+    "aliased": lambda net: setattr(net[2].weight, "data", net[3].weight.data),
+    "a table": lambda net: net.__setitem__(2, nn.Embedding.from_pretrained(torch.ones(3, 3, device="meta"))),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_an_edit_that_cannot_arrive_is_named(name):
+    LOSSES[name](net := on_meta(layers))
+    with pytest.raises(ValueError, match=r"2\.weight"):
+        filled(net)
+
+
+def test_a_buffer_that_was_computed_from_a_lost_one_is_named():
+    net = on_meta(lambda: build("llama", 1).net)
+    net.model.rotary_emb.inv_freq = net.model.rotary_emb.inv_freq / 2
+    with pytest.raises(ValueError, match=r"rotary_emb\.inv_freq"):
+        filled(net)
+
+
+def test_an_ordinary_tensor_cannot_read_a_meta_one():
+    with pytest.raises(RuntimeError, match="cannot read a layer's `bias`"):
+        torch.zeros(6).add_(on_meta(layers)[0].bias.data)
+
+
+class Computes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = nn.Linear(3, 3), nn.Parameter(torch.ones(3))
+        self.register_buffer("steps", torch.zeros(3, dtype=torch.long))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.gain.data.copy_(torch.randn(3))
+        self.steps.copy_(torch.arange(3))
+        nn.init.normal_(self.inner.bias)
+
+
+def test_a_reset_that_computes_runs_again_in_its_place():
+    def edit(net):
+        net[0].gain.data.mul_(2)
+        net[0].steps.add_(1)
+        net[2].gain.data.zero_()
+        net[2].reset_parameters()
+
+    assert_as_ordinary(lambda: nn.Sequential(Computes(), nn.Linear(2, 2), Computes()), edit)
+
+
+class SkipsOnMeta(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 3), nn.Linear(3, 3))
+        if not self[0].weight.is_meta:
+            self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight)
+
+
+def test_init_weights_that_skips_the_meta_device_runs_before_later_edits():
+    assert_as_ordinary(SkipsOnMeta, lambda net: nn.init.zeros_(net[1].bias) is None)
+
+
+def test_edits_of_a_transformers_model_follow_its_own_initialisation():
+    def edit(net):
+        net.lm_head.weight.data.mul_(3)
+        net._init_weights(net.model.layers[0].mlp.up_proj)
+        net.model.rotary_emb.inv_freq.mul_(0.5)
+        return Net(None, policy=net, reference=copy.deepcopy(net), head=copy.deepcopy(net.lm_head))
+
+    assert_as_ordinary(lambda: build("llama", 1).net, edit)
+
+
+def test_a_parameter_that_the_context_missed_is_initialised_too():
+    config = transformers.XLNetConfig(vocab_size=53, d_model=8, n_layer=1, n_head=2, d_inner=8)
+    assert_as_ordinary(lambda: transformers.XLNetModel(config))  # it uses `torch.FloatTensor`
+
+
+def test_a_layer_taken_from_a_transformers_model_is_named():
+    with pytest.raises(ValueError, match=r"up_proj\.weight"):
+        filled(on_meta(lambda: build("llama", 1).net.model.layers[0].mlp))
+
+
+def test_a_module_that_was_moved_to_meta_is_reset_with_a_warning():
+    torch.manual_seed(0)
+    want = layers()
+    with accelerate.init_empty_weights():
+        net = layers()
+    net[0].bias.data.zero_(), want[0].bias.data.zero_()
+    torch.manual_seed(0)
+    with pytest.warns(match="came to the meta device"):
+        assert_same(values(filled(net)), values(want), 0)
+
+
+def test_other_loaders_leave_ordinary_parameters():
+    net = on_meta(layers)
+    accelerate.utils.set_module_tensor_to_device(net, "0.bias", "cpu", torch.ones(6))
+    assert type(net[0].bias) is nn.Parameter and net[0].bias.sum() == 6
+    assert {type(p) for p in on_meta(layers).to_empty(device="cpu").parameters()} == {nn.Parameter}
+    assert {type(p) for p in filled(net).parameters()} == {nn.Parameter}
+    assert not any(vars(p) for p in net.parameters())
+    assert b"lightning_mp" not in pickle.dumps(net)
+
+
+def test_the_journal_travels_to_a_spawned_process():
+    def travel(net):
+        load_weights(net, "known.safetensors")
+        net[0].weight.data.mul_(2)
+        net[3].weight = net[2].weight
+        net = pickle.loads(ForkingPickler.dumps(net)) if net[0].weight.is_meta else net
+        net[0].weight.data.add_(1)
+        assert net[3].weight is net[2].weight
+        return net
+
+    save_file(known(), "known.safetensors")
+    assert_as_ordinary(layers, travel)
