@@ -95,6 +95,14 @@ def test_a_layer_that_is_reset_after_load_weights_is_fresh():
     assert_same(net[3].weight.data, known()["3.weight"], 0)
 
 
+def test_a_deep_copy_has_the_numbers_that_a_generator_of_ones_own_gave():
+    def edit(net):
+        nn.init.normal_(net[2].weight, generator=torch.Generator().manual_seed(4))
+        net.append(copy.deepcopy(net[2]))
+
+    assert_as_ordinary(layers, edit)
+
+
 def test_a_part_of_a_loaded_weight_can_be_copied():
     def grow(net):
         load_weights(net, "known.safetensors")
@@ -160,6 +168,17 @@ def test_a_reset_that_computes_runs_again_in_its_place():
         net[2].reset_parameters()
 
     assert_as_ordinary(lambda: nn.Sequential(Computes(), nn.Linear(2, 2), Computes()), edit)
+
+
+class Normalised(nn.Linear):
+    def reset_parameters(self):
+        super().reset_parameters()
+        if self.weight.device.type != "meta":
+            self.weight.data /= self.weight.norm().item()
+
+
+def test_a_reset_that_skips_the_meta_device_runs_again():
+    assert_as_ordinary(lambda: nn.Sequential(Normalised(3, 4), nn.Linear(4, 2)))
 
 
 class SkipsOnMeta(nn.Sequential):

@@ -201,7 +201,7 @@ def test_lora_on_a_model_that_is_not_loaded():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}]
+    "setting", [{"use_dora": True}, *({"init_lora_weights": name} for name in ("pissa", "olora", "mica"))]
 )
 def test_adapters_that_read_the_base_weight_are_named(setting):
     saved()

@@ -1,7 +1,6 @@
 """Watches modules being built, through torch's registration hooks, and defers their meta tensors."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,17 +11,8 @@ from torch.jit import ScriptModule
 from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext, _device_constructors
 
-from lightning_mp.layers.deferred import (
-    Deferred,
-    callers,
-    defer,
-    identity_of,
-    is_recordable,
-    on_meta,
-    recorded,
-    running_reset,
-    take_place,
-)
+from lightning_mp.layers.callers import frames, identity_of, peft_layer, running_reset
+from lightning_mp.layers.deferred import Deferred, defer, is_recordable, on_meta, recorded, take_place
 from lightning_mp.layers.journal import journal_of, serials
 from lightning_mp.tensor.sharded import become
 
@@ -45,7 +35,7 @@ class _Recording(DeviceContext):
 
 def _note_skipped_init_weights() -> None:
     """transformers' `init_weights` makes a tensor to learn the default device, and on meta it then does nothing."""
-    for frame in itertools.islice(callers(), 5):
+    for frame in itertools.islice(frames(), 3):
         model = frame.f_locals.get("self") if frame.f_code.co_name == "init_weights" else None
         if isinstance(model, nn.Module) and hasattr(model, "_init_weights"):
             _note_skipped(model, model)
@@ -75,13 +65,9 @@ def _registered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _adapted_weight() -> Tensor | None:
     """The meta weight for which PEFT is now building an adapter, if it is."""
-    tuners = sys.modules.get("peft.tuners.tuners_utils")
-    for frame in callers() if tuners else ():
-        if frame.f_code.co_name.startswith("update_layer"):
-            layer: Any = frame.f_locals.get("self")
-            if isinstance(layer, tuners.BaseTunerLayer):  # type: ignore[union-attr]
-                return next((each for each in layer.get_base_layer().parameters() if type(each) is Deferred), None)
-    return None
+    if (found := peft_layer()) is None:
+        return None
+    return next((each for each in found[0].get_base_layer().parameters() if type(each) is Deferred), None)
 
 
 def _move_to_meta(tensor: Tensor) -> None:
@@ -92,7 +78,7 @@ def _move_to_meta(tensor: Tensor) -> None:
 def _join(adapter: Tensor, base: Tensor) -> None:
     """PEFT initialises an adapter and then moves it to its base's device, which would lose the values. So it moves
     first. PEFT leaves alone what is on the meta device, so the cast to the base's dtype is made here too."""
-    if not adapter.is_meta:
+    if not is_recordable(adapter):
         _move_to_meta(adapter)
     dtype = adapter.dtype
     if dtype != base.dtype and dtype.is_floating_point and base.is_floating_point():
@@ -106,7 +92,7 @@ def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
         return
     old = module._parameters.get(name, module._buffers.get(name))
     if type(tensor) in (Tensor, nn.Parameter) and (base := _adapted_weight()) is not None:
-        if tensor.is_meta and old is not None and not old.is_meta and old.shape == tensor.shape:
+        if is_recordable(tensor) and old is not None and not is_recordable(old) and old.shape == tensor.shape:
             tensor.data = on_meta(old.to(tensor.dtype))  # PEFT has moved a tensor that its layers share
         _join(tensor, base)
     if not is_recordable(tensor):

@@ -1,10 +1,7 @@
 """A meta tensor that writes what is done to it into its journal, inside a `torch.device("meta")` context or outside."""
 
 import copy
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,13 +9,11 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_map_only
 
-from lightning_mp.layers.journal import Journal, Lazy, View, journal_of, serials, set_journal
+from lightning_mp.layers import callers
+from lightning_mp.layers.callers import running_reset
+from lightning_mp.layers.journal import Journal, Lazy, View, journal_of, set_journal
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.sharded import Proxy, tensors_in, whole
-
-RESETS = ("reset_parameters", "_reset_parameters")
-# Attributes of a module. They are plain values, so that copies and pickles of it keep them.
-IDENTITY, RAN_INIT_WEIGHTS = "_lightning_mp_identity", "_lightning_mp_ran"
 
 _COPIES = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _NO_EDITS = {"requires_grad_", "detach_", "share_memory_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
@@ -114,37 +109,12 @@ def on_meta(value: Tensor) -> Tensor:
     return tensor
 
 
-def identity_of(module: nn.Module) -> int:
-    """A deep copy of a layer has the same one."""
-    return vars(module).setdefault(IDENTITY, next(serials))
-
-
-def callers() -> Iterator[FrameType]:
-    frame = sys._getframe().f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def running_reset() -> int | None:
-    """The module whose `reset_parameters` is running. Of nested calls the outermost counts."""
-    found = None
-    for frame in callers():
-        function = frame.f_code.co_name
-        if function in (*RESETS, "_init_weights") and isinstance(module := frame.f_locals.get("self"), nn.Module):
-            if function in RESETS:
-                found = identity_of(module)
-            else:
-                vars(module)[RAN_INIT_WEIGHTS] = True
-    return found
-
-
 def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
     """Make the call, and note what it means for the values of the meta tensors in it."""
     name = name_of(func)
     if name == "__set__" and func.__self__.__name__ == "data" and is_recordable(args[0]):  # type: ignore[attr-defined]
         return _assign_data(func, *args)
-    if func.__name__ == "__get__" and name not in ("is_meta", "data", "T", "mT"):
+    if func.__name__ == "__get__" and name not in ("is_meta", "device", "data", "T", "mT"):
         return func(*args, **kwargs)
     operands = [tensor for tensor in tensors_in((args, kwargs)) if is_recordable(tensor)]
     versions = [_version(tensor) for tensor in operands]
@@ -152,8 +122,8 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
     if not operands:
         return result
     with DisableTorchFunction():
-        if name == "is_meta":
-            _note_skipped_initialiser()
+        if name in ("is_meta", "device"):
+            _note_question(name, operands[0])
             return result
         if name in _NO_EDITS or name == "set_":  # `set_` brings the new storage's journal along
             return result
@@ -276,13 +246,14 @@ def _is_whole_copy(target: Tensor, source: Tensor) -> bool:
     )
 
 
-def _note_skipped_initialiser() -> None:
-    """Some functions of `torch.nn.init` ask `is_meta` and return at once."""
-    passing_on = ("lightning_mp.layers.", "torch.utils._device")
-    frame = next(each for each in callers() if not each.f_globals.get("__name__", "").startswith(passing_on))
-    if frame.f_globals is vars(nn.init):
-        values = {name: frame.f_locals[name] for name in inspect.getargs(frame.f_code).args}
-        _note_edit(_INITIALISERS[frame.f_code], values["tensor"], (), values)
-
-
-_INITIALISERS = {each.__code__: each for each in vars(nn.init).values() if inspect.isfunction(each)}
+def _note_question(attribute: str, tensor: Tensor) -> None:
+    """An initialiser that finds a tensor on the meta device may leave it without the values that it should have."""
+    frame = next(callers.frames())
+    if skipping := callers.skipping_torch_initialiser(frame):
+        function, arguments = skipping
+        _note_edit(function, tensor, (), arguments)
+    elif callers.asks_for_meta(frame, attribute):
+        if (initialiser := running_reset()) is not None:
+            journal_of(tensor).note_loss(initialiser)
+        for each in filter(is_recordable, callers.adapter_being_built()):
+            journal_of(each).note_loss()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp.layers.building import SKIPPED_INIT
-from lightning_mp.layers.deferred import IDENTITY, RAN_INIT_WEIGHTS, RESETS, identity_of
+from lightning_mp.layers.callers import IDENTITY, RAN_INIT_WEIGHTS, RESETS, identity_of
 from lightning_mp.layers.recut import replace
 from lightning_mp.layers.replay import Event, Target
 from lightning_mp.tensor.sharded import local_tensor, sharding_of, wrap
@@ -91,14 +91,14 @@ class Initialisers:
         within, identity = self._within(module), identity_of(module)
         skipped = vars(module).get(SKIPPED_INIT, (None,))[0]
         made = [
-            (target, edit)
+            edit
             for target in within
             for edit in target.journal.edits
             if edit.initialiser == identity and edit.serial != skipped
         ]
         unseen = [target for target in within if target.journal.owner is None and not target.journal.edits]
-        if any(edit.func is None for _, edit in made) or (made and unseen):
-            self._reset_again(function, module, made, unseen)
+        if any(edit.func is None for edit in made) or (made and unseen):
+            self._reset_again(function, module, {edit.serial for edit in made}, within)
         elif not made:
             # torch's own layers have called it if they meant to, which `nn.Embedding.from_pretrained` does not.
             optional = not function.__module__.startswith("torch.nn.")
@@ -106,15 +106,13 @@ class Initialisers:
             if empty:
                 self._add(function, module, max(target.journal.born for target in empty), empty)
 
-    def _reset_again(self, function: Callable, module: nn.Module, made: list, unseen: list[Target]) -> None:
+    def _reset_again(self, function: Callable, module: nn.Module, serials: set[int], within: list[Target]) -> None:
         """It ran with values that were lost. Each call, if there were several, runs again in place of its edits."""
-        serials = {edit.serial for _, edit in made}
-        writable = [*dict.fromkeys(target for target, _ in made), *unseen]
-        everything = sorted({edit.serial for target in writable for edit in target.journal.edits})
+        everything = sorted({edit.serial for target in within for edit in target.journal.edits})
         for previous, serial in zip([None, *everything], everything):
             if serial in serials and previous not in serials:
-                self._add(function, module, serial, writable)
-        for target in writable:
+                self._add(function, module, serial, [target for target in within if target.journal.born < serial])
+        for target in within:
             target.edits = [edit for edit in target.edits if edit.serial not in serials]
 
     def _init_weights(self, model: Any, module: nn.Module, serial: int) -> None:

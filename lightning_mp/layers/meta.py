@@ -125,7 +125,7 @@ def _check_moved(targets: Collection[Target]) -> None:
     if moved and any(target.journal.random_state for target in targets):
         raise ValueError(
             f"The values of {some(moved)} were lost when it was moved to the meta device. Leave it where it was "
-            "built, since the Trainer moves it, or build it inside the `torch.device('meta')` context."
+            "built, since the Trainer moves it. If a library moved it, build the whole module in memory."
         )
     if moved:
         rank_zero_warn(

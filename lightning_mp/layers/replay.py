@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_mp.comm.group import Group
 from lightning_mp.layers.journal import Edit, Journal, Lazy, View, evaluate, laid_out
@@ -34,6 +34,7 @@ class Event(NamedTuple):
 
     serial: int
     calls: list[Callable[[], None]]
+    generators: Sequence[torch.Generator] = ()  # that they draw from, beside the global one
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -78,15 +79,17 @@ def events_of(targets: Sequence[Target], displaced: Sequence[Edit], breaks: Sequ
     for edited, group in itertools.groupby(sorted(by_serial), key=lambda serial: list(by_serial[serial])):
         run = list(group)
         calls: list[Any] = [partial(_replay, each, [by_serial[s][each] for s in run], world) for each in edited]
-        events.append(Event(run[0], calls))
+        arguments = tree_leaves([(edit.args, edit.kwargs) for serial in run for edit in by_serial[serial].values()])
+        events.append(Event(run[0], calls, [each for each in arguments if isinstance(each, torch.Generator)]))
     return events
 
 
 def run(events: Sequence[Event]) -> None:
     for event in sorted(events, key=lambda event: event.serial):
-        state = torch.get_rng_state()
+        states = [(generator, generator.get_state()) for generator in (torch.default_generator, *event.generators)]
         for call in event.calls:
-            torch.set_rng_state(state)
+            for generator, state in states:
+                generator.set_state(state)
             call()
 
 

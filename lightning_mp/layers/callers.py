@@ -1,0 +1,76 @@
+"""What the call stack says about a call on a meta tensor: which initialiser makes it, and whether that will skip."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_mp.layers.journal import serials
+
+RESETS = ("reset_parameters", "_reset_parameters")
+# Attributes of a module. They are plain values, so that copies and pickles of it keep them.
+IDENTITY, RAN_INIT_WEIGHTS = "_lightning_mp_identity", "_lightning_mp_ran"
+
+_TORCH_INITIALISERS = {each.__code__: each for each in vars(nn.init).values() if inspect.isfunction(each)}
+
+
+def identity_of(module: nn.Module) -> int:
+    """A deep copy of a layer has the same one."""
+    return vars(module).setdefault(IDENTITY, next(serials))
+
+
+def frames() -> Iterator[FrameType]:
+    """From the innermost outwards, without those that only pass a call on to its recording."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith(("lightning_mp.layers.", "torch.utils._device")):
+            yield frame
+        frame = frame.f_back
+
+
+def running_reset() -> int | None:
+    """The module whose `reset_parameters` is running. Of nested calls the outermost counts."""
+    found = None
+    for frame in frames():
+        function = frame.f_code.co_name
+        if function in (*RESETS, "_init_weights") and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            if function in RESETS:
+                found = identity_of(module)
+            else:
+                vars(module)[RAN_INIT_WEIGHTS] = True
+    return found
+
+
+def skipping_torch_initialiser(frame: FrameType) -> tuple[Callable, dict[str, Any]] | None:
+    """Some functions of `torch.nn.init` ask `is_meta` and return at once. This gives one, and its arguments."""
+    if frame.f_globals is not vars(nn.init):
+        return None
+    return _TORCH_INITIALISERS[frame.f_code], {key: frame.f_locals[key] for key in inspect.getargs(frame.f_code).args}
+
+
+def asks_for_meta(frame: FrameType, attribute: str) -> bool:
+    """Whether code reads this attribute to learn if a tensor is on the meta device, and so may skip its work."""
+    if frame.f_code.co_name.startswith("_move_adapter"):  # PEFT's; `building.py` does its work
+        return False
+    return attribute == "is_meta" or "meta" in frame.f_code.co_consts
+
+
+def peft_layer() -> tuple[Any, str] | None:
+    """The layer to which PEFT is now adding an adapter, and that adapter's name."""
+    tuners: Any = sys.modules.get("peft.tuners.tuners_utils")
+    for frame in frames() if tuners else ():
+        if frame.f_code.co_name.startswith("update_layer"):
+            layer = frame.f_locals.get("self")
+            if isinstance(layer, tuners.BaseTunerLayer):
+                return layer, frame.f_locals.get("adapter_name", "")
+    return None
+
+
+def adapter_being_built() -> list[Tensor]:
+    if (found := peft_layer()) is None:
+        return []
+    layer, adapter = found
+    return [t for name, t in (*layer.named_parameters(), *layer.named_buffers()) if adapter in name.split(".")]
