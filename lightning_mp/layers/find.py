@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from lightning_mp.layers.deferred import Deferred
 from lightning_mp.layers.linear import requested_style
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
 
@@ -32,7 +33,7 @@ class Layer:
 
 
 def can_shard(tensor: Any) -> TypeGuard[nn.Parameter]:
-    return type(tensor) in (nn.Parameter, ShardedParameter) and tensor.layout == torch.strided
+    return type(tensor) in (nn.Parameter, ShardedParameter, Deferred) and tensor.layout == torch.strided
 
 
 def layer_name(parameter: str) -> str:
