@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.shared_memory import SharedMemory
+from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
 from lightning_mp.comm.transport import HEADER_BYTES, Counts, Transport, Wait
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one exchange
@@ -35,6 +36,7 @@ class Group:
         self.exchanges = 0  # of activations, weights and gradients,
         self.elements = self.bytes = 0  # and what this rank contributed to them
         self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
+        self._callers = Callers()
         self.connect(health)
 
     def connect(
@@ -153,6 +155,10 @@ class Group:
     def _call(self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object) -> Any:
         if self.health.broken:
             raise RankError(f"Cannot run '{what}': the ranks are out of step since a failure ({self.health.cause}).")
+        thread = self._callers.tag()
+        if thread is None:
+            self.health.fail(SEVERAL_THREADS)
+        what += thread
         for group in self._within:
             group.meet(what)
         header = _header(what, shape, None if tensor is None else tensor.dtype, self._history)
@@ -163,11 +169,15 @@ class Group:
         return self._guarded(getattr(transport, method), header, *(() if tensor is None else (tensor, *args)))
 
     def _guarded(self, function: Callable, *args: object) -> Any:
+        if not self._callers.busy.acquire(blocking=False):
+            self.health.fail(SEVERAL_THREADS)
         try:
             return function(*args)
         except BaseException:
             self.health.broken = True
             raise
+        finally:
+            self._callers.busy.release()
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
@@ -153,7 +152,6 @@ class CheckpointHooks(CollectiveHooks):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
             try:
-                self._beside(optimizer).load_state_dict(saved)
+                self._beside(optimizer).load_state_dict(saved, self.root_device)
             except ValueError as error:
                 raise ValueError(f"{self._loading} does not match this optimizer: {error}") from None
-            _optimizer_to_device(optimizer, self.root_device)

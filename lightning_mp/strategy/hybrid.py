@@ -216,6 +216,10 @@ class HybridParallelStrategy(CheckpointHooks):
             for optimizer in self.optimizers:
                 self._beside(optimizer)
 
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        with nullcontext() if self._run is None else self._run.configuring_optimizers():
+            super().setup_optimizers(trainer)
+
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         if self._grid is not None and self._grid.health.store_frozen and self._first_pid is not None:

@@ -103,9 +103,13 @@ class ShardedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """With every replica's state, each tensor as one that is sharded over all ranks. No values travel."""
-        return self.optimizer.state_dict()
+        self.optimizer.state = self._state.everything()  # type: ignore[assignment]
+        try:
+            return self.optimizer.state_dict()
+        finally:
+            self.optimizer.state = self._state  # type: ignore[assignment]
 
-    def load_state_dict(self, saved: dict[str, Any], device: torch.device | None = None) -> None:
+    def load_state_dict(self, saved: dict[str, Any], device: torch.device) -> None:
         indices = [index for group in saved.get("param_groups", ()) for index in group["params"]]
         parameters = parameters_of(self.optimizer)
         if len(indices) == len(parameters) and isinstance(saved.get("state"), dict):
@@ -116,7 +120,6 @@ class ShardedOptimizer:
             states = {i: map_tensors(partial(placed, parameter=of.get(i)), state) for i, state in mine.items()}
             saved = {**saved, "state": states}
         self.optimizer.load_state_dict(map_tensors(lambda t: whole(t) if isinstance(t, Stored) else t, saved))
-        if device is not None:
-            _optimizer_to_device(self.optimizer, device)
+        _optimizer_to_device(self.optimizer, device)
         if self.divided:
             self.optimizer.state = self._state = DividedState(self.optimizer, self._grid, self._is_mine)  # type: ignore[assignment]

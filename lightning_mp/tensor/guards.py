@@ -141,8 +141,8 @@ def _refusing_to_script(script: Callable) -> Callable:
         for tensor in chain(module.parameters(), module.buffers()):
             if isinstance(tensor, Proxy):
                 raise RuntimeError(
-                    f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the run, or "
-                    "during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
+                    f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the "
+                    "run, or during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
                 )
         return script(module, *args, **kwargs)
 
