@@ -244,3 +244,45 @@ def test_all_ranks_skip_the_step_in_which_one_slice_overflows(fused):
     want = alone(lambda: scenario(Lab()))
     assert want == (32, [3] * 6)
     assert_same(Lab(2, 2, shard_optimizer=True).run(scenario), [want] * 4)
+
+
+def eight_bit_adam(lab):
+    import bitsandbytes
+
+    make = partial(bitsandbytes.optim.AdamW8bit, lr=0.01, min_8bit_size=64)
+    return lab.fit(Task(mlp(), optimizer=make), precision="32-true")["weights"]
+
+
+def schedule_free(lab):
+    import schedulefree
+
+    def make(parameters):
+        optimizer = schedulefree.ScheduleFreeWrapper(optim.RMSprop(parameters, 0.01), weight_decay_at_y=0.1)
+        optimizer.train()
+        return optimizer
+
+    class Steps(Task):
+        """The wrapper is no Optimizer, so Lightning cannot drive it."""
+
+        def training_step(self, batch):
+            self.wrapper.zero_grad()
+            self.manual_backward(regression(self.net, batch))
+            self.wrapper.step()
+
+        def configure_optimizers(self):
+            self.wrapper = make(self.parameters())
+            return self.wrapper.base
+
+    module = Steps(mlp())
+    module.automatic_optimization = False
+    return lab.fit(module)
+
+
+@pytest.mark.parametrize("grid", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
+def test_schedulefree(grid):
+    matches_one_device(schedule_free, *grid[:2], shard_optimizer=grid[2])
+
+
+def test_bitsandbytes():
+    torch.set_default_dtype(torch.float32)  # it has no kernel for float64
+    matches_one_device(eight_bit_adam, tolerance=1e-5)

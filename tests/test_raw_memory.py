@@ -203,6 +203,34 @@ def exact_classes(lab):
     return lab.fit(Decays(mlp()))
 
 
+def gated():
+    """Its plan differs from the one that its structure suggests, so it is cut anew after the first step."""
+    return Net(lambda s, x: s.down(F.glu(s.up(x))), up=nn.Linear(10, 24), down=nn.Linear(12, 5))
+
+
+def views_of_a_copy(lab):
+    twins, views = [], {}
+
+    def start(trainer, module):
+        twins.append(copy.deepcopy(module.net))
+        views.update(twins[0].state_dict())
+
+    def follow(trainer, module, *_):
+        for name, value in module.net.state_dict().items():
+            views[name].lerp_(value, 0.3)
+
+    lab.fit(Task(gated()), callbacks=[LambdaCallback(on_train_start=start, on_train_batch_end=follow)])
+    return twins[0].state_dict()
+
+
+def wider_layers(lab):
+    def widen(trainer, module):
+        module.net.up, module.net.down = nn.Linear(10, 30), nn.Linear(15, 5)
+        trainer.strategy.setup_optimizers(trainer)
+
+    return lab.fit(Task(gated()), callbacks=[LambdaCallback(on_train_start=widen)], num_sanity_val_steps=1)
+
+
 def training(net):
     return lambda lab: lab.fit(Task(net()))
 
@@ -233,6 +261,8 @@ SCENARIOS = {
     "weight_norm": with_new_parameters(lambda net: normalise(net[1])),
     "a tie by data": tied_by_data,
     "exact classes": exact_classes,
+    "views of a copy": views_of_a_copy,
+    "wider layers": wider_layers,
 }
 
 

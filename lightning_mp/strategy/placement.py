@@ -53,9 +53,13 @@ class Placement:
         return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
 
     def _cuts(self) -> dict[str, tuple[Sharding, str, bool]]:
+        """For the layers that still have the shape that they were planned with."""
+        shapes = {name: p.shape for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
         return {
             name: (Sharding(self._grid.model, axis, cut), choice.layer.name, not choice.paired)
             for name, (axis, cut, choice) in self.plan.cuts().items()
+            if shapes.get(choice.layer.weight) == choice.layer.shape
+            and shapes.get(name) in (choice.layer.shape, (cut.size,))
         }
 
     def start(self, loaded_later: Collection[str] = ()) -> None:
