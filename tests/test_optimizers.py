@@ -6,7 +6,7 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lab import Lab, Task, assert_same, matches_one_device, mlp, pair, regression, vectors
+from lab import Lab, Task, assert_same, matches_one_device, mlp, pair, regression, sgd, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from ranks import alone
@@ -257,7 +257,7 @@ def schedule_free(lab):
     import schedulefree
 
     def make(parameters):
-        optimizer = schedulefree.ScheduleFreeWrapper(optim.RMSprop(parameters, 0.01), weight_decay_at_y=0.1)
+        optimizer = schedulefree.ScheduleFreeWrapper(sgd(parameters), weight_decay_at_y=0.1)
         optimizer.train()
         return optimizer
 

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from lightning_mp.tensor import mirrors
+from lightning_mp.tensor import guards, mirrors
 
 
 def as_array(address, count):
@@ -348,9 +349,12 @@ def test_one_other_thread_and_a_whole_copy_serve():
 
 def test_torch_is_unpatched_once_nothing_is_sharded():
     def scenario(lab):
+        gc.collect(), guards.remove_if_unused()  # of earlier tests in this process
         before = nn.TransformerEncoder.forward, nn.Parameter.__new__, torch.Tensor.__setattr__
         net = nn.TransformerEncoder(nn.TransformerEncoderLayer(12, 4, 26, dropout=0.0, batch_first=True), 1)
-        lab.fit(Task(net), vectors((6, 12), (6, 12)))
+        other = copy.deepcopy(net)
+        script = LambdaCallback(on_train_end=lambda *_: torch.jit.script(other))
+        lab.fit(Task(net), vectors((6, 12), (6, 12)), callbacks=[script])
         assert before == (nn.TransformerEncoder.forward, nn.Parameter.__new__, torch.Tensor.__setattr__)
         return torch.jit.script(net)(torch.ones(1, 6, 12)).detach()
 

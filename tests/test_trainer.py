@@ -206,11 +206,14 @@ def test_a_long_run_keeps_copies_identical_and_memory_flat():
     def scenario(lab):
         import psutil
 
+        def private_bytes():
+            """Pages of libraries come in when their code first runs, and are no leak."""
+            info = psutil.Process().memory_info()
+            return info.rss - info.shared
+
         memory = []
         watch = callbacks.LambdaCallback(
-            on_train_batch_end=lambda trainer, *_: (
-                trainer.global_step % 500 or memory.append(psutil.Process().memory_info().rss)
-            )
+            on_train_batch_end=lambda trainer, *_: trainer.global_step % 500 or memory.append(private_bytes())
         )
         torch.manual_seed(rank())
         net = nn.Sequential(nn.Dropout(0.1), mlp(nn.PReLU(), nn.Dropout(0.3)), nn.LayerNorm(5))

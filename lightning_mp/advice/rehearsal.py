@@ -25,7 +25,7 @@ from lightning_mp.planning.trace import Trace, Watcher
 from lightning_mp.strategy import updates
 from lightning_mp.strategy.averaging import GradientAverager
 from lightning_mp.strategy.settings import Settings
-from lightning_mp.tensor import dispatch
+from lightning_mp.tensor import dispatch, guards
 from lightning_mp.tensor.collectives import Sharding, taps
 from lightning_mp.tensor.sharded import local_tensor, tensors_in, whole
 
@@ -225,6 +225,7 @@ def _harmless() -> Iterator[None]:
             yield
     finally:
         _set_rng_states(states)
+        guards.remove_if_unused()
 
 
 def _training_step(module: Any, batch: Any) -> Tensor:

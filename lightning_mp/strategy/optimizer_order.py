@@ -37,12 +37,13 @@ def _sizes(optimizers: Sequence[Any]) -> list[tuple[Any, list[int]]]:
 def _align(optimizers: Sequence[Any], schedulers: Sequence[Any], module: nn.Module, grid: Grid, divided: bool) -> None:
     """Collective. As under DDP, replicas may optimize different parameters, unless they are to divide the state."""
     names = {id(parameter): name for name, parameter in module.named_parameters()}
+
+    def name_of(parameter: nn.Parameter) -> str:
+        return names[id(parameter)] if id(parameter) in names else f"a tensor of {tuple(parameter.shape)}"
+
     for optimizer in optimizers:
         _refuse_division_by_rank(optimizer, grid)
-    mine = [
-        [[names.get(id(p), f"a tensor of {tuple(p.shape)}") for p in group["params"]] for group in each.param_groups]
-        for each in optimizers
-    ]
+    mine = [[[name_of(p) for p in group["params"]] for group in each.param_groups] for each in optimizers]
     everyones = grid.world.gather_objects(mine, "comparing the optimizers")
     peers = grid.world.size if divided else grid.model.size
     models = [_model_for(rank, everyones, rank - rank % peers) for rank in range(grid.world.size)]

@@ -4,6 +4,7 @@ They are installed with the first sharded module, and removed when none is left.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -144,7 +145,12 @@ def _refusing_to_script(script: Callable) -> Callable:
                     f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the "
                     "run, or during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
                 )
-        return script(module, *args, **kwargs)
+        patched = nn.TransformerEncoder.forward  # TorchScript reads its source
+        nn.TransformerEncoder.forward = inspect.unwrap(patched)  # type: ignore[method-assign]
+        try:
+            return script(module, *args, **kwargs)
+        finally:
+            nn.TransformerEncoder.forward = patched  # type: ignore[method-assign]
 
     return guarded
 
