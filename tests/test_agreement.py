@@ -237,3 +237,13 @@ def test_large_arrays_are_handed_over_without_copies():
 
     (first, want), (second, got) = on_grid(2, work)
     assert first < 0.1 and second < 1.1 and all(map(np.array_equal, got, want))
+
+
+def test_replicas_may_have_sanity_checks_of_unequal_length():
+    def scenario(lab):
+        module, evaluation = Task(mlp()), lab.loader(vectors(steps=1 + 2 * lab.replica))
+        module.validation_step = lambda batch: module.net(batch[0])
+        lab.trainer(num_sanity_val_steps=2).fit(module, lab.loader(), evaluation)
+        return module.state_dict()
+
+    matches_one_device(scenario, 2, 2)

@@ -115,7 +115,8 @@ class Run:
         self._agree(training)
         if training and assigned:
             self.placement.rejoin(trainer.optimizers)
-        if self._apply_after is not None and trainer.global_step > self._apply_after:
+        in_step = training or not self._fitting or self.replicas.size == 1  # replicas may evaluate unequally long
+        if in_step and self._apply_after is not None and trainer.global_step > self._apply_after:
             self._apply_after = None
             if self.averager is not None:
                 self.averager.detach()
