@@ -75,13 +75,60 @@ def read_and_edit(optimizer, module):
 def keep_and_edit(optimizer, module):
     kept = vars(module).setdefault("kept", []) if module.global_step > 1 else []
     kept += [] if kept else [optimizer.state[p] for p in module.parameters()]
-    return [state["exp_avg"].mul_(0.5).sum().item() for state in kept]
+    for state in kept:
+        state["exp_avg_sq"] = state["exp_avg_sq"] * 0.5
+    return [state["exp_avg"].mul_(0.5).sum().item() + state["step"].item() for state in kept]
+
+
+class Normalised(optim.Optimizer):
+    """It runs a collective for each parameter."""
+
+    def __init__(self, parameters):
+        super().__init__(shuffled(parameters), {})
+
+    def step(self, closure):
+        closure()
+        for p in self.param_groups[0]["params"]:
+            p.data.sub_(0.05 * p.grad / p.grad.norm())
+
+
+class Lookahead(optim.SGD):
+    """It keeps a list that lines up with its parameters."""
+
+    def __init__(self, parameters):
+        super().__init__(shuffled(parameters), 0.05)
+        self.slow = [p.detach().clone() for p in self.param_groups[0]["params"]]
+
+    def step(self, closure):
+        super().step(closure)
+        for p, slow in zip(self.param_groups[0]["params"], self.slow):
+            p.data.copy_(slow.lerp_(p.data, 0.5))
+
+
+def groups_by_position(lab):
+    numbers = shuffled(range(8))
+
+    def set_rates(trainer, module, optimizer):
+        for number, group in zip(numbers, optimizer.param_groups):
+            group["lr"] = 0.01 * number
+
+    make = lambda ps: optim.SGD([{"params": [p]} for p in map(list(ps).__getitem__, numbers)], momentum=0.9)  # noqa: E731
+    return lab.fit(Task(squares(), optimizer=make), callbacks=[LambdaCallback(on_before_optimizer_step=set_rates)])
+
+
+def layers_from_a_set(lab):
+    layers = dict(shuffled((name, nn.Linear(10, 10)) for name in "abc"))
+    forward = lambda s, x: s.layers["c"](s.layers["b"](s.layers["a"](x).tanh()))[:, :5]  # noqa: E731
+    return lab.fit(Task(Net(forward, layers=nn.ModuleDict(layers))))
 
 
 def test_optimizers_in_any_order_and_their_divided_state():
     def scenario(lab):
         return {
             "groups": lab.fit(Task(squares(), optimizer=one_group_each)),
+            "own classes": [lab.fit(Task(squares(), optimizer=kind)) for kind in (Normalised, Lookahead)],
+            "by position": groups_by_position(lab),
+            "layers": layers_from_a_set(lab),
             "added": added_later(lab),
             "clipped": clipped_in_any_order(lab),
             "resumed": resumed(lab),
@@ -108,6 +155,11 @@ def perturb_by_shape(trainer, module, *_):
         p.data.add_(torch.randn(p.shape), alpha=0.05)
 
 
+def evaluate(trainer, module, *_):
+    """A loader draws a seed, which no weight gets to see."""
+    return [module.net(x) for x, _ in torch.utils.data.DataLoader(vectors(), batch_size=None)]
+
+
 class Langevin(optim.SGD):
     def step(self, closure):
         super().step(closure)
@@ -123,6 +175,7 @@ def test_random_numbers_in_hooks_and_optimizers_are_rank_zeros():
         drawing = Task(mlp(), lambda net, batch: (regression(net, batch), draw_alone(lab.last))[0], Langevin)
         hooks = [
             [LambdaCallback(on_train_batch_end=draw_alone), LambdaCallback(on_train_batch_end=perturb_by_shape)],
+            [LambdaCallback(on_train_batch_end=lambda *args: (draw_alone(*args), evaluate(*args)))],
             [*own, LambdaCallback(on_train_batch_end=perturb_by_shape)],
             [LambdaCallback(on_after_backward=lambda *args: (draw_alone(*args), perturb(*args)))],
         ]
@@ -169,6 +222,15 @@ def masked(s, x):
     return s.down(s.up(x).masked_fill(torch.arange(23) == rank(), 0))
 
 
+def late_draw(lab):
+    def forward(s, x):
+        if lab.last.global_step == 2:
+            draw_alone(lab.last)
+        return s.down(F.dropout(s.up(x), 0.5))
+
+    lab.fit(Task(pair(forward)))
+
+
 DISAGREEMENTS = {
     "other parameters": (lambda lab: lab.fit(Task(mlp(), optimizer=lambda ps: optim.SGD(list(ps)[rank() :]))), "net.0"),
     "ZeRO": (zero, "shard_optimizer=True"),
@@ -178,6 +240,15 @@ DISAGREEMENTS = {
         "the gradient of net.0",
     ),
     "noise": (in_a_hook(lambda *args: (draw_alone(*args), perturb_by_shape(*args))), "torch.Generator"),
+    "a random number": (
+        in_a_hook(lambda t, m, *_: (draw_alone(t), m.net[0].weight.data.mul_(torch.rand(()).item()))),
+        "different values with net.0",
+    ),
+    "dropout": (late_draw, "In the last step"),
+    "raw memory": (
+        in_a_hook(lambda t, m, *_: m.net[0].weight.detach().numpy().__imul__(1 + rank())),
+        "into the memory of net.0",
+    ),
     "samples": (lambda lab: lab.fit(Task(pair(lambda s, x: s.down(s.up(x.roll(rank(), 0)))))), "different inputs"),
     "signs": (lambda lab: lab.fit(Task(pair(lambda s, x: s.down(s.up(x * (-1) ** rank()))))), "different inputs"),
     "a mask": (lambda lab: lab.fit(Task(pair(masked))), "different inputs"),

@@ -100,6 +100,32 @@ def reshaped_in_place(net):
     copy.copy(net[1].bias).data.add_(0.01)
 
 
+def flat_vector(net):
+    flat = nn.utils.parameters_to_vector(net.parameters()).detach() + torch.zeros(1)
+    nn.utils.vector_to_parameters(flat, net.parameters())
+    flat.mul_(0.9)
+
+
+def views_of_views(net):
+    weight = net[1].weight
+    for _ in range(9):
+        weight.data = weight.data.view(-1).clamp_(-0.2, 0.2).view_as(weight)
+    assert not hasattr(weight, "lineage") or len(weight.lineage.calls) < 10
+    return weight[1:].t().stride(), weight[1:].storage_offset()
+
+
+class KnowsItsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, layer):
+        layer.weight.data.clamp_(-0.2, 0.2)
+        weight.uses = getattr(weight, "uses", 0) + 1
+        return weight * {layer.weight: 0.5}[weight] / layer.weight.uses
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
 class Binarise(torch.autograd.Function):
     @staticmethod
     def forward(ctx, weight):
@@ -244,6 +270,11 @@ SCENARIOS = {
     "addresses and strides": after_each_step(addresses),
     "views and copies": after_each_step(reshaped_in_place),
     "to meta": after_each_step(lambda net: [(p.is_meta, p.shape) for p in copy.deepcopy(net).to("meta").parameters()]),
+    "a flat vector": after_each_step(flat_vector),
+    "views of views": after_each_step(views_of_views),
+    "a function that knows its weight": training(
+        lambda: pair(lambda s, x: s.down(F.linear(x, KnowsItsWeight.apply(s.up.weight, s.up)) + s.up(x)))
+    ),
     "a function that edits": training(binarised),
     "a function that updates": training(
         lambda: pair(lambda s, x: s.down(UpdatesInBackward.apply(x, s.up.weight) + s.up(x).detach()))
@@ -330,6 +361,7 @@ def in_two_threads(net):
         ("this view of net.1", lambda net: nn.Parameter(net[1].weight.data[::2])),
         ("memory of net.1", lambda net: torch._C.TensorBase.set_(torch.zeros(23), net[1].bias.data)),
         ("Cannot access data pointer", lambda net: torch._C._to_dlpack(net[1].bias.data)),
+        ("storage of net.1 was shrunk", lambda net: (net[1].weight.untyped_storage().resize_(0), net[1].weight * 1)),
         ("several threads", in_two_threads),
     ],
 )

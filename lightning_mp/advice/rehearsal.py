@@ -165,7 +165,8 @@ class Stage:
             if name in cuts:
                 axis, cut, choice = cuts[name]
                 recut_with_copies(parameter, Sharding(model, axis, cut), choice.layer.name, not choice.paired)
-        averager = GradientAverager(module, data, world if layerwise else data, settings.bucket_bytes)
+        names = list(dict(module.named_parameters()))
+        averager = GradientAverager(module, data, world if layerwise else data, settings.bucket_bytes, names)
         averager.attach()
         weights = [local_tensor(p) for p in module.parameters()]
         saved = {id(t.untyped_storage()): (t.untyped_storage(), 0) for t in weights}

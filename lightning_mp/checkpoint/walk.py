@@ -14,12 +14,17 @@ from lightning_mp.tensor.sharded import Proxy, ordinary
 Path = tuple[Any, ...]
 
 
+def _sort_key(key: Any) -> str:
+    return str(key) if isinstance(key, (str, int)) else ""
+
+
 def replaced(value: Any, function: Callable[[Tensor, Path], Any], path: Path = ()) -> Any:
     """A copy of the containers, with `function(tensor, its path)` in place of each tensor."""
     if isinstance(value, Tensor):
         return function(value, path)
     if isinstance(value, dict):
-        items = {key: replaced(item, function, (*path, key)) for key, item in value.items()}
+        # `function` may be collective, and the order of a dict may differ from rank to rank.
+        items = {key: replaced(value[key], function, (*path, key)) for key in sorted(value, key=_sort_key)}
         changed = {key: item for key, item in items.items() if item is not value[key]}
         value = copy.copy(value) if changed else value  # a state dict has attributes
         for key, item in changed.items():

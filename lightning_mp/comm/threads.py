@@ -6,8 +6,8 @@ import threading
 import torch
 
 SEVERAL_THREADS = (
-    "Sharded layers were used from several threads at once, whose order differs from rank to rank. Call the model "
-    "from one thread at a time: a plain loop in place of a thread pool."
+    "Sharded layers were used from several threads, whose order may differ from rank to rank. Call the model "
+    "in a plain loop, or from one further thread, and let that end before the next one starts."
 )
 
 

@@ -1,6 +1,6 @@
 """Averages gradients over the ranks that hold the same weights, while the backward pass is still running."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -58,7 +58,8 @@ class GradientAverager:
     Buckets leave in a fixed order. A parameter that no rank used keeps no gradient, as on one device.
     """
 
-    def __init__(self, module: nn.Module, data: Group, whole: Group, bucket_bytes: int) -> None:
+    def __init__(self, module: nn.Module, data: Group, whole: Group, bucket_bytes: int, names: Sequence[str]) -> None:
+        """`names` are rank 0's parameters in its order, which layers that are made from a set do not have elsewhere."""
         self._module, self._data, self._whole, self._bucket_bytes = module, data, whole, bucket_bytes
         self.blocked = False  # while gradients are accumulated
         self.follows_any_backward = False  # in manual optimization, `loss.backward()` may be called directly
@@ -70,10 +71,13 @@ class GradientAverager:
         self._ready: set[int] = set()
         self._started = 0
         self._again: list[_Bucket] = []
+        self._places = {name: place for place, name in enumerate(names)}
 
     def attach(self) -> None:
         """Call before each step: parameters may have been added or replaced."""
-        parameters = [p for p in self._module.parameters() if p.is_floating_point() or p.is_complex()]
+        places = self._places
+        named = sorted(self._module.named_parameters(), key=lambda pair: (places.get(pair[0], len(places)), pair[0]))
+        parameters = [p for _, p in named if p.is_floating_point() or p.is_complex()]
         leaves = [(local_tensor(p), self._data if isinstance(p, ShardedTensor) else self._whole) for p in parameters]
         leaves = [(leaf, group) for leaf, group in reversed(leaves) if group.size > 1]
         self._buckets = None

@@ -11,15 +11,12 @@ from torch.optim import Optimizer
 
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers.recut import in_cut
+from lightning_mp.strategy.optimizer_order import parameters_of
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, map_tensors, sharding_of, wrap
 
 State = dict[Any, dict[str, Any]]
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def placed(value: Any, parameter: Tensor | None) -> Any:
@@ -33,7 +30,7 @@ def placed(value: Any, parameter: Tensor | None) -> Any:
     return result
 
 
-class DividedState(UserDict):
+class DividedState(UserDict, dict):  # type: ignore[misc]
     """What the user sees between the updates: all the state, each tensor as one that is sharded over all ranks.
 
     The first look after an update is collective, though no values travel. `own` is what the optimizer works on.
@@ -51,12 +48,20 @@ class DividedState(UserDict):
         if self._grid.health.broken:
             return self.own
         if not self._is_current:
-            for parameter, state in self.everything().items():
-                self._shown[parameter].clear()
-                self._shown[parameter].update(state)
-                self._given[parameter] = state
-            self._is_current = True
+            self._show()
         return self._shown
+
+    def after_update(self) -> None:
+        """Collective once the user has looked, and so may have kept a parameter's dict."""
+        if self._shown:
+            self._show()
+
+    def _show(self) -> None:
+        for parameter, state in self.everything().items():
+            self._shown[parameter].clear()
+            self._shown[parameter].update(state)
+            self._given[parameter] = state
+        self._is_current = True
 
     def __missing__(self, parameter: Tensor) -> dict[str, Any]:
         return self.data[parameter]
@@ -66,6 +71,8 @@ class DividedState(UserDict):
 
     def copy(self) -> Any:
         return self.data.copy()
+
+    __copy__ = copy
 
     def __repr__(self) -> str:
         return f"DividedState(this replica's part: {dict(self.own)!r})"

@@ -1,59 +1,65 @@
-"""Puts each rank's optimizers in rank 0's order, by the names of the parameters.
+"""Lets optimizers save, load and update in rank 0's order, which is found by the names of the parameters.
 
 An optimizer that was built from a set has another order in each process. Its state is saved, loaded and divided by
-position, and its collectives run in its order.
+position, and its collectives run in its order. Between those calls it has the order that the user gave it.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp.comm.grid import Grid
+from lightning_mp.tensor.sharded import tensors_in
 
 Groups = list[list[str]]  # the names in each parameter group of one optimizer
+Places = dict[int, int]  # a parameter's id -> its place among all of an optimizer's
+
+_agreed = WeakIdKeyDictionary()  # optimizer -> Places, where this rank's order is not rank 0's
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """In the same order on all ranks."""
+    parameters, places = [p for group in optimizer.param_groups for p in group["params"]], _agreed.get(optimizer)
+    return parameters if places is None else sorted(parameters, key=lambda p: places.get(id(p), len(places)))
 
 
 class OptimizerOrder:
+    """As under DDP, replicas may optimize different parameters, unless they are to divide the state."""
+
     def __init__(self, module: nn.Module, grid: Grid, divided: bool) -> None:
-        self._module, self._grid, self._divided = module, grid, divided
+        self._module, self._grid = module, grid
+        self._peers = grid.world.size if divided else grid.model.size  # adjacent ranks that must optimize the same
         self._known: list[tuple[Any, list[int]]] = []  # each optimizer, with the sizes of its groups
 
     def follow(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> bool:
         """Collective, and true, if an optimizer or a group of parameters is new."""
-        independent = self._grid.model.size == 1 and not self._divided  # such ranks may change theirs as they like
-        if _sizes(optimizers) == self._known or (self._known and independent):
+        sizes = [(each, [len(group["params"]) for group in each.param_groups]) for each in optimizers]
+        if sizes == self._known or (self._known and self._peers == 1):
             return False
-        _align(optimizers, schedulers, self._module, self._grid, self._divided)
-        self._known = _sizes(optimizers)
+        self._known, world = sizes, self._grid.world
+        names = {id(parameter): name for name, parameter in self._module.named_parameters()}
+        mine = [[[_name(p, names) for p in group["params"]] for group in each.param_groups] for each in optimizers]
+        everyones = world.gather_objects(mine, "comparing the optimizers")
+        models = [_model_for(rank, everyones, rank - rank % self._peers) for rank in range(world.size)]
+        for optimizer, own, wanted in zip(optimizers, mine, everyones[models[world.rank]]):
+            _refuse_division_by_rank(optimizer, self._grid)
+            if own != wanted:
+                is_first = optimizer not in _agreed
+                _agreed[optimizer] = _places(optimizer, own, wanted)
+                if is_first:
+                    has_schedule = any(getattr(each, "optimizer", None) is optimizer for each in schedulers)
+                    groups_differ = list(map(sorted, own)) != list(map(sorted, wanted))
+                    _Reordering(optimizer).install(self._peers > 1, can_load=not (has_schedule and groups_differ))
         return True
 
 
-def _sizes(optimizers: Sequence[Any]) -> list[tuple[Any, list[int]]]:
-    return [(each, [len(group["params"]) for group in each.param_groups]) for each in optimizers]
-
-
-def _align(optimizers: Sequence[Any], schedulers: Sequence[Any], module: nn.Module, grid: Grid, divided: bool) -> None:
-    """Collective. As under DDP, replicas may optimize different parameters, unless they are to divide the state."""
-    names = {id(parameter): name for name, parameter in module.named_parameters()}
-
-    def name_of(parameter: nn.Parameter) -> str:
-        return names[id(parameter)] if id(parameter) in names else f"a tensor of {tuple(parameter.shape)}"
-
-    for optimizer in optimizers:
-        _refuse_division_by_rank(optimizer, grid)
-    mine = [[[name_of(p) for p in group["params"]] for group in each.param_groups] for each in optimizers]
-    everyones = grid.world.gather_objects(mine, "comparing the optimizers")
-    peers = grid.world.size if divided else grid.model.size
-    models = [_model_for(rank, everyones, rank - rank % peers) for rank in range(grid.world.size)]
-    for place, optimizer in enumerate(optimizers):
-        _reorder(optimizer, mine[place], everyones[models[grid.world.rank]][place], schedulers)
-    orders = [[list(map(sorted, groups)) for groups in each] for each in everyones]
-    if any(orders[rank] != orders[model] for rank, model in enumerate(models)):  # schedulers have a list of the groups
-        states = grid.world.gather_objects([each.state_dict() for each in schedulers], "comparing the schedulers")
-        for scheduler, state in zip(schedulers, states[models[grid.world.rank]]):
-            scheduler.load_state_dict(state)
+def _name(parameter: Tensor, names: dict[int, str]) -> str:
+    return names[id(parameter)] if id(parameter) in names else f"a tensor of {tuple(parameter.shape)}"
 
 
 def _model_for(rank: int, everyones: list[list[Groups]], leader: int) -> int:
@@ -61,7 +67,7 @@ def _model_for(rank: int, everyones: list[list[Groups]], leader: int) -> int:
     first, leaders, mine = ([sorted(map(sorted, groups)) for groups in everyones[r]] for r in (0, leader, rank))
     if mine != leaders:
         places = [
-            {(name, number, tuple(group)) for number, groups in enumerate(each) for group in groups for name in group}
+            {(name, number, len(group)) for number, groups in enumerate(each) for group in groups for name in group}
             for each in (mine, leaders)
         ]
         name = min(places[0] ^ places[1], default=["a parameter"])[0]
@@ -73,28 +79,78 @@ def _model_for(rank: int, everyones: list[list[Groups]], leader: int) -> int:
     return 0 if mine == first else leader
 
 
-def _permutation(mine: Sequence[Any], wanted: Sequence[Any]) -> list[int]:
-    """For each place in `wanted`, the place of its item in `mine`. Equal items keep their order."""
-    ranked = (sorted(range(len(items)), key=items.__getitem__) for items in (wanted, mine))
-    return [source for _, source in sorted(zip(*ranked))]
+def _places(optimizer: Any, own: Groups, wanted: Groups) -> Places:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    theirs, mine = (sorted(enumerate(chain(*groups)), key=lambda pair: pair[1]) for groups in (wanted, own))
+    return {id(parameters[source]): place for (place, _), (source, _) in zip(theirs, mine)}
 
 
-def _permute(items: list[Any], order: list[int]) -> None:
-    if order != sorted(order):
-        items[:] = [items[place] for place in order]
+class _Reordering:
+    """Sorts an optimizer's groups and their parameters for the length of a call."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._depth = optimizer, 0
+        self._own: Places = {}
+
+    def install(self, in_steps: bool, can_load: bool) -> None:
+        outer = self._optimizer
+        parts = [outer, *(each for each in vars(outer).values() if isinstance(each, Optimizer))]  # of a wrapper
+        for part in parts:
+            if "_optimizer_state_dict_pre_hooks" in vars(part):
+                part.register_state_dict_pre_hook(self._enter)
+                part.register_state_dict_post_hook(self._leave)
+                part.register_load_state_dict_pre_hook(self._enter if can_load else _refuse_to_load)
+                part.register_load_state_dict_post_hook(self._leave)
+        # Tensors of its own, such as Lookahead's slow weights, line up with the parameters as they are.
+        others = [value for name, value in vars(outer).items() if name not in ("state", "param_groups", "defaults")]
+        others += [value for group in outer.param_groups for key, value in group.items() if key != "params"]
+        if in_steps and "_optimizer_step_pre_hooks" in vars(outer) and not any(t.ndim for t in tensors_in(others)):
+            outer.register_step_pre_hook(self._before_step)
+            outer.register_step_post_hook(self._leave)
+
+    def _before_step(self, _: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        def in_own_order(closure: Callable) -> Callable:
+            def call() -> Any:
+                self._leave()
+                result = closure()
+                self._enter()
+                return result
+
+            return call if callable(closure) else closure
+
+        self._enter()
+        return (args[0], *map(in_own_order, args[1:])), {key: in_own_order(value) for key, value in kwargs.items()}
+
+    def _enter(self, *_: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            parameters = (p for group in self._optimizer.param_groups for p in group["params"])
+            self._own = {id(parameter): place for place, parameter in enumerate(parameters)}
+            self._sort(_agreed[self._optimizer])
+
+    def _leave(self, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._sort(self._own)
+
+    def _sort(self, places: Places) -> None:
+        def place(parameter: Tensor) -> int:
+            return places.get(id(parameter), len(places))
+
+        groups = self._optimizer.param_groups
+        for group in groups:
+            order = sorted(range(len(group["params"])), key=[place(p) for p in group["params"]].__getitem__)
+            for key in group.keys() & {"params", "param_names"}:
+                group[key][:] = [group[key][index] for index in order]
+        filled = iter(sorted((group for group in groups if group["params"]), key=lambda g: place(g["params"][0])))
+        groups[:] = [next(filled) if group["params"] else group for group in groups]
 
 
-def _reorder(optimizer: Any, mine: Groups, wanted: Groups, schedulers: Sequence[Any]) -> None:
-    order = _permutation(list(map(sorted, mine)), list(map(sorted, wanted)))
-    _permute(optimizer.param_groups, order)
-    for group, place, names in zip(optimizer.param_groups, order, wanted):
-        for key in group.keys() & {"params", "param_names"}:
-            _permute(group[key], _permutation(mine[place], names))
-    waiting = [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
-    for scheduler in waiting:
-        waiting += getattr(scheduler, "_schedulers", [])
-        if hasattr(scheduler, "lr_lambdas"):  # functions are no part of its state
-            _permute(scheduler.lr_lambdas, order)
+def _refuse_to_load(*_: Any) -> None:
+    raise ValueError(
+        "its parameter groups have another order on each rank, so its scheduler would give them each other's rates. "
+        "Sort the set that the groups are made from."
+    )
 
 
 def _refuse_division_by_rank(optimizer: Any, grid: Grid) -> None:

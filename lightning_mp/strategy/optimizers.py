@@ -12,7 +12,8 @@ from torch import Tensor, nn, optim
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers.recut import recut
 from lightning_mp.strategy import updates
-from lightning_mp.strategy.divided_state import DividedState, parameters_of, placed
+from lightning_mp.strategy.divided_state import DividedState, placed
+from lightning_mp.strategy.optimizer_order import parameters_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.sharded import (
     ShardedTensor,
@@ -92,6 +93,7 @@ class ShardedOptimizer:
         if self.divided:
             self.optimizer.state = self._state  # type: ignore[assignment]
             self._send_updates()
+            self._state.after_update()
         if mirrors.opened:
             mirrors.settle()
 

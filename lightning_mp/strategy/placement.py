@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer
@@ -15,16 +16,17 @@ from lightning_mp.layers import aliases, meta
 from lightning_mp.layers.find import can_shard
 from lightning_mp.layers.linear import show_cuts
 from lightning_mp.layers.recut import recut_with_copies, unshard
-from lightning_mp.planning.inputs import check_agreement
 from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.trace import Trace, Watcher, guess
+from lightning_mp.strategy.optimizer_order import parameters_of
 from lightning_mp.strategy.optimizers import follow_parameter
 from lightning_mp.strategy.settings import Settings
 from lightning_mp.strategy.state import broadcast_attributes, broadcast_weights
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of, tensors_in
+from lightning_mp.tensor.sketch import check_agreement
 
 _traces: weakref.WeakKeyDictionary[nn.Module, Trace] = weakref.WeakKeyDictionary()  # of modules that stay sharded
 _reported: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
@@ -32,6 +34,11 @@ _reported: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKe
 
 def is_sharded(module: nn.Module) -> bool:
     return any(isinstance(parameter, ShardedTensor) for parameter in module.parameters())
+
+
+def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Layers that were made from a set are registered in another order on each rank."""
+    return dict(sorted(module.named_parameters(), key=lambda pair: pair[0]))
 
 
 class Placement:
@@ -74,7 +81,7 @@ class Placement:
         self.apply([])
 
     def apply(self, optimizers: Sequence[Optimizer]) -> None:
-        cuts, parameters = self._cuts(), dict(self._module.named_parameters())
+        cuts, parameters = self._cuts(), _by_name(self._module)
         wanted = {name: cuts.get(name, (None, name, False)) for name in parameters}
         moving = {name: p for name, p in parameters.items() if sharding_of(p) != wanted[name][0]}
         shared = aliases.newly_shared(moving, self._holders, self._agreeing)
@@ -95,7 +102,7 @@ class Placement:
 
     def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
         """Let parameters share the memory of the ordinary tensors that were assigned to them."""
-        for parameter in aliases.rejoin(self._module.parameters(), self._grid.model):
+        for parameter in aliases.rejoin(_by_name(self._module).values(), self._grid.model):
             self._holders[id(parameter)] = 0
             for optimizer in optimizers:
                 follow_parameter(optimizer, parameter)
@@ -126,7 +133,10 @@ class Placement:
         _traces[self._module] = self._trace
 
     def unshard(self, optimizers: Sequence[Optimizer]) -> None:
-        states = [tensors_in(state) for optimizer in optimizers for state in getattr(optimizer, "state", {}).values()]
-        owned = [*self._module.parameters(), *(tensor for state in states for tensor in state)]
+        owned: list[torch.Tensor] = list(_by_name(self._module).values())
+        for optimizer in optimizers:
+            states, parameters = getattr(optimizer, "state", {}), parameters_of(optimizer)
+            places = {id(parameter): place for place, parameter in enumerate(parameters)}
+            owned += tensors_in([states[key] for key in sorted(states, key=lambda key: places.get(id(key), -1))])
         unshard(owned, self._grid.model, set(self._older))
         show_cuts(self._module)

@@ -17,16 +17,19 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def dump(self) -> bytes:
-        """Equal states give equal bytes."""
+    def torchs(self) -> list[bytes]:
+        """The CPU's state, and then the accelerator's."""
         with unrecorded():
             states = [torch.get_rng_state()]
             if self._device.type != "cpu":
                 states.append(torch.get_device_module(self._device).get_rng_state(self._device))
-            raw = [state.numpy().tobytes() for state in states]
+            return [state.numpy().tobytes() for state in states]
+
+    def dump(self) -> bytes:
+        """Equal states give equal bytes."""
         pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         pickler.fast = True  # no memo, which depends on which objects are the same
-        pickler.dump((raw, random.getstate(), np.random.get_state(legacy=False)))
+        pickler.dump((self.torchs(), random.getstate(), np.random.get_state(legacy=False)))
         return file.getvalue()
 
     def restore(self, file: IO[bytes]) -> None:

@@ -58,7 +58,8 @@ class Run:
         # Accelerators' kernels need not be deterministic, so copies of a weight could drift apart within a replica.
         whole_group = grid.world if device.type != "cpu" else self.replicas
         if self._fitting and whole_group.size > 1:
-            self.averager = GradientAverager(module, grid.data, whole_group, settings.bucket_bytes)
+            names = grid.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
+            self.averager = GradientAverager(module, grid.data, whole_group, settings.bucket_bytes, names)
         self._buffers_due = True
         self._newcomers, self._agreement = Newcomers(module), None
         self._order = OptimizerOrder(module, grid, settings.shard_optimizer)

@@ -73,15 +73,19 @@ class Newcomers:
         self._module = module
         self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
         self._everywhere = WeakIdKeyDictionary(self._in_replica)
-        self._refs = [weakref.ref(parameter) for parameter in module.parameters()]
+        self._refs, self._buffers = list[weakref.ref](), 0
         self._waiting: list[str] = []  # for the other replicas' values
+        self.look()
 
     def look(self) -> bool:
-        """Whether the parameters are others than at the last look."""
-        parameters = list(self._module.parameters())
-        if len(parameters) == len(self._refs) and all(ref() is p for ref, p in zip(self._refs, parameters)):
+        """Whether the parameters are others than at the last look, or the number of buffers is."""
+        modules = list(self._module.modules())
+        parameters = [p for module in modules for p in module._parameters.values() if p is not None]
+        buffers = sum(buffer is not None for module in modules for buffer in module._buffers.values())
+        same_count = (len(parameters), buffers) == (len(self._refs), self._buffers)
+        if same_count and all(ref() is p for ref, p in zip(self._refs, parameters)):
             return False
-        self._refs = [weakref.ref(parameter) for parameter in parameters]
+        self._refs, self._buffers = [weakref.ref(parameter) for parameter in parameters], buffers
         self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
         return True
 
@@ -123,7 +127,7 @@ def _broadcast_generator(generator: Any, group: Group, what: str) -> None:
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
     """The first replica's running statistics, as DDP sends them before a step."""
     kinds = defaultdict(list)
-    for buffer in filter(_is_plain, module.buffers()):
+    for buffer in filter(_is_plain, (buffer for _, buffer in sorted(module.named_buffers(), key=lambda pair: pair[0]))):
         kinds[buffer.dtype, buffer.device].append(buffer.data)
     for buffers in kinds.values():
         flat = torch.cat([buffer.reshape(-1) for buffer in buffers])

@@ -3,6 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import direct
 from lightning_mp.tensor.fallback import on_whole
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, map_tensors, tensors_in, whole
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, map_tensors, tensors_in, whole
 
 watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
 
@@ -74,6 +75,15 @@ class StandIn(Tensor):
             raise AttributeError(f"'Parameter' object has no attribute {name!r}")
         return own[name]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(StandIn, name) or name in StandIn.__annotations__:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.parameter, name, value)
+
+    def __hash__(self) -> int:
+        return hash(self.parameter)
+
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, values = dict(kwargs or {}), {}
@@ -93,6 +103,14 @@ class StandIn(Tensor):
             kwargs["inputs"] = map_tensors(to_parameter, kwargs.get("inputs"))
         args, kwargs = map_tensors(to_value, (args, kwargs))
         return map_tensors(lambda out: values.get(id(out), out), func(*args, **kwargs))
+
+
+def _equals(parameter: ShardedParameter, other: Any) -> Any:
+    """So that a stand-in finds its parameter's entry in a dict."""
+    return True if isinstance(other, StandIn) and other.parameter is parameter else Tensor.__eq__(parameter, other)
+
+
+ShardedParameter.__eq__ = _equals  # type: ignore[assignment, method-assign]
 
 
 def _stand_in(value: Tensor, given: Tensor) -> Tensor:
@@ -147,11 +165,16 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
 
         def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
             originals, values = iter(given), tensors_in((args, kwargs))
-            result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))
+            weights = [(v, t) for v, t in zip(values, given) if isinstance(t, ShardedTensor) and t.is_of_parameter()]
+            with ExitStack() as mirrored:  # the function may reach a weight through its module too
+                for value, weight in weights:
+                    if not value.is_meta:
+                        mirror = mirrors.Mirror(weight.local, weight.sharding, weight.label, value)
+                        mirrored.callback(mirror.open(mirror).close)
+                result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))
             node = next((t.grad_fn for t in tensors_in(result) if isinstance(t.grad_fn, cls._backward_cls)), None)
-            for value, tensor in zip(values, given) if node is not None else ():
-                if isinstance(tensor, ShardedTensor) and tensor.is_of_parameter():
-                    _carry_edits_of_backward(node, value, tensor)
+            for value, weight in weights if node is not None else ():
+                _carry_edits_of_backward(node, value, weight)
             return result
 
         return on_whole(custom_autograd_function, args, kwargs, opaque=True)

@@ -25,7 +25,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, tensors_in
 from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Reshaped, Step, describe
 
-observers: list[Callable[[list[torch.Tensor]], None]] = []  # of each call's tensors, while a hook runs
+observers: list[Callable[[Callable, tuple, dict], None]] = []  # of each call, while a hook runs
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -36,7 +36,7 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
         return _run(func, args, kwargs)
     tensors = tensors_in((args, kwargs))
     for observer in observers:
-        observer(tensors)
+        observer(func, args, kwargs)
     mirrored = [(t.local, _version(t.local)) for t in tensors if isinstance(t, Proxy) and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)

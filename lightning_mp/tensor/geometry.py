@@ -24,6 +24,7 @@ from lightning_mp.tensor.sharded import (
 )
 
 Order = tuple[int, ...] | None
+_MOST_CALLS = 8
 
 
 class Geometry(NamedTuple):
@@ -52,7 +53,10 @@ class Geometry(NamedTuple):
 def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tuple, kwargs: dict, piece: Any) -> None:
     """`view` is `func(of, *args, **kwargs)`, or that result's item `piece`."""
     lineage = of.lineage or Lineage.starting_at(of)
-    view.lineage = Lineage(lineage.root, (*lineage.calls, (func, args, kwargs, piece)))
+    calls = lineage.calls
+    if len(calls) >= _MOST_CALLS:  # as when a weight is set to a view of itself in every step
+        calls = ((Tensor.as_strided, Geometry.of(blank_like(of, None)), {}, None),)
+    view.lineage = Lineage(lineage.root, (*calls, (func, args, kwargs, piece)))
 
 
 def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:

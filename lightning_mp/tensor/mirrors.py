@@ -4,8 +4,10 @@ A mirror and its slice are kept equal. What was written to the mirror reaches th
 and the mirror is gathered again when the slice is edited. All ranks of a group open and close their mirrors together.
 """
 
+import math
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.collectives import Sharding, assemble
+from lightning_mp.tensor.recomputation import unrecorded
+from lightning_mp.tensor.sketch import differ, sketch
 
 _KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -56,14 +60,39 @@ def carry_over(target: Tensor, before: Tensor, after: Tensor) -> bool:
 
 
 class Mirror:
-    def __init__(self, local: Tensor, sharding: Sharding, order: Sequence[int] | None, what: str) -> None:
-        self._slice, self._sharding, self._what = Alias(local), sharding, what
-        with torch.inference_mode(False):
-            self.value = assemble(local, sharding, what, order).clone()
-            self._seen = sharding.take(self.value).clone()  # this rank's part, when the two last agreed
-        self._own_holders = self._holders()
+    """`value` is whole, and now equal to the slices of which `local` is one."""
 
-    def _holders(self) -> int:
+    def __init__(self, local: Tensor, sharding: Sharding, label: str, value: Tensor) -> None:
+        self._slice, self._sharding, self._label = Alias(local), sharding, label
+        with torch.inference_mode(value.is_inference()), unrecorded():
+            self.value = value.data
+            self._seen = sharding.take(self.value).clone()  # this rank's part, when the two last agreed
+        self._bytes = value.untyped_storage().nbytes()
+        self._own_holders = math.inf  # of somebody else's memory, they cannot be told apart
+
+    def open(self, key: Any, owns_memory: bool = False) -> "Mirror":
+        """All ranks of the group must do so."""
+        self._own_holders = self._holders() if owns_memory else math.inf
+        vars(self._local().untyped_storage()).setdefault(_KEY, {})[key] = self
+        opened.append((self._sharding.group, weakref.ref(self)))
+        return self
+
+    def close(self) -> None:
+        opened[:] = [entry for entry in opened if entry[1]() is not self]
+        self._forget()
+
+    def _forget(self) -> None:
+        local = self._slice()
+        found = {} if local is None else vars(local.untyped_storage())[_KEY]
+        for key in [key for key, mirror in found.items() if mirror is self]:
+            del found[key]
+
+    def _local(self) -> Tensor:
+        local = self._slice()
+        assert local is not None
+        return local
+
+    def _holders(self) -> float:
         storage = self.value.untyped_storage()
         return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
 
@@ -73,27 +102,48 @@ class Mirror:
 
     def flush(self) -> None:
         """Carry what was written to the mirror to the slice."""
-        local, part = self._slice(), self._sharding.take(self.value)
-        if local is not None and carry_over(local, self._seen, part):
-            self._seen.copy_(part)
+        if self.value.untyped_storage().nbytes() < self._bytes:
+            self.close()
+            raise RuntimeError(
+                f"The storage of {self._label} was shrunk, but it is sharded, so that frees nothing. To offload it, "
+                "resize the storage of `local_tensor(t)`, or assign to its `.data`."
+            )
+        with torch.inference_mode(self.value.is_inference()), unrecorded():
+            local, part = self._slice(), self._sharding.take(self.value)
+            if local is not None and carry_over(local, self._seen, part):
+                self._seen.copy_(part)
 
     def is_stale(self) -> bool:
-        local = self._slice()
-        return local is not None and not torch.equal(_bits(local), _bits(self._seen))
+        return not torch.equal(_bits(self._local()), _bits(self._seen))
 
     def refresh(self) -> None:
         """Collective."""
         self.flush()
-        local = self._slice()
-        assert local is not None
-        self.value.copy_(assemble(local, self._sharding, self._what))
-        self._seen.copy_(local)
+        _check([self], self._sharding.group)
+        with torch.inference_mode(self.value.is_inference()), unrecorded():
+            self.value.copy_(assemble(self._local(), self._sharding, f"gathering {self._label} for its raw memory"))
+            self._seen.copy_(self._local())
 
-    def close(self) -> None:
-        local = self._slice()
-        if local is not None:
-            found = vars(local.untyped_storage())[_KEY]
-            del found[next(key for key, mirror in found.items() if mirror is self)]
+
+def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
+    """Collective. A slice takes only its own rank's writes, so all must have written the same."""
+    with unrecorded():
+        mine = [m and m.value.numel() and sketch(m._label, m.value).sums.tolist() for m in mirrors]
+    for mirror, first, *others in zip(mirrors, *group.gather_objects(mine, "comparing raw memory")):
+        if mirror and first and any(other and differ(first, other, mirror.value.is_cpu) for other in others):
+            mirror.close()
+            raise RuntimeError(
+                f"The ranks of one replica wrote different values into the memory of {mirror._label}, which is "
+                "sharded. Make the same edit on all ranks, not under `is_global_zero` or with their own random numbers."
+            )
+
+
+def _by_group() -> dict[Group, list[Mirror | None]]:
+    """None stands for one whose slice has gone."""
+    found = defaultdict(list)
+    for group, ref in opened:
+        found[group].append(ref())
+    return found
 
 
 def of(local: Tensor) -> Iterable[Mirror]:
@@ -107,13 +157,6 @@ def find(local: Tensor, key: Any) -> Mirror | None:
     return vars(local.untyped_storage()).get(_KEY, {}).get(key)
 
 
-def open_mirror(local: Tensor, key: Any, sharding: Sharding, order: Sequence[int] | None, what: str) -> Mirror:
-    """Collective."""
-    mirror = vars(local.untyped_storage()).setdefault(_KEY, {})[key] = Mirror(local, sharding, order, what)
-    opened.append((sharding.group, weakref.ref(mirror)))
-    return mirror
-
-
 def flush(local: Tensor) -> None:
     for mirror in of(local):
         mirror.flush()
@@ -124,19 +167,24 @@ def refresh(local: Tensor) -> None:
         mirror.refresh()
 
 
+def check_all() -> None:
+    for group, mirrors in _by_group().items():
+        _check(mirrors, group)
+
+
 def settle() -> None:
     """Collective, once slices have changed unseen. Brings mirrors that are still held up to date, and ends the rest."""
-    entries = [(group, ref()) for group, ref in opened]
-    opened.clear()
-    for group in dict.fromkeys(group for group, _ in entries):
-        mirrors = [mirror for each, mirror in entries if each is group]
+    for group, mirrors in _by_group().items():
         for mirror in filter(None, mirrors):
             mirror.flush()
-        mine = [None if mirror is None else mirror.is_held() for mirror in mirrors]
-        everyones = [[None] * len(mine)] if group.health.broken else group.gather_objects(mine, "raw memory in use")
+        everyones: list[list[bool | None]] = [[None] * len(mirrors)]
+        if not group.health.broken:
+            _check(mirrors, group)
+            everyones = group.gather_objects([each and each.is_held() for each in mirrors], "raw memory in use")
+        opened[:] = [entry for entry in opened if entry[0] is not group]
         for mirror, *held in zip(mirrors, *everyones):
             if mirror is not None and any(held) and None not in held:
-                mirror.refresh()
                 opened.append((group, weakref.ref(mirror)))
+                mirror.refresh()
             elif mirror is not None:
-                mirror.close()
+                mirror._forget()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp.tensor.geometry import whole_view
+from lightning_mp.tensor.mirrors import Mirror
 from lightning_mp.tensor.rules.autograd import adopt_hooks
 from lightning_mp.tensor.rules.memory import mirrored
 from lightning_mp.tensor.sharded import (
@@ -95,6 +96,9 @@ def _assign_slice(target: ShardedTensor, value: Any) -> None:
     target.lineage = value.as_lineage() if sharding_of(value) == target.sharding else None
     note_edit(target)
     note_assignment(target, "data", value)
+    if not isinstance(value, Proxy) and not value.is_meta and value.untyped_storage().nbytes() > value.nbytes:
+        # It is part of a flat buffer, which may be edited before the next step lets the two share memory for good.
+        Mirror(target.local, target.sharding, target.label, value).open("assigned")
     if changed:
         torch._C._swap_tensor_impl(target, wrap(part, target.sharding))
 

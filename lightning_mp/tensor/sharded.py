@@ -71,6 +71,7 @@ class Root(NamedTuple):
     strides: tuple[int, ...]
     offset: int
     is_of_parameter: bool
+    is_gradient: bool
 
 
 class Lineage(NamedTuple):
@@ -80,9 +81,10 @@ class Lineage(NamedTuple):
     calls: tuple[tuple[Callable, tuple, dict, int | None], ...]
 
     @classmethod
-    def starting_at(cls, tensor: "ShardedTensor", is_of_parameter: bool = False) -> "Lineage":
-        local, is_of_parameter = tensor.local, is_of_parameter or isinstance(tensor, ShardedParameter)
-        return cls(Root(tensor.sharding, local.shape, local.stride(), local.storage_offset(), is_of_parameter), ())  # type: ignore[arg-type]
+    def starting_at(cls, tensor: "ShardedTensor", gradient_of: Tensor | None = None) -> "Lineage":
+        local: Any = tensor.local
+        flags = isinstance(tensor if gradient_of is None else gradient_of, ShardedParameter), gradient_of is not None
+        return cls(Root(tensor.sharding, local.shape, local.stride(), local.storage_offset(), *flags), ())
 
 
 class ShardedTensor(Proxy):
@@ -114,7 +116,7 @@ class ShardedTensor(Proxy):
             self.last_grad = None
         elif getattr(self.last_grad, "local", None) is not grad:
             self.last_grad = wrapped = wrap(grad, self.sharding, label=f"the gradient of {self.label}")
-            wrapped.lineage = Lineage.starting_at(wrapped, isinstance(self, ShardedParameter))
+            wrapped.lineage = Lineage.starting_at(wrapped, self)
         return self.last_grad
 
     @grad.setter

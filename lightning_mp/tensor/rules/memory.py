@@ -15,6 +15,7 @@ from lightning_mp.tensor.sharded import (
     WholeView,
     become,
     distrust_version,
+    gather,
     map_tensors,
     reinterpret,
     whole,
@@ -77,10 +78,16 @@ def mirrored(tensor: Tensor, what: str) -> Tensor:
     if mirror is None:
         mirrors.flush(root.local)
         distrust_version(tensor.local)
-        order = order_of_root(root, what)
-        mirror = mirrors.open_mirror(root.local, key, root.sharding, order, f"gathering {root.label} for {what}")
-    elif mirror.is_stale():
-        mirror.refresh()
+        with torch.inference_mode(False), torch.no_grad():
+            mirror = mirrors.Mirror(
+                root.local, root.sharding, root.label, gather(root, what, order_of_root(root, what)).clone()
+            )
+        mirror.open(key, owns_memory=True)
+    else:
+        mirror.flush()
+        # A backward pass changes gradients unseen, and perhaps not on every rank.
+        if (root.lineage is not None and root.lineage.root.is_gradient) or mirror.is_stale():
+            mirror.refresh()
     return reinterpret(mirror.value, true, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
 

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import init
 
+from lightning_mp.comm.group import Group
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.sharded import memory_order
 from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
 
-before_drawing: list[Callable[[], None]] = []  # outside the steps, the ranks' random states may have parted
+before_drawing: list[Callable[[Group], None]] = []  # the ranks' random states may have parted
 
 
 def drawn(draw: Callable[[Tensor], Tensor], local: Tensor, sharding: Sharding, strides: Any = None) -> Tensor:
     """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
     for prepare in before_drawing:
-        prepare()
+        prepare(sharding.group)
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
     make = torch.empty_permuted if strides is None else torch.empty_strided
     noise = draw(make(sharding.shape_of(local.shape), strides or order, dtype=local.dtype, device=local.device))

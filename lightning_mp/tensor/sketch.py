@@ -1,4 +1,4 @@
-"""A whole tensor that meets a sharded one must be the same on all ranks. The first step checks that it is."""
+"""A whole tensor that meets a sharded one must be the same on all ranks. Sketches show cheaply whether it is."""
 
 from typing import NamedTuple
 
@@ -33,13 +33,18 @@ def sketch(user: str, tensor: Tensor) -> Sketch:
         return Sketch(user, torch.cat([(x @ columns * rows).sum(0), x.norm()[None]]))
 
 
+def differ(first: list[float], other: list[float], is_cpu: bool) -> bool:
+    """Of two ranks' `sums`, as lists."""
+    tolerance = 1e-4 if is_cpu else 2e-2  # an accelerator's kernels need not be deterministic
+    return max(abs(a - b) for a, b in zip(first, other)) > tolerance * first[-1]
+
+
 def check_agreement(sketches: list[Sketch], group: Group) -> None:
     """Collective."""
     first, *others = group.gather_objects([each.sums.tolist() for each in sketches], "comparing the first step")
     for theirs in others:
-        for each, (*expected, norm), (*found, _) in zip(sketches, first, theirs):
-            tolerance = 1e-4 if each.sums.is_cpu else 2e-2  # an accelerator's kernels need not be deterministic
-            if max(abs(a - b) for a, b in zip(expected, found)) > tolerance * norm:
+        for each, expected, found in zip(sketches, first, theirs):
+            if differ(expected, found, each.sums.is_cpu):
                 raise RuntimeError(
                     f"The ranks of one replica gave {each.user} different inputs, so its result would be wrong. The "
                     "step depends on something of the process's own, such as the rank, the order of a set or an "
