@@ -7,7 +7,7 @@ import itertools
 import os
 import shutil
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from ranks import alone, errors, free_port, rank
 from test_checkpoints import formats  # the import also registers "bucket://"
 from torch import nn
 
-from lightning_mp.checkpoint import folder, index, parts, single
+from lightning_mp.checkpoint import folder, index, parts, single, storage
 from lightning_mp.comm import health
 
 FIXTURES = Path(__file__).parent / "data"
@@ -143,6 +143,43 @@ def test_a_whole_checkpoint_remains_whichever_call_fails(scheme, last, sharded):
     outcomes = []
     found = Lab(2, sharded_checkpoint=sharded).run(scenario)[0]
     assert found.count((0, True)) > 20 and (0, False) in found and ((1, True) in found) == sharded
+
+
+@pytest.mark.parametrize("target", ["best.ckpt", "file.ckpt", "gone.ckpt"])
+def test_a_folder_replaces_a_link_and_spares_its_target_whichever_call_fails(target, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    folder.save({"epoch": 1}, "best.ckpt", None)
+    single.save({"epoch": 1}, "file.ckpt")
+    for after in (False, True):
+        for number in itertools.count():
+            storage.relink("./last.ckpt", target)
+            fault, raised = Fault(number, errno.EACCES, after), True
+            with suppress(OSError), fault.armed():
+                folder.save({"epoch": 2}, "last.ckpt", None)
+                raised = False
+            assert read("best.ckpt") == read("file.ckpt") == {"epoch": 1}, fault.name
+            if os.path.islink("last.ckpt"):
+                assert raised and os.readlink("last.ckpt") == target, fault.name
+            else:
+                assert read("last.ckpt") == {"epoch": 2}, fault.name
+            if fault.name is None:
+                break
+    assert sorted(os.listdir()) == ["best.ckpt", "file.ckpt", "last.ckpt"] and len(os.listdir("last.ckpt")) == 2
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_a_tensor_that_was_kept_outlives_its_checkpoint(last):
+    def scenario(lab):
+        single.LAZY_BYTES, kept, module = 0, [], Task(mlp())
+        keep = LambdaCallback(on_load_checkpoint=lambda _, __, saved: kept.append(saved["state_dict"]["net.1.weight"]))
+        for epochs, start in ((1, None), (3, "last")):
+            want = torch.tensor(module.net[1].weight.tolist())
+            saver = ModelCheckpoint("kept", save_last=last)
+            trainer = lab.trainer(callbacks=[keep, saver], enable_checkpointing=True, max_epochs=epochs)
+            trainer.fit(module, lab.loader(), ckpt_path=start)
+        assert torch.equal(kept[0], want)
+
+    Lab(2, sharded_checkpoint=True, keep_sharded=True).run(scenario)
 
 
 def test_a_cache_does_not_serve_the_checkpoint_that_was_overwritten():

@@ -23,10 +23,11 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 
 from lightning_mp.checkpoint import index, parts, single, storage
+from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.grid import Grid
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor.sharded import ShardedTensor, stored, whole
+from lightning_mp.tensor.sharded import ShardedTensor, whole
 
 FORMAT_VERSION = 1
 _REST = "lightning_mp"
@@ -92,9 +93,12 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
         entries[MetadataIndex(_REST)] = {"format_version": FORMAT_VERSION, "checkpoint": rest}
     _, metadata = create_default_global_save_plan(from_all(planner.SavePlan(items)))
     with single.failing_together(grid, path):
-        files, root = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
-        if rank == 0 and storage.kind(files, root) == "file":
+        files, place = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
+        is_link = rank == 0 and storage.is_link(files, place)
+        if rank == 0 and not is_link and storage.kind(files, place) == "file":
             raise FileExistsError("it is a file, and a sharded checkpoint is a folder; choose another name")
+    # What a link leads to is another checkpoint. So the folder is written beside the link, and then takes its place.
+    root = storage.draft_folder_of(place) if from_all(is_link)[0] else place
     try:
         with single.failing_together(grid, path):
             mine = parts.write(files, root, f"{subfolder}/__{rank}_0.distcp", entries) if entries else {}
@@ -107,8 +111,10 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
     with single.failing_together(grid, path):
         if rank == 0:
             _commit(files, root, subfolder, metadata, written)
+        if is_link:
+            storage.replace_link(place, root)
     if rank == 0:
-        _remove_older_data(files, root, subfolder)
+        _remove_older_data(files, place, subfolder)
 
 
 def _abandon(files: Any, root: str, subfolder: str) -> None:
@@ -187,7 +193,7 @@ def load(path: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
         if not tensor.is_meta or _key(place) not in tensors:
             return tensor
         later = partial(read, _key(place))
-        return stored(later, tensor.shape, tensor.dtype) if lazy and tensor.nbytes >= single.LAZY_BYTES else later()
+        return lazy_tensor(path, later, tensor) if lazy and tensor.nbytes >= single.LAZY_BYTES else later()
 
     if _REST not in tensors:
         raise ValueError(f"{path} was not written by lightning_mp. Convert it with the tool that wrote it.")

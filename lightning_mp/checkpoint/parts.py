@@ -1,6 +1,7 @@
 """The files of a sharded checkpoint's data, one for each rank: `torch.save`d entries, one after the other."""
 
 import io
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -55,6 +56,8 @@ class Reader:
     def __init__(self, path: Any) -> None:
         self._path = path
         self._files, self._root = fsspec.core.url_to_fs(str(path))
+        if storage.is_disk(self._files):
+            self._root = os.path.realpath(self._root)  # a link may move on while entries are still to be read
         storage.forget(self._files, f"{self._root}/{index.NAME}")  # another rank may have saved here meanwhile
         if storage.kind(self._files, f"{self._root}/{index.NAME}") is None:
             raise FileNotFoundError(

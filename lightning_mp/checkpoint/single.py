@@ -15,11 +15,11 @@ import fsspec
 import torch
 from torch import Tensor, nn
 
-from lightning_mp.checkpoint import storage
+from lightning_mp.checkpoint import lazy, storage
 from lightning_mp.checkpoint.walk import replaced, with_whole_objects
 from lightning_mp.comm.grid import Grid
 from lightning_mp.tensor.collectives import collect
-from lightning_mp.tensor.sharded import ShardedTensor, ordinary, stored, whole
+from lightning_mp.tensor.sharded import ShardedTensor, ordinary, whole
 
 LAZY_BYTES = 1 << 16  # smaller tensors are read at once
 
@@ -107,7 +107,7 @@ def load_lazily(path: Any, weights_only: bool | None) -> Any:
     def later(tensor: Tensor, _: object) -> Tensor:
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.nbytes < LAZY_BYTES:
             return tensor.clone() if type(tensor) is Tensor else tensor
-        return stored(partial(_read_mapped, tensor), tensor.shape, tensor.dtype)
+        return lazy.tensor(path, partial(_read_mapped, tensor), tensor)
 
     return replaced(torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True), later)
 

@@ -6,6 +6,7 @@ fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing he
 import os
 import posixpath
 import shutil
+import stat
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,6 +33,13 @@ def is_disk(files: AbstractFileSystem) -> bool:
     return type(files) is LocalFileSystem
 
 
+def is_link(files: AbstractFileSystem, path: str) -> bool:
+    try:
+        return is_disk(files) and stat.S_ISLNK(os.lstat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 @contextmanager
 def creating(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
     """A new file, which is on the disk when the block ends."""
@@ -47,6 +55,10 @@ def _draft_of(path: str) -> str:
     """It has no part of the name in its own, by which Lightning could take it for a checkpoint."""
     folder, name = os.path.split(path)
     return posixpath.join(folder, f".unfinished-{zlib.crc32(os.fsencode(name)):08x}")
+
+
+def draft_folder_of(path: str) -> str:
+    return f"{_draft_of(path)}-folder"
 
 
 @contextmanager
@@ -89,6 +101,19 @@ def relink(link: str, target: str) -> None:
     if os.path.isdir(link) and not os.path.islink(link):
         shutil.rmtree(link)
     os.replace(draft, link)
+
+
+def replace_link(link: str, folder: str) -> None:
+    """Move a local folder to where a symbolic link is. No one call does that, so a failure puts the link back."""
+    target = os.readlink(link)
+    try:
+        os.remove(link)
+        os.rename(folder, link)
+    except BaseException:
+        with suppress(FileExistsError):
+            os.symlink(target, link)
+        raise
+    sync_folder(LocalFileSystem(), os.path.dirname(link))
 
 
 def sync_folder(files: AbstractFileSystem, folder: str) -> None:

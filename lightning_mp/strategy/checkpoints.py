@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
-from lightning_mp.checkpoint import folder, single, storage
+from lightning_mp.checkpoint import folder, lazy, single, storage
 from lightning_mp.layers.meta import has_meta
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.collectives import CollectiveHooks
@@ -22,8 +22,7 @@ class CheckpointHooks(CollectiveHooks):
     _choice: GridChoice
     _sharded_optimizers: list[ShardedOptimizer]
     _loading = "the checkpoint"
-    _skipped_a_save = False  # the latest one, which Lightning takes for written
-    _still_linked: str | None = None  # an old checkpoint, to be removed once the link "last" has moved on
+    _remove_after_linking: str | None = None  # an old checkpoint that the link "last" still leads to
 
     def _begin(self, loaded_later: Collection[str] = ()) -> Any:
         """Shard the module, unless this run already has."""
@@ -44,13 +43,12 @@ class CheckpointHooks(CollectiveHooks):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         grid, checkpoint = self._grid, {**checkpoint, **self._choice.stored(self.world_size)}
-        self._skipped_a_save = False
+        if self._has_lost_a_part():
+            rank_zero_warn(f"{filepath} is not written: a rank has failed, and its part of the weights with it.")
+            return
+        # Rank 0 alone removes a saver's old checkpoints after a save, so this is the last moment for the other ranks.
+        lazy.rescue(filepath, *filter(None, (getattr(saver, "dirpath", None) for saver in self._savers())))
         if self._is_failing():
-            assert self.lightning_module is not None
-            if is_sharded(self.lightning_module) or any(each.divided for each in self._sharded_optimizers):
-                rank_zero_warn(f"{filepath} is not written: a rank has failed, and its part of the weights with it.")
-                self._skipped_a_save = True
-                return
             if not self.is_global_zero:
                 return
             grid = None
@@ -71,16 +69,35 @@ class CheckpointHooks(CollectiveHooks):
             elif self.is_global_zero:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
+    def _has_lost_a_part(self) -> bool:
+        """Then nothing can be saved. Lightning takes the save for done, so what it does next is left out too."""
+        if not self._is_failing():
+            return False
+        assert self.lightning_module is not None
+        return is_sharded(self.lightning_module) or any(each.divided for each in self._sharded_optimizers)
+
+    def _savers(self) -> list[Any]:
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        return [] if trainer is None else trainer.checkpoint_callbacks
+
+    def _finish_writing(self, filepath: Any) -> None:
+        """Collective. Wait for `AsyncCheckpointIO`, and raise if one of its writes has failed."""
+        io = self.checkpoint_io
+        with single.failing_together(self._grid, filepath):
+            if isinstance(io, AsyncCheckpointIO) and io._executor is not None:
+                io._executor.submit(lambda: None).result()  # its one thread works in order
+                if io._error:
+                    raise io._error
+
     def remove_checkpoint(self, filepath: Any) -> None:
         """`ModelCheckpoint` calls it after a save, and the old checkpoint must stay unless that one was written."""
-        if not self.is_global_zero or self._skipped_a_save:
+        lazy.rescue(filepath)
+        if not self.is_global_zero or self._has_lost_a_part():
             return
-        trainer = getattr(self.lightning_module, "_trainer", None)
-        savers = [] if trainer is None else trainer.checkpoint_callbacks
-        for link in [saver.last_model_path for saver in savers if getattr(saver, "save_last", None) == "link"]:
+        for link in [saver.last_model_path for saver in self._savers() if getattr(saver, "save_last", None) == "link"]:
             with suppress(OSError):  # there is no link yet
                 if os.path.islink(link) and os.path.samefile(link, filepath):
-                    self._still_linked = filepath
+                    self._remove_after_linking = filepath
                     return
         io = self.checkpoint_io
         if isinstance(io, AsyncCheckpointIO) and io._executor is not None:  # its one thread works in order
@@ -90,12 +107,12 @@ class CheckpointHooks(CollectiveHooks):
 
     def _link_checkpoint(self, filepath: str, linkpath: str) -> None:
         """`ModelCheckpoint(save_last="link")`. Whatever fails, the link leads to a whole checkpoint."""
-        if self._skipped_a_save:
+        if self._has_lost_a_part():
             return
         with single.failing_together(None if self._is_failing() else self._grid, linkpath):
             if self.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
                 storage.relink(linkpath, filepath)
-        old, self._still_linked = self._still_linked, None
+        old, self._remove_after_linking = self._remove_after_linking, None
         if old is not None:
             self.remove_checkpoint(old)
 
@@ -123,13 +140,13 @@ class CheckpointHooks(CollectiveHooks):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         module, self._loading = self.lightning_module, str(checkpoint_path)
-        lazy = module is not None and (has_meta(module) or is_sharded(module))
+        lazily = module is not None and (has_meta(module) or is_sharded(module))
         if self._is_our_folder(checkpoint_path):
-            if lazy and self._grid is not None:  # a tensor may be read on some ranks only, or never
+            if lazily and self._grid is not None:  # a tensor may be read on some ranks only, or never
                 folder.verify(checkpoint_path, self._grid.world)
-            return folder.load(checkpoint_path, weights_only, lazy)
+            return folder.load(checkpoint_path, weights_only, lazily)
         with single.naming_the_file(checkpoint_path):
-            if lazy and self._has_default_io() and single.is_local(checkpoint_path):
+            if lazily and self._has_default_io() and single.is_local(checkpoint_path):
                 checkpoint = single.load_lazily(checkpoint_path, weights_only)
             else:
                 checkpoint = super().load_checkpoint(checkpoint_path, weights_only)

@@ -1,0 +1,55 @@
+"""Tensors that stay in their checkpoint until they are used. A program may keep one for longer than that exists."""
+
+import gc
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import fsspec
+from torch import Tensor
+
+from lightning_mp.tensor.sharded import stored
+
+
+def _place(path: Any) -> str:
+    """One spelling for a path. It ends with a slash, so that the places inside it begin with it."""
+    if fsspec.utils.get_protocol(str(path)) == "file":
+        path = os.path.realpath(fsspec.core.url_to_fs(str(path))[1])
+    return f"{str(path).rstrip('/')}/"
+
+
+class _Source:
+    """Reads one tensor. It lives as long as the tensor that needs it."""
+
+    def __init__(self, place: str, read: Callable[[], Tensor]) -> None:
+        self.place, self._read = place, read
+
+    def __call__(self) -> Tensor:
+        return self._read()
+
+    def move_to_memory(self) -> None:
+        self._read = self._read().clone  # each use gets a copy of its own, as it does from the file
+        _on_storage.discard(self)
+
+
+_on_storage: weakref.WeakSet[_Source] = weakref.WeakSet()
+
+
+def tensor(path: Any, read: Callable[[], Tensor], like: Tensor) -> Tensor:
+    """A tensor whose value `read` gets from the checkpoint at `path`."""
+    source = _Source(_place(path), read)
+    _on_storage.add(source)
+    return stored(source, like.shape, like.dtype)
+
+
+def rescue(*paths: Any) -> None:
+    """Read this process's living tensors from the checkpoints at or under `paths`, which may be about to go."""
+    places = tuple(map(_place, paths)) if _on_storage else ()
+    if any(source.place.startswith(places) for source in _on_storage):
+        gc.collect()  # or tensors that only a reference cycle holds would be read too
+    for source in list(_on_storage):
+        if source.place.startswith(places):
+            with suppress(OSError, RuntimeError):  # that must not stop a save, and using the tensor will raise it
+                source.move_to_memory()
