@@ -42,7 +42,7 @@ class Health:
         """Raise here, and make the ranks that wait for this one raise too."""
         self.broken = True
         first = self.cause = self.cause or self._publish(message)
-        self._ask("set", "aborted", "1")
+        self.ask("set", "aborted", "1")
         raise RankError(message if message in first else f"{message}\nThe first failure was on {first}")
 
     def out_of_step(self, mine: bytes, theirs: bytes) -> NoReturn:
@@ -52,7 +52,7 @@ class Health:
         self.fail(f"The ranks are out of step: rank {self.rank} is at '{here}', another at '{there}'. {LIKELY_CAUSE}")
 
     def aborted(self) -> bool:
-        return self._ask("check", ["aborted"]) is not False
+        return self.ask("check", ["aborted"]) is not False
 
     def why_aborted(self, what: str) -> str:
         if self.store_lost:
@@ -75,29 +75,29 @@ class Health:
         self.cause = self.cause or self._publish(cause)
         in_time = not self.broken and self._await_all(f"stopping/{self._recoveries}", self.aborted)
         # The first verdict stands. A rank that comes late also counts all ranks, but the others have given up on it.
-        verdict = self._ask("compare_set", f"verdict/{self._recoveries}", "", "together" if in_time else "apart")
+        verdict = self.ask("compare_set", f"verdict/{self._recoveries}", "", "together" if in_time else "apart")
         if verdict == b"together":
             self._recoveries, self.cause = self._recoveries + 1, None
             return True
         self.broken = True
-        self._ask("set", "aborted", "1")
+        self.ask("set", "aborted", "1")
         self._await_all("left", lambda: self.rank > 0)  # the others learn the cause from the store, which rank 0 holds
         return False
 
     def _await_all(self, key: str, give_up: Callable[[], bool]) -> bool:
-        arrived, deadline = self._ask("add", key, 1), time.monotonic() + RENDEZVOUS_SECONDS
+        arrived, deadline = self.ask("add", key, 1), time.monotonic() + RENDEZVOUS_SECONDS
         while arrived is not None and arrived < self.size and time.monotonic() < deadline and not give_up():
             time.sleep(0.02)
-            arrived = self._ask("add", key, 0)
+            arrived = self.ask("add", key, 0)
         return arrived == self.size
 
     def _publish(self, cause: str) -> str:
         """Record `cause` unless another rank was first. Returns the one that stands."""
         mine = f"rank {self.rank}: {cause}"
-        return (self._ask("compare_set", f"cause/{self._recoveries}", "", mine) or mine.encode()).decode()
+        return (self.ask("compare_set", f"cause/{self._recoveries}", "", mine) or mine.encode()).decode()
 
-    def _ask(self, method: str, *args: object) -> Any:
-        """None once the store has gone with rank 0's process."""
+    def ask(self, method: str, *args: object) -> Any:
+        """Call the store. The answer is None once it has gone with rank 0's process."""
         try:
             return None if self.store_lost else getattr(self._store, method)(*args)
         except RuntimeError as error:

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers import meta
 from lightning_mp.planning.plan import Plan
-from lightning_mp.strategy import launch, resuming
+from lightning_mp.strategy import launch, requeue, resuming
 from lightning_mp.strategy.checkpoints import CheckpointHooks
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.handover import Handover
@@ -201,11 +201,12 @@ class HybridParallelStrategy(CheckpointHooks):
         return self._run
 
     def setup(self, trainer: Trainer) -> None:
-        assert self.accelerator is not None and self._grid is not None
+        assert self.accelerator is not None and self._grid is not None and self._timeout is not None
         self.accelerator.setup(trainer)
         run = self._begin()
         if self.world_size > 1:
-            run.signals.install(self._early_requeue)
+            replica = None if self._settings.layerwise else self._grid.model
+            run.signals.install(self._early_requeue, replica, self._timeout.total_seconds())
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
@@ -292,4 +293,5 @@ class HybridParallelStrategy(CheckpointHooks):
 
 _ARGUMENTS = [name for name in inspect.signature(HybridParallelStrategy).parameters if name != "kwargs"]
 
+requeue.install()
 resuming.install()

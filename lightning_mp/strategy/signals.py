@@ -1,10 +1,11 @@
 """Signals wait for the next batch or the end of the Trainer call, where all ranks act on them together and can save."""
 
+import secrets
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -15,21 +16,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.meeting import Meeting
 from lightning_mp.strategy import validation
 
 _PATIENCE_SECONDS = 10.0  # of Ctrl-C, if no batch begins
-
-
-class _Position(IntEnum):
-    """Where a rank is in an evaluation loop."""
-
-    BATCH = 0
-    END_OF_LOADER = 1
-    END_OF_LOOP = 2
+_END_OR_SIGNAL = "the end of a Trainer call, or a signal"  # ranks that are at the one can answer those at the other
 
 
 def _can_set_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _any(ranks: Group, flags: list[bool], what: str) -> list[bool]:
+    """Collective. For each flag, whether any rank has it set."""
+    return [count > 0 for count in ranks.sum_(torch.tensor(flags, dtype=torch.int32, device="cpu"), what).tolist()]
 
 
 class EarlyRequeue:
@@ -63,18 +63,24 @@ class Signals:
         self._handlers: dict[int, Any] = {}
         self._timer: threading.Timer | None = None
         self._undo = ExitStack()
+        self._replica = Group(0, 1, world.health)  # the ranks that evaluate in step with this one
+        self._meeting: Meeting | None = None  # of the replicas, if there are several
+        self._timeout = 0.0
+        self._is_staying = False  # at the end of the Trainer call, until the other replicas come
+        self._batches, self._batch_began = 0, 0.0  # of the current evaluation
 
-    def install(self, early: EarlyRequeue) -> None:
-        """Take the signals over once Lightning sets its handlers, and look at them in the evaluation loops too."""
-        trainer = self._trainer
+    def install(self, early: EarlyRequeue, replica: Group | None, timeout: float) -> None:
+        """Collective. Take the signals over once Lightning sets its handlers, and look at them in evaluations too."""
+        trainer, self._timeout = self._trainer, timeout
+        self._replica = replica or self._replica
+        self._plan_a_meeting()
         self._wrap(trainer._signal_connector, "register_signal_handlers", partial(self._take_over, early))
         self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", partial(validation.run, trainer))
         for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            self._wrap(loop, "_evaluation_step", partial(self._evaluate, _Position.BATCH))
-            self._wrap(loop, "_store_dataloader_outputs", partial(self._evaluate, _Position.END_OF_LOADER))
-            self._wrap(loop, "on_run_end", partial(self._evaluate, _Position.END_OF_LOOP))
-        self._wrap(trainer.predict_loop, "_predict_step", partial(self._evaluate, _Position.BATCH))
-        self._wrap(trainer.predict_loop, "on_run_end", partial(self._evaluate, _Position.END_OF_LOOP))
+            self._wrap(loop, "on_run_start", self._begin_evaluation)
+            self._wrap(loop, "_evaluation_step", self._evaluate)
+        self._wrap(trainer.predict_loop, "on_run_start", self._begin_evaluation)
+        self._wrap(trainer.predict_loop, "_predict_step", self._evaluate)
 
     def remove(self) -> None:
         self._undo.close()
@@ -93,8 +99,25 @@ class Signals:
 
     def act_at_the_end(self) -> None:
         """Collective, unless the Trainer call has failed."""
-        if not self._trainer.interrupted and not self._world.health.broken:
-            self._handle(self._poll("the end of a Trainer call")[0])
+        others_evaluate = not self._trainer.interrupted and not self._world.health.broken
+        while others_evaluate:  # replicas with more batches come here for a signal, and then go back to them
+            self._stay()
+            numbers, others_evaluate = self._poll(_END_OR_SIGNAL)
+            self._handle(numbers)
+
+    def _stay(self) -> None:
+        """Collective. Wait for the other replicas, and call them here if there is a signal or one arrives."""
+        if self._meeting is None:
+            return
+        self._is_staying = True
+        try:
+            if self._received:
+                self._meeting.ask_for()
+            if self._replica.rank == 0:
+                self._meeting.stay()
+            self._world.barrier(_END_OR_SIGNAL)
+        finally:
+            self._is_staying = False
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable) -> None:
         """Until `remove`, the method calls `wrapper` with itself as the first argument."""
@@ -119,23 +142,50 @@ class Signals:
             self._timer.daemon = True
             self._timer.start()
         self._received.add(number)
+        if self._is_staying and self._meeting is not None:
+            self._meeting.ask_for()
 
-    def _poll(self, what: str, position: _Position = _Position.BATCH) -> tuple[list[int], _Position]:
-        """Collective. The signals that any rank has received, and the position of the rank that is furthest behind."""
-        flags = [number in self._received for number in self._numbers] + [each == position for each in _Position]
-        counts = self._world.sum_(torch.tensor(flags, dtype=torch.int32, device="cpu"), what).tolist()
-        numbers = [number for number, count in zip(self._numbers, counts) if count]
-        return numbers, next(each for each, count in zip(_Position, counts[len(self._numbers) :]) if count)
+    def _poll(self, what: str, evaluating: bool = False) -> tuple[list[int], bool]:
+        """Collective. The signals that any rank has received, and whether any rank is `evaluating`."""
+        *arrived, any_evaluates = _any(self._world, [*(n in self._received for n in self._numbers), evaluating], what)
+        if any(arrived) or any_evaluates:
+            self._plan_a_meeting()  # the last one is used up
+        return [number for number, flag in zip(self._numbers, arrived) if flag], any_evaluates
 
-    def _evaluate(self, position: _Position, proceed: Callable, *args: Any, **kwargs: Any) -> Any:
-        """Replicas may have different numbers of batches, so one that is ahead answers until the others catch up."""
-        while True:
-            numbers, slowest = self._poll("the next batch of an evaluation", position)
-            if numbers and slowest == _Position.BATCH:  # with no batch left, let the loop report and save its results
-                with validation.rewound(self._trainer):
-                    self._handle(numbers)
-            if slowest == position:
-                return proceed(*args, **kwargs)
+    def _plan_a_meeting(self) -> None:
+        """Collective."""
+        if (replicas := self._world.size // self._replica.size) > 1:
+            name = self._world.broadcast_object(secrets.token_hex(8), 0, "preparing for signals")
+            self._meeting = Meeting(self._world.health, f"meeting/{name}", replicas, self._timeout)
+
+    def _begin_evaluation(self, proceed: Callable[[], None]) -> None:
+        proceed()
+        self._batches, self._batch_began = 0, time.monotonic()
+
+    def _evaluate(self, proceed: Callable, *args: Any, **kwargs: Any) -> Any:
+        if self._all_stop_here():
+            if self._meeting is not None:
+                self._world.barrier(_END_OR_SIGNAL)  # it releases those in `_stay`
+            numbers, _ = self._poll(_END_OR_SIGNAL, evaluating=True)
+            with validation.rewound(self._trainer):
+                self._handle(numbers)
+        self._batches, self._batch_began = self._batches + 1, time.monotonic()
+        return proceed(*args, **kwargs)
+
+    def _all_stop_here(self) -> bool:
+        """Collective within the replica. Replicas may differ in their batches, so only a signal makes one wait."""
+        meeting, replica, what = self._meeting, self._replica, "the next batch of an evaluation"
+        is_asked = meeting is not None and replica.rank == 0 and meeting.is_wanted()
+        (is_due,) = _any(replica, [is_asked or bool(self._received)], what)
+        if not is_due or meeting is None:
+            return is_due
+        if (device := self._trainer.strategy.root_device).type != "cpu":
+            torch.accelerator.synchronize(device)  # a collective that is only queued may still need another replica
+        all_are_here = False
+        if replica.rank == 0:
+            meeting.ask_for()
+            all_are_here = meeting.attend(self._batches, time.monotonic() - self._batch_began)
+        return replica.broadcast_object(all_are_here, 0, what)
 
     def _handle(self, numbers: list[int]) -> None:
         connector = self._trainer._signal_connector
