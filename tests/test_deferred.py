@@ -1,6 +1,7 @@
 """Whatever is done to a meta-built module arrives, or is an error that names the tensor."""
 
 import copy
+import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -13,8 +14,12 @@ from families import build
 from lab import Net, assert_same
 from safetensors.torch import save_file
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from lightning_mp import load_weights
+from lightning_mp.comm.group import Group
+from lightning_mp.layers import meta
+from lightning_mp.layers.deferred import defer
 
 
 def layers():
@@ -194,6 +199,118 @@ class SkipsOnMeta(nn.Sequential):
 
 def test_init_weights_that_skips_the_meta_device_runs_before_later_edits():
     assert_as_ordinary(SkipsOnMeta, lambda net: nn.init.zeros_(net[1].bias) is None)
+
+
+def test_init_weights_that_an_ordinary_build_does_not_call_does_not_run():
+    class Unused(nn.Sequential):
+        _init_weights = SkipsOnMeta._init_weights
+
+    assert_as_ordinary(lambda: Unused(*layers()))
+
+
+def test_a_reset_that_was_never_called_fills_a_lost_tensor_with_a_warning():
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.gain = nn.Linear(3, 3), nn.Parameter(torch.randn(3))
+
+        def reset_parameters(self):
+            nn.init.ones_(self.gain), nn.init.ones_(self.inner.bias)
+
+    with pytest.warns(match="values of gain were lost.*did not call"):
+        net = filled(on_meta(Gain))
+    assert net.gain.tolist() == [1, 1, 1] and net.inner.bias.max() < 1
+
+
+def test_seeds_in_a_construction_count():
+    def make():
+        net, stream = layers(), torch.Generator()
+        for seed in (1, 1, 0):
+            torch.manual_seed(seed)
+            net.extend([nn.Linear(3, 3), Computes()])
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+            net.append(nn.Linear(5, 5))
+        for index in (0, 2, 2):
+            nn.init.normal_(net[index].weight, generator=stream.manual_seed(index)).data.mul_(2)
+        nn.init.normal_(net[3].weight, generator=stream)
+        return net.append(nn.Linear(3, 3))
+
+    assert_as_ordinary(make)
+
+
+def test_a_meta_build_changes_no_random_number_and_repeats_none():
+    torch.manual_seed(0)
+    want = torch.rand(3, 700)
+    torch.manual_seed(0)
+    net = nn.Sequential()
+    for row in want:
+        net.append(on_meta(lambda: nn.Linear(40, 40)))
+        assert torch.equal(torch.rand(700), row)
+    assert torch.cat([layer.weight.flatten() for layer in filled(net)]).unique().numel() > 4790
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])
+@pytest.mark.parametrize("edit", [lambda t: t[:2].zero_(), lambda t: t.sign_(), lambda t: t[:2].copy_(t[2:] * t[2:])])
+def test_a_tensor_that_is_edited_but_never_filled_is_named(edit, dtype):
+    class Masks(nn.Linear):
+        def reset_parameters(self):
+            super().reset_parameters()
+            self.register_buffer("mask", torch.ones(4, dtype=dtype)) if "mask" not in self._buffers else None
+            edit(self.mask)
+
+    with pytest.raises(ValueError, match="initialise mask"):
+        filled(on_meta(lambda: Masks(2, 2)))
+
+
+def test_resuming_names_what_was_not_loaded_and_allows_an_alias_in_an_attribute():
+    def make():
+        return nn.utils.spectral_norm(nn.Linear(3, 3))
+
+    net, state = on_meta(make), make().state_dict()
+    meta.materialise(net, {}, [], state.keys(), Group(0, 1, None))
+    state["weight_u"].fill_(torch.nan)  # the user's own
+    net.load_state_dict({name: value for name, value in state.items() if name != "bias"}, strict=False)
+    with pytest.raises(ValueError, match="has bias, but"):
+        meta.check_loaded(net, state)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda net: net.cpu(),
+        lambda net: net.to_empty(device="cpu"),
+        lambda net: bool(net[0].weight.norm() > 1),
+        lambda net: torch.distributions.constraints.positive_definite.check(net[2].weight * 2),
+    ],
+)
+def test_reading_or_discarding_loaded_weights_is_named(read):
+    save_file(known(), "known.safetensors")
+    load_weights(net := on_meta(layers), "known.safetensors")
+    with pytest.raises(RuntimeError, match="a layer's `weight` of shape"):
+        read(net)
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
+def test_other_uses_of_a_meta_module_work_as_without_this_package():
+    class Mine(nn.Parameter):
+        pass
+
+    net, batch = on_meta(layers)[:2], torch.ones(2, 4, device="meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert net(batch).shape == (2, 6)
+    assert torch.vmap(net[0])(batch).shape == torch.compile(net, backend="aot_eager", fullgraph=True)(batch).shape
+    torch.save(net.state_dict(), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue())).keys() == net.state_dict().keys()
+    for _ in range(3):
+        net.load_state_dict(known(), strict=False)
+    assert sum(edit.is_snapshot for edit in defer(net[0].weight).edits) == 1
+    assert type(Mine(net[0].weight.data)) is Mine
+
+
+def test_a_plain_pickle_cannot_train_on_other_values():
+    with pytest.raises(ValueError, match=r"0\.weight.*pickled"):
+        filled(pickle.loads(pickle.dumps(on_meta(layers))))
 
 
 def test_edits_of_a_transformers_model_follow_its_own_initialisation():

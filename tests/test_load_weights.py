@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import warnings
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import peft
@@ -65,7 +66,7 @@ def test_a_folder_loads_as_with_from_pretrained(name):
 def test_converted_weights_wait_in_their_files_and_survive_pickling():
     want, net = saved("mixtral"), on_meta(lambda: model("mixtral"))
     load_weights(Task(net), "saved")
-    assert len(pickled := pickle.dumps(net)) < Path("saved/model.safetensors").stat().st_size / 3
+    assert len(pickled := ForkingPickler.dumps(net)) < Path("saved/model.safetensors").stat().st_size / 3
     assert_same(values(filled(pickle.loads(pickled))), values(want), 0)
 
 
@@ -168,6 +169,7 @@ ADAPTERS = {
     "on a table": lambda: peft.LoraConfig(r=2, target_modules=["embed_tokens"], init_lora_weights="gaussian"),
     "ia3": lambda: peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
     "vera": lambda: peft.VeraConfig(r=2, target_modules=["q_proj"]),
+    "ln": lambda: peft.LNTuningConfig(target_modules=["input_layernorm"]),
     "loha": lambda: peft.LoHaConfig(r=2, target_modules=["q_proj"]),
 }
 
@@ -194,6 +196,47 @@ def test_peft_before_or_after_loading(adapter, order):
     both = filled(Net(None, policy=wrapped, reference=copy.deepcopy(wrapped)))
     assert_same([values(both.policy), values(both.reference)], [values(want)] * 2, 0)
     assert [p.requires_grad for p in wrapped.parameters()] == [p.requires_grad for p in want.parameters()]
+
+
+def test_copies_of_a_layer_are_loaded_in_memory_too():
+    want, net = peft.get_peft_model(saved(), ADAPTERS["ln"]()), peft.get_peft_model(model(), ADAPTERS["ln"]())
+    load_weights(net, "saved")
+    assert_same(values(net), values(want), 0)
+
+
+def test_replicated_layers_load_as_the_error_advises():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], layer_replication=[[1, 2], [0, 1]])
+    want = saved().model.layers[1].mlp
+    with pytest.raises(ValueError, match="layer_replication.*before `get_peft_model`"):
+        load_weights(peft.get_peft_model(on_meta(model), config), "saved")
+    load_weights(net := on_meta(model), "saved")
+    filled(peft.get_peft_model(net, config))
+    assert_same(values(net.model.layers[0].mlp), values(want), 0)
+
+
+def test_adapters_with_low_cpu_mem_usage_get_their_initial_values():
+    saved()
+    load_weights(net := on_meta(model), "saved")
+    filled(peft.get_peft_model(net, ADAPTERS["lora"](), low_cpu_mem_usage=True))
+    layer = net.model.layers[0].mlp.up_proj
+    assert layer.lora_A.default.weight.std() > 0 and not layer.lora_B.default.weight.any()
+
+
+@pytest.mark.parametrize("state", [{"scale": 5}, torch.arange(3)])
+def test_extra_state_is_loaded(state):
+    class Scaled(nn.Linear):
+        state = None
+
+        def get_extra_state(self):
+            return self.state
+
+        def set_extra_state(self, state):
+            self.state = state
+
+    (source := Scaled(2, 2)).state = state
+    torch.save(Task(source).state_dict(), "saved.pt")
+    load_weights(net := on_meta(lambda: Scaled(2, 2)), "saved.pt")
+    assert_same(net.state, state, 0)
 
 
 def test_lora_on_a_model_that_is_not_loaded():

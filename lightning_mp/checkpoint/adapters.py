@@ -3,24 +3,34 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from lightning_mp.checkpoint.sources import is_weight
+from lightning_mp.layers.callers import IDENTITY
 
 _BLIND = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights` that read no base weight
 
 
 def base_tensors(root: nn.Module) -> dict[str, list[Tensor]]:
-    """The state dict as it was before PEFT. `modules_to_save` makes copies, so a name may have several tensors."""
+    """The state dict as it was before PEFT. PEFT copies some layers, so a name may have several tensors."""
     paths = dict(_base_paths(root, "", ""))
     everything = dict(root.named_modules(remove_duplicate=False))
     found = defaultdict(list)
     for name, tensor in root.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
-        if isinstance(tensor, Tensor) and path in paths:
+        if is_weight(name, tensor) and path in paths:
             found[_join(paths[path], attribute)].append(tensor)
-        elif isinstance(tensor, Tensor) and path not in everything:  # a hook of the state dict has named it
+        elif is_weight(name, tensor) and path not in everything:  # a hook of the state dict has named it
             found[name].append(tensor)
     return dict(found)
+
+
+def base_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The modules under the names that they had before PEFT."""
+    return [(base_path, root.get_submodule(path)) for path, base_path in _base_paths(root, "", "")]
 
 
 def _join(path: str, name: str) -> str:
@@ -54,16 +64,37 @@ def _wrapped_by(module: nn.Module) -> list[nn.Module]:
         return [module.original_module, *module.modules_to_save.values()]
     if isinstance(module, AuxiliaryTrainingWrapper):
         return [module.original_module]
-    return [module.get_base_layer()] if isinstance(module, BaseTunerLayer) else []
+    if isinstance(module, BaseTunerLayer):
+        base = module.get_base_layer()
+        return [each for each in module.modules() if each is base or _is_copy(each, base)]
+    return []
+
+
+def _is_copy(module: nn.Module, base: nn.Module) -> bool:
+    """Some adapters train a deep copy of their layer. An adapter's own layer may have the same class and shapes."""
+    ours, theirs = list(module.parameters()), list(base.parameters())
+    if type(module) is not type(base) or not ours or [p.shape for p in ours] != [p.shape for p in theirs]:
+        return False
+    if any(parameter.is_meta for parameter in (*ours, *theirs)):
+        return IDENTITY in vars(base) and vars(module).get(IDENTITY) == vars(base)[IDENTITY]
+    return all(torch.equal(mine.to(other.dtype), other) for mine, other in zip(ours, theirs))
+
+
+def replicates_layers(root: nn.Module) -> bool:
+    """Then the layers have other numbers than in the base model's files."""
+    return any(getattr(config, "layer_replication", None) for config in _configs(root))
+
+
+def _configs(root: nn.Module) -> list[Any]:
+    return [config for module in root.modules() for config in vars(module).get("peft_config", {}).values()]
 
 
 def computed_from_the_base(root: nn.Module) -> str | None:
     """A setting by which an adapter was initialised from the weights that the base model had then."""
-    for module in root.modules():
-        for config in vars(module).get("peft_config", {}).values():
-            if getattr(config, "init_lora_weights", True) not in _BLIND:
-                return f"init_lora_weights={config.init_lora_weights!r}"
-            for setting in ("use_dora", "trainable_token_indices"):
-                if getattr(config, setting, None):
-                    return setting
+    for config in _configs(root):
+        if getattr(config, "init_lora_weights", True) not in _BLIND:
+            return f"init_lora_weights={config.init_lora_weights!r}"
+        for setting in ("use_dora", "trainable_token_indices"):
+            if getattr(config, setting, None):
+                return setting
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_mp.checkpoint import adapters, pretrained
-from lightning_mp.checkpoint.sources import Saved, Source, Value
+from lightning_mp.checkpoint.sources import EXTRA_STATE, Saved, Source, Value, is_weight
 
 _PREFIX_DEPTH = 3
 
@@ -37,7 +37,7 @@ class Match:
 
 def best_match(module: nn.Module, source: Source) -> Match:
     """The one that fills the most tensors."""
-    state = {name: [value] for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    state = {name: [value] for name, value in module.state_dict(keep_vars=True).items() if is_weight(name, value)}
     plain = [_by_prefix(state, source, sees_adapters=True), _by_prefix(adapters.base_tensors(module), source)]
     converted = [_by_transformers(model, source) for model in dict.fromkeys(pretrained.models_in(module))]
     # Of equals the first wins. Some conversions change values and not names, and only transformers' files need those.
@@ -51,6 +51,18 @@ def best_match(module: nn.Module, source: Source) -> Match:
         first, second = best.rivals
         raise ValueError(f"{source.path} fits under both {first!r} and {second!r}. Pass the submodule that it is for.")
     return best
+
+
+def extra_state_keys(module: nn.Module, match: Match, source: Source) -> list[tuple[str, nn.Module]]:
+    """The layers that have a `set_extra_state`, each with the key that the source should have for it."""
+    root = match.model or module
+    layers = root.named_modules(remove_duplicate=False) if match.sees_adapters else adapters.base_modules(root)
+    (added, removed), _ = _prefixes(match.own, source.tensors).most_common(1)[0]
+    return [
+        (removed + f"{name}.{EXTRA_STATE}".lstrip(".").removeprefix(added), layer)
+        for name, layer in layers
+        if type(layer).set_extra_state is not nn.Module.set_extra_state
+    ]
 
 
 def _by_transformers(model: nn.Module, source: Source) -> Match:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lightning_mp.checkpoint import folder, single
 from lightning_mp.layers.journal import Lazy
@@ -22,6 +23,7 @@ _NAMES = (
     "pytorch_model{}.bin",
     "pytorch_model.bin.index{}.json",
 )
+EXTRA_STATE = "_extra_state"  # the name in a state dict for what `get_extra_state` gave
 
 
 class Source:
@@ -34,8 +36,16 @@ class Source:
         return Source, (self.path,)
 
     @cached_property
+    def _entries(self) -> dict[str, Any]:
+        return _open(self.path)
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in _open(self.path).items() if isinstance(value, Tensor)}
+        return {name: value for name, value in self._entries.items() if is_weight(name, value)}
+
+    def extra_states(self) -> dict[str, Any]:
+        found = {name: value for name, value in self._entries.items() if _is_extra_state(name)}
+        return tree_map_only(Tensor, _read, found)
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file that lies with the weights, or nothing."""
@@ -61,8 +71,20 @@ class Saved(Value):
         return cls(source, (key,), tuple(source.tensors[key].shape), source.tensors[key].dtype)
 
     def read(self) -> Tensor:
-        tensor = self.source.tensors[self.keys[0]]
-        return whole(tensor) if isinstance(tensor, Stored) else tensor.detach().clone()
+        return _read(self.source.tensors[self.keys[0]])
+
+
+def _read(tensor: Tensor) -> Tensor:
+    return whole(tensor) if isinstance(tensor, Stored) else tensor.detach().clone()
+
+
+def _is_extra_state(name: Any) -> bool:
+    return str(name).rpartition(".")[2] == EXTRA_STATE
+
+
+def is_weight(name: str, value: Any) -> bool:
+    """Whether an entry of a state dict is loaded by copying."""
+    return isinstance(value, Tensor) and not _is_extra_state(name)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_mp.checkpoint import adapters, pretrained
-from lightning_mp.checkpoint.matching import Match, best_match
+from lightning_mp.checkpoint.matching import Match, best_match, extra_state_keys
 from lightning_mp.checkpoint.sources import Source
 from lightning_mp.layers import building, deferred
 from lightning_mp.layers.meta import some
@@ -27,6 +27,10 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
     source = Source(path)
     _refuse_other_kinds(module, source)
     match = best_match(module, source)
+    if not match.sees_adapters and adapters.replicates_layers(match.model or module):
+        raise ValueError(
+            f"With layer_replication the layers are not those of {path}. Call `load_weights` before `get_peft_model`."
+        )
     _check_values(match, source)
     _check_names(module, match, source, strict)
     if not match.sees_adapters and (setting := adapters.computed_from_the_base(match.model or module)):
@@ -42,6 +46,19 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
         else:
             with torch.no_grad():
                 tensor.copy_(stored(value.read, value.shape, value.dtype))
+    _load_extra_states(module, match, source)
+
+
+def _load_extra_states(module: nn.Module, match: Match, source: Source) -> None:
+    saved, layers = source.extra_states(), extra_state_keys(module, match, source)
+    for key, layer in layers:
+        if key in saved:
+            layer.set_extra_state(saved[key])
+    wanted = {key for key, _ in layers}
+    if missing := sorted(wanted - saved.keys()):
+        rank_zero_warn(f"{source.path} lacks {some(missing)}, so those layers keep their initial extra state.")
+    if unused := sorted(saved.keys() - wanted):
+        rank_zero_warn(f"The module has no place for {some(unused)} of {source.path}, so it is left out.")
 
 
 def pending_weights(root: nn.Module) -> list[tuple[Tensor, Tensor]]:

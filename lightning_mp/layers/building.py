@@ -11,9 +11,10 @@ from torch.jit import ScriptModule
 from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext, _device_constructors
 
-from lightning_mp.layers.callers import frames, identity_of, peft_layer, running_reset
+from lightning_mp.layers.callers import BUILT_ON_META, frames, identity_of, peft_layer, running_reset
 from lightning_mp.layers.deferred import Deferred, defer, is_recordable, on_meta, recorded, take_place
 from lightning_mp.layers.journal import journal_of, serials
+from lightning_mp.layers.streams import note_draw
 from lightning_mp.tensor.sharded import become
 
 SKIPPED_INIT = "_lightning_mp_skipped"  # on a module: when `_init_weights` would have run on it, and which model's
@@ -50,11 +51,11 @@ def _note_skipped(module: nn.Module, model: nn.Module) -> None:
         if type(parameter) is nn.Parameter and parameter.is_cpu:  # as from `torch.FloatTensor`; it was skipped as well
             _move_to_meta(parameter)
             _on_tensor(module, name, parameter)
-    serial = next(serials)
+    serial, draw = next(serials), note_draw()
     vars(module)[SKIPPED_INIT] = (serial, identity_of(model))
     for _, tensor in _registered(module):
         if type(tensor) is Deferred:
-            defer(tensor).note_loss(identity_of(module), serial)
+            defer(tensor).note_loss(identity_of(module), serial=serial, draw=draw)
 
 
 def _registered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -108,7 +109,7 @@ def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
             journal.note_loss(running_reset())
         if journal.owner is None or (journal.is_copy and old is None):
             journal.born, journal.owner = next(serials), (identity_of(module), name)
-            journal.random_state = torch.get_rng_state().numpy().tobytes()
+            journal.built_on_meta = vars(module)[BUILT_ON_META] = True
         journal.is_copy = False
 
 
@@ -126,6 +127,7 @@ def adopt(root: nn.Module) -> None:
         for name, tensor in _registered(module):
             if is_recordable(tensor) and (journal := defer(tensor)).owner is None:
                 journal.born, journal.owner, journal.moved = next(serials), (identity_of(module), name), True
+                journal.built_on_meta = BUILT_ON_META in vars(module)  # then a plain pickle has dropped its journal
 
 
 hooks.register_module_parameter_registration_hook(_on_tensor)

@@ -1,6 +1,7 @@
 """What the call stack says about a call on a meta tensor: which initialiser makes it, and whether that will skip."""
 
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -12,7 +13,8 @@ from lightning_mp.layers.journal import serials
 
 RESETS = ("reset_parameters", "_reset_parameters")
 # Attributes of a module. They are plain values, so that copies and pickles of it keep them.
-IDENTITY, RAN_INIT_WEIGHTS = "_lightning_mp_identity", "_lightning_mp_ran"
+IDENTITY, BUILT_ON_META = "_lightning_mp_identity", "_lightning_mp_built"
+RAN_INIT_WEIGHTS = "_lightning_mp_ran"  # False if the module asked about the meta device instead
 
 _TORCH_INITIALISERS = {each.__code__: each for each in vars(nn.init).values() if inspect.isfunction(each)}
 
@@ -56,6 +58,26 @@ def asks_for_meta(frame: FrameType, attribute: str) -> bool:
     if frame.f_code.co_name.startswith("_move_adapter"):  # PEFT's; `building.py` does its work
         return False
     return attribute == "is_meta" or "meta" in frame.f_code.co_consts
+
+
+def note_question_before_init_weights(attribute: str) -> None:
+    """A model that asks about the meta device as it initialises itself may then skip its `_init_weights`."""
+    asked = False
+    for frame in itertools.islice(frames(), 4):  # it may ask through a helper
+        code, module = frame.f_code, frame.f_locals.get("self")
+        asked = asked or asks_for_meta(frame, attribute)
+        if isinstance(module, nn.Module):
+            names = (code.co_name, *code.co_names)
+            if asked and (code.co_name == "__init__" or any(name.endswith("init_weights") for name in names)):
+                vars(module)[RAN_INIT_WEIGHTS] = False
+            return
+
+
+def parameter_class_being_built() -> type | None:
+    """The subclass of `nn.Parameter` whose constructor makes the present call, if one does."""
+    frame = next(frames())
+    built = frame.f_locals["cls"] if frame.f_code.co_qualname == "Parameter.__new__" else None
+    return None if built is nn.Parameter else built
 
 
 def peft_layer() -> tuple[Any, str] | None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_map_only
 
-from lightning_mp.layers import callers
+from lightning_mp.layers import callers, reading, tracing
 from lightning_mp.layers.callers import running_reset
 from lightning_mp.layers.journal import Journal, Lazy, View, journal_of, set_journal
 from lightning_mp.tensor.fallback import name_of
@@ -32,6 +33,9 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            with DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
         if not all(each in (cls, Tensor) or issubclass(each, Proxy) for each in types):
             return NotImplemented
         with DisableTorchFunctionSubclass():
@@ -44,12 +48,30 @@ class Deferred(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """torch's own pickles, which `spawn` uses, would leave the journal behind."""
-        with DisableTorchFunction():
-            return _unpickled, (journal_of(self), View.of(self), self.dtype, self.requires_grad, vars(self))
+        """A file holds an ordinary meta tensor, so that it opens anywhere. Only `_pickled` keeps the journal."""
+        tensor = plain(self)
+        vars(tensor).update({name: value for name, value in vars(self).items() if name != "_is_param"})
+        return tensor.__reduce_ex__(protocol)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`MyParameter(tensor)` only flags a tensor of an unknown class as a parameter. It should be a MyParameter."""
+        if name == "_is_param" and (subclass := callers.parameter_class_being_built()):
+            defer(self).note_loss(running_reset())  # that class records nothing
+            self.__class__ = subclass
+        else:
+            super().__setattr__(name, value)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(plain(self))
+
+
+def _pickled(tensor: Tensor) -> tuple:
+    """For a process that `spawn` starts."""
+    with DisableTorchFunction():
+        return _unpickled, (journal_of(tensor), View.of(tensor), tensor.dtype, tensor.requires_grad, vars(tensor))
+
+
+ForkingPickler.register(Deferred, _pickled)
 
 
 def _unpickled(journal: Journal, view: View, dtype: torch.dtype, requires_grad: bool, attributes: dict) -> Tensor:
@@ -64,7 +86,9 @@ def _unpickled(journal: Journal, view: View, dtype: torch.dtype, requires_grad: 
 
 def is_recordable(tensor: Any) -> bool:
     with DisableTorchFunction():
-        return type(tensor) in (Tensor, nn.Parameter, Deferred) and tensor.is_meta and tensor.layout == torch.strided
+        if type(tensor) not in (Tensor, nn.Parameter, Deferred) or not tensor.is_meta:
+            return False
+        return tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def defer(tensor: Tensor) -> Journal:
@@ -111,6 +135,8 @@ def on_meta(value: Tensor) -> Tensor:
 
 def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
     """Make the call, and note what it means for the values of the meta tensors in it."""
+    if tracing.is_tracing():
+        return tracing.call_unrecorded(Deferred, func, args, kwargs)
     name = name_of(func)
     if name == "__set__" and func.__self__.__name__ == "data" and is_recordable(args[0]):  # type: ignore[attr-defined]
         return _assign_data(func, *args)
@@ -118,7 +144,12 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
         return func(*args, **kwargs)
     operands = [tensor for tensor in tensors_in((args, kwargs)) if is_recordable(tensor)]
     versions = [_version(tensor) for tensor in operands]
-    result = func(*args, **kwargs)
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError as error:  # it keeps its class and its first words, for code that catches it
+        if "meta tensor" in str(error).lower() and (message := reading.refusal(name, operands)):
+            error.args = (f"{error} {message}",)
+        raise
     if not operands:
         return result
     with DisableTorchFunction():
@@ -131,7 +162,10 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
         if len(targets) == 1 and is_recordable(targets[0]):
             _note_edit(func, targets[0], args, kwargs)
         elif targets and not any(target.is_meta for target in targets):
-            _refuse_reading(name, operands)
+            if message := reading.refusal(name, operands):  # torch would leave the ordinary tensor as it is
+                raise RuntimeError(message)
+        elif name == "empty_like" and not result.is_meta:
+            reading.check_to_empty(operands[0])
         else:
             for tensor, version in zip(operands, versions):
                 if _version(tensor) != version or any(tensor is target for target in targets):
@@ -139,6 +173,8 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
         for output in tensors_in(result):
             if type(output) is Tensor and is_recordable(output):
                 _follow(name, operands[0], output, args)
+                if type(output) is Tensor and (source := next(filter(reading.is_loaded, operands), None)) is not None:
+                    defer(output).computed_from = reading.label(source)  # so that reading it is an error with a name
     return result
 
 
@@ -154,16 +190,6 @@ def _targets(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
     if name == "__setitem__" or name in _OPERATORS or (name.endswith("_") and not name.endswith("__")):
         return tensors_in(args[0] if args else kwargs.get("tensor", kwargs.get("input")))
     return []
-
-
-def _refuse_reading(name: str, operands: list[Tensor]) -> None:
-    """torch would leave the ordinary tensor as it is."""
-    for tensor in operands:
-        if type(tensor) is Deferred and (owner := journal_of(tensor).owner):
-            raise RuntimeError(
-                f"`{name}` cannot read a layer's `{owner[1]}` of shape {tuple(tensor.shape)}: it is on the meta device "
-                "and has no values yet. Do this once the Trainer has started, for example in `on_fit_start`."
-            )
 
 
 def _follow(name: str, source: Tensor, output: Tensor, args: tuple) -> None:
@@ -198,9 +224,9 @@ def take_place(new: Journal, old: Journal) -> None:
     is_cast, new.is_copy = new.is_copy and new.origin == old.origin, False
     if new is old or is_cast:
         return
-    new.displaced = (*new.displaced, old)
+    new.displace(old)
     if new.owner is None:
-        new.born, new.owner, new.random_state = old.born, old.owner, old.random_state
+        new.born, new.owner, new.built_on_meta = old.born, old.owner, old.built_on_meta
         if not any(edit.overwrites for edit in new.edits):
             new.note_loss(running_reset())
 
@@ -221,10 +247,10 @@ def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> Non
     noted_args, noted_kwargs = tree_map_only(Tensor, kept, (args, kwargs))
     if func is Tensor.copy_ and len(lost) == 1 and _is_whole_copy(target, lost[0]):
         twin = journal_of(lost[0]).copied(journal.layout, journal.dtype)
-        twin.displaced = (*twin.displaced, journal)
+        twin.displace(journal)
         set_journal(target, twin)
     elif lost or func.__name__.startswith("resize"):
-        journal.note_loss(initialiser)
+        journal.note_loss(initialiser, is_partial=journal.is_partial(func, View.of(target)))
     else:
         journal.note(func, noted_args, noted_kwargs, initialiser)
 
@@ -249,11 +275,14 @@ def _is_whole_copy(target: Tensor, source: Tensor) -> bool:
 def _note_question(attribute: str, tensor: Tensor) -> None:
     """An initialiser that finds a tensor on the meta device may leave it without the values that it should have."""
     frame = next(callers.frames())
+    reading.check_distribution(frame, tensor)
     if skipping := callers.skipping_torch_initialiser(frame):
         function, arguments = skipping
         _note_edit(function, tensor, (), arguments)
-    elif callers.asks_for_meta(frame, attribute):
+        return
+    if callers.asks_for_meta(frame, attribute):
         if (initialiser := running_reset()) is not None:
             journal_of(tensor).note_loss(initialiser)
         for each in filter(is_recordable, callers.adapter_being_built()):
             journal_of(each).note_loss()
+    callers.note_question_before_init_weights(attribute)

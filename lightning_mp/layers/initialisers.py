@@ -1,6 +1,7 @@
 """Runs a module's own initialisers again, where the meta device made them skip their work or lose its result."""
 
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp.layers.building import SKIPPED_INIT
-from lightning_mp.layers.callers import IDENTITY, RAN_INIT_WEIGHTS, RESETS, identity_of
+from lightning_mp.layers.callers import BUILT_ON_META, IDENTITY, RAN_INIT_WEIGHTS, RESETS, identity_of
 from lightning_mp.layers.recut import replace
 from lightning_mp.layers.replay import Event, Target
 from lightning_mp.tensor.sharded import local_tensor, sharding_of, wrap
@@ -28,7 +29,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def forget(root: nn.Module) -> None:
     for module in root.modules():
-        for note in (IDENTITY, RAN_INIT_WEIGHTS, SKIPPED_INIT):
+        for note in (IDENTITY, BUILT_ON_META, RAN_INIT_WEIGHTS, SKIPPED_INIT):
             vars(module).pop(note, None)
 
 
@@ -38,6 +39,8 @@ class Initialisers:
     def __init__(self, root: nn.Module, targets: Mapping[int, Target]) -> None:
         self._targets = targets
         self._calls: dict[tuple[int, int, int], list[Callable[[], None]]] = defaultdict(list)
+        self._serials: dict[int, list[int]] = {}  # of the edits that the calls at a time stand for
+        self.uncalled: list[Target] = []  # lost tensors that rely on a `reset_parameters` that was never called
         modules = list(dict.fromkeys(_children_first(root)))
         models = {identity_of(module): module for module in modules if _has_init_weights(module)}
         done: set[nn.Module] = set()
@@ -48,11 +51,16 @@ class Initialisers:
                 if model in models:
                     self._init_weights(models[model], module, serial)
                 done.add(module)
-            elif _has_init_weights(module) and RAN_INIT_WEIGHTS not in vars(module):
-                self._init_weights_of_all(module, done)
+            elif _has_init_weights(module) and not vars(module).get(RAN_INIT_WEIGHTS):
+                asked = RAN_INIT_WEIGHTS in vars(module)
+                if unknown := [target for target in self._within(module) if asked or target.journal.moved]:
+                    self._init_weights_of_all(module, unknown, done)
 
     def events(self) -> list[Event]:
-        return [Event(serial, calls) for (serial, *_), calls in self._calls.items()]
+        return [
+            Event(serial, calls, () if step else self._serials.get(serial, ()))
+            for (serial, step, _), calls in self._calls.items()
+        ]
 
     def _within(self, module: nn.Module) -> list[Target]:
         """Those that were made for it and its submodules. A tied tensor belongs to the layer that had it first."""
@@ -105,25 +113,28 @@ class Initialisers:
             empty = [t for t in within if (t.journal.moved or optional) and _was_never_filled(t)]
             if empty:
                 self._add(function, module, max(target.journal.born for target in empty), empty)
+            self.uncalled += [t for t in empty if not t.journal.moved and not _has_initialiser(t)]
 
     def _reset_again(self, function: Callable, module: nn.Module, serials: set[int], within: list[Target]) -> None:
         """It ran with values that were lost. Each call, if there were several, runs again in place of its edits."""
         everything = sorted({edit.serial for target in within for edit in target.journal.edits})
-        for previous, serial in zip([None, *everything], everything):
-            if serial in serials and previous not in serials:
-                self._add(function, module, serial, [target for target in within if target.journal.born < serial])
+        for is_call, group in itertools.groupby(everything, serials.__contains__):
+            if is_call:
+                first, *others = group
+                self._serials[first] = [first, *others]
+                self._add(function, module, first, [target for target in within if target.journal.born < first])
         for target in within:
             target.edits = [edit for edit in target.edits if edit.serial not in serials]
 
     def _init_weights(self, model: Any, module: nn.Module, serial: int) -> None:
         writable = [target for target in self._within(module) if target.journal.born < serial]
         self._add(model._init_weights, module, serial, writable)
+        self._serials[serial] = [serial]
         for target in writable:
             target.edits = [edit for edit in target.edits if edit.serial != serial]
 
-    def _init_weights_of_all(self, model: Any, done: set[nn.Module]) -> None:
-        """A model whose `_init_weights` was never seen: it comes last, and leaves what other code has filled."""
-        within = self._within(model)
+    def _init_weights_of_all(self, model: Any, within: list[Target], done: set[nn.Module]) -> None:
+        """Its `_init_weights` was skipped or is unknown. It comes last, and leaves what other code has filled."""
         left = {t for t in within if not any(edit.overwrites and not edit.initialiser for edit in t.journal.edits)}
         layers = {edit.initialiser for target in left for edit in target.journal.edits} - {None}
         resets = [edit.serial for target in within for edit in target.journal.edits if edit.initialiser in layers]
@@ -142,6 +153,10 @@ def _has_init_weights(module: nn.Module) -> bool:
 
 def _was_never_filled(target: Target) -> bool:
     return not any(edit.overwrites or (edit.func is None and not edit.initialiser) for edit in target.journal.edits)
+
+
+def _has_initialiser(target: Target) -> bool:
+    return any(edit.initialiser for edit in target.journal.edits)
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

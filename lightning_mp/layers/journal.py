@@ -1,6 +1,7 @@
 """The edits that a meta tensor has had, kept so that they can be replayed with values (deferred initialisation)."""
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,11 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_mp.layers.streams import Draw, note_draw
+
 _JOURNAL = "_lightning_mp_journal"
 _OVERWRITING = {  # their result does not depend on what the tensor held
     *("copy_", "fill_", "zero_", "constant_", "eye", "dirac_", "orthogonal_", "sparse_", "kaiming_uniform_"),
     *("normal_", "uniform_", "trunc_normal_", "_no_grad_trunc_normal_", "bernoulli_", "exponential_", "random_"),
 }
+_WRITING = {  # these set some elements, whatever those held
+    *("__setitem__", "index_put_", "index_fill_", "index_copy_", "masked_fill_", "masked_scatter_", "scatter_"),
+    *("fill_diagonal_", "tril_", "triu_", "put_", "cauchy_", "geometric_", "log_normal_"),
+}
+_RANDOM = re.compile("normal|uniform|rand|bernoulli|exponential|cauchy|geometric|orthogonal|sparse|dropout")
 
 # Puts all edits in one order. It starts at the time, so that a spawned process counts on after its parent.
 serials = itertools.count(time.time_ns())
@@ -60,6 +68,18 @@ class Edit(NamedTuple):
     overwrites: bool  # it sets every element
     initialiser: int | None  # the module whose `reset_parameters` or `_init_weights` it is part of
     casts: tuple[torch.dtype, ...] = ()  # that came after it
+    draw: Draw | None = None  # if it takes random numbers, or stands for an initialiser that may
+    is_partial: bool = False  # it goes through an index, or a view of a part
+
+    @property
+    def writes(self) -> bool:
+        """It gives values to elements that had none."""
+        name = getattr(self.func, "__name__", "")
+        return name in _OVERWRITING or name in _WRITING or "out" in self.kwargs
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.func is Tensor.copy_ and any(isinstance(each, Tensor) for each in self.args)
 
     @property
     def is_load(self) -> bool:
@@ -76,7 +96,8 @@ class Journal:
     origin: int = field(default_factory=lambda: next(serials))  # a copy has the same one
     born: int = 0  # when a module first registered it
     owner: tuple[int, str] | None = None  # that module, and the name there
-    random_state: bytes = b""  # of the global generator at that time
+    built_on_meta: bool = False  # that module was seen being built there
+    computed_from: str | None = None  # names the loaded tensor, for one that no module has
     working_dtype: torch.dtype | None = None  # edits are computed in this one, if it was cast ahead of its time
     is_copy: bool = False  # all this is still its original's
     moved: bool = False  # it came to the meta device from another one, so its earlier edits are unknown
@@ -86,10 +107,30 @@ class Journal:
         views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, View)]
         overwrites = func.__name__ in _OVERWRITING and len(views) == 1 and views[0].covers(self.layout)
         dtype, casts = (self.working_dtype, (self.dtype,)) if self.working_dtype else (self.dtype, ())
-        self.edits.append(Edit(next(serials), self.layout, dtype, func, args, kwargs, overwrites, initialiser, casts))
+        draw = note_draw(kwargs.get("generator")) if _RANDOM.search(func.__name__) else None
+        is_partial = self.is_partial(func, views[0]) if views else False
+        if overwrites:  # so that loading again and again keeps only one copy
+            self.edits = [edit for edit in self.edits if not edit.is_snapshot]
+        call = func, args, kwargs
+        self.edits.append(
+            Edit(next(serials), self.layout, dtype, *call, overwrites, initialiser, casts, draw, is_partial)
+        )
 
-    def note_loss(self, initialiser: int | None = None, serial: int | None = None) -> None:
-        self.edits.append(Edit(serial or next(serials), self.layout, self.dtype, None, (), {}, False, initialiser))
+    def note_loss(self, initialiser: int | None = None, **details: Any) -> None:
+        """`details` are fields of the `Edit`."""
+        if initialiser is not None and "draw" not in details:
+            details["draw"] = note_draw()
+        edit = Edit(next(serials), self.layout, self.dtype, None, (), {}, False, initialiser)
+        self.edits.append(edit._replace(**details))
+
+    def is_partial(self, func: Callable, view: View) -> bool:
+        return func.__name__ in _WRITING or not view.covers(self.layout)
+
+    def displace(self, old: "Journal") -> None:
+        """Only the draws of `old` matter from now on."""
+        if any(edit.is_snapshot for edit in old.edits):
+            old = replace(old, edits=[edit for edit in old.edits if not edit.is_snapshot])
+        self.displaced = (*self.displaced, old)
 
     def copied(self, layout: View, dtype: torch.dtype) -> "Journal":
         edits = list(self.edits)

@@ -11,15 +11,17 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_mp.comm.group import Group
-from lightning_mp.layers import building, deferred, initialisers, replay
+from lightning_mp.layers import blanks, building, deferred, initialisers, replay
 from lightning_mp.layers.journal import Edit, Journal, View
 from lightning_mp.layers.recut import replace
 from lightning_mp.layers.replay import Target
 from lightning_mp.tensor import guards
 from lightning_mp.tensor.collectives import Sharding
-from lightning_mp.tensor.sharded import become, wrap
+from lightning_mp.tensor.sharded import become, local_tensor, whole, wrap
 
 built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# The names that `materialise` has left to its caller, until `check_loaded`.
+_awaited: weakref.WeakKeyDictionary[nn.Module, tuple[list[str], Group]] = weakref.WeakKeyDictionary()
 
 
 def _named_tensors(root: nn.Module) -> dict[str, Tensor]:
@@ -49,28 +51,86 @@ def materialise(
     given = {id(tensor) for tensor, _ in sources} | {id(named[name]) for name in loaded_later if name in named}
     targets = _targets(root, given)
     _check_ranks_agree(targets.values(), world)
-    _check_none_share_memory(targets.values())
+    registered = {id(tensor) for tensor in (*root.parameters(), *root.buffers())}
+    _check_none_share_memory([target for key, target in targets.items() if key in registered])
     _check_moved(targets.values())
 
     built_on_meta.add(root)
     cuts = {id(parameter): shardings.get(name) for name, parameter in root.named_parameters()}
     for key, target in targets.items():
         _allocate(target.tensor, cuts.get(key))
-    _initialise(root, targets, world)
+    uncalled = _initialise(root, targets, world)
     initialisers.forget(root)
     for tensor, source in sources:
         tensor.copy_(source)
 
-    certain = {key for key, target in targets.items() if key in given or _ends_with_values(target.edits)}
-    unsure = targets.keys() - certain
-    blanks = [name for name, t in _named_tensors(root).items() if (id(t) in unsure or t.is_meta) and replay.is_blank(t)]
-    everyones = world.gather_objects(blanks, "checking the initialisation")
-    if blanks := sorted({name for each in everyones for name in each}):
-        raise ValueError(
-            f"Nothing can initialise {some(blanks)}: its values were computed on the meta device, and so lost. "
-            "Give its module a `reset_parameters()` that fills it, build it with device='cpu', or load it from a "
-            "checkpoint. Code that reads other weights, as DoRA and PiSSA do, needs a module that is built in memory."
+    _check_filled(root, targets, given, world)
+    if names := sorted({target.name for target in uncalled if id(target.tensor) not in given and target.loaded_at < 0}):
+        rank_zero_warn(
+            f"The values of {some(names)} were lost on the meta device, so `reset_parameters()` has filled it, which "
+            "the construction did not call. If an ordinary build has other values, build it with device='cpu'. "
+            "Otherwise call `reset_parameters()` in `__init__`."
         )
+    left = targets.keys() - {id(tensor) for tensor, _ in sources}
+    _awaited[root] = [name for name in loaded_later if name in named and id(named[name]) in left], world
+
+
+def check_loaded(root: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Call on all ranks after loading `state`, whose names were `materialise`'s `loaded_later`."""
+    if root not in _awaited:
+        return
+    names, world = _awaited.pop(root)
+    tensors = {
+        **dict(root.named_buffers(remove_duplicate=False)),
+        **dict(root.named_parameters(remove_duplicate=False)),
+    }
+    empty = [name for name in names if name in tensors and _is_all_blank(local_tensor(tensors[name]).detach())]
+    everyones = {name for each in world.gather_objects(empty, "checking the loaded weights") for name in each}
+    if dropped := [name for name in sorted(everyones) if not blanks.marked(whole(state[name])).any()]:
+        raise ValueError(
+            f"The checkpoint has {some(dropped)}, but the module's `load_state_dict` left it out, and on the meta "
+            "device it has no other values. To keep a tensor's initial values, delete it from "
+            "checkpoint['state_dict'] in `on_load_checkpoint` instead."
+        )
+
+
+def _is_all_blank(value: Tensor) -> bool:
+    return value.numel() > 0 and bool(blanks.marked(value).all())
+
+
+def _check_filled(root: nn.Module, targets: Mapping[int, Target], given: Collection[int], world: Group) -> None:
+    def lacks_values(tensor: Tensor) -> bool:
+        if (target := targets.get(id(tensor))) is None:
+            return tensor.is_meta
+        if id(tensor) in given or _ends_with_values(target.edits):
+            return False
+        return _was_only_read(target.journal) or blanks.has_blanks(tensor, target.journal.edits)
+
+    named = _named_tensors(root)
+    own = [name for name, tensor in named.items() if lacks_values(tensor)]
+    if names := sorted({name for each in world.gather_objects(own, "checking the initialisation") for name in each}):
+        edits = [edit for name in names if (target := targets.get(id(named.get(name)))) for edit in target.edits]
+        # An initialiser is no remedy for a later edit: it would put random values in the place of those meant.
+        was_edited = any(edit.func is None and edit.initialiser is None for edit in edits)
+        remedy = (
+            "Build the value with device='cpu', or load it from a checkpoint."
+            if was_edited
+            else "If its module computes it, do that in a `reset_parameters()` that `__init__` calls, or build it with "
+            "device='cpu'. Otherwise load it from a checkpoint."
+        )
+        if any("peft_config" in vars(module) for module in root.modules()):
+            remedy += " Load a saved adapter with `peft.PeftModel.from_pretrained(model, folder)`."
+        raise ValueError(
+            f"Nothing can initialise {some(names)}: its values were computed on the meta device, and so lost. {remedy} "
+            "Code that reads other weights (resizing embeddings, merging an adapter, DoRA, PiSSA) needs a module that "
+            "is built in memory. You can do that once, save the result, and give it to `load_weights`."
+        )
+
+
+def _was_only_read(journal: Journal) -> bool:
+    """By an initialiser, as in `steps.add_(1)`. If that runs again, it turns the mark of a blank into a number."""
+    reads = all(edit.func is not None and not edit.writes for edit in journal.edits)
+    return reads and not journal.moved and any(edit.initialiser for edit in journal.edits)
 
 
 def some(names: Sequence[str]) -> str:
@@ -122,10 +182,10 @@ def _check_moved(targets: Collection[Target]) -> None:
         for target in targets
         if target.journal.moved and target.loaded_at < 0 and not any(edit.overwrites for edit in target.edits)
     ]
-    if moved and any(target.journal.random_state for target in targets):
+    if moved and any(target.journal.built_on_meta for target in targets):
         raise ValueError(
-            f"The values of {some(moved)} were lost when it was moved to the meta device. Leave it where it was "
-            "built, since the Trainer moves it. If a library moved it, build the whole module in memory."
+            f"The values of {some(moved)} were lost when it was moved to the meta device, or pickled there. Leave it "
+            "where it was built, since the Trainer moves it. If a library did this, build the whole module in memory."
         )
     if moved:
         rank_zero_warn(
@@ -135,7 +195,7 @@ def _check_moved(targets: Collection[Target]) -> None:
 
 
 def _allocate(tensor: Tensor, sharding: Sharding | None) -> None:
-    blank = replay.blank(
+    blank = blanks.blank(
         sharding.shape_of(tensor.shape, sharding.group.rank) if sharding else tensor.shape, tensor.dtype
     )
     if isinstance(tensor, nn.Parameter):
@@ -144,21 +204,16 @@ def _allocate(tensor: Tensor, sharding: Sharding | None) -> None:
         become(tensor, blank)
 
 
-def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) -> None:
+def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) -> list[Target]:
+    """Returns those that a `reset_parameters` was left to fill although nothing had called it."""
     fresh = [target.journal for target in targets.values() if target.loaded_at < 0]
-    calls = initialisers.Initialisers(root, targets).events()
     displaced = [edit for journal in fresh for edit in _displaced_edits(journal)]
-    edits = replay.events_of(list(targets.values()), displaced, [event.serial for event in calls], world)
-
-    # The random stream starts where it stood when the first parameter that draws from it was made.
-    drawing = [j for j in fresh if j.random_state and any(edit.func for edit in j.edits)]
-    now = torch.get_rng_state()
-    first = min(drawing, key=lambda journal: journal.born).random_state if drawing else now.numpy().tobytes()
-    start = torch.frombuffer(bytearray(world.broadcast_object(first, 0, "initialising")), dtype=torch.uint8)
-    torch.set_rng_state(start)
-    replay.run([*edits, *calls])
-    if not torch.equal(start, now):  # numbers were drawn since the construction, so the stream has moved on
-        torch.set_rng_state(now)
+    draws = replay.draws_of([*displaced, *(edit for target in targets.values() for edit in target.edits)], world)
+    found = initialisers.Initialisers(root, targets)
+    calls = found.events()
+    edits = replay.events_of(list(targets.values()), displaced, [event.serial for event in calls], draws, world)
+    replay.run([*edits, *calls], draws, world)
+    return found.uncalled
 
 
 def _displaced_edits(journal: Journal) -> Iterator[Edit]:

@@ -1,18 +1,21 @@
 """Replays journals on tensors that now have memory, in the order of the construction and with its random numbers."""
 
 import itertools
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from lightning_mp.comm.group import Group
+from lightning_mp.layers.blanks import blank, evaluate_around_blanks, has_blanks
 from lightning_mp.layers.journal import Edit, Journal, Lazy, View, evaluate, laid_out
+from lightning_mp.layers.streams import Draw, Streams, position_of
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.sharded import local_tensor, whole
 
@@ -34,23 +37,7 @@ class Event(NamedTuple):
 
     serial: int
     calls: list[Callable[[], None]]
-    generators: Sequence[torch.Generator] = ()  # that they draw from, beside the global one
-
-
-def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Filled with a mark: NaN, or an integer that nobody chooses."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).fill_(0xFF if dtype.is_floating_point or dtype.is_complex else 0x7B)
-    return tensor
-
-
-def is_blank(tensor: Tensor) -> bool:
-    local = local_tensor(tensor).detach()
-    if local.is_meta or not local.numel():
-        return local.is_meta
-    if local.is_floating_point() or local.is_complex():
-        return bool(local.sum().isnan() and local.isnan().any())
-    return bool((local.reshape(-1).view(torch.uint8) == 0x7B).all())
+    serials: Sequence[int]  # of the edits that the calls stand for
 
 
 def describe(edit: Edit) -> str:
@@ -63,8 +50,19 @@ def describe(edit: Edit) -> str:
     return f"{getattr(edit.func, '__name__', 'lost')}{arguments}"
 
 
-def events_of(targets: Sequence[Target], displaced: Sequence[Edit], breaks: Sequence[int], world: Group) -> list[Event]:
-    """Successive edits of one tensor make one event, unless a serial of `breaks` lies between them.
+def draws_of(edits: Sequence[Edit], world: Group) -> dict[int, Draw]:
+    """By serial, in order. The positions are rank 0's, since an ordinary module starts from rank 0's weights."""
+    own = {edit.serial: edit.draw for edit in sorted(edits, key=lambda edit: edit.serial) if edit.draw}
+    first = world.broadcast_object([(draw.before, draw.after) for draw in own.values()], 0, "initialising")
+    if len(first) != len(own):
+        raise ValueError("This rank drew for other layers than rank 0. On the meta device all must build the same.")
+    return {serial: Draw(draw.generator, *positions) for (serial, draw), positions in zip(own.items(), first)}
+
+
+def events_of(
+    targets: Sequence[Target], displaced: Sequence[Edit], breaks: Sequence[int], draws: Mapping[int, Draw], world: Group
+) -> list[Event]:
+    """Successive edits of one tensor make one event, unless a serial of `breaks` or a new seed lies between them.
 
     `displaced` are the edits of tensors that are gone. They are replayed only for the random numbers that they draw.
     """
@@ -75,22 +73,28 @@ def events_of(targets: Sequence[Target], displaced: Sequence[Edit], breaks: Sequ
     for edit in displaced:
         if edit.serial not in by_serial:
             by_serial[edit.serial][None] = edit
+    jumps = [serial for (_, last), (serial, draw) in itertools.pairwise(draws.items()) if draw.before != last.after]
     events = []
-    for edited, group in itertools.groupby(sorted(by_serial), key=lambda serial: list(by_serial[serial])):
+    for (edited, _), group in itertools.groupby(sorted(by_serial), lambda s: (list(by_serial[s]), bisect(jumps, s))):
         run = list(group)
         calls: list[Any] = [partial(_replay, each, [by_serial[s][each] for s in run], world) for each in edited]
-        arguments = tree_leaves([(edit.args, edit.kwargs) for serial in run for edit in by_serial[serial].values()])
-        events.append(Event(run[0], calls, [each for each in arguments if isinstance(each, torch.Generator)]))
+        if calls:
+            events.append(Event(run[0], calls, run))
     return events
 
 
-def run(events: Sequence[Event]) -> None:
+def run(events: Sequence[Event], draws: Mapping[int, Draw], world: Group) -> None:
+    generators = [torch.default_generator, *dict.fromkeys(draw.generator for draw in draws.values() if draw.generator)]
+    own = [position_of(generator) for generator in generators]
+    first = world.broadcast_object(own, 0, "initialising")
+    streams = Streams(next((draw.before for draw in draws.values() if draw.generator is None), first[0]))
     for event in sorted(events, key=lambda event: event.serial):
-        states = [(generator, generator.get_state()) for generator in (torch.default_generator, *event.generators)]
+        drawn = [draws[serial] for serial in event.serials if serial in draws]
         for call in event.calls:
-            for generator, state in states:
-                generator.set_state(state)
+            streams.enter(drawn)
             call()
+        streams.leave(drawn)
+    streams.finish(zip(generators, own, first))
 
 
 def _replay(target: Target | None, edits: list[Edit], world: Group) -> None:
@@ -102,11 +106,21 @@ def _replay(target: Target | None, edits: list[Edit], world: Group) -> None:
     for lost, run in _runs(edits):
         if lost:  # a later edit may still overwrite it
             local_tensor(tensor).copy_(blank((1,), tensor.dtype)[0])
-        elif tensor.is_floating_point() or tensor.is_complex() or run[0].overwrites or not is_blank(tensor):
-            heap.release()
-            before = None if run[0].overwrites else _storage_of(target)
-            after = evaluate(run, before, partial(_from_rank_zero, world, target.name))
-            tensor.copy_(target.view.on(laid_out(after, target.journal.layout)))
+            continue
+        heap.release()
+        real = partial(_from_rank_zero, world, target.name)
+        before = None if run[0].overwrites else _storage_of(target)
+        if before is not None and not _was_filled(target, run[0]) and has_blanks(before, target.journal.edits):
+            after = evaluate_around_blanks(run, before, real)
+        else:
+            after = evaluate(run, before, real)
+        tensor.copy_(target.view.on(laid_out(after, target.journal.layout)))
+
+
+def _was_filled(target: Target, edit: Edit) -> bool:
+    """Before `edit`. What then looks like the mark of a blank is the user's own value."""
+    earlier = [each for each in target.edits if each.serial < edit.serial and (each.overwrites or each.func is None)]
+    return bool(earlier) and earlier[-1].overwrites
 
 
 def _runs(edits: list[Edit]) -> Iterator[tuple[bool, list[Edit]]]:
