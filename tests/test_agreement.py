@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, pair, regression, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, on_grid, rank
+from ranks import alone, errors, on_grid, rank
 from torch import nn, optim
 
 from lightning_mp.strategy.handover import Handover, fingerprint
@@ -318,3 +318,13 @@ def test_replicas_may_have_sanity_checks_of_unequal_length():
         return module.state_dict()
 
     matches_one_device(scenario, 2, 2)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
+def test_a_checkpoint_does_not_join_slices_of_different_weights(sharded):
+    def extend(trainer, module, checkpoint):
+        checkpoint["extra"] = [layer.weight.detach() for layer in by_rank(module.net[:5:4])]
+
+    hooks = LambdaCallback(on_save_checkpoint=extend, on_train_end=lambda trainer, _: trainer.save_checkpoint("saved"))
+    found = errors(2, lambda: Lab(2, sharded_checkpoint=sharded).fit(Task(squares()), callbacks=[hooks]))
+    assert all(("extra.0" if sharded else "saving net.4") in error for error in found), found

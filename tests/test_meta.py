@@ -16,7 +16,8 @@ from test_transformers import SEQUENCES, Block
 from torch import nn
 
 from lightning_mp import load_weights, local_tensor
-from lightning_mp.tensor.sharded import Stored, tensors_in
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.sharded import Stored
 
 
 def built(lab, make):

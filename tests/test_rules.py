@@ -10,10 +10,11 @@ from ranks import on_grid
 
 from lightning_mp.tensor import dispatch, guards
 from lightning_mp.tensor.collectives import Sharding, scatter, taps
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules import pointwise
-from lightning_mp.tensor.sharded import tensors_in, whole, wrap
+from lightning_mp.tensor.sharded import whole, wrap
 from lightning_mp.tensor.steps import RULES, functions
 
 TRIALS = 14

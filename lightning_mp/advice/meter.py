@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from lightning_mp.tensor.sharded import Proxy, map_tensors, tensors_in
+from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.sharded import Proxy
 
 _aten = torch.ops.aten
 _PRODUCTS_OF_ATTENTION = {

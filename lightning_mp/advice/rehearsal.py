@@ -27,7 +27,8 @@ from lightning_mp.strategy.averaging import GradientAverager
 from lightning_mp.strategy.settings import Settings
 from lightning_mp.tensor import dispatch, guards
 from lightning_mp.tensor.collectives import Sharding, taps
-from lightning_mp.tensor.sharded import local_tensor, tensors_in, whole
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.sharded import local_tensor, whole
 
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 

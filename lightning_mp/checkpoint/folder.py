@@ -71,11 +71,14 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
 
     items: list[planner.WriteItem] = []
     entries: dict[MetadataIndex, Any] = {}
+    labels: dict[str, str] = {}
 
     def set_aside(tensor: Tensor, place: Path) -> Tensor:
         listed = isinstance(tensor, ShardedTensor) or place[0] in ("state_dict", "optimizer_states")
         if not listed or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
             return tensor
+        if isinstance(tensor, ShardedTensor):
+            labels[_key(place)] = tensor.label
         for offsets, part in _own_chunks(tensor, grid):
             key, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
             described = planner.TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
@@ -87,6 +90,8 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
         return [value] if grid is None else grid.world.gather_objects(value, "saving a sharded checkpoint")
 
     rest = replaced(checkpoint if grid is None else with_whole_objects(checkpoint, single.collector(grid)), set_aside)
+    if grid is not None:
+        _check_labels(labels, grid.model)
     rank, subfolder = 0 if grid is None else grid.world.rank, from_all(f"data-{secrets.token_hex(4)}")[0]
     if rank == 0:
         items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
@@ -115,6 +120,16 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
             storage.replace_link(place, root)
     if rank == 0:
         _remove_older_data(files, place, subfolder)
+
+
+def _check_labels(labels: dict[str, str], replica: Group) -> None:
+    """Collective. The slices under one key must be of one tensor."""
+    first, *others = replica.gather_objects(labels, "comparing the checkpoints")
+    for key, _ in sorted(pair for theirs in others for pair in first.items() ^ theirs.items()):
+        raise ValueError(
+            f"The ranks have slices of different tensors at {key} of the checkpoint, so it is not written. Keep lists "
+            "of sharded tensors in the same order on all ranks: sort any set that they are made from."
+        )
 
 
 def _abandon(files: Any, root: str, subfolder: str) -> None:

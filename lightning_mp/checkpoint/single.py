@@ -44,7 +44,7 @@ def collector(grid: Grid) -> Any:
             return None
         key = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape, sharding)
         if key not in done:
-            value = collect(local, sharding, "saving a checkpoint")
+            value = collect(local, sharding, f"saving {tensor.label} in a checkpoint")
             done[key] = None if value is None else value.cpu()
         value = done[key]
         return ordinary(tensor, value) if value is not None and isinstance(tensor, nn.Parameter) else value

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 from lightning_mp.layers import callers, reading, tracing
 from lightning_mp.layers.callers import running_reset
 from lightning_mp.layers.journal import Journal, Lazy, View, journal_of, set_journal
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import Proxy, tensors_in, whole
+from lightning_mp.tensor.sharded import Proxy, whole
 
 _COPIES = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _NO_EDITS = {"requires_grad_", "detach_", "share_memory_", "t_", "transpose_", "squeeze_", "unsqueeze_"}

@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_mp.layers.find import Layer, can_shard, find_layers, layer_name, overlapping
 from lightning_mp.tensor import custom_functions, guards
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.recomputation import unrecorded
 from lightning_mp.tensor.rules.dense import Dense, Lookup
-from lightning_mp.tensor.sharded import Proxy, tensors_in
+from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.sketch import Sketch, sketch
 from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Indexed, Joined, Reshaped, Split, describe
 

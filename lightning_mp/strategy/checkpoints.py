@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
 from lightning_mp.checkpoint import folder, lazy, single, storage
-from lightning_mp.layers.meta import has_meta
+from lightning_mp.layers.meta import check_loaded, has_meta
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.collectives import CollectiveHooks
 from lightning_mp.strategy.optimizers import ShardedOptimizer
@@ -165,6 +165,7 @@ class CheckpointHooks(CollectiveHooks):
             if "loading state_dict" not in str(error):
                 raise
             raise RuntimeError(f"{self._loading} does not match this module. {error}") from None
+        check_loaded(self.lightning_module, checkpoint["state_dict"])
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):

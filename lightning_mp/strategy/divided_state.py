@@ -13,8 +13,9 @@ from lightning_mp.comm.grid import Grid
 from lightning_mp.layers.recut import in_cut
 from lightning_mp.strategy.optimizer_order import parameters_of
 from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.cut import Cut
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, map_tensors, sharding_of, wrap
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, sharding_of, wrap
 
 State = dict[Any, dict[str, Any]]
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp.comm.grid import Grid
-from lightning_mp.tensor.sharded import tensors_in
+from lightning_mp.tensor.containers import tensors_in
 
 Groups = list[list[str]]  # the names in each parameter group of one optimizer
 Places = dict[int, int]  # a parameter's id -> its place among all of an optimizer's

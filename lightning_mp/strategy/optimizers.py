@@ -15,14 +15,8 @@ from lightning_mp.strategy import updates
 from lightning_mp.strategy.divided_state import DividedState, placed
 from lightning_mp.strategy.optimizer_order import parameters_of
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.sharded import (
-    ShardedTensor,
-    Stored,
-    local_tensor,
-    map_tensors,
-    sharding_of,
-    whole,
-)
+from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.sharded import ShardedTensor, Stored, local_tensor, sharding_of, whole
 
 _INDEPENDENT = (*updates.ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
 

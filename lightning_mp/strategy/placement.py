@@ -25,7 +25,8 @@ from lightning_mp.strategy.settings import Settings
 from lightning_mp.strategy.state import broadcast_attributes, broadcast_weights
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.collectives import Sharding
-from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of, tensors_in
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of
 from lightning_mp.tensor.sketch import check_agreement
 
 _traces: weakref.WeakKeyDictionary[nn.Module, Trace] = weakref.WeakKeyDictionary()  # of modules that stay sharded

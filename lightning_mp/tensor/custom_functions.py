@@ -14,8 +14,9 @@ from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import direct
+from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import on_whole
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, map_tensors, tensors_in, whole
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, whole
 
 watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
 

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from lightning_mp.tensor import custom_functions, mirrors, parameters  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import is_alias, name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like, note_view
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
@@ -22,7 +23,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     pointwise,
     shapes,
 )
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, tensors_in
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView
 from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Reshaped, Step, describe
 
 observers: list[Callable[[Callable, tuple, dict], None]] = []  # of each call, while a hook runs

@@ -11,20 +11,10 @@ from torch.autograd import forward_ad
 
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import scatter
+from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.geometry import Geometry, blank_like, view_of_root, whole_view
 from lightning_mp.tensor.recomputation import unrecorded
-from lightning_mp.tensor.sharded import (
-    Proxy,
-    ShardedTensor,
-    Stored,
-    WholeView,
-    become,
-    distrust_version,
-    gather,
-    map_tensors,
-    tensors_in,
-    wrap,
-)
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, Stored, WholeView, become, distrust_version, gather, wrap
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 

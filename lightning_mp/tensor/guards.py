@@ -18,10 +18,11 @@ from torch.utils import _foreach_utils, dlpack
 
 from lightning_mp.tensor import custom_functions
 from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import on_whole, resizing_error
 from lightning_mp.tensor.parameters import assign_data, new_parameter
 from lightning_mp.tensor.rules.memory import mirrored, set_memory
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, live, tensors_in, whole
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, live, whole
 
 _installed: list[ExitStack] = []
 

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import ShardedTensor, map_tensors, note_edit, part, shared, tensors_in, whole, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, note_edit, part, shared, whole, wrap
 
 Axes = Sequence[int | None]
 

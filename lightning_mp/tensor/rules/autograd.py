@@ -9,16 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_mp.tensor.collectives import Sharding
-from lightning_mp.tensor.sharded import (
-    Proxy,
-    ShardedParameter,
-    ShardedTensor,
-    WholeView,
-    map_tensors,
-    part,
-    whole,
-    wrap,
-)
+from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, WholeView, part, whole, wrap
 from lightning_mp.tensor.steps import functions, handles
 
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lightning_mp.comm.transport import HALVES
 from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import on_whole
 from lightning_mp.tensor.rules.pointwise import NAMES
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, map_tensors, note_edit, tensors_in, wrap
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, note_edit, wrap
 from lightning_mp.tensor.steps import HANDLERS
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.fallback import name_of, resizing_error
 from lightning_mp.tensor.geometry import Geometry, blank_like, order_of_root, root_of
 from lightning_mp.tensor.sharded import (
@@ -16,7 +17,6 @@ from lightning_mp.tensor.sharded import (
     become,
     distrust_version,
     gather,
-    map_tensors,
     reinterpret,
     whole,
 )
