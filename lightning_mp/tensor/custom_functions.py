@@ -106,7 +106,7 @@ class StandIn(Tensor):
         return map_tensors(lambda out: values.get(id(out), out), func(*args, **kwargs))
 
 
-def _equals(parameter: ShardedParameter, other: Any) -> Any:
+def _equals(parameter: ShardedParameter, other: Any = None) -> Any:
     """So that a stand-in finds its parameter's entry in a dict."""
     return True if isinstance(other, StandIn) and other.parameter is parameter else Tensor.__eq__(parameter, other)
 
