@@ -129,11 +129,11 @@ def rank():
     return int(os.environ.get("RANK", "0"))
 
 
-def on_grid(world, function, model_size=None, shared_memory=True):
+def on_grid(world, function, model_size=None, shared_memory=True, backend="gloo", device="cpu"):
     """`function(grid)` on each rank, with no Trainer."""
 
     def work():
-        dist.init_process_group("gloo")
-        return function(Grid.shared(model_size or world, 0, timedelta(seconds=60), shared_memory))
+        dist.init_process_group(backend)
+        return function(Grid.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device)))
 
     return results(world, work)

@@ -182,7 +182,7 @@ def _rank() -> None:
         torch.cuda.set_device(device)
     timeout, backend = timedelta(minutes=2), dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), timeout, ranks, rank)
-    world = Grid.shared(ranks, 0, timeout, shared_memory).world
+    world = Grid.shared(ranks, 0, timeout, shared_memory, device).world
     machine = measure(world, world, device)
     if rank == 0:
         Path(folder, "machine").write_text(json.dumps(asdict(machine)))

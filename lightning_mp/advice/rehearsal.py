@@ -64,7 +64,9 @@ class Imagined(Group):
         self.calls += 1
         return [value] * self.size
 
-    def _call(self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object) -> Any:
+    def _call(
+        self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
+    ) -> Any:
         self.calls += 1
         self.sent[method] += 0 if tensor is None else tensor.nbytes
         return lambda: None

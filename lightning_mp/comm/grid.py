@@ -5,15 +5,19 @@ import secrets
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from lightning_mp.comm import shared_memory
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import Health, RankError
+from lightning_mp.comm.network import gloo_follows_nccl
 from lightning_mp.comm.store import limit_waiting
 from lightning_mp.comm.transport import TorchDistributed, Transport
+from lightning_mp.comm.watchdog import Watchdog
 
 
 class _Job:
@@ -39,8 +43,13 @@ _jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, _Job] = weakref.WeakKeyDicti
 class Grid:
     """`model` joins adjacent ranks that share a replica, `data` the ranks that hold the same slice, `world` all."""
 
-    def __init__(self, job: _Job, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool) -> None:
+    def __init__(
+        self, job: _Job, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool, device: torch.device
+    ) -> None:
         rank, size = dist.get_rank(), dist.get_world_size()
+        # The device, if its tensors have a transport of their own. "cpu:gloo" gives a CPU one, as NCCL gives a GPU.
+        self.device = None if dist.get_backend() in ("gloo", "fake") else device
+        self.is_deterministic = device.type == "cpu" and self.device is None  # whether equal work gives equal bits
         self._job, self._timeout, self._node, self._use_shared_memory = job, timeout, node, use_shared_memory
         self.notice: str | None = None  # why ranks of one host do not use shared memory
         self.model = Group(rank % model_size, model_size, job.health)
@@ -51,13 +60,17 @@ class Grid:
             self.world = Group(rank, size, job.health)
         self._process_groups: list[dist.ProcessGroup] = []
         self._segments: list[shared_memory.SharedMemory] = []
+        self._named: dict[str, Group] = {}  # the groups of several ranks
+        self._watchdog: Watchdog | None = None
 
     @property
     def health(self) -> Health:
         return self._job.health
 
     @classmethod
-    def shared(cls, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool) -> "Grid":
+    def shared(
+        cls, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool, device: torch.device
+    ) -> "Grid":
         """The grid that an earlier Trainer of this process built with these settings, or a new one.
 
         After a failure all grids get new connections. Their `Group`s stay, so tensors that are still sharded work on.
@@ -68,6 +81,7 @@ class Grid:
         if job is None:
             job = _jobs[dist.group.WORLD] = _Job()
         for grid in job.grids.values():
+            grid.stop_watching()
             grid._set_timeout(timeout)
         if job.grids and (job.health.broken or job.health.aborted()):
             if job.health.store_lost:
@@ -77,11 +91,33 @@ class Grid:
             job.start_afresh()
             for grid in job.grids.values():
                 grid._connect()
-        key = (model_size, node, use_shared_memory)
+        key = (model_size, node, use_shared_memory, device.type)
         if key not in job.grids:
-            job.grids[key] = cls(job, model_size, node, timeout, use_shared_memory)
+            job.grids[key] = cls(job, model_size, node, timeout, use_shared_memory, device)
             job.grids[key]._connect()
         return job.grids[key]
+
+    def watch(self) -> None:
+        """From now on, abort the devices' collectives if a rank fails or the ranks disagree."""
+        if self.device is not None and self._named and self._watchdog is None:
+            self._watchdog = Watchdog(self.health, self._named, self.device)
+
+    def stop_watching(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is not None:
+            watchdog.stop()
+
+    def drain(self, what: str) -> None:
+        """Collective. Returns once all that was queued on the devices has run, and none of it was aborted."""
+        if self.device is not None and self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        self.world.barrier(what)
+
+    def recover(self, cause: str) -> None:
+        """After an exception. The grid stays usable if all ranks have raised, and have queued the same collectives."""
+        if self.health.recover(cause) and self.device is not None:
+            with suppress(RankError):
+                self.world.barrier("stopping after an exception")
 
     def _set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
@@ -124,16 +160,18 @@ class Grid:
             self._process_groups.append(groups[partition.index(members)])
             return self._process_groups[-1]
 
-        store = dist.PrefixStore(f"{self.model.size}/{self._use_shared_memory}/{name}/{members[0]}", self._job.store)
+        name = f"{list(self._job.grids.values()).index(self)}/{name}/{members[0]}"
+        self._named[name], store = group, dist.PrefixStore(name, self._job.store)
         process_group = new_group(None)
-        if dist.get_backend() in ("gloo", "fake"):
-            host = device = TorchDistributed(process_group, self.health, store)
+        if self.device is None:
+            host = devices = TorchDistributed(process_group, self.health, store)
         else:  # a visit to the store for each exchange would hold the devices up
-            host = TorchDistributed(new_group("gloo"), self.health, store)
-            device = TorchDistributed(process_group, self.health, None)
-        group.connect(self.health, process_group, host, device)
+            with gloo_follows_nccl():
+                host = TorchDistributed(new_group("gloo"), self.health, store)
+            devices = TorchDistributed(process_group, self.health, None)
+        group.connect(self.health, process_group, host)
         faster = self._attach(group, members) if self._use_shared_memory else None
-        group.connect(self.health, process_group, faster or host, device, within)
+        group.connect(self.health, process_group, faster or host, devices, self.device, within)
 
     def _attach(self, group: Group, members: range) -> Transport | None:
         """Shared memory for the group, if all of its ranks can have it."""

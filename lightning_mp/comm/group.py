@@ -2,7 +2,9 @@
 
 import pickle
 import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Self
 
@@ -16,6 +18,7 @@ from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
 from lightning_mp.comm.transport import HEADER_BYTES, Counts, Transport, Wait
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one exchange
+_REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
 
 
 @lru_cache(maxsize=4096)
@@ -37,6 +40,7 @@ class Group:
         self.elements = self.bytes = 0  # and what this rank contributed to them
         self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
         self._callers = Callers()
+        self._is_steady = False
         self.connect(health)
 
     def connect(
@@ -44,17 +48,24 @@ class Group:
         health: Health,
         process_group: dist.ProcessGroup | None = None,
         host: Transport | None = None,
-        device: Transport | None = None,
+        devices: Transport | None = None,
+        device: torch.device | None = None,
         within: Sequence["Group"] = (),
     ) -> None:
-        """Give the group its transports. It gets new ones after a failure."""
-        self.health, self.process_group, self.host, self._device = health, process_group, host, device
+        """Give the group its transports. It gets new ones after a failure.
+
+        `device` is given where `devices` works as NCCL does: it serves that one device, and compares no headers.
+        """
+        self.health, self.process_group, self.host, self._devices = health, process_group, host, devices
+        self.device, self._cpu_is_device = device, device is not None and device.type == "cpu"
+        self.position = 0  # the number of collectives so far, if there is a `device`,
+        self.recent: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED)  # and the last ones' headers
         # Subgroups. A collective checks its tag on these first, so that a rank stuck in one gets an error.
         self._within = within
         self._history = 0  # of exchanges between devices, which the next one between hosts compares
 
     def disconnect(self) -> None:
-        for transport in (self.host, self._device):
+        for transport in (self.host, self._devices):
             if transport is not None:
                 transport.close()
         self.health.broken = True
@@ -64,7 +75,21 @@ class Group:
         return self
 
     def shares_memory(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and isinstance(self.host, SharedMemory)
+        return tensor.is_cpu and not self._cpu_is_device and isinstance(self.host, SharedMemory)
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """Collectives between devices are queued at once, and the hosts compare them only later, by a checksum."""
+        before, self._is_steady = self._is_steady, True
+        try:
+            yield
+        finally:
+            self._is_steady = before
+
+    def compare_queued(self, what: str) -> None:
+        """Wait for the other hosts, not for the device, and raise unless all have queued the same."""
+        if self._history and self.device is not None:
+            self.barrier(what)
 
     def meet(self, what: str) -> None:
         """Check that all ranks are at the same point. It need not wait for them."""
@@ -74,22 +99,37 @@ class Group:
     def barrier(self, what: str) -> None:
         self.gather_objects(None, what)
 
+    def any(self, flags: Sequence[bool], what: str) -> list[bool]:
+        """For each flag, whether any rank has it set."""
+        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
+        if self.size > 1:
+            self._guarded(self._call("start_sum", what, len(flags), counts, on_host=True))
+        return [count > 0 for count in counts.tolist()]
+
     def start_sum(self, tensor: Tensor, what: str) -> Wait:
         """Sum a contiguous tensor in place. Call the result before using the tensor."""
         if self.size == 1:
             return _done
         self._count(tensor)
-        wait = self._call("start_sum", what, tuple(tensor.shape), tensor)
-        return lambda: self._guarded(wait)
+        staged = self._staged(tensor)
+        wait = self._call("start_sum", what, tuple(tensor.shape), staged)
+
+        def finish() -> None:
+            self._guarded(wait)
+            if staged is not tensor:
+                tensor.copy_(staged)
+
+        return finish
 
     def sum_(self, tensor: Tensor, what: str) -> Tensor:
         self.start_sum(tensor, what)()
         return tensor
 
-    def broadcast_(self, tensor: Tensor, source: int, what: str) -> None:
+    def broadcast_(self, tensor: Tensor, source: int, what: str, via_device: bool = False) -> None:
+        """With `via_device` a tensor of the host takes the devices' link too, which is the faster between nodes."""
         if self.size > 1:
             target = tensor.detach()
-            dense = _dense(target)
+            dense = self._staged(_dense(target), via_device)
             self._call("broadcast", what, tuple(tensor.shape), dense, source)
             if dense is not target and self.rank != source:
                 target.copy_(dense)
@@ -97,24 +137,33 @@ class Group:
     def all_gather(self, tensor: Tensor, counts: Sequence[int], what: str) -> Tensor:
         """All ranks' elements, one after the other. `counts` says how many each has."""
         self._count(tensor)
-        return self._all_gather(tensor, counts, what)
+        assert tensor.numel() == counts[self.rank]
+        staged = self._staged(_dense(tensor))
+        out = staged.new_empty(sum(counts))
+        self._call("all_gather", what, tuple(counts), staged, out, counts)
+        return out if self.device is None else out.to(tensor.device)
 
     def all_to_all(self, tensor: Tensor, counts: Counts, what: str) -> Tensor:
         """`tensor` holds the elements for each rank in turn, and the result those from each rank."""
         self._count(tensor)
-        out = tensor.new_empty(sum(row[self.rank] for row in counts))
-        self._call("all_to_all", what, sum(map(sum, counts)), _dense(tensor), out, counts)
-        return out
+        staged = self._staged(_dense(tensor))
+        out = staged.new_empty(sum(row[self.rank] for row in counts))
+        self._call("all_to_all", what, sum(map(sum, counts)), staged, out, counts)
+        return out if self.device is None else out.to(tensor.device)
+
+    def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, what: str) -> None:
+        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+        self._call("broadcast", what, tuple(tensor.shape), tensor, source, on_host=True)
 
     def broadcast_bytes(self, payload: bytes, source: int, what: str) -> bytes:
         if self.size == 1:
             return payload
         first = _with_length(payload if self.rank == source else b"", _FIRST_BROADCAST)
-        self.broadcast_(torch.frombuffer(first, dtype=torch.uint8), source, what)
+        self.broadcast_buffer(first, source, what)
         length = int.from_bytes(first[:8], "little")
         rest = bytearray(payload[_FIRST_BROADCAST:] if self.rank == source else max(length - _FIRST_BROADCAST, 0))
         if rest:
-            self.broadcast_(torch.frombuffer(rest, dtype=torch.uint8), source, what)
+            self.broadcast_buffer(rest, source, what)
         return bytes(first[8 : 8 + length] + rest)
 
     def broadcast_object(self, value: Any, source: int, what: str) -> Any:
@@ -137,14 +186,16 @@ class Group:
         return [pickle.loads((first[8:] + rest)[:length]) for first, rest, length in zip(firsts, rests, lengths)]
 
     def _gather_bytes(self, mine: bytearray, counts: list[int], what: str) -> list[bytes]:
-        everything = self._all_gather(torch.frombuffer(mine, dtype=torch.uint8), counts, what)
+        tensor = torch.frombuffer(mine, dtype=torch.uint8)
+        everything = tensor.new_empty(sum(counts))
+        self._call("all_gather", what, tuple(counts), tensor, everything, counts, on_host=True)
         return [part.numpy().tobytes() for part in everything.split(counts)]
 
-    def _all_gather(self, tensor: Tensor, counts: Sequence[int], what: str) -> Tensor:
-        assert tensor.numel() == counts[self.rank]
-        out = tensor.new_empty(sum(counts))
-        self._call("all_gather", what, tuple(counts), _dense(tensor), out, counts)
-        return out
+    def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
+        """NCCL refuses a tensor of another card, such as the one that a checkpoint was loaded to."""
+        if self.device is not None and (via_device or tensor.device.type == self.device.type):
+            return tensor.to(self.device)
+        return tensor
 
     def _count(self, tensor: Tensor) -> None:
         if tensor.is_floating_point() or tensor.is_complex():
@@ -152,7 +203,9 @@ class Group:
             self.elements += tensor.numel()
             self.bytes += tensor.nbytes
 
-    def _call(self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object) -> Any:
+    def _call(
+        self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
+    ) -> Any:
         if self.health.broken:
             raise RankError(f"Cannot run '{what}': the ranks are out of step since a failure ({self.health.cause}).")
         thread = self._callers.tag()
@@ -162,11 +215,21 @@ class Group:
         for group in self._within:
             group.meet(what)
         header = _header(what, shape, None if tensor is None else tensor.dtype, self._history)
-        if tensor is None or tensor.is_cpu:
+        if self.device is not None:
+            self.position += 1
+            self.recent.append((self.position, header))
+        if on_host or tensor is None or (tensor.is_cpu and not self._cpu_is_device):
             transport, self._history = self.host, 0
         else:
-            transport, self._history = self._device, zlib.crc32(header)
+            if self.device is not None and not self._is_steady:
+                self._guarded(self._compare_on_host, header)
+            transport, self._history = self._devices, zlib.crc32(header)
         return self._guarded(getattr(transport, method), header, *(() if tensor is None else (tensor, *args)))
+
+    def _compare_on_host(self, header: bytes) -> None:
+        assert self.host is not None
+        nothing = torch.zeros(1 + self.size, dtype=torch.uint8, device="cpu")
+        self.host.all_gather(header, nothing[:1], nothing[1:], [1] * self.size)
 
     def _guarded(self, function: Callable, *args: object) -> Any:
         if not self._callers.busy.acquire(blocking=False):

@@ -1,5 +1,6 @@
 """What the ranks know of each other's failures, shared through torch.distributed's store."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -37,6 +38,7 @@ class Health:
         self.store_lost: str | None = None  # how it was lost
         self.store_frozen = False  # its process is there, but did not answer in time
         self._recoveries = 0
+        self._asking = threading.RLock()  # the watchdog asks too, and so may a signal's handler
 
     def fail(self, message: str) -> NoReturn:
         """Raise here, and make the ranks that wait for this one raise too."""
@@ -98,8 +100,9 @@ class Health:
 
     def ask(self, method: str, *args: object) -> Any:
         """Call the store. The answer is None once it has gone with rank 0's process."""
-        try:
-            return None if self.store_lost else getattr(self._store, method)(*args)
-        except RuntimeError as error:
-            self.lose_store(error)
-            return None
+        with self._asking:
+            try:
+                return None if self.store_lost else getattr(self._store, method)(*args)
+            except RuntimeError as error:
+                self.lose_store(error)
+                return None

@@ -101,13 +101,14 @@ class TorchDistributed:
         sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
         self._start(header, dist.all_to_all_single, _bytes(out), _bytes(tensor), received, sent)()
 
-    def _start(self, header: bytes, collective: Callable, *args: object) -> Wait:
+    def _start(self, header: bytes, collective: Callable, tensor: Tensor, *args: object) -> Wait:
         self.meet(header)
-        work = collective(*args, group=self.group, async_op=True)
+        work = collective(tensor, *args, group=self.group, async_op=True)
+        blocks_host = self._store is not None or tensor.is_cpu  # NCCL's `wait` only makes the stream wait
 
         def wait() -> None:
             try:
-                while self._store is not None and not _ends_soon(work):
+                while blocks_host and not _ends_soon(work):
                     if self._health.aborted():
                         self._health.fail(self._health.why_aborted(described(header)))
                 work.wait()

@@ -44,7 +44,7 @@ class CheckpointHooks(CollectiveHooks):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         grid, checkpoint = self._grid, {**checkpoint, **self._choice.stored(self.world_size)}
         if self._has_lost_a_part():
-            rank_zero_warn(f"{filepath} is not written: a rank has failed, and its part of the weights with it.")
+            rank_zero_warn(f"{filepath} is not written: a rank has failed, so the weights may not be complete.")
             return
         # Rank 0 alone removes a saver's old checkpoints after a save, so this is the last moment for the other ranks.
         lazy.rescue(filepath, *filter(None, (getattr(saver, "dirpath", None) for saver in self._savers())))
@@ -58,10 +58,13 @@ class CheckpointHooks(CollectiveHooks):
                     "With sharded_checkpoint=True each rank writes its own part, so "
                     f"{type(self.checkpoint_io).__name__} is not used. Set it to False to save through the plugin."
                 )
+            if grid is not None:
+                grid.drain("saving a checkpoint")
             folder.save(checkpoint, filepath, grid, storage_options)
             return
         if grid is not None:
             checkpoint = single.collected(checkpoint, grid)
+            grid.drain("saving a checkpoint")
         with single.failing_together(grid, filepath):
             # Lightning's own writer returns normally after a PermissionError, and may copy over the earlier file.
             if self.is_global_zero and self._has_default_io() and storage_options is None:
@@ -73,7 +76,9 @@ class CheckpointHooks(CollectiveHooks):
         """Then nothing can be saved. Lightning takes the save for done, so what it does next is left out too."""
         if not self._is_failing():
             return False
-        assert self.lightning_module is not None
+        assert self.lightning_module is not None and self._grid is not None
+        if self._grid.world.device is not None:  # an aborted collective may have left any values in the weights
+            return True
         return is_sharded(self.lightning_module) or any(each.divided for each in self._sharded_optimizers)
 
     def _savers(self) -> list[Any]:

@@ -55,7 +55,7 @@ class CollectiveHooks(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         if self._grid is not None and not hasattr(exception, _HANDLED):
             setattr(exception, _HANDLED, True)
-            self._grid.health.recover(f"{type(exception).__name__}: {exception}")
+            self._grid.recover(f"{type(exception).__name__}: {exception}")
 
     def _is_failing(self) -> bool:
         """Whether an exception has parted the ranks. Callbacks hear of it before the strategy does, and may save."""
@@ -90,9 +90,11 @@ class CollectiveHooks(DDPStrategy):
         tensor, replicas = whole(tensor, "strategy.reduce"), self._replicas()
         if replicas.size == 1:
             return tensor
-        if reduce_op in ("mean", "avg", "sum") and tensor.is_floating_point() and tensor.is_contiguous():
+        is_real = tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64)
+        if reduce_op in ("mean", "avg", "sum") and is_real and tensor.is_contiguous():
             total = replicas.sum_(tensor.detach(), "a value logged with sync_dist=True")
-            total.div_(1 if reduce_op == "sum" else replicas.size)
+            if reduce_op != "sum":  # the mean of integers is an integer, as under DDP
+                total.div_(replicas.size, rounding_mode=None if total.is_floating_point() else "trunc")
             return tensor
         replicas.meet("a value logged with sync_dist=True")
         return super().reduce(tensor, replicas.process_group, reduce_op)

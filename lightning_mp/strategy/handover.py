@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
 from lightning_mp.strategy.random_state import RandomState
 from lightning_mp.tensor.sharded import memory_order
 
-_INLINE_BYTES = 4096  # smaller tensors travel inside the pickle
+_INLINE_BYTES = 4096  # smaller tensors of the host travel inside the pickle
 _INLINE_PICKLE_BYTES = 1 << 20  # a larger pickle travels on its own, which spares copies of it
 _ALIGNMENT = 64
 
@@ -27,7 +29,8 @@ def _raw(tensor: Tensor) -> Tensor:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    return type(value) is Tensor and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+    plain = type(value) is Tensor and value.layout == torch.strided
+    return plain and not (value.is_nested or value.is_quantized or value.is_meta)
 
 
 def _is_large_array(array: np.ndarray) -> bool:
@@ -70,9 +73,9 @@ class _Packer(pickle.Pickler):
 
     def _describe_tensor(self, value: Tensor) -> tuple:
         order = memory_order(value, -1) or tuple(range(value.ndim))
-        dense = value.detach().resolve_conj().resolve_neg().permute(order).contiguous().cpu()
-        self.exact &= not value.is_cpu or (dense.data_ptr() == value.data_ptr() and dense.data_ptr() % _ALIGNMENT == 0)
-        inline = _raw(dense).numpy().tobytes() if dense.nbytes <= _INLINE_BYTES else None
+        dense = value.detach().resolve_conj().resolve_neg().permute(order).contiguous()
+        self.exact &= dense.data_ptr() == value.data_ptr() and dense.data_ptr() % _ALIGNMENT == 0
+        inline = _raw(dense).numpy().tobytes() if dense.is_cpu and dense.nbytes <= _INLINE_BYTES else None
         if inline is None:
             self.large.append(dense)
         return tuple(value.shape), order, value.dtype, value.requires_grad, value.is_cpu, inline
@@ -93,12 +96,13 @@ class _Unpacker(pickle.Unpickler):
             return array
         shape, order, dtype, requires_grad, is_cpu, inline = description
         device = self._handover.device
-        tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+        pinned = is_cpu and device.type == "cuda"
+        tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu" if is_cpu else device, pin_memory=pinned)
         if inline:
             _raw(tensor).copy_(torch.frombuffer(bytearray(inline), dtype=torch.uint8))
         elif inline is None:
             self._receive(_raw(tensor))
-        self._tensors.append((tensor if is_cpu else tensor.to(device)).requires_grad_(requires_grad))
+        self._tensors.append(tensor.requires_grad_(requires_grad))
         return self._tensors[-1]
 
     def _receive(self, raw: Tensor) -> None:
@@ -119,7 +123,7 @@ def fingerprint(batch: Any) -> int | None:
         return None
     digest = hashlib.sha1(file.getbuffer(), usedforsecurity=False)
     for tensor in packer.large:
-        digest.update(_raw(tensor).numpy().data)
+        digest.update(_raw(tensor).cpu().numpy().data)
     return int.from_bytes(digest.digest()[:8])
 
 
@@ -130,15 +134,30 @@ class Handover:
     def randomness(self) -> None:
         self.random_state.share(self.group, "sharing the random state")
 
-    def batch(self, batch: Any) -> Any:
-        """The first rank's batch. It brings the random state along."""
+    def batch(self, batch: Any, is_moved: bool = False) -> Any:
+        """The first rank's batch. It brings the random state along.
+
+        Tensors on the device travel between the devices, which holds up no host. So if the batch `is_moved` there
+        next, the first rank moves its large tensors beforehand.
+        """
+        if is_moved and self.group.rank == 0 and self.group.device is not None:
+            batch = apply_to_collection(batch, _TransferableDataType, self._moved)
+        with self.group.steady():  # the pickle tells all ranks what follows it
+            return self._send_or_receive(batch)
+
+    def _moved(self, value: Any) -> Any:
+        """An object with a `to` of its own is left to Lightning, since that may do more than move it."""
+        is_large = _is_plain_tensor(value) and value.nbytes > _INLINE_BYTES
+        return value.to(self.device, non_blocking=self.device.type == "cuda") if is_large else value
+
+    def _send_or_receive(self, batch: Any) -> Any:
         what = "handing over the batch"
         if self.group.rank > 0:
             file = io.BytesIO(self.group.broadcast_bytes(b"", 0, what))
             self.random_state.restore(file)
             length = int.from_bytes(file.read(8), "little")
             if length > _INLINE_PICKLE_BYTES:
-                self.group.broadcast_(torch.frombuffer(pickled := bytearray(length), dtype=torch.uint8), 0, what)
+                self.group.broadcast_buffer(pickled := bytearray(length), 0, what)
                 file = io.BytesIO(pickled)
             return _Unpacker(file, self, None).load() if length else batch
         file = io.BytesIO()
@@ -152,7 +171,7 @@ class Handover:
         inline = file.getvalue() if file.tell() <= _INLINE_PICKLE_BYTES else b""
         self.group.broadcast_bytes(self.random_state.dump() + file.tell().to_bytes(8, "little") + inline, 0, what)
         if not inline:
-            self.group.broadcast_(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), 0, what)
+            self.group.broadcast_buffer(file.getbuffer(), 0, what)
         for tensor in packer.large:
             self.group.broadcast_(_raw(tensor), 0, what)
         file.seek(0)

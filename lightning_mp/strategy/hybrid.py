@@ -15,13 +15,14 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor, nn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers import meta
 from lightning_mp.planning.plan import Plan
-from lightning_mp.strategy import launch, requeue, resuming
+from lightning_mp.strategy import batch_norm, launch, requeue, resuming
 from lightning_mp.strategy.checkpoints import CheckpointHooks
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.handover import Handover
@@ -155,7 +156,7 @@ class HybridParallelStrategy(CheckpointHooks):
         if size < self.world_size or self._settings.layerwise:  # as DDP does, and one device does not
             reset_seed()
         backend = self._process_group_backend = self._get_process_group_backend()
-        device = None if self.root_device.type == "cpu" else self.root_device
+        device = self.root_device if "nccl" in backend else None  # with one, gloo fails to make subgroups
         # Ranks take their time to start, however short a timeout the steps have.
         patience = max(self._timeout, timedelta(minutes=5))
         store = launch.store_of_this_attempt(self.cluster_environment, patience)
@@ -171,7 +172,8 @@ class HybridParallelStrategy(CheckpointHooks):
 
     def _join_grid(self, size: int, final: bool = True) -> Grid:
         assert self._timeout is not None
-        self._grid = Grid.shared(size, self.node_rank, self._timeout, self._settings.shared_memory)
+        self._grid = Grid.shared(size, self.node_rank, self._timeout, self._settings.shared_memory, self.root_device)
+        self._grid.watch()
         if self._grid.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._grid.notice}). Falling back on torch.distributed.")
         if final and not self._settings.layerwise:
@@ -193,9 +195,7 @@ class HybridParallelStrategy(CheckpointHooks):
                 self._join_grid(self.model_parallel_size)
             if module.trainer.state.fn == TrainerFn.FITTING and self._layer_sync and self.data_parallel_size > 1:
                 self.model = self._layer_sync.apply(module)
-                for layer in module.modules():
-                    if isinstance(layer, nn.SyncBatchNorm) and layer.process_group is None:
-                        layer.process_group = self._replicas().process_group
+                batch_norm.synchronise_over(self._replicas(), module)
             self.precision_plugin.convert_module(module)
             self._run = Run(module.trainer, self._grid, self._settings, loaded_later)
         return self._run
@@ -229,6 +229,11 @@ class HybridParallelStrategy(CheckpointHooks):
     def teardown(self) -> None:
         if self._run is not None:
             self._run.signals.act_at_the_end()  # if it raises, Lightning handles that and tears down again
+        self._end_run()
+        if self._grid is not None:
+            self._grid.stop_watching()
+
+    def _end_run(self) -> None:
         self._early_requeue.release()
         run, self._run = self._run, None
         if run is not None and self._grid is not None:
@@ -241,6 +246,8 @@ class HybridParallelStrategy(CheckpointHooks):
                     each.release()
                 self._sharded_optimizers = []
                 run.placement.unshard(self.optimizers)
+            if not self._grid.health.broken:  # rank 0 holds the store, so it must not end before the others are done
+                self._grid.drain("the end of a Trainer call")
         if self.lightning_module is not None and meta.has_meta(self.lightning_module):
             return  # the run failed before the module had values, and moving it would hide the cause
         sync = self._layer_sync
@@ -259,7 +266,9 @@ class HybridParallelStrategy(CheckpointHooks):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         module, loaders = self.lightning_module, self._run and self._run.loaders
         if loaders and module is not None and module._current_fx_name == "batch_to_device":  # a loop asks, not a user
-            batch = loaders.share(batch, (module.trainer.state.stage, dataloader_idx))
+            holders = (module, getattr(module.trainer, "datamodule", None))
+            is_moved = not any(is_overridden("transfer_batch_to_device", holder) for holder in holders)
+            batch = loaders.share(batch, (module.trainer.state.stage, dataloader_idx), is_moved)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def _step(self, step: Callable, args: tuple, kwargs: dict, training: bool = False) -> Any:

@@ -67,8 +67,11 @@ class Loaders:
             if _asks_for_a_rank(part) or any(theirs != everyones[0] for theirs in everyones):
                 self._suspect = type(part).__name__
 
-    def share(self, batch: Any, source: object) -> Any:
-        """The replica's batch. The first from each `source` is compared: differing ones may only be random."""
+    def share(self, batch: Any, source: object, is_moved: bool = False) -> Any:
+        """The replica's batch. The first from each `source` is compared: differing ones may only be random.
+
+        `is_moved` says that Lightning is about to move its tensors to the device.
+        """
         if source not in self._compared:
             self._compared.add(source)
             if len(set(self._handover.group.gather_objects(fingerprint(batch), "comparing the first batch"))) > 1:
@@ -78,7 +81,7 @@ class Loaders:
                     "The ranks of one replica loaded different batches, and all use the first rank's. That is right if "
                     f"the data is random and unseeded. If it is split by rank, samples are lost. {_REMEDY}"
                 )
-        return self._handover.batch(batch)
+        return self._handover.batch(batch, is_moved)
 
     def shared_iterator(self, argument: Any, source: object) -> Any:
         """For steps that take `dataloader_iter`. Any other argument is returned as it is."""

@@ -49,6 +49,7 @@ class Run:
         self.placement = Placement(module, grid, settings, grid.world if self._fitting else grid.model, ranks)
         self.placement.start(loaded_later)
         self._unwatched = {True, False} if ranks > 1 else set()  # training steps, and the others
+        self._is_watched = False  # the current step
         self._apply_after: int | None = None  # the global step after which a new plan takes effect
 
         self.handover = self.loaders = self.averager = None
@@ -56,7 +57,7 @@ class Run:
             self.handover = Handover(grid.model, device)
             self.loaders = Loaders(self.handover, grid.data.rank, grid.data.size)
         # Accelerators' kernels need not be deterministic, so copies of a weight could drift apart within a replica.
-        whole_group = grid.world if device.type != "cpu" else self.replicas
+        whole_group = self.replicas if grid.is_deterministic else grid.world
         if self._fitting and whole_group.size > 1:
             names = grid.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
             self.averager = GradientAverager(module, grid.data, whole_group, settings.bucket_bytes, names)
@@ -132,8 +133,12 @@ class Run:
             averager.attach()
             averager.follows_any_backward = not self._module.automatic_optimization
         watch, before = training in self._unwatched, trainer.global_step
+        self._is_watched = watch
         try:
-            with self.placement.watching(report=training or not self._fitting) if watch else nullcontext() as watcher:
+            with (
+                self.placement.watching(report=training or not self._fitting) if watch else nullcontext() as watcher,
+                self._steady(),
+            ):
                 output = _ordinary(step(*args, **kwargs))
                 loss = output.get("loss") if isinstance(output, Mapping) else output
                 if watcher is not None and training and isinstance(loss, torch.Tensor):
@@ -148,9 +153,22 @@ class Run:
         return output
 
     @contextmanager
-    def backward_pass(self) -> Iterator[None]:
-        with nullcontext() if self.averager is None else self.averager.backward_pass():
+    def _steady(self) -> Iterator[None]:
+        """No host waits for another inside a step, but for the ranks of a replica in their first."""
+        grid = self._grid
+        with ExitStack() as stack:
+            for group in () if grid.device is None else (grid.model, grid.data, grid.world):
+                if group is not grid.model or not self._is_watched:
+                    stack.enter_context(group.steady())
             yield
+
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        with self._steady(), nullcontext() if self.averager is None else self.averager.backward_pass():
+            yield
+        if self._grid.device is not None:  # before an optimizer steps on the result
+            for group in (self._grid.model, self._grid.data, self._grid.world):
+                group.compare_queued("the end of a backward pass")
         if mirrors.opened:
             mirrors.settle()
 

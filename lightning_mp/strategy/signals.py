@@ -27,11 +27,6 @@ def _can_set_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _any(ranks: Group, flags: list[bool], what: str) -> list[bool]:
-    """Collective. For each flag, whether any rank has it set."""
-    return [count > 0 for count in ranks.sum_(torch.tensor(flags, dtype=torch.int32, device="cpu"), what).tolist()]
-
-
 class EarlyRequeue:
     """Notes SLURM's requeue signal during setup, when Lightning has no handler yet and it would kill the process."""
 
@@ -147,7 +142,7 @@ class Signals:
 
     def _poll(self, what: str, evaluating: bool = False) -> tuple[list[int], bool]:
         """Collective. The signals that any rank has received, and whether any rank is `evaluating`."""
-        *arrived, any_evaluates = _any(self._world, [*(n in self._received for n in self._numbers), evaluating], what)
+        *arrived, any_evaluates = self._world.any([*(n in self._received for n in self._numbers), evaluating], what)
         if any(arrived) or any_evaluates:
             self._plan_a_meeting()  # the last one is used up
         return [number for number, flag in zip(self._numbers, arrived) if flag], any_evaluates
@@ -176,7 +171,7 @@ class Signals:
         """Collective within the replica. Replicas may differ in their batches, so only a signal makes one wait."""
         meeting, replica, what = self._meeting, self._replica, "the next batch of an evaluation"
         is_asked = meeting is not None and replica.rank == 0 and meeting.is_wanted()
-        (is_due,) = _any(replica, [is_asked or bool(self._received)], what)
+        (is_due,) = replica.any([is_asked or bool(self._received)], what)
         if not is_due or meeting is None:
             return is_due
         if (device := self._trainer.strategy.root_device).type != "cpu":

@@ -27,7 +27,7 @@ def _is_plain(value: Any) -> bool:
 def _broadcast(tensor: Tensor, group: Group, what: str) -> None:
     with torch.inference_mode(tensor.is_inference()):
         dense = tensor.data.contiguous()
-        group.broadcast_(dense, 0, what)
+        group.broadcast_(dense, 0, what, via_device=True)
         if dense.data_ptr() != tensor.data_ptr() and not torch.equal(dense, tensor):  # an expanded one takes no copy
             tensor.data.copy_(dense)
 

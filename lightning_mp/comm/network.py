@@ -1,0 +1,52 @@
+"""Puts gloo on NCCL's network interface. By itself gloo uses the host's name, which often means the loopback."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import ip_address
+
+import psutil
+
+_NCCL_DEFAULTS = ("ib", "^docker,lo,virbr")  # it takes the first of these that matches
+
+
+def _interfaces() -> list[str]:
+    """Those that are up, and have an address that another host could use."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    return [
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if name in up
+        and any(
+            a.family in (socket.AF_INET, socket.AF_INET6) and not ip_address(a.address).is_link_local for a in addresses
+        )
+    ]
+
+
+def _matching(pattern: str, names: list[str]) -> list[str]:
+    """In NCCL's notation: a list of prefixes, of whole names after "=", and of exclusions after "^"."""
+    words = [word.partition(":")[0] for word in pattern.lstrip("^=").split(",") if word]
+    is_exact = pattern.lstrip("^").startswith("=")
+    listed = [name for name in names if (name in words if is_exact else name.startswith(tuple(words)))]
+    return [name for name in names if name not in listed] if pattern.startswith("^") else listed
+
+
+def nccl_interface() -> str | None:
+    asked, names = os.environ.get("NCCL_SOCKET_IFNAME"), _interfaces()
+    return next(
+        (name for pattern in ([asked] if asked else _NCCL_DEFAULTS) for name in _matching(pattern, names)), None
+    )
+
+
+@contextmanager
+def gloo_follows_nccl() -> Iterator[None]:
+    """For the groups that are made inside. The user's own `GLOO_SOCKET_IFNAME` stands."""
+    name = None if "GLOO_SOCKET_IFNAME" in os.environ else nccl_interface()
+    if name is not None:
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+    try:
+        yield
+    finally:
+        if name is not None:
+            del os.environ["GLOO_SOCKET_IFNAME"]

@@ -1,0 +1,266 @@
+"""The branches that NCCL takes. The backend "cpu:gloo" takes them on a CPU: Lightning then evaluates in inference mode,
+and tensors get a transport of their own, which compares no headers."""
+
+import copy
+import os
+import pickle
+import socket
+import threading
+from collections import defaultdict
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from lab import Lab, Net, Task, matches_one_device, mlp, regression, vectors
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from ranks import errors, on_grid, rank
+from test_transformers import SEQUENCES, Block
+from torch import nn
+
+from lightning_mp import local_tensor
+from lightning_mp.comm import health, network, watchdog
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.transport import TorchDistributed, described
+from lightning_mp.strategy import batch_norm
+
+LIKE_NCCL = {"process_group_backend": "cpu:gloo"}
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(watchdog, "LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(health, "RENDEZVOUS_SECONDS", 1.0)
+
+
+def record_transports():
+    """Lists the collectives over torch.distributed from now on, each with whether it is the devices'."""
+    calls, start = [], TorchDistributed._start
+
+    def recording(transport, header, *args):
+        calls.append((described(header), transport._store is None))
+        return start(transport, header, *args)
+
+    TorchDistributed._start = recording
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("grid", "options"),
+    [
+        ((3, 1), {}),
+        ((1, 2), {"shard_optimizer": True}),
+        ((2, 2), {"shared_memory": False, "shard_optimizer": True}),
+        ((2, 1), {"layerwise": True}),
+    ],
+    ids=str,
+)
+def test_training_and_inference_mode_match_one_device(grid, options):
+    class Evaluating(Task):
+        def test_step(self, batch):
+            assert torch.is_inference_mode_enabled()
+            self.log("norm", sum(p.norm() for p in self.parameters()))
+            super().test_step(batch)
+
+    def scenario(lab):
+        module = Evaluating(nn.Sequential(Block(), Block()))
+        result = lab.fit(module, SEQUENCES, gradient_clip_val=0.1, num_sanity_val_steps=1, max_epochs=2)
+        tested = lab.trainer().test(module, lab.loader(SEQUENCES), verbose=False)
+        return result, tested, lab.fit(module, SEQUENCES, ckpt_path=lab.folder / "end.ckpt", max_epochs=3)
+
+    matches_one_device(scenario, *grid, **options, **LIKE_NCCL)
+
+
+def test_whole_weights_stay_equal_where_kernels_are_not_deterministic():
+    def scenario(lab):
+        module = Task(mlp())
+        module.net[0].weight.register_hook(lambda grad: grad * (1 + 1e-7 * (2 * rank() - 1) * bool(lab.mp)))
+        return lab.fit(module)["module"]
+
+    matches_one_device(scenario, **LIKE_NCCL)
+
+
+def test_weights_and_large_batches_take_the_devices_link_and_a_steady_step_waits_for_no_host():
+    def scenario(lab):
+        calls, marks = record_transports(), []
+        mark = lambda *_: marks.append(len(calls))  # noqa: E731
+
+        class Marking(Task):
+            def training_step(self, batch):
+                mark()
+                loss = super().training_step(batch)
+                mark()
+                return loss
+
+        lab.trainer().fit(Marking(mlp()), lab.loader(vectors((50, 10), (50, 5))))
+        return calls, calls[marks[0] : marks[1]], calls[marks[-2] : marks[-1]]
+
+    everything, first, last = Lab(2, shared_memory=False, **LIKE_NCCL).run(scenario)[0]
+    on_devices = [what for what, is_devices in everything if is_devices]
+    assert any(what.startswith("sending rank 0's net.1.weight") for what in on_devices)
+    assert sum(what.startswith("handing over the batch") for what in on_devices) == 2 * 4
+    assert [is_devices for _, is_devices in last] == [True]
+    assert first[:2] == [(last[0][0], False), last[0]]
+
+
+def test_tensors_of_another_card_are_staged():
+    """ "cpu:0" stands for this rank's card, since moving a tensor there copies it."""
+
+    def work(grid):
+        group, me, addresses, start = grid.model, grid.model.rank, [], TorchDistributed._start
+
+        def recording(transport, header, collective, *args):
+            addresses.extend(arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor))
+            return start(transport, header, collective, *args)
+
+        TorchDistributed._start = recording
+        summed, sent, part, pair = tensors = [torch.full((2,), me + 1.0) for _ in range(4)]
+        group.sum_(summed, "test")
+        group.broadcast_(sent, 1, "test")
+        gathered, swapped = group.all_gather(part, [2, 2], "test"), group.all_to_all(pair, [[1, 1], [1, 1]], "test")
+        assert not {tensor.data_ptr() for tensor in tensors} & set(addresses)
+        return [each.tolist() for each in (summed, sent, gathered, swapped)]
+
+    assert on_grid(2, work, backend="cpu:gloo", device="cpu:0") == [[[3, 3], [2, 2], [1, 1, 2, 2], [1, 2]]] * 2
+
+
+def test_outside_a_step_ranks_that_disagree_send_nothing():
+    def work():
+        def read_alone(trainer, module):
+            calls.clear()
+            return rank() or module.net[1].weight.tolist()
+
+        calls, lab = record_transports(), Lab(2, **LIKE_NCCL)
+        try:
+            lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_epoch_end=read_alone)])
+        finally:
+            assert not any(is_devices for _, is_devices in calls)
+
+    assert all("is_global_zero" in error for error in errors(2, work))
+
+
+def queue_as_nccl_does():
+    """A wait for a collective stands for a read from the device: only its end, or an abort, frees the host.
+
+    It ends once all ranks have queued one of the same size, whatever that is for.
+    """
+    counts = defaultdict(count)
+    aborted, start, abort = threading.Event(), TorchDistributed._start, watchdog.abort
+
+    def queued(transport, header, collective, *args):
+        if transport._store is not None:
+            return start(transport, header, collective, *args)
+        group, store = transport.group, dist.distributed_c10d._get_default_store()
+        key = f"{group.group_name} {next(counts[group])} {args[0].nbytes}"
+        store.add(key, 1)
+
+        def read():
+            while not aborted.wait(0.001):
+                if store.add(key, 0) == group.size():
+                    return collective(*args, group=group)
+
+        return read
+
+    TorchDistributed._start, watchdog.abort = queued, lambda *args: (abort(*args), aborted.set())
+
+
+def troubled(grid, trouble, **flags):
+    """Each rank's error, if the last rank runs `trouble(net, x)` in its third step. That step must change nothing."""
+
+    def twins():
+        return Net(
+            lambda net, x: net.b(net.a(x)) + net.d(net.c(x)),
+            **dict(zip("ab", mlp()[1::2])),
+            **dict(zip("cd", mlp()[1::2])),
+        )
+
+    class Troubled(Task):
+        def training_step(self, batch):
+            self.before = [local_tensor(p).detach().clone() for p in self.parameters()]
+            if self.global_step == 2 and rank() == lab.world - 1:
+                return regression(lambda x: trouble(self.net, x), batch)
+            return super().training_step(batch)
+
+    def work():
+        queue_as_nccl_does()
+        module = Troubled(twins())
+        try:
+            lab.fit(module, **flags)
+        finally:
+            assert module.global_step == 2
+            assert all(torch.equal(local_tensor(p), old) for p, old in zip(module.parameters(), module.before))
+
+    lab = Lab(*grid, timeout=600, keep_sharded=True, **LIKE_NCCL)
+    return errors(lab.world, work)
+
+
+@pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 2)], ids=str)
+def test_a_failure_aborts_the_collective_that_the_others_are_stuck_in(grid):
+    saver = ModelCheckpoint(".", "stopped", save_on_exception=True)
+    found = troubled(grid, lambda net, x: 1 / 0, callbacks=[saver], enable_checkpointing=True)
+    assert all("ZeroDivisionError" in error for error in found), found
+    assert not Path("stopped.ckpt").exists()
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [lambda net, x: net.b(net.a(x)), lambda net, x: net.d(net.c(x)) + net.b(net.a(x))],
+    ids=["one collective fewer", "another order"],
+)
+def test_ranks_that_disagree_in_a_steady_step_get_an_error_before_the_update(trouble):
+    found = troubled((2, 1), trouble)
+    assert all(error.startswith("RankError") and "same code" in error for error in found), found
+
+
+def test_all_ranks_can_go_on_after_an_error_that_all_raised():
+    def scenario(lab):
+        module, stop = Task(mlp()), LambdaCallback(on_after_backward=lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            lab.fit(module, callbacks=[stop])
+        result = lab.fit(module)
+        assert not any("watchdog" in thread.name for thread in threading.enumerate())
+        return result
+
+    matches_one_device(scenario, **LIKE_NCCL)
+
+
+@pytest.mark.parametrize(
+    ("names", "asked", "expected"),
+    [
+        ("lo docker0 eth0 ib0", None, "ib0"),
+        ("lo docker0 eth0 eth1", None, "eth0"),
+        ("lo docker0", None, None),
+        ("lo eth0 ens5", "en,bond", "ens5"),
+        ("lo eth10 eth1", "=eth1", "eth1"),
+        ("lo eth0 ib0", "^lo,eth", "ib0"),
+        ("eth1 eth10", "^=eth1", "eth10"),
+        ("lo down0 local0 eth0", "^=lo", "eth0"),
+    ],
+)
+def test_gloo_takes_the_interface_that_nccl_would(monkeypatch, names, asked, expected):
+    def address(name):
+        return [SimpleNamespace(family=socket.AF_INET6, address="fe80::1%local0" if name == "local0" else "fd00::1")]
+
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {name: address(name) for name in names.split()})
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(isup=n != "down0") for n in names.split()})
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", asked or "")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with network.gloo_follows_nccl():
+        assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+    assert "GLOO_SOCKET_IFNAME" not in os.environ
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "mine")
+    with network.gloo_follows_nccl():
+        assert os.environ["GLOO_SOCKET_IFNAME"] == "mine"
+
+
+def test_synchronised_batch_norm_can_be_copied_and_pickled():
+    replicas, net = Group(0, 1, None), nn.SyncBatchNorm.convert_sync_batchnorm(mlp(nn.BatchNorm1d(23)))
+    replicas.connect(None, dist.ProcessGroup(dist.HashStore(), 0, 1))
+    batch_norm.synchronise_over(replicas, net)
+    twin, unpickled = copy.deepcopy(net), pickle.loads(pickle.dumps(net))
+    assert net[2].process_group is twin[2].process_group is replicas.process_group
+    assert twin[2].weight is not net[2].weight and twin.state_dict().keys() == net.state_dict().keys()
+    assert type(unpickled[2]) is nn.SyncBatchNorm and unpickled[2].process_group is None
