@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lab import Lab, Net, Task, matches_one_device, mlp, regression, vectors
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from ranks import errors, on_grid, rank
 from test_transformers import SEQUENCES, Block
@@ -25,7 +26,7 @@ from lightning_mp import local_tensor
 from lightning_mp.comm import health, network, watchdog
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transport import TorchDistributed, described
-from lightning_mp.strategy import batch_norm
+from lightning_mp.strategy import batch_norm, hybrid
 
 LIKE_NCCL = {"process_group_backend": "cpu:gloo"}
 
@@ -254,6 +255,21 @@ def test_gloo_takes_the_interface_that_nccl_would(monkeypatch, names, asked, exp
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "mine")
     with network.gloo_follows_nccl():
         assert os.environ["GLOO_SOCKET_IFNAME"] == "mine"
+
+
+@pytest.mark.parametrize(("backend", "bound"), [("nccl", True), ("cuda:nccl,cpu:gloo", True), ("gloo", False)])
+def test_only_nccl_is_bound_to_the_card(monkeypatch, backend, bound):
+    def connect(*_, device_id, **__):
+        raise ConnectionError(device_id)
+
+    monkeypatch.setattr(hybrid, "_init_dist_connection", connect)
+    card = torch.device("cuda", 1)
+    strategy = hybrid.HybridParallelStrategy(
+        parallel_devices=[card], cluster_environment=LightningEnvironment(), process_group_backend=backend
+    )
+    with pytest.raises(ConnectionError) as caught:
+        strategy.setup_distributed()
+    assert caught.value.args == (card if bound else None,)
 
 
 def test_synchronised_batch_norm_can_be_copied_and_pickled():

@@ -15,19 +15,23 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import Health, RankError
 
 LOOK_SECONDS = 1.0
+_ABORT_SECONDS = 30.0  # after which the error is shown all the same
 _LOOKS_BEFORE_COMPARING = (2, 3, 5)  # and then every tenth: a stall is usually harmless, and all ranks share the store
 
 
 def abort(process_groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
-    """As one NCCL group call, since the aborts of two communicators can wait for each other."""
-    backend = process_groups[0]._get_backend(device)
-    is_nccl = dist.is_nccl_available() and isinstance(backend, dist.ProcessGroupNCCL)
-    if is_nccl:
-        backend._group_start()  # type: ignore[attr-defined]
-    for process_group in process_groups:
+    """All at once, since aborting one communicator may wait for a kernel of another."""
+
+    def abort_one(process_group: dist.ProcessGroup) -> None:
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device)  # a new thread starts on the first card
         process_group.abort()
-    if is_nccl:
-        backend._group_end()  # type: ignore[attr-defined]
+
+    threads = [threading.Thread(target=abort_one, args=(each,), daemon=True) for each in process_groups]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(_ABORT_SECONDS)
 
 
 class Watchdog:
@@ -54,8 +58,6 @@ class Watchdog:
                 if looks in _LOOKS_BEFORE_COMPARING or looks % 10 == 0:
                     self._compare_last_collectives()
         if self._health.broken:
-            if self._device.type != "cpu":
-                torch.accelerator.set_device_index(self._device)  # a new thread starts on the first card
             abort([each.process_group for each in self._groups.values() if each.process_group], self._device)
 
     def _compare_last_collectives(self) -> None:
