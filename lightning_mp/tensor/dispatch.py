@@ -97,6 +97,11 @@ def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
         return x if blank_like(x, None).is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
         return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide
+    if mirrors.opened and func in (torch.Tensor.to, torch.Tensor.cpu) and isinstance(x, ShardedTensor):
+        # A writer asks for addresses on all ranks, and then for the host's copy on the one rank that saves.
+        leaves_device = isinstance(result, ShardedTensor) and result.local.is_cpu and not x.local.is_cpu
+        if leaves_device and not result.requires_grad and memory.has_mirror(x):
+            return func(memory.mirrored(x, name_of(func)), *args[1:], **kwargs)
     return result
 
 

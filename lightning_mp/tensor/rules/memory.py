@@ -65,6 +65,16 @@ class Address(int):
         return int, (int(self),)
 
 
+def _mirror_key(root: ShardedTensor) -> tuple:
+    return root.sharding, Geometry.of(root.local)
+
+
+def has_mirror(tensor: ShardedTensor) -> bool:
+    with torch.no_grad():
+        root = root_of(tensor)
+    return mirrors.find(root.local, _mirror_key(root)) is not None
+
+
 def mirrored(tensor: Tensor, what: str) -> Tensor:
     """An ordinary tensor, without gradient, in the mirror of `tensor`'s memory. Collective, unless that is current."""
     if not isinstance(tensor, (ShardedTensor, WholeView)):
@@ -73,7 +83,7 @@ def mirrored(tensor: Tensor, what: str) -> Tensor:
         return tensor
     with torch.no_grad():
         root, true = root_of(tensor), Geometry.of(blank_like(tensor, what))
-    key = (root.sharding, Geometry.of(root.local))
+    key = _mirror_key(root)
     mirror = mirrors.find(root.local, key)
     if mirror is None:
         mirrors.flush(root.local)
