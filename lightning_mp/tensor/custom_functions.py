@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import direct
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.fallback import on_whole
+from lightning_mp.tensor.fallback import carry_edits, on_whole
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, whole
 
 watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
@@ -132,7 +132,7 @@ def _carry_edits_of_backward(node: Any, value: Tensor, weight: ShardedTensor) ->
 
     def carry(*_: Any) -> None:
         if before and (kept := find()) is not None:
-            mirrors.carry_over(weight.local, before.pop(), weight.sharding.take(kept))
+            carry_edits(weight, before.pop(), kept)
 
     node.register_prehook(look)
     node.register_hook(carry)

@@ -24,6 +24,15 @@ def name_of(func: Callable) -> str:
     return func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
 
 
+def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> None:
+    """Into the slice, which was `before`. Asking a device whether there are any would make the host wait for it."""
+    local = tensor.local
+    in_flight = tensor.lineage is not None and tensor.lineage.root.is_gradient  # it may be being averaged in place
+    writable = local.is_floating_point() and local.itemsize > 1 and 0 not in local.stride() and not in_flight
+    carry = mirrors.merge if writable and not (local.is_cpu or local.is_meta) else mirrors.carry_over
+    carry(local, before, tensor.sharding.take(whole_after))
+
+
 class _Gathered:
     """The whole value of `base`, for the length of one call."""
 
@@ -51,7 +60,7 @@ class _Gathered:
             base.local.copy_(scatter(value, base.sharding, self.what))
         else:  # kernels, `.data` and views of another dtype edit without counting a version, so compare the values
             with unrecorded():
-                mirrors.carry_over(base.local, self.before, base.sharding.take(value.detach()))
+                carry_edits(base, self.before, value.detach())
             if value._version != self.version:
                 torch.autograd.graph.increment_version(base.local)
         mirrors.refresh(base.local)

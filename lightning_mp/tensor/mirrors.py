@@ -52,11 +52,16 @@ def carry_over(target: Tensor, before: Tensor, after: Tensor) -> bool:
     """Give `target` the elements in which `after` differs from `before`. Returns whether there were any."""
     if target.is_meta or torch.equal(_bits(before), _bits(after)):
         return False
+    merge(target, before, after)
+    return True
+
+
+def merge(target: Tensor, before: Tensor, after: Tensor) -> None:
+    """`carry_over` without a look at the values: it writes all of `target`, if only with its own elements."""
     changed = _bits(before) != _bits(after)
     with torch.inference_mode(target.is_inference()):
         merged = torch.where(changed.any(-1) if after.is_complex() else changed, after.detach(), target.detach())
         target.data.copy_(merged)
-    return True
 
 
 class Mirror:
