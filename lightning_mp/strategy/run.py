@@ -67,6 +67,8 @@ class Run:
         self.signals = Signals(trainer, grid.world)
         self._undo = ExitStack()
         adapt(trainer, self._undo, self.replicas, self.handover is not None and grid.model.rank > 0, self.signals)
+        if grid.world.size > 1:  # a device's thread and the host's would race each other to their collectives
+            self._undo.enter_context(torch.autograd.set_multithreading_enabled(False))
         if ranks > 1:
             random_state = None if self.handover is None else self.handover.random_state
             self._agreement = agreement = Agreement(trainer, grid.model, random_state, self._newcomers)
