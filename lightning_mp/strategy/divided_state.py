@@ -83,7 +83,7 @@ class DividedState(UserDict, dict):  # type: ignore[misc]
         self.take_edits()
         parameters, grid = parameters_of(self._optimizer), self._grid
         mine = {place: self.own[p] for place, p in enumerate(parameters) if p in self.own}
-        described = map_tensors(lambda t: _Elsewhere(t) if t.ndim else t.cpu(), mine)
+        described = map_tensors(lambda t: _Elsewhere(t) if t.ndim or not t.is_cpu else t, mine)
         found: dict[int, dict[str, Any]] = {}
         for replica, theirs in enumerate(grid.data.gather_objects(described, "listing the optimizer's state")):
             for place, state in theirs.items():
@@ -128,8 +128,11 @@ class _Elsewhere:
         self.shape, self.dtype, self.is_cpu = tuple(tensor.shape), tensor.dtype, tensor.is_cpu
         self.axis = 0 if sharding is None else sharding.axis
         self.cut: Cut | None = None if sharding is None else sharding.cut
+        self.scalar = None if tensor.ndim else tensor.cpu()  # such as the `step` that fused kernels keep on the device
 
     def view(self, own: Tensor | None, replica: int, grid: Grid, parameter: Tensor) -> Tensor:
+        if self.scalar is not None:
+            return self.scalar.to(parameter.device) if own is None else own
         owners = np.zeros(self.shape[0]) if self.cut is None else self.cut.owners
         sharding = Sharding(grid.world, self.axis, Cut(owners + replica * grid.model.size, grid.world.size))
         label = f"the optimizer's state of {parameter.label if isinstance(parameter, Proxy) else 'a weight'}"
