@@ -241,6 +241,8 @@ class HybridParallelStrategy(CheckpointHooks):
             run.close()
             if self.keeps_sharded:
                 run.placement.keep()
+                for each in () if self._grid.health.broken else self._sharded_optimizers:
+                    each.leave_device()
             elif not self._grid.health.broken:
                 for each in self._sharded_optimizers:
                     each.release()

@@ -64,6 +64,13 @@ class ShardedOptimizer:
         vars(self.optimizer).pop("_init_group", None)
         self.divided = False
 
+    def leave_device(self) -> None:
+        """Collective. Lightning moves the state that it is shown, which is not the state that a replica keeps."""
+        if self.divided:
+            self._state.take_edits()
+            for state in self._state.own.values():
+                state.update(map_tensors(lambda t: t.cpu(), state))
+
     def _is_mine(self, parameter: Tensor) -> bool:
         if self.divided and parameter not in self._owners:
             new = [p for p in parameters_of(self.optimizer) if p not in self._owners]
