@@ -2,6 +2,7 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_mp._compat.checkout import make_configs_importable
 from lightning_mp.advice.advise import advise
 from lightning_mp.checkpoint.weights import load_weights
 from lightning_mp.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -22,3 +23,4 @@ __all__ = [
 
 HybridParallelStrategy.register_strategies(StrategyRegistry)
 explain_other_namespace()
+make_configs_importable()

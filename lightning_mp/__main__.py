@@ -1,4 +1,16 @@
-from lightning_mp.app.main import main
+"""The command. Of the whole package, only it needs Hydra."""
+
+import importlib.util
+import sys
+
+
+def main() -> None:
+    if importlib.util.find_spec("hydra") is None:
+        sys.exit("lightning-mp: the command needs Hydra. Install it with `pip install hydra-core`.")
+    from lightning_mp.app import main as app
+
+    app.main()
+
 
 if __name__ == "__main__":
     main()

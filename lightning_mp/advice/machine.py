@@ -3,11 +3,11 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from importlib import resources
 from typing import Any
 
-from omegaconf import OmegaConf
+import yaml
 
+from lightning_mp._compat.checkout import CONFIGS
 from lightning_mp.strategy.settings import number, one_of
 
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
@@ -40,9 +40,8 @@ class Machine:
         if isinstance(link, Machine):
             return link
         if isinstance(link, str):
-            folder = resources.files("lightning_mp.configs") / "link"
-            files = [(folder / f"{name}.yaml").read_text() for name in ("_gpu", one_of("link", link, LINKS))]
-            link = {str(k): v for text in files for k, v in OmegaConf.create(text).items() if k != "defaults"}  # type: ignore[union-attr]
+            files = [(CONFIGS / "link" / f"{name}.yaml").read_text() for name in ("_gpu", one_of("link", link, LINKS))]
+            link = {k: float(v) for text in files for k, v in yaml.safe_load(text).items() if k != "defaults"}
         names = [field.name for field in fields(cls) if field.default is MISSING]
         for name in link:
             if name not in names:

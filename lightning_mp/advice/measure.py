@@ -1,7 +1,6 @@
 """Measures this machine's rates, with all ranks busy at once, as they are in training."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -13,11 +12,13 @@ from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.data import _num_cpus_available
 from torch import nn
 
+from lightning_mp._compat.checkout import child_environment
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import FRESH_BYTES, Meter, Work
 from lightning_mp.comm.grid import Grid
@@ -33,7 +34,7 @@ _HELD_BY_AN_IDLE_RANK = 400e6
 def _memory(device: torch.device, ranks: int) -> float:
     if device.type != "cpu":
         return torch.get_device_module(device).get_device_properties(device).total_memory
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = psutil.virtual_memory().total
     for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if limit.is_file() and limit.read_text().strip().isdigit():
             total = min(total, int(limit.read_text()))
@@ -138,7 +139,7 @@ def measure_here(devices: int, shared_memory: bool) -> Machine:
     ranks = min(devices, gpus or max(cores, 2), _MOST_RANKS)
     if ranks == 1 < devices:
         raise ValueError("A link between GPUs cannot be measured on one. Name a link, such as 'nvlink' or 'pcie'.")
-    environment = {**os.environ, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(cores // devices, 1)))}
+    environment = {"OMP_NUM_THREADS": str(max(cores // devices, 1)), **child_environment()}
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "errors"), "w+") as errors:
         command = [
             sys.executable,

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_mp._compat.differences import all_gather_single
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
 from lightning_mp.comm.store import is_timeout
 
@@ -89,11 +90,11 @@ class TorchDistributed:
     def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
         most = max(counts)
         if min(counts) == most:
-            self._start(header, dist.all_gather_single, _bytes(out), _bytes(tensor))()
+            self._start(header, all_gather_single, _bytes(out), _bytes(tensor))()
             return
         mine, padded = tensor.new_zeros(most), tensor.new_empty(self._size, most)
         mine[: tensor.numel()] = tensor.reshape(-1)
-        self._start(header, dist.all_gather_single, _bytes(padded), _bytes(mine))()
+        self._start(header, all_gather_single, _bytes(padded), _bytes(mine))()
         torch.cat([row[:count] for row, count in zip(padded, counts)], out=out)
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:

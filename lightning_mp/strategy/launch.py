@@ -2,14 +2,13 @@
 
 import atexit
 import os
-import signal
+import sys
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import Trainer
@@ -27,7 +26,13 @@ def default_start_method(launched_externally: bool) -> str:
         return "popen"
     if _IS_INTERACTIVE:
         return "fork"
-    return "spawn" if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN else "popen"
+    return "spawn" if _in_a_hydra_sweep() else "popen"
+
+
+def _in_a_hydra_sweep() -> bool:
+    """A program that has not imported Hydra is in none, and may not have it."""
+    config: Any = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    return config is not None and config.initialized() and getattr(config.get().mode, "name", None) == "MULTIRUN"
 
 
 def store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) -> dist.Store | None:
@@ -43,7 +48,7 @@ def end_with_this_process(parent: int) -> None:
 
     def kill() -> None:
         if os.getppid() == parent:
-            os.kill(parent, signal.SIGKILL)
+            psutil.Process(parent).kill()
 
     atexit.register(kill)
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.autograd.function import FunctionMeta, _SingleLevelFunction
+from torch.autograd.function import FunctionMeta
 
+from lightning_mp._compat.differences import owner_of_apply
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import direct
 from lightning_mp.tensor.containers import map_tensors, tensors_in
@@ -26,8 +27,7 @@ _applying: list[type] = []
 @functools.cache
 def install() -> None:
     """It stays, since names that were bound to the guard cannot be found again."""
-    # Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
-    owner: Any = _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+    owner: Any = owner_of_apply()
     owner.apply = classmethod(_apply)
     if owner is Function:
         _rebind_aliases()

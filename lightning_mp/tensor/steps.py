@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.differences import run_body
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.collectives import Sharding
 from lightning_mp.tensor.containers import map_tensors, tensors_in
@@ -255,4 +256,4 @@ class Composite:
 
 def by_its_body(call: Call, *args: Any, **kwargs: Any) -> Composite:
     """The rule for a function that torch writes in Python."""
-    return Composite(lambda: torch.overrides.redispatch_function(call.func, (), args, kwargs), verbatim=True)
+    return Composite(lambda: run_body(call.func, args, kwargs), verbatim=True)

@@ -1,0 +1,27 @@
+"""Lets the package run from a checkout that is not installed."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_IS_CHECKOUT = not (_PACKAGE / "configs").is_dir()  # installing moves that folder into the package
+
+CONFIGS = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "configs"
+
+
+def make_configs_importable() -> None:
+    """Hydra finds them as `pkg://lightning_mp.configs`."""
+    if _IS_CHECKOUT:
+        spec = importlib.util.spec_from_file_location("lightning_mp.configs", CONFIGS / "__init__.py")
+        assert spec is not None
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def child_environment() -> dict[str, str]:
+    """This process's variables, for a new Python that must import this very package."""
+    environment = dict(os.environ)
+    if _IS_CHECKOUT:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    return environment
