@@ -33,6 +33,12 @@ def _planned(work: Workload, net: nn.Module) -> dict[str, bool]:
     return {name: cut for name, _ in net.named_modules() for glob, cut in globs.items() if fnmatch(name, glob)}
 
 
+def adamw_for_dtensors(module: Classifier) -> torch.optim.Optimizer:
+    """A fused step fails on a group that mixes DTensors and plain ones."""
+    kinds = [[p for p in module.parameters() if isinstance(p, DTensor) == cut] for cut in (True, False)]
+    return torch.optim.AdamW([{"params": each} for each in kinds if each], fused=module.fused)
+
+
 def _tensor_parallel(work: Workload) -> tuple[Classifier, Any]:
     class Planned(Classifier):
         def configure_model(self) -> None:
@@ -40,9 +46,7 @@ def _tensor_parallel(work: Workload) -> tuple[Classifier, Any]:
             parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            """A fused step fails on a group that mixes DTensors and plain ones."""
-            kinds = [[p for p in self.parameters() if isinstance(p, DTensor) == cut] for cut in (True, False)]
-            return torch.optim.AdamW([{"params": each} for each in kinds if each], fused=self.fused)
+            return adamw_for_dtensors(self)
 
     return Planned(work.build()), ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=RANKS)
 

@@ -6,9 +6,10 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lab import QUIET, Lab, Task, matches_one_device, mlp, vectors
+from lab import QUIET, Lab, Task, matches_one_device, mlp
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import alone
+from test_gpu_check import run_the_check
 from test_transformers import SEQUENCES, Block
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -132,13 +133,5 @@ def test_a_compiled_module_gives_the_same_results_and_keys(what, grid):
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 def test_on_a_gpu():
-    """With one card, the two ranks share it over gloo."""
-
-    def scenario(lab):
-        cards = [torch.device("cuda", rank % torch.cuda.device_count()) for rank in range(2)]
-        options = {"parallel_devices": cards, "process_group_backend": "nccl" if cards[0] != cards[1] else "gloo"}
-        module = Task(nn.Sequential(Block(), Block()))
-        result = lab.fit(module, vectors((6, 12), (6, 12)), options=options, accelerator="cuda", gradient_clip_val=0.1)
-        return result["module"]
-
-    matches_one_device(scenario)
+    """The whole of benchmarks/gpu.py, over NCCL. It takes some minutes."""
+    assert set(run_the_check().values()) == {"passed"}

@@ -1,0 +1,226 @@
+"""Steps that must give on a grid what they give on one device."""
+
+from functools import partial
+from itertools import product
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from torch import Tensor, nn
+from workloads import Classifier, mlp
+
+from gpu_check.lab import Batch, Lab, Results, Task, changes, sgd, text, weights
+from gpu_check.llama import Llama, Shape, causal_attention
+from gpu_check.steps import PAIR, SQUARE, Tolerance, step
+from lightning_mp import load_weights
+
+FLOAT32 = Tolerance(
+    1e-3,
+    "An error is the largest, over ranks and tensors, of norm(grid - one device) / norm(one device). Weights count by "
+    "their change in training, so a gradient that is wrong by a factor of two gives 0.5 or more. In float32, 0.001 is "
+    "allowed: a weight near 1 is rounded to 1e-7 in each step, and changes by as little as 1e-3.",
+)
+BFLOAT16 = Tolerance(
+    0.08,
+    "In bfloat16, 0.08 is allowed: each rank rounds its partial sums to 8 bits (0.004), some twenty times between a "
+    "weight and its gradient.",
+)
+FLOAT16 = Tolerance(0.01, "In float16, 0.01 is allowed: it has three bits more than bfloat16, which is allowed 0.08.")
+
+# With an `eps` above the gradients the update grows with them. Otherwise Adam would hide a wrong factor.
+adamw = partial(torch.optim.AdamW, lr=0.02, eps=0.05)
+
+
+def _named(prefix: str, results: Results) -> Results:
+    return {f"{prefix}: {name}": tensor for name, tensor in results.items()}
+
+
+def _vectors(samples: int, width: int) -> list[Batch]:
+    return [(torch.randn(samples, width), torch.randint(10, (samples,))) for _ in range(3)]
+
+
+@step("float32", FLOAT32)
+def float32(lab: Lab) -> Results:
+    return lab.fit(Task(Llama(Shape(depth=2))))
+
+
+@step("bf16-mixed", BFLOAT16)
+def bfloat16(lab: Lab) -> Results:
+    return lab.fit(Task(Llama()), precision="bf16-mixed")
+
+
+@step("gradient scaler, with an overflow", FLOAT16)
+def scaler(lab: Lab) -> Results:
+    def overflow(trainer: L.Trainer, module: Any) -> None:
+        """In one slice only, though every rank must skip the update."""
+        if trainer.global_step == 1:
+            module.net.blocks[0].up.weight.grad[-1, -1] = torch.inf
+
+    results, kind = Results(), lab.device.type
+    for name, optimizer in {"SGD": sgd, "fused AdamW": partial(adamw, fused=True)}.items():
+        scaler = torch.amp.GradScaler(kind, init_scale=1024)
+        plugins, callbacks = [MixedPrecision("16-mixed", kind, scaler)], [LambdaCallback(on_after_backward=overflow)]
+        results |= _named(name, lab.fit(Task(Llama(), optimizer), plugins=plugins, callbacks=callbacks))
+        assert scaler.get_scale() == 512, f"One overflow must halve the scale of 1024, which is {scaler.get_scale()}."
+    return results
+
+
+@step("clipping", FLOAT32)
+def clipping(lab: Lab) -> Results:
+    norms: list[Tensor] = []
+
+    def measure(trainer: L.Trainer, module: L.LightningModule, optimizer: Any) -> None:
+        norms.append(nn.utils.get_total_norm([p.grad for p in module.parameters() if p.grad is not None]))
+
+    callbacks = [LambdaCallback(on_before_optimizer_step=measure)]
+    results = lab.fit(Task(Llama()), gradient_clip_val=0.3, callbacks=callbacks)
+    assert min(norms) > 0.3, f"The gradients were too small to be clipped: {norms}"
+    return results | {"norms": torch.stack(norms)}
+
+
+class _Evaluated(Task):
+    def validation_step(self, batch: Any) -> None:
+        assert torch.is_inference_mode_enabled() or self.trainer.state.fn == "fit"
+        self.log("evaluated", Classifier.training_step(self, batch), sync_dist=True, batch_size=len(batch[0]))
+
+    test_step = validation_step
+
+    def predict_step(self, batch: Any) -> Tensor:
+        assert torch.is_inference_mode_enabled()
+        return self.net(batch[0])
+
+
+@step("evaluation", FLOAT32)
+def evaluation(lab: Lab) -> Results:
+    """Training comes in between, since a tensor that inference mode has left behind would break it."""
+    module, trainer = _Evaluated(Llama()), lab.trainer()
+    before, loader = weights(module), lab.loader(trainer)
+    results = {"validate": torch.tensor(trainer.validate(module, loader, verbose=False)[0]["evaluated"])}
+    trainer.fit(module, loader, loader)
+    results["validation in fit"] = trainer.callback_metrics["evaluated"]
+    results["test"] = torch.tensor(trainer.test(module, loader, verbose=False)[0]["evaluated"])
+    predictions: Any = trainer.predict(module, torch.utils.data.DataLoader(text(), batch_size=None))
+    return results | {"predict": torch.cat(predictions)} | changes(weights(module), before)
+
+
+@step("dropout", FLOAT32, grids=[PAIR])  # several replicas draw other masks than one device, as under DDP
+def dropout(lab: Lab) -> Results:
+    return lab.fit(Task(Llama(dropout=0.2)))
+
+
+@step("dropout in fused attention", grids=[PAIR])
+def attention_dropout(lab: Lab) -> str:
+    results = lab.fit(Task(Llama(attend=partial(causal_attention, dropout_p=0.2))), precision="bf16-mixed")
+    assert all(tensor.isfinite().all() and tensor.any() for tensor in results.values())
+    return "It trains. A GPU's kernel draws its own masks, so there is nothing to compare."
+
+
+@step("fused and foreach optimizers", FLOAT32, grids=[PAIR])
+def optimizers(lab: Lab) -> Results:
+    results = Results()
+    for (name, optimizer), kernel in product({"SGD": sgd, "AdamW": adamw}.items(), ("fused", "foreach")):
+        module = Task(Llama(), partial(optimizer, **{kernel: True}))
+        results |= _named(f"{kernel} {name}", lab.fit(module))
+    return results
+
+
+def _resumed(lab: Lab, **options: Any) -> Results:
+    """A module with other weights goes on from a checkpoint that was written during training."""
+    module, saver = Task(Llama()), ModelCheckpoint(lab.folder, "saved")
+    before, path = weights(module), lab.folder / "saved.ckpt"
+    lab.fit(module, options=options, callbacks=[saver], enable_checkpointing=True)
+    assert lab.alone or path.is_dir() == options.get("sharded_checkpoint", False)
+    results = lab.fit(Task(Llama()), before=before, ckpt_path=path, options=options, max_epochs=2)
+    saved = Task.load_from_checkpoint(path, map_location="cpu", net=Llama())
+    return results | _named("saved", changes(weights(saved), before))
+
+
+@step("checkpoint as a file", FLOAT32, grids=[PAIR])
+def checkpoint_file(lab: Lab) -> Results:
+    return _resumed(lab)
+
+
+@step("checkpoint as a folder", FLOAT32)
+def checkpoint_folder(lab: Lab) -> Results:
+    return _resumed(lab, sharded_checkpoint=True)
+
+
+@step("shard_optimizer", FLOAT32, grids=[SQUARE])
+def shard_optimizer(lab: Lab) -> Results:
+    return _resumed(lab, shard_optimizer=True)
+
+
+def _on_meta(lab: Lab) -> Task:
+    with torch.device("cpu" if lab.alone else "meta"):
+        return Task(Llama())
+
+
+@step("meta initialisation", FLOAT32)
+def meta_initialisation(lab: Lab) -> Results:
+    before = weights(Task(Llama()))
+    torch.manual_seed(0)
+    return lab.fit(_on_meta(lab), before=before, options={"keep_sharded": False})
+
+
+@step("meta initialisation with load_weights", FLOAT32, grids=[PAIR])
+def loaded_weights(lab: Lab) -> Results:
+    before, module, path = weights(Task(Llama())), _on_meta(lab), lab.folder / f"weights{lab.rank}.pt"
+    if lab.alone:
+        module.load_state_dict(before)
+    else:
+        torch.save(before, path)
+        load_weights(module, path)
+    return lab.fit(module, before=before, options={"keep_sharded": False})
+
+
+@step("a module that is already on the first card", FLOAT32, grids=[PAIR])
+def on_the_first_card(lab: Lab) -> Results:
+    return lab.fit(Task(Llama()).to(torch.device(lab.device.type, 0)))
+
+
+@step("a large batch", FLOAT32, grids=[PAIR])
+def large_batch(lab: Lab) -> Results:
+    """16 MiB, which travel between the devices."""
+    return lab.fit(Task(mlp(2048, 32, 10)), _vectors(2048, 2048))
+
+
+@step("sync_batchnorm", FLOAT32, grids=[SQUARE], gpu_only=True)
+def sync_batchnorm(lab: Lab) -> Results:
+    # No bias comes before the norm: its gradient would be zero but for rounding, and so could not be compared.
+    net = nn.Sequential(nn.Linear(32, 64, bias=False), nn.BatchNorm1d(64), nn.Tanh(), *mlp(64, 128, 10))
+    return lab.fit(Task(net), _vectors(32, 32), sync_batchnorm=not lab.alone)
+
+
+@step("layerwise", FLOAT32, grids=[PAIR])
+def layerwise(lab: Lab) -> Results:
+    return lab.fit(Task(Llama()), options={"layerwise": True})
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens, use_cache=False).logits
+
+
+@step("transformers' Llama", FLOAT32, grids=[PAIR], needs="transformers")
+def transformers_llama(lab: Lab) -> Results:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 176, "vocab_size": Shape.vocabulary}
+    counts: dict[str, Any] = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return lab.fit(Task(_Logits(LlamaForCausalLM(LlamaConfig(**sizes, **counts, initializer_range=0.1)))))
+
+
+@step("compiled flex_attention", FLOAT32, grids=[PAIR], gpu_only=True, seconds=120, last=True)
+def compiled_flex_attention(lab: Lab) -> Results:
+    """torch has no backward pass for it on a CPU."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(lambda sample, head, query, key: query >= key, None, None, 256, 256, device=lab.device)
+    attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
+    return lab.fit(Task(Llama(Shape(head_width=64), attend=attend)), text(length=256, samples=2))
