@@ -39,7 +39,7 @@ def main() -> int:
     except Exception as error:
         report.add(Row("the check itself", "", "FAILED", result=str(error), details=traceback.format_exc()))
     report.finish()
-    print(f"{report}\nThis report is in {arguments.report}")
+    print(f"{report}\nThis report is in {arguments.report}", flush=True)
     return 0 if report.passed else 1
 
 

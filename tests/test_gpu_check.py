@@ -82,7 +82,7 @@ def test_steps_that_fail_crash_and_hang_are_reported_and_the_rest_go_on(monkeypa
 
 
 def test_a_step_leaves_later_ones_the_time_that_they_have_reserved():
-    steps = Step("early", hangs, grids=[ALONE]), Step("late", reads_the_report, grids=[ALONE], reserved=60)
+    steps = Step("early", hangs, grids=[ALONE]), Step("late", reads_the_report, grids=[ALONE], reserved=600)
     report = checked(*steps, seconds=60)
     assert [row.verdict for row in report.rows] == ["NOT RUN", "passed"] and not report.passed
 
@@ -111,9 +111,9 @@ def test_a_wrong_result_fails_even_with_the_widest_tolerance(function, words):
 
 
 def test_words_select_steps():
-    assert [(step.name, str(grid)) for step, grid in catalogue.select(["Clip"])] == [
-        ("clipping", "2x1"),
-        ("clipping", "2x2"),
+    assert [(step.name, str(grid)) for step, grid in catalogue.select(["BF"])] == [
+        ("bf16-mixed", "2x1"),
+        ("bf16-mixed", "2x2"),
     ]
     assert {grid for _, grid in catalogue.select(["eight", "2x1"])} == {ALONE, PAIR}
     with pytest.raises(ValueError, match="No step has 'cliping'"):

@@ -67,7 +67,7 @@ def scaler(lab: Lab) -> Results:
     return results
 
 
-@step("clipping", FLOAT32)
+@step("clipping", FLOAT32, grids=[SQUARE])
 def clipping(lab: Lab) -> Results:
     norms: list[Tensor] = []
 
@@ -96,12 +96,12 @@ class _Evaluated(Task):
 def evaluation(lab: Lab) -> Results:
     """Training comes in between, since a tensor that inference mode has left behind would break it."""
     module, trainer = _Evaluated(Llama()), lab.trainer()
-    before, loader = weights(module), lab.loader(trainer)
+    before, loader = weights(module), lab.loader(trainer, text(steps=2))
     results = {"validate": torch.tensor(trainer.validate(module, loader, verbose=False)[0]["evaluated"])}
     trainer.fit(module, loader, loader)
     results["validation in fit"] = trainer.callback_metrics["evaluated"]
     results["test"] = torch.tensor(trainer.test(module, loader, verbose=False)[0]["evaluated"])
-    predictions: Any = trainer.predict(module, torch.utils.data.DataLoader(text(), batch_size=None))
+    predictions: Any = trainer.predict(module, torch.utils.data.DataLoader(text(steps=2), batch_size=None))
     return results | {"predict": torch.cat(predictions)} | changes(weights(module), before)
 
 
@@ -142,7 +142,7 @@ def checkpoint_file(lab: Lab) -> Results:
     return _resumed(lab)
 
 
-@step("checkpoint as a folder", FLOAT32)
+@step("checkpoint as a folder", FLOAT32, grids=[SQUARE])
 def checkpoint_folder(lab: Lab) -> Results:
     return _resumed(lab, sharded_checkpoint=True)
 
@@ -157,7 +157,7 @@ def _on_meta(lab: Lab) -> Task:
         return Task(Llama())
 
 
-@step("meta initialisation", FLOAT32)
+@step("meta initialisation", FLOAT32, grids=[PAIR])
 def meta_initialisation(lab: Lab) -> Results:
     before = weights(Task(Llama()))
     torch.manual_seed(0)

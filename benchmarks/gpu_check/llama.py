@@ -62,4 +62,4 @@ class Llama(nn.Module):
         x, cos, sin = self.embed(text), angles.cos(), angles.sin()
         for block in self.blocks:
             x = block(x, cos, sin)
-        return self.head(self.norm(x))
+        return self.head(self.norm(x)).float()

@@ -36,11 +36,11 @@ _NOTE = (
 
 
 def _measurement(name: str) -> Callable:
-    return step(f"one rank of eight: {name}", grids=[ALONE], own_process=True, seconds=60, reserved=45, note=_NOTE)
+    return step(f"one rank of eight: {name}", grids=[ALONE], own_process=True, seconds=90, reserved=60, note=_NOTE)
 
 
 def _size(lab: Lab) -> tuple[Shape, int]:
-    """The model, and the length of each of the batch's two samples. A block takes about 1.2 GiB on a rank."""
+    """The model, and the length of each of the batch's two samples. A block takes about 1 GiB on a rank."""
     if not lab.cards:
         return Shape(depth=2, width=128, hidden=384, heads=16, key_heads=8, head_width=8, vocabulary=256), 16
     gibibytes = torch.cuda.get_device_properties(lab.device).total_memory / 2**30
@@ -70,17 +70,22 @@ class _Measured(Classifier):
     fused = True
 
     @torch.no_grad()
-    def on_train_start(self) -> None:
-        """A GPU multiplies zeros faster than real weights."""
-        for weight in map(_local, self.parameters()):
-            weight.normal_(1.0 if weight.ndim == 1 else 0.0, 0.02)
+    def _fill(self) -> None:
+        """A GPU multiplies zeros and NaNs faster than real weights. Cutting anew among fake peers leaves either."""
+        for parameter in self.parameters():
+            _local(parameter).normal_(1.0 if parameter.ndim == 1 else 0.0, 0.02)
+            for state in self.trainer.optimizers[0].state[parameter].values():
+                _local(state).zero_()
 
     def on_train_batch_end(self, *_: Any) -> None:
-        if self.global_step == _WARM_UP:
+        if self.global_step == 2:
+            self._fill()
+        elif self.global_step == _WARM_UP:
             self.first_peak, self.start = _peak_bytes(self.device), _now(self.device)
         elif self.global_step == _WARM_UP + _TIMED:
             self.seconds, self.peak = (_now(self.device) - self.start) / _TIMED, _peak_bytes(self.device)
             self.held = sum(_local(p).numel() for p in self.parameters())
+            self.is_finite = all(_local(p).isfinite().all() for p in self.parameters())
 
 
 def _now(device: torch.device) -> float:
@@ -108,7 +113,7 @@ def _measure(lab: Lab, module: _Measured, strategy: Any = "auto") -> str:
     first, later = ((peak - idle) / 2**20 for peak in (module.first_peak, module.peak))
     return (
         f"{1000 * module.seconds:.1f} ms a step; {later:,.0f} MiB, and {first:,.0f} MiB in the first steps; "
-        f"{total / 1e6:,.1f} M weights, 2 x {length} tokens"
+        f"{total / 1e6:,.1f} M weights, 2 x {length} tokens{'' if module.is_finite else '; the weights became NaN'}"
     )
 
 

@@ -16,6 +16,7 @@ from gpu_check.report import Report, Row
 from gpu_check.steps import ALONE, Grid, Step
 
 START_SECONDS = 45.0  # added to a step's limit if its processes must first import torch and connect
+_CPU_RUNS_LESS = 5  # by this factor, in the steps that reserve time
 
 
 def count_cards(cpu: bool) -> int:
@@ -32,7 +33,8 @@ def run(jobs: Sequence[tuple[Step, Grid]], cards: int, report: Report, deadline:
             for place, (step, grid) in enumerate(jobs):
                 report.begin(f"{step.name} {grid}")
                 start = time.monotonic()
-                outcome = runner.attempt(step, grid, deadline - sum(later.reserved for later, _ in jobs[place + 1 :]))
+                reserved = sum(later.reserved for later, _ in jobs[place + 1 :])
+                outcome = runner.attempt(step, grid, deadline - (reserved if cards else reserved / _CPU_RUNS_LESS))
                 row = Row(step.name, str(grid), outcome.verdict, time.monotonic() - start)
                 row.result, row.details = outcome.summary, outcome.details
                 report.add(row, step.tolerance.reason if step.tolerance else step.note)

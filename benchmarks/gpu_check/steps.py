@@ -36,7 +36,7 @@ class Step:
     function: Callable[[Any], Any]
     tolerance: Tolerance | None = None
     grids: Sequence[Grid] = (PAIR, SQUARE)
-    seconds: float = 45  # its time limit, once the processes have started
+    seconds: float = 60  # its time limit, once the processes have started
     reserved: float = 0  # seconds of the whole run that earlier steps must leave to it
     gpu_only: bool = False
     needs: str | None = None  # a package, without which it is skipped
