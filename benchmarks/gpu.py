@@ -32,6 +32,8 @@ def main() -> int:
         parser.error(f"The report cannot be written: {error}")
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", NVIDIA_TF32_OVERRIDE="0")
+    if arguments.cpu:  # its ranks are forked, so no import may start CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:
         from gpu_check import catalogue, runner  # only now, so that a broken installation gets a report too
 
@@ -39,7 +41,7 @@ def main() -> int:
     except Exception as error:
         report.add(Row("the check itself", "", "FAILED", result=str(error), details=traceback.format_exc()))
     report.finish()
-    print(f"{report}\nThis report is in {arguments.report}", flush=True)
+    print(f"{report.text}\nThis report is in {arguments.report}", flush=True)
     return 0 if report.passed else 1
 
 

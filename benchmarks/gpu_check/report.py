@@ -63,9 +63,10 @@ class Report:
         self._write()
 
     def _write(self) -> None:
-        self._path.write_text(str(self), encoding="utf-8")
+        self.text = self._markdown()
+        self._path.write_text(self.text, encoding="utf-8")
 
-    def __str__(self) -> str:
+    def _markdown(self) -> str:
         verdicts = [row.verdict for row in self.rows]
         counts = ", ".join(f"{verdicts.count(each)} {each.lower()}" for each in dict.fromkeys(verdicts)) or "no steps"
         state = f"Unfinished, at {self._running}" if self._running else "Passed" if self.passed else "Failed"
