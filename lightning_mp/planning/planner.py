@@ -11,7 +11,7 @@ from lightning_mp.planning.plan import Choice, Plan
 from lightning_mp.planning.regions import Region, choose, find_regions
 from lightning_mp.planning.trace import Trace, Use, plain_use
 from lightning_mp.planning.traffic import LATENCY, messages
-from lightning_mp.tensor.cut import even
+from lightning_mp.tensor.cut import aligned
 
 MIN_SHARD_SIZE = 65_536
 
@@ -124,7 +124,7 @@ class _Planner:
                 why = "`plan` says so" if weight in self.forced else why
                 obstacle = self.trace.watched and not layer.is_table and obstacles.get((weight, layer.out_axis))
                 why += f"; its output is whole ({obstacle})" if obstacle and axis == layer.out_axis else ""
-                choices.append(Choice(layer, why, axis, even(layer.shape[axis], self.ranks), traffic=traffic))
+                choices.append(Choice(layer, why, axis, aligned(layer.shape[axis], self.ranks), traffic=traffic))
             else:
                 side = axis == layer.out_axis
                 partners = names.get((region, not side), ())

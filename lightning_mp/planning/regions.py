@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_mp.planning.flow import READ_BY_EVERY_HEAD, Exit, Flow, Port, connected
 from lightning_mp.planning.trace import Trace
-from lightning_mp.tensor.cut import Cut, even
+from lightning_mp.tensor.cut import Cut, aligned
 
 
 @dataclass(eq=False)
@@ -69,12 +69,12 @@ def _regions(flow: Flow, ranks: int) -> list[Region]:
 
 
 def _deal(sets: list[np.ndarray], flow: Flow, ranks: int) -> list[Cut]:
-    """Give each rank an even share of each kind of set."""
+    """Give each rank about the same share of each kind of set."""
     names, places, sizes = np.unique(np.concatenate(sets), return_inverse=True, return_counts=True)
     kinds = sizes * len(flow.ports) + flow.port_numbers(names)
     owners = np.empty(len(names), dtype=np.int32)
     for kind in np.unique(kinds):
-        owners[kinds == kind] = even(int((kinds == kind).sum()), ranks).owners
+        owners[kinds == kind] = aligned(int((kinds == kind).sum()), ranks).owners
     return [Cut(part, ranks) for part in np.split(owners[places], np.cumsum([len(each) for each in sets])[:-1])]
 
 

@@ -1,6 +1,7 @@
 """What a dense layer sends in one step."""
 
 from lightning_mp.planning.trace import Use
+from lightning_mp.tensor.cut import aligned_sizes
 
 LATENCY = 4096  # the elements that take as long to send as an exchange takes to start
 
@@ -21,7 +22,7 @@ def linear_traffic(style: str, batch_size: int, in_features: int, out_features: 
     if style == "data":
         return in_features * out_features
     summed, stacked = (out_features, in_features) if style == "row" else (in_features, out_features)
-    return batch_size * (summed + -(-stacked // ranks))
+    return batch_size * (summed + max(aligned_sizes(int(stacked), int(ranks))))
 
 
 def messages(use: Use, axis: int, ranks: int, paired: bool, readers: int) -> list[tuple[float, float]]:

@@ -15,6 +15,8 @@ from lightning_mp.tensor.recomputation import unrecorded
 
 _Function = TypeVar("_Function", bound=Callable)
 _CACHE_ENTRIES, _CACHE_ELEMENTS = 4096, 1 << 20  # for each cached function; the elements are those of the patterns
+_MULTIPLE = 8  # of half-precision numbers, the 16 bytes that a GPU's fast matrix products read at once
+_LEAST_ALIGNED = 512  # indices for each rank, from which such multiples leave the ranks within 2% of each other
 
 
 class Cut:
@@ -179,6 +181,24 @@ def _cached(function: _Function) -> _Function:
 def even(size: int, ranks: int) -> Cut:
     """Adjacent ranges whose sizes differ by one at most, the longer ones first."""
     return Cut(np.repeat(np.arange(ranks), [size // ranks + (r < size % ranks) for r in range(ranks)]), ranks)
+
+
+def aligned_sizes(size: int, ranks: int) -> list[int]:
+    """The ranks' shares of a weight's axis, the larger ones first.
+
+    On a long axis they are multiples of 8, but for one that takes the remainder. On a short one they are `even`.
+    """
+    unit = _MULTIPLE if size >= _LEAST_ALIGNED * ranks else 1
+    units, remainder = divmod(size, unit)
+    sizes = [(units // ranks + (r < units % ranks)) * unit for r in range(ranks)]
+    sizes[units % ranks] += remainder
+    return sizes
+
+
+@_cached
+def aligned(size: int, ranks: int) -> Cut:
+    """Adjacent ranges of `aligned_sizes`."""
+    return Cut(np.repeat(np.arange(ranks), aligned_sizes(size, ranks)), ranks)
 
 
 @_cached
