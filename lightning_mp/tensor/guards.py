@@ -8,12 +8,13 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._functorch import eager_transforms, vmap
+from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
 from torch.utils import _foreach_utils, dlpack
 
 from lightning_mp.tensor import custom_functions
@@ -59,9 +60,11 @@ def install() -> None:
     patch(torch, "to_dlpack", _exporting)
     patch(sys.modules["torch.jit._recursive"], "create_script_module", _refusing_to_script)
     patch(nn.TransformerEncoder, "forward", _zeroing_padding)
-    for cls in (ShardedTensor, ShardedParameter):  # clipping then needs one collective for all norms
-        _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
-        undo.callback(_foreach_utils._foreach_supported_types.remove, cls)  # type: ignore[arg-type]
+    # Clipping then needs one collective for all norms, and optimizers keep their foreach kernels on a GPU.
+    lists: list[Any] = [_foreach_utils._foreach_supported_types, _optimizers_foreach_types]
+    for supported, cls in product(lists, (ShardedTensor, ShardedParameter)):
+        supported.append(cls)
+        undo.callback(supported.remove, cls)
 
 
 def remove_if_unused() -> None:
