@@ -22,6 +22,7 @@ Results = list[tuple[int, Shape]]
 Operands = list[tuple[int | None, Shape, Sequence[int | None]]]
 
 READ_BY_EVERY_HEAD = "every head reads all of them"
+CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
 _MOST_LABELS = 1 << 22
 
 
@@ -92,6 +93,11 @@ class Flow:
         for value, elements in operands:
             if value in self._labels:
                 self._exit(self._labels[value], name, "no rule covers this call", elements)
+
+    def _custom(self, name: str, operands: list[tuple[int, int]]) -> None:
+        for value, elements in operands:
+            if value in self._labels:
+                self._exit(self._labels[value], name, CUSTOM_FUNCTION, elements)
 
     def _aligned(self, name: str, operands: Operands, across: str | None, results: Results) -> None:
         lead = None

@@ -6,8 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from lightning_mp.layers.find import Layer
+from lightning_mp.planning.flow import CUSTOM_FUNCTION
 from lightning_mp.tensor.cut import Cut
 
 _MOST_LINES = 16
@@ -28,6 +30,14 @@ class Choice:
         return "replicate" if self.axis is None else "column" if self.axis == self.layer.out_axis else "row"
 
 
+class GivenWhole(NamedTuple):
+    """A custom autograd Function takes the "weight" or the "output" of a sharded layer, which is gathered for it."""
+
+    function: str
+    part: str
+    layer: str
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(Mapping[str, str]):
     """Maps each layer's name to "column", "row" or "replicate". Print it for the summary."""
@@ -36,6 +46,7 @@ class Plan(Mapping[str, str]):
     choices: Sequence[Choice]
     gathers: Sequence[tuple[str, str, str]]  # a layer, a function that gathers its output, and why
     parameters: int
+    given_whole: Sequence[GivenWhole] = ()
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -86,8 +97,27 @@ class Plan(Mapping[str, str]):
             rows = sorted(rows, key=lambda row: row[2] != "replicate")
             rows[_MOST_LINES:] = [(f"and {len(rows) - _MOST_LINES} more", "", "", "see strategy.plan.choices")]
         gathers = Counter((_pattern(layer), function, why) for layer, function, why in self.gathers)
-        notes = [f"  {function} gathers the output of {layer}: {why}" for layer, function, why in gathers]
-        return "\n".join([f"{head} ({self.sharded_share:.1%} of the weights)", *table(rows), *notes[:_MOST_LINES]])
+        notes = [
+            f"  {function} gathers the output of {layer}: {why}"
+            for layer, function, why in gathers
+            if why != CUSTOM_FUNCTION
+        ]
+        notes = [*_custom_function_notes(self.given_whole), *notes[:_MOST_LINES]]
+        return "\n".join([f"{head} ({self.sharded_share:.1%} of the weights)", *table(rows), *notes])
+
+
+def _custom_function_notes(given: Sequence[GivenWhole]) -> list[str]:
+    layers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for function, part, layer in given:
+        layers[function, part][_pattern(layer)] = None
+    notes = [f"  {function} gathers the {part} of {', '.join(names)}" for (function, part), names in layers.items()]
+    remedy = (
+        "  A custom autograd.Function gets whole tensors in every step: each rank does all its work, and holds whole "
+        "what it saves.\n  To divide that, use torch's own operations there, such as F.linear or "
+        "F.scaled_dot_product_attention. To spare the gathering, keep those layers whole with "
+        "`plan={'<name>': 'replicate'}`."
+    )
+    return [*notes[:_MOST_LINES], remedy] if notes else []
 
 
 def shape_text(layer: Layer) -> str:

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from lightning_mp.layers.find import Layer
-from lightning_mp.planning.plan import Choice, Plan
+from lightning_mp.planning.flow import CUSTOM_FUNCTION
+from lightning_mp.planning.plan import Choice, GivenWhole, Plan
 from lightning_mp.planning.regions import Region, choose, find_regions
 from lightning_mp.planning.trace import Trace, Use, plain_use
 from lightning_mp.planning.traffic import LATENCY, messages
@@ -135,7 +136,19 @@ class _Planner:
                 choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        return Plan(self.ranks, choices, gathers, self.trace.parameters)
+        return Plan(self.ranks, choices, gathers, self.trace.parameters, self._given_whole(choices))
+
+    def _given_whole(self, choices: Sequence[Choice]) -> list[GivenWhole]:
+        """What custom Functions take of the layers that are sharded."""
+        sharded = {c.layer.weight: c for c in choices if c.axis is not None}
+        found = [
+            GivenWhole(name, "weight", sharded[w].layer.name) for name, w in self.trace.given_whole if w in sharded
+        ]
+        for each in (each for region in self.regions for each in region.exits if each.why == CUSTOM_FUNCTION):
+            weight, axis = each.port
+            if weight in sharded and sharded[weight].axis == axis:
+                found.append(GivenWhole(each.function, "output", sharded[weight].layer.name))
+        return list(dict.fromkeys(found))
 
 
 def _listed(names: Sequence[str], near: str) -> str:

@@ -61,6 +61,7 @@ class Trace:
     uses: list[Use] = field(default_factory=list)
     other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
     lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
+    given_whole: list[tuple[str, str]] = field(default_factory=list)  # a custom Function, and a parameter that it got
     watched: bool = False
 
     @classmethod
@@ -132,6 +133,7 @@ class Watcher(TorchFunctionMode):
                 self._views[parameter] = _View(name, tuple(Side(d, range(n)) for d, n in enumerate(parameter.shape)))
         self._layers = {(layer.weight, layer.out_axis) for layer in self.trace.layers if not layer.is_table}
         self._confirmed: set[str] = set()
+        self._in_rule = False
         self._weights = {layer.weight for layer in self.trace.layers}
         self._dense: dict[str, int] = {}  # weight -> the place of its first dense layer in the trace
         for index, layer in enumerate(self.trace.layers):
@@ -150,9 +152,14 @@ class Watcher(TorchFunctionMode):
 
     def _custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
         """It gets whole tensors, so inside it they are nobody's output."""
-        known = [(t, self._values[t]) for t in tensors_in((args, kwargs)) if self._values[t] is not None]
+        if self._in_rule:  # torch's own, inside a call that is followed as a whole
+            return apply(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        if len(self.trace.given_whole) < _MOST_EVENTS:
+            self.trace.given_whole += [(name, self._views[t].parameter) for t in tensors if self._views[t] is not None]
+        known = [(t, self._values[t]) for t in tensors if self._values[t] is not None]
         if known:
-            self.trace.events.append(("opaque", name, [(value, t.numel()) for t, value in known], []))
+            self.trace.events.append(("custom", name, [(value, t.numel()) for t, value in known]))
         for tensor, _ in known:
             self._values[tensor] = None
         result = apply(*args, **kwargs)
@@ -174,7 +181,11 @@ class Watcher(TorchFunctionMode):
                 return step.run()
         if self._compares and step is not None:
             self._sketch_operands(name_of(func), step, tensors)
-        result = func(*args, **kwargs)
+        self._in_rule = step is not None
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_rule = False
         results = tensors_in(result)
         if isinstance(step, Composite):  # run for real, it would save other tensors than a recomputation does
             with self, torch.no_grad(), unrecorded():
