@@ -16,6 +16,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     autograd,
     axes,
     dense,
+    dropout,
     foreach,
     loss,
     memory,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_mp.comm.transport import HALVES
 from lightning_mp.tensor.collectives import Sharding, tracked
-from lightning_mp.tensor.rules.noise import dropout_mask
+from lightning_mp.tensor.rules.dropout import dropped
 from lightning_mp.tensor.sharded import ShardedTensor, whole
 from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
 
@@ -90,7 +90,7 @@ def _with_one_devices_dropout(
         if mask is not None:
             scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         weights = torch._safe_softmax(scores, -1)
-        return ((weights * dropout_mask(weights, sharding, p)) @ v).to(dtype)
+        return (dropped(weights, sharding, p) @ v).to(dtype)
 
 
 @contextmanager

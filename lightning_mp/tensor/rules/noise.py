@@ -15,29 +15,21 @@ from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
 before_drawing: list[Callable[[Group], None]] = []  # the ranks' random states may have parted
 
 
-def drawn(draw: Callable[[Tensor], Tensor], local: Tensor, sharding: Sharding, strides: Any = None) -> Tensor:
+def drawn(
+    draw: Callable[[Tensor], Tensor],
+    local: Tensor,
+    sharding: Sharding,
+    strides: Any = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
     for prepare in before_drawing:
         prepare(sharding.group)
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
     make = torch.empty_permuted if strides is None else torch.empty_strided
-    noise = draw(make(sharding.shape_of(local.shape), strides or order, dtype=local.dtype, device=local.device))
+    shape = sharding.shape_of(local.shape)
+    noise = draw(make(shape, strides or order, dtype=dtype or local.dtype, device=local.device))
     return torch.empty_like(local, dtype=noise.dtype, device=noise.device).copy_(sharding.take(noise))
-
-
-def dropout_mask(local: Tensor, sharding: Sharding, p: float) -> Tensor:
-    return drawn(lambda blank: torch.dropout(blank.fill_(1), p, True), local, sharding)
-
-
-@rule("dropout")
-def _dropout(
-    call: Call, input: Tensor, p: float, training: bool = True, inplace: bool = False, **kwargs: Any
-) -> Aligned:
-    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
-        mask = dropout_mask(parts[0], sharding, p)
-        return parts[0].mul_(mask) if inplace else parts[0] * mask
-
-    return Aligned(call, [input], None, compute if p and kwargs.get("train", training) else None, in_place=inplace)
 
 
 @rule("rand_like randn_like")

@@ -1,0 +1,77 @@
+"""Dropout with one device's mask. Every rank draws all of it, and keeps its own part as booleans."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lightning_mp.tensor import fused_dropout
+from lightning_mp.tensor.collectives import Sharding, direct
+from lightning_mp.tensor.geometry import Geometry, blank_like
+from lightning_mp.tensor.rules.noise import drawn
+from lightning_mp.tensor.sharded import ShardedTensor
+from lightning_mp.tensor.steps import Aligned, Call, rule
+
+
+@rule("dropout")
+def _dropout(
+    call: Call, input: Tensor, p: float, training: bool = True, inplace: bool = False, **kwargs: Any
+) -> Aligned:
+    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        local = parts[0]
+        if inplace:
+            return local.copy_(dropped(local, sharding, p))
+        if fused_dropout.serves(local):
+            return _dropped_as_fused(input, local, sharding, p)
+        if local.is_cpu or local.is_meta:
+            return dropped(local, sharding, p)
+        return local * drawn(lambda blank: torch.dropout(blank.fill_(1), p, True), local, sharding)  # by any kernel
+
+    draws = 0 < p < 1 and kwargs.get("train", training)
+    return Aligned(call, [input], None, compute if draws else None, in_place=inplace)
+
+
+def dropped(local: Tensor, sharding: Sharding, p: float) -> Tensor:
+    """Dropout as torch does it on a CPU, and in place anywhere: by `bernoulli_`, and a factor in the tensor's dtype."""
+    if p == 1:  # torch draws nothing
+        return local * 0
+    dtype = torch.bool if local.is_cpu or local.is_meta else local.dtype  # only a CPU draws alike for all dtypes
+    keep = drawn(lambda blank: blank.bernoulli_(1 - p), local, sharding, dtype=dtype)
+    return _masked(local, keep.bool(), _rounded_factor(p, local.dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _rounded_factor(p: float, dtype: torch.dtype) -> float:
+    with _disable_current_modes():
+        return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).real.item()
+
+
+def _dropped_as_fused(input: Tensor, local: Tensor, sharding: Sharding, p: float) -> Tensor:
+    """The fused kernel does not round its factor to half precision."""
+    is_view = isinstance(input, ShardedTensor) and input.lineage is not None
+    view = Geometry.of(blank_like(input, None)) if is_view else None  # type: ignore[arg-type]
+    keep = drawn(lambda mask: fused_dropout.draw(mask, local.dtype, p, view), local, sharding, dtype=torch.bool)
+    return _masked(local, keep, 1 / (1 - p))
+
+
+class _Masked(Function):
+    """`x * keep * factor`, in that order, so that a dropped element cannot overflow. It is its own backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, factor: float) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.factor = factor
+        ctx.set_materialize_grads(False)
+        if x.is_contiguous():  # one kernel on a GPU, whose result would not keep another memory order
+            return torch.ops.aten.native_dropout_backward(x, keep, factor)
+        return x * keep * factor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if grad is None else _masked(grad, *ctx.saved_tensors, ctx.factor), None, None
+
+
+_masked = direct(_Masked)
