@@ -242,4 +242,6 @@ def test_every_rule_is_tried():
         "__matmul__",
         "cuda",
     }  # torch passes them on as `add` and so on
-    assert {name_of(f) for f in RULES} - on_grid(2, work)[0] - spelt_otherwise == set()
+    assert {name_of(f) for f in RULES} - on_grid(2, work)[0] - spelt_otherwise == {
+        "flex_attention"
+    }  # see test_kernels.py

@@ -25,7 +25,7 @@ from lightning_mp.strategy.placement import Placement, is_sharded
 from lightning_mp.strategy.settings import Settings
 from lightning_mp.strategy.signals import Signals
 from lightning_mp.strategy.state import Newcomers, broadcast_buffers
-from lightning_mp.tensor import dispatch, mirrors
+from lightning_mp.tensor import dispatch, guards, mirrors
 from lightning_mp.tensor.collectives import taps
 from lightning_mp.tensor.sharded import Proxy, assigned, whole
 
@@ -77,6 +77,7 @@ class Run:
                 profile = agreement.around_hooks(trainer.profiler.profile)  # type: ignore[attr-defined]
                 self._undo.enter_context(setting(trainer.profiler, "profile", profile))  # type: ignore[attr-defined]
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            guards.install()  # under that stance `flex_attention` needs its guard, even if nothing is sharded
             if any(map(_is_compiled, module.modules())):
                 rank_zero_warn(
                     "torch.compile cannot trace sharded tensors, so this run is eager. The results are the same."

@@ -17,6 +17,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     axes,
     dense,
     dropout,
+    flex,
     foreach,
     loss,
     memory,

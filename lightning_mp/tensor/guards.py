@@ -17,11 +17,13 @@ from torch._functorch import eager_transforms, vmap
 from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
 from torch.utils import _foreach_utils, dlpack
 
+from lightning_mp._compat import flex
 from lightning_mp.tensor import custom_functions
 from lightning_mp.tensor.collectives import tracked
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import on_whole, resizing_error
 from lightning_mp.tensor.parameters import assign_data, new_parameter
+from lightning_mp.tensor.rules.flex import in_place_of_operator
 from lightning_mp.tensor.rules.memory import mirrored, set_memory
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, live, whole
 
@@ -60,6 +62,10 @@ def install() -> None:
     patch(torch, "to_dlpack", _exporting)
     patch(sys.modules["torch.jit._recursive"], "create_script_module", _refusing_to_script)
     patch(nn.TransformerEncoder, "forward", _zeroing_padding)
+    patch(flex.MODULE, flex.OPERATOR_NAME, _attending)
+    if flex.UNFUSED_WARNING not in flex.MODULE._WARNINGS_SHOWN:  # it would tell the user to compile what is fused
+        flex.MODULE._WARNINGS_SHOWN.add(flex.UNFUSED_WARNING)
+        undo.callback(flex.MODULE._WARNINGS_SHOWN.discard, flex.UNFUSED_WARNING)
     # Clipping then needs one collective for all norms, and optimizers keep their foreach kernels on a GPU.
     lists: list[Any] = [_foreach_utils._foreach_supported_types, _optimizers_foreach_types]
     for supported, cls in product(lists, (ShardedTensor, ShardedParameter)):
@@ -155,6 +161,15 @@ def _refusing_to_script(script: Callable) -> Callable:
             return script(module, *args, **kwargs)
         finally:
             nn.TransformerEncoder.forward = patched  # type: ignore[method-assign]
+
+    return guarded
+
+
+def _attending(operator: Callable) -> Callable:
+    """`flex_attention` compiles its operator, so it comes here uncompiled only where compiling is switched off."""
+
+    def guarded(*args: Any) -> Any:
+        return operator(*args) if torch.compiler.is_dynamo_compiling() else in_place_of_operator(*args)
 
     return guarded
 

@@ -47,10 +47,10 @@ def _attention(
         with own_stream(q.device, sharding.group.rank):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
-    return _Attention(call, operands, [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands], compute)
+    return Attention(call, operands, [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands], compute)
 
 
-class _Attention(Aligned):
+class Attention(Aligned):
     def run(self) -> Any:
         """Whole keys and values, as in multi-query attention, send their gradients together."""
         (query, key, value, *mask), axes, compute = self.operands, self.axes, self.compute

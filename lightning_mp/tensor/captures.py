@@ -1,0 +1,118 @@
+"""Rewrites a `score_mod` or `mask_mod`, so that the tensors it captures become arguments.
+
+The function runs once on single numbers, and its calls are written down. Captured tensors can then be gathered, and
+have their gradients summed, as the operands of any other call.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.sharded import Proxy
+
+_READS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
+_MOST_FUNCTIONS = 256
+_functions: dict[str, Callable] = {}  # by their text; compiled code is reused only for the same object
+
+
+class Lifted(NamedTuple):
+    function: Callable  # of the original's arguments, and then of `captured`
+    captured: list[Tensor]
+    is_plain: bool  # the original meets no tensor that is sharded or needs a gradient
+    is_faithful: bool  # else the original has a backward of its own, which `function` lacks
+
+
+def lift(function: Callable, examples: Sequence[Tensor]) -> Lifted:
+    recorder = _Recorder(examples)
+    with recorder:
+        result = function(*examples)
+    recorder.graph.output(tree_map_only(Tensor, recorder.node_of, result))
+    text = str(recorder.graph)
+    if text not in _functions:
+        if len(_functions) >= _MOST_FUNCTIONS:
+            _functions.clear()
+        _functions[text] = fx.GraphModule({}, recorder.graph)
+    return Lifted(_functions[text], recorder.captured, recorder.is_plain, recorder.is_faithful)
+
+
+class _Recorder(TorchFunctionMode):
+    """Calls that depend on the arguments go into the graph. The others just run, and their results are captured."""
+
+    def __init__(self, examples: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.captured = fx.Graph(), list[Tensor]()
+        self.is_plain, self.is_faithful, self._grad_enabled = True, True, torch.is_grad_enabled()
+        self._varying = {id(t): t for t in examples}  # it keeps them alive, so that their ids stay theirs
+        self._nodes = {id(t): self.graph.placeholder(f"argument_{i}") for i, t in enumerate(examples)}
+        self._last_argument = self._nodes[id(examples[-1])]
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        if id(tensor) not in self._nodes:
+            with self.graph.inserting_after(self._last_argument):
+                self._nodes[id(tensor)] = self._last_argument = self.graph.placeholder(f"captured_{len(self.captured)}")
+            self.captured.append(tensor)
+            self._meet(tensor)
+        return self._nodes[id(tensor)]
+
+    def _meet(self, tensor: Tensor) -> None:
+        self.is_plain = self.is_plain and not isinstance(tensor, Proxy) and not tracked(tensor)
+
+    def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        for tensor in tensors:
+            self._meet(tensor)
+        if not any(id(tensor) in self._varying for tensor in tensors):
+            return func(*args, **kwargs)
+        if name in _READS:
+            raise RuntimeError(
+                f"A score_mod or mask_mod asked for the value of a score or an index ({name}), but it runs on all of "
+                "them at once. Use `torch.where` in place of `if`, and index tensors in place of lists."
+            )
+        if torch.is_grad_enabled() != self._grad_enabled:  # as inside a custom Function
+            self.is_faithful = False
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+            result = _example(func, *tree_map_only(Proxy, _zeros, (args, kwargs)))
+            result = tree_map_only(Tensor, Tensor.detach, result)  # a new object, though a cast may return its operand
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            self._remember(result, self._call(func, *tree_map_only(Tensor, self.node_of, (args, kwargs))))
+        return result
+
+    def _call(self, func: Callable, args: tuple, kwargs: dict) -> fx.Node:
+        name = name_of(func)
+        if name == "__getitem__":
+            return self.graph.call_function(operator.getitem, args)
+        if name != getattr(func, "__name__", name):  # a property
+            return self.graph.call_function(getattr, (args[0], name))
+        if getattr(Tensor, name, None) is func or func is Tensor.__pow__:  # which goes by the name `pow`
+            return self.graph.call_method(name, args, kwargs)
+        return self.graph.call_function(func, args, kwargs)
+
+    def _remember(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self._varying[id(result)], self._nodes[id(result)] = result, node
+        for place, item in enumerate(result) if isinstance(result, (tuple, list)) else ():
+            self._remember(item, self.graph.call_function(operator.getitem, (node, place)))
+
+
+def _zeros(tensor: Proxy) -> Tensor:
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+def _example(func: Callable, args: tuple, kwargs: dict) -> Any:
+    """A result of the right shape and dtype. Indexing by a tensor of one number would wait for the GPU to read it."""
+    if name_of(func) != "__getitem__":
+        return func(*args, **kwargs)
+    tensor, index = args
+    items = index if isinstance(index, tuple) else (index,)
+    if all(isinstance(item, int) or (isinstance(item, Tensor) and item.ndim == 0) for item in items):
+        return tensor.new_ones(()).expand(tensor.shape[len(items) :])
+    return tensor[index]
