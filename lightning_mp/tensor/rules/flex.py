@@ -61,10 +61,10 @@ def in_place_of_operator(
 def _backend(query: Tensor, value: Tensor) -> str | None:
     """On a GPU the choice must not depend on the caller, since a checkpoint's recomputation has another."""
     fits = query.dtype in _FUSED_DTYPES and min(query.shape[-1], value.shape[-1]) >= _LEAST_FUSED_WIDTH
-    return "inductor" if (query.is_cuda and fits) or flex.called_under_inductor() else None
+    return "inductor" if (query.is_cuda and fits and flex.has_triton()) or flex.called_under_inductor() else None
 
 
-def flex_attention(*args: Any) -> tuple[Tensor | None, ...]:
+def flex_attention(*args: Any) -> tuple[Any, ...]:
     """The call as rules and the planner see it. Its arguments are those of `_attend`."""
     tensors = tensors_in(args)
     if has_torch_function(tensors):
@@ -81,9 +81,11 @@ def _describe(
 
     def compute(parts: list[Tensor], sharding: Sharding) -> Any:
         others = iter(parts)
-        q, k, v, my_blocks, *rest = map_tensors(lambda _: next(others), call.args)
+        q, k, v, my_blocks, for_score, for_mask, settings = map_tensors(lambda _: next(others), call.args)
         my_heads = sharding.cut.take(torch.arange(heads, dtype=torch.int32, device=q.device), 0, sharding.group.rank)
-        return _attend(q, k, v, map_tensors(Tensor.contiguous, my_blocks), *rest, heads=my_heads.clone())
+        return _attend(
+            q, k, v, map_tensors(Tensor.contiguous, my_blocks), for_score, for_mask, settings, my_heads.clone()
+        )
 
     by_head, captured = [query, key, value, *tables], tensors_in(captured_and_settings)
     axes = [[None, -3, *[None] * (t.ndim - 2)] for t in by_head] + [[None] * t.ndim for t in captured]
