@@ -20,6 +20,8 @@ from lightning_mp.tensor.steps import Aligned, Call, rule
 def _dropout(
     call: Call, input: Tensor, p: float, training: bool = True, inplace: bool = False, **kwargs: Any
 ) -> Aligned:
+    p = float(p)
+
     def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
         local = parts[0]
         if inplace:
