@@ -60,8 +60,16 @@ def matches_whole(work, ranks=2, tolerance=1e-9):
 # flex_attention
 
 
+@pytest.fixture(scope="module")
+def compiler_loaded():
+    """Once here, and not in every forked rank."""
+    q = torch.zeros(1, 1, 2, 4)
+    torch.compile(flex_attention, backend="aot_eager")(q, q, q)
+    torch.compiler.reset()
+
+
 @pytest.fixture
-def flex_backward(monkeypatch):
+def flex_backward(monkeypatch, compiler_loaded):
     """torch refuses gradients and row statistics on a CPU, though its unfused implementation has them."""
     options, card = flex_module._apply_kernel_options, SimpleNamespace(device=torch.device("cuda"))
     monkeypatch.setattr(flex_module, "_validate_device", lambda *_: None)
@@ -89,7 +97,7 @@ def test_flex_attention_on_scattered_heads_with_captured_tensors(flex_backward, 
         mask = create_block_mask(window_by_head, None, 6, 5, 5, "cpu", BLOCK_SIZE=2)
         purposes = exchanged(group) if group else []
         out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(True, True))
-        assert len(purposes) == bool(group)  # for the gate
+        assert sum("gather" in what for what in purposes) == bool(group)  # for the gate
         results = [whole(t) for t in (out, *aux)]
         grads = torch.autograd.grad(results[0].square().sum() + results[1].sin().sum(), leaves)
         return [t.detach() for t in (*results, *grads)]
@@ -97,7 +105,7 @@ def test_flex_attention_on_scattered_heads_with_captured_tensors(flex_backward, 
     matches_whole(work)
 
 
-def test_flex_attention_gets_this_ranks_blocks(monkeypatch):
+def test_flex_attention_gets_this_ranks_blocks(monkeypatch, compiler_loaded):
     """Only a fused kernel reads them."""
 
     def work(grid):
@@ -168,6 +176,23 @@ def test_score_mods_that_cannot_be_rewritten_are_refused(flex_backward):
                 flex_attention(q, q, q, lambda s, b, h, i, j: Steep.apply(s) + bias[h])
             with pytest.raises(RuntimeError, match=r"torch\.where"):
                 flex_attention(q, q, q, lambda s, b, h, i, j: s if h else -s)
+
+    alone(work)
+
+
+def test_flex_attention_on_whole_tensors_gives_a_captured_tensor_its_gradient(flex_backward):
+    def gradient():
+        q = torch.linspace(-1, 1, 24).view(1, 2, 3, 4).requires_grad_()
+        bias = torch.linspace(-1, 1, 3).requires_grad_()
+        out = flex_attention(q, q, q, lambda s, b, h, i, j: s + bias[j])
+        return torch.autograd.grad(out.square().sum(), (q, bias))
+
+    def work():
+        want = gradient()
+        guards.install()
+        for stance in ("default", "force_eager"):
+            with torch.compiler.set_stance(stance):
+                assert_same(gradient(), want)
 
     alone(work)
 
