@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.function import FunctionMeta
 
+from lightning_mp._compat.checkpointing import INPUT_SAVER
 from lightning_mp._compat.differences import owner_of_apply
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import direct
@@ -180,4 +181,6 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
 
         return on_whole(custom_autograd_function, args, kwargs, opaque=True)
 
+    if cls is INPUT_SAVER:  # the recomputation must get the same tensors as the forward pass
+        return run(args, kwargs)
     return watchers[-1](cls.__name__, guarded, args, kwargs) if watchers else guarded(*args, **kwargs)
