@@ -15,6 +15,7 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_mp._compat.systems import signal_main_thread
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.meeting import Meeting
 from lightning_mp.strategy import validation
@@ -133,7 +134,7 @@ class Signals:
         if number == signal.SIGINT and self._timer is not None:  # the second Ctrl-C, or the timer's
             self._handlers[number](number, frame)
         elif number == signal.SIGINT:
-            self._timer = threading.Timer(_PATIENCE_SECONDS, signal.pthread_kill, (threading.get_ident(), number))
+            self._timer = threading.Timer(_PATIENCE_SECONDS, signal_main_thread, (number,))
             self._timer.daemon = True
             self._timer.start()
         self._received.add(number)
