@@ -1,4 +1,4 @@
-# Every target sets up what it needs in $(VENV). Choose another torch with, for one, `make test TORCH=torch==2.14.1`.
+# Every target sets up what it needs in $(VENV). Choose another torch with, for one, `make test TORCH=torch==2.11.0`.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0

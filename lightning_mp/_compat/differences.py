@@ -1,5 +1,6 @@
 """What differs between the supported versions of torch. Each is told by the feature itself, not by a number."""
 
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -16,6 +17,7 @@ def all_gather_single(*args: Any, **kwargs: Any) -> Any:
     return gather(*args, **kwargs)
 
 
+@functools.cache  # the guard hides the difference
 def owner_of_apply() -> type:
     """The class whose `apply` every custom function reaches.
 

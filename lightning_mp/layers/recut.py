@@ -55,7 +55,7 @@ def recut_with_copies(parameter: nn.Parameter, sharding: Sharding | None, label:
     refs = getattr(parameter, "copies", ())
     twins = [ref() for ref in refs]
     if twins and group is not None:  # a copy may have been made, or collected, on some ranks only
-        alive = group.gather_objects([t is not None and not _has_views(t) for t in twins], f"the copies of {label}")
+        alive = group.gather_objects([t is not None and not has_views(t) for t in twins], f"the copies of {label}")
         twins = [t for i, t in enumerate(twins) if all(len(a) == len(twins) and a[i] for a in alive)]
     for each in (parameter, *twins):
         recut(each, sharding)
@@ -65,7 +65,7 @@ def recut_with_copies(parameter: nn.Parameter, sharding: Sharding | None, label:
         parameter.copies = refs
 
 
-def _has_views(tensor: Tensor) -> bool:
+def has_views(tensor: Tensor) -> bool:
     """Beside the tensor itself, only the storage's Python object holds memory that nobody shares."""
     return torch._C._storage_Use_Count(local_tensor(tensor).untyped_storage()._cdata) > 2
 

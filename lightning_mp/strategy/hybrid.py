@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from lightning_mp.comm.grid import Grid
 from lightning_mp.layers import meta
 from lightning_mp.planning.plan import Plan
-from lightning_mp.strategy import batch_norm, launch, requeue, resuming
+from lightning_mp.strategy import batch_norm, launch, probes, requeue, resuming
 from lightning_mp.strategy.checkpoints import CheckpointHooks
 from lightning_mp.strategy.choice import GridChoice
 from lightning_mp.strategy.handover import Handover
@@ -150,6 +150,7 @@ class HybridParallelStrategy(CheckpointHooks):
         self.set_world_ranks()
         if self.world_size > 1:
             self._early_requeue.hold(self.cluster_environment)
+        probes.check_torch()  # not before the launch: a process that has run a backward pass may be unable to fork
         if self.lightning_module is not None:
             self._choice.begin_call(self.lightning_module.trainer)
         size = self._settings.model_size(self.num_processes, self.num_nodes)  # for "auto", a first grid to meet in
