@@ -12,6 +12,7 @@ import transformers
 from deferring import assert_as_ordinary, filled, on_meta, values
 from families import build
 from lab import Net, assert_same
+from ranks import alone
 from safetensors.torch import save_file
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -296,16 +297,19 @@ def test_other_uses_of_a_meta_module_work_as_without_this_package():
     class Mine(nn.Parameter):
         pass
 
-    net, batch = on_meta(layers)[:2], torch.ones(2, 4, device="meta")
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        assert net(batch).shape == (2, 6)
-    assert torch.vmap(net[0])(batch).shape == torch.compile(net, backend="aot_eager", fullgraph=True)(batch).shape
-    torch.save(net.state_dict(), file := io.BytesIO())
-    assert torch.load(io.BytesIO(file.getvalue())).keys() == net.state_dict().keys()
-    for _ in range(3):
-        net.load_state_dict(known(), strict=False)
-    assert sum(edit.is_snapshot for edit in defer(net[0].weight).edits) == 1
-    assert type(Mine(net[0].weight.data)) is Mine
+    def use():
+        net, batch = on_meta(layers)[:2], torch.ones(2, 4, device="meta")
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert net(batch).shape == (2, 6)
+        assert torch.vmap(net[0])(batch).shape == torch.compile(net, backend="aot_eager", fullgraph=True)(batch).shape
+        torch.save(net.state_dict(), file := io.BytesIO())
+        assert torch.load(io.BytesIO(file.getvalue())).keys() == net.state_dict().keys()
+        for _ in range(3):
+            net.load_state_dict(known(), strict=False)
+        assert sum(edit.is_snapshot for edit in defer(net[0].weight).edits) == 1
+        assert type(Mine(net[0].weight.data)) is Mine
+
+    alone(use)  # fake tensors and compiling may start autograd's threads, after which no rank could be forked
 
 
 def test_a_plain_pickle_cannot_train_on_other_values():

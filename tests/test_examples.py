@@ -21,12 +21,14 @@ def test_plain_trainer():
 
 
 def test_a_hydra_app_of_ones_own_sweeps():
+    pytest.importorskip("hydra")
     words = ["--multirun", "parallelism=model,data", "trainer.max_epochs=1", "hydra.sweep.dir=sweep"]
     subprocess.run([sys.executable, EXAMPLES / "hydra_app/train.py", *words], check=True)
     assert sorted(path.parts[1] for path in Path("sweep").rglob("*.ckpt")) == ["0", "1"]
 
 
 def test_layerwise_digits():
+    pytest.importorskip("sklearn")
     assert float(re.search(r"held-out digits: ([\d.]+)", script(2, EXAMPLES / "layerwise_digits.py"))[1]) > 0.93
 
 

@@ -63,6 +63,7 @@ def test_slurm():
 
 
 def test_lightning_cli_reads_yaml_as_people_write_it():
+    pytest.importorskip("jsonargparse")
     lines = [
         "trainer:",
         "  accelerator: cpu",

@@ -280,9 +280,11 @@ def schedule_free(lab):
 
 @pytest.mark.parametrize("grid", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
 def test_schedulefree(grid):
+    pytest.importorskip("schedulefree")
     matches_one_device(schedule_free, *grid[:2], shard_optimizer=grid[2])
 
 
 def test_bitsandbytes():
+    pytest.importorskip("bitsandbytes")
     torch.set_default_dtype(torch.float32)  # it has no kernel for float64
     matches_one_device(eight_bit_adam, tolerance=1e-5)
