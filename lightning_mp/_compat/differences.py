@@ -1,6 +1,7 @@
 """What differs between the supported versions of torch. Each is told by the feature itself, not by a number."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -24,6 +25,13 @@ def owner_of_apply() -> type:
     Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
     """
     return _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+
+
+def let_compiled_code_accept(subclass: type) -> None:
+    """It checks the classes of its inputs on its first run, with `__torch_function__` off. torch 2.16 has no list."""
+    runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
+    if subclass not in getattr(runtime, "HANDLED_TYPES", (subclass,)):
+        runtime.HANDLED_TYPES = (*runtime.HANDLED_TYPES, subclass)
 
 
 def run_body(function: Any, args: tuple, kwargs: dict) -> Any:

@@ -1,6 +1,5 @@
 """Keeps deferred tensors out of the way of `torch.compile` and fake tensors, which decline classes they do not know."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
+
+from lightning_mp._compat.differences import let_compiled_code_accept
 
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
@@ -18,10 +19,7 @@ def is_tracing() -> bool:
 
 def call_unrecorded(subclass: type[Tensor], func: Callable, args: tuple, kwargs: dict) -> Any:
     """Make a call that is only being traced as if the tensors of `subclass` were ordinary ones."""
-    # Compiled code checks the classes of its inputs on its first run, with `__torch_function__` off.
-    runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
-    if subclass not in getattr(runtime, "HANDLED_TYPES", (subclass,)):
-        runtime.HANDLED_TYPES = (*runtime.HANDLED_TYPES, subclass)
+    let_compiled_code_accept(subclass)
     try:
         return func(*args, **kwargs)
     except TypeError as error:  # only operators are declined; a question such as `_is_view` needs the tensor itself
