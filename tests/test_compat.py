@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 import lightning_mp
 from lightning_mp import HybridParallelStrategy
 from lightning_mp._compat import checkout, differences, releases, systems
-from lightning_mp.strategy import probes
+from lightning_mp.strategy import probes, updates
 from lightning_mp.tensor import custom_functions, fallback, guards, mirrors, sharded
 
 FUTURE = "3.0.0.dev1+cpu"
@@ -141,6 +141,13 @@ def test_a_body_runs_where_torch_cannot_redispatch(function, inner, monkeypatch)
         got = differences.run_body(function, (x, 0), {})
     assert getattr(torch.Tensor, inner) in seen and function not in seen
     assert_same(got, function(x, 0))
+
+
+def test_an_adam_with_an_unknown_option_keeps_its_own_kernel():
+    optimizer = torch.optim.AdamW([torch.zeros(1)])
+    assert updates.leaves_kernel_open(optimizer, optimizer.param_groups[0])
+    optimizer.defaults["cautious"] = True
+    assert not updates.leaves_kernel_open(optimizer, optimizer.param_groups[0])
 
 
 def test_only_the_command_needs_hydra():

@@ -19,6 +19,9 @@ ELEMENTWISE = (
 # need no temporaries of a weight's size. The result has the same bits.
 PIECE = 1 << 17
 
+_ADAMS_PASSED_ON = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
+_ADAMS_KNOWN = {*_ADAMS_PASSED_ON, "betas", "fused", "foreach", "capturable", "differentiable"}
+
 
 def prepare(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]]) -> None:
     """Replace sharded tensors by their slices. The first list has the parameters, and the others line up with it."""
@@ -48,14 +51,15 @@ def leaves_kernel_open(optimizer: optim.Optimizer, group: dict) -> bool:
     """Whether it is an Adam for which the user has chosen no kernel."""
     if type(optimizer) not in (optim.Adam, optim.AdamW) or (group["fused"], group["foreach"]) != (None, None):
         return False
+    if not _ADAMS_KNOWN.issuperset(optimizer.defaults):  # an option of a later torch, which `_fused_adam` would drop
+        return False
     return not group["capturable"] and not any(isinstance(n, Tensor) for n in (group["lr"], *group["betas"]))
 
 
 def _fused_adam(group: dict, lists: Sequence[Any]) -> None:
     """torch's own kernel, which passes over the tensors once, but which torch does not choose by itself on a CPU."""
-    names = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
     beta1, beta2 = group["betas"]
-    adam(*lists, fused=True, beta1=beta1, beta2=beta2, **{name: group[name] for name in names})  # type: ignore[misc]
+    adam(*lists, fused=True, beta1=beta1, beta2=beta2, **{name: group[name] for name in _ADAMS_PASSED_ON})  # type: ignore[misc]
     torch.autograd.graph.increment_version(lists[0])
 
 
