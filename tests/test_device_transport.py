@@ -27,6 +27,7 @@ from lightning_mp.comm import health, network, watchdog
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transport import TorchDistributed, described
 from lightning_mp.strategy import batch_norm, hybrid
+from lightning_mp.tensor import mirrors
 
 LIKE_NCCL = {"process_group_backend": "cpu:gloo"}
 
@@ -280,3 +281,11 @@ def test_synchronised_batch_norm_can_be_copied_and_pickled():
     assert net[2].process_group is twin[2].process_group is replicas.process_group
     assert twin[2].weight is not net[2].weight and twin.state_dict().keys() == net.state_dict().keys()
     assert type(unpickled[2]) is nn.SyncBatchNorm and unpickled[2].process_group is None
+
+
+def test_edits_can_be_merged_into_a_slice_without_a_look_at_them():
+    """As the fallback does on a device. What was edited in the slice meanwhile stays, and so does a NaN."""
+    before = torch.tensor([1.0, 2.0, torch.nan, 4.0])
+    target, after = torch.tensor([1.0, 7.0, torch.nan, 4.0]), torch.tensor([5.0, 2.0, torch.nan, 4.0])
+    mirrors.merge(target, before, after)
+    torch.testing.assert_close(target, torch.tensor([5.0, 7.0, torch.nan, 4.0]), equal_nan=True)

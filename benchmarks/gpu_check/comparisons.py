@@ -14,7 +14,7 @@ from workloads import Classifier, mlp
 from gpu_check.lab import Batch, Lab, Results, Task, changes, sgd, text, weights
 from gpu_check.llama import Llama, Shape, causal_attention
 from gpu_check.steps import PAIR, SQUARE, Tolerance, step
-from lightning_mp import load_weights
+from lightning_mp import load_weights, local_tensor
 
 FLOAT32 = Tolerance(
     1e-3,
@@ -110,6 +110,13 @@ def dropout(lab: Lab) -> Results:
     return lab.fit(Task(Llama(dropout=0.2)))
 
 
+@step("dropout on a large tensor", FLOAT32, grids=[PAIR])
+def large_dropout(lab: Lab) -> Results:
+    """A GPU draws a mask of 32 M elements in pieces."""
+    net = nn.Sequential(nn.Linear(16, 4096), nn.Tanh(), nn.Dropout(0.2), nn.Linear(4096, 10))
+    return lab.fit(Task(net, partial(sgd, lr=0.02)), _vectors(8192 if lab.cards else 8, 16))
+
+
 @step("dropout in fused attention", grids=[PAIR])
 def attention_dropout(lab: Lab) -> str:
     results = lab.fit(Task(Llama(attend=partial(causal_attention, dropout_p=0.2))), precision="bf16-mixed")
@@ -180,6 +187,30 @@ def on_the_first_card(lab: Lab) -> Results:
     return lab.fit(Task(Llama()).to(torch.device(lab.device.type, 0)))
 
 
+class _PartlyOnTheHost(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up, self.side, self.down = nn.Linear(32, 64), nn.Linear(32, 64), nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`flip` gathers, so the backward pass has collectives of the host and of the device side by side."""
+        return self.down(self.up(x).cpu().flip(-1).tanh().to(x.device) + self.side(x).flip(-1).tanh())
+
+
+@step("a branch of the model on the host", FLOAT32, grids=[PAIR])
+def host_branch(lab: Lab) -> Results:
+    return lab.fit(Task(_PartlyOnTheHost()), _vectors(8, 32))
+
+
+@step("no memory stays on the card", grids=[SQUARE])
+def leaving_the_card(lab: Lab) -> str:
+    module, trainer = Task(Llama(), adamw), lab.trainer({"shard_optimizer": True, "keep_sharded": True})
+    trainer.fit(module, lab.loader(trainer))
+    state = [tensor for each in trainer.optimizers[0].state.own.values() for tensor in each.values()]  # type: ignore[attr-defined]
+    assert state and all(local_tensor(tensor).is_cpu for tensor in (*module.parameters(), *state))
+    return "The slices, and this replica's part of the optimizer's state, are on the host."
+
+
 @step("a large batch", FLOAT32, grids=[PAIR])
 def large_batch(lab: Lab) -> Results:
     """16 MiB, which travel between the devices."""
@@ -209,11 +240,16 @@ class _Logits(nn.Module):
 
 @step("transformers' Llama", FLOAT32, grids=[PAIR], needs="transformers")
 def transformers_llama(lab: Lab) -> Results:
+    """With `save_pretrained` during the run, in which one rank copies the weights to the host."""
+    from safetensors.torch import load_file
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 176, "vocab_size": Shape.vocabulary}
     counts: dict[str, Any] = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return lab.fit(Task(_Logits(LlamaForCausalLM(LlamaConfig(**sizes, **counts, initializer_range=0.1)))))
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **counts, initializer_range=0.1))
+    before, saver = weights(model), LambdaCallback(on_train_epoch_end=lambda *_: model.save_pretrained(lab.folder))
+    results = lab.fit(Task(_Logits(model)), callbacks=[saver])
+    return results | _named("saved", changes(load_file(lab.folder / "model.safetensors"), before))
 
 
 @step("compiled flex_attention", FLOAT32, grids=[PAIR], gpu_only=True, seconds=120, last=True)
