@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ def let_compiled_code_accept(subclass: type) -> None:
     runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
     if subclass not in getattr(runtime, "HANDLED_TYPES", (subclass,)):
         runtime.HANDLED_TYPES = (*runtime.HANDLED_TYPES, subclass)
+
+
+def computes_on_meta(frame: FrameType) -> bool:
+    """For a frame that edits a meta tensor: whether it is `orthogonal_`, which later releases than 2.11 cut short."""
+    return frame.f_code.co_name == "orthogonal_" and frame.f_globals is vars(torch.nn.init)
 
 
 def run_body(function: Any, args: tuple, kwargs: dict) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_map_only
 
+from lightning_mp._compat.differences import computes_on_meta
 from lightning_mp.layers import callers, reading, tracing
 from lightning_mp.layers.callers import running_reset
 from lightning_mp.layers.journal import Journal, Lazy, View, journal_of, set_journal
@@ -160,7 +161,11 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
         if name in _NO_EDITS or name == "set_":  # `set_` brings the new storage's journal along
             return result
         targets = _targets(name, args, kwargs)
-        if len(targets) == 1 and is_recordable(targets[0]):
+        if targets and computes_on_meta(frame := next(callers.frames())):
+            if name == "copy_":  # of its result; the whole call is noted in place of its steps
+                function, arguments = callers.skipping_torch_initialiser(frame)  # type: ignore[misc]
+                _note_edit(function, arguments["tensor"], (), arguments)
+        elif len(targets) == 1 and is_recordable(targets[0]):
             _note_edit(func, targets[0], args, kwargs)
         elif targets and not any(target.is_meta for target in targets):
             if message := reading.refusal(name, operands):  # torch would leave the ordinary tensor as it is
