@@ -352,11 +352,17 @@ def in_two_threads(net):
         list(pool.map(net, torch.randn(40, 3, 10)))
 
 
+def needs(name):
+    return pytest.mark.skipif(not hasattr(torch.jit, name), reason=f"this torch has no torch.jit.{name}")
+
+
 @pytest.mark.parametrize(
     ("said", "call"),
     [
-        ("TorchScript cannot hold net.1", torch.jit.script),
-        ("TorchScript cannot hold net.1", lambda net: torch.jit.trace(net, torch.zeros(2, 10))),
+        pytest.param("TorchScript cannot hold net.1", lambda net: torch.jit.script(net), marks=needs("script")),
+        pytest.param(
+            "TorchScript cannot hold net.1", lambda net: torch.jit.trace(net, torch.zeros(2, 10)), marks=needs("trace")
+        ),
         ("swap_tensors would change", lambda net: torch.utils.swap_tensors(net[1].bias, torch.zeros(23))),
         ("this view of net.1", lambda net: nn.Parameter(net[1].weight.data[::2])),
         ("memory of net.1", lambda net: torch._C.TensorBase.set_(torch.zeros(23), net[1].bias.data)),
@@ -370,6 +376,7 @@ def test_what_cannot_be_right_is_refused(said, call):
     assert all(said in error for error in found), found
 
 
+@needs("script")
 def test_one_other_thread_and_a_whole_copy_serve():
     def call(net):
         with ThreadPoolExecutor(1) as pool:
@@ -379,6 +386,7 @@ def test_one_other_thread_and_a_whole_copy_serve():
     matches_one_device(after_each_step(call))
 
 
+@needs("script")
 def test_torch_is_unpatched_once_nothing_is_sharded():
     def scenario(lab):
         gc.collect(), guards.remove_if_unused()  # of earlier tests in this process
