@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from lab import Lab, Net, Task, matches_one_device, mlp, regression, vectors
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
 from ranks import errors, on_grid, rank
 from test_transformers import SEQUENCES, Block
 from torch import nn
@@ -169,8 +169,8 @@ def queue_as_nccl_does():
     TorchDistributed._start, watchdog.abort = queued, lambda *args: (abort(*args), aborted.set())
 
 
-def troubled(grid, trouble, **flags):
-    """Each rank's error, if the last rank runs `trouble(net, x)` in its third step. That step must change nothing."""
+def troubled(grid, trouble, mode="automatic", **flags):
+    """Each rank's error, if the last rank runs `trouble(net, x)` in its third step. That step must have no effect."""
 
     def twins():
         return Net(
@@ -180,21 +180,41 @@ def troubled(grid, trouble, **flags):
         )
 
     class Troubled(Task):
-        def training_step(self, batch):
+        def run(self, x):
             self.before = [local_tensor(p).detach().clone() for p in self.parameters()]
-            if self.global_step == 2 and rank() == lab.world - 1:
-                return regression(lambda x: trouble(self.net, x), batch)
-            return super().training_step(batch)
+            return trouble(self.net, x) if len(done) == 2 and rank() == lab.world - 1 else self.net(x)
+
+        def training_step(self, batch):
+            loss = regression(self.run, batch)
+            if self.automatic_optimization:
+                return loss
+            loss.backward()
+            self.optimizers().step()
+
+        def on_train_batch_end(self, *_):
+            done.append(True)
+
+        def predict_step(self, batch):
+            return self.run(batch[0])
+
+    class Writer(BasePredictionWriter):
+        def on_predict_batch_end(self, *_):
+            done.append(True)
 
     def work():
         queue_as_nccl_does()
         module = Troubled(twins())
+        module.automatic_optimization = mode == "automatic"
         try:
-            lab.fit(module, **flags)
+            if mode == "predict":
+                lab.trainer(callbacks=[Writer()]).predict(module, lab.loader())
+            else:
+                lab.fit(module, **flags)
         finally:
-            assert module.global_step == 2
+            assert len(done) == 2
             assert all(torch.equal(local_tensor(p), old) for p, old in zip(module.parameters(), module.before))
 
+    done = []
     lab = Lab(*grid, timeout=600, keep_sharded=True, **LIKE_NCCL)
     return errors(lab.world, work)
 
@@ -215,6 +235,30 @@ def test_a_failure_aborts_the_collective_that_the_others_are_stuck_in(grid):
 def test_ranks_that_disagree_in_a_steady_step_get_an_error_before_the_update(trouble):
     found = troubled((2, 1), trouble)
     assert all(error.startswith("RankError") and "same code" in error for error in found), found
+
+
+@pytest.mark.parametrize("mode", ["manual", "predict"])
+def test_garbage_reaches_no_manual_update_and_no_writer(mode):
+    found = troubled((2, 1), lambda net, x: net.d(net.c(x)) + net.b(net.a(x)), mode)
+    assert all(error.startswith("RankError") and "same code" in error for error in found), found
+
+
+def test_replicas_may_accumulate_unequally_often():
+    class Accumulating(Task):
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            for _ in range(rank()):
+                with self.trainer.strategy.block_backward_sync():
+                    self.manual_backward(0 * self.loss(self.net, batch))
+            self.manual_backward(self.loss(self.net, batch))
+            self.optimizers().step()
+
+    def scenario(lab):
+        module = Accumulating(mlp())
+        module.automatic_optimization, module.constant = False, nn.Buffer(torch.ones(2))
+        return lab.fit(module)
+
+    matches_one_device(scenario, 1, 2, **LIKE_NCCL)
 
 
 def test_all_ranks_can_go_on_after_an_error_that_all_raised():

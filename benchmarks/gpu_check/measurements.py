@@ -107,7 +107,8 @@ def _measure(lab: Lab, module: _Measured, strategy: Any = "auto") -> str:
     total = sum(p.numel() for p in _blank_llama(shape).parameters())
     # The tokens lie in the first rank's part of the vocabulary, which is all that the bound has.
     batches = text(length, samples=2, vocabulary=shape.vocabulary // RANKS, steps=_WARM_UP + _TIMED)
-    trainer, idle = lab.trainer(strategy=strategy, precision="bf16-mixed"), _peak_bytes(lab.device)
+    trainer = lab.trainer(strategy=strategy, precision="bf16-mixed")
+    idle = 0 if lab.cards else _peak_bytes(lab.device)
     trainer.fit(module, lab.loader(trainer, batches))
     assert module.held < 1.1 * total / RANKS, f"The rank holds {module.held:,} of {total:,} weights."
     first, later = ((peak - idle) / 2**20 for peak in (module.first_peak, module.peak))

@@ -109,9 +109,12 @@ class Grid:
 
     def drain(self, what: str) -> None:
         """Collective. Returns once all that was queued on the devices has run, and none of it was aborted."""
+        self.synchronize()
+        self.world.barrier(what)
+
+    def synchronize(self) -> None:
         if self.device is not None and self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
-        self.world.barrier(what)
 
     def recover(self, cause: str) -> None:
         """After an exception. The grid stays usable if all ranks have raised, and have queued the same collectives."""

@@ -88,7 +88,7 @@ class Group:
 
     def compare_queued(self, what: str) -> None:
         """Wait for the other hosts, not for the device, and raise unless all have queued the same."""
-        if self._history and self.device is not None:
+        if self.device is not None and (self._history or self.health.broken):
             self.barrier(what)
 
     def meet(self, what: str) -> None:

@@ -86,6 +86,10 @@ class Health:
         self._await_all("left", lambda: self.rank > 0)  # the others learn the cause from the store, which rank 0 holds
         return False
 
+    def await_aborting(self) -> None:
+        """Ranks abort NCCL together. One that is later sees a network error, for which torch would end its process."""
+        self._await_all("aborting", lambda: False)
+
     def _await_all(self, key: str, give_up: Callable[[], bool]) -> bool:
         arrived, deadline = self.ask("add", key, 1), time.monotonic() + RENDEZVOUS_SECONDS
         while arrived is not None and arrived < self.size and time.monotonic() < deadline and not give_up():

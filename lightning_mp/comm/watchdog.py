@@ -58,6 +58,7 @@ class Watchdog:
                 if looks in _LOOKS_BEFORE_COMPARING or looks % 10 == 0:
                     self._compare_last_collectives()
         if self._health.broken:
+            self._health.await_aborting()
             abort([each.process_group for each in self._groups.values() if each.process_group], self._device)
 
     def _compare_last_collectives(self) -> None:

@@ -172,6 +172,7 @@ class GradientAverager:
             if missing:
                 used[list(missing.values())] = 0
             wait = group.start_sum(used, "finding unused parameters")
+            group.compare_queued("the end of a backward pass")
             for bucket in own:
                 bucket.finish()
             wait()

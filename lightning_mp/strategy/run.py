@@ -117,6 +117,7 @@ class Run:
 
     def step(self, step: Callable, training: bool, args: tuple, kwargs: dict) -> Any:
         trainer, averager = self._trainer, self.averager if training else None
+        self._grid.watch()  # a Trainer that ran in a callback has ended the watch
         self._agree(training)
         if training and assigned:
             self.placement.rejoin(trainer.optimizers)
@@ -137,10 +138,11 @@ class Run:
             averager.follows_any_backward = not self._module.automatic_optimization
         watch, before = training in self._unwatched, trainer.global_step
         self._is_watched = watch
+        may_update = training and not self._module.automatic_optimization
         try:
             with (
                 self.placement.watching(report=training or not self._fitting) if watch else nullcontext() as watcher,
-                self._steady(),
+                self._steady(within_replica=not watch and not may_update),
             ):
                 output = _ordinary(step(*args, **kwargs))
                 loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -150,28 +152,32 @@ class Run:
             taps.clear()
             if averager is not None:
                 averager.follows_any_backward = False
+        if not training and self._agreement is not None:  # before a callback gets the output
+            if trainer.predicting:
+                self._grid.synchronize()
+            self._grid.model.compare_queued("the end of a step")
         if watch:  # a training step's graph may live until the optimizer has stepped
             self._unwatched -= {training, False}
             self._apply_after = before if training else -1
         return output
 
     @contextmanager
-    def _steady(self) -> Iterator[None]:
-        """No host waits for another inside a step, but for the ranks of a replica in their first."""
+    def _steady(self, within_replica: bool) -> Iterator[None]:
+        """Collectives are queued without waiting for other hosts. They must be compared before their results count."""
         grid = self._grid
         with ExitStack() as stack:
             for group in () if grid.device is None else (grid.model, grid.data, grid.world):
-                if group is not grid.model or not self._is_watched:
+                if group is not grid.model or within_replica:
                     stack.enter_context(group.steady())
             yield
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
-        with self._steady(), nullcontext() if self.averager is None else self.averager.backward_pass():
+        averaging = nullcontext() if self.averager is None else self.averager.backward_pass()
+        with self._steady(within_replica=not self._is_watched), averaging:
             yield
-        if self._grid.device is not None:  # before an optimizer steps on the result
-            for group in (self._grid.model, self._grid.data, self._grid.world):
-                group.compare_queued("the end of a backward pass")
+        if self._agreement is not None:
+            self._grid.model.compare_queued("the end of a backward pass")
         if mirrors.opened:
             mirrors.settle()
 
