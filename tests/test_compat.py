@@ -40,6 +40,7 @@ def imported_anew():
 
 def test_the_probes_hold_and_leave_no_trace():
     def work():
+        guards.remove_if_unused()  # of earlier tests in this process
         before = torch.get_rng_state(), bool(guards._installed), len(sharded.live), len(mirrors.opened)
         with torch.inference_mode(), torch.autocast("cpu"), warnings.catch_warnings(action="error"):
             probes.run_probes()
@@ -65,6 +66,7 @@ BREAKAGES = {
     ),
     "the guard of torch.func": lambda: setattr(guards, "_gathering", passing_through),
     "selective checkpointing": lambda: setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0),
+    "dropout": lambda: setattr(torch._VF, "dropout", lambda x, p, train: x * (torch.rand_like(x) >= p) / (1 - p)),
 }
 
 

@@ -3,6 +3,7 @@
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -180,6 +181,32 @@ def test_score_mods_that_cannot_be_rewritten_are_refused(flex_backward):
     alone(work)
 
 
+def test_a_score_mod_loses_no_work_that_is_hard_to_see(compiler_loaded):
+    """The last is called with the compiler on, as after a run that leaves the module sharded."""
+    periods = torch.tensor([3, 4])
+
+    @getattr(torch.jit, "script", lambda function: function)
+    def capped(s):
+        return 2 * torch.tanh(s / 2)
+
+    def assigning(s, b, h, i, j):
+        both = torch.stack([s, s])
+        both[0] = i - j
+        return both.sum()
+
+    def with_numbers(s, b, h, i, j):
+        return s / np.sqrt(3) + (i - j) % (periods[h] - 1)
+
+    def work(group):
+        q = sharded(torch.randn(1, 2, 5, 4), group, 1)
+        mods = [lambda s, b, h, i, j: capped(s) + (i - j) / 4, assigning, with_numbers]
+        found = [whole(flex_attention(q, q, q, mod)) for mod in mods]
+        with torch.compiler.set_stance("default"):
+            return found, whole(flex_attention(q, q, q, with_numbers))
+
+    matches_whole(work)
+
+
 def test_flex_attention_on_whole_tensors_gives_a_captured_tensor_its_gradient(flex_backward):
     def gradient():
         q = torch.linspace(-1, 1, 24).view(1, 2, 3, 4).requires_grad_()
@@ -307,6 +334,15 @@ def test_dropout_saves_booleans_and_has_one_devices_bits():
         return found
 
     matches_whole(work, 3, tolerance=0)
+
+
+def test_dropout_with_unusual_probabilities():
+    def work(group):
+        x = sharded(torch.randn(3, 7, 4), group, 0)
+        attended = F.scaled_dot_product_attention(x, x, x, dropout_p=torch.tensor(0.3))
+        return whole(attended), whole(F.dropout(x.half(), 0.99999))
+
+    matches_whole(work)
 
 
 def test_dropout_under_selective_checkpointing():

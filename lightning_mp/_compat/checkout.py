@@ -16,7 +16,8 @@ def make_configs_importable() -> None:
     if _IS_CHECKOUT:
         spec = importlib.util.spec_from_file_location("lightning_mp.configs", CONFIGS / "__init__.py")
         assert spec is not None
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        vars(sys.modules["lightning_mp"])["configs"] = module
 
 
 def child_environment() -> dict[str, str]:

@@ -12,6 +12,7 @@ from torch.utils import _triton
 MODULE: Any = public_module
 OPERATOR_NAME = "flex_attention_hop"
 OPERATOR = flex_attention
+COMPILING_NAME = "setup_compilation_env"  # the context in which it compiles that call
 
 has_triton = _triton.has_triton  # whether this machine can make a fused kernel for its GPUs
 

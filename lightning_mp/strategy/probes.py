@@ -1,11 +1,12 @@
 """Tries the internals of torch that sharding leans on, where the release is newer than any tested.
 
 Each use of a tiny weight runs once on an ordinary and once on a sharded one, and the two must agree. Nothing is
-exchanged and no random number is drawn.
+exchanged, and the random state stays as it is.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -155,7 +156,25 @@ def _recompute(weight: Tensor) -> Tensor:
         return F.linear(x, weight).square().sum()
 
     contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    return checkpoint.checkpoint(block, _values(), use_reentrant=False, context_fn=contexts, preserve_rng_state=False)
+    with checkpoint.set_checkpoint_debug_enabled(False):
+        return checkpoint.checkpoint(
+            block, _values(), use_reentrant=False, context_fn=contexts, preserve_rng_state=False
+        )
+
+
+def _drop(weight: Tensor) -> list:
+    """The rules draw the masks themselves, as they take torch to."""
+    x = torch.cat([weight.detach()] * 8, 1)
+    heads = x.view(4, 6, 4) / 8
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        results = F.dropout(x, 0.25), F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.25)
+        return [local_tensor(each)[:2].round(decimals=6).tolist() for each in results]
+
+
+def _script(weight: Tensor) -> Tensor | None:
+    unit = getattr(torch.jit, "CompilationUnit", None)  # TorchScript is on its way out
+    return unit and unit("def f(w):\n  return w.sum(0)\n").f(weight)
 
 
 _USES: dict[str, Use] = {
@@ -171,7 +190,8 @@ _USES: dict[str, Use] = {
     "a storage's count of users": _count_holders,
     "the guard of autograd.Function": lambda w: _Custom.apply(w),
     "the guard of torch.func": lambda w: torch.vmap(torch.dot)(w, _values()),
-    "the guard of TorchScript": lambda w: torch.jit.CompilationUnit("def f(w):\n  return w.sum(0)\n").f(w),
+    "the guard of TorchScript": _script,
+    "dropout": _drop,
     "selective checkpointing": _recompute,
 }
 
@@ -189,5 +209,6 @@ def run_probes() -> None:
 def check_torch() -> None:
     """Once in a process, if it passes."""
     if releases.is_untested():
-        run_probes()
+        with ThreadPoolExecutor(1) as thread:  # where none of the user's modes and hooks is in force
+            thread.submit(run_probes).result()
         rank_zero_warn(releases.untested_notice())

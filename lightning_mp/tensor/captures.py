@@ -5,13 +5,15 @@ have their gradients summed, as the operands of any other call.
 """
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_mp.tensor.collectives import tracked
@@ -19,7 +21,8 @@ from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.sharded import Proxy
 
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
-_MOST_FUNCTIONS = 256
+_DIVISIONS = ("div", "mod", "remainder")  # parts of names
+_MANY_FUNCTIONS, _MOST_FUNCTIONS = 32, 256
 _functions: dict[str, Callable] = {}  # by their text; compiled code is reused only for the same object
 
 
@@ -27,16 +30,24 @@ class Lifted(NamedTuple):
     function: Callable  # of the original's arguments, and then of `captured`
     captured: list[Tensor]
     is_plain: bool  # the original meets no tensor that is sharded or needs a gradient
-    is_faithful: bool  # else the original has a backward of its own, which `function` lacks
+    is_faithful: bool  # else the original does something that `function` lacks, such as a backward of its own
 
 
 def lift(function: Callable, examples: Sequence[Tensor]) -> Lifted:
     recorder = _Recorder(examples)
-    with recorder:
+    with recorder, _Bypasses(recorder):
         result = function(*examples)
+    if not recorder.is_faithful:
+        return Lifted(function, [], recorder.is_plain, False)
     recorder.graph.output(tree_map_only(Tensor, recorder.node_of, result))
     text = str(recorder.graph)
     if text not in _functions:
+        if len(_functions) >= _MANY_FUNCTIONS and not recorder.is_plain:
+            warnings.warn(
+                "flex_attention is compiled anew whenever a number in its score_mod or mask_mod changes, since that "
+                "captures a sharded or learned tensor. Keep such a number in a tensor.",
+                stacklevel=2,
+            )
         if len(_functions) >= _MOST_FUNCTIONS:
             _functions.clear()
         _functions[text] = fx.GraphModule({}, recorder.graph)
@@ -59,26 +70,35 @@ class _Recorder(TorchFunctionMode):
             with self.graph.inserting_after(self._last_argument):
                 self._nodes[id(tensor)] = self._last_argument = self.graph.placeholder(f"captured_{len(self.captured)}")
             self.captured.append(tensor)
-            self._meet(tensor)
+            self._note(tensor)
         return self._nodes[id(tensor)]
 
-    def _meet(self, tensor: Tensor) -> None:
+    def _note(self, tensor: Tensor) -> None:
         self.is_plain = self.is_plain and not isinstance(tensor, Proxy) and not tracked(tensor)
+
+    def meet(self, operands: Any) -> bool:
+        """Whether any of them depends on the function's arguments."""
+        tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
+        for tensor in tensors:
+            self._note(tensor)
+        return any(id(tensor) in self._varying for tensor in tensors)
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        for tensor in tensors:
-            self._meet(tensor)
-        if not any(id(tensor) in self._varying for tensor in tensors):
+        if not self.meet((args, kwargs)):
             return func(*args, **kwargs)
+        args, kwargs = tree_map_only(np.generic, lambda number: number.item(), (args, kwargs))
         if name in _READS:
             raise RuntimeError(
                 f"A score_mod or mask_mod asked for the value of a score or an index ({name}), but it runs on all of "
                 "them at once. Use `torch.where` in place of `if`, and index tensors in place of lists."
             )
-        if torch.is_grad_enabled() != self._grad_enabled:  # as inside a custom Function
+        in_custom_function = torch.is_grad_enabled() != self._grad_enabled
+        takes_functions = any(map(callable, tree_leaves((args, kwargs))))  # as `torch.cond` does
+        if in_custom_function or takes_functions or name == "__setitem__" or kwargs.get("out") is not None:
             self.is_faithful = False
+        if takes_functions:  # they may capture anything
+            self.is_plain = False
         with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
             result = _example(func, *tree_map_only(Proxy, _zeros, (args, kwargs)))
             result = tree_map_only(Tensor, Tensor.detach, result)  # a new object, though a cast may return its operand
@@ -103,12 +123,30 @@ class _Recorder(TorchFunctionMode):
             self._remember(item, self.graph.call_function(operator.getitem, (node, place)))
 
 
+class _Bypasses(TorchDispatchMode):
+    """Notices work on the arguments that the recorder does not see, such as TorchScript's."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if self._recorder.meet((args, kwargs)):
+                self._recorder.is_faithful = False
+            return func(*args, **(kwargs or {}))
+
+
 def _zeros(tensor: Proxy) -> Tensor:
     return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 def _example(func: Callable, args: tuple, kwargs: dict) -> Any:
     """A result of the right shape and dtype. Indexing by a tensor of one number would wait for the GPU to read it."""
+    if any(word in name_of(func) for word in _DIVISIONS):  # the examples' values mean nothing, and may be zero
+        args, kwargs = tree_map_only(Tensor, torch.ones_like, (args, kwargs))
     if name_of(func) != "__getitem__":
         return func(*args, **kwargs)
     tensor, index = args

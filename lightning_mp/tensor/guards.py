@@ -6,8 +6,8 @@ They are installed with the first sharded module, and removed when none is left.
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, product
 from typing import Any
 
@@ -63,6 +63,7 @@ def install() -> None:
     patch(sys.modules["torch.jit._recursive"], "create_script_module", _refusing_to_script)
     patch(nn.TransformerEncoder, "forward", _zeroing_padding)
     patch(flex.MODULE, flex.OPERATOR_NAME, _attending)
+    patch(flex.MODULE, flex.COMPILING_NAME, _not_compiling_sharded)
     if flex.UNFUSED_WARNING not in flex.MODULE._WARNINGS_SHOWN:  # it would tell the user to compile what is fused
         flex.MODULE._WARNINGS_SHOWN.add(flex.UNFUSED_WARNING)
         undo.callback(flex.MODULE._WARNINGS_SHOWN.discard, flex.UNFUSED_WARNING)
@@ -172,6 +173,17 @@ def _attending(operator: Callable) -> Callable:
         return operator(*args) if torch.compiler.is_dynamo_compiling() else in_place_of_operator(*args)
 
     return guarded
+
+
+def _not_compiling_sharded(compiling: Callable) -> Callable:
+    """After a run the compiler is on again, and would trace the sharded heads of a module that stays sharded."""
+
+    @contextmanager
+    def eagerly() -> Iterator[Any]:
+        with compiling() as backend, torch.compiler.set_stance("force_eager"):
+            yield backend
+
+    return lambda: eagerly() if _any_sharded(list(sys._getframe(1).f_locals.values())) else compiling()
 
 
 def _zeroing_padding(forward: Callable) -> Callable:

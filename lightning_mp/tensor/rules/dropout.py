@@ -1,6 +1,7 @@
 """Dropout with one device's mask. Every rank draws all of it, and keeps its own part as booleans."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -38,11 +39,15 @@ def _dropout(
 
 def dropped(local: Tensor, sharding: Sharding, p: float) -> Tensor:
     """Dropout as torch does it on a CPU, and in place anywhere: by `bernoulli_`, and a factor in the tensor's dtype."""
+    p = float(p)  # `bernoulli_` draws otherwise for a tensor
     if p == 1:  # torch draws nothing
         return local * 0
     dtype = torch.bool if local.is_cpu or local.is_meta else local.dtype  # only a CPU draws alike for all dtypes
     keep = drawn(lambda blank: blank.bernoulli_(1 - p), local, sharding, dtype=dtype)
-    return _masked(local, keep.bool(), _rounded_factor(p, local.dtype))
+    factor = _rounded_factor(p, local.dtype)
+    if math.isinf(factor):  # in half precision; a dropped element must still be zero
+        return local * keep.to(local.dtype).div_(1 - p)
+    return _masked(local, keep.bool(), factor)
 
 
 @functools.lru_cache(maxsize=64)

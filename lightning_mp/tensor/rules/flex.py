@@ -38,12 +38,13 @@ def in_place_of_operator(
     *blocks, mask_mod = block_mask
     examples = [torch.zeros((), dtype=dtype, device=query.device) for dtype in (query.dtype, *[torch.int32] * 4)]
     score, mask = lift(score_mod, examples), lift(mask_mod, examples[1:])
-    if not score.is_faithful and not score.is_plain:
+    if any(not each.is_faithful and not each.is_plain for each in (score, mask)):
         raise RuntimeError(
-            "A score_mod that captures a tensor which is sharded or needs a gradient cannot also use a custom "
-            "autograd.Function or `no_grad` in a sharded run. Write that part with torch's operations and `detach()`."
+            "In a sharded run, a score_mod or mask_mod cannot use `torch.cond`. One that captures a tensor which is "
+            "sharded or needs a gradient also cannot use a custom autograd.Function, `no_grad`, TorchScript or an "
+            "assignment to elements. Write that part with torch's plain operations, `torch.where` and `detach()`."
         )
-    backend = _backend(query, value) or (None if score.is_faithful else "eager")
+    backend = _backend(query, value) or (None if score.is_faithful and mask.is_faithful else "eager")
 
     def chosen(original: Callable, lifted: Lifted) -> tuple[Callable, list[Tensor]]:
         if backend and lifted.is_plain:  # the compiler finds such tensors by itself
