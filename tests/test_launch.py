@@ -15,7 +15,6 @@ from lab import Lab, Task, assert_same, matches_one_device, mlp
 from ranks import alone, free_port, segments
 
 from lightning_mp import HybridParallelStrategy
-from lightning_mp.strategy import launch
 
 PYTHON = [sys.executable, program.__file__]
 
@@ -36,12 +35,15 @@ def test_start_methods(method):
 
 
 def test_a_notebook_forks():
-    def notebook():
-        launch._IS_INTERACTIVE = True
-        assert Lab(2).trainer().strategy._start_method == "fork"
-        torch.save(program.train().state_dict(), "weights")
-
-    alone(notebook)
+    """In a new process: Lightning will not fork from the fork of one that has asked about CUDA, as the tests' has."""
+    cells = [
+        "import sys; sys.ps1 = '>>> '",
+        "import torch, lab, program",
+        "assert lab.Lab(2).trainer().strategy._start_method == 'fork'",
+        "torch.save(program.train().state_dict(), 'weights')",
+    ]
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(program.__file__).parent)])
+    subprocess.run([sys.executable, "-c", "\n".join(cells)], check=True, env={**os.environ, "PYTHONPATH": path})
     assert_trained()
 
 
