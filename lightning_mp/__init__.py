@@ -9,10 +9,10 @@ with explained_imports():
     from lightning_mp._compat.systems import prefer_cpu_to_mps
     from lightning_mp.advice.advise import advise
     from lightning_mp.checkpoint.weights import load_weights
-    from lightning_mp.layers.linear import ColumnParallelLinear, RowParallelLinear
+    from lightning_mp.integrations.trainer.namespace import explain_other_namespace
+    from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
+    from lightning_mp.parallel.linear import ColumnParallelLinear, RowParallelLinear
     from lightning_mp.planning.traffic import linear_traffic
-    from lightning_mp.strategy.hybrid import HybridParallelStrategy
-    from lightning_mp.strategy.namespace import explain_other_namespace
     from lightning_mp.tensor.sharded import local_tensor
 
 __all__ = [

@@ -5,7 +5,7 @@ from lab import assert_same
 
 from lightning_mp.checkpoint.weights import pending_weights
 from lightning_mp.comm.group import Group
-from lightning_mp.layers import meta
+from lightning_mp.parallel.deferred import materialise
 
 
 def on_meta(make):
@@ -14,7 +14,7 @@ def on_meta(make):
 
 
 def filled(module):
-    meta.materialise(module, {}, pending_weights(module), (), Group(0, 1, None))
+    materialise.materialise(module, {}, pending_weights(module), (), Group(0, 1, None))
     return module
 
 
@@ -31,5 +31,5 @@ def assert_as_ordinary(make, then=lambda module: None):
         with torch.device(device):
             module = make()
         results.append(then(module) or module)
-    assert meta.has_meta(results[1])
+    assert materialise.has_meta(results[1])
     assert_same(values(filled(results[1])), values(results[0]), 0)

@@ -29,19 +29,19 @@ def padded(net, batch):
 class Family:
     kind: str
     config: dict
-    exchanges: int = 4  # for one more block
+    collectives: int = 4  # for one more block
     depths: tuple = ("num_hidden_layers",)
     loss: Callable = language
     data: Callable = tokens
     tolerance: float = 1e-5  # these models compute their losses and some norms in float32
 
 
-def decoder(exchanges=4, **config):
-    return Family("CausalLM", config, exchanges)
+def decoder(collectives=4, **config):
+    return Family("CausalLM", config, collectives)
 
 
-def encoder(exchanges=4, **config):
-    return Family("MaskedLM", config, exchanges, loss=padded)
+def encoder(collectives=4, **config):
+    return Family("MaskedLM", config, collectives, loss=padded)
 
 
 def vision(**config):
@@ -101,7 +101,9 @@ def exchanges_a_block(task, data):
         steps = []
         for blocks in (2, 3):
             marks = []
-            mark = LambdaCallback(on_train_batch_end=lambda t, *_, m=marks: m.append(t.strategy._grid.model.exchanges))
+            mark = LambdaCallback(
+                on_train_batch_end=lambda t, *_, m=marks: m.append(t.strategy._mesh.model.collectives)
+            )
             lab.trainer(callbacks=[mark]).fit(task(blocks), lab.loader(data))
             steps.append(marks[-1] - marks[-2])
         return steps[1] - steps[0], lab.last.strategy.plan.sharded_share
@@ -112,5 +114,5 @@ def exchanges_a_block(task, data):
 if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     for name, family in FAMILIES.items():
-        exchanges, share = exchanges_a_block(lambda blocks, name=name: build(name, blocks), family.data())
-        print(f"| {name} | {family.kind} | {share:.0%} | {exchanges} |")
+        collectives, share = exchanges_a_block(lambda blocks, name=name: build(name, blocks), family.data())
+        print(f"| {name} | {family.kind} | {share:.0%} | {collectives} |")

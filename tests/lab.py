@@ -1,4 +1,4 @@
-"""Runs a scenario on one device and on a grid, and compares what it returns."""
+"""Runs a scenario on one device and on a mesh, and compares what it returns."""
 
 from pathlib import Path
 
@@ -76,14 +76,14 @@ class Task(L.LightningModule):
 
 
 class Lab:
-    """Trainers for a grid of `mp` × `dp` ranks, or without `mp` plain ones for one device."""
+    """Trainers for a mesh of `mp` × `dp` ranks, or without `mp` plain ones for one device."""
 
     def __init__(self, mp=None, dp=1, nodes=1, **options):
         self.mp, self.nodes, self.options = mp, nodes, options
         self.world = (mp or 1) * dp
         self.peers = 1 if options.get("layerwise") else mp or 1
         self.replicas = self.world // self.peers
-        self.folder = Path("grid" if mp else "alone")
+        self.folder = Path("mesh" if mp else "alone")
 
     @property
     def replica(self):

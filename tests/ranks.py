@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from lightning_mp.comm.grid import Grid
+from lightning_mp.comm.mesh import Mesh
 
 SECONDS = 180
 _fork = multiprocessing.get_context("fork")
@@ -129,11 +129,11 @@ def rank():
     return int(os.environ.get("RANK", "0"))
 
 
-def on_grid(world, function, model_size=None, shared_memory=True, backend="gloo", device="cpu"):
-    """`function(grid)` on each rank, with no Trainer."""
+def on_mesh(world, function, model_size=None, shared_memory=True, backend="gloo", device="cpu"):
+    """`function(mesh)` on each rank, with no Trainer."""
 
     def work():
         dist.init_process_group(backend)
-        return function(Grid.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device)))
+        return function(Mesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device)))
 
     return results(world, work)

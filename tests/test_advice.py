@@ -1,4 +1,4 @@
-"""The cost model, and the grid that it chooses."""
+"""The cost model, and the mesh that it chooses."""
 
 import json
 import warnings
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_mp import advise, linear_traffic
 from lightning_mp.advice import picture
 from lightning_mp.advice.machine import Machine
-from lightning_mp.strategy import choice
+from lightning_mp.integrations.trainer import auto
 
 SLOW_LINK = dict(vars(Machine.of("pcie")), bandwidth=1e8, latency=1e-7, operation_seconds=1e-9)
 SLOW_LINK = {name: value for name, value in SLOW_LINK.items() if isinstance(value, float)}
@@ -35,7 +35,7 @@ def test_linear_traffic():
 def test_a_layer_sends_what_linear_traffic_says(style):
     task = Task(nn.Sequential(nn.LayerNorm(1000), nn.Linear(1000, 500)))
     advice = advise(task, (torch.zeros(128, 1000), torch.zeros(128, 500)), 2, link="pcie", plan={"net.1": style})
-    assert [grid.elements_sent for grid in advice.grids[:2]] == [
+    assert [mesh.elements_sent for mesh in advice.grids[:2]] == [
         500_000 + 2500,
         linear_traffic(style, 128, 1000, 500, 2),
     ]
@@ -60,19 +60,19 @@ def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name):
         marks = []
 
         def mark(trainer, *_):
-            groups = {getattr(trainer.strategy._grid, name) for name in ("model", "data", "world")}
-            marks.append(np.sum([(group.exchanges, group.elements, group.bytes) for group in groups], 0))
+            groups = {getattr(trainer.strategy._mesh, name) for name in ("model", "data", "world")}
+            marks.append(np.sum([(group.collectives, group.elements, group.bytes) for group in groups], 0))
 
         lab.trainer(callbacks=[LambdaCallback(on_train_batch_end=mark)]).fit(make(), lab.loader(data))
         return tuple(marks[-1] - marks[-2])
 
     grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0, precision="64-true").grids
-    assert [grid.mode for grid in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
-    for grid in grids:
+    assert [mesh.mode for mesh in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
+    for mesh in grids:
         lab = Lab(
-            grid.model_parallel_size, grid.data_parallel_size, layerwise=grid.mode == "layerwise", shared_memory=False
+            mesh.model_parallel_size, mesh.data_parallel_size, layerwise=mesh.mode == "layerwise", shared_memory=False
         )
-        assert lab.run(scenario)[0] == (grid.collectives, grid.elements_sent, grid.bytes_sent), grid
+        assert lab.run(scenario)[0] == (mesh.collectives, mesh.elements_sent, mesh.bytes_sent), mesh
 
 
 def wide():
@@ -86,11 +86,11 @@ def test_small_batches_get_model_and_large_ones_data_parallelism():
     assert "parallelism=model parallelism.model_parallel_size=2 trainer.devices=2" in str(few)
     assert few.best.optimizer_state == pytest.approx(2 * few.best.weights, rel=1e-3)
     assert few.best.weights == pytest.approx(8 * 4096 * 1500 / 2, rel=1e-2)
-    pairs = {grid.mode: [few._predict(grid.layout, n) for n in (8, 32)] for grid in few.grids[:2]}
+    pairs = {mesh.mode: [few._predict(mesh.layout, n) for n in (8, 32)] for mesh in few.grids[:2]}
     assert picture.lines(pairs, np.array([16, 65536])).argmin(0).tolist() == [1, 0]
 
 
-def test_a_grid_that_does_not_fit_is_not_recommended():
+def test_a_mesh_that_does_not_fit_is_not_recommended():
     advice = advise(wide(), torch.empty(64, 1000), 4, link={**SLOW_LINK, "bandwidth": 1e13, "memory": 80e6})
     assert advice.best.model_parallel_size == 4 and not advice.grids[0].fits
 
@@ -115,14 +115,14 @@ def test_seventy_billion_parameters_on_512_gpus():
     assert "trainer.num_nodes=64" in advice.overrides
 
 
-def test_auto_measures_chooses_and_keeps_the_grid_on_resume():
+def test_auto_measures_chooses_and_keeps_the_mesh_on_resume():
     def first(lab):
         lab.trainer({"model_parallel_size": "auto"}).fit(Task(mlp()), DataLoader(TensorDataset(*vectors()[0]), 3))
         lab.last.save_checkpoint("saved.ckpt")
         return lab.last.strategy.model_parallel_size
 
     def second(lab):
-        choice.GridChoice._best = lambda *_: 3 - sizes[0]
+        auto.AutoMesh._best = lambda *_: 3 - sizes[0]
         trainer = lab.trainer({"model_parallel_size": "auto"}, max_epochs=2)
         trainer.fit(Task(mlp()), lab.loader(), ckpt_path="saved.ckpt")
         return trainer.strategy.model_parallel_size
@@ -133,7 +133,7 @@ def test_auto_measures_chooses_and_keeps_the_grid_on_resume():
 
 @pytest.mark.parametrize(("samples", "size"), [(2, 2), (20_000, 1)])
 def test_auto_gives_the_chosen_grids_result(samples, size, monkeypatch):
-    monkeypatch.setattr(choice, "measure", lambda *_: Machine.of(SLOW_LINK))
+    monkeypatch.setattr(auto, "measure", lambda *_: Machine.of(SLOW_LINK))
     data = TensorDataset(torch.randn(2 * samples, 10), torch.randn(2 * samples, 5))
 
     def scenario(lab, asked):
@@ -148,7 +148,7 @@ def test_auto_gives_the_chosen_grids_result(samples, size, monkeypatch):
 
 def test_auto_still_chooses_after_a_validation():
     def scenario(lab):
-        choice.GridChoice._best = lambda *_: 1
+        auto.AutoMesh._best = lambda *_: 1
         trainer, module = lab.trainer({"model_parallel_size": "auto"}), Task(mlp())
         trainer.validate(module, lab.loader(), verbose=False)
         sizes = [trainer.strategy.model_parallel_size]

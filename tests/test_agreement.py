@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, pair, regression, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, errors, on_grid, rank
+from ranks import alone, errors, on_mesh, rank
 from torch import nn, optim
 
-from lightning_mp.strategy.handover import Handover, fingerprint
+from lightning_mp.engine.batch import BatchBroadcast, fingerprint
 
 
 def squares():
@@ -184,8 +184,8 @@ def test_random_numbers_in_hooks_and_optimizers_are_rank_zeros():
     matches_one_device(scenario, 3)
 
 
-@pytest.mark.parametrize("grid", [(2, 2, {}), (2, 1, {"layerwise": True})], ids=str)
-def test_parameters_that_are_added_later_are_rank_zeros(grid):
+@pytest.mark.parametrize("mesh", [(2, 2, {}), (2, 1, {"layerwise": True})], ids=str)
+def test_parameters_that_are_added_later_are_rank_zeros(mesh):
     def grow(trainer, module):
         if trainer.current_epoch == 0:
             values = torch.randn(5, 5, generator=torch.Generator().manual_seed(rank()))
@@ -196,7 +196,7 @@ def test_parameters_that_are_added_later_are_rank_zeros(grid):
     def scenario(lab):
         return lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_epoch_end=grow)], max_epochs=2)
 
-    matches_one_device(scenario, *grid[:2], **grid[2])
+    matches_one_device(scenario, *mesh[:2], **mesh[2])
 
 
 def in_a_hook(function):
@@ -289,7 +289,7 @@ def test_under_layerwise_autograd_grad_gives_each_rank_its_own_gradient():
 
 
 def test_large_arrays_are_handed_over_without_copies():
-    def work(grid):
+    def work(mesh):
         stream = np.random.default_rng(rank())
         large = stream.random((1000, 1000))
         odd = [
@@ -300,13 +300,13 @@ def test_large_arrays_are_handed_over_without_copies():
         ]
         batch = {"large": large, "again": large, "odd": odd}
         tracemalloc.start()
-        fingerprint(large), Handover(grid.model, torch.device("cpu")).batch(large)
+        fingerprint(large), BatchBroadcast(mesh.model, torch.device("cpu")).batch(large)
         peak = tracemalloc.get_traced_memory()[1]
-        got = Handover(grid.model, torch.device("cpu")).batch(batch)
+        got = BatchBroadcast(mesh.model, torch.device("cpu")).batch(batch)
         assert got["again"] is got["large"] and got["odd"][0].flags.f_contiguous
         return peak / large.nbytes, [got["large"], *got["odd"]]
 
-    (first, want), (second, got) = on_grid(2, work)
+    (first, want), (second, got) = on_mesh(2, work)
     assert first < 0.1 and second < 1.1 and all(map(np.array_equal, got, want))
 
 

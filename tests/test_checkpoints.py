@@ -47,7 +47,7 @@ GRIDS = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 1)]
 
 @formats
 @pytest.mark.parametrize("grids", list(itertools.pairwise(GRIDS + GRIDS[:1])), ids=str)
-def test_a_run_resumes_on_another_grid(grids, sharded):
+def test_a_run_resumes_on_another_mesh(grids, sharded):
     def saving(lab):
         saver = ModelCheckpoint(".", "saved", enable_version_counter=False)
         lab.trainer(callbacks=[saver], enable_checkpointing=True).fit(block(), lab.loader(DATA))

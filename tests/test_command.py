@@ -47,7 +47,7 @@ def test_a_sweep_runs_each_mode_once_and_all_agree():
         assert (folder / "checkpoints" / "last.ckpt").is_file() and "train_loss" in (folder / "metrics.csv").read_text()
 
 
-def test_a_gpt_resumes_on_another_grid_and_is_tested():
+def test_a_gpt_resumes_on_another_mesh_and_is_tested():
     Path("my text.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 99)
     gpt = ["model=gpt", "model.depth=1", "model.context=8", "data.path='my text.txt'", "data.batch_size='4'"]
     script(2, MAIN, *gpt, "trainer.max_steps=12", "hydra.run.dir=unbroken")

@@ -25,8 +25,9 @@ from torch.overrides import TorchFunctionMode
 import lightning_mp
 from lightning_mp import HybridParallelStrategy
 from lightning_mp._compat import checkout, differences, releases, systems
-from lightning_mp.strategy import probes, updates
-from lightning_mp.tensor import custom_functions, fallback, guards, mirrors, sharded
+from lightning_mp.engine import probes
+from lightning_mp.parallel.optimizer import updates
+from lightning_mp.tensor import bypasses, custom_functions, fallback, mirrors, sharded
 
 FUTURE = "3.0.0.dev1+cpu"
 REMEDY = r'pip install "torch>=2\.11,<2\.\d+"'
@@ -40,11 +41,11 @@ def imported_anew():
 
 def test_the_probes_hold_and_leave_no_trace():
     def work():
-        guards.remove_if_unused()  # of earlier tests in this process
-        before = torch.get_rng_state(), bool(guards._installed), len(sharded.live), len(mirrors.opened)
+        bypasses.remove_if_unused()  # of earlier tests in this process
+        before = torch.get_rng_state(), bool(bypasses._installed), len(sharded.live), len(mirrors.opened)
         with torch.inference_mode(), torch.autocast("cpu"), warnings.catch_warnings(action="error"):
             probes.run_probes()
-        assert_same((torch.get_rng_state(), bool(guards._installed), len(sharded.live), len(mirrors.opened)), before)
+        assert_same((torch.get_rng_state(), bool(bypasses._installed), len(sharded.live), len(mirrors.opened)), before)
 
     alone(work)
 
@@ -54,17 +55,17 @@ def passing_through(function):
 
 
 BREAKAGES = {
-    "patching torch": lambda: delattr(guards.vmap, "_flat_vmap"),
+    "patching torch": lambda: delattr(bypasses.vmap, "_flat_vmap"),
     "swapping a tensor's contents": lambda: setattr(torch._C, "_swap_tensor_impl", lambda *_: None),
     "a function without a rule": lambda: setattr(fallback._Gathered, "write_back", lambda _: None),
-    "`.data`": lambda: setattr(guards, "_assigning", passing_through),
+    "`.data`": lambda: setattr(bypasses, "_assigning", passing_through),
     "raw memory": lambda: setattr(mirrors.Mirror, "flush", lambda _: None),
     "the guard of `data_ptr`": lambda: setattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda _: None),
     "a storage's count of users": lambda: setattr(torch._C, "_storage_Use_Count", lambda _: 2),
     "the guard of autograd.Function": lambda: setattr(
         differences.owner_of_apply(), "apply", vars(torch._C._FunctionBase)["apply"]
     ),
-    "the guard of torch.func": lambda: setattr(guards, "_gathering", passing_through),
+    "the guard of torch.func": lambda: setattr(bypasses, "_gathering", passing_through),
     "selective checkpointing": lambda: setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0),
     "dropout": lambda: setattr(torch._VF, "dropout", lambda x, p, train: x * (torch.rand_like(x) >= p) / (1 - p)),
 }
@@ -74,8 +75,8 @@ BREAKAGES = {
 def test_a_probe_names_what_is_broken(name):
     def work():
         custom_functions.install()
-        while guards._installed:  # by an earlier test
-            guards._installed.pop().close()
+        while bypasses._installed:  # by an earlier test
+            bypasses._installed.pop().close()
         BREAKAGES[name]()
         with pytest.raises(RuntimeError, match=f"(?s)the check of {name} has failed.*{REMEDY}"):
             probes.run_probes()

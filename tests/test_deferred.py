@@ -19,8 +19,8 @@ from torch._subclasses import FakeTensorMode
 
 from lightning_mp import load_weights
 from lightning_mp.comm.group import Group
-from lightning_mp.layers import meta
-from lightning_mp.layers.deferred import defer
+from lightning_mp.parallel.deferred import materialise
+from lightning_mp.parallel.deferred.tensor import defer
 
 
 def layers():
@@ -269,11 +269,11 @@ def test_resuming_names_what_was_not_loaded_and_allows_an_alias_in_an_attribute(
         return nn.utils.spectral_norm(nn.Linear(3, 3))
 
     net, state = on_meta(make), make().state_dict()
-    meta.materialise(net, {}, [], state.keys(), Group(0, 1, None))
+    materialise.materialise(net, {}, [], state.keys(), Group(0, 1, None))
     state["weight_u"].fill_(torch.nan)  # the user's own
     net.load_state_dict({name: value for name, value in state.items() if name != "bias"}, strict=False)
     with pytest.raises(ValueError, match="has bias, but"):
-        meta.check_loaded(net, state)
+        materialise.check_loaded(net, state)
 
 
 @pytest.mark.parametrize(

@@ -18,15 +18,16 @@ import torch.distributed as dist
 from lab import Lab, Net, Task, matches_one_device, mlp, regression, vectors
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
-from ranks import errors, on_grid, rank
+from ranks import errors, on_mesh, rank
 from test_transformers import SEQUENCES, Block
 from torch import nn
 
 from lightning_mp import local_tensor
 from lightning_mp.comm import health, network, watchdog
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transport import TorchDistributed, described
-from lightning_mp.strategy import batch_norm, hybrid
+from lightning_mp.comm.transports.base import TorchDistributed, described
+from lightning_mp.integrations.trainer import strategy
+from lightning_mp.parallel import batch_norm
 from lightning_mp.tensor import mirrors
 
 LIKE_NCCL = {"process_group_backend": "cpu:gloo"}
@@ -51,7 +52,7 @@ def record_transports():
 
 
 @pytest.mark.parametrize(
-    ("grid", "options"),
+    ("mesh", "options"),
     [
         ((3, 1), {}),
         ((1, 2), {"shard_optimizer": True}),
@@ -60,7 +61,7 @@ def record_transports():
     ],
     ids=str,
 )
-def test_training_and_inference_mode_match_one_device(grid, options):
+def test_training_and_inference_mode_match_one_device(mesh, options):
     class Evaluating(Task):
         def test_step(self, batch):
             assert torch.is_inference_mode_enabled()
@@ -73,7 +74,7 @@ def test_training_and_inference_mode_match_one_device(grid, options):
         tested = lab.trainer().test(module, lab.loader(SEQUENCES), verbose=False)
         return result, tested, lab.fit(module, SEQUENCES, ckpt_path=lab.folder / "end.ckpt", max_epochs=3)
 
-    matches_one_device(scenario, *grid, **options, **LIKE_NCCL)
+    matches_one_device(scenario, *mesh, **options, **LIKE_NCCL)
 
 
 def test_whole_weights_stay_equal_where_kernels_are_not_deterministic():
@@ -111,8 +112,8 @@ def test_weights_and_large_batches_take_the_devices_link_and_a_steady_step_waits
 def test_tensors_of_another_card_are_staged():
     """ "cpu:0" stands for this rank's card, since moving a tensor there copies it."""
 
-    def work(grid):
-        group, me, addresses, start = grid.model, grid.model.rank, [], TorchDistributed._start
+    def work(mesh):
+        group, me, addresses, start = mesh.model, mesh.model.rank, [], TorchDistributed._start
 
         def recording(transport, header, collective, *args):
             addresses.extend(arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor))
@@ -120,13 +121,13 @@ def test_tensors_of_another_card_are_staged():
 
         TorchDistributed._start = recording
         summed, sent, part, pair = tensors = [torch.full((2,), me + 1.0) for _ in range(4)]
-        group.sum_(summed, "test")
-        group.broadcast_(sent, 1, "test")
+        group.all_reduce(summed, "test")
+        group.broadcast(sent, 1, "test")
         gathered, swapped = group.all_gather(part, [2, 2], "test"), group.all_to_all(pair, [[1, 1], [1, 1]], "test")
         assert not {tensor.data_ptr() for tensor in tensors} & set(addresses)
         return [each.tolist() for each in (summed, sent, gathered, swapped)]
 
-    assert on_grid(2, work, backend="cpu:gloo", device="cpu:0") == [[[3, 3], [2, 2], [1, 1, 2, 2], [1, 2]]] * 2
+    assert on_mesh(2, work, backend="cpu:gloo", device="cpu:0") == [[[3, 3], [2, 2], [1, 1, 2, 2], [1, 2]]] * 2
 
 
 def test_outside_a_step_ranks_that_disagree_send_nothing():
@@ -169,7 +170,7 @@ def queue_as_nccl_does():
     TorchDistributed._start, watchdog.abort = queued, lambda *args: (abort(*args), aborted.set())
 
 
-def troubled(grid, trouble, mode="automatic", **flags):
+def troubled(mesh, trouble, mode="automatic", **flags):
     """Each rank's error, if the last rank runs `trouble(net, x)` in its third step. That step must have no effect."""
 
     def twins():
@@ -215,14 +216,14 @@ def troubled(grid, trouble, mode="automatic", **flags):
             assert all(torch.equal(local_tensor(p), old) for p, old in zip(module.parameters(), module.before))
 
     done = []
-    lab = Lab(*grid, timeout=600, keep_sharded=True, **LIKE_NCCL)
+    lab = Lab(*mesh, timeout=600, keep_sharded=True, **LIKE_NCCL)
     return errors(lab.world, work)
 
 
-@pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 2)], ids=str)
-def test_a_failure_aborts_the_collective_that_the_others_are_stuck_in(grid):
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), (2, 2)], ids=str)
+def test_a_failure_aborts_the_collective_that_the_others_are_stuck_in(mesh):
     saver = ModelCheckpoint(".", "stopped", save_on_exception=True)
-    found = troubled(grid, lambda net, x: 1 / 0, callbacks=[saver], enable_checkpointing=True)
+    found = troubled(mesh, lambda net, x: 1 / 0, callbacks=[saver], enable_checkpointing=True)
     assert all("ZeroDivisionError" in error for error in found), found
     assert not Path("stopped.ckpt").exists()
 
@@ -307,9 +308,9 @@ def test_only_nccl_is_bound_to_the_card(monkeypatch, backend, bound):
     def connect(*_, device_id, **__):
         raise ConnectionError(device_id)
 
-    monkeypatch.setattr(hybrid, "_init_dist_connection", connect)
+    monkeypatch.setattr(strategy, "_init_dist_connection", connect)
     card = torch.device("cuda", 1)
-    strategy = hybrid.HybridParallelStrategy(
+    strategy = strategy.HybridParallelStrategy(
         parallel_devices=[card], cluster_environment=LightningEnvironment(), process_group_backend=backend
     )
     with pytest.raises(ConnectionError) as caught:

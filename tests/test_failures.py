@@ -17,7 +17,8 @@ from ranks import errors, outcomes, rank
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_mp.comm import health, shared_memory
+from lightning_mp.comm import health
+from lightning_mp.comm.transports import shared_memory
 
 both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
 
@@ -79,8 +80,8 @@ def test_a_rank_that_stalls_is_given_up_after_the_timeout(shared):
 
 
 @both
-@pytest.mark.parametrize("grid", [(2, 1), (1, 2), (2, 2)], ids=str)
-def test_streams_of_unequal_length_are_named(shared, grid):
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), (2, 2)], ids=str)
+def test_streams_of_unequal_length_are_named(shared, mesh):
     class Stream(IterableDataset):
         def __iter__(self):
             return iter(vectors(steps=steps))
@@ -90,7 +91,7 @@ def test_streams_of_unequal_length_are_named(shared, grid):
         steps = 3 + (rank() == lab.world - 1)
         lab.fit(Task(mlp()), DataLoader(Stream(), batch_size=None))
 
-    lab, steps = Lab(*grid, shared_memory=shared, timeout=10), 0
+    lab, steps = Lab(*mesh, shared_memory=shared, timeout=10), 0
     found = errors(lab.world, work)
     assert all("unequal length" in error for error in found), found
 
@@ -131,7 +132,7 @@ def test_a_frozen_rank_zero_is_given_up_after_the_timeout():
 
 def test_a_rank_that_raises_late_keeps_its_exception_and_all_can_go_on():
     def raise_in_turn(trainer, _):
-        while rank() == 1 and not trainer.strategy._grid.health.aborted():  # until rank 0 has given up on it
+        while rank() == 1 and not trainer.strategy._mesh.health.aborted():  # until rank 0 has given up on it
             time.sleep(0.02)
         raise ZeroDivisionError
 
@@ -144,8 +145,8 @@ def test_a_rank_that_raises_late_keeps_its_exception_and_all_can_go_on():
     matches_one_device(scenario)
 
 
-@pytest.mark.parametrize(("grid", "shared"), [((2, 2), True), ((2, 1), False)], ids=str)
-def test_trainers_after_failures_or_with_other_timeouts_hold_no_more(grid, shared):
+@pytest.mark.parametrize(("mesh", "shared"), [((2, 2), True), ((2, 1), False)], ids=str)
+def test_trainers_after_failures_or_with_other_timeouts_hold_no_more(mesh, shared):
     def held():
         gc.collect()
         process, segments = psutil.Process(), Path("/proc/self/maps").read_text().count("/lightning_mp_")
@@ -173,7 +174,7 @@ def test_trainers_after_failures_or_with_other_timeouts_hold_no_more(grid, share
             time.sleep(0.1)
         return lab.fit(module)
 
-    matches_one_device(scenario, *grid, shared_memory=shared, keep_sharded=True)
+    matches_one_device(scenario, *mesh, shared_memory=shared, keep_sharded=True)
 
 
 @pytest.mark.parametrize("trouble", ["missing", "full"])

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.app.networks import GPT
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transport import TorchDistributed, described
+from lightning_mp.comm.transports.base import TorchDistributed, described
 
 
 class Recorder(TorchDispatchMode):
@@ -94,7 +94,7 @@ def test_a_steady_step_reads_no_value_and_clips_with_one_exchange():
     assert len(started) == 2 * 4 + 4 + 1 + 2
 
 
-def test_one_rank_of_an_eight_by_eight_grid():
+def test_one_rank_of_an_eight_by_eight_mesh():
     def work():
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -107,18 +107,18 @@ def test_one_rank_of_an_eight_by_eight_grid():
         strategy = HybridParallelStrategy(shared_memory=False, min_shard_size=0, keep_sharded=True)
         flags = {"max_epochs": 1, "use_distributed_sampler": False, "callbacks": [recorder.callback, look], **QUIET}
         L.Trainer(accelerator="cpu", devices=8, num_nodes=8, strategy=strategy, **flags).fit(module, Lab().loader(TEXT))
-        grid = strategy._grid
-        members = [dist.get_process_group_ranks(group.process_group) for group in (grid.model, grid.data)]
+        mesh = strategy._mesh
+        members = [dist.get_process_group_ranks(group.process_group) for group in (mesh.model, mesh.data)]
         return members, held, sum(event.startswith("start") and "uint8" not in event for event in recorder.step)
 
-    members, held, exchanges = alone(work)
+    members, held, collectives = alone(work)
     assert members == [list(range(8)), list(range(0, 64, 8))] and held == [(32, 64)]
-    assert exchanges == 2 * 4 + 3 + 2  # as above, but four positions are too few to shard
+    assert collectives == 2 * 4 + 3 + 2  # as above, but four positions are too few to shard
 
 
-@pytest.mark.parametrize("grid", [(2, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2)], ids=str)
 @pytest.mark.parametrize("what", ["module", "blocks", "in place"])
-def test_a_compiled_module_gives_the_same_results_and_keys(what, grid):
+def test_a_compiled_module_gives_the_same_results_and_keys(what, mesh):
     def scenario(lab):
         net = nn.Sequential(Block(), Block())
         if what == "blocks":
@@ -128,7 +128,7 @@ def test_a_compiled_module_gives_the_same_results_and_keys(what, grid):
         module = torch.compile(Task(net), backend="aot_eager") if what == "module" else Task(net)
         return lab.fit(module, SEQUENCES)
 
-    matches_one_device(scenario, *grid)
+    matches_one_device(scenario, *mesh)
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from families import ENDS, GROUPED, language
 from lab import Net, Task, assert_same, matches_one_device, mlp, pair, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, on_grid
+from ranks import alone, on_mesh
 from torch import nn
 from torch.nn.attention import flex_attention as flex_module
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
@@ -20,12 +20,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lightning_mp import linear_traffic
 from lightning_mp._compat.flex import called_under_inductor
 from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import Watcher, guess
-from lightning_mp.tensor import fused_dropout, guards
-from lightning_mp.tensor.collectives import Sharding, scatter
+from lightning_mp.planning.trace import Tracer, guess
+from lightning_mp.tensor import bypasses, fused_dropout
+from lightning_mp.tensor.collectives import Shard, scatter
 from lightning_mp.tensor.cut import Cut, aligned, even
 from lightning_mp.tensor.rules import flex
-from lightning_mp.tensor.sharded import ShardedParameter, whole, wrap
+from lightning_mp.tensor.sharded import ShardedParameter, full_tensor, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -34,7 +34,7 @@ def sharded(tensor, group, axis, cut=None):
     """Differentiably. Without a group it stays whole."""
     if group is None:
         return tensor * 1
-    sharding = Sharding(group, axis, cut or even(tensor.shape[axis], group.size))
+    sharding = Shard(group, axis, cut or even(tensor.shape[axis], group.size))
     return wrap(scatter(tensor, sharding, "test").clone(), sharding)
 
 
@@ -48,13 +48,13 @@ def exchanged(group):
 def matches_whole(work, ranks=2, tolerance=1e-9):
     """`work(group)` on each rank, against `work(None)` in plain torch."""
 
-    def on_rank(grid):
-        guards.install()
+    def on_rank(mesh):
+        bypasses.install()
         with torch.compiler.set_stance("force_eager"):
-            return work(grid.model)
+            return work(mesh.model)
 
     want = alone(lambda: work(None))
-    for got in on_grid(ranks, on_rank):
+    for got in on_mesh(ranks, on_rank):
         assert_same(got, want, tolerance)
 
 
@@ -99,7 +99,7 @@ def test_flex_attention_on_scattered_heads_with_captured_tensors(flex_backward, 
         purposes = exchanged(group) if group else []
         out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(True, True))
         assert sum("gather" in what for what in purposes) == bool(group)  # for the gate
-        results = [whole(t) for t in (out, *aux)]
+        results = [full_tensor(t) for t in (out, *aux)]
         grads = torch.autograd.grad(results[0].square().sum() + results[1].sin().sum(), leaves)
         return [t.detach() for t in (*results, *grads)]
 
@@ -109,17 +109,17 @@ def test_flex_attention_on_scattered_heads_with_captured_tensors(flex_backward, 
 def test_flex_attention_gets_this_ranks_blocks(monkeypatch, compiler_loaded):
     """Only a fused kernel reads them."""
 
-    def work(grid):
-        guards.install()
+    def work(mesh):
+        bypasses.install()
         mask, seen, kernel = create_block_mask(window_by_head, None, 3, 8, 8, "cpu", BLOCK_SIZE=2), [], flex._kernel
         monkeypatch.setattr(flex, "_kernel", lambda *args: seen.extend(args[5]) or kernel(*args))
-        q = sharded(torch.randn(1, 3, 8, 4), grid.model, 1)
+        q = sharded(torch.randn(1, 3, 8, 4), mesh.model, 1)
         with torch.compiler.set_stance("force_eager"):
             flex_attention(q, q, q, block_mask=mask)
         want = [q.sharding.take(t) if isinstance(t, torch.Tensor) else t for t in mask.as_tuple()[:-1]]
         assert_same(seen, want, 0)
 
-    on_grid(2, work)
+    on_mesh(2, work)
 
 
 class Flexible(nn.Module):
@@ -170,7 +170,7 @@ class Steep(torch.autograd.Function):
 
 def test_score_mods_that_cannot_be_rewritten_are_refused(flex_backward):
     def work():
-        guards.install()
+        bypasses.install()
         q, bias = torch.randn(1, 2, 3, 4, requires_grad=True), torch.randn(2, requires_grad=True)
         with torch.compiler.set_stance("force_eager"):
             with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
@@ -200,9 +200,9 @@ def test_a_score_mod_loses_no_work_that_is_hard_to_see(compiler_loaded):
     def work(group):
         q = sharded(torch.randn(1, 2, 5, 4), group, 1)
         mods = [lambda s, b, h, i, j: capped(s) + (i - j) / 4, assigning, with_numbers]
-        found = [whole(flex_attention(q, q, q, mod)) for mod in mods]
+        found = [full_tensor(flex_attention(q, q, q, mod)) for mod in mods]
         with torch.compiler.set_stance("default"):
-            return found, whole(flex_attention(q, q, q, with_numbers))
+            return found, full_tensor(flex_attention(q, q, q, with_numbers))
 
     matches_whole(work)
 
@@ -216,7 +216,7 @@ def test_flex_attention_on_whole_tensors_gives_a_captured_tensor_its_gradient(fl
 
     def work():
         want = gradient()
-        guards.install()
+        bypasses.install()
         for stance in ("default", "force_eager"):
             with torch.compiler.set_stance(stance):
                 assert_same(gradient(), want)
@@ -249,13 +249,13 @@ def test_hugging_face_with_flex_attention(flex_backward, monkeypatch):
 
 def test_the_plan_says_what_custom_functions_gather():
     net = pair(lambda s, x: s.down(Steep.apply(s.up(x), s.down.weight.double())))
-    watcher = Watcher(net)
-    with watcher.watching():
+    tracer = Tracer(net)
+    with tracer.tracing():
         net(torch.zeros(2, 10))
-    text = str(make_plan(watcher.trace, 2, {"up": "column"}, 0))
+    text = str(make_plan(tracer.trace, 2, {"up": "column"}, 0))
     assert "Steep gathers the weight of down\n" in text and "Steep gathers the output of up\n" in text
     assert "'replicate'" in text
-    assert "Steep" not in str(make_plan(watcher.trace, 2, {"*": "replicate"}, 0))
+    assert "Steep" not in str(make_plan(tracer.trace, 2, {"*": "replicate"}, 0))
 
 
 # Optimizers
@@ -283,7 +283,7 @@ def test_optimizers_take_their_foreach_kernels_and_gather_nothing(monkeypatch):
 
             def listen(trainer, *_, purposes=purposes):
                 if lab.mp and trainer.global_step == 2:
-                    purposes.append(exchanged(trainer.strategy._grid.model))
+                    purposes.append(exchanged(trainer.strategy._mesh.model))
 
             def check(trainer, *_, purposes=purposes, name=name):
                 gathers = [what for each in purposes for what in each if "gather" in what]
@@ -301,9 +301,9 @@ def test_optimizers_take_their_foreach_kernels_and_gather_nothing(monkeypatch):
 def test_the_optimizers_types_are_restored():
     def work():
         supported = sys.modules["torch.optim.optimizer"]._foreach_supported_types
-        guards.install()
+        bypasses.install()
         assert ShardedParameter in supported
-        guards._installed.pop().close()
+        bypasses._installed.pop().close()
         assert ShardedParameter not in supported
 
     alone(work)
@@ -328,9 +328,9 @@ def test_dropout_saves_booleans_and_has_one_devices_bits():
                 assert (
                     group is None or p == 1 or [(t.dtype, t.numel()) for t in saved] == [(torch.bool, x.local.numel())]
                 )
-                (grad,) = torch.autograd.grad(whole(y).square().sum(), leaf, create_graph=True)
+                (grad,) = torch.autograd.grad(full_tensor(y).square().sum(), leaf, create_graph=True)
                 (second,) = torch.autograd.grad(grad.square().sum(), leaf)
-                found.append([whole(y).detach(), y.stride(), grad.detach(), second, torch.rand(1)])
+                found.append([full_tensor(y).detach(), y.stride(), grad.detach(), second, torch.rand(1)])
         return found
 
     matches_whole(work, 3, tolerance=0)
@@ -340,7 +340,7 @@ def test_dropout_with_unusual_probabilities():
     def work(group):
         x = sharded(torch.randn(3, 7, 4), group, 0)
         attended = F.scaled_dot_product_attention(x, x, x, dropout_p=torch.tensor(0.3))
-        return whole(attended), whole(F.dropout(x.half(), 0.99999))
+        return full_tensor(attended), full_tensor(F.dropout(x.half(), 0.99999))
 
     matches_whole(work)
 
@@ -356,7 +356,7 @@ def test_dropout_under_selective_checkpointing():
         y = checkpoint(
             lambda x: F.dropout(x, 0.37).sin(), sharded(leaf, group, 1), use_reentrant=False, context_fn=contexts
         )
-        return torch.autograd.grad(whole(y).sum(), leaf)
+        return torch.autograd.grad(full_tensor(y).sum(), leaf)
 
     matches_whole(work)
 
@@ -384,7 +384,7 @@ def test_dropout_as_a_gpu_draws_it(monkeypatch, divisible):
         found = []
         for view in (x, x.mT, x[..., :4], x[1:], odd, odd[1:], x):
             sizes.clear()
-            found.append(whole(F.dropout(view, 0.1) if group else kernel(view, 0.1, True)[0]))
+            found.append(full_tensor(F.dropout(view, 0.1) if group else kernel(view, 0.1, True)[0]))
         assert max(sizes) == (56 if group and divisible else 280)
         return found, torch.rand(1)
 

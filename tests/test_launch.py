@@ -91,8 +91,8 @@ def test_two_nodes_share_memory_inside_and_use_gloo_between(mp):
     def scenario(lab):
         result = lab.fit(Task(mlp()))
         if lab.mp:
-            grid = lab.last.strategy._grid
-            assert [g.shares_memory(torch.empty(0)) for g in (grid.model, grid.data, grid.world)] == [
+            mesh = lab.last.strategy._mesh
+            assert [g.shares_memory(torch.empty(0)) for g in (mesh.model, mesh.data, mesh.world)] == [
                 mp == 2,
                 False,
                 False,

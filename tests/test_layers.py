@@ -133,11 +133,11 @@ NETS = {
 GRIDS = {"1x3": (3, 1, {}), "2x2": (2, 2, {}), "layerwise": (2, 1, {"layerwise": True})}
 
 
-@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("mesh", GRIDS)
 @pytest.mark.parametrize("name", NETS)
-def test_unusual_code_gives_one_devices_result(name, grid):
-    mp, dp, options = GRIDS[grid]
-    if name == "module hooks" and grid != "1x3":
+def test_unusual_code_gives_one_devices_result(name, mesh):
+    mp, dp, options = GRIDS[mesh]
+    if name == "module hooks" and mesh != "1x3":
         pytest.skip("a hook that normalises sees one replica's gradient, under DDP too")
     matches_one_device(lambda lab: lab.fit(Task(NETS[name]())), mp, dp, **options)
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_mp import load_weights, local_tensor
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.sharded import Stored
+from lightning_mp.tensor.sharded import LazyTensor
 
 
 def built(lab, make):
@@ -122,7 +122,7 @@ def test_resuming_streams_into_slices(sharded):
         keep = LambdaCallback(on_load_checkpoint=lambda trainer, module, checkpoint: loaded.append(checkpoint))
         result = lab.fit(built(lab, large), ckpt_path="saved.ckpt", max_epochs=2, callbacks=[keep])
         tensors = tensors_in([dict(loaded[0]["state_dict"]), loaded[0]["optimizer_states"]])
-        assert [type(t) for t in tensors if t.numel() > 9000] == [Stored] * 4  # none has stayed in memory
+        assert [type(t) for t in tensors if t.numel() > 9000] == [LazyTensor] * 4  # none has stayed in memory
         return stored(result)
 
     want = stored(alone(lambda: Lab().fit(large(), max_epochs=2)))

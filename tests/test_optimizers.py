@@ -13,7 +13,7 @@ from ranks import alone
 from torch import nn, optim
 
 from lightning_mp import local_tensor
-from lightning_mp.strategy import updates
+from lightning_mp.parallel.optimizer import updates
 
 
 class Lars(optim.Optimizer):
@@ -56,12 +56,12 @@ OPTIMIZERS = {kind.__name__: kind for kind in (*updates.ELEMENTWISE, optim.Adafa
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("grid", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
-def test_any_optimizer(name, grid):
+@pytest.mark.parametrize("mesh", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
+def test_any_optimizer(name, mesh):
     def scenario(lab):
         return lab.fit(Task(mlp(), optimizer=OPTIMIZERS[name]), gradient_clip_val=None if "fused" in name else 0.5)
 
-    matches_one_device(scenario, *grid[:2], shard_optimizer=grid[2])
+    matches_one_device(scenario, *mesh[:2], shard_optimizer=mesh[2])
 
 
 def test_muon_and_lbfgs():
@@ -278,10 +278,10 @@ def schedule_free(lab):
     return lab.fit(module)
 
 
-@pytest.mark.parametrize("grid", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
-def test_schedulefree(grid):
+@pytest.mark.parametrize("mesh", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
+def test_schedulefree(mesh):
     pytest.importorskip("schedulefree")
-    matches_one_device(schedule_free, *grid[:2], shard_optimizer=grid[2])
+    matches_one_device(schedule_free, *mesh[:2], shard_optimizer=mesh[2])
 
 
 def test_bitsandbytes():

@@ -5,7 +5,7 @@ from lab import Net
 from torch import nn
 
 from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import Watcher
+from lightning_mp.planning.trace import Tracer
 
 
 def summed(self, x):
@@ -16,12 +16,12 @@ def summed(self, x):
 
 def bytes_to_plan(pairs):
     net = Net(summed, **{name: nn.ModuleList(nn.Linear(4, 4) for _ in range(pairs)) for name in ("ups", "downs")})
-    watcher = Watcher(net)
-    with watcher.watching():
+    tracer = Tracer(net)
+    with tracer.tracing():
         net(torch.zeros(2, 4))
     tracemalloc.start()
     try:
-        plan = make_plan(watcher.trace, 2, {}, 0)
+        plan = make_plan(tracer.trace, 2, {}, 0)
         assert (plan["ups.0"], plan["downs.0"]) == ("column", "row")
         return tracemalloc.get_traced_memory()[1]
     finally:

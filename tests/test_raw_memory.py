@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from lightning_mp.tensor import guards, mirrors
+from lightning_mp.tensor import bypasses, mirrors
 
 
 def as_array(address, count):
@@ -389,7 +389,7 @@ def test_one_other_thread_and_a_whole_copy_serve():
 @needs("script")
 def test_torch_is_unpatched_once_nothing_is_sharded():
     def scenario(lab):
-        gc.collect(), guards.remove_if_unused()  # of earlier tests in this process
+        gc.collect(), bypasses.remove_if_unused()  # of earlier tests in this process
         before = nn.TransformerEncoder.forward, nn.Parameter.__new__, torch.Tensor.__setattr__
         net = nn.TransformerEncoder(nn.TransformerEncoderLayer(12, 4, 26, dropout=0.0, batch_first=True), 1)
         other = copy.deepcopy(net)

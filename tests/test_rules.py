@@ -6,15 +6,15 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import on_grid
+from ranks import on_mesh
 
-from lightning_mp.tensor import dispatch, guards
-from lightning_mp.tensor.collectives import Sharding, scatter, taps
+from lightning_mp.tensor import bypasses, dispatch
+from lightning_mp.tensor.collectives import Shard, scatter, taps
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules import pointwise
-from lightning_mp.tensor.sharded import whole, wrap
+from lightning_mp.tensor.sharded import full_tensor, wrap
 from lightning_mp.tensor.steps import RULES, functions
 
 TRIALS = 14
@@ -175,7 +175,7 @@ def some_sharding(chance, group, shape):
     cut = chance.choice(
         [even(shape[axis], group.size)] * 3 + [Cut(o, group.size) for o in (owners, sorted(owners), pairs)]
     )
-    return Sharding(group, axis, cut)
+    return Shard(group, axis, cut)
 
 
 def outcome(call, values, shardings, axis):
@@ -184,7 +184,7 @@ def outcome(call, values, shardings, axis):
     operands = [t * 1 if s is None else wrap(scatter(t, s, "test").clone(), s) for t, s in zip(leaves, shardings)]
     torch.manual_seed(1)
     try:
-        results = [whole(t) for t in tensors_in(call(*operands, axis))]
+        results = [full_tensor(t) for t in tensors_in(call(*operands, axis))]
         terms = [(t.double() * torch.randn(t.shape)).sum() for t in results if t.requires_grad]
         grads = torch.autograd.grad(sum(terms), leaves, materialize_grads=True) if terms else ()
     except (RuntimeError, IndexError):
@@ -196,7 +196,7 @@ def outcome(call, values, shardings, axis):
 
 
 def try_all(group, calls, trials):
-    guards.install()
+    bypasses.install()
     chance, compared = random.Random(0), set()
     for number, call in enumerate(calls):
         for _ in range(trials):
@@ -219,18 +219,18 @@ def try_all(group, calls, trials):
 @pytest.mark.parametrize("table", TABLES)
 def test_rules_match_whole_tensors(table, ranks):
     trials = 2 if table == "elementwise" else TRIALS
-    compared = on_grid(ranks, lambda grid: try_all(grid.model, TABLES[table], trials))[0]
+    compared = on_mesh(ranks, lambda mesh: try_all(mesh.model, TABLES[table], trials))[0]
     assert len(compared) >= len(TABLES[table]) - 12 * (table == "elementwise")  # a few have no derivative
 
 
 def test_every_rule_is_tried():
-    def work(grid):
-        guards.install()
+    def work(mesh):
+        bypasses.install()
         seen, describe = set(), dispatch.describe
         dispatch.describe = lambda func, *args: seen.add(name_of(func)) or describe(func, *args)
         for table in TABLES.values():
             for call in table:
-                sharding = Sharding(grid.model, 1, even(4, 2))
+                sharding = Shard(mesh.model, 1, even(4, 2))
                 values = [torch.rand(4, 4, 4) for _ in range(2)]
                 if outcome(call, values, (None, None), 0) is not None:
                     outcome(call, values, (sharding, sharding), 0)
@@ -242,6 +242,6 @@ def test_every_rule_is_tried():
         "__matmul__",
         "cuda",
     }  # torch passes them on as `add` and so on
-    assert {name_of(f) for f in RULES} - on_grid(2, work)[0] - spelt_otherwise == {
+    assert {name_of(f) for f in RULES} - on_mesh(2, work)[0] - spelt_otherwise == {
         "flex_attention"
     }  # see test_kernels.py

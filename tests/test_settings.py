@@ -13,7 +13,7 @@ def trainer(devices=4, **options):
 
 
 @pytest.mark.parametrize(
-    ("options", "grid"),
+    ("options", "mesh"),
     [
         ({}, (4, 1)),
         ({"model_parallel_size": 2}, (2, 2)),
@@ -21,9 +21,9 @@ def trainer(devices=4, **options):
         ({"layerwise": True}, (4, 4)),
     ],
 )
-def test_what_is_left_out_fills_the_devices(options, grid):
+def test_what_is_left_out_fills_the_devices(options, mesh):
     strategy = trainer(**options).strategy
-    assert (strategy.model_parallel_size, strategy.data_parallel_size) == grid
+    assert (strategy.model_parallel_size, strategy.data_parallel_size) == mesh
 
 
 def test_it_is_registered():

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from ranks import alone, free_port, on_grid, rank
+from ranks import alone, free_port, on_mesh, rank
 from torch.utils.data import DataLoader
 
 from lightning_mp.comm import meeting
@@ -106,8 +106,8 @@ def test_sigterm_stops_all_ranks_in_any_phase_and_its_checkpoint_resumes():
     Lab(2).run(scenario)
 
 
-@pytest.mark.parametrize(("grid", "sharded"), [((2, 1), True), ((1, 2), False)], ids=str)
-def test_the_requeue_signal_saves_in_any_phase_and_the_job_resumes(grid, sharded):
+@pytest.mark.parametrize(("mesh", "sharded"), [((2, 1), True), ((1, 2), False)], ids=str)
+def test_the_requeue_signal_saves_in_any_phase_and_the_job_resumes(mesh, sharded):
     def scenario(lab):
         enter_slurm()
         meeting.PATIENCE_SECONDS = 30  # the batches are counted, so a slow rank must not put the signal off
@@ -129,7 +129,7 @@ def test_the_requeue_signal_saves_in_any_phase_and_the_job_resumes(grid, sharded
                 assert_resumes(lab, want, losses)
 
     want = alone(uninterrupted)
-    Lab(*grid, sharded_checkpoint=sharded).run(scenario)
+    Lab(*mesh, sharded_checkpoint=sharded).run(scenario)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -238,14 +238,14 @@ def test_a_signal_to_one_rank_stops_replicas_wherever_they_are():
 
 
 def test_a_replica_that_is_through_is_visited_before_its_timeout():
-    def work(grid):
-        overdue, recent = (meeting.Meeting(grid.health, "name", 2, timeout) for timeout in (0, 3600))
+    def work(mesh):
+        overdue, recent = (meeting.Meeting(mesh.health, "name", 2, timeout) for timeout in (0, 3600))
         assert not overdue.is_wanted()
-        grid.world.barrier("looked")
+        mesh.world.barrier("looked")
         if rank() == 0:
             overdue.stay()
-        grid.world.barrier("staying")
+        mesh.world.barrier("staying")
         time.sleep(meeting.LOOK_SECONDS)
         assert overdue.is_wanted() and not recent.is_wanted()
 
-    on_grid(2, work)
+    on_mesh(2, work)

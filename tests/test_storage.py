@@ -280,9 +280,9 @@ def test_a_folder_resumes_beside_a_plugin_and_opens_with_load_from_checkpoint():
         return module.state_dict()
 
     want = matches_one_device(scenario, sharded_checkpoint=True)
-    assert_same(Task.load_from_checkpoint("grid/kept.ckpt", net=mlp()).state_dict(), want)
+    assert_same(Task.load_from_checkpoint("mesh/kept.ckpt", net=mlp()).state_dict(), want)
     with torch.device("meta"):
-        assert Task.load_from_checkpoint("grid/kept.ckpt", "meta", net=mlp()).device.type == "meta"
+        assert Task.load_from_checkpoint("mesh/kept.ckpt", "meta", net=mlp()).device.type == "meta"
 
 
 @formats

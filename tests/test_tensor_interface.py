@@ -10,14 +10,14 @@ import warnings
 
 import numpy as np
 import torch
-from ranks import on_grid
+from ranks import on_mesh
 from torch import Tensor, nn
 
-from lightning_mp.layers.recut import recut_with_copies
+from lightning_mp.parallel.reshard import reshard_with_copies
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.cut import Cut
-from lightning_mp.tensor.sharded import whole
+from lightning_mp.tensor.sharded import full_tensor
 
 LABEL = "the.weight"
 # Each is 4×4, and is taken from a square weight of the given size.
@@ -66,7 +66,7 @@ def described(value):
         return (
             value.requires_grad and torch.is_grad_enabled(),
             value.is_conj(),
-            whole(value).detach().to_dense().resolve_conj().clone(),
+            full_tensor(value).detach().to_dense().resolve_conj().clone(),
         )
     if isinstance(value, (list, tuple)):
         return [described(item) for item in value]
@@ -96,7 +96,7 @@ def outcome(name, call, operand, form, sharding):
     weight = nn.Parameter(torch.rand(size, size) * 0.8 + 0.1)
     weight.grad = torch.rand(size, size)
     if sharding is not None:
-        recut_with_copies(weight, sharding, LABEL, False)
+        reshard_with_copies(weight, sharding, LABEL, False)
     x = take(weight)
     with torch.set_grad_enabled(operand != "parameter" or name.startswith("register")):
         result = call(x, *forms()[form])
@@ -170,7 +170,7 @@ def walk(group, cases):
         except Exception:
             continue
         axis, owners = next(cuts)
-        sharding = Sharding(group, axis, Cut(owners(OPERANDS[operand][0]), 2))
+        sharding = Shard(group, axis, Cut(owners(OPERANDS[operand][0]), 2))
         case = f"{name}, form {form}, of a {operand}, {sharding[1:]}"
         try:
             got = outcome(name, call, operand, form, sharding)
@@ -184,18 +184,18 @@ def walk(group, cases):
 
 
 def test_every_attribute_and_method():
-    def work(grid):
-        return walk(grid.model, itertools.product(accepted(members(), 2), OPERANDS))
+    def work(mesh):
+        return walk(mesh.model, itertools.product(accepted(members(), 2), OPERANDS))
 
-    for faults, refused, compared in on_grid(2, work):
+    for faults, refused, compared in on_mesh(2, work):
         assert not faults, "\n".join(faults)
         assert refused <= set(REFUSED) and compared > 550, (sorted(refused), compared)
 
 
 def test_every_function_that_torch_lets_a_subclass_override():
-    def work(grid):
-        return walk(grid.model, zip(accepted(functions(), 1), itertools.cycle(["transposed data", "activation"])))
+    def work(mesh):
+        return walk(mesh.model, zip(accepted(functions(), 1), itertools.cycle(["transposed data", "activation"])))
 
-    for faults, refused, compared in on_grid(2, work):
+    for faults, refused, compared in on_mesh(2, work):
         assert not faults, "\n".join(faults)
         assert not refused and compared > 450, (refused, compared)

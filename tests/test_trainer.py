@@ -118,10 +118,10 @@ SCENARIOS = {
 }
 
 
-@pytest.mark.parametrize("grid", [(2, 1, {}), (2, 2, {"shard_optimizer": True})], ids=["1x2", "2x2"])
+@pytest.mark.parametrize("mesh", [(2, 1, {}), (2, 2, {"shard_optimizer": True})], ids=["1x2", "2x2"])
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_one_devices_result(name, grid):
-    matches_one_device(SCENARIOS[name], *grid[:2], **grid[2])
+def test_one_devices_result(name, mesh):
+    matches_one_device(SCENARIOS[name], *mesh[:2], **mesh[2])
 
 
 def test_a_module_that_stays_sharded_goes_through_further_calls():

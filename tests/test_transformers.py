@@ -82,7 +82,7 @@ def test_no_rank_holds_the_logits_of_a_tied_head():
     def scenario(lab):
         result = lab.fit(task(0), tokens(211))
         if lab.mp:
-            sent = lab.last.strategy._grid.model
+            sent = lab.last.strategy._mesh.model
             before = sent.elements
             lab.trainer({"keep_sharded": True}).fit(task(0), lab.loader(tokens(211)))
             assert sent.elements - before < 2 * 72 * 211  # the first of the four steps only watches
@@ -109,11 +109,11 @@ def test_the_plan_names_what_forced_a_gather():
 def test_hugging_face_families(name):
     family = FAMILIES[name]
     matches_one_device(lambda lab: lab.fit(build(name, 2), family.data()), tolerance=family.tolerance)
-    exchanges, share = exchanges_a_block(lambda blocks: build(name, blocks), family.data())
-    assert (exchanges, share > 0.8) == (family.exchanges, True)
+    collectives, share = exchanges_a_block(lambda blocks: build(name, blocks), family.data())
+    assert (collectives, share > 0.8) == (family.collectives, True)
 
 
-def test_lora_with_recomputation_on_a_hybrid_grid():
+def test_lora_with_recomputation_on_a_hybrid_mesh():
     import peft
 
     def scenario(lab):

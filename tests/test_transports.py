@@ -1,9 +1,9 @@
 import pytest
 import torch
 from lab import Task, matches_one_device, mlp
-from ranks import on_grid, segments
+from ranks import on_mesh, segments
 
-from lightning_mp.comm import shared_memory
+from lightning_mp.comm.transports import shared_memory
 
 both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
 SIZES = (0, 1, 1000, 70_001, 600_003)  # the last takes many rounds
@@ -18,19 +18,19 @@ def values(rank, size, dtype=torch.float64):
 def test_sums_are_right_and_have_the_same_bits_everywhere(ranks, shared):
     cases = [(size, dtype) for size in SIZES for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.int64)]
 
-    def work(grid):
-        assert grid.model.shares_memory(torch.empty(0)) == (shared and not shared_memory.unsupported())
-        return [grid.model.sum_(values(grid.model.rank, *case), "test") for case in cases]
+    def work(mesh):
+        assert mesh.model.shares_memory(torch.empty(0)) == (shared and not shared_memory.unsupported())
+        return [mesh.model.all_reduce(values(mesh.model.rank, *case), "test") for case in cases]
 
-    for case, first, *others in zip(cases, *on_grid(ranks, work, shared_memory=shared)):
+    for case, first, *others in zip(cases, *on_mesh(ranks, work, shared_memory=shared)):
         torch.testing.assert_close(first, sum(values(r, *case).double() for r in range(ranks)).to(case[1]))
         assert all(torch.equal(first, other) for other in others)
 
 
 @both
 def test_uneven_gathers_broadcasts_and_objects(shared):
-    def work(grid):
-        group, me = grid.model, grid.model.rank
+    def work(mesh):
+        group, me = mesh.model, mesh.model.rank
         for size in SIZES:
             counts = [size, 0, size // 2 + 3]
             want = torch.cat([values(r, n) for r, n in enumerate(counts)])
@@ -39,15 +39,15 @@ def test_uneven_gathers_broadcasts_and_objects(shared):
             want = torch.cat([values(r, sum(row)).split(row)[me] for r, row in enumerate(table)])
             assert torch.equal(group.all_to_all(values(me, sum(table[me])), table, "test"), want)
             strided = values(me, 2 * size).view(2, size).t()
-            group.broadcast_(strided, 2, "test")
+            group.broadcast(strided, 2, "test")
             assert torch.equal(strided, values(2, 2 * size).view(2, size).t())
             assert group.gather_objects("x" * size * me, "test") == ["x" * size * r for r in range(3)]
             assert group.broadcast_object(["y" * size, me], 1, "test") == ["y" * size, 1]
 
-    on_grid(3, work, shared_memory=shared)
+    on_mesh(3, work, shared_memory=shared)
 
 
-def test_gradients_flow_through_all_gather_between_the_replicas_of_a_grid():
+def test_gradients_flow_through_all_gather_between_the_replicas_of_a_mesh():
     class Contrastive(Task):
         def training_step(self, batch):
             queries = self.all_gather(self.net(batch[0]), sync_grads=True).view(-1, 5)
@@ -59,11 +59,11 @@ def test_gradients_flow_through_all_gather_between_the_replicas_of_a_grid():
 
 
 def test_the_segment_is_unlinked_once_attached():
-    def work(grid):
-        grid.world.barrier("test")
+    def work(mesh):
+        mesh.world.barrier("test")
         with open("/proc/self/maps") as maps:
             return [line for line in maps if "lightning_mp_" in line]
 
     before = segments()
-    assert all(lines and all("(deleted)" in line for line in lines) for lines in on_grid(4, work, model_size=2))
+    assert all(lines and all("(deleted)" in line for line in lines) for lines in on_mesh(4, work, model_size=2))
     assert segments() <= before

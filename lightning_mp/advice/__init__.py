@@ -1,1 +1,1 @@
-"""The cost model: what a step would send, hold and take on each grid, and which grid to use."""
+"""The cost model: what a step would send, hold and take on each mesh, and which mesh to use."""

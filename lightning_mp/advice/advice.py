@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from lightning_mp.advice.dry_run import MeshShape
 from lightning_mp.advice.estimate import Estimate, badness
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
-from lightning_mp.advice.rehearsal import Layout
 from lightning_mp.planning.plan import Plan, shape_text, table
 
 _FORMAT_VERSION = 1
@@ -21,18 +21,18 @@ def size_text(count: float) -> str:
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _grid_text(grid: Estimate) -> str:
-    return f"{grid.mode} ({grid.data_parallel_size}×{grid.model_parallel_size})"
+def _mesh_text(mesh: Estimate) -> str:
+    return f"{mesh.mode} ({mesh.data_parallel_size}×{mesh.model_parallel_size})"
 
 
 @dataclass(frozen=True, repr=False)
 class Advice:
-    """Print it. `grids` has an estimate for each grid, and `best` is the fastest that fits, or else the smallest."""
+    """Print it. `grids` has an estimate for each mesh, and `best` is the fastest that fits, or else the smallest."""
 
     grids: Sequence[Estimate]
     _machine: Machine
     _notes: Sequence[str]
-    _predict: Callable[[Layout, int], Estimate]
+    _predict: Callable[[MeshShape, int], Estimate]
 
     @property
     def best(self) -> Estimate:
@@ -43,16 +43,16 @@ class Advice:
         best, *others = sorted(self.grids, key=badness)
         if not best.fits:
             return (
-                f"No grid fits into {size_text(self._machine.memory)} a rank; {_grid_text(best)} needs least, "
+                f"No mesh fits into {size_text(self._machine.memory)} a rank; {_mesh_text(best)} needs least, "
                 f"{size_text(best.memory)}. Use more devices, a smaller batch, shard_optimizer or "
                 "activation checkpointing."
             )
         if not others or not others[0].fits:
-            return f"{_grid_text(best)} is the only grid that fits into {size_text(self._machine.memory)} a rank."
+            return f"{_mesh_text(best)} is the only mesh that fits into {size_text(self._machine.memory)} a rank."
         gain = badness(others[0])[1] / badness(best)[1]
         return (
-            f"{_grid_text(best)} is predicted to be the fastest grid that fits: {gain:.2f} times as fast as "
-            f"{_grid_text(others[0])}, and it sends {size_text(best.bytes_sent)} a step against "
+            f"{_mesh_text(best)} is predicted to be the fastest mesh that fits: {gain:.2f} times as fast as "
+            f"{_mesh_text(others[0])}, and it sends {size_text(best.bytes_sent)} a step against "
             f"{size_text(others[0].bytes_sent)}."
         )
 
@@ -74,12 +74,12 @@ class Advice:
         return [*words, f"trainer.devices={devices // nodes}", *[f"trainer.num_nodes={nodes}"] * (nodes > 1)]
 
     def _shown_plan(self) -> Plan:
-        """That of the best grid that shards anything."""
-        return min(self.grids, key=lambda grid: (grid.model_parallel_size == 1, badness(grid))).plan
+        """That of the best mesh that shards anything."""
+        return min(self.grids, key=lambda mesh: (mesh.model_parallel_size == 1, badness(mesh))).plan
 
     def write_json(self, path: str | os.PathLike) -> None:
-        def plain(grid: Estimate) -> dict[str, Any]:
-            return {field.name: getattr(grid, field.name) for field in fields(grid) if field.name != "plan"}
+        def plain(mesh: Estimate) -> dict[str, Any]:
+            return {field.name: getattr(mesh, field.name) for field in fields(mesh) if field.name != "plan"}
 
         layers = [
             {"name": c.layer.name, "shape": c.layer.shape, "cut": c.style, "partners": c.partners}
@@ -92,12 +92,12 @@ class Advice:
         Path(path).write_text(json.dumps(content, indent=2) + "\n")
 
     def plot(self, path: str | os.PathLike) -> None:
-        """Step time against the global batch for the best grid of each mode. It needs matplotlib."""
-        bests = {grid.mode: grid for grid in sorted(self.grids, key=badness, reverse=True)}
+        """Step time against the global batch for the best mesh of each mode. It needs matplotlib."""
+        bests = {mesh.mode: mesh for mesh in sorted(self.grids, key=badness, reverse=True)}
         pairs = {}
-        for grid in bests.values():
-            samples = grid.global_batch_size // grid.layout.parts
-            pairs[_grid_text(grid)] = [self._predict(grid.layout, n) for n in (samples, 4 * samples)]
+        for mesh in bests.values():
+            samples = mesh.global_batch_size // mesh.layout.parts
+            pairs[_mesh_text(mesh)] = [self._predict(mesh.layout, n) for n in (samples, 4 * samples)]
         draw(pairs, path)
 
     def __repr__(self) -> str:
@@ -109,11 +109,11 @@ class Advice:
             layers.append((name, shape_text(choice.layer), choice.style, partner, f"{choice.traffic:,}", choice.why))
         held = ("weights", "gradients", "optimizer", "activations", "memory")
         grids = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
-        for grid in self.grids:
-            sizes = (grid.bytes_sent, grid.weights, grid.gradients, grid.optimizer_state, grid.activations, grid.memory)
-            remark = "does not fit" if not grid.fits else "<- best" if grid is self.best else ""
-            counts = (str(grid.global_batch_size), str(grid.collectives))
-            grids.append([_grid_text(grid), *counts, *map(size_text, sizes), f"{1000 * grid.seconds:,.1f}", remark])
+        for mesh in self.grids:
+            sizes = (mesh.bytes_sent, mesh.weights, mesh.gradients, mesh.optimizer_state, mesh.activations, mesh.memory)
+            remark = "does not fit" if not mesh.fits else "<- best" if mesh is self.best else ""
+            counts = (str(mesh.global_batch_size), str(mesh.collectives))
+            grids.append([_mesh_text(mesh), *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
         source = "this machine's measured rates" if self._machine.is_measured else "the link's figures"
         arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
         return "\n".join(

@@ -7,11 +7,11 @@ from lightning.fabric.connector import _convert_precision_to_unified_args
 from torch import nn
 
 from lightning_mp.advice.advice import Advice
+from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.estimate import Estimate, badness, estimate
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
-from lightning_mp.advice.rehearsal import Layout, Stage
-from lightning_mp.strategy.settings import Settings, count
+from lightning_mp.engine.config import Config, count
 
 
 def advise(
@@ -26,7 +26,7 @@ def advise(
     shared_memory: bool = True,
     shard_optimizer: bool = False,
 ) -> Advice:
-    """Predict traffic, memory and step time on every grid of `devices`. It trains nothing and leaves `module` as it is.
+    """Predict traffic, memory and step time on every mesh of `devices`. It trains nothing and leaves `module` as it is.
 
     Args:
         module: A LightningModule or any other module. It may be on the meta device.
@@ -37,7 +37,7 @@ def advise(
         precision: As the Trainer's.
         plan, min_shard_size, shared_memory, shard_optimizer: As the strategy's.
     """
-    settings = Settings.read(
+    config = Config.read(
         {
             "plan": plan,
             "min_shard_size": min_shard_size,
@@ -46,30 +46,30 @@ def advise(
         }
     )
     devices, known = count("devices", devices), None if link is None else Machine.of(link)
-    stage = Stage(module, batch, settings, str(_convert_precision_to_unified_args(precision)))  # type: ignore[arg-type]
-    layouts = [Layout(size, devices // size, False) for size in divisors(devices)]
+    dry_runs = DryRuns(module, batch, config, str(_convert_precision_to_unified_args(precision)))  # type: ignore[arg-type]
+    layouts = [MeshShape(size, devices // size, False) for size in divisors(devices)]
     layouts += [layout._replace(layerwise=True) for layout in layouts[1:]]
-    return compare(stage, layouts, known or measure_here(devices, settings.shared_memory), is_global=True)
+    return compare(dry_runs, layouts, known or measure_here(devices, config.shared_memory), is_global=True)
 
 
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def compare(stage: Stage, layouts: Sequence[Layout], machine: Machine, is_global: bool) -> Advice:
+def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, is_global: bool) -> Advice:
     """`is_global` says whether the stage's batch is divided among the replicas, or each gets one like it."""
 
-    def predict(layout: Layout, samples: int) -> Estimate:
-        step = stage.step(layout, samples, machine.shares_memory)
-        return estimate(step, layout, samples, machine, stage.precision, stage.settings.shard_optimizer)
+    def predict(layout: MeshShape, samples: int) -> Estimate:
+        step = dry_runs.step(layout, samples, machine.shares_memory)
+        return estimate(step, layout, samples, machine, dry_runs.precision, dry_runs.config.shard_optimizer)
 
     grids: list[Estimate] = []
     for layout in layouts:
-        samples, left = divmod(stage.batch_size, layout.parts if is_global else 1)
+        samples, left = divmod(dry_runs.batch_size, layout.parts if is_global else 1)
         # Replicas that span nodes are worth a look only as long as each larger one is better.
         gaining = not grids or (min(grids, key=badness) is grids[-1] and grids[-1].layout.layerwise == layout.layerwise)
         if not left and (layout.model_size <= machine.node_size or gaining):
             grids.append(predict(layout, samples))
     if not grids:
-        raise ValueError(f"No grid divides a batch of {stage.batch_size}. Use a multiple of the number of devices.")
-    return Advice(grids, machine, list(stage.notes.values()), predict)
+        raise ValueError(f"No mesh divides a batch of {dry_runs.batch_size}. Use a multiple of the number of devices.")
+    return Advice(grids, machine, list(dry_runs.notes.values()), predict)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from lightning_mp.advice.dry_run import Imagined, MeshShape, Step
 from lightning_mp.advice.machine import Machine
-from lightning_mp.advice.rehearsal import Imagined, Layout, Step
 from lightning_mp.planning.plan import Plan
 
 _LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
@@ -35,13 +35,13 @@ class Estimate:
     plan: Plan = field(repr=False, compare=False)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.model_parallel_size, self.data_parallel_size, self.mode == "layerwise")
+    def layout(self) -> MeshShape:
+        return MeshShape(self.model_parallel_size, self.data_parallel_size, self.mode == "layerwise")
 
 
-def badness(grid: Estimate) -> tuple[bool, float]:
+def badness(mesh: Estimate) -> tuple[bool, float]:
     """Grids that fit come first, by their time for a sample; then the others, by their memory."""
-    return not grid.fits, grid.seconds / grid.global_batch_size if grid.fits else grid.memory
+    return not mesh.fits, mesh.seconds / mesh.global_batch_size if mesh.fits else mesh.memory
 
 
 def _seconds(group: Imagined, spans_nodes: bool, machine: Machine, narrowing: float = 1) -> float:
@@ -49,11 +49,11 @@ def _seconds(group: Imagined, spans_nodes: bool, machine: Machine, narrowing: fl
     latency = machine.network_latency if spans_nodes else machine.latency
     bandwidth = machine.network_bandwidth if spans_nodes else machine.bandwidth
     others, sent = group.size - 1, group.sent
-    volume = (2 * sent["start_sum"] + sent["all_to_all"]) * others / group.size + sent["all_gather"] * others
+    volume = (2 * sent["start_all_reduce"] + sent["all_to_all"]) * others / group.size + sent["all_gather"] * others
     return group.calls * latency * others.bit_length() + narrowing * volume / bandwidth
 
 
-def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precision: str, divided: bool) -> Estimate:
+def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, precision: str, divided: bool) -> Estimate:
     """`divided` says that the replicas share the optimizer's state."""
     (ranks, replicas, layerwise), passes = layout, step.passes
     narrowing = 0.5 if "mixed" in precision else 1  # the meta device has no autocast
@@ -75,9 +75,9 @@ def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precisi
     averaging = _seconds(step.data, many_nodes, machine)
     if not machine.is_cpu:  # behind the backward pass, but for the last of the buckets
         averaging = max(averaging - 2 / 3 * kernels, averaging / max(step.data.calls, 1))
-    exchange = within + averaging + _seconds(step.world, many_nodes, machine)
+    collective = within + averaging + _seconds(step.world, many_nodes, machine)
     if sharers > 1:
-        exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
+        collective += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
     groups = (step.model, step.data, step.world)
     state = max([sum(step.optimizer) // sharers, *step.optimizer])  # one replica has all the state of a parameter
@@ -85,12 +85,12 @@ def estimate(step: Step, layout: Layout, samples: int, machine: Machine, precisi
     return Estimate(
         "layerwise" if layerwise else "data" if ranks == 1 else "model" if replicas == 1 else "hybrid",
         *(ranks, replicas, samples * layout.parts),
-        sum(group.exchanges for group in groups),
+        sum(group.collectives for group in groups),
         sum(group.elements for group in groups),
         int(narrowing * step.model.bytes) + step.data.bytes + step.world.bytes,
         *held,
         sum(held),
         sum(held) <= _USABLE_MEMORY * machine.memory,
-        *(compute, exchange, compute + exchange),
+        *(compute, collective, compute + collective),
         step.plan,
     )

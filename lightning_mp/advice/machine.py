@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from lightning_mp._compat.checkout import CONFIGS
-from lightning_mp.strategy.settings import number, one_of
+from lightning_mp.engine.config import number, one_of
 
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
 
@@ -30,7 +30,7 @@ class Machine:
     convolution_flops: float | None = None
     costly_rate: float | None = None  # elements of a function such as GELU
     fresh_bandwidth: float | None = None  # of memory that is written for the first time
-    is_cpu: bool = False  # its cores do the exchanges too, so none is hidden behind the backward pass
+    is_cpu: bool = False  # its cores do the collectives too, so none is hidden behind the backward pass
     shares_memory: bool = False
     is_measured: bool = False
 

@@ -21,8 +21,8 @@ from torch import nn
 from lightning_mp._compat.checkout import child_environment
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import FRESH_BYTES, Meter, Work
-from lightning_mp.comm.grid import Grid
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
 
 Probe = Callable[[], object]
 
@@ -97,7 +97,9 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
     small, large = (torch.zeros(size, device=device, dtype=torch.float32) for size in (64, scale << 20))
     with torch.random.fork_rng(devices=[] if cpu else [device]):
         work = {name: _work(probe) for name, probe in _probes(torch.device("meta"), scale).items()}
-        sums = {f"{g.size} {len(t)}": partial(g.sum_, t, "measuring the link") for g in groups for t in (small, large)}
+        sums = {
+            f"{g.size} {len(t)}": partial(g.all_reduce, t, "measuring the link") for g in groups for t in (small, large)
+        }
         seconds = _timed(_probes(device, scale) | sums, world, device)
 
     def link(group: Group) -> tuple[float, float]:
@@ -183,7 +185,7 @@ def _rank() -> None:
         torch.cuda.set_device(device)
     timeout, backend = timedelta(minutes=2), dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), timeout, ranks, rank)
-    world = Grid.shared(ranks, 0, timeout, shared_memory, device).world
+    world = Mesh.shared(ranks, 0, timeout, shared_memory, device).world
     machine = measure(world, world, device)
     if rank == 0:
         Path(folder, "machine").write_text(json.dumps(asdict(machine)))

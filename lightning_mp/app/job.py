@@ -16,10 +16,10 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from lightning_mp.app.next_byte import NextByte
 from lightning_mp.app.text import Text
-from lightning_mp.layers.find import find_layers
+from lightning_mp.engine.config import count, number, one_of
+from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
+from lightning_mp.planning.discovery import find_layers
 from lightning_mp.planning.planner import forced_axes
-from lightning_mp.strategy.hybrid import HybridParallelStrategy
-from lightning_mp.strategy.settings import count, number, one_of
 
 _SAVE_EVERY = 500  # steps
 
@@ -102,11 +102,11 @@ class Job:
             )
         self.text()
         with torch.device("meta"):
-            forced_axes(find_layers(self.module()), self.strategy()._settings.plan)
+            forced_axes(find_layers(self.module()), self.strategy()._config.plan)
         if self.config["action"] == "plan":
             return
         strategy: Any = self.trainer().strategy
-        if not strategy._settings.automatic_grid and size % strategy.data_parallel_size:
+        if not strategy._config.automatic_mesh and size % strategy.data_parallel_size:
             raise ValueError(
                 f"data.batch_size={size} is the global batch, and {strategy.data_parallel_size} replicas do not "
                 f"divide it. Use a multiple of {strategy.data_parallel_size}."

@@ -7,7 +7,7 @@ from lightning_mp.app.job import Job
 
 
 def run(job: Job) -> None:
-    config, settings = job.config, job.strategy()._settings
+    config, settings = job.config, job.strategy()._config
     with torch.device("meta"):
         module = job.module()
     windows = job.text().training

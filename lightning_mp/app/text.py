@@ -1,4 +1,4 @@
-"""Real text, as batches that depend on the seed and the step alone, so that every grid sees the same ones."""
+"""Real text, as batches that depend on the seed and the step alone, so that every mesh sees the same ones."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp.checkpoint.sources import is_weight
-from lightning_mp.layers.callers import IDENTITY
+from lightning_mp.parallel.deferred.callers import IDENTITY
 
 _BLIND = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights` that read no base weight
 

@@ -25,9 +25,9 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from lightning_mp.checkpoint import index, parts, single, storage
 from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
-from lightning_mp.comm.grid import Grid
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor.sharded import ShardedTensor, whole
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
 
 FORMAT_VERSION = 1
 _REST = "lightning_mp"
@@ -53,20 +53,20 @@ def _key(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def _own_chunks(tensor: Tensor, grid: Grid | None) -> list[tuple[list[int], Tensor]]:
+def _own_chunks(tensor: Tensor, mesh: Mesh | None) -> list[tuple[list[int], Tensor]]:
     """The offsets and values that this rank writes."""
     if not isinstance(tensor, ShardedTensor):
-        tensor = whole(tensor, "a checkpoint").detach()
-        return [([0] * tensor.ndim, tensor)] if grid is None or grid.world.rank == 0 else []
+        tensor = full_tensor(tensor, "a checkpoint").detach()
+        return [([0] * tensor.ndim, tensor)] if mesh is None or mesh.world.rank == 0 else []
     group, axis, cut = tensor.sharding
-    if grid is not None and group is grid.model and grid.data.rank > 0:
+    if mesh is not None and group is mesh.model and mesh.data.rank > 0:
         return []
     ranges = cut.ranges[group.rank]
     parts = tensor.local.detach().split([stop - start for start, stop in ranges], axis) if ranges else ()
     return [([start * (d == axis) for d in range(tensor.ndim)], part) for (start, _), part in zip(ranges, parts)]
 
 
-def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_options: dict | None = None) -> None:
+def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_options: dict | None = None) -> None:
     """Collective. Each rank writes what it holds."""
 
     items: list[planner.WriteItem] = []
@@ -79,7 +79,7 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
             return tensor
         if isinstance(tensor, ShardedTensor):
             labels[_key(place)] = tensor.label
-        for offsets, part in _own_chunks(tensor, grid):
+        for offsets, part in _own_chunks(tensor, mesh):
             key, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
             described = planner.TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
             items.append(planner.WriteItem(key, planner.WriteItemType.SHARD, tensor_data=described))
@@ -87,17 +87,17 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     def from_all(value: Any) -> list[Any]:
-        return [value] if grid is None else grid.world.gather_objects(value, "saving a sharded checkpoint")
+        return [value] if mesh is None else mesh.world.gather_objects(value, "saving a sharded checkpoint")
 
-    rest = replaced(checkpoint if grid is None else with_whole_objects(checkpoint, single.collector(grid)), set_aside)
-    if grid is not None:
-        _check_labels(labels, grid.model)
-    rank, subfolder = 0 if grid is None else grid.world.rank, from_all(f"data-{secrets.token_hex(4)}")[0]
+    rest = replaced(checkpoint if mesh is None else with_whole_objects(checkpoint, single.collector(mesh)), set_aside)
+    if mesh is not None:
+        _check_labels(labels, mesh.model)
+    rank, subfolder = 0 if mesh is None else mesh.world.rank, from_all(f"data-{secrets.token_hex(4)}")[0]
     if rank == 0:
         items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
         entries[MetadataIndex(_REST)] = {"format_version": FORMAT_VERSION, "checkpoint": rest}
     _, metadata = create_default_global_save_plan(from_all(planner.SavePlan(items)))
-    with single.failing_together(grid, path):
+    with single.failing_together(mesh, path):
         files, place = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
         is_link = rank == 0 and storage.is_link(files, place)
         if rank == 0 and not is_link and storage.kind(files, place) == "file":
@@ -105,7 +105,7 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
     # What a link leads to is another checkpoint. So the folder is written beside the link, and then takes its place.
     root = storage.draft_folder_of(place) if from_all(is_link)[0] else place
     try:
-        with single.failing_together(grid, path):
+        with single.failing_together(mesh, path):
             mine = parts.write(files, root, f"{subfolder}/__{rank}_0.distcp", entries) if entries else {}
         written = {key: entry for each in from_all(mine) for key, entry in each.items()}
     except BaseException:
@@ -113,7 +113,7 @@ def save(checkpoint: dict[str, Any], path: Any, grid: Grid | None, storage_optio
             _abandon(files, root, subfolder)
         raise
     # From here on a failure removes nothing, since a call that raised may still have replaced the index.
-    with single.failing_together(grid, path):
+    with single.failing_together(mesh, path):
         if rank == 0:
             _commit(files, root, subfolder, metadata, written)
         if is_link:

@@ -10,7 +10,7 @@ from typing import Any
 import fsspec
 from torch import Tensor
 
-from lightning_mp.tensor.sharded import stored
+from lightning_mp.tensor.sharded import lazy_tensor
 
 
 def _place(path: Any) -> str:
@@ -41,7 +41,7 @@ def tensor(path: Any, read: Callable[[], Tensor], like: Tensor) -> Tensor:
     """A tensor whose value `read` gets from the checkpoint at `path`."""
     source = _Source(_place(path), read)
     _on_storage.add(source)
-    return stored(source, like.shape, like.dtype)
+    return lazy_tensor(source, like.shape, like.dtype)
 
 
 def rescue(*paths: Any) -> None:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from lightning_mp.checkpoint import lazy, storage
 from lightning_mp.checkpoint.walk import replaced, with_whole_objects
-from lightning_mp.comm.grid import Grid
+from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor.collectives import collect
-from lightning_mp.tensor.sharded import ShardedTensor, ordinary, whole
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, ordinary
 
 LAZY_BYTES = 1 << 16  # smaller tensors are read at once
 
@@ -32,15 +32,15 @@ def local_path(path: Any) -> Path:
     return Path(fsspec.core.url_to_fs(str(path))[1])
 
 
-def collector(grid: Grid) -> Any:
+def collector(mesh: Mesh) -> Any:
     """A function that gives rank 0 a tensor's whole value, and the other ranks None. Ties stay ties."""
     done: dict[tuple, Tensor | None] = {}
 
     def to_rank_zero(tensor: Tensor, _: object = None) -> Tensor | None:
         if not isinstance(tensor, ShardedTensor):
-            return whole(tensor, "a checkpoint")
+            return full_tensor(tensor, "a checkpoint")
         local, sharding = tensor.local, tensor.sharding
-        if sharding.group is grid.model and grid.data.rank > 0:
+        if sharding.group is mesh.model and mesh.data.rank > 0:
             return None
         key = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape, sharding)
         if key not in done:
@@ -52,9 +52,9 @@ def collector(grid: Grid) -> Any:
     return to_rank_zero
 
 
-def collected(checkpoint: dict[str, Any], grid: Grid) -> dict[str, Any]:
+def collected(checkpoint: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
     """Collective. Only rank 0's result is complete."""
-    to_rank_zero = collector(grid)
+    to_rank_zero = collector(mesh)
     return replaced(with_whole_objects(checkpoint, to_rank_zero), to_rank_zero)
 
 
@@ -64,7 +64,7 @@ def save(checkpoint: dict[str, Any], path: Any) -> None:
 
 
 @contextmanager
-def failing_together(grid: Grid | None, path: Any) -> Iterator[None]:
+def failing_together(mesh: Mesh | None, path: Any) -> Iterator[None]:
     """If a rank cannot write, all raise."""
     error = None
     try:
@@ -75,7 +75,7 @@ def failing_together(grid: Grid | None, path: Any) -> Iterator[None]:
     cause = error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else error
     mine = cause and f"{type(cause).__name__}: {cause}"
     problem = next(
-        filter(None, [mine] if grid is None else grid.world.gather_objects(mine, "writing a checkpoint")), None
+        filter(None, [mine] if mesh is None else mesh.world.gather_objects(mine, "writing a checkpoint")), None
     )
     if error is not None and not isinstance(cause, OSError):
         raise error

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from lightning_mp.checkpoint import folder, single
-from lightning_mp.layers.journal import Lazy
-from lightning_mp.tensor.sharded import Stored, stored, whole
+from lightning_mp.parallel.deferred.edit_log import Lazy
+from lightning_mp.tensor.sharded import LazyTensor, full_tensor, lazy_tensor
 
 # In the order in which `from_pretrained` looks. The gap takes a variant, such as ".fp16".
 _NAMES = (
@@ -75,7 +75,7 @@ class Saved(Value):
 
 
 def _read(tensor: Tensor) -> Tensor:
-    return whole(tensor) if isinstance(tensor, Stored) else tensor.detach().clone()
+    return full_tensor(tensor) if isinstance(tensor, LazyTensor) else tensor.detach().clone()
 
 
 def _is_extra_state(name: Any) -> bool:
@@ -171,6 +171,6 @@ def _open_safetensors(path: Path) -> dict[str, Tensor]:
     except SafetensorError as error:
         raise RuntimeError(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
     return {
-        name: stored(partial(read, name), shape, dtype) if dtype else read(name)
+        name: lazy_tensor(partial(read, name), shape, dtype) if dtype else read(name)
         for name, (shape, dtype) in described.items()
     }

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from lightning_mp.checkpoint import adapters, pretrained
 from lightning_mp.checkpoint.matching import Match, best_match, extra_state_keys
 from lightning_mp.checkpoint.sources import Source
-from lightning_mp.layers import building, deferred
-from lightning_mp.layers.meta import some
-from lightning_mp.tensor.sharded import stored
+from lightning_mp.parallel.deferred import building
+from lightning_mp.parallel.deferred import tensor as deferred
+from lightning_mp.parallel.deferred.materialise import some
+from lightning_mp.tensor.sharded import lazy_tensor
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True) -> None:
@@ -45,7 +46,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
             deferred.load_later(tensor, value)
         else:
             with torch.no_grad():
-                tensor.copy_(stored(value.read, value.shape, value.dtype))
+                tensor.copy_(lazy_tensor(value.read, value.shape, value.dtype))
     _load_extra_states(module, match, source)
 
 
@@ -64,7 +65,9 @@ def _load_extra_states(module: nn.Module, match: Match, source: Source) -> None:
 def pending_weights(root: nn.Module) -> list[tuple[Tensor, Tensor]]:
     """The tensors that `load_weights` has promised and nothing has edited since, each with its value in a file."""
     values = ((tensor, deferred.value_in_file(tensor)) for tensor in (*root.parameters(), *root.buffers()))
-    return [(tensor, stored(value.read, tensor.shape, tensor.dtype)) for tensor, value in values if value is not None]
+    return [
+        (tensor, lazy_tensor(value.read, tensor.shape, tensor.dtype)) for tensor, value in values if value is not None
+    ]
 
 
 def _refuse_other_kinds(module: nn.Module, source: Source) -> None:

@@ -1,1 +1,1 @@
-"""The grid of ranks, its two transports and the differentiable collectives."""
+"""The mesh of ranks, its groups, and their collectives."""

@@ -13,17 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.comm.health import Health, RankError
-from lightning_mp.comm.shared_memory import SharedMemory
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
-from lightning_mp.comm.transport import HEADER_BYTES, Counts, Transport, Wait
+from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait
+from lightning_mp.comm.transports.shared_memory import SharedMemory
 
-_FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one exchange
+_FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
 _REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
 
 
 @lru_cache(maxsize=4096)
-def _header(what: str, shape: object, dtype: torch.dtype | None, history: int) -> bytes:
-    text = (what if dtype is None else f"{what} {shape} {str(dtype).removeprefix('torch.')}").encode()
+def _header(tag: str, shape: object, dtype: torch.dtype | None, history: int) -> bytes:
+    text = (tag if dtype is None else f"{tag} {shape} {str(dtype).removeprefix('torch.')}").encode()
     return b"%s#%08x" % (text[: HEADER_BYTES - 9].ljust(HEADER_BYTES - 9), zlib.crc32(text, history))
 
 
@@ -32,11 +32,11 @@ def _done() -> None:
 
 
 class Group:
-    """Every method is collective. `what` names the exchange, in the check that the ranks agree and in its error."""
+    """Every method is collective. `tag` names the collective, in the check that the ranks agree and in its error."""
 
     def __init__(self, rank: int, size: int, health: Health) -> None:
         self.rank, self.size = rank, size
-        self.exchanges = 0  # of activations, weights and gradients,
+        self.collectives = 0  # of activations, weights and gradients,
         self.elements = self.bytes = 0  # and what this rank contributed to them
         self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
         self._callers = Callers()
@@ -62,7 +62,7 @@ class Group:
         self.recent: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED)  # and the last ones' headers
         # Subgroups. A collective checks its tag on these first, so that a rank stuck in one gets an error.
         self._within = within
-        self._history = 0  # of exchanges between devices, which the next one between hosts compares
+        self._history = 0  # of collectives between devices, which the next one between hosts compares
 
     def disconnect(self) -> None:
         for transport in (self.host, self._devices):
@@ -86,33 +86,33 @@ class Group:
         finally:
             self._is_steady = before
 
-    def compare_queued(self, what: str) -> None:
+    def compare_queued(self, tag: str) -> None:
         """Wait for the other hosts, not for the device, and raise unless all have queued the same."""
         if self.device is not None and (self._history or self.health.broken):
-            self.barrier(what)
+            self.barrier(tag)
 
-    def meet(self, what: str) -> None:
+    def meet(self, tag: str) -> None:
         """Check that all ranks are at the same point. It need not wait for them."""
         if self.size > 1:
-            self._call("meet", what, None, None)
+            self._call("meet", tag, None, None)
 
-    def barrier(self, what: str) -> None:
-        self.gather_objects(None, what)
+    def barrier(self, tag: str) -> None:
+        self.gather_objects(None, tag)
 
-    def any(self, flags: Sequence[bool], what: str) -> list[bool]:
+    def any(self, flags: Sequence[bool], tag: str) -> list[bool]:
         """For each flag, whether any rank has it set."""
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
         if self.size > 1:
-            self._guarded(self._call("start_sum", what, len(flags), counts, on_host=True))
+            self._guarded(self._call("start_all_reduce", tag, len(flags), counts, on_host=True))
         return [count > 0 for count in counts.tolist()]
 
-    def start_sum(self, tensor: Tensor, what: str) -> Wait:
+    def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
         """Sum a contiguous tensor in place. Call the result before using the tensor."""
         if self.size == 1:
             return _done
         self._count(tensor)
         staged = self._staged(tensor)
-        wait = self._call("start_sum", what, tuple(tensor.shape), staged)
+        wait = self._call("start_all_reduce", tag, tuple(tensor.shape), staged)
 
         def finish() -> None:
             self._guarded(wait)
@@ -121,74 +121,74 @@ class Group:
 
         return finish
 
-    def sum_(self, tensor: Tensor, what: str) -> Tensor:
-        self.start_sum(tensor, what)()
+    def all_reduce(self, tensor: Tensor, tag: str) -> Tensor:
+        self.start_all_reduce(tensor, tag)()
         return tensor
 
-    def broadcast_(self, tensor: Tensor, source: int, what: str, via_device: bool = False) -> None:
+    def broadcast(self, tensor: Tensor, source: int, tag: str, via_device: bool = False) -> None:
         """With `via_device` a tensor of the host takes the devices' link too, which is the faster between nodes."""
         if self.size > 1:
             target = tensor.detach()
             dense = self._staged(_dense(target), via_device)
-            self._call("broadcast", what, tuple(tensor.shape), dense, source)
+            self._call("broadcast", tag, tuple(tensor.shape), dense, source)
             if dense is not target and self.rank != source:
                 target.copy_(dense)
 
-    def all_gather(self, tensor: Tensor, counts: Sequence[int], what: str) -> Tensor:
+    def all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
         """All ranks' elements, one after the other. `counts` says how many each has."""
         self._count(tensor)
         assert tensor.numel() == counts[self.rank]
         staged = self._staged(_dense(tensor))
         out = staged.new_empty(sum(counts))
-        self._call("all_gather", what, tuple(counts), staged, out, counts)
+        self._call("all_gather", tag, tuple(counts), staged, out, counts)
         return out if self.device is None else out.to(tensor.device)
 
-    def all_to_all(self, tensor: Tensor, counts: Counts, what: str) -> Tensor:
+    def all_to_all(self, tensor: Tensor, counts: Counts, tag: str) -> Tensor:
         """`tensor` holds the elements for each rank in turn, and the result those from each rank."""
         self._count(tensor)
         staged = self._staged(_dense(tensor))
         out = staged.new_empty(sum(row[self.rank] for row in counts))
-        self._call("all_to_all", what, sum(map(sum, counts)), staged, out, counts)
+        self._call("all_to_all", tag, sum(map(sum, counts)), staged, out, counts)
         return out if self.device is None else out.to(tensor.device)
 
-    def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, what: str) -> None:
+    def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, tag: str) -> None:
         tensor = torch.frombuffer(buffer, dtype=torch.uint8)
-        self._call("broadcast", what, tuple(tensor.shape), tensor, source, on_host=True)
+        self._call("broadcast", tag, tuple(tensor.shape), tensor, source, on_host=True)
 
-    def broadcast_bytes(self, payload: bytes, source: int, what: str) -> bytes:
+    def broadcast_bytes(self, payload: bytes, source: int, tag: str) -> bytes:
         if self.size == 1:
             return payload
         first = _with_length(payload if self.rank == source else b"", _FIRST_BROADCAST)
-        self.broadcast_buffer(first, source, what)
+        self.broadcast_buffer(first, source, tag)
         length = int.from_bytes(first[:8], "little")
         rest = bytearray(payload[_FIRST_BROADCAST:] if self.rank == source else max(length - _FIRST_BROADCAST, 0))
         if rest:
-            self.broadcast_buffer(rest, source, what)
+            self.broadcast_buffer(rest, source, tag)
         return bytes(first[8 : 8 + length] + rest)
 
-    def broadcast_object(self, value: Any, source: int, what: str) -> Any:
+    def broadcast_object(self, value: Any, source: int, tag: str) -> Any:
         if self.rank != source:
-            return pickle.loads(self.broadcast_bytes(b"", source, what))
+            return pickle.loads(self.broadcast_bytes(b"", source, tag))
         if self.size > 1:
-            self.broadcast_bytes(pickle.dumps(value), source, what)
+            self.broadcast_bytes(pickle.dumps(value), source, tag)
         return value
 
-    def gather_objects(self, value: Any, what: str) -> list[Any]:
+    def gather_objects(self, value: Any, tag: str) -> list[Any]:
         if self.size == 1:
             return [value]
         payload = pickle.dumps(value)
-        firsts = self._gather_bytes(_with_length(payload, _FIRST_GATHER), [8 + _FIRST_GATHER] * self.size, what)
+        firsts = self._gather_bytes(_with_length(payload, _FIRST_GATHER), [8 + _FIRST_GATHER] * self.size, tag)
         lengths = [int.from_bytes(first[:8], "little") for first in firsts]
         rests = [b""] * self.size
         if max(lengths) > _FIRST_GATHER:  # a byte more, since a buffer cannot be empty
             counts = [max(length - _FIRST_GATHER, 0) + 1 for length in lengths]
-            rests = self._gather_bytes(bytearray(payload[_FIRST_GATHER:] + b"."), counts, what)
+            rests = self._gather_bytes(bytearray(payload[_FIRST_GATHER:] + b"."), counts, tag)
         return [pickle.loads((first[8:] + rest)[:length]) for first, rest, length in zip(firsts, rests, lengths)]
 
-    def _gather_bytes(self, mine: bytearray, counts: list[int], what: str) -> list[bytes]:
+    def _gather_bytes(self, mine: bytearray, counts: list[int], tag: str) -> list[bytes]:
         tensor = torch.frombuffer(mine, dtype=torch.uint8)
         everything = tensor.new_empty(sum(counts))
-        self._call("all_gather", what, tuple(counts), tensor, everything, counts, on_host=True)
+        self._call("all_gather", tag, tuple(counts), tensor, everything, counts, on_host=True)
         return [part.numpy().tobytes() for part in everything.split(counts)]
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
@@ -199,22 +199,22 @@ class Group:
 
     def _count(self, tensor: Tensor) -> None:
         if tensor.is_floating_point() or tensor.is_complex():
-            self.exchanges += 1
+            self.collectives += 1
             self.elements += tensor.numel()
             self.bytes += tensor.nbytes
 
     def _call(
-        self, method: str, what: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
+        self, method: str, tag: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
     ) -> Any:
         if self.health.broken:
-            raise RankError(f"Cannot run '{what}': the ranks are out of step since a failure ({self.health.cause}).")
+            raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
         thread = self._callers.tag()
         if thread is None:
             self.health.fail(SEVERAL_THREADS)
-        what += thread
+        tag += thread
         for group in self._within:
-            group.meet(what)
-        header = _header(what, shape, None if tensor is None else tensor.dtype, self._history)
+            group.meet(tag)
+        header = _header(tag, shape, None if tensor is None else tensor.dtype, self._history)
         if self.device is not None:
             self.position += 1
             self.recent.append((self.position, header))

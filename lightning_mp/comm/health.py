@@ -20,7 +20,7 @@ WHY_RANKS_END = f"A kill often means that memory ran out. If it ended normally: 
 
 
 class RankError(RuntimeError):
-    """An exchange cannot complete: another rank has failed, or is doing something else."""
+    """A collective cannot complete: another rank has failed, or is doing something else."""
 
 
 def described(header: bytes) -> str:
@@ -28,7 +28,7 @@ def described(header: bytes) -> str:
 
 
 class Health:
-    """Once `broken`, no exchange is tried again, since the ranks may be at different points of one."""
+    """Once `broken`, no collective is tried again, since the ranks may be at different points of one."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store = store
@@ -50,16 +50,16 @@ class Health:
     def out_of_step(self, mine: bytes, theirs: bytes) -> NoReturn:
         here, there = described(mine), described(theirs)
         if here == there:
-            self.fail(f"The ranks ran different exchanges on their devices before '{here}'. {LIKELY_CAUSE}")
+            self.fail(f"The ranks ran different collectives on their devices before '{here}'. {LIKELY_CAUSE}")
         self.fail(f"The ranks are out of step: rank {self.rank} is at '{here}', another at '{there}'. {LIKELY_CAUSE}")
 
     def aborted(self) -> bool:
         return self.ask("check", ["aborted"]) is not False
 
-    def why_aborted(self, what: str) -> str:
+    def why_aborted(self, tag: str) -> str:
         if self.store_lost:
-            return f"Stopping at '{what}'. {self.store_lost}"
-        return f"Stopping at '{what}' because another rank failed."
+            return f"Stopping at '{tag}'. {self.store_lost}"
+        return f"Stopping at '{tag}' because another rank failed."
 
     def lose_store(self, error: RuntimeError) -> None:
         """It is never asked again: a late answer would be taken for that of the next question."""
@@ -73,7 +73,7 @@ class Health:
             self.store_lost = f"Rank 0 ended or was killed ({str(error).splitlines()[0][:200]}). {WHY_RANKS_END}"
 
     def recover(self, cause: str) -> bool:
-        """After an exception: whether every rank is stopping too, outside any exchange, so that they can go on."""
+        """After an exception: whether every rank is stopping too, outside any collective, so that they can go on."""
         self.cause = self.cause or self._publish(cause)
         in_time = not self.broken and self._await_all(f"stopping/{self._recoveries}", self.aborted)
         # The first verdict stands. A rank that comes late also counts all ranks, but the others have given up on it.

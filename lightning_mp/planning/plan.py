@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lightning_mp.layers.find import Layer
+from lightning_mp.planning.discovery import Layer
 from lightning_mp.planning.flow import CUSTOM_FUNCTION
 from lightning_mp.tensor.cut import Cut
 
@@ -22,7 +22,7 @@ class Choice:
     axis: int | None = None
     cut: Cut | None = None
     partners: tuple[str, ...] = ()
-    paired: bool = False  # its slices meet its partners', or the loss, with no exchange
+    paired: bool = False  # its slices meet its partners', or the loss, with no collective
     traffic: int = 0  # elements that a rank contributes in a step
 
     @property

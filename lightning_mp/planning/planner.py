@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from lightning_mp.layers.find import Layer
+from lightning_mp.planning.discovery import Layer
 from lightning_mp.planning.flow import CUSTOM_FUNCTION
 from lightning_mp.planning.plan import Choice, GivenWhole, Plan
 from lightning_mp.planning.regions import Region, choose, find_regions

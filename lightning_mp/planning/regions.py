@@ -1,4 +1,4 @@
-"""Regions: column layers and the row layers that they feed, with cuts that need no exchange in between."""
+"""Regions: column layers and the row layers that they feed, with cuts that need no collective in between."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection

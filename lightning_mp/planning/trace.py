@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_mp.layers.find import Layer, can_shard, find_layers, layer_name, overlapping
-from lightning_mp.tensor import custom_functions, guards
+from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp.planning.discovery import Layer, can_shard, find_layers, layer_name, overlapping
+from lightning_mp.tensor import bypasses, custom_functions
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.recomputation import unrecorded
 from lightning_mp.tensor.rules.dense import Dense, Lookup
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.sketch import Sketch, sketch
@@ -117,7 +117,7 @@ class _Seen:
         self._facts[id(tensor)] = (weakref.ref(tensor), fact)
 
 
-class Watcher(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """Changes no result. With `compares` it sketches the whole tensors that meet sharded ones."""
 
     def __init__(self, root: nn.Module, compares: bool = False) -> None:
@@ -141,14 +141,14 @@ class Watcher(TorchFunctionMode):
                 self._dense.setdefault(layer.weight, index)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        guards.install()
-        custom_functions.watchers.append(self._custom_function)
+    def tracing(self) -> Iterator[None]:
+        bypasses.install()
+        custom_functions.tracers.append(self._custom_function)
         try:
             with torch.compiler.set_stance("force_eager"), self:
                 yield
         finally:
-            custom_functions.watchers.pop()
+            custom_functions.tracers.pop()
 
     def _custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
         """It gets whole tensors, so inside it they are nobody's output."""

@@ -3,7 +3,7 @@
 from lightning_mp.planning.trace import Use
 from lightning_mp.tensor.cut import aligned_sizes
 
-LATENCY = 4096  # the elements that take as long to send as an exchange takes to start
+LATENCY = 4096  # the elements that take as long to send as a collective takes to start
 
 
 def linear_traffic(style: str, batch_size: int, in_features: int, out_features: int, ranks: int) -> int:
@@ -26,7 +26,7 @@ def linear_traffic(style: str, batch_size: int, in_features: int, out_features: 
 
 
 def messages(use: Use, axis: int, ranks: int, paired: bool, readers: int) -> list[tuple[float, float]]:
-    """The number of each exchange of a use, and its elements. Column layers that read one input share its sum."""
+    """The number of each collective of a use, and its elements. Column layers that read one input share its sum."""
     inputs, outputs = use.rows * len(use.inputs.span), use.rows * len(use.outputs.span)
     if axis == use.outputs.axis:
         return [(use.needs_grad / readers, inputs), (not paired, outputs / ranks)]

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from lightning_mp._compat.recomputation import is_recorded, unrecorded
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.cut import Cut
-from lightning_mp.tensor.recomputation import is_recorded, unrecorded
 
 
-class Sharding(NamedTuple):
+class Shard(NamedTuple):
     group: Group
     axis: int
     cut: Cut
@@ -34,26 +34,26 @@ class Sharding(NamedTuple):
 
 
 def direct(function: type[Function]) -> Callable[..., Any]:
-    """`function.apply` without its layer of Python, which costs as much as a small exchange."""
+    """`function.apply` without its layer of Python, which costs as much as a small collective."""
     return torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
 
 
-def assemble(local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None = None) -> Tensor:
+def assemble(local: Tensor, sharding: Shard, tag: str, order: Sequence[int] | None = None) -> Tensor:
     """The whole tensor, without gradient. `order` lists its axes from the outermost in memory to the innermost."""
     counts = [math.prod(sharding.shape_of(local.shape, rank)) for rank in range(sharding.cut.ranks)]
     with unrecorded():
-        return _place(sharding.group.all_gather(local.detach(), counts, what), counts, local.shape, sharding, order)
+        return _place(sharding.group.all_gather(local.detach(), counts, tag), counts, local.shape, sharding, order)
 
 
-def collect(local: Tensor, sharding: Sharding, what: str) -> Tensor | None:
+def collect(local: Tensor, sharding: Shard, tag: str) -> Tensor | None:
     """The whole tensor on the group's first rank, and None on the others."""
     counts = [math.prod(sharding.shape_of(local.shape, rank)) for rank in range(sharding.cut.ranks)]
-    parts = sharding.group.all_to_all(local.detach(), [[n] + [0] * (len(counts) - 1) for n in counts], what)
+    parts = sharding.group.all_to_all(local.detach(), [[n] + [0] * (len(counts) - 1) for n in counts], tag)
     return _place(parts, counts, local.shape, sharding, None) if sharding.group.rank == 0 else None
 
 
 def _place(
-    parts: Tensor, counts: list[int], shape: Sequence[int], sharding: Sharding, order: Sequence[int] | None
+    parts: Tensor, counts: list[int], shape: Sequence[int], sharding: Shard, order: Sequence[int] | None
 ) -> Tensor:
     _, axis, cut = sharding
     sizes = sharding.shape_of(shape)
@@ -65,19 +65,19 @@ def _place(
     return whole
 
 
-def _sum(partial: Tensor, group: Group, what: str) -> Tensor:
+def _sum(partial: Tensor, group: Group, tag: str) -> Tensor:
     if not is_recorded():
-        return group.sum_(partial.contiguous(), what)
+        return group.all_reduce(partial.contiguous(), tag)
     with unrecorded():  # the recomputation may get `partial` again, so it must stay as it is
-        return group.sum_(partial.clone(memory_format=torch.contiguous_format), what)
+        return group.all_reduce(partial.clone(memory_format=torch.contiguous_format), tag)
 
 
 class _Copy(Function):
     """Forward: nothing. Backward: sum over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
-        ctx.group, ctx.what = group, what
+    def forward(ctx: Any, tensor: Tensor, group: Group, tag: str) -> Tensor:
+        ctx.group, ctx.tag = group, tag
         ctx.set_materialize_grads(False)
         return tensor.detach()
 
@@ -86,33 +86,33 @@ class _Copy(Function):
         if grad is None:
             return None, None, None
         mine = grad.clone(memory_format=torch.contiguous_format)
-        return reduce_(mine, ctx.group, f"gradient of {ctx.what}"), None, None
+        return reduce_(mine, ctx.group, f"gradient of {ctx.tag}"), None, None
 
 
 class _Reduce(Function):
     """Forward: sum over the ranks. Backward: nothing."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group, what: str) -> Tensor:
-        ctx.group, ctx.what = group, what
+    def forward(ctx: Any, tensor: Tensor, group: Group, tag: str) -> Tensor:
+        ctx.group, ctx.tag = group, tag
         ctx.set_materialize_grads(False)
-        return _sum(tensor.detach(), group, what)
+        return _sum(tensor.detach(), group, tag)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is None:
             return None, None, None
-        return copy(grad, ctx.group, ctx.what), None, None
+        return copy(grad, ctx.group, ctx.tag), None, None
 
 
 class _Gather(Function):
     """Forward: join the ranks' parts. Backward: keep this rank's part."""
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None) -> Tensor:
-        ctx.sharding, ctx.what = sharding, what
+    def forward(ctx: Any, local: Tensor, sharding: Shard, tag: str, order: Sequence[int] | None) -> Tensor:
+        ctx.sharding, ctx.tag = sharding, tag
         ctx.set_materialize_grads(False)
-        return assemble(local, sharding, what, order)
+        return assemble(local, sharding, tag, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, None, None, None]:
@@ -120,15 +120,15 @@ class _Gather(Function):
             return None, None, None, None
         if hasattr(grad, "gathered"):  # a hook or a custom function has returned a sharded tensor
             grad = grad.gathered()
-        return scatter(grad.to_dense(), ctx.sharding, ctx.what), None, None, None
+        return scatter(grad.to_dense(), ctx.sharding, ctx.tag), None, None, None
 
 
 class _Scatter(Function):
     """Forward: keep this rank's part. Backward: join the ranks' parts."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, sharding: Sharding, what: str) -> Tensor:
-        ctx.sharding, ctx.what = sharding, what
+    def forward(ctx: Any, whole: Tensor, sharding: Shard, tag: str) -> Tensor:
+        ctx.sharding, ctx.tag = sharding, tag
         ctx.set_materialize_grads(False)
         return sharding.take(whole).detach()
 
@@ -136,7 +136,7 @@ class _Scatter(Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is None:
             return None, None, None
-        return gather(grad, ctx.sharding, f"gradient of {ctx.what}"), None, None
+        return gather(grad, ctx.sharding, f"gradient of {ctx.tag}"), None, None
 
 
 _copy, _reduce, _gather, _scatter = map(direct, (_Copy, _Reduce, _Gather, _Scatter))
@@ -146,26 +146,26 @@ def tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def copy(tensor: Tensor, group: Group, what: str) -> Tensor:
+def copy(tensor: Tensor, group: Group, tag: str) -> Tensor:
     """A whole tensor, for use on a slice."""
-    return _copy(tensor, group, what) if tracked(tensor) else tensor
+    return _copy(tensor, group, tag) if tracked(tensor) else tensor
 
 
-def reduce_(partial: Tensor, group: Group, what: str) -> Tensor:
+def reduce_(partial: Tensor, group: Group, tag: str) -> Tensor:
     """The sum of the ranks' tensors. It overwrites `partial`, which nothing else may need."""
-    return _reduce(partial, group, what) if tracked(partial) else _sum(partial, group, what)
+    return _reduce(partial, group, tag) if tracked(partial) else _sum(partial, group, tag)
 
 
-def gather(local: Tensor, sharding: Sharding, what: str, order: Sequence[int] | None = None) -> Tensor:
-    return _gather(local, sharding, what, order) if tracked(local) else assemble(local, sharding, what, order)
+def gather(local: Tensor, sharding: Shard, tag: str, order: Sequence[int] | None = None) -> Tensor:
+    return _gather(local, sharding, tag, order) if tracked(local) else assemble(local, sharding, tag, order)
 
 
-def scatter(whole: Tensor, sharding: Sharding, what: str) -> Tensor:
-    return _scatter(whole, sharding, what) if tracked(whole) else sharding.take(whole)
+def scatter(whole: Tensor, sharding: Shard, tag: str) -> Tensor:
+    return _scatter(whole, sharding, tag) if tracked(whole) else sharding.take(whole)
 
 
 class Taps:
-    """Lets the consumers of one whole tensor share one exchange of its gradient, as q, k and v do.
+    """Lets the consumers of one whole tensor share one collective of its gradient, as q, k and v do.
 
     The first consumer leaves a tap here: a stand-in for the tensor whose gradient is still this rank's share.
     All ranks must find the same taps, so whether one is found never depends on when garbage is collected.

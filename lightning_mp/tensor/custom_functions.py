@@ -18,9 +18,9 @@ from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import direct
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import carry_edits, on_whole
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, whole
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor
 
-watchers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
+tracers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
 
 _applying: list[type] = []
 
@@ -144,7 +144,7 @@ class _Attach(Function):
 
     @staticmethod
     def forward(ctx: Any, output: Proxy) -> Tensor:
-        return whole(output, "the result of an autograd.Function").detach()
+        return full_tensor(output, "the result of an autograd.Function").detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -183,4 +183,4 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
 
     if cls is INPUT_SAVER:  # the recomputation must get the same tensors as the forward pass
         return run(args, kwargs)
-    return watchers[-1](cls.__name__, guarded, args, kwargs) if watchers else guarded(*args, **kwargs)
+    return tracers[-1](cls.__name__, guarded, args, kwargs) if tracers else guarded(*args, **kwargs)

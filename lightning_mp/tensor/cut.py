@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mp.tensor.recomputation import unrecorded
+from lightning_mp._compat.recomputation import unrecorded
 
 _Function = TypeVar("_Function", bound=Callable)
 _CACHE_ENTRIES, _CACHE_ELEMENTS = 4096, 1 << 20  # for each cached function; the elements are those of the patterns

@@ -9,12 +9,21 @@ from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
+from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.collectives import scatter
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.geometry import Geometry, blank_like, view_of_root, whole_view
-from lightning_mp.tensor.recomputation import unrecorded
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, Stored, WholeView, become, distrust_version, gather, wrap
+from lightning_mp.tensor.sharded import (
+    LazyTensor,
+    Proxy,
+    ShardedTensor,
+    WholeView,
+    become,
+    distrust_version,
+    gather,
+    wrap,
+)
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
@@ -36,12 +45,12 @@ def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> N
 class _Gathered:
     """The whole value of `base`, for the length of one call."""
 
-    def __init__(self, base: ShardedTensor, view: WholeView | None, what: str) -> None:
-        self.base, self.what = base, what
-        self.true = Geometry.of(blank_like(base, what))
+    def __init__(self, base: ShardedTensor, view: WholeView | None, tag: str) -> None:
+        self.base, self.tag = base, tag
+        self.true = Geometry.of(blank_like(base, tag))
         with unrecorded():
             self.order = self.true.order() if view is None else view.order
-        self.value = gather(base, what, self.order) if view is None else view.gathered_base(what)
+        self.value = gather(base, tag, self.order) if view is None else view.gathered_base(tag)
         if self.value.is_inference():  # it would not count its versions
             with torch.inference_mode(False):
                 self.value = self.value.clone()
@@ -53,11 +62,11 @@ class _Gathered:
         base, value = self.base, self.value
         if Geometry.of(value) != self.geometry:  # resized, as an `out` may be
             if base.lineage is not None or base.is_of_parameter():
-                raise resizing_error(self.what, base)
+                raise resizing_error(self.tag, base)
             become(base, value.view_as(value))
             return
         if value.grad_fn is not self.grad_fn and torch.is_grad_enabled():
-            base.local.copy_(scatter(value, base.sharding, self.what))
+            base.local.copy_(scatter(value, base.sharding, self.tag))
         else:  # kernels, `.data` and views of another dtype edit without counting a version, so compare the values
             with unrecorded():
                 carry_edits(base, self.before, value.detach())
@@ -81,29 +90,29 @@ class _Gathered:
         return view
 
 
-def resizing_error(what: str, tensor: Any) -> RuntimeError:
+def resizing_error(tag: str, tensor: Any) -> RuntimeError:
     return RuntimeError(
-        f"{what} would change the shape or the memory of {tensor.label} in place, and what shares that memory cannot "
+        f"{tag} would change the shape or the memory of {tensor.label} in place, and what shares that memory cannot "
         "follow while it is sharded. Assign a new tensor in its place, or to a parameter's `.data`."
     )
 
 
 def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
     """`opaque` is for a function that is not torch's own: it has its own backward, and may not be called twice."""
-    what, transformed = name_of(func), torch._C._are_functorch_transforms_active()
+    tag, transformed = name_of(func), torch._C._are_functorch_transforms_active()
     gathered: dict[int, _Gathered] = {}
     stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def to_whole(given: Tensor) -> Tensor:
-        if isinstance(given, Stored):
+        if isinstance(given, LazyTensor):
             become(given, given.read())
         if not isinstance(given, (ShardedTensor, WholeView)):
             return given
-        tensor = view_of_root(given, what) if what.startswith(("as_strided", "slice_inverse")) else given
+        tensor = view_of_root(given, tag) if tag.startswith(("as_strided", "slice_inverse")) else given
         view = tensor if isinstance(tensor, WholeView) else None
         base: Any = tensor if view is None else view.base
         if id(base) not in gathered:
-            gathered[id(base)] = _Gathered(base, view, what)
+            gathered[id(base)] = _Gathered(base, view, tag)
         value = gathered[id(base)].value
         value = value if view is None else view.within(value)
         stand_ins[id(value)] = (value, given)
@@ -120,7 +129,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
         if found.true.is_dense():
             return found.view(out, None)
         # Gathering has closed the gaps between the elements, which decide whether one device makes a view, and which.
-        blanks = {id(t): blank_like(t, what) for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)}
+        blanks = {id(t): blank_like(t, tag) for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)}
         blank_args, blank_kwargs = map_tensors(lambda t: blanks.get(id(t), t), (args, kwargs))
         twins = tensors_in(func(*blank_args, **blank_kwargs))
         twin = next(twin for twin, each in zip(twins, tensors_in(result)) if each is out)

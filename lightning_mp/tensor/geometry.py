@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_mp.tensor.recomputation import unrecorded
+from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.tensor.sharded import (
     Lineage,
     Proxy,
@@ -70,14 +70,14 @@ def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
     return root
 
 
-def order_of_root(root: ShardedTensor, what: str | None) -> Order:
-    """It takes a collective where a slice has one element along its axis. Without `what` it is then a guess."""
+def order_of_root(root: ShardedTensor, tag: str | None) -> Order:
+    """It takes a collective where a slice has one element along its axis. Without `tag` it is then a guess."""
     if min(root.sharding.cut.counts) <= 1 and root.is_of_parameter():
         return None
-    return memory_order(root.local, root.sharding.axis) if what is None else agreed_order(root, what)
+    return memory_order(root.local, root.sharding.axis) if tag is None else agreed_order(root, tag)
 
 
-def blank_like(tensor: Proxy, what: str | None) -> Tensor:
+def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
     """A tensor without memory that is laid out as `tensor` would be on one device."""
     with unrecorded():
         if isinstance(tensor, WholeView):
@@ -86,7 +86,7 @@ def blank_like(tensor: Proxy, what: str | None) -> Tensor:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         with torch.no_grad():
             root = root_of(tensor)
-        order = order_of_root(root, what) or tuple(range(root.ndim))
+        order = order_of_root(root, tag) or tuple(range(root.ndim))
         blank = torch.empty_permuted(root.shape, order, dtype=tensor.dtype, device="meta")
         for func, args, kwargs, piece in tensor.lineage.calls if tensor.lineage else ():
             blank = func(blank, *args, **kwargs)
@@ -102,7 +102,7 @@ def whole_view(base: ShardedTensor, order: Order, like: Tensor, gathered: Geomet
     return view
 
 
-def view_of_root(tensor: ShardedTensor | WholeView, what: str) -> WholeView:
+def view_of_root(tensor: ShardedTensor | WholeView, tag: str) -> WholeView:
     """The same tensor for a function that may reach beyond it, into the rest of its memory."""
-    root, true = root_of(tensor), Geometry.of(blank_like(tensor, what))
-    return whole_view(root, order_of_root(root, what), tensor, true, true)
+    root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
+    return whole_view(root, order_of_root(root, tag), tensor, true, true)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor.collectives import Sharding, assemble
-from lightning_mp.tensor.recomputation import unrecorded
+from lightning_mp.tensor.collectives import Shard, assemble
 from lightning_mp.tensor.sketch import differ, sketch
 
 _KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
@@ -67,7 +67,7 @@ def merge(target: Tensor, before: Tensor, after: Tensor) -> None:
 class Mirror:
     """`value` is whole, and now equal to the slices of which `local` is one."""
 
-    def __init__(self, local: Tensor, sharding: Sharding, label: str, value: Tensor) -> None:
+    def __init__(self, local: Tensor, sharding: Shard, label: str, value: Tensor) -> None:
         self._slice, self._sharding, self._label = Alias(local), sharding, label
         with torch.inference_mode(value.is_inference()), unrecorded():
             self.value = value.data

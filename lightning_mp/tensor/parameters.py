@@ -17,12 +17,12 @@ from lightning_mp.tensor.sharded import (
     WholeView,
     become,
     distrust_version,
+    full_tensor,
     local_tensor,
     note_assignment,
     note_edit,
     own_part,
     sharding_of,
-    whole,
     wrap,
 )
 
@@ -78,15 +78,15 @@ def assign_data(target: Any, value: Tensor) -> None:
         else:
             become(target, value.data.requires_grad_(target.requires_grad))
     elif not isinstance(target, Proxy):
-        target.data = whole(value.detach(), "`.data`")
+        target.data = full_tensor(value.detach(), "`.data`")
     elif isinstance(target, ShardedTensor) and value.shape == target.shape:
         _assign_slice(target, value)
     elif isinstance(target, nn.Parameter):
-        grad = None if target.grad is None else whole(target.grad, "`.data`")
+        grad = None if target.grad is None else full_tensor(target.grad, "`.data`")
         replace(target, target.new_zeros(()).expand(target.shape))
-        target.grad, target.data = grad, whole(value.detach(), "`.data`")
+        target.grad, target.data = grad, full_tensor(value.detach(), "`.data`")
     else:
-        become(target, whole(value.detach(), "`.data`").requires_grad_(target.requires_grad))
+        become(target, full_tensor(value.detach(), "`.data`").requires_grad_(target.requires_grad))
 
 
 def _assign_slice(target: ShardedTensor, value: Any) -> None:

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import collectives, heap, layerwise, mirrors
-from lightning_mp.tensor.collectives import Sharding, taps, tracked
+from lightning_mp.tensor.collectives import Shard, taps, tracked
 
 live: weakref.WeakValueDictionary[int, "Proxy"] = weakref.WeakValueDictionary()  # in order of creation
 assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds what it was set to
@@ -47,26 +47,26 @@ class Proxy(Tensor):
         return self.sizes.numel()
 
     def gathered(self) -> Tensor:
-        return whole(self)
+        return full_tensor(self)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        """Never an exchange: debuggers and loggers print on one rank."""
+        """Never a collective: debuggers and loggers print on one rank."""
         return f"{type(self).__name__}(shape={tuple(self.sizes)}, this rank's part: {self.local!r})"
 
     def __format__(self, spec: str) -> str:
-        return format(whole(self), spec) if spec or not self.sizes else repr(self)
+        return format(full_tensor(self), spec) if spec or not self.sizes else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return ordinary(self, whole(self.detach())).__reduce_ex__(protocol)
+        return ordinary(self, full_tensor(self.detach())).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict) -> Tensor:
-        return whole(self.detach()).clone()
+        return full_tensor(self.detach()).clone()
 
 
 class Root(NamedTuple):
     """Where the slice of a tensor that is no view lies in its storage."""
 
-    sharding: Sharding
+    sharding: Shard
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int
@@ -90,7 +90,7 @@ class Lineage(NamedTuple):
 class ShardedTensor(Proxy):
     """`local` is this rank's part, an ordinary tensor, and it is `local` that takes part in autograd."""
 
-    sharding: Sharding
+    sharding: Shard
     lineage: Lineage | None = None
     gathers_output: bool = False  # for the weight of a column layer whose output is needed whole
     last_grad: Tensor | None = None  # optimizers ask for it several times a step
@@ -148,7 +148,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
     """The user's own Parameter object, while it is sharded."""
 
     hooks: tuple[dict | None, dict | None] = (None, None)  # the user's: on its gradient, and after accumulating it
-    copies: tuple[weakref.ref, ...] = ()  # deep ones follow it to a new cut, so that averaging needs no exchange
+    copies: tuple[weakref.ref, ...] = ()  # deep ones follow it to a new cut, so that averaging needs no collective
 
 
 class WholeView(Proxy):
@@ -173,10 +173,10 @@ class WholeView(Proxy):
     def is_neg(self) -> bool:
         return self.kind[2]
 
-    def gathered_base(self, what: str) -> Tensor:
+    def gathered_base(self, tag: str) -> Tensor:
         if self.cache is not None and self.cache[0] == self.local._version and _trusts_version(self.local):
             return self.cache[1]
-        return gather(self.base, what, self.order)
+        return gather(self.base, tag, self.order)
 
     def within(self, gathered_base: Tensor) -> Tensor:
         return reinterpret(gathered_base, self.geometry, *self.kind)
@@ -208,7 +208,7 @@ def _trusts_version(local: Tensor) -> bool:
     return _UNVERSIONED not in vars(local.untyped_storage())
 
 
-class Stored(Proxy):
+class LazyTensor(Proxy):
     """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
 
     read: Callable[[], Tensor]
@@ -234,7 +234,9 @@ def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> 
     assigned.setdefault(tensor, {})[field] = mirrors.Alias(value)
 
 
-_FIELDS = [name for cls in (Proxy, ShardedTensor, ShardedParameter, WholeView, Stored) for name in cls.__annotations__]
+_FIELDS = [
+    name for cls in (Proxy, ShardedTensor, ShardedParameter, WholeView, LazyTensor) for name in cls.__annotations__
+]
 
 
 def proxy(cls: type[Any], local: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Any:
@@ -246,31 +248,31 @@ def proxy(cls: type[Any], local: Tensor, shape: Any, dtype: torch.dtype | None =
 
 
 def wrap(
-    local: Tensor, sharding: Sharding, cls: type[ShardedTensor] = ShardedTensor, label: str = Proxy.label
+    local: Tensor, sharding: Shard, cls: type[ShardedTensor] = ShardedTensor, label: str = Proxy.label
 ) -> ShardedTensor:
     tensor = proxy(cls, local, sharding.shape_of(local.shape))
     tensor.sharding, tensor.label = sharding, label
     return tensor
 
 
-def stored(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> Stored:
+def lazy_tensor(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> LazyTensor:
     def read_in_a_tidy_heap() -> Tensor:
         heap.release()
         return read()
 
-    tensor = proxy(Stored, torch.empty(0, dtype=dtype, device="cpu"), shape)
+    tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape)
     tensor.read = read_in_a_tidy_heap
     return tensor
 
 
-def sharding_of(tensor: Any) -> Sharding | None:
+def sharding_of(tensor: Any) -> Shard | None:
     return tensor.sharding if isinstance(tensor, ShardedTensor) else None
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """The part of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
     if not isinstance(tensor, ShardedTensor):
-        return whole(tensor)
+        return full_tensor(tensor)
     if mirrors.opened:
         mirrors.flush(tensor.local)
     return tensor.local
@@ -309,46 +311,46 @@ def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
     return None if ranked == placed else tuple(moved.get(d, d) for d in range(len(sizes)))
 
 
-def agreed_order(tensor: ShardedTensor, what: str) -> tuple[int, ...] | None:
+def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     """`memory_order`, the same on all ranks: strides say little about an axis of one element."""
     group, axis, cut = tensor.sharding
     order = memory_order(tensor.local, axis)
     if min(cut.counts) > 1 or tensor.ndim == 1:
         return order
-    return group.broadcast_object(order, cut.counts.index(max(cut.counts)), what)
+    return group.broadcast_object(order, cut.counts.index(max(cut.counts)), tag)
 
 
-def gather(tensor: ShardedTensor, what: str, order: tuple[int, ...] | None) -> Tensor:
-    local, what = local_tensor(tensor), f"gathering {tensor.label} for {what}"
+def gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
+    local, tag = local_tensor(tensor), f"gathering {tensor.label} for {tag}"
     if tensor.sharding.group.own_samples and tracked(local):
-        return layerwise.gather_weight(local, tensor.sharding, what, order)
-    return collectives.gather(local, tensor.sharding, what, order)
+        return layerwise.gather_weight(local, tensor.sharding, tag, order)
+    return collectives.gather(local, tensor.sharding, tag, order)
 
 
-def whole(tensor: Tensor, what: str = "reading it") -> Tensor:
+def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
     """The whole value, differentiably, to be read only."""
     if isinstance(tensor, ShardedTensor):
-        return gather(tensor, what, agreed_order(tensor, what))
+        return gather(tensor, tag, agreed_order(tensor, tag))
     if isinstance(tensor, WholeView):
-        return tensor.within(tensor.gathered_base(what))
-    return tensor.read() if isinstance(tensor, Stored) else tensor
+        return tensor.within(tensor.gathered_base(tag))
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
 
 
-def part(tensor: Tensor, sharding: Sharding, what: str) -> Tensor:
+def part(tensor: Tensor, sharding: Shard, tag: str) -> Tensor:
     """This rank's part of any tensor, differentiably, to be read only."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return tensor.local
     if not tracked(tensor):
-        return sharding.take(whole(tensor, what))
-    return _tapped(tensor, sharding, lambda: collectives.scatter(whole(tensor, what), sharding, what))
+        return sharding.take(full_tensor(tensor, tag))
+    return _tapped(tensor, sharding, lambda: collectives.scatter(full_tensor(tensor, tag), sharding, tag))
 
 
-def shared(tensor: Tensor, sharding: Sharding, what: str) -> Tensor:
+def shared(tensor: Tensor, sharding: Shard, tag: str) -> Tensor:
     """The whole of any tensor, for use on a slice."""
     if not tracked(tensor):
-        return whole(tensor, what)
+        return full_tensor(tensor, tag)
     group = sharding.group
-    return _tapped(tensor, (group, tensor.dtype), lambda: collectives.copy(whole(tensor, what), group, what))
+    return _tapped(tensor, (group, tensor.dtype), lambda: collectives.copy(full_tensor(tensor, tag), group, tag))
 
 
 def _tapped(tensor: Tensor, kind: object, make: Callable[[], Tensor]) -> Tensor:
@@ -358,8 +360,8 @@ def _tapped(tensor: Tensor, kind: object, make: Callable[[], Tensor]) -> Tensor:
     return taps.leave(tensor, kind, make()) if tap is None else tap
 
 
-def own_part(tensor: Tensor, sharding: Sharding) -> Tensor:
+def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     """This rank's part, to be kept: it does not hold a whole tensor's memory."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return local_tensor(tensor)
-    return sharding.take(whole(tensor.detach(), "a new cut")).clone(memory_format=torch.contiguous_format)
+    return sharding.take(full_tensor(tensor.detach(), "a new cut")).clone(memory_format=torch.contiguous_format)

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lightning_mp._compat.differences import run_body
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import ShardedTensor, note_edit, part, shared, whole, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, part, shared, wrap
 
 Axes = Sequence[int | None]
 
@@ -114,7 +114,7 @@ class Aligned:
     call: Call
     operands: Sequence[Tensor]
     axes: Sequence[Axes] | None = None
-    compute: Callable[[list[Tensor], Sharding], Any] | None = None  # on slices, if not the call itself
+    compute: Callable[[list[Tensor], Shard], Any] | None = None  # on slices, if not the call itself
     across: Callable[[ShardedTensor], Any] | None = None  # serves a first operand that is cut along a mixed axis
     in_place: bool = False
     is_loss: bool = False
@@ -143,27 +143,27 @@ class Aligned:
             if any(size == 0 or cut.size % size for size in sizes):
                 return NotImplemented
             parts = [self._part(i, size, target, lead) for i, size in enumerate(sizes)]
-        result = (self.compute or self.call.on)(parts, Sharding(group, target, cut))
+        result = (self.compute or self.call.on)(parts, Shard(group, target, cut))
         if result is parts[index]:
             if self.in_place:
                 note_edit(lead)
             return lead
-        return map_tensors(lambda out: wrap(out, Sharding(group, out.ndim + target, cut), label=lead.label), result)
+        return map_tensors(lambda out: wrap(out, Shard(group, out.ndim + target, cut), label=lead.label), result)
 
     def _part(self, index: int, size: int, target: int, lead: ShardedTensor) -> Tensor:
         operand, (group, _, cut) = self.operands[index], lead.sharding
         if operand is lead and self.axes is None:
             return lead.local
-        what = f"an operand of {name_of(self.call.func)}"
+        tag = f"an operand of {name_of(self.call.func)}"
         if size == 1:
-            return shared(operand, lead.sharding, what)
+            return shared(operand, lead.sharding, tag)
         axis, repeats = self.axes_of(index).index(target), cut.size // size
         if repeats > 1 and self.compute is None:  # only grouped attention may have fewer; let torch refuse
             self.call.on([probe(t.shape).to("meta") for t in self.operands])
         coarse = cut if repeats == 1 else cuts.coarsened(cut, repeats)
         if coarse is None:
-            operand = whole(operand, what).repeat_interleave(repeats, axis)
-        return part(operand, Sharding(group, axis, coarse or cut), what)
+            operand = full_tensor(operand, tag).repeat_interleave(repeats, axis)
+        return part(operand, Shard(group, axis, coarse or cut), tag)
 
 
 @dataclass(slots=True)
@@ -179,7 +179,7 @@ class Reshaped:
         found = cuts.reshaped(cut, axis, x.shape, self.shape)
         if found is None:
             return NotImplemented
-        sharding = Sharding(group, *found)
+        sharding = Shard(group, *found)
         return wrap(x.local.reshape(sharding.shape_of(self.shape, group.rank)), sharding, label=x.label)
 
 
@@ -204,7 +204,7 @@ class Indexed:
             index[place] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
             cut = cuts.between(cut, span.start, span.stop)
         axis = sum(not isinstance(item, int) for item in index[:place])
-        return wrap(x.local[tuple(index)], Sharding(group, axis, cut), label=x.label)
+        return wrap(x.local[tuple(index)], Shard(group, axis, cut), label=x.label)
 
 
 @dataclass(slots=True)
@@ -225,7 +225,7 @@ class Split:
             pieces.append(cuts.between(cut, start, start + size))
             start += size
         parts = x.local.split([piece.counts[group.rank] for piece in pieces], axis)
-        return tuple(wrap(local, Sharding(group, axis, piece), label=x.label) for local, piece in zip(parts, pieces))
+        return tuple(wrap(local, Shard(group, axis, piece), label=x.label) for local, piece in zip(parts, pieces))
 
 
 @dataclass(slots=True)

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_mp.comm.transport import HALVES
-from lightning_mp.tensor.collectives import Sharding, tracked
+from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor.collectives import Shard, tracked
 from lightning_mp.tensor.rules.dropout import dropped
-from lightning_mp.tensor.sharded import ShardedTensor, whole
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
 
 rule("multi_head_attention_forward")(by_its_body)
@@ -36,7 +36,7 @@ def _attention(
     if not enable_gqa:
         torch.broadcast_shapes(*(t.shape[:-2] for t in operands))  # declines heads that do not match
 
-    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         q, k, v, mask = (*parts, None)[:4]
         assert q is not None and k is not None and v is not None
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
@@ -58,9 +58,9 @@ class Attention(Aligned):
         if not alike or any(isinstance(t, ShardedTensor) and t.sharding.cut.complete for t in (key, value)):
             return Aligned.run(self)
         assert axes is not None and compute is not None
-        operands = [query, torch.stack([whole(key, "attention"), whole(value, "attention")]), *mask]
+        operands = [query, torch.stack([full_tensor(key, "attention"), full_tensor(value, "attention")]), *mask]
 
-        def apart(parts: list[Tensor], sharding: Sharding) -> Tensor:
+        def apart(parts: list[Tensor], sharding: Shard) -> Tensor:
             return compute([parts[0], *parts[1].unbind(), *parts[2:]], sharding)
 
         return Aligned(self.call, operands, [axes[0], [None, *axes[1]], *axes[3:]], apart).run()
@@ -75,7 +75,7 @@ def _with_one_devices_dropout(
     is_causal: bool,
     scale: float | None,
     grouped: bool,
-    sharding: Sharding,
+    sharding: Shard,
 ) -> Tensor:
     """What torch computes on CPU when there is dropout, with this rank's part of the same mask."""
     cast = torch.is_autocast_enabled("cpu") and q.dtype != torch.float64

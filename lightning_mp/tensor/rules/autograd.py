@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import map_tensors
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, WholeView, part, whole, wrap
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, WholeView, full_tensor, part, wrap
 from lightning_mp.tensor.steps import functions, handles
 
 
@@ -37,7 +37,7 @@ def _ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Proxy) or (isinstance(x, WholeView) and func is Tensor.retain_grad):
         return NotImplemented
     like = x.local if x.dtype == x.local.dtype else x.local.new_empty(0, dtype=x.dtype)
-    return func(like, *map_tensors(whole, args), **kwargs)
+    return func(like, *map_tensors(full_tensor, args), **kwargs)
 
 
 @handles(*functions("is_same_size"))
@@ -67,7 +67,7 @@ def _graph_tensor(tensor: Tensor) -> Tensor:
     return tensor.local if isinstance(tensor, ShardedTensor) else tensor
 
 
-def on_slices(hook: Callable, sharding: Sharding, label: Callable[[], str]) -> Callable[[Tensor | None], Tensor | None]:
+def on_slices(hook: Callable, sharding: Shard, label: Callable[[], str]) -> Callable[[Tensor | None], Tensor | None]:
     """A gradient hook for a slice, from one for the whole."""
 
     def relay(grad: Tensor | None) -> Tensor | None:
@@ -126,7 +126,7 @@ def _seeds(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
         if isinstance(out, ShardedTensor) and grad is not None:
             outputs[i], grads[i] = out.local, part(grad, out.sharding, "a gradient")
         else:
-            outputs[i], grads[i] = whole(out), None if grad is None else whole(grad)
+            outputs[i], grads[i] = full_tensor(out), None if grad is None else full_tensor(grad)
     return outputs, grads
 
 
@@ -172,6 +172,6 @@ def _grad_of_own_loss(outputs: list[Tensor], inputs: Any, seeds: list[Any], kwar
         options: dict[str, Any] = kwargs | {"retain_graph": rank < group.size - 1 or kwargs.get("retain_graph")}
         scaled = [seed * (rank == group.rank) for seed in seeds]
         grads = _wrapped(torch.autograd.grad(outputs, map_tensors(_graph_tensor, inputs), scaled, **options), inputs)
-        grads = tuple(whole(g, "autograd.grad") * group.size if isinstance(g, Proxy) else g for g in grads)
+        grads = tuple(full_tensor(g, "autograd.grad") * group.size if isinstance(g, Proxy) else g for g in grads)
         own = grads if rank == group.rank else own
     return own

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp.comm.transport import HALVES
+from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.collectives import gather, tracked
 from lightning_mp.tensor.fallback import name_of

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transport import HALVES
+from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import layerwise
-from lightning_mp.tensor.collectives import Sharding, copy, direct, gather, reduce_, taps, tracked
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, part, whole, wrap
+from lightning_mp.tensor.collectives import Shard, copy, direct, gather, reduce_, taps, tracked
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, part, wrap
 from lightning_mp.tensor.steps import Aligned, Call, kept, rule
 
 
@@ -24,26 +24,26 @@ class _Column(Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group | None, what: str) -> Any:
-        ctx.group, ctx.what, ctx.shape = group, what, x.shape
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group | None, tag: str) -> Any:
+        ctx.group, ctx.tag, ctx.shape = group, tag, x.shape
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return F.linear(x, weight, bias).detach(), None if group is None else x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, tap_grad: Tensor | None) -> Any:
-        group, what = ctx.group, f"gradient of the input of {ctx.what}"
+        group, tag = ctx.group, f"gradient of the input of {ctx.tag}"
         if grad is None:
-            dx = None if tap_grad is None else reduce_(tap_grad.clone(), group, what)
+            dx = None if tap_grad is None else reduce_(tap_grad.clone(), group, tag)
             return dx, None, None, None, None
         x, weight = ctx.saved_tensors
         rows, (out, width) = ctx.shape[:-1].numel(), weight.shape
         grad, wait = grad.reshape(rows, out), None
         dx = grad @ weight.conj() if tap_grad is None else tap_grad.reshape(rows, width).addmm(grad, weight.conj())
         if group is not None and torch.is_grad_enabled():
-            dx, x = reduce_(dx, group, what), x if x is None else copy(x, group, what)
+            dx, x = reduce_(dx, group, tag), x if x is None else copy(x, group, tag)
         elif group is not None:
-            wait = group.start_sum(dx, what)
+            wait = group.start_all_reduce(dx, tag)
         dw = db = None
         if x is not None:  # in the weight's own memory order, so that it becomes `.grad` without a copy
             x = x.reshape(rows, width).conj()
@@ -68,15 +68,15 @@ def _autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
     return tensor.to(dtype) if cast else tensor
 
 
-def _shared_input_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, what: str, dtype: Any) -> Tensor:
+def _shared_input_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: str, dtype: Any) -> Tensor:
     if not tracked(x):
         return F.linear(x, weight, bias)
     weight, bias = _autocast(weight, dtype), _autocast(bias, dtype)
     kind = (group, weight.dtype)
     tap = taps.find(x, kind)
     if tap is not None:
-        return _column(tap, weight, bias, None, what)[0]
-    y, tap = _column(_autocast(x, dtype), weight, bias, group, what)
+        return _column(tap, weight, bias, None, tag)[0]
+    y, tap = _column(_autocast(x, dtype), weight, bias, group, tag)
     taps.leave(x, kind, tap)
     return y
 
@@ -96,7 +96,7 @@ class Dense:
         operands = [t for t in (self.x, self.weight, self.bias) if t is not None]
         axes = [kept(self.x.ndim, -1), kept(2, 0, 1), kept(1, 0)][: len(operands)]
 
-        def compute(parts: list[Tensor], _: Sharding) -> Tensor:
+        def compute(parts: list[Tensor], _: Shard) -> Tensor:
             return F.linear(parts[0], parts[1].t() if self.out_axis else parts[1], *parts[2:])
 
         return Aligned(self.call, operands, axes, compute)
@@ -114,26 +114,26 @@ class Dense:
             return self._by_columns(weight, matrix, dtype)
         group, _, cut = weight.sharding
         if group.own_samples:
-            y = layerwise.row(whole(self.x), matrix, weight.sharding, weight.label)
+            y = layerwise.row(full_tensor(self.x), matrix, weight.sharding, weight.label)
         else:
-            x = part(self.x, Sharding(group, self.x.ndim - 1, cut), f"the input of {weight.label}")
+            x = part(self.x, Shard(group, self.x.ndim - 1, cut), f"the input of {weight.label}")
             y = reduce_(F.linear(x, matrix), group, f"the output of {weight.label}")
-        return y if self.bias is None else y.add_(_autocast(whole(self.bias, weight.label), dtype))
+        return y if self.bias is None else y.add_(_autocast(full_tensor(self.bias, weight.label), dtype))
 
     def _by_columns(self, weight: ShardedTensor, matrix: Tensor, dtype: torch.dtype | None) -> Tensor:
-        (group, _, cut), what = weight.sharding, weight.label
-        x, bias = whole(self.x, what), self.bias
+        (group, _, cut), tag = weight.sharding, weight.label
+        x, bias = full_tensor(self.x, tag), self.bias
         if group.own_samples:
             if isinstance(bias, ShardedTensor) and bias.sharding == (group, 0, cut):
-                return layerwise.column(x, matrix, bias.local, weight.sharding, what)
-            y = layerwise.column(x, matrix, None, weight.sharding, what)
-            return y if bias is None else y + _autocast(whole(bias, what), dtype)
-        bias = None if bias is None else part(bias, Sharding(group, 0, cut), f"the bias of {what}")
-        y = _shared_input_linear(x, matrix, bias, group, what, dtype)
-        sharding = Sharding(group, y.ndim - 1, cut)
+                return layerwise.column(x, matrix, bias.local, weight.sharding, tag)
+            y = layerwise.column(x, matrix, None, weight.sharding, tag)
+            return y if bias is None else y + _autocast(full_tensor(bias, tag), dtype)
+        bias = None if bias is None else part(bias, Shard(group, 0, cut), f"the bias of {tag}")
+        y = _shared_input_linear(x, matrix, bias, group, tag, dtype)
+        sharding = Shard(group, y.ndim - 1, cut)
         if weight.gathers_output or not cut.spread:
-            return gather(y, sharding, f"the output of {what}")
-        return wrap(y, sharding, label=f"the output of {what}")
+            return gather(y, sharding, f"the output of {tag}")
+        return wrap(y, sharding, label=f"the output of {tag}")
 
 
 def _dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis: int) -> Dense | None:
@@ -169,7 +169,7 @@ def _matmul(call: Call, a: Tensor, b: Tensor) -> Dense | Aligned | None:
 
 @rule("baddbmm")
 def _baddbmm(call: Call, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Aligned:
-    def compute(parts: list[Tensor], _: Sharding) -> Tensor:
+    def compute(parts: list[Tensor], _: Shard) -> Tensor:
         return torch.baddbmm(*parts, beta=beta, alpha=alpha)
 
     return Aligned(call, [input, batch1, batch2], [kept(input.ndim), *_product_axes(batch1, batch2)], compute)
@@ -203,8 +203,8 @@ class Lookup:
         table = self.table
         if not isinstance(table, ShardedTensor) or not table.sharding.cut.complete:
             return NotImplemented
-        (group, axis, cut), what = table.sharding, f"a lookup in {table.label}"
-        indices, padding = whole(self.indices, what), self.padding
+        (group, axis, cut), tag = table.sharding, f"a lookup in {table.label}"
+        indices, padding = full_tensor(self.indices, tag), self.padding
         if axis == 0 and padding is not None:
             padding = cut.position(padding, group.rank) if cut.owner(padding) == group.rank else None
 
@@ -215,9 +215,9 @@ class Lookup:
             return F.embedding(places.clamp(min=0), local, padding).masked_fill((places < 0).unsqueeze(-1), 0)
 
         if group.own_samples:
-            return layerwise.lookup(indices, table.local, table.sharding, embed, what)
+            return layerwise.lookup(indices, table.local, table.sharding, embed, tag)
         y = embed(indices, table.local)
-        return reduce_(y, group, what) if axis == 0 else gather(y, Sharding(group, y.ndim - 1, cut), what)
+        return reduce_(y, group, tag) if axis == 0 else gather(y, Shard(group, y.ndim - 1, cut), tag)
 
 
 @rule("embedding")

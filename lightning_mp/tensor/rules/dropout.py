@@ -10,7 +10,7 @@ from torch.autograd import Function
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_mp.tensor import fused_dropout
-from lightning_mp.tensor.collectives import Sharding, direct
+from lightning_mp.tensor.collectives import Shard, direct
 from lightning_mp.tensor.geometry import Geometry, blank_like
 from lightning_mp.tensor.rules.noise import drawn
 from lightning_mp.tensor.sharded import ShardedTensor
@@ -23,7 +23,7 @@ def _dropout(
 ) -> Aligned:
     p = float(p)
 
-    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         local = parts[0]
         if inplace:
             return local.copy_(dropped(local, sharding, p))
@@ -37,7 +37,7 @@ def _dropout(
     return Aligned(call, [input], None, compute if draws else None, in_place=inplace)
 
 
-def dropped(local: Tensor, sharding: Sharding, p: float) -> Tensor:
+def dropped(local: Tensor, sharding: Shard, p: float) -> Tensor:
     """Dropout as torch does it on a CPU, and in place anywhere: by `bernoulli_`, and a factor in the tensor's dtype."""
     p = float(p)  # `bernoulli_` draws otherwise for a tensor
     if p == 1:  # torch draws nothing
@@ -56,7 +56,7 @@ def _rounded_factor(p: float, dtype: torch.dtype) -> float:
         return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).real.item()
 
 
-def _dropped_as_fused(input: Tensor, local: Tensor, sharding: Sharding, p: float) -> Tensor:
+def _dropped_as_fused(input: Tensor, local: Tensor, sharding: Shard, p: float) -> Tensor:
     """The fused kernel does not round its factor to half precision."""
     is_view = isinstance(input, ShardedTensor) and input.lineage is not None
     view = Geometry.of(blank_like(input, None)) if is_view else None  # type: ignore[arg-type]

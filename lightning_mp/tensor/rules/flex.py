@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_mp._compat import flex
 from lightning_mp.tensor.captures import Lifted, lift
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.rules.attention import Attention
 from lightning_mp.tensor.steps import RULES, Call
@@ -80,7 +80,7 @@ def _describe(
     if tables[0].ndim != 3 or any(table.shape[1] not in (1, heads) for table in tables):
         return None
 
-    def compute(parts: list[Tensor], sharding: Sharding) -> Any:
+    def compute(parts: list[Tensor], sharding: Shard) -> Any:
         others = iter(parts)
         q, k, v, my_blocks, for_score, for_mask, settings = map_tensors(lambda _: next(others), call.args)
         my_heads = sharding.cut.take(torch.arange(heads, dtype=torch.int32, device=q.device), 0, sharding.group.rank)

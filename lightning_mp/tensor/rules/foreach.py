@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp.comm.transport import HALVES
+from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.collectives import tracked
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import on_whole
@@ -64,7 +64,7 @@ def _one_group(tensors: Sequence[Tensor]) -> Any:
 
 
 def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
-    """One exchange for all the tensors."""
+    """One collective for all the tensors."""
     group = _one_group(tensors)
     if group is None or ord <= 0 or any(map(tracked, tensors)) or len({(t.dtype, t.device) for t in tensors}) > 1:
         return NotImplemented
@@ -74,9 +74,9 @@ def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any
     # By name, since a list that was made from a set has another order on each rank.
     names = {i: f"{t.label} {t.shape}" for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)}
     places = sorted(names, key=names.__getitem__)
-    what = f"the norms of sharded tensors ({zlib.crc32(''.join(names[i] for i in places).encode()):x})"
+    tag = f"the norms of sharded tensors ({zlib.crc32(''.join(names[i] for i in places).encode()):x})"
     mine = torch.stack([norms[i] for i in places])
-    everyones = group.all_gather(mine, [len(places)] * group.size, what)
+    everyones = group.all_gather(mine, [len(places)] * group.size, tag)
     for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
         norms[i] = norm
     return tuple(norm.to(result) for norm in norms)
@@ -88,7 +88,7 @@ def _unscale(func: Callable, grads: Sequence[Tensor], found_inf: Tensor, inverse
     if group is None:
         return NotImplemented
     func([_local(grad) for grad in grads], found_inf, inverse_scale)
-    group.sum_(found_inf, "the gradient scaler's check for overflow").clamp_(max=1)
+    group.all_reduce(found_inf, "the gradient scaler's check for overflow").clamp_(max=1)
     return None
 
 

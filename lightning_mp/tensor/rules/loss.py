@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp.comm.transport import HALVES
+from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor.collectives import Sharding, gather
+from lightning_mp.tensor.collectives import Shard, gather
 from lightning_mp.tensor.rules.dense import autocast_dtype
-from lightning_mp.tensor.sharded import ShardedTensor, whole
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import Aligned, Call, rule
 
 
@@ -38,8 +38,8 @@ def _cross_entropy(
     def across(logits: ShardedTensor) -> Any:
         if logits.sharding.axis != 1:
             return NotImplemented
-        weights = None if weight is None else whole(weight)
-        losses, counted = _losses(logits, whole(target), weights, ignore_index, label_smoothing)
+        weights = None if weight is None else full_tensor(weight)
+        losses, counted = _losses(logits, full_tensor(target), weights, ignore_index, label_smoothing)
         loss = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
         return loss if autocast_dtype(loss) else loss.to(logits.dtype)
 
@@ -61,7 +61,7 @@ def _losses(
     if smoothing:
         own = 1 if weight is None else cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
         terms.append((x if weight is None else x * own).sum(1, keepdim=True))
-    ranks = Sharding(group, 0, cuts.even(group.size, group.size))
+    ranks = Shard(group, 0, cuts.even(group.size, group.size))
     tops, sums, chosen, *totals = gather(torch.cat(terms, 1).unsqueeze(0), ranks, "cross_entropy").unbind(2)
 
     top = tops.detach().amax(0)

@@ -16,9 +16,9 @@ from lightning_mp.tensor.sharded import (
     WholeView,
     become,
     distrust_version,
+    full_tensor,
     gather,
     reinterpret,
-    whole,
 )
 from lightning_mp.tensor.steps import functions, handles
 
@@ -75,14 +75,14 @@ def has_mirror(tensor: ShardedTensor) -> bool:
     return mirrors.find(root.local, _mirror_key(root)) is not None
 
 
-def mirrored(tensor: Tensor, what: str) -> Tensor:
+def mirrored(tensor: Tensor, tag: str) -> Tensor:
     """An ordinary tensor, without gradient, in the mirror of `tensor`'s memory. Collective, unless that is current."""
     if not isinstance(tensor, (ShardedTensor, WholeView)):
         if isinstance(tensor, Proxy):
-            become(tensor, whole(tensor))
+            become(tensor, full_tensor(tensor))
         return tensor
     with torch.no_grad():
-        root, true = root_of(tensor), Geometry.of(blank_like(tensor, what))
+        root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
     key = _mirror_key(root)
     mirror = mirrors.find(root.local, key)
     if mirror is None:
@@ -90,7 +90,7 @@ def mirrored(tensor: Tensor, what: str) -> Tensor:
         distrust_version(tensor.local)
         with torch.inference_mode(False), torch.no_grad():
             mirror = mirrors.Mirror(
-                root.local, root.sharding, root.label, gather(root, what, order_of_root(root, what)).clone()
+                root.local, root.sharding, root.label, gather(root, tag, order_of_root(root, tag)).clone()
             )
         mirror.open(key, owns_memory=True)
     else:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import init
 
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.sharded import memory_order
 from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
 
@@ -18,7 +18,7 @@ before_drawing: list[Callable[[Group], None]] = []  # the ranks' random states m
 def drawn(
     draw: Callable[[Tensor], Tensor],
     local: Tensor,
-    sharding: Sharding,
+    sharding: Shard,
     strides: Any = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -34,7 +34,7 @@ def drawn(
 
 @rule("rand_like randn_like")
 def _random_like(call: Call, x: Tensor, **kwargs: Any) -> Aligned | None:
-    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         return drawn(lambda blank: call.on([blank]), parts[0], sharding)
 
     return None if kwargs.get("requires_grad") else Aligned(call, [x], None, compute)
@@ -42,7 +42,7 @@ def _random_like(call: Call, x: Tensor, **kwargs: Any) -> Aligned | None:
 
 @rule("normal_ uniform_ bernoulli_ exponential_")
 def _fill_randomly(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned | None:
-    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         strides = x.stride() if getattr(x, "lineage", None) else None  # with gaps, torch draws in another way
         return parts[0].copy_(drawn(lambda blank: call.on([blank]), parts[0], sharding, strides))
 

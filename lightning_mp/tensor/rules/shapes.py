@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp.tensor.collectives import Sharding
+from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.steps import (
     Aligned,
     Call,
@@ -52,7 +52,7 @@ def _permute(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
 def _expand(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
     shape = call.func(probe(x.shape), *args, **kwargs).shape
 
-    def compute(parts: list[Tensor], sharding: Sharding) -> Tensor:
+    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         return parts[0].expand(sharding.shape_of(shape, sharding.group.rank))
 
     return Aligned(call, [x], None, compute)

@@ -1,0 +1,253 @@
+"""One rank's training step on a mesh that does not exist. It runs the real sharded code, so its traffic is exact."""
+
+import copy
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_mp.advice.meter import Meter, Work, fused_attention
+from lightning_mp.comm.group import Group
+from lightning_mp.engine.config import Config
+from lightning_mp.parallel.optimizer import updates
+from lightning_mp.parallel.reducer import Reducer
+from lightning_mp.parallel.reshard import reshard_with_copies
+from lightning_mp.planning.plan import Plan
+from lightning_mp.planning.planner import make_plan
+from lightning_mp.planning.trace import Trace, Tracer
+from lightning_mp.tensor import bypasses, dispatch
+from lightning_mp.tensor.collectives import Shard, taps
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.sharded import full_tensor, local_tensor
+
+_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+
+
+class MeshShape(NamedTuple):
+    model_size: int
+    data_size: int
+    layerwise: bool = False
+
+    @property
+    def parts(self) -> int:
+        """Of the global batch."""
+        return self.data_size * (self.model_size if self.layerwise else 1)
+
+
+class Imagined(Group):
+    """The first rank of a group whose other ranks do as it does."""
+
+    def __init__(self, size: int, shares_memory: bool) -> None:
+        super().__init__(0, size, None)  # type: ignore[arg-type]
+        self._shares_memory = shares_memory
+        self.calls = 0
+        self.sent = Counter[str]()  # bytes, by the kind of collective
+
+    def shares_memory(self, tensor: Tensor) -> bool:
+        return self._shares_memory
+
+    def broadcast_object(self, value: Any, source: int, tag: str) -> Any:
+        self.calls += 1
+        return value
+
+    def gather_objects(self, value: Any, tag: str) -> list[Any]:
+        self.calls += 1
+        return [value] * self.size
+
+    def _call(
+        self, method: str, tag: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
+    ) -> Any:
+        self.calls += 1
+        self.sent[method] += 0 if tensor is None else tensor.nbytes
+        return lambda: None
+
+
+@dataclass
+class Step:
+    """What the first rank does and holds. Sizes are in bytes."""
+
+    plan: Plan
+    passes: Work
+    update: Work
+    model: Imagined
+    data: Imagined
+    world: Imagined
+    weights: int
+    gradients: int
+    optimizer: list[int]  # for each parameter
+    activations: int
+    batch: int
+
+
+def _leaves(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    apply_to_collection(value, Tensor, lambda t: found.append(t) or t, allow_frozen=True)  # type: ignore[func-returns-value]
+    return found
+
+
+def batch_size_of(batch: Any) -> int:
+    sizes = [len(tensor) for tensor in _leaves(batch) if tensor.ndim]
+    if not sizes or not sizes[0]:
+        raise ValueError(
+            "The batch holds no samples. Pass one as the loader gives it, with samples along the first axis."
+        )
+    return sizes[0]
+
+
+class DryRuns:
+    """Rehearses copies of `module` that have no memory."""
+
+    def __init__(self, module: nn.Module, batch: Any, config: Config, precision: str) -> None:
+        self._module, self._batch, self.config, self.precision = module, batch, config, precision
+        self._meter, self._traces = Meter(), dict[int, Trace]()
+        self._steps: dict[tuple, Step] = {}
+        self._loss: Callable[[nn.Module, Any], Any] | None = None
+        self.batch_size = batch_size_of(batch)
+        self.notes: dict[str, str] = {}
+
+    def step(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
+        """`samples` are those of one part of the batch."""
+        key = (layout, samples, shares_memory)
+        if key not in self._steps:
+            with _harmless():
+                self._steps[key] = self._rehearse(*key)
+        return self._steps[key]
+
+    def _blank(self, tensor: Tensor, samples: int | None = None) -> Tensor:
+        shape = (samples, *tensor.shape[1:]) if samples and tensor.shape[:1] == (self.batch_size,) else tensor.shape
+        dtype = _DTYPES.get(self.precision, tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+        blank = torch.empty(shape, dtype=dtype, device="meta")
+        return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+    def _cast(self, samples: int) -> tuple[nn.Module, Any]:
+        memo: dict[int, Any] = {id(t): self._blank(t) for t in chain(self._module.parameters(), self._module.buffers())}
+        batch = apply_to_collection(self._batch, Tensor, self._blank, samples, allow_frozen=True)
+        return copy.deepcopy(self._module, memo), batch
+
+    def _trace(self, samples: int) -> Trace:
+        problems = []
+        for loss in [self._loss] if self._loss else (_training_step, _forward, _forward_of_inputs):
+            if samples in self._traces:
+                break
+            module, batch = self._cast(samples)
+            tracer = Tracer(module)
+            try:
+                with self._meter, tracer.tracing():
+                    loss(module, batch)
+                self._traces[samples], self._loss = tracer.trace, loss
+            except Exception as error:
+                problems.append(error)
+        if samples not in self._traces:
+            cause = problems[0 if hasattr(self._module, "training_step") else -1]
+            raise ValueError(
+                f"Cannot run {type(self._module).__name__} on this batch without a Trainer and without values "
+                f"({type(cause).__name__}: {cause}). Pass a batch that its `training_step` or its `forward` accepts."
+            ) from cause
+        if self._loss is not _training_step:
+            self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
+        return self._traces[samples]
+
+    def _rehearse(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
+        config, (ranks, replicas, layerwise) = self.config, layout
+        plan = make_plan(self._trace(samples), ranks, config.plan, config.min_shard_size, layerwise)
+        model, data, world = (Imagined(size, shares_memory) for size in (ranks, replicas, ranks * replicas))
+        model.own_samples = layerwise
+        dispatch.own_samples |= layerwise
+        (module, batch), cuts, meter = self._cast(samples), plan.cuts(), self._meter
+        for name, parameter in module.named_parameters():
+            if name in cuts:
+                axis, cut, choice = cuts[name]
+                reshard_with_copies(parameter, Shard(model, axis, cut), choice.layer.name, not choice.paired)
+        names = list(dict(module.named_parameters()))
+        reducer = Reducer(module, data, world if layerwise else data, config.bucket_bytes, names)
+        reducer.attach()
+        weights = [local_tensor(p) for p in module.parameters()]
+        saved = {id(t.untyped_storage()): (t.untyped_storage(), 0) for t in weights}
+
+        def keep(tensor: Tensor) -> Tensor:
+            storage = local_tensor(tensor).untyped_storage()
+            saved.setdefault(id(storage), (storage, storage.nbytes()))
+            return tensor
+
+        assert self._loss is not None
+        passes = meter.work = Work()
+        with meter, fused_attention(), torch.compiler.set_stance("force_eager"):
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                loss = self._loss(module, batch)
+            with reducer.backward_pass():
+                loss.backward()
+        taps.clear()
+        meter.work = Work()
+        state = self._update(module)
+        return Step(
+            *(plan, passes, meter.work, model, data, world),
+            weights=sum(t.nbytes for t in chain(weights, module.buffers())),
+            gradients=sum(t.nbytes for t in weights if t.grad is not None),
+            optimizer=state,
+            activations=sum(size for _, size in saved.values()),
+            batch=sum(t.nbytes for t in _leaves(batch)),
+        )
+
+    def _update(self, module: Any) -> list[int]:
+        """Returns the bytes of each parameter's state."""
+        try:
+            optimizers = _configure_optimizers(module.configure_optimizers())[0]
+            return [size for optimizer in optimizers for size in self._state_after_a_step(optimizer)]
+        except Exception:
+            self.notes["optimizer"] = "The optimizer is taken to be AdamW."
+            self._meter.work = Work()
+            return self._state_after_a_step(torch.optim.AdamW(module.parameters()))
+
+    def _state_after_a_step(self, optimizer: Any) -> list[int]:
+        for group in optimizer.param_groups:
+            group["params"] = [
+                local_tensor(p) if type(optimizer) in updates.ELEMENTWISE else p for p in group["params"]
+            ]
+        before = self._meter.work.bytes
+        with self._meter:
+            optimizer.step()
+        if all(updates.leaves_kernel_open(optimizer, group) for group in optimizer.param_groups):
+            self._meter.work.fusable_bytes += self._meter.work.bytes - before
+        return [sum(local_tensor(t).nbytes for t in tensors_in(state)) for state in optimizer.state.values()]
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    states = _collect_rng_states(include_cuda=False)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        _set_rng_states(states)
+        bypasses.remove_if_unused()
+
+
+def _training_step(module: Any, batch: Any) -> Tensor:
+    output = module.training_step(*(batch, 0)[: len(inspect.signature(module.training_step).parameters)])
+    return _total(output["loss"] if isinstance(output, Mapping) else output)
+
+
+def _forward(module: nn.Module, batch: Any) -> Tensor:
+    if isinstance(batch, Mapping):
+        output = module(**batch)
+        return _total(output["loss"] if isinstance(output, Mapping) and "loss" in output else output)
+    return _total(module(*batch) if isinstance(batch, (tuple, list)) else module(batch))
+
+
+def _forward_of_inputs(module: nn.Module, batch: Any) -> Tensor:
+    return _forward(module, batch[0] if isinstance(batch, (tuple, list)) else batch)
+
+
+def _total(output: Any) -> Tensor:
+    outputs = list(output.values()) if isinstance(output, Mapping) else output
+    return torch.stack([full_tensor(t).float().sum() for t in _leaves(outputs) if t.requires_grad]).sum()

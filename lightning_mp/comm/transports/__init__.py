@@ -1,0 +1,1 @@
+"""The ways in which a group's tensors travel. `base.py` has the interface."""

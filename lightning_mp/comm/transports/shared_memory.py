@@ -1,0 +1,226 @@
+"""The transport for CPU ranks of one host.
+
+Every collective is a series of rounds. In a round each rank fills its slot, posts the round's number, waits until all
+have posted it, and reads the others' slots. Rounds alternate between two slots a rank: whoever posts round n + 1 has
+finished reading round n, so the slot of round n is free again for round n + 2.
+"""
+
+import ctypes
+import mmap
+import os
+import platform
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Wait
+
+if sys.platform != "win32":
+    import fcntl
+
+FOLDER = "/dev/shm"
+_CONTROL_BYTES = 64 + 2 * HEADER_BYTES  # a cache line for the round's number, and a header for each slot
+_SLOT_BYTES = 256 << 10  # small enough to stay in the cache between the copy and the sum
+_SEGMENT_BYTES = 8 << 20  # Docker's /dev/shm has 64 MB in all
+_YIELD_SECONDS, _SLEEP_SECONDS, _CHECK_SECONDS = 0.05, 1e-4, 0.5
+
+
+def unsupported() -> str | None:
+    """Why this machine cannot use the transport. Posting with a plain store needs x86's ordering of stores."""
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        return "it needs Linux on x86-64"
+    return None
+
+
+def _sizes(ranks: int) -> tuple[int, int]:
+    """Bytes of one slot and of the segment."""
+    slot = max(min(_SLOT_BYTES, _SEGMENT_BYTES // (2 * ranks)) // (64 * ranks), 1) * 64 * ranks
+    return slot, ranks * (_CONTROL_BYTES + 2 * slot)
+
+
+def create_segment(ranks: int) -> str:
+    """Returns the path of a new segment, which the caller unlinks once all ranks have attached."""
+    path = os.path.join(FOLDER, f"lightning_mp_{secrets.token_hex(12)}")
+    file = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    try:
+        os.posix_fallocate(file, 0, _sizes(ranks)[1])  # a full disk fails here, not later with SIGBUS
+    except OSError:
+        os.unlink(path)
+        raise
+    finally:
+        os.close(file)
+    return path
+
+
+class SharedMemory:
+    def __init__(self, path: str, rank: int, members: Sequence[int], health: Health, timeout: float) -> None:
+        self._rank, self._size, self._members = rank, len(members), members
+        self._health, self.timeout = health, timeout
+        self._slot_bytes, total = _sizes(self._size)
+        self._file = open(path, "r+b", buffering=0)  # noqa: SIM115  (it stays open until `close`)
+        memory = mmap.mmap(self._file.fileno(), total)
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, rank)  # the kernel releases it when this process ends
+
+        view, ranks = memoryview(memory), range(self._size)
+        control = [view[r * _CONTROL_BYTES : (r + 1) * _CONTROL_BYTES] for r in ranks]
+        self._posted = [block[:8].cast("q") for block in control]
+        self._headers = [[block[64 + side * HEADER_BYTES :][:HEADER_BYTES] for block in control] for side in (0, 1)]
+        data = torch.frombuffer(memory, dtype=torch.uint8, offset=self._size * _CONTROL_BYTES)
+        self._slots = data.view(2, self._size, self._slot_bytes)
+        self._addresses = [[slot.data_ptr() for slot in side] for side in self._slots]
+        self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
+        self._peers = [r for r in ranks if r != rank]
+        self._round = 0
+        self._pending: Wait | None = None
+
+    def close(self) -> None:
+        """The segment is unmapped with the last view of it."""
+        self._file.close()
+        self._posted, self._headers, self._addresses, self._typed, self._pending = [], [], [], {}, None
+        self._slots = torch.empty(0)
+
+    def meet(self, header: bytes) -> None:
+        self._finish_pending()
+        self._exchange(header, 0, 0)
+
+    def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
+        """Posts the first round at once, so that a rank that is ahead can work while the others catch up."""
+        self._finish_pending()
+        flat, width = tensor.view(-1), tensor.element_size()
+        total, step = flat.numel(), self._slot_bytes // width
+        self._post(header, flat.data_ptr(), min(total, step) * width)
+
+        def finish() -> None:
+            for start in range(0, total or 1, step):
+                part = flat[start : start + step] if total > step else flat
+                if start:
+                    self._post(header, part.data_ptr(), part.numel() * width)
+                self._add(header, part, self._wait(header))
+
+        self._pending = finish
+        return self._finish_pending
+
+    def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
+        self._finish_pending()
+        address, total, sends = tensor.data_ptr(), tensor.nbytes, source == self._rank
+        for start in range(0, total or 1, self._slot_bytes):
+            length = min(total - start, self._slot_bytes)
+            slots = self._exchange(header, address + start, length if sends else 0)
+            if not sends:
+                ctypes.memmove(address + start, slots[source], length)
+
+    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        self._finish_pending()
+        self._all_gather(header, tensor.data_ptr(), out.data_ptr(), [n * tensor.element_size() for n in counts])
+
+    def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
+        """A slot has one lane for each receiver."""
+        self._finish_pending()
+        width, lane = tensor.element_size(), self._slot_bytes // self._size
+        sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
+        sources = list(accumulate(sent, initial=tensor.data_ptr()))
+        targets = list(accumulate(received, initial=out.data_ptr()))
+        for start in range(0, max(map(max, counts)) * width or 1, lane):
+            mine = self._addresses[~self._round & 1][self._rank]
+            for r, total in enumerate(sent):
+                ctypes.memmove(mine + r * lane, sources[r] + start, _part(total, start, lane))
+            slots = self._exchange(header, 0, 0)
+            for r, total in enumerate(received):
+                ctypes.memmove(targets[r] + start, slots[r] + self._rank * lane, _part(total, start, lane))
+
+    def _all_gather(self, header: bytes, source: int, target: int, totals: list[int]) -> None:
+        targets, step = list(accumulate(totals, initial=target)), self._slot_bytes
+        for start in range(0, max(totals) or 1, step):
+            slots = self._exchange(header, source + start, _part(totals[self._rank], start, step))
+            for r, total in enumerate(totals):
+                ctypes.memmove(targets[r] + start, slots[r], _part(total, start, step))
+
+    def _add(self, header: bytes, part: Tensor, side: int) -> None:
+        """Sum the slots into `part`, to the same bits on every rank."""
+        if part.dtype not in self._typed:
+            self._typed[part.dtype] = [list(slots) for slots in self._slots.view(part.dtype)]
+        slots, count = self._typed[part.dtype][side], part.numel()
+        if self._size == 2:  # a + b and b + a are the same
+            part.add_(slots[1 - self._rank][:count])
+            return
+        # Reading all of every slot grows with the square of the ranks, so large parts are summed by shares.
+        shared = part.nbytes * self._size > _SLOT_BYTES
+        edges = [count * r // self._size for r in range(self._size + 1)]
+        low, high = edges[self._rank : self._rank + 2] if shared else (0, count)
+        total = slots[0][low:high].to(torch.float32 if part.dtype in HALVES else part.dtype, copy=True)
+        for slot in slots[1:]:
+            total += slot[low:high]
+        part[low:high] = total
+        if shared:
+            width, address = part.element_size(), part.data_ptr()
+            self._all_gather(
+                header, address + low * width, address, [(b - a) * width for a, b in zip(edges, edges[1:])]
+            )
+
+    def _finish_pending(self) -> None:
+        if self._pending is not None:
+            finish, self._pending = self._pending, None
+            finish()
+
+    def _exchange(self, header: bytes, address: int, length: int) -> list[int]:
+        """One round. Returns the addresses of all ranks' slots."""
+        self._post(header, address, length)
+        return self._addresses[self._wait(header)]
+
+    def _post(self, header: bytes, address: int, length: int) -> None:
+        self._round += 1
+        side = self._round & 1
+        if length:
+            ctypes.memmove(self._addresses[side][self._rank], address, length)
+        self._headers[side][self._rank][:] = header
+        self._posted[self._rank][0] = self._round
+
+    def _wait(self, header: bytes) -> int:
+        side = self._round & 1
+        for peer in self._peers:
+            if self._posted[peer][0] < self._round:
+                self._wait_for(peer, header)
+            theirs = self._headers[side][peer].tobytes()
+            if theirs != header:
+                self._health.out_of_step(header, theirs)
+        return side
+
+    def _wait_for(self, peer: int, header: bytes) -> None:
+        """Yield rather than spin, then sleep: ranks may outnumber cores."""
+        posted, start = self._posted[peer], time.monotonic()
+        check = _CHECK_SECONDS
+        while posted[0] < self._round:
+            waited = time.monotonic() - start
+            if waited < _YIELD_SECONDS:
+                os.sched_yield()
+            elif waited < check:
+                time.sleep(max(_SLEEP_SECONDS, min(waited, 1.0) / 200))
+            else:
+                check += _CHECK_SECONDS
+                problem = self._problem(peer, waited, header)
+                if problem and posted[0] < self._round:
+                    self._health.fail(problem)
+
+    def _problem(self, peer: int, waited: float, header: bytes) -> str | None:
+        who, tag = self._members[peer], described(header)
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
+            return f"Rank {who} ended or was killed before '{tag}'. {WHY_RANKS_END}"
+        except (BlockingIOError, PermissionError):
+            pass
+        if self._health.aborted():
+            return self._health.why_aborted(tag)
+        if waited > self.timeout:
+            return f"Rank {who} did not reach '{tag}' within `timeout` ({self.timeout:g} s). {LIKELY_CAUSE}"
+        return None
+
+
+def _part(total: int, start: int, most: int) -> int:
+    """Bytes of a message of `total` that fall into the round that begins at `start`."""
+    return max(0, min(total - start, most))

@@ -1,0 +1,160 @@
+"""The strategy's arguments, read as people write them in Python, in YAML or on a command line."""
+
+import difflib
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+
+_STYLES = {"column": "column", "colwise": "column", "row": "row", "rowwise": "row", "replicate": "replicate"}
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+# They tune or unlock in DDP what is always done here.
+_WITHOUT_EFFECT = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "check_reduction")
+_PASSED_ON = ("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin")
+
+
+def _word(value: Any) -> Any:
+    """Text in its plain form, and None for the words that mean it."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip("\ufeff \t\r\n").lower()
+    return None if word in ("none", "null", "~") else word
+
+
+def _number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(_word(value))
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int | None:
+    if _word(value) is None:
+        return None
+    number = _number(value)
+    if not (number >= least and number.is_integer()):
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(number)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    found = whole_number(name, value, least)
+    if found is None:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return found
+
+
+def number(name: str, value: Any) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}.")
+    return _number(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if str(_word(value)).lower() not in _FLAGS:
+        raise ValueError(f"{name} must be true or false, not {value!r}.")
+    return _FLAGS[str(_word(value)).lower()]
+
+
+def one_of(name: str, value: Any, options: tuple[str, ...]) -> str | None:
+    if _word(value) not in (None, *options):
+        raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}.")
+    return _word(value)
+
+
+def duration(value: Any) -> timedelta:
+    if _word(value) is None:
+        return timedelta(minutes=30)
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _number(value)
+    if not 0 < seconds < 1e9:
+        raise ValueError(f"timeout must be a positive number of seconds or a timedelta, not {value!r}.")
+    return timedelta(seconds=seconds)
+
+
+def styles(plan: Any) -> dict[str, str]:
+    if _word(plan) is None:
+        return {}
+    if not isinstance(plan, Mapping):
+        raise ValueError(f"plan must map layer names to styles, as in {{'net.*': 'column'}}, not {plan!r}.")
+    found: dict[str, str] = {}
+    for glob, style in plan.items():
+        if isinstance(style, Mapping):  # a command line turns `plan.net.0=row` into nested keys
+            found |= {f"{glob}.{rest}": inner for rest, inner in styles(style).items()}
+        elif isinstance(style, str) and _word(style) in _STYLES:
+            found[str(glob).strip()] = _STYLES[_word(style)]
+        else:
+            raise ValueError(f"plan: {glob!r} has the unknown style {style!r}. Use 'column', 'row' or 'replicate'.")
+    return found
+
+
+@dataclass(frozen=True)
+class Config:
+    model_parallel_size: int | None
+    data_parallel_size: int | None
+    automatic_mesh: bool
+    plan: dict[str, str]
+    min_shard_size: int | None
+    layerwise: bool
+    shared_memory: bool
+    shard_optimizer: bool
+    sharded_checkpoint: bool
+    keep_sharded: bool | None
+    bucket_bytes: int
+    broadcast_buffers: bool
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Config":
+        ours = defaultdict(lambda: None, {name: value for name, value in given.items() if _word(value) is not None})
+        automatic = _word(ours["model_parallel_size"]) == "auto"
+        flags = dict.fromkeys(("layerwise", "shard_optimizer", "sharded_checkpoint"), False)
+        flags |= dict.fromkeys(("shared_memory", "broadcast_buffers"), True)
+        return cls(
+            model_parallel_size=None if automatic else whole_number("model_parallel_size", ours["model_parallel_size"]),
+            data_parallel_size=whole_number("data_parallel_size", ours["data_parallel_size"]),
+            automatic_mesh=automatic,
+            plan=styles(ours["plan"]),
+            min_shard_size=whole_number("min_shard_size", ours["min_shard_size"], least=0),
+            keep_sharded=None if _word(ours["keep_sharded"]) is None else flag("keep_sharded", ours["keep_sharded"]),
+            bucket_bytes=int(number("bucket_cap_mb", ours.get("bucket_cap_mb", 25)) * 2**20),
+            **{name: flag(name, ours.get(name, default)) for name, default in flags.items()},
+        )
+
+    def model_size(self, devices: int, nodes: int) -> int:
+        """The number of ranks in a replica, checked against the devices."""
+        world, model, data = devices * nodes, self.model_parallel_size, self.data_parallel_size
+        size = model or (world // data if data else devices)
+        if not size or world % size or (data and size * data != world):
+            asked = " and ".join(
+                f"{k}={v}" for k, v in (("model_parallel_size", model), ("data_parallel_size", data)) if v
+            )
+            raise ValueError(
+                f"A mesh with {asked} does not fit {world} device{'s' * (world > 1)} (devices={devices}, "
+                f"num_nodes={nodes}). model_parallel_size × data_parallel_size must equal the number of devices."
+            )
+        return size
+
+
+def for_ddp_strategy(others: dict[str, Any], ours: list[str]) -> dict[str, Any]:
+    """The arguments to pass on. `DDPStrategy` itself would swallow a misspelt one."""
+    accepted = [*_PASSED_ON, *_WITHOUT_EFFECT, "process_group_backend", "bucket_cap_mb", "broadcast_buffers"]
+    defaults = {
+        n: p.default for c in (DDPStrategy, DistributedDataParallel) for n, p in inspect.signature(c).parameters.items()
+    }
+    for name, value in others.items():
+        if name in _WITHOUT_EFFECT:
+            flag(name, value)
+        elif name not in accepted and name not in defaults:
+            close = difflib.get_close_matches(name, [*ours, *accepted], 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Its own are {', '.join(ours)}."
+            raise TypeError(f"HybridParallelStrategy has no argument {name!r}. {hint}")
+        elif name not in accepted and value is not defaults[name]:
+            raise ValueError(
+                f"HybridParallelStrategy averages gradients itself and does not support {name}. Remove it."
+            )
+    return {name: value for name, value in others.items() if name in (*_PASSED_ON, "process_group_backend")}

@@ -1,0 +1,97 @@
+"""Gives the ranks of a replica one stream of batches, and notices a loader that is split among them."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_mp.engine.batch import BatchBroadcast, fingerprint
+
+_REMEDY = (
+    "The ranks of one replica work on the same samples, so split the data by `trainer.strategy.data_parallel_rank` "
+    "and `trainer.strategy.data_parallel_size`, not by the global rank and the world size."
+)
+
+
+def _parts(loader: Any) -> list[Any]:
+    """The loader and the samplers and datasets inside it."""
+    parts = [loader]
+    for part in parts:
+        inner = (getattr(part, "__dict__", {}).get(name) for name in ("sampler", "batch_sampler", "dataset"))
+        parts += [each for each in inner if each is not None and not any(each is known for known in parts)]
+    return parts
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from (
+            _names(constant) if isinstance(constant, CodeType) else [constant] * (constant in ("RANK", "LOCAL_RANK"))
+        )
+
+
+def _asks_for_a_rank(part: Any) -> bool:
+    codes = [f.__code__ for cls in type(part).__mro__ for f in vars(cls).values() if hasattr(f, "__code__")]
+    words = ("get_rank", "global_rank", "local_rank", "RANK", "LOCAL_RANK")
+    return any(
+        name in words for code in [*codes, *filter(None, [getattr(part, "gi_code", None)])] for name in _names(code)
+    )
+
+
+class Loaders:
+    def __init__(self, broadcast: BatchBroadcast, replica: int, replicas: int) -> None:
+        self._broadcast, self._replica, self._replicas = broadcast, replica, replicas
+        self._suspect: str | None = None
+        self._compared: set[object] = set()
+
+    def inspect(self, loader: Any) -> None:
+        group, parts = self._broadcast.group, _parts(loader)
+        for part in parts:
+            if isinstance(part, DistributedSampler) and part.num_replicas == self._replicas * group.size:
+                raise ValueError(
+                    f"{type(part).__name__} splits the data {part.num_replicas} ways, but there are {self._replicas} "
+                    f"replicas, so samples would be lost. {_REMEDY} Or leave the sampler to Lightning."
+                )
+        if isinstance(loader, DataLoader) and loader.worker_init_fn is None and int(os.getenv("PL_SEED_WORKERS", "0")):
+            loader.worker_init_fn = partial(pl_worker_init_function, rank=self._replica)
+        world = self._replicas * group.size
+        values = [getattr(part, "__dict__", {}).values() for part in parts]
+        small = [[v for v in each if isinstance(v, range) or (type(v) is int and 0 <= v < world)] for each in values]
+        for part, *everyones in zip(parts, *group.gather_objects(small, "comparing the loaders")):
+            if _asks_for_a_rank(part) or any(theirs != everyones[0] for theirs in everyones):
+                self._suspect = type(part).__name__
+
+    def share(self, batch: Any, source: object, is_moved: bool = False) -> Any:
+        """The replica's batch. The first from each `source` is compared: differing ones may only be random.
+
+        `is_moved` says that Lightning is about to move its tensors to the device.
+        """
+        if source not in self._compared:
+            self._compared.add(source)
+            if len(set(self._broadcast.group.gather_objects(fingerprint(batch), "comparing the first batch"))) > 1:
+                if self._suspect:
+                    raise ValueError(f"{self._suspect} gives each rank other samples, so most would be lost. {_REMEDY}")
+                rank_zero_warn(
+                    "The ranks of one replica loaded different batches, and all use the first rank's. That is right if "
+                    f"the data is random and unseeded. If it is split by rank, samples are lost. {_REMEDY}"
+                )
+        return self._broadcast.batch(batch, is_moved)
+
+    def shared_iterator(self, argument: Any, source: object) -> Any:
+        """For steps that take `dataloader_iter`. Any other argument is returned as it is."""
+        if not isinstance(argument, _DataFetcherWrapper):
+            return argument
+        share = self.share
+
+        class Shared(_DataFetcherWrapper):
+            def __next__(self) -> Any:
+                batch, *position = super().__next__()
+                return share(batch, source), *position
+
+        return Shared(argument.data_fetcher)

@@ -1,0 +1,137 @@
+"""Gives the ranks rank 0's module: at the start, and for what is added to it later."""
+
+import random
+import weakref
+from collections import defaultdict
+from collections.abc import Container
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from torchmetrics import Metric
+
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def _is_plain(value: Any) -> bool:
+    plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return plain and not (value.is_meta or value.is_nested or value.is_quantized)
+
+
+def _broadcast(tensor: Tensor, group: Group, tag: str) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        dense = tensor.data.contiguous()
+        group.broadcast(dense, 0, tag, via_device=True)
+        if dense.data_ptr() != tensor.data_ptr() and not torch.equal(dense, tensor):  # an expanded one takes no copy
+            tensor.data.copy_(dense)
+
+
+def broadcast_weights(module: nn.Module, group: Group) -> None:
+    tensors = {name: t for name, t in chain(module.named_parameters(), module.named_buffers()) if _is_plain(t)}
+    mine = {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()}
+    for rank, theirs in enumerate(everyones := group.gather_objects(mine, "comparing the modules")):
+        if theirs != everyones[0]:
+            name = min(name for name, _ in theirs.items() ^ everyones[0].items())
+            raise ValueError(
+                f"Every rank must build the same module, but {name} is {everyones[0].get(name, 'missing')} on rank 0 "
+                f"and {theirs.get(name, 'missing')} on rank {rank}."
+            )
+    for name in everyones[0]:
+        _broadcast(tensors[name], group, f"sending rank 0's {name}")
+
+
+def broadcast_attributes(root: nn.Module, group: Group) -> None:
+    """Tensors and random generators that are no buffers. They take part in a replica's results all the same."""
+    found = {
+        f"{path}.{name}": value
+        for path, module in root.named_modules()
+        for name, value in ({} if isinstance(module, Metric) else vars(module)).items()
+        if (_is_plain(value) and value.grad_fn is None) or type(value) in _GENERATORS
+    }
+    _broadcast_alike(found, group)
+
+
+def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = False, skip: Container = ()) -> None:
+    """The whole parameters and buffers that all ranks have, but for the parameters in `skip`."""
+    found: dict[str, Any] = {name: p for name, p in module.named_parameters() if p not in skip}
+    if with_gradients:
+        found |= {f"{name}.grad": parameter.grad for name, parameter in found.items()}
+    found |= dict(module.named_buffers())
+    _broadcast_alike({name: tensor for name, tensor in found.items() if _is_plain(tensor)}, group)
+
+
+class Newcomers:
+    """Parameters that join the module during a run. Each rank has drawn its own values for them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
+        self._everywhere = WeakIdKeyDictionary(self._in_replica)
+        self._refs, self._buffers = list[weakref.ref](), 0
+        self._waiting: list[str] = []  # for the other replicas' values
+        self.look()
+
+    def look(self) -> bool:
+        """Whether the parameters are others than at the last look, or the number of buffers is."""
+        modules = list(self._module.modules())
+        parameters = [p for module in modules for p in module._parameters.values() if p is not None]
+        buffers = sum(buffer is not None for module in modules for buffer in module._buffers.values())
+        same_count = (len(parameters), buffers) == (len(self._refs), self._buffers)
+        if same_count and all(ref() is p for ref, p in zip(self._refs, parameters)):
+            return False
+        self._refs, self._buffers = [weakref.ref(parameter) for parameter in parameters], buffers
+        self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
+        return True
+
+    def share_in_replica(self, group: Group) -> None:
+        """Collective."""
+        broadcast_common(self._module, group, skip=self._in_replica)
+        self._in_replica.update(dict.fromkeys(self._module.parameters()))
+
+    def share_among_replicas(self, replicas: Group, same_slice: Group) -> None:
+        """Collective if one is trained: their gradients are averaged, so then every replica must have it."""
+        for name in sorted(self._waiting):
+            parameter = self._module.get_parameter(name)
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                group = same_slice if isinstance(parameter, ShardedTensor) else replicas
+                _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
+                self._everywhere[parameter] = None
+                self._waiting.remove(name)
+
+
+def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
+    """Those that every rank has, under the same name and with the same shape."""
+    mine = {name: (tuple(v.shape), v.dtype, v.is_cpu) if isinstance(v, Tensor) else None for name, v in found.items()}
+    everyones = group.gather_objects(mine, "comparing the modules")
+    for name in everyones[0]:
+        if all(name in theirs and theirs[name] == everyones[0][name] for theirs in everyones):
+            share = _broadcast if isinstance(found[name], Tensor) else _broadcast_generator
+            share(found[name], group, f"sending rank 0's {name}")
+
+
+def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = group.broadcast_object(generator.bit_generator.state, 0, tag)
+    elif isinstance(generator, random.Random):
+        generator.setstate(group.broadcast_object(generator.getstate(), 0, tag))
+    else:
+        generator.set_state(group.broadcast_object(generator.get_state(), 0, tag))
+
+
+def broadcast_buffers(module: nn.Module, group: Group) -> None:
+    """The first replica's running statistics, as DDP sends them before a step."""
+    kinds = defaultdict(list)
+    for buffer in filter(_is_plain, (buffer for _, buffer in sorted(module.named_buffers(), key=lambda pair: pair[0]))):
+        kinds[buffer.dtype, buffer.device].append(buffer.data)
+    for buffers in kinds.values():
+        flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
+        group.broadcast(flat, 0, "sending the first replica's buffers")
+        for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers])) if group.rank else ():
+            if all(stride or size < 2 for stride, size in zip(buffer.stride(), buffer.shape)):
+                buffer.copy_(value.view(buffer.shape))

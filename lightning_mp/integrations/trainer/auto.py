@@ -1,0 +1,110 @@
+"""`model_parallel_size="auto"`: the mesh is chosen once the module and its loader exist, and kept in checkpoints."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_mp.advice.advise import compare, divisors
+from lightning_mp.advice.dry_run import DryRuns, MeshShape
+from lightning_mp.advice.measure import measure
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.engine.config import Config
+from lightning_mp.engine.sharder import is_sharded
+
+KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
+
+
+class AutoMesh:
+    def __init__(self) -> None:
+        self.size: int | None = None  # of a replica, in the current Trainer call
+        self.global_batch: int | None = None  # set if the loader divides a fixed batch among the replicas
+        self._for_training: int | None = None  # the size that `fit` has settled on, which later calls keep
+        self._replicas: int | None = None  # of the run that a checkpoint continues
+
+    def stored(self, world: int) -> dict[str, Any]:
+        if self._for_training is None:
+            return {}
+        return {KEY: {"format_version": _FORMAT_VERSION, "replicas": world // self._for_training}}
+
+    def begin_call(self, trainer: Trainer) -> None:
+        """Forget the mesh of an evaluation before `fit`, unless the module is still sharded over it."""
+        self._replicas = None
+        if not is_sharded(trainer.lightning_module):
+            self.size = self._for_training
+
+    def resume(self, checkpoint: Mapping[str, Any]) -> None:
+        self._replicas = checkpoint.get(KEY, {}).get("replicas")
+
+    def make(self, trainer: Trainer, nodes: Mesh, config: Config) -> None:
+        """Collective. In `nodes` every host is one replica."""
+        world, fitting = nodes.world.size, trainer.state.fn == TrainerFn.FITTING
+        if config.data_parallel_size is not None or world == 1:
+            self.size = config.model_size(nodes.model.size, nodes.data.size)
+        elif self._replicas and world % self._replicas == 0:
+            self.size = world // self._replicas
+            rank_zero_info(
+                f"lightning_mp: keeping the checkpoint's {self._replicas} replicas, and so its global batch."
+            )
+        elif not fitting:
+            self.size = self.size or config.model_size(nodes.model.size, nodes.data.size)
+        elif self.size is None:
+            self.size = world  # so that the loader that is looked at is that of one replica
+            try:
+                self.size = nodes.world.broadcast_object(self._best(trainer, nodes, config), 0, "choosing the mesh")
+            except BaseException:
+                self.size = None
+                raise
+        elif self._for_training is None:
+            rank_zero_warn(
+                f"model_parallel_size='auto' keeps the size {self.size}, since an earlier call has left the module "
+                "sharded that way. Call `fit` first to have the mesh chosen."
+            )
+        if fitting:
+            self._for_training = self.size
+
+    def _best(self, trainer: Trainer, nodes: Mesh, config: Config) -> int:
+        module, world = trainer.lightning_module, nodes.world.size
+        with isolate_rng(include_cuda=False):
+            batch = _a_batch(trainer, self.global_batch is not None)
+        dry_runs = DryRuns(module, batch, config, trainer.precision)
+        machine = measure(nodes.world, nodes.model, trainer.strategy.root_device)
+        layouts = [MeshShape(size, world // size, config.layerwise and size > 1) for size in divisors(world)]
+        try:
+            advice = compare(dry_runs, layouts, machine, self.global_batch is not None)
+        except ValueError as error:
+            raise ValueError(f"model_parallel_size='auto': {error} Or give model_parallel_size as a number.") from error
+        best = advice.best
+        changed = (
+            f" The checkpoint had {self._replicas} replicas, which these devices cannot form." if self._replicas else ""
+        )
+        rank_zero_info(
+            f"lightning_mp: chose model_parallel_size={best.model_parallel_size}. {advice.why} "
+            f"The global batch is {best.global_batch_size} samples.{changed}"
+        )
+        return best.model_parallel_size
+
+
+def _a_batch(trainer: Trainer, is_ours: bool) -> Any:
+    """Like the first, and without taking it from the stream."""
+    loader = trainer.fit_loop._data_source.dataloader()
+    if is_ours:
+        return next(iter(loader))
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        if loader.batch_sampler is None:
+            return loader.collate_fn(loader.dataset[0])
+        size = loader.batch_size or len(next(iter(loader.batch_sampler)))
+        return loader.collate_fn([loader.dataset[i] for i in islice(range(len(loader.dataset)), size)])  # type: ignore[arg-type]
+    if isinstance(loader, (list, tuple)) and loader and not isinstance(loader[0], DataLoader):
+        return loader[0]
+    if trainer.lightning_module.example_input_array is None:
+        raise ValueError(
+            "model_parallel_size='auto' cannot look at a batch of this loader without using it up. Set the module's "
+            "`example_input_array` to a batch of the real size, or give model_parallel_size as a number."
+        )
+    return trainer.lightning_module.example_input_array

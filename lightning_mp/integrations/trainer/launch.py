@@ -1,0 +1,68 @@
+"""How the processes start."""
+
+import atexit
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_mp.comm.store import without_old_keys
+from lightning_mp.parallel.deferred.materialise import built_on_meta
+from lightning_mp.parallel.reshard import replace
+
+
+def default_start_method(launched_externally: bool) -> str:
+    """Subprocesses re-run the command line, which a notebook lacks and which in a sweep would repeat every job."""
+    if launched_externally:
+        return "popen"
+    if _IS_INTERACTIVE:
+        return "fork"
+    return "spawn" if _in_a_hydra_sweep() else "popen"
+
+
+def _in_a_hydra_sweep() -> bool:
+    """A program that has not imported Hydra is in none, and may not have it."""
+    config: Any = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    return config is not None and config.initialized() and getattr(config.get().mode, "name", None) == "MULTIRUN"
+
+
+def store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) -> dist.Store | None:
+    """torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it. Otherwise None."""
+    if dist.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    store = dist.TCPStore(environment.main_address, environment.main_port, timeout=timeout)
+    return without_old_keys(store, environment.global_rank(), environment.world_size(), timeout)
+
+
+def end_with_this_process(parent: int) -> None:
+    """With "popen", rank 0 is the launcher and ends the job when a rank fails. If it is frozen, its child must."""
+
+    def kill() -> None:
+        if os.getppid() == parent:
+            psutil.Process(parent).kill()
+
+    atexit.register(kill)
+
+
+class Spawner(_MultiProcessingLauncher):
+    """A module that no process can hold is not sent back to the parent."""
+
+    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
+        module = trainer.lightning_module
+        if module in built_on_meta and self._strategy.keeps_sharded:  # type: ignore[attr-defined]
+            rank_zero_warn(
+                "The module stays on the meta device in the parent process. Its trained weights are in the checkpoint: "
+                "pass `ckpt_path` to further Trainer calls."
+            )
+            for parameter in module.parameters():
+                replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+        return super()._collect_rank_zero_results(trainer, results)

@@ -1,0 +1,205 @@
+"""Signals wait for the next batch or the end of the Trainer call, where all ranks act on them together and can save."""
+
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.plugins import ClusterEnvironment
+from lightning.fabric.plugins.environments import SLURMEnvironment
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_mp._compat.systems import signal_main_thread
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.meeting import Meeting
+from lightning_mp.integrations.trainer import validation
+
+_PATIENCE_SECONDS = 10.0  # of Ctrl-C, if no batch begins
+_END_OR_SIGNAL = "the end of a Trainer call, or a signal"  # ranks that are at the one can answer those at the other
+
+
+def _can_set_handlers() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class EarlyRequeue:
+    """Notes SLURM's requeue signal during setup, when Lightning has no handler yet and it would kill the process."""
+
+    def __init__(self) -> None:
+        self._number: int | None = None
+        self._received: set[int] = set()
+
+    def hold(self, environment: ClusterEnvironment) -> None:
+        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and _can_set_handlers():
+            number = environment.requeue_signal
+            if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+                self._number = number
+                signal.signal(number, lambda number, _: self._received.add(number))
+
+    def release(self) -> set[int]:
+        """Returns what has arrived."""
+        if self._number is not None:
+            signal.signal(self._number, signal.SIG_DFL)
+        received, self._number, self._received = self._received, None, set()
+        return received
+
+
+class Signals:
+    def __init__(self, trainer: Trainer, world: Group) -> None:
+        self._trainer, self._world = trainer, world
+        requeue = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+        self._numbers = [*filter(None, [requeue]), signal.SIGINT, signal.SIGTERM]  # save before stopping
+        self._received: set[int] = set()
+        self._handlers: dict[int, Any] = {}
+        self._timer: threading.Timer | None = None
+        self._undo = ExitStack()
+        self._replica = Group(0, 1, world.health)  # the ranks that evaluate in step with this one
+        self._meeting: Meeting | None = None  # of the replicas, if there are several
+        self._timeout = 0.0
+        self._is_staying = False  # at the end of the Trainer call, until the other replicas come
+        self._batches, self._batch_began = 0, 0.0  # of the current evaluation
+
+    def install(self, early: EarlyRequeue, replica: Group | None, timeout: float) -> None:
+        """Collective. Take the signals over once Lightning sets its handlers, and look at them in evaluations too."""
+        trainer, self._timeout = self._trainer, timeout
+        self._replica = replica or self._replica
+        self._plan_a_meeting()
+        self._wrap(trainer._signal_connector, "register_signal_handlers", partial(self._take_over, early))
+        self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", partial(validation.run, trainer))
+        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            self._wrap(loop, "on_run_start", self._begin_evaluation)
+            self._wrap(loop, "_evaluation_step", self._evaluate)
+        self._wrap(trainer.predict_loop, "on_run_start", self._begin_evaluation)
+        self._wrap(trainer.predict_loop, "_predict_step", self._evaluate)
+
+    def remove(self) -> None:
+        self._undo.close()
+        self._cancel_timer()
+        if self._handlers:
+            # Back to the program's own handlers. Lightning's would start collectives on one rank during the teardown.
+            self._trainer._signal_connector.teardown()
+        late, self._received, self._handlers = self._received, set(), {}
+        if not self._trainer.interrupted:
+            for number in late:
+                signal.raise_signal(number)
+
+    def act(self) -> None:
+        """Collective. It takes the place of the broadcast with which Lightning begins a training step."""
+        self._handle(self._poll("the start of a training step")[0])
+
+    def act_at_the_end(self) -> None:
+        """Collective, unless the Trainer call has failed."""
+        others_evaluate = not self._trainer.interrupted and not self._world.health.broken
+        while others_evaluate:  # replicas with more batches come here for a signal, and then go back to them
+            self._stay()
+            numbers, others_evaluate = self._poll(_END_OR_SIGNAL)
+            self._handle(numbers)
+
+    def _stay(self) -> None:
+        """Collective. Wait for the other replicas, and call them here if there is a signal or one arrives."""
+        if self._meeting is None:
+            return
+        self._is_staying = True
+        try:
+            if self._received:
+                self._meeting.ask_for()
+            if self._replica.rank == 0:
+                self._meeting.stay()
+            self._world.barrier(_END_OR_SIGNAL)
+        finally:
+            self._is_staying = False
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable) -> None:
+        """Until `remove`, the method calls `wrapper` with itself as the first argument."""
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, partial(wrapper, getattr(owner, name)))
+
+    def _take_over(self, early: EarlyRequeue, register_lightnings: Callable[[], None]) -> None:
+        self._received |= early.release()
+        register_lightnings()
+        for number in self._numbers:
+            if _can_set_handlers() and callable(signal.getsignal(number)):
+                self._handlers[number] = signal.signal(number, self._receive)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and self._timer is not None:  # the second Ctrl-C, or the timer's
+            self._handlers[number](number, frame)
+        elif number == signal.SIGINT:
+            self._timer = threading.Timer(_PATIENCE_SECONDS, signal_main_thread, (number,))
+            self._timer.daemon = True
+            self._timer.start()
+        self._received.add(number)
+        if self._is_staying and self._meeting is not None:
+            self._meeting.ask_for()
+
+    def _poll(self, tag: str, evaluating: bool = False) -> tuple[list[int], bool]:
+        """Collective. The signals that any rank has received, and whether any rank is `evaluating`."""
+        *arrived, any_evaluates = self._world.any([*(n in self._received for n in self._numbers), evaluating], tag)
+        if any(arrived) or any_evaluates:
+            self._plan_a_meeting()  # the last one is used up
+        return [number for number, flag in zip(self._numbers, arrived) if flag], any_evaluates
+
+    def _plan_a_meeting(self) -> None:
+        """Collective."""
+        if (replicas := self._world.size // self._replica.size) > 1:
+            name = self._world.broadcast_object(secrets.token_hex(8), 0, "preparing for signals")
+            self._meeting = Meeting(self._world.health, f"meeting/{name}", replicas, self._timeout)
+
+    def _begin_evaluation(self, proceed: Callable[[], None]) -> None:
+        proceed()
+        self._batches, self._batch_began = 0, time.monotonic()
+
+    def _evaluate(self, proceed: Callable, *args: Any, **kwargs: Any) -> Any:
+        if self._all_stop_here():
+            if self._meeting is not None:
+                self._world.barrier(_END_OR_SIGNAL)  # it releases those in `_stay`
+            numbers, _ = self._poll(_END_OR_SIGNAL, evaluating=True)
+            with validation.rewound(self._trainer):
+                self._handle(numbers)
+        self._batches, self._batch_began = self._batches + 1, time.monotonic()
+        return proceed(*args, **kwargs)
+
+    def _all_stop_here(self) -> bool:
+        """Collective within the replica. Replicas may differ in their batches, so only a signal makes one wait."""
+        meeting, replica, tag = self._meeting, self._replica, "the next batch of an evaluation"
+        is_asked = meeting is not None and replica.rank == 0 and meeting.is_wanted()
+        (is_due,) = replica.any([is_asked or bool(self._received)], tag)
+        if not is_due or meeting is None:
+            return is_due
+        if (device := self._trainer.strategy.root_device).type != "cpu":
+            torch.accelerator.synchronize(device)  # a collective that is only queued may still need another replica
+        all_are_here = False
+        if replica.rank == 0:
+            meeting.ask_for()
+            all_are_here = meeting.attend(self._batches, time.monotonic() - self._batch_began)
+        return replica.broadcast_object(all_are_here, 0, tag)
+
+    def _handle(self, numbers: list[int]) -> None:
+        connector = self._trainer._signal_connector
+        for number in numbers:
+            if number == signal.SIGINT:
+                self._cancel_timer()
+            if number == signal.SIGTERM:  # Lightning's own handler would start a broadcast that nobody answers
+                connector.received_sigterm = True
+                if callable(users := connector._original_handlers.get(number)):
+                    users(number, None)  # type: ignore[arg-type]
+                raise SIGTERMException
+            if number in self._handlers:
+                self._handlers[number](number, None)
+            elif number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._received.discard(number)  # only now: a signal to all ranks may reach this one during the save
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,128 @@
+"""Optimizers on sharded parameters. Any optimizer works as it is; torch's own are made faster and can be divided."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.optimizer import _optimizer_to_device
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn, optim
+
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.parallel.optimizer import updates
+from lightning_mp.parallel.optimizer.divided_state import DividedState, placed
+from lightning_mp.parallel.optimizer.order import parameters_of
+from lightning_mp.parallel.reshard import reshard
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.sharded import LazyTensor, ShardedTensor, full_tensor, local_tensor, sharding_of
+
+_INDEPENDENT = (*updates.ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
+
+
+def follow_parameter(optimizer: optim.Optimizer, parameter: nn.Parameter) -> None:
+    """Cut a parameter's state as the parameter is cut."""
+    states = getattr(optimizer, "state", {})
+    state = (states.own if isinstance(states, DividedState) else states).get(parameter)
+    for value in state.values() if isinstance(state, dict) else ():
+        movable = isinstance(value, ShardedTensor) or (type(value) is Tensor and type(optimizer) in _INDEPENDENT)
+        if movable and value.shape == parameter.shape:
+            reshard(value, sharding_of(parameter))
+
+
+class ShardedOptimizer:
+    """Stands beside the user's optimizer. With `divide`, one replica updates each parameter and sends it on."""
+
+    def __init__(self, optimizer: optim.Optimizer, mesh: Mesh, divide: bool) -> None:
+        self.optimizer, self._mesh = optimizer, mesh
+        self.divided = divide and mesh.data.size > 1 and type(optimizer) in _INDEPENDENT
+        if divide and mesh.data.size > 1 and not self.divided:
+            rank_zero_warn(
+                f"shard_optimizer: every replica keeps all the state of {type(optimizer).__name__}, since its update "
+                "of one parameter may depend on others. Only torch.optim's own classes, LBFGS aside, are divided."
+            )
+        self._owners: dict[Tensor, int] = {}
+        self._loads = [0] * mesh.data.size
+        self._hooks = []
+        if hasattr(optimizer, "_optimizer_step_post_hooks"):  # a wrapper need not be a whole Optimizer
+            self._hooks = [optimizer.register_step_post_hook(self._after_step)]
+            optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
+        if self.divided:
+            optimizer.state = self._state = DividedState(optimizer, mesh, self._is_mine)  # type: ignore[assignment]
+        if type(optimizer) in updates.ELEMENTWISE or self.divided:
+            optimizer._init_group = self._init_group  # type: ignore[attr-defined]
+
+    def release(self) -> None:
+        """Give every replica all the state, and leave the optimizer alone from now on."""
+        if self.divided:
+            states = self._state.everything().items()
+            whole_state = {p: {key: placed(value, p) for key, value in state.items()} for p, state in states}
+            self.optimizer.state = defaultdict(dict, whole_state)
+        for hook in self._hooks:
+            hook.remove()
+        vars(self.optimizer).pop("_init_group", None)
+        self.divided = False
+
+    def leave_device(self) -> None:
+        """Collective. Lightning moves the state that it is shown, which is not the state that a replica keeps."""
+        if self.divided:
+            self._state.take_edits()
+            for state in self._state.own.values():
+                state.update(map_tensors(lambda t: t.cpu(), state))
+
+    def _is_mine(self, parameter: Tensor) -> bool:
+        if self.divided and parameter not in self._owners:
+            new = [p for p in parameters_of(self.optimizer) if p not in self._owners]
+            for each in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
+                self._owners[each] = owner = self._loads.index(min(self._loads))
+                self._loads[owner] += each.numel()
+        return not self.divided or self._owners[parameter] == self._mesh.data.rank
+
+    def _init_group(self, group: dict, *lists: Any, **named: Any) -> Any:
+        if self.divided:
+            if self.optimizer.state is not self._state.own:
+                self._state.take_edits()
+                self.optimizer.state = self._state.own  # type: ignore[assignment]
+            group = {**group, "params": list(filter(self._is_mine, group["params"]))}
+        result = type(self.optimizer)._init_group(self.optimizer, group, *lists, **named)  # type: ignore[attr-defined]
+        if type(self.optimizer) in updates.ELEMENTWISE and not group.get("differentiable"):
+            updates.prepare(self.optimizer, group, lists)
+        return result
+
+    def _after_step(self, *_: Any) -> None:
+        if self.divided:
+            self.optimizer.state = self._state  # type: ignore[assignment]
+            self._send_updates()
+            self._state.after_update()
+        if mirrors.opened:
+            mirrors.settle()
+
+    def _send_updates(self) -> None:
+        for parameter in parameters_of(self.optimizer):
+            self._is_mine(parameter)
+            if local_tensor(parameter).grad is not None:
+                self._mesh.data.broadcast(local_tensor(parameter), self._owners[parameter], "sending updated weights")
+
+    def state_dict(self) -> dict[str, Any]:
+        """With every replica's state, each tensor as one that is sharded over all ranks. No values travel."""
+        self.optimizer.state = self._state.everything()  # type: ignore[assignment]
+        try:
+            return self.optimizer.state_dict()
+        finally:
+            self.optimizer.state = self._state  # type: ignore[assignment]
+
+    def load_state_dict(self, saved: dict[str, Any], device: torch.device) -> None:
+        indices = [index for group in saved.get("param_groups", ()) for index in group["params"]]
+        parameters = parameters_of(self.optimizer)
+        if len(indices) == len(parameters) and isinstance(saved.get("state"), dict):
+            of = dict(zip(indices, parameters))
+            mine = {
+                index: state for index, state in saved["state"].items() if index not in of or self._is_mine(of[index])
+            }
+            states = {i: map_tensors(partial(placed, parameter=of.get(i)), state) for i, state in mine.items()}
+            saved = {**saved, "state": states}
+        self.optimizer.load_state_dict(map_tensors(lambda t: full_tensor(t) if isinstance(t, LazyTensor) else t, saved))
+        _optimizer_to_device(self.optimizer, device)
+        if self.divided:
+            self.optimizer.state = self._state = DividedState(self.optimizer, self._mesh, self._is_mine)  # type: ignore[assignment]

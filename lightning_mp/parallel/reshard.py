@@ -1,0 +1,105 @@
+"""Shards, cuts anew and unshards tensors in place, so that ties, optimizers and hooks keep pointing at them."""
+
+import gc
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor import bypasses
+from lightning_mp.tensor.collectives import Shard
+from lightning_mp.tensor.parameters import replace
+from lightning_mp.tensor.sharded import (
+    ShardedParameter,
+    ShardedTensor,
+    WholeView,
+    become,
+    full_tensor,
+    live,
+    local_tensor,
+    own_part,
+    sharding_of,
+    wrap,
+)
+
+
+def resharded(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> Tensor:
+    """The same values, without gradient, cut as `sharding` says or else whole."""
+    if sharding is not None:
+        label = tensor.label if isinstance(tensor, ShardedTensor) else ShardedTensor.label
+        return wrap(own_part(tensor, sharding).detach().to(device), sharding, label=label)
+    return full_tensor(tensor, "making it whole").detach().to(device)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> None:
+    """Collective if the tensor is sharded now. Only this one tensor is ever whole."""
+    if sharding_of(tensor) == sharding and not isinstance(tensor, WholeView):
+        return
+    bypasses.install()
+    if not isinstance(tensor, nn.Parameter):
+        become(tensor, resharded(tensor, sharding, device))
+        return
+    grad = None if tensor.grad is None else resharded(tensor.grad, sharding, device)
+    replace(tensor, resharded(tensor, sharding, device))
+    tensor.grad = grad
+
+
+def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: str, gathers_output: bool) -> None:
+    group = getattr(sharding_of(parameter), "group", None)
+    refs = getattr(parameter, "copies", ())
+    twins = [ref() for ref in refs]
+    if twins and group is not None:  # a copy may have been made, or collected, on some ranks only
+        alive = group.gather_objects([t is not None and not has_views(t) for t in twins], f"the copies of {label}")
+        twins = [t for i, t in enumerate(twins) if all(len(a) == len(twins) and a[i] for a in alive)]
+    for each in (parameter, *twins):
+        reshard(each, sharding)
+        if isinstance(each, ShardedParameter):
+            each.label, each.gathers_output = label, gathers_output
+    if isinstance(parameter, ShardedParameter):
+        parameter.copies = refs
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Beside the tensor itself, only the storage's Python object holds memory that nobody shares."""
+    return torch._C._storage_Use_Count(local_tensor(tensor).untyped_storage()._cdata) > 2
+
+
+def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
+    """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs."""
+    owned, cpu = list(owned), torch.device("cpu")
+    spared = spared | set(map(id, owned))
+    for tensor in owned:
+        vars(tensor).pop("last_grad", None)
+
+    def others() -> list[Any]:
+        return [t for t in live.values() if id(t) not in spared and _sharding(t) and _sharding(t).group is group]
+
+    if others():
+        gc.collect()
+    found = others()
+    marks = [_mark(tensor) for tensor in found]
+    counts = group.gather_objects(Counter(marks), "finding the sharded tensors that remain")
+    common = [t for t, mark in zip(found, marks) if all(count[mark] == counts[0][mark] for count in counts)]
+    for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _mark(t))):
+        reshard(tensor, None)
+    for tensor in owned:
+        reshard(tensor, None, cpu)
+    del found, common
+    bypasses.remove_if_unused()
+
+
+def _sharding(tensor: Tensor) -> Any:
+    return sharding_of(tensor.base if isinstance(tensor, WholeView) else tensor)
+
+
+def _mark(tensor: ShardedTensor | WholeView) -> str:
+    _, axis, cut = _sharding(tensor)
+    label = getattr(tensor, "label", "")
+    owners = zlib.crc32(cut.pattern.tobytes()), cut.block
+    return f"{type(tensor).__name__} {label} {tensor.shape} {tensor.dtype} {axis} {owners}"

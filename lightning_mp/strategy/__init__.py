@@ -1,1 +1,0 @@
-"""The Lightning strategy and the parts behind its hooks."""

@@ -1,0 +1,219 @@
+"""Patches for the ways into torch that bypass `__torch_function__`. Each passes ordinary tensors through unchanged.
+
+They are installed with the first sharded module, and removed when none is left.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch import eager_transforms, vmap
+from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
+from torch.utils import _foreach_utils, dlpack
+
+from lightning_mp._compat import flex
+from lightning_mp.tensor import custom_functions
+from lightning_mp.tensor.collectives import tracked
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.fallback import on_whole, resizing_error
+from lightning_mp.tensor.parameters import assign_data, new_parameter
+from lightning_mp.tensor.rules.flex import in_place_of_operator
+from lightning_mp.tensor.rules.memory import mirrored, set_memory
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, live
+
+_installed: list[ExitStack] = []
+
+
+def install() -> None:
+    if _installed:
+        return
+    custom_functions.install()
+    undo = ExitStack()
+    _installed.append(undo)
+
+    def patch(owner: Any, name: str, guard: Callable[[Any], Any]) -> None:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, guard(getattr(owner, name)))
+
+    for owner, name in [
+        (torch._C.ScriptFunction, "__call__"),
+        (torch._C.ScriptMethod, "__call__"),
+        (vmap, "_flat_vmap"),
+        (vmap, "_add_batch_dim"),
+        (eager_transforms, "_wrap_for_grad"),
+    ]:
+        patch(owner, name, _gathering)
+    patch(Tensor, "__setattr__", _assigning)
+    patch(Tensor, "as_subclass", _changing_class)
+    patch(Tensor, "set_", _setting)
+    patch(Tensor, "_make_subclass", _making_a_parameter)
+    patch(nn.Parameter, "__new__", _making_a_parameter)
+    patch(torch.utils, "swap_tensors", _refusing_to_swap)
+    patch(dlpack, "to_dlpack", _exporting)
+    patch(torch, "to_dlpack", _exporting)
+    patch(sys.modules["torch.jit._recursive"], "create_script_module", _refusing_to_script)
+    patch(nn.TransformerEncoder, "forward", _zeroing_padding)
+    patch(flex.MODULE, flex.OPERATOR_NAME, _attending)
+    patch(flex.MODULE, flex.COMPILING_NAME, _not_compiling_sharded)
+    if flex.UNFUSED_WARNING not in flex.MODULE._WARNINGS_SHOWN:  # it would tell the user to compile what is fused
+        flex.MODULE._WARNINGS_SHOWN.add(flex.UNFUSED_WARNING)
+        undo.callback(flex.MODULE._WARNINGS_SHOWN.discard, flex.UNFUSED_WARNING)
+    # Clipping then needs one collective for all norms, and optimizers keep their foreach kernels on a GPU.
+    lists: list[Any] = [_foreach_utils._foreach_supported_types, _optimizers_foreach_types]
+    for supported, cls in product(lists, (ShardedTensor, ShardedParameter)):
+        supported.append(cls)
+        undo.callback(supported.remove, cls)
+
+
+def remove_if_unused() -> None:
+    if _installed and not any(isinstance(tensor, ShardedParameter) for tensor in live.values()):
+        _installed.pop().close()
+
+
+def _any_sharded(value: Any) -> bool:
+    return any(isinstance(tensor, Proxy) for tensor in tensors_in(value))
+
+
+def _gathering(function: Callable) -> Callable:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if _any_sharded((args, kwargs)):
+            return on_whole(function, args, kwargs, opaque=True)
+        return function(*args, **kwargs)
+
+    return guarded
+
+
+def _assigning(set_attribute: Callable) -> Callable:
+    """`ordinary.data = sharded` would leave a tensor without memory behind."""
+
+    def guarded(self: Tensor, name: str, value: Any) -> None:
+        if name not in ("data", "grad", "_grad") or not isinstance(value, Proxy):
+            set_attribute(self, name, value)
+        elif name == "data":
+            assign_data(self, value)
+        else:
+            set_attribute(self, name, full_tensor(value, "`.grad`"))
+
+    return guarded
+
+
+def _setting(set_: Callable) -> Callable:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return (set_memory if _any_sharded((args, kwargs)) else set_)(*args, **kwargs)
+
+    return guarded
+
+
+def _changing_class(as_subclass: Callable) -> Callable:
+    def guarded(self: Tensor, cls: type) -> Tensor:
+        if not isinstance(self, Proxy):
+            return as_subclass(self, cls)
+        if cls is Tensor or issubclass(cls, Proxy):
+            return self[...]
+        return as_subclass((full_tensor if tracked(self) else mirrored)(self, "as_subclass"), cls)
+
+    return guarded
+
+
+def _making_a_parameter(make: Callable) -> Any:
+    def guarded(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(data, Proxy):
+            return make(cls, data, *args, **kwargs)
+        requires_grad = [*args, *kwargs.values(), make.__name__ == "__new__"][0]
+        return new_parameter(cls, data, requires_grad, make)
+
+    return staticmethod(guarded)
+
+
+def _refusing_to_swap(swap: Callable) -> Callable:
+    def guarded(t1: Tensor, t2: Tensor) -> None:
+        for tensor in (t1, t2):
+            if isinstance(tensor, Proxy):
+                raise resizing_error("swap_tensors", tensor)
+        swap(t1, t2)
+
+    return guarded
+
+
+def _exporting(to_dlpack: Callable) -> Callable:
+    return lambda data, *args, **kwargs: to_dlpack(mirrored(data, "to_dlpack"), *args, **kwargs)
+
+
+def _refusing_to_script(script: Callable) -> Callable:
+    def guarded(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for tensor in chain(module.parameters(), module.buffers()):
+            if isinstance(tensor, Proxy):
+                raise RuntimeError(
+                    f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the "
+                    "run, or during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
+                )
+        patched = nn.TransformerEncoder.forward  # TorchScript reads its source
+        nn.TransformerEncoder.forward = inspect.unwrap(patched)  # type: ignore[method-assign]
+        try:
+            return script(module, *args, **kwargs)
+        finally:
+            nn.TransformerEncoder.forward = patched  # type: ignore[method-assign]
+
+    return guarded
+
+
+def _attending(operator: Callable) -> Callable:
+    """`flex_attention` compiles its operator, so it comes here uncompiled only where compiling is switched off."""
+
+    def guarded(*args: Any) -> Any:
+        return operator(*args) if torch.compiler.is_dynamo_compiling() else in_place_of_operator(*args)
+
+    return guarded
+
+
+def _not_compiling_sharded(compiling: Callable) -> Callable:
+    """After a run the compiler is on again, and would trace the sharded heads of a module that stays sharded."""
+
+    @contextmanager
+    def eagerly() -> Iterator[Any]:
+        with compiling() as backend, torch.compiler.set_stance("force_eager"):
+            yield backend
+
+    return lambda: eagerly() if _any_sharded(list(sys._getframe(1).f_locals.values())) else compiling()
+
+
+def _zeroing_padding(forward: Callable) -> Callable:
+    """In evaluation `nn.TransformerEncoder` skips padding and leaves zeros there, but not for tensor subclasses."""
+
+    @functools.wraps(forward)
+    def guarded(
+        self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+    ) -> Tensor:
+        padding = None if mask is not None or src_key_padding_mask is None else src_key_padding_mask.bool()
+        if padding is None or not _would_skip_padding(self, src, padding):
+            return forward(self, src, mask, src_key_padding_mask, is_causal)
+        for layer in self.layers:
+            src = layer(src, src_mask=None, is_causal=bool(is_causal), src_key_padding_mask=src_key_padding_mask)
+        src = src.masked_fill(padding[..., None], 0)
+        return src if self.norm is None else self.norm(src)
+
+    return guarded
+
+
+def _would_skip_padding(encoder: Any, src: Tensor, padding: Tensor) -> bool:
+    """torch's conditions for that path, where only sharding or the planner's watching stands in its way."""
+    first = encoder.layers[0]
+    if first.training or not getattr(encoder, "use_nested_tensor", False) or src.ndim != 3:
+        return False
+    tensors = [src, *first.parameters()]
+    return (
+        torch.overrides.has_torch_function(tensors)
+        and torch.backends.mha.get_fastpath_enabled()
+        and not torch.is_autocast_enabled()
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+        and bool((padding[:, 1:] >= padding[:, :-1]).all())
+    )
