@@ -1,15 +1,14 @@
-"""Model, data and hybrid parallelism for an unmodified LightningModule."""
+"""Tensor (model), data and hybrid parallelism for an unmodified LightningModule."""
 
+from lightning_mp._compat.imports import keeping_the_users_logger
 from lightning_mp._compat.releases import explained_imports
 
-with explained_imports():
-    from lightning.pytorch.strategies import StrategyRegistry
-
+with explained_imports(), keeping_the_users_logger():
     from lightning_mp._compat.checkout import make_configs_importable
-    from lightning_mp._compat.systems import prefer_cpu_to_mps
+    from lightning_mp._compat.moved import keep_old_pickles_readable
     from lightning_mp.advice.advise import advise
     from lightning_mp.checkpoint.weights import load_weights
-    from lightning_mp.integrations.trainer.namespace import explain_other_namespace
+    from lightning_mp.integrations.trainer.namespaces import register as _register
     from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
     from lightning_mp.parallel.linear import ColumnParallelLinear, RowParallelLinear
     from lightning_mp.planning.traffic import linear_traffic
@@ -25,7 +24,6 @@ __all__ = [
     "local_tensor",
 ]
 
-HybridParallelStrategy.register_strategies(StrategyRegistry)
-explain_other_namespace()
-prefer_cpu_to_mps(HybridParallelStrategy.strategy_name)
+_register(HybridParallelStrategy)
 make_configs_importable()
+keep_old_pickles_readable()

@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.process_mesh import ProcessMesh
 
 SECONDS = 180
 _fork = multiprocessing.get_context("fork")
@@ -134,6 +134,8 @@ def on_mesh(world, function, model_size=None, shared_memory=True, backend="gloo"
 
     def work():
         dist.init_process_group(backend)
-        return function(Mesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device)))
+        return function(
+            ProcessMesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device))
+        )
 
     return results(world, work)

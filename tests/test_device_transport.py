@@ -25,7 +25,7 @@ from torch import nn
 from lightning_mp import local_tensor
 from lightning_mp.comm import health, network, watchdog
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transports.base import TorchDistributed, described
+from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
 from lightning_mp.integrations.trainer import strategy
 from lightning_mp.parallel import batch_norm
 from lightning_mp.tensor import mirrors

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.app.networks import GPT
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transports.base import TorchDistributed, described
+from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
 
 
 class Recorder(TorchDispatchMode):

@@ -22,8 +22,8 @@ from lightning_mp._compat.flex import called_under_inductor
 from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.trace import Tracer, guess
 from lightning_mp.tensor import bypasses, fused_dropout
-from lightning_mp.tensor.collectives import Shard, scatter
 from lightning_mp.tensor.cut import Cut, aligned, even
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules import flex
 from lightning_mp.tensor.sharded import ShardedParameter, full_tensor, wrap
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from ranks import on_mesh
 
 from lightning_mp.tensor import bypasses, dispatch
-from lightning_mp.tensor.collectives import Shard, scatter, taps
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules import pointwise
 from lightning_mp.tensor.sharded import full_tensor, wrap
 from lightning_mp.tensor.steps import RULES, functions

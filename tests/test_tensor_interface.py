@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from lightning_mp.parallel.reshard import reshard_with_copies
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import full_tensor
 
 LABEL = "the.weight"

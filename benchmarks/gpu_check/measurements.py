@@ -22,7 +22,7 @@ from gpu_check.llama import Llama, Shape
 from gpu_check.steps import ALONE, step
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transports.base import TorchDistributed
+from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 
 RANKS = 8
 _WARM_UP, _TIMED = 4, 8  # steps

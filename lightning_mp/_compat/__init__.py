@@ -1,1 +1,4 @@
-"""Whatever differs between versions of torch, operating systems and ways of installing. It imports no other part."""
+"""Every private name of torch and Lightning, every patch with its undo, and what differs between releases and systems.
+
+It imports no other part of the package. Only `_compat.trainer` imports Lightning.
+"""

@@ -3,20 +3,16 @@
 import inspect
 from typing import Any
 
+import torch
 from torch._dynamo import eval_frame
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch.nn.attention import flex_attention as public_module
 from torch.utils import _triton
 
-# `flex_attention` checks its arguments, and then calls the operator by this name of its module.
 MODULE: Any = public_module
-OPERATOR_NAME = "flex_attention_hop"
 OPERATOR = flex_attention
-COMPILING_NAME = "setup_compilation_env"  # the context in which it compiles that call
-
+mark_static = torch._dynamo.mark_static
 has_triton = _triton.has_triton  # whether this machine can make a fused kernel for its GPUs
-
-UNFUSED_WARNING = "flex_attention_performance"  # torch gives it once, unless it is in `MODULE._WARNINGS_SHOWN`
 
 
 def called_under_inductor() -> bool:

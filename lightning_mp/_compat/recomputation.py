@@ -1,12 +1,17 @@
-"""Selective activation checkpointing records each operation of the forward pass, and hands some results out again."""
+"""The private parts of activation checkpointing."""
 
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+# In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
+INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def is_recorded() -> bool:
+    """Selective checkpointing records each operation of the forward pass, and later hands some results out again."""
     if not torch._C._len_torch_dispatch_stack():
         return False
     return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"

@@ -11,7 +11,8 @@ from lightning_mp.advice.dry_run import MeshShape
 from lightning_mp.advice.estimate import Estimate, badness
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
-from lightning_mp.planning.plan import Plan, shape_text, table
+from lightning_mp.planning import plan_file
+from lightning_mp.planning.plan import Plan, counted, shape_text, table
 
 _FORMAT_VERSION = 1
 
@@ -71,7 +72,10 @@ class Advice:
             n for n in range(1, devices + 1) if devices % n == 0 and devices / n <= max(self._machine.node_size, 1)
         )
         words = [f"parallelism={best.mode}", f"parallelism.model_parallel_size={best.model_parallel_size}"]
-        return [*words, f"trainer.devices={devices // nodes}", *[f"trainer.num_nodes={nodes}"] * (nodes > 1)]
+        words.append(f"trainer.devices={devices // nodes}")
+        if nodes > 1:
+            words.append(f"trainer.num_nodes={nodes}")
+        return words
 
     def _shown_plan(self) -> Plan:
         """That of the best mesh that shards anything."""
@@ -81,11 +85,7 @@ class Advice:
         def plain(mesh: Estimate) -> dict[str, Any]:
             return {field.name: getattr(mesh, field.name) for field in fields(mesh) if field.name != "plan"}
 
-        layers = [
-            {"name": c.layer.name, "shape": c.layer.shape, "cut": c.style, "partners": c.partners}
-            | {"elements_sent": c.traffic, "why": c.why}
-            for c in self._shown_plan().choices
-        ]
+        layers = [plan_file.summary(choice) for choice in self._shown_plan().choices]
         best = plain(self.best) | {"why": self.why, "arguments": self.arguments, "overrides": self.overrides}
         content = {"format_version": _FORMAT_VERSION, "recommendation": best, "grids": list(map(plain, self.grids))}
         content |= {"layers": layers, "machine": asdict(self._machine), "notes": self._notes}
@@ -105,8 +105,16 @@ class Advice:
         layers = [("layer", "in×out", "cut", "partner", "elements sent", "why")]
         for name, choice, count in plan.alike():
             partner = ", ".join(each.rpartition(".")[2] for each in choice.partners[:3]) or "-"
-            name += f" (×{count})" * (count > 1)
-            layers.append((name, shape_text(choice.layer), choice.style, partner, f"{choice.traffic:,}", choice.why))
+            layers.append(
+                (
+                    counted(name, count),
+                    shape_text(choice.layer),
+                    choice.style,
+                    partner,
+                    f"{choice.traffic:,}",
+                    choice.why,
+                )
+            )
         held = ("weights", "gradients", "optimizer", "activations", "memory")
         grids = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
         for mesh in self.grids:

@@ -1,11 +1,12 @@
 """Compares the grids for a module."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning.fabric.connector import _convert_precision_to_unified_args
 from torch import nn
 
+from lightning_mp._compat.trainer.internals import precision_name
 from lightning_mp.advice.advice import Advice
 from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.estimate import Estimate, badness, estimate
@@ -21,7 +22,7 @@ def advise(
     *,
     link: str | Mapping[str, float] | None = None,
     precision: str | int = "32-true",
-    plan: Mapping[str, str] | None = None,
+    plan: Mapping[str, str] | str | os.PathLike | None = None,
     min_shard_size: int | None = None,
     shared_memory: bool = True,
     shard_optimizer: bool = False,
@@ -46,7 +47,7 @@ def advise(
         }
     )
     devices, known = count("devices", devices), None if link is None else Machine.of(link)
-    dry_runs = DryRuns(module, batch, config, str(_convert_precision_to_unified_args(precision)))  # type: ignore[arg-type]
+    dry_runs = DryRuns(module, batch, config, precision_name(precision))
     layouts = [MeshShape(size, devices // size, False) for size in divisors(devices)]
     layouts += [layout._replace(layerwise=True) for layout in layouts[1:]]
     return compare(dry_runs, layouts, known or measure_here(devices, config.shared_memory), is_global=True)
@@ -57,7 +58,7 @@ def divisors(number: int) -> list[int]:
 
 
 def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, is_global: bool) -> Advice:
-    """`is_global` says whether the stage's batch is divided among the replicas, or each gets one like it."""
+    """`is_global` says whether the batch is divided among the replicas, or each gets one like it."""
 
     def predict(layout: MeshShape, samples: int) -> Estimate:
         step = dry_runs.step(layout, samples, machine.shares_memory)

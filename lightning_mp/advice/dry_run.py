@@ -1,32 +1,33 @@
-"""One rank's training step on a mesh that does not exist. It runs the real sharded code, so its traffic is exact."""
+"""One rank's training step on a mesh that does not exist. It runs the real engine, so its traffic is exact."""
 
 import copy
 import inspect
+import io
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch.core.optimizer import _configure_optimizers
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_mp.advice.meter import Meter, Work, fused_attention
-from lightning_mp.comm.group import Group
+from lightning_mp._compat.operators import fuse_attention_on_meta
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer.internals import optimizers_in
+from lightning_mp.advice.meter import Meter, Work
+from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.config import Config
+from lightning_mp.engine.engine import Engine
+from lightning_mp.engine.loop import Loop
+from lightning_mp.engine.random_state import RandomState
 from lightning_mp.parallel.optimizer import updates
-from lightning_mp.parallel.reducer import Reducer
-from lightning_mp.parallel.reshard import reshard_with_copies
 from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import Trace, Tracer
-from lightning_mp.tensor import bypasses, dispatch
-from lightning_mp.tensor.collectives import Shard, taps
+from lightning_mp.planning.trace import Trace
+from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
@@ -44,34 +45,6 @@ class MeshShape(NamedTuple):
         return self.data_size * (self.model_size if self.layerwise else 1)
 
 
-class Imagined(Group):
-    """The first rank of a group whose other ranks do as it does."""
-
-    def __init__(self, size: int, shares_memory: bool) -> None:
-        super().__init__(0, size, None)  # type: ignore[arg-type]
-        self._shares_memory = shares_memory
-        self.calls = 0
-        self.sent = Counter[str]()  # bytes, by the kind of collective
-
-    def shares_memory(self, tensor: Tensor) -> bool:
-        return self._shares_memory
-
-    def broadcast_object(self, value: Any, source: int, tag: str) -> Any:
-        self.calls += 1
-        return value
-
-    def gather_objects(self, value: Any, tag: str) -> list[Any]:
-        self.calls += 1
-        return [value] * self.size
-
-    def _call(
-        self, method: str, tag: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
-    ) -> Any:
-        self.calls += 1
-        self.sent[method] += 0 if tensor is None else tensor.nbytes
-        return lambda: None
-
-
 @dataclass
 class Step:
     """What the first rank does and holds. Sizes are in bytes."""
@@ -79,9 +52,7 @@ class Step:
     plan: Plan
     passes: Work
     update: Work
-    model: Imagined
-    data: Imagined
-    world: Imagined
+    mesh: Mesh  # its groups have counted their traffic
     weights: int
     gradients: int
     optimizer: list[int]  # for each parameter
@@ -105,11 +76,11 @@ def batch_size_of(batch: Any) -> int:
 
 
 class DryRuns:
-    """Rehearses copies of `module` that have no memory."""
+    """Dry runs of copies of `module` that have no memory."""
 
     def __init__(self, module: nn.Module, batch: Any, config: Config, precision: str) -> None:
         self._module, self._batch, self.config, self.precision = module, batch, config, precision
-        self._meter, self._traces = Meter(), dict[int, Trace]()
+        self._meter, self._traces = Meter(), dict[tuple[int, bool], Trace]()
         self._steps: dict[tuple, Step] = {}
         self._loss: Callable[[nn.Module, Any], Any] | None = None
         self.batch_size = batch_size_of(batch)
@@ -120,7 +91,7 @@ class DryRuns:
         key = (layout, samples, shares_memory)
         if key not in self._steps:
             with _harmless():
-                self._steps[key] = self._rehearse(*key)
+                self._steps[key] = self._run(*key)
         return self._steps[key]
 
     def _blank(self, tensor: Tensor, samples: int | None = None) -> Tensor:
@@ -129,25 +100,25 @@ class DryRuns:
         blank = torch.empty(shape, dtype=dtype, device="meta")
         return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
-    def _cast(self, samples: int) -> tuple[nn.Module, Any]:
+    def _copies(self, samples: int) -> tuple[nn.Module, Any]:
         memo: dict[int, Any] = {id(t): self._blank(t) for t in chain(self._module.parameters(), self._module.buffers())}
         batch = apply_to_collection(self._batch, Tensor, self._blank, samples, allow_frozen=True)
         return copy.deepcopy(self._module, memo), batch
 
-    def _trace(self, samples: int) -> Trace:
-        problems = []
+    def _trace(self, samples: int, layerwise: bool) -> Trace:
+        key, problems = (samples, layerwise), []
         for loss in [self._loss] if self._loss else (_training_step, _forward, _forward_of_inputs):
-            if samples in self._traces:
+            if key in self._traces:
                 break
-            module, batch = self._cast(samples)
-            tracer = Tracer(module)
+            module, batch = self._copies(samples)
+            tracer = Tracer(module, layerwise)
             try:
                 with self._meter, tracer.tracing():
                     loss(module, batch)
-                self._traces[samples], self._loss = tracer.trace, loss
+                self._traces[key], self._loss = tracer.trace, loss
             except Exception as error:
                 problems.append(error)
-        if samples not in self._traces:
+        if key not in self._traces:
             cause = problems[0 if hasattr(self._module, "training_step") else -1]
             raise ValueError(
                 f"Cannot run {type(self._module).__name__} on this batch without a Trainer and without values "
@@ -155,22 +126,17 @@ class DryRuns:
             ) from cause
         if self._loss is not _training_step:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
-        return self._traces[samples]
+        return self._traces[key]
 
-    def _rehearse(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
-        config, (ranks, replicas, layerwise) = self.config, layout
-        plan = make_plan(self._trace(samples), ranks, config.plan, config.min_shard_size, layerwise)
-        model, data, world = (Imagined(size, shares_memory) for size in (ranks, replicas, ranks * replicas))
-        model.own_samples = layerwise
-        dispatch.own_samples |= layerwise
-        (module, batch), cuts, meter = self._cast(samples), plan.cuts(), self._meter
-        for name, parameter in module.named_parameters():
-            if name in cuts:
-                axis, cut, choice = cuts[name]
-                reshard_with_copies(parameter, Shard(model, axis, cut), choice.layer.name, not choice.paired)
-        names = list(dict(module.named_parameters()))
-        reducer = Reducer(module, data, world if layerwise else data, config.bucket_bytes, names)
-        reducer.attach()
+    def _run(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
+        config, meter = self.config, self._meter
+        plan = make_plan(self._trace(samples, layout.layerwise), layout.model_size, config.plan, config.min_shard_size)
+        mesh = Mesh.fake(layout.model_size, layout.data_size, shares_memory)
+        module, batch = self._copies(samples)
+        engine = Engine(module, mesh, replace(config, given_plan=plan, layerwise=layout.layerwise), Loop())
+        engine.start()
+        for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
+            group.become_fake(shares_memory)
         weights = [local_tensor(p) for p in module.parameters()]
         saved = {id(t.untyped_storage()): (t.untyped_storage(), 0) for t in weights}
 
@@ -181,16 +147,18 @@ class DryRuns:
 
         assert self._loss is not None
         passes = meter.work = Work()
-        with meter, fused_attention(), torch.compiler.set_stance("force_eager"):
-            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-                loss = self._loss(module, batch)
-            with reducer.backward_pass():
-                loss.backward()
-        taps.clear()
+        with Patches() as patches:
+            patches.on_undo(engine.close, True)
+            fuse_attention_on_meta(patches)
+            with meter:
+                with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                    loss = engine.step(self._loss, (module, batch), training=True)
+                with engine.backward():
+                    loss.backward()
         meter.work = Work()
         state = self._update(module)
         return Step(
-            *(plan, passes, meter.work, model, data, world),
+            *(plan, passes, meter.work, mesh),
             weights=sum(t.nbytes for t in chain(weights, module.buffers())),
             gradients=sum(t.nbytes for t in weights if t.grad is not None),
             optimizer=state,
@@ -201,7 +169,7 @@ class DryRuns:
     def _update(self, module: Any) -> list[int]:
         """Returns the bytes of each parameter's state."""
         try:
-            optimizers = _configure_optimizers(module.configure_optimizers())[0]
+            optimizers = optimizers_in(module.configure_optimizers())
             return [size for optimizer in optimizers for size in self._state_after_a_step(optimizer)]
         except Exception:
             self.notes["optimizer"] = "The optimizer is taken to be AdamW."
@@ -223,13 +191,13 @@ class DryRuns:
 
 @contextmanager
 def _harmless() -> Iterator[None]:
-    states = _collect_rng_states(include_cuda=False)
+    random_state = RandomState(torch.device("cpu"))
+    before = random_state.dump()
     try:
         with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
-        _set_rng_states(states)
-        bypasses.remove_if_unused()
+        random_state.restore(io.BytesIO(before))
 
 
 def _training_step(module: Any, batch: Any) -> Tensor:

@@ -1,10 +1,12 @@
-"""From a rehearsed step and a machine's rates to time and memory."""
+"""From a step's dry run and a machine's rates to time and memory."""
 
 import math
 from dataclasses import dataclass, field
 
-from lightning_mp.advice.dry_run import Imagined, MeshShape, Step
+from lightning_mp.advice.dry_run import MeshShape, Step
 from lightning_mp.advice.machine import Machine
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.transports.fake import FakeTransport
 from lightning_mp.planning.plan import Plan
 
 _LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
@@ -44,18 +46,28 @@ def badness(mesh: Estimate) -> tuple[bool, float]:
     return not mesh.fits, mesh.seconds / mesh.global_batch_size if mesh.fits else mesh.memory
 
 
-def _seconds(group: Imagined, spans_nodes: bool, machine: Machine, narrowing: float = 1) -> float:
+def _transport(group: Group) -> FakeTransport:
+    assert isinstance(group.host, FakeTransport)
+    return group.host
+
+
+def _seconds(group: Group, spans_nodes: bool, machine: Machine, narrowing: float = 1) -> float:
     """Rings for the volume, trees for the latency."""
     latency = machine.network_latency if spans_nodes else machine.latency
     bandwidth = machine.network_bandwidth if spans_nodes else machine.bandwidth
-    others, sent = group.size - 1, group.sent
-    volume = (2 * sent["start_all_reduce"] + sent["all_to_all"]) * others / group.size + sent["all_gather"] * others
-    return group.calls * latency * others.bit_length() + narrowing * volume / bandwidth
+    others, sent = group.size - 1, _transport(group).sent
+    volume = (2 * sent["all_reduce"] + sent["all_to_all"] + sent["reduce_scatter"]) * others / group.size + sent[
+        "all_gather"
+    ] * others
+    return _transport(group).calls * latency * others.bit_length() + narrowing * volume / bandwidth
 
 
 def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, precision: str, divided: bool) -> Estimate:
     """`divided` says that the replicas share the optimizer's state."""
     (ranks, replicas, layerwise), passes = layout, step.passes
+    model, data, world = step.mesh.model, step.mesh.data, step.mesh.world
+    if world is model or world is data:  # it must not count twice
+        world = Group.fake(1)
     narrowing = 0.5 if "mixed" in precision else 1  # the meta device has no autocast
     faster = machine.half_flops / machine.flops if "16" in precision else 0.5 if "64" in precision else 1
     sharers = replicas if divided else 1
@@ -69,17 +81,17 @@ def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, prec
     compute = update + (kernels + host if machine.is_cpu else max(kernels, host))
 
     many_nodes = ranks * replicas > machine.node_size
-    within = _seconds(step.model, ranks > machine.node_size, machine, narrowing)
+    within = _seconds(model, ranks > machine.node_size, machine, narrowing)
     if ranks > 1 and not layerwise:
         within += step.batch / machine.bandwidth
-    averaging = _seconds(step.data, many_nodes, machine)
+    averaging = _seconds(data, many_nodes, machine)
     if not machine.is_cpu:  # behind the backward pass, but for the last of the buckets
-        averaging = max(averaging - 2 / 3 * kernels, averaging / max(step.data.calls, 1))
-    collective = within + averaging + _seconds(step.world, many_nodes, machine)
+        averaging = max(averaging - 2 / 3 * kernels, averaging / max(_transport(data).calls, 1))
+    collective = within + averaging + _seconds(world, many_nodes, machine)
     if sharers > 1:
         collective += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
-    groups = (step.model, step.data, step.world)
+    groups = (model, data, world)
     state = max([sum(step.optimizer) // sharers, *step.optimizer])  # one replica has all the state of a parameter
     held = (step.weights, step.gradients, state, int(narrowing * step.activations))
     return Estimate(
@@ -87,7 +99,7 @@ def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, prec
         *(ranks, replicas, samples * layout.parts),
         sum(group.collectives for group in groups),
         sum(group.elements for group in groups),
-        int(narrowing * step.model.bytes) + step.data.bytes + step.world.bytes,
+        int(narrowing * model.bytes) + data.bytes + world.bytes,
         *held,
         sum(held),
         sum(held) <= _USABLE_MEMORY * machine.memory,

@@ -15,14 +15,14 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.data import _num_cpus_available
 from torch import nn
 
 from lightning_mp._compat.checkout import child_environment
+from lightning_mp._compat.trainer.internals import usable_cores
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import FRESH_BYTES, Meter, Work
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.process_mesh import ProcessMesh
 
 Probe = Callable[[], object]
 
@@ -137,7 +137,7 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
 @cache
 def measure_here(devices: int, shared_memory: bool) -> Machine:
     """In processes of their own. Devices beyond the GPUs present are taken to be like them; CPUs share the cores."""
-    gpus, cores = torch.cuda.device_count(), _num_cpus_available()
+    gpus, cores = torch.cuda.device_count(), usable_cores()
     ranks = min(devices, gpus or max(cores, 2), _MOST_RANKS)
     if ranks == 1 < devices:
         raise ValueError("A link between GPUs cannot be measured on one. Name a link, such as 'nvlink' or 'pcie'.")
@@ -185,7 +185,7 @@ def _rank() -> None:
         torch.cuda.set_device(device)
     timeout, backend = timedelta(minutes=2), dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, Path(folder, "store").as_uri(), timeout, ranks, rank)
-    world = Mesh.shared(ranks, 0, timeout, shared_memory, device).world
+    world = ProcessMesh.shared(ranks, 0, timeout, shared_memory, device).world
     machine = measure(world, world, device)
     if rank == 0:
         Path(folder, "machine").write_text(json.dumps(asdict(machine)))

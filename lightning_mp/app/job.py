@@ -18,8 +18,8 @@ from lightning_mp.app.next_byte import NextByte
 from lightning_mp.app.text import Text
 from lightning_mp.engine.config import count, number, one_of
 from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
-from lightning_mp.planning.discovery import find_layers
 from lightning_mp.planning.planner import forced_axes
+from lightning_mp.planning.trace import Trace
 
 _SAVE_EVERY = 500  # steps
 
@@ -71,7 +71,7 @@ class Job:
 
     def strategy(self) -> HybridParallelStrategy:
         strategy = instantiate(self.config["parallelism"], _convert_="all")
-        strategy._choice.global_batch = self.config["data"]["batch_size"]
+        strategy._auto.global_batch = self.config["data"]["batch_size"]
         return strategy
 
     def trainer(self) -> L.Trainer:
@@ -102,11 +102,11 @@ class Job:
             )
         self.text()
         with torch.device("meta"):
-            forced_axes(find_layers(self.module()), self.strategy()._config.plan)
+            forced_axes(Trace.of(self.module(), layerwise=False), self.strategy()._config.plan)
         if self.config["action"] == "plan":
             return
         strategy: Any = self.trainer().strategy
-        if not strategy._config.automatic_mesh and size % strategy.data_parallel_size:
+        if not strategy._config.is_auto and size % strategy.data_parallel_size:
             raise ValueError(
                 f"data.batch_size={size} is the global batch, and {strategy.data_parallel_size} replicas do not "
                 f"divide it. Use a multiple of {strategy.data_parallel_size}."

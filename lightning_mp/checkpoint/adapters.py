@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.modules import own_children
 from lightning_mp.checkpoint.sources import is_weight
 from lightning_mp.parallel.deferred.callers import IDENTITY
 
@@ -44,7 +45,7 @@ def _base_paths(module: nn.Module, path: str, base_path: str) -> Iterator[tuple[
                 yield from _base_paths(inner, _join(path, name), base_path)
         return
     yield path, base_path
-    for name, child in module._modules.items():
+    for name, child in own_children(module).items():
         if child is not None:
             yield from _base_paths(child, _join(path, name), _join(base_path, name))
 

@@ -27,7 +27,8 @@ from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
+from lightning_mp.parallel.layout import Layout
+from lightning_mp.tensor.sharded import ShardedTensor
 
 FORMAT_VERSION = 1
 _REST = "lightning_mp"
@@ -53,25 +54,13 @@ def _key(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def _own_chunks(tensor: Tensor, mesh: Mesh | None) -> list[tuple[list[int], Tensor]]:
-    """The offsets and values that this rank writes."""
-    if not isinstance(tensor, ShardedTensor):
-        tensor = full_tensor(tensor, "a checkpoint").detach()
-        return [([0] * tensor.ndim, tensor)] if mesh is None or mesh.world.rank == 0 else []
-    group, axis, cut = tensor.sharding
-    if mesh is not None and group is mesh.model and mesh.data.rank > 0:
-        return []
-    ranges = cut.ranges[group.rank]
-    parts = tensor.local.detach().split([stop - start for start, stop in ranges], axis) if ranges else ()
-    return [([start * (d == axis) for d in range(tensor.ndim)], part) for (start, _), part in zip(ranges, parts)]
-
-
 def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_options: dict | None = None) -> None:
-    """Collective. Each rank writes what it holds."""
+    """Collective. Each rank writes what it holds. Without a mesh, this process writes it all."""
 
     items: list[planner.WriteItem] = []
     entries: dict[MetadataIndex, Any] = {}
     labels: dict[str, str] = {}
+    writers = mesh or Mesh.fake(1, 1)
 
     def set_aside(tensor: Tensor, place: Path) -> Tensor:
         listed = isinstance(tensor, ShardedTensor) or place[0] in ("state_dict", "optimizer_states")
@@ -79,7 +68,7 @@ def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_optio
             return tensor
         if isinstance(tensor, ShardedTensor):
             labels[_key(place)] = tensor.label
-        for offsets, part in _own_chunks(tensor, mesh):
+        for offsets, part in Layout.of(tensor, writers).chunks(tensor):
             key, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
             described = planner.TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
             items.append(planner.WriteItem(key, planner.WriteItemType.SHARD, tensor_data=described))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
+from lightning_mp._compat.distributed_checkpoint import PRIVATE_GLOBALS
+
 NAME = ".metadata"
 _MARK = b"\nlightning_mp crc32 "
 
@@ -22,13 +24,11 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = {
             "torch": name == "Size" or isinstance(vars(torch).get(name), torch.dtype),
-            "torch.serialization": name == "_get_layout",
-            "torch.distributed.checkpoint.filesystem": name == "_StorageInfo",
             "torch.distributed.checkpoint.metadata": name.endswith(
                 ("Metadata", "MetadataIndex", "Properties", "Meta", "ENCODING")
             ),
         }
-        if not known.get(module) or "." in name:
+        if not (known.get(module) or (module, name) in PRIVATE_GLOBALS) or "." in name:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint of lightning_mp does")
         return super().find_class(module, name)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_mp._compat.modules import EXTRA_STATE
 from lightning_mp.checkpoint import adapters, pretrained
-from lightning_mp.checkpoint.sources import EXTRA_STATE, Saved, Source, Value, is_weight
+from lightning_mp.checkpoint.sources import Saved, Source, Value, is_weight
 
 _PREFIX_DEPTH = 3
 

@@ -11,15 +11,14 @@ from typing import IO, Any
 import fsspec
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.utils import _create_file_view
 
+from lightning_mp._compat.distributed_checkpoint import StorageInfo, entry_in
 from lightning_mp.checkpoint import index, storage
 
 _BLOCK_BYTES = 1 << 20
 
-Written = dict[MetadataIndex, tuple[_StorageInfo, int]]  # each entry's place and CRC-32
+Written = dict[MetadataIndex, tuple[StorageInfo, int]]  # each entry's place and CRC-32
 
 
 def write(files: fsspec.AbstractFileSystem, root: str, name: str, entries: Mapping[MetadataIndex, Any]) -> Written:
@@ -31,7 +30,7 @@ def write(files: fsspec.AbstractFileSystem, root: str, name: str, entries: Mappi
             torch.save(_compact(value) if isinstance(value, Tensor) else value, buffer)
             content = buffer.getvalue()
             file.write(content)
-            written[key] = _StorageInfo(name, offset, len(content)), zlib.crc32(content)
+            written[key] = StorageInfo(name, offset, len(content)), zlib.crc32(content)
             offset += len(content)
     return written
 
@@ -42,7 +41,7 @@ def _compact(tensor: Tensor) -> Tensor:
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
-def sizes(places: Mapping[Any, _StorageInfo]) -> dict[str, int]:
+def sizes(places: Mapping[Any, StorageInfo]) -> dict[str, int]:
     """The bytes that each file must have."""
     ends: dict[str, int] = {}
     for place in places.values():
@@ -97,18 +96,14 @@ class Reader:
                     intact = _zip_is_intact(file, place)
                 if not intact:
                     raise ValueError(f"the checksum of {key.fqn} is wrong")
-            yield _view(file, place)
+            yield entry_in(file, place)
 
     def load(self, key: MetadataIndex, weights_only: bool | None = True) -> Any:
         with self.checked(key) as entry:
             return torch.load(entry, "cpu", weights_only=weights_only)
 
 
-def _view(file: Any, place: _StorageInfo) -> Any:
-    return _create_file_view(file, place.offset, place.length)
-
-
-def _crc32(file: IO[bytes], place: _StorageInfo) -> int:
+def _crc32(file: IO[bytes], place: StorageInfo) -> int:
     file.seek(place.offset)
     checksum = 0
     for start in range(0, place.length, _BLOCK_BYTES):
@@ -116,7 +111,7 @@ def _crc32(file: IO[bytes], place: _StorageInfo) -> int:
     return checksum
 
 
-def _zip_is_intact(file: IO[bytes], place: _StorageInfo) -> bool:
+def _zip_is_intact(file: IO[bytes], place: StorageInfo) -> bool:
     """For folders without checksums. An entry is a zip file, whose own are zero if torch was told to leave them out."""
     file.seek(place.offset)
     with zipfile.ZipFile(io.BytesIO(file.read(place.length))) as archive:

@@ -15,10 +15,12 @@ import fsspec
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.tensors import storage_id
 from lightning_mp.checkpoint import lazy, storage
 from lightning_mp.checkpoint.walk import replaced, with_whole_objects
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.tensor.collectives import collect
+from lightning_mp.parallel.layout import Layout
+from lightning_mp.tensor.redistribute import gather
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, ordinary
 
 LAZY_BYTES = 1 << 16  # smaller tensors are read at once
@@ -40,11 +42,11 @@ def collector(mesh: Mesh) -> Any:
         if not isinstance(tensor, ShardedTensor):
             return full_tensor(tensor, "a checkpoint")
         local, sharding = tensor.local, tensor.sharding
-        if sharding.group is mesh.model and mesh.data.rank > 0:
+        if sharding.group is mesh.model and not Layout.of(tensor, mesh).is_saved_by_this_replica:
             return None
-        key = (local.untyped_storage()._cdata, local.storage_offset(), local.stride(), tensor.shape, sharding)
+        key = (storage_id(local), local.storage_offset(), local.stride(), tensor.shape, sharding)
         if key not in done:
-            value = collect(local, sharding, f"saving {tensor.label} in a checkpoint")
+            value = gather(local, sharding, f"saving {tensor.label} in a checkpoint")
             done[key] = None if value is None else value.cpu()
         value = done[key]
         return ordinary(tensor, value) if value is not None and isinstance(tensor, nn.Parameter) else value

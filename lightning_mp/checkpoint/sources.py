@@ -10,8 +10,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from lightning_mp._compat.dispatch import tree_map_only
+from lightning_mp._compat.modules import EXTRA_STATE
 from lightning_mp.checkpoint import folder, single
 from lightning_mp.parallel.deferred.edit_log import Lazy
 from lightning_mp.tensor.sharded import LazyTensor, full_tensor, lazy_tensor
@@ -23,7 +24,6 @@ _NAMES = (
     "pytorch_model{}.bin",
     "pytorch_model.bin.index{}.json",
 )
-EXTRA_STATE = "_extra_state"  # the name in a state dict for what `get_extra_state` gave
 
 
 class Source:

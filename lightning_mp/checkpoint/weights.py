@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.checkpoint import adapters, pretrained
 from lightning_mp.checkpoint.matching import Match, best_match, extra_state_keys
 from lightning_mp.checkpoint.sources import Source

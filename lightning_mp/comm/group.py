@@ -1,21 +1,25 @@
-"""A set of ranks that exchange tensors and objects, whichever transport carries them."""
+"""A set of ranks and its collectives, on tensors and on objects, whichever transport carries them."""
 
+import itertools
 import pickle
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_mp._compat.tensors import is_zero_tensor
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
 from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait
-from lightning_mp.comm.transports.shared_memory import SharedMemory
+from lightning_mp.comm.transports.fake import FakeTransport
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
 _REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
@@ -34,14 +38,38 @@ def _done() -> None:
 class Group:
     """Every method is collective. `tag` names the collective, in the check that the ranks agree and in its error."""
 
+    _by_handle: weakref.WeakValueDictionary[int, "Group"] = weakref.WeakValueDictionary()
+    _handles = itertools.count()
+
     def __init__(self, rank: int, size: int, health: Health) -> None:
         self.rank, self.size = rank, size
-        self.collectives = 0  # of activations, weights and gradients,
-        self.elements = self.bytes = 0  # and what this rank contributed to them
-        self.own_samples = False  # the layerwise hybrid: whole tensors differ between the ranks
+        self.handle = next(self._handles)  # stands for the group in an operator, which takes only plain values
+        self._by_handle[self.handle] = self
+        # Traffic: the collectives on activations, weights and gradients, and what this rank contributed to them.
+        self.collectives = self.elements = self.bytes = 0
+        self.in_flight: dict[int, Wait] = {}  # all-reduces that an operator has started, by their storage
+        # The groups of a mesh have one in common. `tensor/context.py` keeps a weak reference in it.
+        self.of_mesh = SimpleNamespace(context=lambda: None)
         self._callers = Callers()
         self._is_steady = False
         self.connect(health)
+
+    @classmethod
+    def with_handle(cls, handle: int) -> "Group":
+        return cls._by_handle[handle]
+
+    @classmethod
+    def fake(cls, size: int, shared_memory: bool = False) -> "Group":
+        """The first rank of a group whose other ranks do as it does."""
+        group = cls(0, size, Health(dist.HashStore(), 0, size))
+        group.become_fake(shared_memory)
+        return group
+
+    def become_fake(self, shared_memory: bool = False) -> None:
+        """From now on no other rank hears of its collectives."""
+        self._real = vars(self).copy()  # in a fork, destroying a connection might wait for threads that it lacks
+        transport, self._callers = FakeTransport(self.size, shared_memory), Callers()
+        self.connect(Health(dist.HashStore(), 0, self.size), None, transport, transport)
 
     def connect(
         self,
@@ -58,11 +86,14 @@ class Group:
         """
         self.health, self.process_group, self.host, self._devices = health, process_group, host, devices
         self.device, self._cpu_is_device = device, device is not None and device.type == "cpu"
-        self.position = 0  # the number of collectives so far, if there is a `device`,
-        self.recent: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED)  # and the last ones' headers
-        # Subgroups. A collective checks its tag on these first, so that a rank stuck in one gets an error.
+        # For the watchdog, if there is a `device`: the number of collectives so far, and the last ones' headers.
+        self.position = 0
+        self.recent: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED)
+        # Subgroups. A collective checks its tag on these first, so that a rank that is stuck in one of them gets an
+        # error and not a deadlock.
         self._within = within
-        self._history = 0  # of collectives between devices, which the next one between hosts compares
+        self.in_flight.clear()
+        self._history = 0  # a checksum of the devices' collectives, which the hosts compare in their next one
 
     def disconnect(self) -> None:
         for transport in (self.host, self._devices):
@@ -75,7 +106,8 @@ class Group:
         return self
 
     def shares_memory(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and not self._cpu_is_device and isinstance(self.host, SharedMemory)
+        transport = self.host if self._is_on_host(tensor) else self._devices
+        return transport is not None and transport.is_shared_memory
 
     @contextmanager
     def steady(self) -> Iterator[None]:
@@ -94,7 +126,8 @@ class Group:
     def meet(self, tag: str) -> None:
         """Check that all ranks are at the same point. It need not wait for them."""
         if self.size > 1:
-            self._call("meet", tag, None, None)
+            transport, header = self._begin(tag)
+            self._guarded(transport.meet, header)
 
     def barrier(self, tag: str) -> None:
         self.gather_objects(None, tag)
@@ -103,7 +136,8 @@ class Group:
         """For each flag, whether any rank has it set."""
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
         if self.size > 1:
-            self._guarded(self._call("start_all_reduce", tag, len(flags), counts, on_host=True))
+            transport, header = self._begin(tag, len(flags), counts, on_host=True)
+            self._guarded(self._guarded(transport.start_all_reduce, header, counts))
         return [count > 0 for count in counts.tolist()]
 
     def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
@@ -112,7 +146,8 @@ class Group:
             return _done
         self._count(tensor)
         staged = self._staged(tensor)
-        wait = self._call("start_all_reduce", tag, tuple(tensor.shape), staged)
+        transport, header = self._begin(tag, tuple(tensor.shape), staged)
+        wait = self._guarded(transport.start_all_reduce, header, staged)
 
         def finish() -> None:
             self._guarded(wait)
@@ -130,7 +165,8 @@ class Group:
         if self.size > 1:
             target = tensor.detach()
             dense = self._staged(_dense(target), via_device)
-            self._call("broadcast", tag, tuple(tensor.shape), dense, source)
+            transport, header = self._begin(tag, tuple(tensor.shape), dense)
+            self._guarded(transport.broadcast, header, dense, source)
             if dense is not target and self.rank != source:
                 target.copy_(dense)
 
@@ -140,7 +176,18 @@ class Group:
         assert tensor.numel() == counts[self.rank]
         staged = self._staged(_dense(tensor))
         out = staged.new_empty(sum(counts))
-        self._call("all_gather", tag, tuple(counts), staged, out, counts)
+        transport, header = self._begin(tag, tuple(counts), staged)
+        self._guarded(transport.all_gather, header, staged, out, counts)
+        return out if self.device is None else out.to(tensor.device)
+
+    def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
+        """This rank's share of the sum of all ranks' tensors. `counts` says how many elements each rank gets."""
+        self._count(tensor)
+        assert tensor.numel() == sum(counts)
+        staged = self._staged(_dense(tensor))
+        out = staged.new_empty(counts[self.rank])
+        transport, header = self._begin(tag, tuple(counts), staged)
+        self._guarded(transport.reduce_scatter, header, staged, out, counts)
         return out if self.device is None else out.to(tensor.device)
 
     def all_to_all(self, tensor: Tensor, counts: Counts, tag: str) -> Tensor:
@@ -148,12 +195,14 @@ class Group:
         self._count(tensor)
         staged = self._staged(_dense(tensor))
         out = staged.new_empty(sum(row[self.rank] for row in counts))
-        self._call("all_to_all", tag, sum(map(sum, counts)), staged, out, counts)
+        transport, header = self._begin(tag, sum(map(sum, counts)), staged)
+        self._guarded(transport.all_to_all, header, staged, out, counts)
         return out if self.device is None else out.to(tensor.device)
 
     def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, tag: str) -> None:
         tensor = torch.frombuffer(buffer, dtype=torch.uint8)
-        self._call("broadcast", tag, tuple(tensor.shape), tensor, source, on_host=True)
+        transport, header = self._begin(tag, tuple(tensor.shape), tensor, on_host=True)
+        self._guarded(transport.broadcast, header, tensor, source)
 
     def broadcast_bytes(self, payload: bytes, source: int, tag: str) -> bytes:
         if self.size == 1:
@@ -188,7 +237,8 @@ class Group:
     def _gather_bytes(self, mine: bytearray, counts: list[int], tag: str) -> list[bytes]:
         tensor = torch.frombuffer(mine, dtype=torch.uint8)
         everything = tensor.new_empty(sum(counts))
-        self._call("all_gather", tag, tuple(counts), tensor, everything, counts, on_host=True)
+        transport, header = self._begin(tag, tuple(counts), tensor, on_host=True)
+        self._guarded(transport.all_gather, header, tensor, everything, counts)
         return [part.numpy().tobytes() for part in everything.split(counts)]
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
@@ -203,9 +253,13 @@ class Group:
             self.elements += tensor.numel()
             self.bytes += tensor.nbytes
 
-    def _call(
-        self, method: str, tag: str, shape: object, tensor: Tensor | None, *args: object, on_host: bool = False
-    ) -> Any:
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and not self._cpu_is_device
+
+    def _begin(
+        self, tag: str, shape: object = None, tensor: Tensor | None = None, on_host: bool = False
+    ) -> tuple[Transport, bytes]:
+        """The checks before every collective. Returns the transport to use, and the header that describes it."""
         if self.health.broken:
             raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
         thread = self._callers.tag()
@@ -218,13 +272,14 @@ class Group:
         if self.device is not None:
             self.position += 1
             self.recent.append((self.position, header))
-        if on_host or tensor is None or (tensor.is_cpu and not self._cpu_is_device):
+        if on_host or tensor is None or self._is_on_host(tensor):
             transport, self._history = self.host, 0
         else:
             if self.device is not None and not self._is_steady:
                 self._guarded(self._compare_on_host, header)
             transport, self._history = self._devices, zlib.crc32(header)
-        return self._guarded(getattr(transport, method), header, *(() if tensor is None else (tensor, *args)))
+        assert transport is not None
+        return transport, header
 
     def _compare_on_host(self, header: bytes) -> None:
         assert self.host is not None
@@ -232,6 +287,7 @@ class Group:
         self.host.all_gather(header, nothing[:1], nothing[1:], [1] * self.size)
 
     def _guarded(self, function: Callable, *args: object) -> Any:
+        """Call the transport. If that fails, the ranks may be at different points of a collective."""
         if not self._callers.busy.acquire(blocking=False):
             self.health.fail(SEVERAL_THREADS)
         try:
@@ -245,7 +301,7 @@ class Group:
 
 def _dense(tensor: Tensor) -> Tensor:
     """Transports read raw memory, which lazy conjugates, negatives and zeros do not have."""
-    if tensor._is_zerotensor():
+    if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg().contiguous()
 

@@ -1,111 +1,45 @@
-"""The mesh of replicas × model-parallel ranks."""
-
-import os
-import secrets
-import threading
-import weakref
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import timedelta
+"""The mesh of ranks: replicas × tensor-parallel ranks."""
 
 import torch
-import torch.distributed as dist
 
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.health import Health, RankError
-from lightning_mp.comm.network import gloo_follows_nccl
-from lightning_mp.comm.store import limit_waiting
-from lightning_mp.comm.transports import shared_memory
-from lightning_mp.comm.transports.base import TorchDistributed, Transport
-from lightning_mp.comm.watchdog import Watchdog
-
-
-class _Job:
-    """The meshes on one default process group. They outlive a Trainer, as do the tensors that were sharded over them."""
-
-    def __init__(self) -> None:
-        name = [secrets.token_hex(8)]  # the store may hold the keys of an attempt that has failed
-        dist.broadcast_object_list(name)
-        self._name, self._connections = name[0], 0
-        self.meshes: dict[tuple, Mesh] = {}
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        self._connections += 1
-        prefix = f"lightning_mp/{self._name}/{self._connections}"
-        self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self.health = Health(self.store, dist.get_rank(), dist.get_world_size())
-
-
-_jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, _Job] = weakref.WeakKeyDictionary()
+from lightning_mp.comm.health import Health
+from lightning_mp.comm.transports.fake import FakeTransport
 
 
 class Mesh:
-    """`model` joins adjacent ranks that share a replica, `data` the ranks that hold the same slice, `world` all."""
+    """`model` joins adjacent ranks that share a replica, `data` the ranks that hold the same slice, `world` all.
+
+    `device` is given if its tensors have a transport of their own. NCCL gives a GPU one, and "cpu:gloo" a CPU.
+    """
 
     def __init__(
-        self, job: _Job, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool, device: torch.device
+        self, model: Group, data: Group, device: torch.device | None = None, world: Group | None = None
     ) -> None:
-        rank, size = dist.get_rank(), dist.get_world_size()
-        # The device, if its tensors have a transport of their own. "cpu:gloo" gives a CPU one, as NCCL gives a GPU.
-        self.device = None if dist.get_backend() in ("gloo", "fake") else device
-        self.is_deterministic = device.type == "cpu" and self.device is None  # whether equal work gives equal bits
-        self._job, self._timeout, self._node, self._use_shared_memory = job, timeout, node, use_shared_memory
-        self.notice: str | None = None  # why ranks of one host do not use shared memory
-        self.model = Group(rank % model_size, model_size, job.health)
-        self.data = Group(rank // model_size, size // model_size, job.health)
-        if self.model.size == size or self.data.size == size:
-            self.world = self.model if self.model.size == size else self.data
+        self.model, self.data, self.device = model, data, device
+        if data.size == 1 or model.size == 1:
+            self.world = model if data.size == 1 else data
         else:
-            self.world = Group(rank, size, job.health)
-        self._process_groups: list[dist.ProcessGroup] = []
-        self._segments: list[shared_memory.SharedMemory] = []
-        self._named: dict[str, Group] = {}  # the groups of several ranks
-        self._watchdog: Watchdog | None = None
+            self.world = world or Group(data.rank * model.size + model.rank, data.size * model.size, model.health)
+        self.data.of_mesh = self.world.of_mesh = model.of_mesh
+        self.is_deterministic = device is None  # whether equal work gives equal bits
+
+    @classmethod
+    def fake(cls, model_size: int, data_size: int, shared_memory: bool = False) -> "Mesh":
+        """The first rank of a mesh whose other ranks do not exist."""
+        model, data, world = (Group.fake(n, shared_memory) for n in (model_size, data_size, model_size * data_size))
+        return cls(model, data, world=world)
 
     @property
     def health(self) -> Health:
-        return self._job.health
+        return self.world.health
 
-    @classmethod
-    def shared(
-        cls, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool, device: torch.device
-    ) -> "Mesh":
-        """The mesh that an earlier Trainer of this process built with these settings, or a new one.
-
-        After a failure all meshes get new connections. Their `Group`s stay, so tensors that are still sharded work on.
-        """
-        assert dist.group.WORLD is not None
-        limit_waiting(dist.distributed_c10d._get_default_store(), timeout)
-        job = _jobs.get(dist.group.WORLD)
-        if job is None:
-            job = _jobs[dist.group.WORLD] = _Job()
-        for mesh in job.meshes.values():
-            mesh.stop_watching()
-            mesh._set_timeout(timeout)
-        if job.meshes and (job.health.broken or job.health.aborted()):
-            if job.health.store_lost:
-                raise RankError(f"Rank 0 is gone, so the job must be started again ({job.health.store_lost})")
-            for mesh in job.meshes.values():
-                mesh._disconnect()
-            job.start_afresh()
-            for mesh in job.meshes.values():
-                mesh._connect()
-        key = (model_size, node, use_shared_memory, device.type)
-        if key not in job.meshes:
-            job.meshes[key] = cls(job, model_size, node, timeout, use_shared_memory, device)
-            job.meshes[key]._connect()
-        return job.meshes[key]
+    @property
+    def is_fake(self) -> bool:
+        return isinstance(self.world.host, FakeTransport)
 
     def watch(self) -> None:
         """From now on, abort the devices' collectives if a rank fails or the ranks disagree."""
-        if self.device is not None and self._named and self._watchdog is None:
-            self._watchdog = Watchdog(self.health, self._named, self.device)
-
-    def stop_watching(self) -> None:
-        watchdog, self._watchdog = self._watchdog, None
-        if watchdog is not None:
-            watchdog.stop()
 
     def drain(self, tag: str) -> None:
         """Collective. Returns once all that was queued on the devices has run, and none of it was aborted."""
@@ -115,90 +49,3 @@ class Mesh:
     def synchronize(self) -> None:
         if self.device is not None and self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
-
-    def recover(self, cause: str) -> None:
-        """After an exception. The mesh stays usable if all ranks have raised, and have queued the same collectives."""
-        if self.health.recover(cause) and self.device is not None:
-            with suppress(RankError):
-                self.world.barrier("stopping after an exception")
-
-    def _set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout
-        for process_group in self._process_groups:
-            process_group.set_timeout(timeout)
-        for segment in self._segments:
-            segment.timeout = timeout.total_seconds()
-
-    def _connect(self) -> None:
-        size, width = self.world.size, self.model.size
-        self.notice = None
-        try:
-            self._join(self.model, "model", [range(r, r + width) for r in range(0, size, width)])
-            self._join(self.data, "data", [range(r, size, width) for r in range(width)])
-            if self.world not in (self.model, self.data):
-                self._join(self.world, "world", [range(size)], within=(self.model, self.data))
-        except BaseException:
-            self.health.broken = True
-            raise
-
-    def _disconnect(self) -> None:
-        for group in (self.model, self.data, self.world):
-            group.disconnect()
-        while self._segments:
-            self._segments.pop().close()
-        while self._process_groups:
-            last_reference = [self._process_groups.pop()]
-            dist.distributed_c10d._abort_process_group(last_reference[0])
-            # gloo's destructor waits for an unfinished collective until the other ranks have closed their ends.
-            threading.Thread(target=last_reference.clear, daemon=True).start()
-
-    def _join(self, group: Group, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> None:
-        members = next(ranks for ranks in partition if dist.get_rank() in ranks)
-        if len(members) == 1:
-            group.connect(self.health)
-            return
-
-        def new_group(backend: str | None) -> dist.ProcessGroup:
-            groups = [dist.new_group(list(ranks), self._timeout, backend) for ranks in partition]
-            self._process_groups.append(groups[partition.index(members)])
-            return self._process_groups[-1]
-
-        name = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
-        self._named[name], store = group, dist.PrefixStore(name, self._job.store)
-        process_group = new_group(None)
-        if self.device is None:
-            host = devices = TorchDistributed(process_group, self.health, store)
-        else:  # a visit to the store for each collective would hold the devices up
-            with gloo_follows_nccl():
-                host = TorchDistributed(new_group("gloo"), self.health, store)
-            devices = TorchDistributed(process_group, self.health, None)
-        group.connect(self.health, process_group, host)
-        faster = self._attach(group, members) if self._use_shared_memory else None
-        group.connect(self.health, process_group, faster or host, devices, self.device, within)
-
-    def _attach(self, group: Group, members: range) -> Transport | None:
-        """Shared memory for the group, if all of its ranks can have it."""
-        tag = "setting up shared memory"
-        if len(set(group.gather_objects(self._node, tag))) > 1:
-            return None
-        path, transport, problem = None, None, shared_memory.unsupported()
-        try:
-            if group.rank == 0 and not problem:
-                try:
-                    path = shared_memory.create_segment(group.size)
-                except OSError as error:
-                    problem = f"{shared_memory.FOLDER}: {error.strerror}"
-            name = group.broadcast_object(path, 0, tag)
-            if name and not problem:
-                try:
-                    seconds = self._timeout.total_seconds()
-                    transport = shared_memory.SharedMemory(name, group.rank, members, self.health, seconds)
-                    self._segments.append(transport)
-                except OSError as error:
-                    problem = f"{shared_memory.FOLDER}: {error.strerror}"
-            problem = next(filter(None, group.gather_objects(problem, tag)), None)
-        finally:
-            if path:
-                os.unlink(path)
-        self.notice = self.notice or problem
-        return None if problem else transport

@@ -3,7 +3,7 @@
 import os
 import threading
 
-import torch
+from lightning_mp._compat.autograd import in_backward_pass
 
 SEVERAL_THREADS = (
     "Sharded layers were used from several threads, whose order may differ from rank to rank. Call the model "
@@ -27,7 +27,7 @@ class Callers:
                 "Sharded layers were used in a forked process, such as a DataLoader's worker, which is none of the "
                 "ranks. Run the model in the step, or give the worker a whole copy from before the Trainer call."
             )
-        if threading.get_ident() in self._own or torch._C._current_graph_task_id() != -1:
+        if threading.get_ident() in self._own or in_backward_pass():
             return ""
         with self._admitting:
             if self._guest is None or not self._guest.is_alive():

@@ -4,39 +4,38 @@ Code on rank 0 alone may draw random numbers, so the ranks take over rank 0's ra
 hooks. They also compare which sharded tensors they have edited, since each edits only its own slice.
 """
 
-import inspect
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
 
+from lightning_mp._compat.dispatch import tree_leaves
+from lightning_mp._compat.operators import works_on_lists
+from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.module_state import Newcomers, broadcast_common
 from lightning_mp.engine.random_state import RandomState
-from lightning_mp.tensor import dispatch, mirrors
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.rules import noise
-from lightning_mp.tensor.sharded import Proxy, edits
+from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.sketch import differ, sketch
 from lightning_mp.tensor.steps import HANDLERS
 
-# The hooks that Lightning calls on every rank.
-_HOOKS = {name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name} - {"on_exception"}
-_HOOKS |= {"configure_optimizers", "configure_gradient_clipping", "optimizer_zero_grad", "lr_scheduler_step"}
 _SAMPLE = 1 << 16  # the most elements of an operand that are compared
 
 
 class _Report(NamedTuple):
+    """What a rank tells the others when they meet. The numbers are checksums."""
+
     random_state: int
-    has_drawn: bool
+    has_drawn: bool  # since the last meeting
     edits: int
     draws: int
     has_newcomers: bool
@@ -45,64 +44,44 @@ class _Report(NamedTuple):
 class Agreement:
     """With `random_state=None` the ranks have their own samples and random numbers, as under `layerwise`."""
 
-    def __init__(self, trainer: Trainer, group: Group, random_state: RandomState | None, newcomers: Newcomers) -> None:
-        self._module, self._group = trainer.lightning_module, group
+    def __init__(self, module: nn.Module, group: Group, random_state: RandomState | None, newcomers: Newcomers) -> None:
+        self._module, self._group = module, group
         self._random, self._newcomers = random_state, newcomers
-        self._edits = edits[group] = Counter()
+        self._edits = Counter[str]()
         self._digest = 0  # of the random state at the last meeting
-        self._in_hook = self._parted = False
+        self._in_hook = False
+        self._parted = False  # in this hook, the ranks have drawn different random numbers
         self._uses: list[tuple[str, str, list[Tensor]]] = []  # in this hook: a label, a call, its whole operands
         self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
-        if random_state is not None:
-            noise.before_drawing.append(self._before_drawing)
-        self._hooks = self._common_hooks(trainer)
-        self.watch_hook("on_train_epoch_end")  # before the weights are saved
-        self.watch_hook("on_train_end")
 
-    def close(self) -> None:
-        edits.pop(self._group, None)
-        if self._random is not None:
-            noise.before_drawing.remove(self._before_drawing)
-
-    def watch_hook(self, name: str) -> None:
-        self._hooks.add(f"[LightningModule]{type(self._module).__name__}.{name}")
-
-    def _common_hooks(self, trainer: Trainer) -> set[str]:
-        """The user's hooks that all ranks have, under the names that Lightning gives its profiler."""
-        owners: list[tuple[str, Any]] = [(f"[Callback]{each.state_key}", each) for each in trainer.callbacks]  # type: ignore[attr-defined]
-        owners.append((f"[LightningModule]{type(self._module).__name__}", self._module))
-        counts = Counter(title for title, _ in owners)
-        mine = {(f"{title}.{h}", counts[title]) for title, owner in owners for h in _HOOKS if _is_users(owner, h)}
-        return {action for action, _ in mine.intersection(*self._group.gather_objects(mine, "comparing the hooks"))}
+    def listen(self, patches: Patches) -> None:
+        """To the sharded tensors, until `patches` end."""
+        context = context_of(self._group)
+        patches.set(context, "edits", self._edits)
+        patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
 
     def before_step(self, has_newcomers: bool) -> None:
         self._meet("the start of a step", has_newcomers and self._random is not None)
 
-    def around_hooks(self, profile: Callable[[str], AbstractContextManager]) -> Callable:
-        """In place of the profiler's `profile`, which Lightning enters for each hook of each callback."""
-
-        def around(action: str) -> AbstractContextManager:
-            return self._hook(action, profile) if action in self._hooks and not self._in_hook else profile(action)
-
-        return around
-
     @contextmanager
-    def _hook(self, action: str, profile: Callable) -> Iterator[Any]:
-        name = action.rpartition(".")[2]
+    def hook(self, name: str) -> Iterator[None]:
+        """Collective. Around code of the user's that all ranks run between the steps."""
+        if self._in_hook:
+            yield
+            return
+        context = context_of(self._group)
         self._meet(f"the start of {name}")
         self._in_hook, self._parted, self._uses = True, False, []
-        dispatch.observers.append(self._note_use)
+        before, context.before_call = context.before_call, self._note_use
         try:
-            with profile(action) as entered:
-                yield entered
+            yield
         finally:
-            self._in_hook = False
-            dispatch.observers.remove(self._note_use)
+            self._in_hook, context.before_call = False, before
         self._meet(f"the end of {name}")
         if self._parted:
             self._mend(name)
         self._uses = []
-        mirrors.check_all()
+        mirrors.check_all(context)
 
     def _before_drawing(self, group: Group) -> None:
         """In a step the ranks must not wait for each other, so there they only compare afterwards."""
@@ -112,7 +91,7 @@ class Agreement:
             self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
 
     def _note_use(self, func: Callable, args: tuple, kwargs: dict) -> None:
-        if func in HANDLERS and not name_of(func).startswith("_f"):  # a question; `_foreach` and `_fused` are not
+        if func in HANDLERS and not works_on_lists(name_of(func)):  # a question about a tensor
             return
         leaves = tree_leaves((args, kwargs))
         label = next((each.label for each in leaves if isinstance(each, Proxy)), Proxy.label)
@@ -177,9 +156,3 @@ def _is_same_use(first: tuple, other: tuple) -> bool:
 
 def _checksum(item: tuple[str, int]) -> int:
     return zlib.crc32(item[0].encode(), item[1])
-
-
-def _is_users(owner: Any, hook: str) -> bool:
-    method = getattr(owner, hook, None)
-    module = getattr(inspect.unwrap(method), "__module__", None) if callable(method) else "lightning"
-    return str(module).partition(".")[0] != "lightning"

@@ -1,19 +1,18 @@
-"""The first rank of a replica hands the others its batch and its random state, so that they cannot differ."""
+"""The first rank of a replica broadcasts its batch and its random state, so that the others cannot differ."""
 
 import hashlib
 import io
 import pickle
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.apply_func import _TransferableDataType
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.tensor.sharded import memory_order
@@ -35,6 +34,13 @@ def _is_plain_tensor(value: Any) -> bool:
 
 def _is_large_array(array: np.ndarray) -> bool:
     return type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject and array.nbytes > _INLINE_BYTES
+
+
+@runtime_checkable
+class _Movable(Protocol):
+    """A tensor, or an object that moves its own tensors."""
+
+    def to(self, *args: Any) -> Any: ...
 
 
 class _Array(NamedTuple):
@@ -109,7 +115,7 @@ class _Unpacker(pickle.Unpickler):
         if self._large is not None:
             raw.copy_(_raw(next(self._large)))
         else:
-            self._broadcast.group.broadcast(raw, 0, "handing over the batch")
+            self._broadcast.group.broadcast(raw, 0, "broadcasting the batch")
 
 
 def fingerprint(batch: Any) -> int | None:
@@ -131,9 +137,6 @@ class BatchBroadcast:
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group, self.device, self.random_state = group, device, RandomState(device)
 
-    def randomness(self) -> None:
-        self.random_state.share(self.group, "sharing the random state")
-
     def batch(self, batch: Any, is_moved: bool = False) -> Any:
         """The first rank's batch. It brings the random state along.
 
@@ -141,17 +144,17 @@ class BatchBroadcast:
         next, the first rank moves its large tensors beforehand.
         """
         if is_moved and self.group.rank == 0 and self.group.device is not None:
-            batch = apply_to_collection(batch, _TransferableDataType, self._moved)
+            batch = apply_to_collection(batch, _Movable, self._moved)
         with self.group.steady():  # the pickle tells all ranks what follows it
             return self._send_or_receive(batch)
 
     def _moved(self, value: Any) -> Any:
-        """An object with a `to` of its own is left to Lightning, since that may do more than move it."""
+        """An object with a `to` of its own is left to the caller, since that may do more than move it."""
         is_large = _is_plain_tensor(value) and value.nbytes > _INLINE_BYTES
         return value.to(self.device, non_blocking=self.device.type == "cuda") if is_large else value
 
     def _send_or_receive(self, batch: Any) -> Any:
-        tag = "handing over the batch"
+        tag = "broadcasting the batch"
         if self.group.rank > 0:
             file = io.BytesIO(self.group.broadcast_bytes(b"", 0, tag))
             self.random_state.restore(file)

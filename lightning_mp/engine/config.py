@@ -1,22 +1,18 @@
-"""The strategy's arguments, read as people write them in Python, in YAML or on a command line."""
+"""The configuration of a run, read as people write it in Python, in YAML or on a command line."""
 
-import difflib
-import inspect
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy
-from torch.nn.parallel import DistributedDataParallel
+from lightning_mp.planning import plan_file
+from lightning_mp.planning.plan import Plan
 
 _STYLES = {"column": "column", "colwise": "column", "row": "row", "rowwise": "row", "replicate": "replicate"}
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-# They tune or unlock in DDP what is always done here.
-_WITHOUT_EFFECT = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "check_reduction")
-_PASSED_ON = ("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin")
 
 
 def _word(value: Any) -> Any:
@@ -81,7 +77,9 @@ def styles(plan: Any) -> dict[str, str]:
     if _word(plan) is None:
         return {}
     if not isinstance(plan, Mapping):
-        raise ValueError(f"plan must map layer names to styles, as in {{'net.*': 'column'}}, not {plan!r}.")
+        raise ValueError(
+            f"plan must map layer names to styles, as in {{'net.*': 'column'}}, or be a plan's file, not {plan!r}."
+        )
     found: dict[str, str] = {}
     for glob, style in plan.items():
         if isinstance(style, Mapping):  # a command line turns `plan.net.0=row` into nested keys
@@ -97,8 +95,8 @@ def styles(plan: Any) -> dict[str, str]:
 class Config:
     model_parallel_size: int | None
     data_parallel_size: int | None
-    automatic_mesh: bool
-    plan: dict[str, str]
+    is_auto: bool
+    plan: dict[str, str]  # globs of layer names -> styles
     min_shard_size: int | None
     layerwise: bool
     shared_memory: bool
@@ -107,6 +105,8 @@ class Config:
     keep_sharded: bool | None
     bucket_bytes: int
     broadcast_buffers: bool
+    timeout: timedelta = timedelta(minutes=30)
+    given_plan: Plan | None = None  # it is followed as it is if it fits, and otherwise its styles are, as `plan`
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Config":
@@ -114,11 +114,16 @@ class Config:
         automatic = _word(ours["model_parallel_size"]) == "auto"
         flags = dict.fromkeys(("layerwise", "shard_optimizer", "sharded_checkpoint"), False)
         flags |= dict.fromkeys(("shared_memory", "broadcast_buffers"), True)
+        plan = ours["plan"]
+        if isinstance(plan, (str, os.PathLike)) and os.path.isfile(os.path.expanduser(plan)):
+            plan = plan_file.read(os.path.expanduser(plan))
         return cls(
             model_parallel_size=None if automatic else whole_number("model_parallel_size", ours["model_parallel_size"]),
             data_parallel_size=whole_number("data_parallel_size", ours["data_parallel_size"]),
-            automatic_mesh=automatic,
-            plan=styles(ours["plan"]),
+            is_auto=automatic,
+            plan=styles(plan),
+            given_plan=plan if isinstance(plan, Plan) else None,
+            timeout=duration(ours["timeout"]),
             min_shard_size=whole_number("min_shard_size", ours["min_shard_size"], least=0),
             keep_sharded=None if _word(ours["keep_sharded"]) is None else flag("keep_sharded", ours["keep_sharded"]),
             bucket_bytes=int(number("bucket_cap_mb", ours.get("bucket_cap_mb", 25)) * 2**20),
@@ -134,27 +139,7 @@ class Config:
                 f"{k}={v}" for k, v in (("model_parallel_size", model), ("data_parallel_size", data)) if v
             )
             raise ValueError(
-                f"A mesh with {asked} does not fit {world} device{'s' * (world > 1)} (devices={devices}, "
+                f"A mesh with {asked} does not fit {world} device{'s' if world > 1 else ''} (devices={devices}, "
                 f"num_nodes={nodes}). model_parallel_size × data_parallel_size must equal the number of devices."
             )
         return size
-
-
-def for_ddp_strategy(others: dict[str, Any], ours: list[str]) -> dict[str, Any]:
-    """The arguments to pass on. `DDPStrategy` itself would swallow a misspelt one."""
-    accepted = [*_PASSED_ON, *_WITHOUT_EFFECT, "process_group_backend", "bucket_cap_mb", "broadcast_buffers"]
-    defaults = {
-        n: p.default for c in (DDPStrategy, DistributedDataParallel) for n, p in inspect.signature(c).parameters.items()
-    }
-    for name, value in others.items():
-        if name in _WITHOUT_EFFECT:
-            flag(name, value)
-        elif name not in accepted and name not in defaults:
-            close = difflib.get_close_matches(name, [*ours, *accepted], 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Its own are {', '.join(ours)}."
-            raise TypeError(f"HybridParallelStrategy has no argument {name!r}. {hint}")
-        elif name not in accepted and value is not defaults[name]:
-            raise ValueError(
-                f"HybridParallelStrategy averages gradients itself and does not support {name}. Remove it."
-            )
-    return {name: value for name, value in others.items() if name in (*_PASSED_ON, "process_group_backend")}

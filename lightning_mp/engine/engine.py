@@ -1,208 +1,298 @@
-"""What happens around each step of one Trainer call."""
+"""One run of a module on a mesh. A loop drives it like this:
 
-import dataclasses
+engine = Engine(module, mesh, config, loop)
+engine.start()
+loop.optimizers = [optimizer := SGD(module.parameters())]
+engine.adopt_optimizers()
+for batch in loader:
+    loss = engine.step(compute_loss, (engine.share_batch(batch),), training=True)
+    with engine.backward():
+        loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    loop.updates += 1
+engine.close()
+"""
+
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning_utilities import apply_to_collection
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_mp._compat.modules import is_compiled
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.agreement import Agreement
 from lightning_mp.engine.batch import BatchBroadcast
 from lightning_mp.engine.config import Config
 from lightning_mp.engine.loaders import Loaders
-from lightning_mp.engine.module_state import Newcomers, broadcast_buffers
-from lightning_mp.engine.sharder import Sharder, is_sharded
-from lightning_mp.integrations.trainer.adapt import adapt, setting
-from lightning_mp.integrations.trainer.signals import Signals
+from lightning_mp.engine.loop import Goal, Loop
+from lightning_mp.engine.module_state import Newcomers, broadcast_attributes, broadcast_buffers, broadcast_weights
+from lightning_mp.engine.outputs import with_full_tensors
+from lightning_mp.engine.planning import Planning, report
+from lightning_mp.engine.sharder import Sharder
 from lightning_mp.parallel.deferred import materialise
 from lightning_mp.parallel.linear import show_cuts
 from lightning_mp.parallel.optimizer.order import OptimizerOrder
+from lightning_mp.parallel.optimizer.sharded import ShardedOptimizer, ShardedOptimizers
 from lightning_mp.parallel.reducer import Reducer
-from lightning_mp.tensor import bypasses, dispatch, mirrors
-from lightning_mp.tensor.collectives import taps
-from lightning_mp.tensor.sharded import Proxy, assigned, full_tensor
+from lightning_mp.parallel.reshard import is_sharded
+from lightning_mp.planning.plan import Plan
+from lightning_mp.planning.tracer import Tracer
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.layerwise.meetings import Meetings
+
+_CPU = torch.device("cpu")
 
 
-class Run:
-    def __init__(self, trainer: Trainer, mesh: Mesh, config: Config, loaded_later: Collection[str] = ()) -> None:
-        module, device = trainer.lightning_module, trainer.strategy.root_device
-        self._trainer, self._module, self._mesh, self._config = trainer, module, mesh, config
-        self._fitting = trainer.state.fn == TrainerFn.FITTING
-        self.replicas = mesh.world if config.layerwise else mesh.data
-        if self._fitting and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
+class Engine:
+    """Every method is collective. `previous` is the engine of the module's last run, if there was one."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        mesh: Mesh,
+        config: Config,
+        loop: Loop,
+        goal: Goal = Goal.TRAIN,
+        device: torch.device = _CPU,
+        previous: "Engine | None" = None,
+    ) -> None:
+        self.module, self.mesh, self.config, self._loop, self._goal = module, mesh, config, loop, goal
+        self._trains = goal is Goal.TRAIN
+        self.replicas = mesh.world if config.layerwise else mesh.data  # the ranks that have other samples
+        if self._trains and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
             raise ValueError(
                 "Replicas would initialise lazy layers differently. Run one batch through the module first."
             )
-        mesh.model.own_samples = config.layerwise
-        dispatch.own_samples |= config.layerwise
+        self._slices = mesh.model.size
+        if config.layerwise and goal is Goal.PREDICT and not (is_sharded(module) or materialise.has_meta(module)):
+            self._slices = 1  # the ranks may have different numbers of batches, so they must not wait for each other
+        agreeing = mesh.world if self._trains else mesh.model
+        self._planning = Planning(module, mesh, config, agreeing, self._slices)
+        self._sharder = Sharder(module, mesh, agreeing)
+        self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
+        self._reported: dict[str, str] | None = None if previous is None else previous._reported
 
-        ranks = mesh.model.size
-        if config.layerwise and trainer.predicting and not (is_sharded(module) or materialise.has_meta(module)):
-            ranks = 1  # the ranks may have different numbers of batches
-        self.sharder = Sharder(module, mesh, config, mesh.world if self._fitting else mesh.model, ranks)
-        self.sharder.start(loaded_later)
-        self._unwatched = {True, False} if ranks > 1 else set()  # training steps, and the others
-        self._is_watched = False  # the current step
-        self._apply_after: int | None = None  # the global step after which a new plan takes effect
+        self.optimizers: ShardedOptimizers = ShardedOptimizers() if previous is None else previous.optimizers
+        self.optimizer_may_draw = False  # random numbers, since it is not torch's own
+        self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer)
+        self._reducer: Reducer | None = None
+        self._buffers_are_due = True
 
-        self.broadcast = self.loaders = self.reducer = None
-        if mesh.model.size > 1 and not config.layerwise:
-            self.broadcast = BatchBroadcast(mesh.model, device)
-            self.loaders = Loaders(self.broadcast, mesh.data.rank, mesh.data.size)
-        # Accelerators' kernels need not be deterministic, so copies of a weight could drift apart within a replica.
-        whole_group = self.replicas if mesh.is_deterministic else mesh.world
-        if self._fitting and whole_group.size > 1:
-            names = mesh.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
-            self.reducer = Reducer(module, mesh.data, whole_group, config.bucket_bytes, names)
-        self._buffers_due = True
-        self._newcomers, self._agreement = Newcomers(module), None
-        self._order = OptimizerOrder(module, mesh, config.shard_optimizer)
-        self.signals = Signals(trainer, mesh.world)
-        self._undo = ExitStack()
-        adapt(trainer, self._undo, self.replicas, self.broadcast is not None and mesh.model.rank > 0, self.signals)
+        # Ranks that work on the same samples get the first one's batches and random state.
+        self._broadcast = BatchBroadcast(mesh.model, device) if mesh.model.size > 1 and not config.layerwise else None
+        self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data.size)
+        self.agreement: Agreement | None = None
+        self._context: Context | None = None
+        self._patches = Patches()
+        self._is_tracing = False  # the current step
+        self._awaited: list[str] | None = None  # tensors that have no values until a checkpoint is loaded
+
+    @property
+    def plan(self) -> Plan:
+        return self._planning.plan
+
+    # The start and the end
+
+    def start(self, loaded_later: Collection[str] = ()) -> None:
+        """Shard rank 0's module. Tensors on the meta device get values, but for those that are `loaded_later`."""
+        module, mesh, config = self.module, self.mesh, self.config
+        if mesh.model.size > 1 or config.shard_optimizer:
+            self._context = context = context_of(mesh.model)
+            context.layerwise = Meetings(mesh.model) if config.layerwise and mesh.model.size > 1 else None
+            mirrors.drop_unless_common(context, mesh.world)
+        broadcast_weights(module, mesh.world)
+        if not config.layerwise:
+            broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
+        if materialise.has_meta(module) and not mesh.is_fake:
+            self._awaited = self._sharder.give_values(self.plan, loaded_later)
+        self._sharder.apply(self.plan, [])
+
+        has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
+        if self._trains and has_peers:
+            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes)
+            self._patches.on_undo(self._reducer.detach)
+        self._newcomers = Newcomers(module)
         if mesh.world.size > 1:  # a device's thread and the host's would race each other to their collectives
-            self._undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-        if ranks > 1:
-            random_state = None if self.broadcast is None else self.broadcast.random_state
-            self._agreement = agreement = Agreement(trainer, mesh.model, random_state, self._newcomers)
-            self._undo.callback(agreement.close)
-            if random_state is not None:
-                profile = agreement.around_hooks(trainer.profiler.profile)  # type: ignore[attr-defined]
-                self._undo.enter_context(setting(trainer.profiler, "profile", profile))  # type: ignore[attr-defined]
-            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
-            bypasses.install()  # under that stance `flex_attention` needs its guard, even if nothing is sharded
-            if any(map(_is_compiled, module.modules())):
+            self._patches.enter(torch.autograd.set_multithreading_enabled(False))
+        if self._slices > 1:
+            random_state = None if self._broadcast is None else self._broadcast.random_state
+            self.agreement = Agreement(module, mesh.model, random_state, self._newcomers)
+            self.agreement.listen(self._patches)
+            self._patches.enter(torch.compiler.set_stance("force_eager"))
+            if any(map(is_compiled, module.modules())):
                 rank_zero_warn(
                     "torch.compile cannot trace sharded tensors, so this run is eager. The results are the same."
                 )
 
-    def close(self) -> None:
-        taps.clear()
-        if self.reducer is not None:
-            self.reducer.detach()
-        self._undo.close()
-        mirrors.settle()
+    def check_loaded(self, state: Mapping[str, Tensor]) -> None:
+        """After loading the tensors that `start` has left without values."""
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            materialise.check_loaded(self.module, awaited, state, self.mesh.world)
+
+    def close(self, keep_sharded: bool = False) -> None:
+        """The module and its optimizers become ordinary again, unless they are to stay sharded or a rank has failed."""
+        context, self._context = self._context, None
+        self._patches.undo()
+        if context is not None:
+            context.taps.clear()
+            if context.layerwise is not None and not self.mesh.health.broken:
+                context.layerwise.finish()
+            mirrors.settle(context)
+        if keep_sharded:
+            self._planning.keep_for_later_runs()
+        if self.mesh.health.broken:
+            return
+        if keep_sharded:
+            self.optimizers.leave_device()
+        else:
+            self.optimizers.release()
+            self._sharder.unshard(self._loop.optimizers)
+        self.mesh.drain("the end of a run")  # rank 0 holds the store, so it must not end before the others are done
+
+    # Optimizers
 
     @contextmanager
-    def configuring_optimizers(self) -> Iterator[None]:
-        show_cuts(self._module, False)  # layers may be chosen by their exact class
+    def making_optimizers(self) -> Iterator[None]:
+        show_cuts(self.module, False)  # layers may be chosen by their exact class
         yield
-        show_cuts(self._module)
+        show_cuts(self.module)
         self._align_optimizers()
 
+    def adopt_optimizers(self) -> None:
+        """The loop's, in place of any earlier ones."""
+        self.optimizers = ShardedOptimizers()
+        for optimizer in self._loop.optimizers:
+            self.beside(optimizer)
+
+    def beside(self, optimizer: Any) -> ShardedOptimizer:
+        return self.optimizers.beside(optimizer, self.mesh, self.config.shard_optimizer)
+
     def _align_optimizers(self) -> None:
-        optimizers = self._trainer.optimizers
-        is_new = self._order.follow(optimizers, [config.scheduler for config in self._trainer.lr_scheduler_configs])
-        is_foreign = is_new and any(not type(each).__module__.startswith("torch.optim.") for each in optimizers)
-        if is_foreign and self._agreement is not None:
-            self._agreement.watch_hook("on_before_optimizer_step")  # the optimizer may draw random numbers
+        optimizers = self._loop.optimizers
+        if self._optimizer_order.follow(optimizers, self._loop.schedulers):
+            self.optimizer_may_draw |= any(not type(each).__module__.startswith("torch.optim.") for each in optimizers)
+
+    # A step
+
+    def share_batch(self, batch: Any, source: object = None, is_moved: bool = False) -> Any:
+        """The batch that this rank is to work on. See `Loaders.share`."""
+        return batch if self.loaders is None else self.loaders.share(batch, source, is_moved)
+
+    def step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool = True) -> Any:
+        """Returns `function(*args)`, with no sharded tensor in it. A dry run must not use up the arguments."""
+        self.mesh.watch()  # a run inside a hook of this one has ended the watch
+        self._agree(training)
+        self._reshard_if_due(training)
+        self._is_tracing = self._planning.is_first(training)
+        if self._is_tracing and can_dry_run and self._planning.plan_ahead(partial(self._dry_step, function), args):
+            self._reshard()
+        self._share_buffers(training)
+
+        with ExitStack() as stack:
+            tracer = stack.enter_context(self._tracing(training)) if self._is_tracing else None
+            stack.enter_context(self._running(training))
+            output = with_full_tensors(function(*args))
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            if tracer is not None and training and isinstance(loss, Tensor):
+                tracer.compare("the loss", loss)
+        if not training and self.agreement is not None:  # before anybody gets the output
+            if self._goal is Goal.PREDICT:
+                self.mesh.synchronize()
+            self.mesh.model.compare_queued("the end of a step")
+        return output
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around a backward pass. Afterwards the gradients are averaged over the replicas."""
+        reducing = nullcontext() if self._reducer is None else self._reducer.backward_pass()
+        with self._steady(within_replica=not self._is_tracing), reducing:
+            yield
+        if self.agreement is not None:
+            self.mesh.model.compare_queued("the end of a backward pass")
+        mirrors.settle(self._context)
+
+    def no_sync(self) -> AbstractContextManager:
+        """Backward passes inside only accumulate."""
+        return nullcontext() if self._reducer is None else self._reducer.no_sync()
 
     def _agree(self, training: bool) -> None:
-        """What user code may have changed since the last step."""
-        if mirrors.opened:
-            mirrors.settle()
-        has_newcomers = self._mesh.world.size > 1 and self._newcomers.look()
-        if self._agreement is not None and (training or self.broadcast is not None):
-            self._agreement.before_step(has_newcomers)
+        """On what the user's code may have changed since the last step."""
+        mirrors.settle(self._context)
+        has_newcomers = self.mesh.world.size > 1 and self._newcomers.look()
+        if self.agreement is not None and (training or self._broadcast is not None):
+            self.agreement.before_step(has_newcomers)
         if training:
-            self._newcomers.share_among_replicas(self.replicas, self._mesh.data)
+            self._newcomers.share_among_replicas(self.replicas, self.mesh.data)
             self._align_optimizers()
+            if self._context is not None and self._context.assigned:
+                self._sharder.rejoin(self._loop.optimizers)
 
-    def step(self, step: Callable, training: bool, args: tuple, kwargs: dict) -> Any:
-        trainer, reducer = self._trainer, self.reducer if training else None
-        self._mesh.watch()  # a Trainer that ran in a callback has ended the watch
-        self._agree(training)
-        if training and assigned:
-            self.sharder.rejoin(trainer.optimizers)
-        in_step = training or not self._fitting or self.replicas.size == 1  # replicas may evaluate unequally long
-        if in_step and self._apply_after is not None and trainer.global_step > self._apply_after:
-            self._apply_after = None
-            if self.reducer is not None:
-                self.reducer.detach()
-            self.sharder.apply(trainer.optimizers if self._fitting else [])
-        if self.loaders is not None:
-            args = tuple(self.loaders.shared_iterator(arg, trainer.state.stage) for arg in args)
-        if self._fitting and self.replicas.size > 1 and self._config.broadcast_buffers:
-            if self._buffers_due:
-                broadcast_buffers(self._module, self.replicas)
-            self._buffers_due = reducer is not None and not reducer.blocked
+    def _reshard_if_due(self, training: bool) -> None:
+        all_are_here = training or not self._trains or self.replicas.size == 1  # replicas may evaluate unequally long
+        if all_are_here and self._reshard_after is not None and self._loop.updates > self._reshard_after:
+            self._reshard()
+
+    def _reshard(self) -> None:
+        self._reshard_after = None
+        if self._reducer is not None:
+            self._reducer.detach()
+        self._sharder.apply(self.plan, self._loop.optimizers if self._trains else [])
+
+    def _dry_step(self, function: Callable, *args: Any) -> None:
+        self._loop.prepare_dry_run()
+        function(*args)
+
+    def _share_buffers(self, training: bool) -> None:
+        """As DDP does: before the first step, and before each that follows a reduction."""
+        if self._trains and self.replicas.size > 1 and self.config.broadcast_buffers:
+            if self._buffers_are_due:
+                broadcast_buffers(self.module, self.replicas)
+            self._buffers_are_due = training and self._reducer is not None and not self._reducer.blocked
+
+    @contextmanager
+    def _tracing(self, training: bool) -> Iterator[Tracer]:
+        updates = self._loop.updates
+        with self._planning.tracing(training) as tracer:
+            yield tracer
+        self._reshard_after = updates if training else -1  # a step's graph may live until the optimizer has stepped
+        if (training or not self._trains) and dict(self.plan) != self._reported:
+            self._reported = dict(self.plan)
+            report(self.plan)
+
+    @contextmanager
+    def _running(self, training: bool) -> Iterator[None]:
+        """Around the user's own part of a step."""
+        context, reducer = self._context, self._reducer if training else None
+        meetings = None if context is None else context.layerwise
+        may_update = training and self._loop.is_manual
         if reducer is not None:
             reducer.attach()
-            reducer.follows_any_backward = not self._module.automatic_optimization
-        watch, before = training in self._unwatched, trainer.global_step
-        self._is_watched = watch
-        may_update = training and not self._module.automatic_optimization
+            reducer.follows_any_backward = may_update
         try:
-            with (
-                self.sharder.tracing(report=training or not self._fitting) if watch else nullcontext() as tracer,
-                self._steady(within_replica=not watch and not may_update),
-            ):
-                output = _ordinary(step(*args, **kwargs))
-                loss = output.get("loss") if isinstance(output, Mapping) else output
-                if tracer is not None and training and isinstance(loss, torch.Tensor):
-                    tracer.compare("the loss", loss)
+            steady = self._steady(within_replica=not self._is_tracing and not may_update)
+            with steady, nullcontext() if meetings is None else meetings.step():
+                yield
         finally:
-            taps.clear()
+            if context is not None:
+                context.taps.clear()
             if reducer is not None:
                 reducer.follows_any_backward = False
-        if not training and self._agreement is not None:  # before a callback gets the output
-            if trainer.predicting:
-                self._mesh.synchronize()
-            self._mesh.model.compare_queued("the end of a step")
-        if watch:  # a training step's graph may live until the optimizer has stepped
-            self._unwatched -= {training, False}
-            self._apply_after = before if training else -1
-        return output
 
-    @contextmanager
-    def _steady(self, within_replica: bool) -> Iterator[None]:
-        """Collectives are queued without waiting for other hosts. They must be compared before their results count."""
-        mesh = self._mesh
-        with ExitStack() as stack:
-            for group in () if mesh.device is None else (mesh.model, mesh.data, mesh.world):
-                if group is not mesh.model or within_replica:
-                    stack.enter_context(group.steady())
-            yield
-
-    @contextmanager
-    def backward_pass(self) -> Iterator[None]:
-        averaging = nullcontext() if self.reducer is None else self.reducer.backward_pass()
-        with self._steady(within_replica=not self._is_watched), averaging:
-            yield
-        if self._agreement is not None:
-            self._mesh.model.compare_queued("the end of a backward pass")
-        if mirrors.opened:
-            mirrors.settle()
-
-    @contextmanager
-    def accumulating(self) -> Iterator[None]:
-        with nullcontext() if self.reducer is None else self.reducer.no_sync():
-            yield
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return any(
-        getattr(module, name, None) is not None for name in ("_compiler_ctx", "_compiled_call_impl", "_orig_mod")
-    )
-
-
-def _holds_proxy(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return isinstance(value, Proxy)
-    if isinstance(value, (Mapping, list, tuple)):
-        return any(map(_holds_proxy, value.values() if isinstance(value, Mapping) else value))
-    return dataclasses.is_dataclass(value) and _holds_proxy(getattr(value, "__dict__", ()))
-
-
-def _ordinary(output: Any) -> Any:
-    """Callbacks may read a step's output on one rank only."""
-    if not _holds_proxy(output):
-        return output
-    return apply_to_collection(output, Proxy, full_tensor, "the output of a step", allow_frozen=True)
+    def _steady(self, within_replica: bool) -> AbstractContextManager:
+        """Devices queue their collectives at once. The hosts must compare them before their results count."""
+        mesh = self.mesh
+        if mesh.device is None:
+            return nullcontext()
+        stack = ExitStack()
+        for group in (mesh.model, mesh.data, mesh.world):
+            if within_replica or group is not mesh.model:
+                stack.enter_context(group.steady())
+        return stack

@@ -1,16 +1,12 @@
 """Gives the ranks of a replica one stream of batches, and notices a loader that is split among them."""
 
-import os
 from collections.abc import Iterator
-from functools import partial
 from types import CodeType
 from typing import Any
 
-from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
-from lightning.pytorch.utilities import rank_zero_warn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.engine.batch import BatchBroadcast, fingerprint
 
 _REMEDY = (
@@ -29,11 +25,13 @@ def _parts(loader: Any) -> list[Any]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
+    """The attributes and globals that the code reads, and the variables of a launcher that it mentions."""
     yield from code.co_names
     for constant in code.co_consts:
-        yield from (
-            _names(constant) if isinstance(constant, CodeType) else [constant] * (constant in ("RANK", "LOCAL_RANK"))
-        )
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+        elif constant in ("RANK", "LOCAL_RANK"):
+            yield constant
 
 
 def _asks_for_a_rank(part: Any) -> bool:
@@ -45,9 +43,9 @@ def _asks_for_a_rank(part: Any) -> bool:
 
 
 class Loaders:
-    def __init__(self, broadcast: BatchBroadcast, replica: int, replicas: int) -> None:
-        self._broadcast, self._replica, self._replicas = broadcast, replica, replicas
-        self._suspect: str | None = None
+    def __init__(self, broadcast: BatchBroadcast, replicas: int) -> None:
+        self._broadcast, self._replicas = broadcast, replicas
+        self._suspect: str | None = None  # a part of a loader that seems to depend on the rank
         self._compared: set[object] = set()
 
     def inspect(self, loader: Any) -> None:
@@ -58,10 +56,9 @@ class Loaders:
                     f"{type(part).__name__} splits the data {part.num_replicas} ways, but there are {self._replicas} "
                     f"replicas, so samples would be lost. {_REMEDY} Or leave the sampler to Lightning."
                 )
-        if isinstance(loader, DataLoader) and loader.worker_init_fn is None and int(os.getenv("PL_SEED_WORKERS", "0")):
-            loader.worker_init_fn = partial(pl_worker_init_function, rank=self._replica)
         world = self._replicas * group.size
         values = [getattr(part, "__dict__", {}).values() for part in parts]
+        # Attributes that could be a rank, or a rank's share of the indices.
         small = [[v for v in each if isinstance(v, range) or (type(v) is int and 0 <= v < world)] for each in values]
         for part, *everyones in zip(parts, *group.gather_objects(small, "comparing the loaders")):
             if _asks_for_a_rank(part) or any(theirs != everyones[0] for theirs in everyones):
@@ -70,7 +67,7 @@ class Loaders:
     def share(self, batch: Any, source: object, is_moved: bool = False) -> Any:
         """The replica's batch. The first from each `source` is compared: differing ones may only be random.
 
-        `is_moved` says that Lightning is about to move its tensors to the device.
+        `is_moved` says that the caller is about to move its tensors to the device.
         """
         if source not in self._compared:
             self._compared.add(source)
@@ -82,16 +79,3 @@ class Loaders:
                     f"the data is random and unseeded. If it is split by rank, samples are lost. {_REMEDY}"
                 )
         return self._broadcast.batch(batch, is_moved)
-
-    def shared_iterator(self, argument: Any, source: object) -> Any:
-        """For steps that take `dataloader_iter`. Any other argument is returned as it is."""
-        if not isinstance(argument, _DataFetcherWrapper):
-            return argument
-        share = self.share
-
-        class Shared(_DataFetcherWrapper):
-            def __next__(self) -> Any:
-                batch, *position = super().__next__()
-                return share(batch, source), *position
-
-        return Shared(argument.data_fetcher)

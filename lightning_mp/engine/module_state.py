@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import Metric
 
+from lightning_mp._compat.modules import own_buffers, own_parameters
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
@@ -46,12 +46,12 @@ def broadcast_weights(module: nn.Module, group: Group) -> None:
         _broadcast(tensors[name], group, f"sending rank 0's {name}")
 
 
-def broadcast_attributes(root: nn.Module, group: Group) -> None:
+def broadcast_attributes(root: nn.Module, group: Group, spared: tuple[type, ...]) -> None:
     """Tensors and random generators that are no buffers. They take part in a replica's results all the same."""
     found = {
         f"{path}.{name}": value
         for path, module in root.named_modules()
-        for name, value in ({} if isinstance(module, Metric) else vars(module)).items()
+        for name, value in ({} if isinstance(module, spared) else vars(module)).items()
         if (_is_plain(value) and value.grad_fn is None) or type(value) in _GENERATORS
     }
     _broadcast_alike(found, group)
@@ -73,19 +73,19 @@ class Newcomers:
         self._module = module
         self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
         self._everywhere = WeakIdKeyDictionary(self._in_replica)
-        self._refs, self._buffers = list[weakref.ref](), 0
+        self._refs, self._buffer_count = list[weakref.ref](), 0
         self._waiting: list[str] = []  # for the other replicas' values
         self.look()
 
     def look(self) -> bool:
         """Whether the parameters are others than at the last look, or the number of buffers is."""
         modules = list(self._module.modules())
-        parameters = [p for module in modules for p in module._parameters.values() if p is not None]
-        buffers = sum(buffer is not None for module in modules for buffer in module._buffers.values())
-        same_count = (len(parameters), buffers) == (len(self._refs), self._buffers)
+        parameters = [p for module in modules for p in own_parameters(module).values() if p is not None]
+        buffers = sum(buffer is not None for module in modules for buffer in own_buffers(module).values())
+        same_count = (len(parameters), buffers) == (len(self._refs), self._buffer_count)
         if same_count and all(ref() is p for ref, p in zip(self._refs, parameters)):
             return False
-        self._refs, self._buffers = [weakref.ref(parameter) for parameter in parameters], buffers
+        self._refs, self._buffer_count = [weakref.ref(parameter) for parameter in parameters], buffers
         self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
         return True
 
@@ -132,6 +132,9 @@ def broadcast_buffers(module: nn.Module, group: Group) -> None:
     for buffers in kinds.values():
         flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
         group.broadcast(flat, 0, "sending the first replica's buffers")
-        for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers])) if group.rank else ():
-            if all(stride or size < 2 for stride, size in zip(buffer.stride(), buffer.shape)):
+        if group.rank == 0:
+            continue
+        for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers])):
+            is_expanded = any(size > 1 and not stride for stride, size in zip(buffer.stride(), buffer.shape))
+            if not is_expanded:
                 buffer.copy_(value.view(buffer.shape))

@@ -5,50 +5,30 @@ exchanged, and the random state stays as it is.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils import checkpoint, dlpack
 
 from lightning_mp._compat import releases
+from lightning_mp._compat.dispatch import without_subclasses
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import is_recorded
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transports.base import Wait
 from lightning_mp.parallel.aliases import holders
 from lightning_mp.parallel.reshard import has_views, reshard
-from lightning_mp.tensor import bypasses, mirrors
-from lightning_mp.tensor.collectives import Shard
+from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.cut import even
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 Use = Callable[[Any], Any]
-
-
-class _Twins(Group):
-    """The first of two ranks that hold the same values."""
-
-    def __init__(self) -> None:
-        super().__init__(0, 2, None)  # type: ignore[arg-type]
-
-    def all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
-        return tensor.reshape(-1).repeat(2)
-
-    def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
-        tensor.detach().mul_(2)
-        return lambda: None
-
-    def gather_objects(self, value: Any, tag: str) -> list[Any]:
-        return [value, value]
-
-    def broadcast_object(self, value: Any, source: int, tag: str) -> Any:
-        return value
 
 
 def _values() -> Tensor:
@@ -76,11 +56,8 @@ def _outcome(use: Use, sharding: Shard | None) -> dict[str, Any]:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _compare(use: Use) -> None:
-    group = _Twins()
-    try:
-        got, want = _outcome(use, Shard(group, 0, even(4, 2))), _outcome(use, None)
-    finally:
-        mirrors.opened[:] = [entry for entry in mirrors.opened if entry[0] is not group]
+    twins = Group.fake(2)  # the other rank holds the same values
+    got, want = _outcome(use, Shard(twins, 0, even(4, 2))), _outcome(use, None)
     for name in want:
         _expect(got[name] == want[name], f"the {name} is {got[name]}, and on one device {want[name]}")
 
@@ -123,14 +100,14 @@ def _edit_memory(weight: Tensor) -> None:
 
 def _below_python(weight: Tensor) -> Tensor:
     data = weight.detach()
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return torch.sum(data, 0)
 
 
 def _gets_no_null_pointer(weight: Tensor) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         try:
-            return torch._C.TensorBase.data_ptr(weight) != 0  # type: ignore[arg-type]
+            return Tensor.data_ptr(weight) != 0
         except RuntimeError:
             return True
 
@@ -186,23 +163,20 @@ _USES: dict[str, Use] = {
     "making a Parameter": lambda w: nn.Parameter(w.detach(), requires_grad=False).mul_(2),
     "raw memory": _edit_memory,
     "a call from C++": _below_python,
-    "the guard of `data_ptr`": _gets_no_null_pointer,
+    "the refusal of `data_ptr`": _gets_no_null_pointer,
     "a storage's count of users": _count_holders,
-    "the guard of autograd.Function": lambda w: _Custom.apply(w),
-    "the guard of torch.func": lambda w: torch.vmap(torch.dot)(w, _values()),
-    "the guard of TorchScript": _script,
+    "the patch of autograd.Function": lambda w: _Custom.apply(w),
+    "the patch of torch.func": lambda w: torch.vmap(torch.dot)(w, _values()),
+    "the patch of TorchScript": _script,
     "dropout": _drop,
     "selective checkpointing": _recompute,
 }
 
 
 def run_probes() -> None:
-    try:
-        releases.require({"patching torch": bypasses.install})
-        releases.require({name: functools.partial(_compare, use) for name, use in _USES.items()})
-    finally:
-        with suppress(AttributeError):  # a patch whose target is gone cannot be undone either
-            bypasses.remove_if_unused()
+    held: list[Patches] = []
+    releases.require({"patching torch": lambda: held.append(TORCH_PATCHES.hold())})
+    releases.require({name: functools.partial(_compare, use) for name, use in _USES.items()})
 
 
 @functools.cache

@@ -1,19 +1,17 @@
-"""Keeps a module cut as the latest plan says: first a guess from its structure, then what its first step shows."""
+"""Keeps a module sharded as a plan says."""
 
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.checkpoint.weights import pending_weights
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.engine.config import Config
-from lightning_mp.engine.module_state import broadcast_attributes, broadcast_weights
 from lightning_mp.parallel import aliases
 from lightning_mp.parallel.deferred import materialise
 from lightning_mp.parallel.linear import show_cuts
@@ -22,20 +20,19 @@ from lightning_mp.parallel.optimizer.sharded import follow_parameter
 from lightning_mp.parallel.reshard import reshard_with_copies, unshard
 from lightning_mp.planning.discovery import can_shard
 from lightning_mp.planning.plan import Plan
-from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import Trace, Tracer, guess
 from lightning_mp.tensor import heap
-from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.sharded import ShardedTensor, live, sharding_of
-from lightning_mp.tensor.sketch import check_agreement
-
-_traces: weakref.WeakKeyDictionary[nn.Module, Trace] = weakref.WeakKeyDictionary()  # of modules that stay sharded
-_reported: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
+from lightning_mp.tensor.context import find_context
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import ShardedTensor, sharding_of
 
 
-def is_sharded(module: nn.Module) -> bool:
-    return any(isinstance(parameter, ShardedTensor) for parameter in module.parameters())
+class _Target(NamedTuple):
+    """What a plan wants of one parameter."""
+
+    sharding: Shard | None
+    label: str
+    gathers_output: bool = False
 
 
 def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -44,60 +41,51 @@ def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 class Sharder:
-    """`agreeing` is the group that must follow one plan, and `ranks` the number of slices."""
+    """Its methods are collective over `agreeing`, the ranks that follow one plan."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh, config: Config, agreeing: Group, ranks: int) -> None:
-        self._module, self._mesh, self._config, self._agreeing, self._ranks = module, mesh, config, agreeing, ranks
-        self._older = weakref.WeakValueDictionary(live)  # sharded tensors of other runs
-        self._holders: dict[int, int] = {}  # of each parameter's memory, when it was last cut
-        self._trace = guess(module)
-        known = _traces.pop(module, None)
-        if known and {(a.weight, a.shape) for a in self._trace.layers} <= {(a.weight, a.shape) for a in known.layers}:
-            self._trace = known if known.parameters == self._trace.parameters else self._trace
-        self.plan: Plan = self._make_plan()
+    def __init__(self, module: nn.Module, mesh: Mesh, agreeing: Group) -> None:
+        self._module, self._mesh, self._agreeing = module, mesh, agreeing
+        context = find_context(mesh.model)
+        self._older = weakref.WeakValueDictionary({} if context is None else context.live)  # of other runs
+        self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
 
-    def _make_plan(self) -> Plan:
-        config = self._config
-        plan = make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
-        return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
-
-    def _cuts(self) -> dict[str, tuple[Shard, str, bool]]:
+    def _targets(self, plan: Plan) -> dict[str, _Target]:
         """For the layers that still have the shape that they were planned with."""
         shapes = {name: p.shape for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
         return {
-            name: (Shard(self._mesh.model, axis, cut), choice.layer.name, not choice.paired)
-            for name, (axis, cut, choice) in self.plan.cuts().items()
+            name: _Target(Shard(self._mesh.model, axis, cut), choice.layer.name, not choice.paired)
+            for name, (axis, cut, choice) in plan.cuts().items()
             if shapes.get(choice.layer.weight) == choice.layer.shape
             and shapes.get(name) in (choice.layer.shape, (cut.size,))
         }
 
-    def start(self, loaded_later: Collection[str] = ()) -> None:
-        """Shard rank 0's module. Tensors on the meta device get values, but for those that are `loaded_later`."""
-        module, mesh = self._module, self._mesh
-        broadcast_weights(module, mesh.world)
-        if not self._config.layerwise:
-            broadcast_attributes(module, mesh.model)
-        if materialise.has_meta(module):
-            shardings = {name: cut[0] for name, cut in self._cuts().items()}
-            materialise.materialise(module, shardings, pending_weights(module), loaded_later, mesh.world)
-        self.apply([])
+    def give_values(self, plan: Plan, loaded_later: Collection[str]) -> list[str]:
+        """To the tensors on the meta device, but for those that are `loaded_later`. Returns the names of those."""
+        module = self._module
+        shardings = {name: target.sharding for name, target in self._targets(plan).items() if target.sharding}
+        return materialise.give_values(module, shardings, pending_weights(module), loaded_later, self._mesh.world)
 
-    def apply(self, optimizers: Sequence[Optimizer]) -> None:
-        cuts, parameters = self._cuts(), _by_name(self._module)
-        wanted = {name: cuts.get(name, (None, name, False)) for name in parameters}
-        moving = {name: p for name, p in parameters.items() if sharding_of(p) != wanted[name][0]}
-        shared = aliases.newly_shared(moving, self._holders, self._agreeing)
-        if shared:
+    def apply(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
+        """One tensor at a time, with its gradient and its optimizer state."""
+        planned, parameters = self._targets(plan), _by_name(self._module)
+        targets = {name: planned.get(name, _Target(None, name)) for name in parameters}
+        moving = {name: p for name, p in parameters.items() if sharding_of(p) != targets[name].sharding}
+        pinned = aliases.newly_shared(moving, self._holders, self._agreeing)
+        if pinned:
             rank_zero_warn(
-                f"{len(shared)} weights, such as {min(shared)}, keep their first cut and not the plan's, since a view "
-                "of them is kept somewhere. That costs only speed. Keep a `.clone()` instead, if that serves."
+                f"{len(pinned)} weights, such as {min(pinned)}, keep their first cut and not the plan's, since a view "
+                "of them or their gradient is kept somewhere. That costs only speed. Keep a `.clone()` instead, if "
+                "that serves."
             )
         for name, parameter in parameters.items():
-            if name not in shared and (name in cuts or isinstance(parameter, ShardedTensor)):
-                reshard_with_copies(parameter, *wanted[name])
-                for optimizer in optimizers if name in moving else ():
+            if name in pinned:
+                continue
+            if name in planned or isinstance(parameter, ShardedTensor):
+                reshard_with_copies(parameter, *targets[name])
+            if name in moving:
+                for optimizer in optimizers:
                     follow_parameter(optimizer, parameter)
-            if can_shard(parameter) and (id(parameter) not in self._holders or (name in moving and name not in shared)):
+            if can_shard(parameter) and (name in moving or id(parameter) not in self._holders):
                 self._holders[id(parameter)] = aliases.holders(parameter)
         show_cuts(self._module)
         heap.release()
@@ -109,30 +97,6 @@ class Sharder:
             for optimizer in optimizers:
                 follow_parameter(optimizer, parameter)
             show_cuts(self._module)
-
-    @contextmanager
-    def tracing(self, report: bool) -> Iterator[Tracer]:
-        """Plan anew from the step inside. `apply` then follows that plan."""
-        tracer = Tracer(self._module, compares=not self._config.layerwise)
-        with tracer.tracing():
-            yield tracer
-        if not self._config.layerwise:
-            check_agreement(tracer.sketches, self._mesh.model)
-        self._trace = tracer.trace
-        self.plan = self._make_plan()
-        if not report or _reported.get(self._module) == dict(self.plan):
-            return
-        _reported[self._module] = dict(self.plan)
-        if self.plan.sharded_share:
-            rank_zero_info(f"\nlightning_mp: {self.plan}")  # a progress bar may be on the line
-        else:
-            rank_zero_warn(
-                "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "
-                f"model_parallel_size=1 for data parallelism.\n{self.plan}"
-            )
-
-    def keep(self) -> None:
-        _traces[self._module] = self._trace
 
     def unshard(self, optimizers: Sequence[Optimizer]) -> None:
         owned: list[torch.Tensor] = list(_by_name(self._module).values())

@@ -1,29 +1,48 @@
-"""A parameter that shares its memory with a tensor of the user's must keep doing so, which a new cut would end."""
+"""A parameter that shares its memory with a tensor of the user's must keep doing so, which resharding would end."""
 
 import gc
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.tensors import storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.parallel.reshard import reshard
+from lightning_mp.parallel.reshard import has_views, reshard
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.sharded import ShardedParameter, assigned, local_tensor
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
 
 
 def holders(parameter: Tensor) -> int:
     """A count that grows with every tensor that shares the parameter's memory."""
     local = local_tensor(parameter)
     held = sum(mirror.is_held() for mirror in mirrors.of(local))
-    return torch._C._storage_Use_Count(local.untyped_storage()._cdata) + held
+    return storage_users(local) + held
+
+
+def _gradient_is_held(parameter: Tensor) -> bool:
+    """Whether anything but the parameter has its gradient, or a view of it. The parameter lets go for a moment."""
+    local = local_tensor(parameter)
+    if local.grad is None or local.grad.requires_grad or local.grad.layout != torch.strided:
+        return False
+    memory, own, shown = local.grad.data, weakref.ref(local.grad), weakref.ref(parameter.grad)
+    local.grad = None
+    vars(parameter).pop("last_grad", None)
+    is_held = has_views(memory)
+    local.grad = memory if own() is None else own()
+    if isinstance(parameter, ShardedParameter):
+        parameter.last_grad = shown()
+    return is_held
 
 
 def newly_shared(parameters: Mapping[str, Tensor], before: Mapping[int, int], group: Group) -> set[str]:
-    """Collective. The names of those that have more holders than `before`, on any rank."""
+    """Collective. The names of those that have more holders than `before`, or whose gradient is held, on any rank."""
 
     def find() -> list[str]:
-        return [name for name, p in parameters.items() if id(p) in before and holders(p) > before[id(p)]]
+        known = {name: p for name, p in parameters.items() if id(p) in before}
+        return [name for name, p in known.items() if holders(p) > before[id(p)] or _gradient_is_held(p)]
 
     if find():
         gc.collect()
@@ -32,6 +51,7 @@ def newly_shared(parameters: Mapping[str, Tensor], before: Mapping[int, int], gr
 
 def rejoin(parameters: Iterable[nn.Parameter], group: Group) -> Iterator[nn.Parameter]:
     """Collective. Makes whole those whose `.data` or `.grad` was set to an ordinary tensor that still lives."""
+    assigned = context_of(group).assigned
     sources = [(p, assigned.pop(p)) for p in parameters if p in assigned]
     assigned.clear()
     tensors = [{field: source() for field, source in each.items()} for _, each in sources]

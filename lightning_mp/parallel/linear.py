@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_mp._compat.modules import own_parameters
 from lightning_mp.tensor.sharded import sharding_of
 
 
@@ -44,7 +45,7 @@ def show_cuts(root: nn.Module, shown: bool = True) -> None:
     for module in root.modules():
         swapped = type(module) in (ColumnParallelLinear, RowParallelLinear) and module.stands_in
         if type(module) is nn.Linear or swapped:
-            sharding = sharding_of(module._parameters.get("weight")) if shown else None
+            sharding = sharding_of(own_parameters(module).get("weight")) if shown else None
             module.__class__ = (ColumnParallelLinear, RowParallelLinear)[sharding.axis] if sharding else nn.Linear
             vars(module).pop("stands_in", None)
             if sharding:

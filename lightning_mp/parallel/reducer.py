@@ -1,6 +1,6 @@
 """Averages gradients over the ranks that hold the same weights, while the backward pass is still running."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from lightning_mp._compat.autograd import after_backward_pass
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.transports.base import Wait
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, local_tensor
+from lightning_mp.parallel.layout import Layout
+from lightning_mp.tensor.sharded import Proxy, full_tensor, local_tensor
 
 _PACKED_BYTES = 64 << 10  # over shared memory, a larger gradient is quicker summed where it is
 
@@ -43,7 +46,9 @@ class _Bucket:
         (flat, in_place, wait), self._sent = self._sent, None
         wait()
         self.unclaimed = []
-        for leaf, mean in () if in_place else zip(self.leaves, flat.split([t.numel() for t in self.leaves])):
+        if in_place:
+            return
+        for leaf, mean in zip(self.leaves, flat.split([t.numel() for t in self.leaves])):
             if leaf.grad is None:
                 self.unclaimed.append((leaf, mean.view(leaf.shape)))
             elif leaf.grad.is_sparse:
@@ -53,26 +58,27 @@ class _Bucket:
 
 
 class Reducer:
-    """Slices are averaged over `data`, and whole parameters over `replicated`.
+    """Each gradient is averaged over the group that its parameter's layout names.
 
     Buckets leave in a fixed order. A parameter that no rank used keeps no gradient, as on one device.
     """
 
-    def __init__(
-        self, module: nn.Module, data: Group, replicated: Group, bucket_bytes: int, names: Sequence[str]
-    ) -> None:
-        """`names` are rank 0's parameters in its order, which layers that are made from a set do not have elsewhere."""
-        self._module, self._data, self._replicated, self._bucket_bytes = module, data, replicated, bucket_bytes
+    def __init__(self, module: nn.Module, mesh: Mesh, layerwise: bool, bucket_bytes: int) -> None:
+        """Collective."""
+        self._module, self._mesh, self._layerwise, self._bucket_bytes = module, mesh, layerwise, bucket_bytes
+        # Layers that were made from a set have another order on each rank.
+        names = mesh.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
         self.blocked = False  # while gradients are accumulated
         self.follows_any_backward = False  # in manual optimization, `loss.backward()` may be called directly
-        self._leaves: list[tuple[Tensor, Group]] = []
+        self._slices: list[Tensor] = []  # of all the parameters
+        self._leaves: list[tuple[Tensor, Group]] = []  # those that have somebody to be averaged with
         self._handles: list[RemovableHandle] = []
-        self._layouts: dict[tuple[bool, ...], list[_Bucket]] = {}
+        self._bucketings: dict[tuple[bool, ...], list[_Bucket]] = {}  # by which leaves need a gradient
         self._buckets: list[_Bucket] | None = None  # during a backward pass
         self._bucket_of: dict[int, _Bucket] = {}
         self._ready: set[int] = set()
-        self._started = 0
-        self._again: list[_Bucket] = []
+        self._started = 0  # buckets, from the first
+        self._again: list[_Bucket] = []  # those that got a further gradient after they had left
         self._places = {name: place for place, name in enumerate(names)}
 
     def attach(self) -> None:
@@ -80,16 +86,17 @@ class Reducer:
         places = self._places
         named = sorted(self._module.named_parameters(), key=lambda pair: (places.get(pair[0], len(places)), pair[0]))
         parameters = [p for _, p in named if p.is_floating_point() or p.is_complex()]
-        leaves = [
-            (local_tensor(p), self._data if isinstance(p, ShardedTensor) else self._replicated) for p in parameters
-        ]
-        leaves = [(leaf, group) for leaf, group in reversed(leaves) if group.size > 1]
+        slices = [local_tensor(parameter) for parameter in parameters]
         self._buckets = None
-        if len(leaves) == len(self._leaves) and all(new[0] is old[0] for new, old in zip(leaves, self._leaves)):
+        if len(slices) == len(self._slices) and all(new is old for new, old in zip(slices, self._slices)):
             return
         self.detach()
-        self._leaves = leaves
-        for leaf, _ in leaves:
+        self._slices = slices
+        for parameter, leaf in zip(reversed(parameters), reversed(slices)):  # the order in which gradients arrive
+            group = Layout.of(parameter, self._mesh).reduction_group(self._layerwise)
+            if group.size == 1:
+                continue
+            self._leaves.append((leaf, group))
             wanted = leaf.requires_grad
             leaf.requires_grad_()
             self._handles.append(leaf.register_hook(unserializable_hook(partial(self._arriving, id(leaf)))))
@@ -99,7 +106,7 @@ class Reducer:
     def detach(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles, self._leaves, self._layouts, self._bucket_of = [], [], {}, {}
+        self._handles, self._slices, self._leaves, self._bucketings, self._bucket_of = [], [], [], {}, {}
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -118,15 +125,16 @@ class Reducer:
 
     def _begin(self) -> None:
         wanted = tuple(leaf.requires_grad for leaf, _ in self._leaves)
-        if wanted not in self._layouts:
-            self._layouts[wanted] = self._fill([pair for pair in self._leaves if pair[0].requires_grad])
-        self._buckets, self._ready, self._started, self._again = self._layouts[wanted], set(), 0, []
+        if wanted not in self._bucketings:
+            self._bucketings[wanted] = self._fill([pair for pair in self._leaves if pair[0].requires_grad])
+        self._buckets, self._ready, self._started, self._again = self._bucketings[wanted], set(), 0, []
         self._bucket_of = {id(leaf): bucket for bucket in self._buckets for leaf in bucket.leaves}
         for bucket in self._buckets:
             bucket.waiting = len(bucket.leaves)
 
     def _fill(self, leaves: list[tuple[Tensor, Group]]) -> list[_Bucket]:
-        last: dict[_Bucket, int] = {}
+        """The buckets, in the order in which they leave."""
+        last: dict[_Bucket, int] = {}  # the place of each one's last leaf
         filling: dict[Any, _Bucket] = {}
         for place, (leaf, group) in enumerate(leaves):
             kind, alone = (group, leaf.dtype, leaf.device), leaf.nbytes >= self._bucket_bytes
@@ -137,7 +145,7 @@ class Reducer:
             bucket.leaves.append(leaf)
             bucket.bytes += leaf.nbytes
             last[bucket] = place
-        return sorted(last, key=lambda bucket: (bucket.group is not self._data, last[bucket]))
+        return sorted(last, key=lambda bucket: (bucket.group is not self._mesh.data, last[bucket]))
 
     def _arriving(self, key: int, _: Tensor) -> None:
         """A second gradient for a leaf, as reentrant checkpointing gives. Averaging a mean again does no harm."""
@@ -145,19 +153,20 @@ class Reducer:
         if self._buckets is not None and key in self._ready and bucket in self._buckets[: self._started]:
             assert bucket is not None
             bucket.finish()
-            self._again += [bucket] * (bucket not in self._again)
+            if bucket not in self._again:
+                self._again.append(bucket)
 
     def _accumulated(self, leaf: Tensor) -> None:
         if self._buckets is None and self.follows_any_backward and not self.blocked:
             self._begin()
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            after_backward_pass(self._finish)
         if self._buckets is None or id(leaf) in self._ready or id(leaf) not in self._bucket_of:
             return
         self._ready.add(id(leaf))
         self._bucket_of[id(leaf)].waiting -= 1
         for bucket in self._buckets[self._started :]:
             # A group that also carries the layers' collectives has to wait, or its ranks might disagree on the order.
-            if bucket.waiting or bucket.group is not self._data:
+            if bucket.waiting or bucket.group is not self._mesh.data:
                 break
             bucket.start()
             self._started += 1

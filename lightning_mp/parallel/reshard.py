@@ -1,4 +1,4 @@
-"""Shards, cuts anew and unshards tensors in place, so that ties, optimizers and hooks keep pointing at them."""
+"""Shards, reshards and unshards tensors in place, so that ties, optimizers and hooks keep pointing at them."""
 
 import gc
 import zlib
@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.tensors import storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor import bypasses
-from lightning_mp.tensor.collectives import Shard
+from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.parameters import replace
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     WholeView,
     become,
     full_tensor,
-    live,
     local_tensor,
     own_part,
     sharding_of,
@@ -41,7 +41,6 @@ def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None 
     """Collective if the tensor is sharded now. Only this one tensor is ever whole."""
     if sharding_of(tensor) == sharding and not isinstance(tensor, WholeView):
         return
-    bypasses.install()
     if not isinstance(tensor, nn.Parameter):
         become(tensor, resharded(tensor, sharding, device))
         return
@@ -51,6 +50,7 @@ def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None 
 
 
 def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: str, gathers_output: bool) -> None:
+    """Deep copies follow their original, so that averaging the two needs no collective."""
     group = getattr(sharding_of(parameter), "group", None)
     refs = getattr(parameter, "copies", ())
     twins = [ref() for ref in refs]
@@ -65,20 +65,25 @@ def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: 
         parameter.copies = refs
 
 
+def is_sharded(module: nn.Module) -> bool:
+    return any(isinstance(parameter, ShardedTensor) for parameter in module.parameters())
+
+
 def has_views(tensor: Tensor) -> bool:
     """Beside the tensor itself, only the storage's Python object holds memory that nobody shares."""
-    return torch._C._storage_Use_Count(local_tensor(tensor).untyped_storage()._cdata) > 2
+    return storage_users(local_tensor(tensor)) > 2
 
 
 def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
     """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs."""
-    owned, cpu = list(owned), torch.device("cpu")
+    owned, cpu, context = list(owned), torch.device("cpu"), find_context(group)
     spared = spared | set(map(id, owned))
     for tensor in owned:
         vars(tensor).pop("last_grad", None)
 
     def others() -> list[Any]:
-        return [t for t in live.values() if id(t) not in spared and _sharding(t) and _sharding(t).group is group]
+        live = [] if context is None else context.live.values()
+        return [t for t in live if id(t) not in spared and _sharding(t) and _sharding(t).group is group]
 
     if others():
         gc.collect()
@@ -90,8 +95,6 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
         reshard(tensor, None)
     for tensor in owned:
         reshard(tensor, None, cpu)
-    del found, common
-    bypasses.remove_if_unused()
 
 
 def _sharding(tensor: Tensor) -> Any:
@@ -99,6 +102,7 @@ def _sharding(tensor: Tensor) -> Any:
 
 
 def _mark(tensor: ShardedTensor | WholeView) -> str:
+    """By which the ranks find the tensors that they have in common."""
     _, axis, cut = _sharding(tensor)
     label = getattr(tensor, "label", "")
     owners = zlib.crc32(cut.pattern.tobytes()), cut.block

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.modules import COMPILED_PREFIX, own_parameters
 from lightning_mp.parallel.deferred.tensor import Deferred
 from lightning_mp.parallel.linear import requested_style
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
@@ -49,8 +50,8 @@ def find_layers(root: nn.Module) -> list[Layer]:
     for module, known_as in paths.items():
         for attribute, bias, out_axis in _matrices(module):
             own = [layer_name(f"{path}.{attribute}".lstrip(".")) for path in known_as]
-            aliases = tuple({*own, *known_as, *(name.replace("_orig_mod.", "") for name in own)})
-            weight, is_table = module._parameters.get(attribute), isinstance(module, nn.Embedding)
+            aliases = tuple({*own, *known_as, *(name.replace(COMPILED_PREFIX, "") for name in own)})
+            weight, is_table = own_parameters(module).get(attribute), isinstance(module, nn.Embedding)
             obstacle = _obstacle(module, weight, aliased)
             shape: tuple[int, ...]
             if weight is None or nn.parameter.is_lazy(weight):
@@ -66,7 +67,7 @@ def find_layers(root: nn.Module) -> list[Layer]:
 
 def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor | None, int]]:
     """The attribute of each matrix, its bias, and its axis of output features."""
-    own = module._parameters
+    own = own_parameters(module)
     weight, bias = own.get("weight"), own.get("bias")
     if isinstance(module, nn.Linear):
         yield "weight", bias, 0

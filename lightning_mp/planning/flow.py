@@ -14,15 +14,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_mp.planning.trace import Side, Trace, Use
+from lightning_mp.planning.trace import (
+    AlignedCall,
+    Event,
+    IndexedCall,
+    JoinedCall,
+    OpaqueCall,
+    Operand,
+    ReshapedCall,
+    Side,
+    Trace,
+    Use,
+    Value,
+)
 
 Port = tuple[str, int]  # a weight, and one of its axes
-Shape = tuple[int, ...]
-Results = list[tuple[int, Shape]]
-Operands = list[tuple[int | None, Shape, Sequence[int | None]]]
 
 READ_BY_EVERY_HEAD = "every head reads all of them"
-CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
 _MOST_LABELS = 1 << 22
 
 
@@ -42,16 +50,16 @@ class Flow:
     def __init__(self, trace: Trace, ranks: int, closed: Collection[Port]) -> None:
         self._closed, self._shapes = closed, {layer.weight: layer.shape for layer in trace.layers}
         self._labels: dict[int | None, np.ndarray] = {}
-        self._edges: list[tuple[np.ndarray, np.ndarray]] = []
+        self._edges: list[tuple[np.ndarray, np.ndarray]] = []  # pairs of labels that are still to be joined
         self._folded: list[np.ndarray] = []  # labels that vary along several axes, which no cut can
-        self._starts = [0]
-        self.ports: dict[Port, range] = {}
-        self._order: list[Port] = []
-        self.sinks: set[Port] = set()
+        self._starts = [0]  # each port's first label
+        self.ports: dict[Port, range] = {}  # each with its labels
+        self._order: list[Port] = []  # of the ports' labels
+        self.sinks: set[Port] = set()  # input axes of layers that read another layer's features
         self.per_head: set[str] = set()  # weights that are applied to each head
         self.exits: list[Exit] = []
-        for method, *arguments in trace.events:
-            getattr(self, f"_{method}")(*arguments)
+        for event in trace.events:
+            self._follow(event)
         self.sets = np.arange(self._starts[-1], dtype=np.int32)  # for each label, the least that it is joined with
         self._first_labels = np.array(self._starts)
         self._merge()
@@ -74,12 +82,29 @@ class Flow:
             self._order.append(port)
         return np.arange(side.span.start, side.span.stop, side.span.step, dtype=np.int32) + self.ports[port].start
 
+    def _follow(self, event: Event) -> None:
+        match event:
+            case Use():
+                self._dense(event)
+            case AlignedCall():
+                self._aligned(event)
+            case JoinedCall():
+                self._joined(event)
+            case ReshapedCall():
+                self._reshaped(event)
+            case IndexedCall():
+                self._indexed(event)
+            case OpaqueCall(name, operands, why):
+                for number, shape in operands:
+                    if number in self._labels:
+                        self._exit(self._labels[number], name, why, math.prod(shape))
+
     def _dense(self, use: Use) -> None:
         labels, ndim = self._labels.get(use.x), len(use.x_shape)
-        result = [(use.y, (*use.x_shape[:-1], len(use.outputs.span)))]
+        result = [Value(use.y, (*use.x_shape[:-1], len(use.outputs.span)))]
         if labels is not None and labels.size > labels.shape[-1]:
             self.per_head.add(use.weight)
-            self._aligned("linear", [(use.x, use.x_shape, [*range(-ndim, -1), None])], None, result)
+            self._aligned(AlignedCall("linear", [Operand(use.x, use.x_shape, [*range(-ndim, -1), None])], result))
             return
         if labels is not None and (use.weight, use.inputs.axis) in self._closed:
             self._exit(labels, "linear", "a layer that is not cut by rows reads them", math.prod(use.x_shape))
@@ -89,18 +114,9 @@ class Flow:
         if (use.weight, use.outputs.axis) not in self._closed:
             self._give(result, self._port(use.weight, use.outputs))
 
-    def _opaque(self, name: str, operands: list[tuple[int, int]], results: Results) -> None:
-        for value, elements in operands:
-            if value in self._labels:
-                self._exit(self._labels[value], name, "no rule covers this call", elements)
-
-    def _custom(self, name: str, operands: list[tuple[int, int]]) -> None:
-        for value, elements in operands:
-            if value in self._labels:
-                self._exit(self._labels[value], name, CUSTOM_FUNCTION, elements)
-
-    def _aligned(self, name: str, operands: Operands, across: str | None, results: Results) -> None:
-        lead = None
+    def _aligned(self, call: AlignedCall) -> None:
+        name, operands, results, *_ = call
+        lead = None  # the labels of the first operand that has any, on the result's axes
         for value, shape, axes in operands:
             labels = self._labels.get(value)
             if labels is None:
@@ -108,7 +124,7 @@ class Flow:
             kept: dict[Any, int] = {axes[d]: d for d in _varying(labels) if axes[d] is not None}
             if not kept or (lead is not None and not any(-a <= lead.ndim and lead.shape[a] > 1 for a in kept)):
                 why = READ_BY_EVERY_HEAD if lead is not None else "it mixes all the features"
-                self._exit(labels, name, why, 0 if across else math.prod(shape), across == "loss")
+                self._exit(labels, name, why, 0 if call.reduces_slices else math.prod(shape), call.is_loss)
                 continue
             order = [kept[axis] for axis in sorted(kept)]
             moved = np.moveaxis(self._mix(labels, order), order, range(len(order)))
@@ -123,16 +139,18 @@ class Flow:
         if lead is not None:
             self._give(results, lead)
 
-    def _joined(self, name: str, operands: Operands, axis: int, results: Results) -> None:
+    def _joined(self, call: JoinedCall) -> None:
+        name, operands, results, axis = call
         parts: list[Any] = [self._labels.get(value) for value, _, _ in operands]
         if any(part is None for part in parts) or all(part.shape[axis] == 1 for part in parts):
-            self._aligned(name, operands, None, results)
+            self._aligned(AlignedCall(name, operands, results))
             return
         sizes = [max(part.shape[d] for part in parts) for d in range(parts[0].ndim)]
         shapes = [(*sizes[:axis], shape[axis], *sizes[axis + 1 :]) for _, shape, _ in operands]
         self._give(results, np.concatenate([np.broadcast_to(*pair) for pair in zip(parts, shapes)], axis))
 
-    def _reshaped(self, name: str, value: int, old: Shape, new: Shape, results: Results) -> None:
+    def _reshaped(self, call: ReshapedCall) -> None:
+        name, (value, old), (_, new) = call
         labels = self._labels.get(value)
         if labels is None or 0 in new:
             return
@@ -148,22 +166,25 @@ class Flow:
         labels = _compressed(np.broadcast_to(labels, spread).reshape(shape))
         if len(_varying(labels)) > 1:
             self._folded.append(labels)
-        self._give(results, labels)
+        self._give([call.result], labels)
 
-    def _indexed(self, name: str, value: int, indices: list[list[Any]], results: Results) -> None:
-        labels = self._labels.get(value)
-        for index, result in zip(indices, results) if labels is not None else ():
-            assert labels is not None
-            sizes = iter(labels.shape)
-            items = [i if i is None or next(sizes) > 1 else 0 if isinstance(i, int) else slice(None) for i in index]
+    def _indexed(self, call: IndexedCall) -> None:
+        name, labels = call.name, self._labels.get(call.operand.number)
+        if labels is None:
+            return
+        for index, result in zip(call.indices, call.results):
+            items, sizes = list(index), iter(labels.shape)
+            for place, item in enumerate(index):
+                if item is not None and next(sizes) == 1:  # the labels do not vary along this axis
+                    items[place] = 0 if isinstance(item, int) else slice(None)
             taken = np.asarray(labels[tuple(items)])
             if taken.size == 1:
                 self._exit(taken, name, "it picks one feature", math.prod(result[1]))
             self._give([result], taken)
 
-    def _give(self, results: Results, labels: np.ndarray) -> None:
-        for value, shape in results if labels.size > 1 else ():
-            if labels.ndim <= len(shape):
+    def _give(self, results: list[Value], labels: np.ndarray) -> None:
+        for value, shape in results:
+            if labels.size > 1 and labels.ndim <= len(shape):
                 self._labels[value] = labels.reshape((1,) * (len(shape) - labels.ndim) + labels.shape)
 
     def _exit(self, labels: np.ndarray, name: str, why: str, elements: int, is_loss: bool = False) -> None:

@@ -1,6 +1,7 @@
 """A plan: the cut of every layer, and the reason. It decides speed and memory, never a result."""
 
 import math
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lightning_mp.planning.discovery import Layer
-from lightning_mp.planning.flow import CUSTOM_FUNCTION
+from lightning_mp.planning.trace import CUSTOM_FUNCTION, Trace
 from lightning_mp.tensor.cut import Cut
 
 _MOST_LINES = 16
@@ -47,6 +48,7 @@ class Plan(Mapping[str, str]):
     gathers: Sequence[tuple[str, str, str]]  # a layer, a function that gathers its output, and why
     parameters: int
     given_whole: Sequence[GivenWhole] = ()
+    layerwise: bool = False
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -71,6 +73,25 @@ class Plan(Mapping[str, str]):
                     found[choice.layer.bias] = (0, choice.cut, choice)
         return found
 
+    def fits(self, module: Trace, ranks: int) -> bool:
+        """Whether it can serve as it is: for these ranks, and for the module that any trace is of."""
+        planned = {choice.layer.weight for choice in self.choices}
+        obstructed = {layer.weight for layer in module.layers if layer.obstacle}
+        shapes = {
+            name: c.layer.shape if name == c.layer.weight else (cut.size,) for name, (_, cut, c) in self.cuts().items()
+        }
+        return (
+            (self.ranks, self.layerwise) == (ranks, module.layerwise)
+            and all(layer.weight in planned for layer in module.layers)
+            and all(name not in obstructed and module.shardable.get(name) == shape for name, shape in shapes.items())
+        )
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write it as JSON. `HybridParallelStrategy(plan=path)` follows it, and plans nothing."""
+        from lightning_mp.planning import plan_file  # which builds plans, and so imports this module
+
+        plan_file.write(self, path)
+
     @property
     def sharded_share(self) -> float:
         """Of all the module's weights."""
@@ -90,7 +111,7 @@ class Plan(Mapping[str, str]):
         sharded = sum(choice.axis is not None for choice in self.choices)
         head = f"{sharded} of {len(self)} layers are sharded over {self.ranks} ranks"
         rows = [
-            (name + f" (×{count})" * (count > 1), shape_text(choice.layer), choice.style, choice.why)
+            (counted(name, count), shape_text(choice.layer), choice.style, choice.why)
             for name, choice, count in self.alike()
         ]
         if len(rows) > _MOST_LINES:  # what a user may want to change comes first
@@ -118,6 +139,10 @@ def _custom_function_notes(given: Sequence[GivenWhole]) -> list[str]:
         "`plan={'<name>': 'replicate'}`."
     )
     return [*notes[:_MOST_LINES], remedy] if notes else []
+
+
+def counted(name: str, count: int) -> str:
+    return name if count == 1 else f"{name} (×{count})"
 
 
 def shape_text(layer: Layer) -> str:

@@ -6,24 +6,26 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from lightning_mp.planning.discovery import Layer
-from lightning_mp.planning.flow import CUSTOM_FUNCTION
+from lightning_mp.planning.discovery import Layer, layer_name
 from lightning_mp.planning.plan import Choice, GivenWhole, Plan
-from lightning_mp.planning.regions import Region, choose, find_regions
-from lightning_mp.planning.trace import Trace, Use, plain_use
+from lightning_mp.planning.regions import Region, choose, closed_regions, find_regions
+from lightning_mp.planning.trace import CUSTOM_FUNCTION, Trace, Use, plain_use
 from lightning_mp.planning.traffic import LATENCY, messages
 from lightning_mp.tensor.cut import aligned
 
 MIN_SHARD_SIZE = 65_536
 
 
-def forced_axes(layers: Sequence[Layer], overrides: Mapping[str, str]) -> dict[str, int | None]:
+def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | None]:
     """The axis that the user asks for, by weight. Of several globs that match a layer, the last counts."""
+    layers = trace.layers
+    # These may still turn out to be layers, when a step is traced.
+    matrices = [layer_name(name) for name, shape in trace.shardable.items() if len(shape) == 2]
     styles = {layer: layer.requested for layer in layers if layer.requested and not layer.obstacle}
     for glob, style in overrides.items():
         matched = [layer for layer in layers if fnmatch.filter(layer.aliases, glob)]
         usable = [layer for layer in matched if not layer.obstacle or style == "replicate"]
-        if not usable:
+        if not usable and (matched or not fnmatch.filter(matrices, glob)):
             names = [layer.name for layer in layers if not layer.obstacle]
             hint = f"Names include {difflib.get_close_matches(glob, names, 4, 0)}." if names else "There is none."
             hint = f"{matched[0].name} stays whole: {matched[0].obstacle}." if matched else hint
@@ -39,9 +41,9 @@ def forced_axes(layers: Sequence[Layer], overrides: Mapping[str, str]) -> dict[s
 
 
 class _Planner:
-    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int, pairs: bool) -> None:
+    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int) -> None:
         self.trace, self.ranks, self.least = trace, ranks, least
-        self.forced = forced_axes(trace.layers, overrides)
+        self.forced = forced_axes(trace, overrides)
         self.layers: dict[str, Layer] = {}
         for layer in sorted(trace.layers, key=lambda layer: (not layer.obstacle, not layer.is_table)):
             self.layers.setdefault(layer.weight, layer)  # of tied layers, the one with the strictest needs
@@ -52,7 +54,9 @@ class _Planner:
         self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
         self.regions: list[Region] = []
-        if pairs and ranks > 1:
+        if ranks > 1 and trace.layerwise:
+            self.regions = closed_regions(trace, ranks, closed)
+        elif ranks > 1:
             self.regions, self.kept_whole = find_regions(trace, ranks, closed)
         self.chosen = choose(self.regions, self._gain)
 
@@ -123,8 +127,9 @@ class _Planner:
             elif region is None:
                 why = "by vocabulary" if layer.is_table and axis == 0 else "the cheaper cut"
                 why = "`plan` says so" if weight in self.forced else why
-                obstacle = self.trace.watched and not layer.is_table and obstacles.get((weight, layer.out_axis))
-                why += f"; its output is whole ({obstacle})" if obstacle and axis == layer.out_axis else ""
+                obstacle = not self.trace.is_guess and not layer.is_table and obstacles.get((weight, layer.out_axis))
+                if obstacle and axis == layer.out_axis:
+                    why += f"; its output is whole ({obstacle})"
                 choices.append(Choice(layer, why, axis, aligned(layer.shape[axis], self.ranks), traffic=traffic))
             else:
                 side = axis == layer.out_axis
@@ -136,7 +141,9 @@ class _Planner:
                 choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        return Plan(self.ranks, choices, gathers, self.trace.parameters, self._given_whole(choices))
+        return Plan(
+            self.ranks, choices, gathers, self.trace.parameters, self._given_whole(choices), self.trace.layerwise
+        )
 
     def _given_whole(self, choices: Sequence[Choice]) -> list[GivenWhole]:
         """What custom Functions take of the layers that are sharded."""
@@ -155,11 +162,8 @@ def _listed(names: Sequence[str], near: str) -> str:
     """Siblings go by their last names."""
     parent = near.rpartition(".")[0] + "."
     short = [name if name.removeprefix(parent).isdigit() else name.removeprefix(parent) for name in names[:3]]
-    return ", ".join(short) + ", ..." * (len(names) > 3)
+    return ", ".join([*short, "..."] if len(names) > 3 else short)
 
 
-def make_plan(
-    trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None, layerwise: bool = False
-) -> Plan:
-    least = MIN_SHARD_SIZE if min_shard_size is None else min_shard_size
-    return _Planner(trace, ranks, overrides, least, pairs=not layerwise).plan()
+def make_plan(trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None) -> Plan:
+    return _Planner(trace, ranks, overrides, MIN_SHARD_SIZE if min_shard_size is None else min_shard_size).plan()

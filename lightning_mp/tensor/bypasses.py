@@ -1,82 +1,50 @@
-"""Patches for the ways into torch that bypass `__torch_function__`. Each passes ordinary tensors through unchanged.
+"""Serves sharded tensors on the ways into torch that bypass `__torch_function__`. Ordinary tensors pass unchanged.
 
-They are installed with the first sharded module, and removed when none is left.
+These patches are in force while any mesh has a `Context`.
 """
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import chain, product
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import eager_transforms, vmap
-from torch.optim.optimizer import _foreach_supported_types as _optimizers_foreach_types
-from torch.utils import _foreach_utils, dlpack
 
-from lightning_mp._compat import flex
-from lightning_mp.tensor import custom_functions
-from lightning_mp.tensor.collectives import tracked
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.tensors import GRADIENT_ATTRIBUTES
+from lightning_mp._compat.torch_patches import Wrappers, accept_in_foreach_kernels, wrap_bypasses
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.fallback import on_whole, resizing_error
 from lightning_mp.tensor.parameters import assign_data, new_parameter
+from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.flex import in_place_of_operator
 from lightning_mp.tensor.rules.memory import mirrored, set_memory
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, live
-
-_installed: list[ExitStack] = []
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor
 
 
-def install() -> None:
-    if _installed:
-        return
-    custom_functions.install()
-    undo = ExitStack()
-    _installed.append(undo)
-
-    def patch(owner: Any, name: str, guard: Callable[[Any], Any]) -> None:
-        if name in vars(owner):
-            undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            undo.callback(delattr, owner, name)
-        setattr(owner, name, guard(getattr(owner, name)))
-
-    for owner, name in [
-        (torch._C.ScriptFunction, "__call__"),
-        (torch._C.ScriptMethod, "__call__"),
-        (vmap, "_flat_vmap"),
-        (vmap, "_add_batch_dim"),
-        (eager_transforms, "_wrap_for_grad"),
-    ]:
-        patch(owner, name, _gathering)
-    patch(Tensor, "__setattr__", _assigning)
-    patch(Tensor, "as_subclass", _changing_class)
-    patch(Tensor, "set_", _setting)
-    patch(Tensor, "_make_subclass", _making_a_parameter)
-    patch(nn.Parameter, "__new__", _making_a_parameter)
-    patch(torch.utils, "swap_tensors", _refusing_to_swap)
-    patch(dlpack, "to_dlpack", _exporting)
-    patch(torch, "to_dlpack", _exporting)
-    patch(sys.modules["torch.jit._recursive"], "create_script_module", _refusing_to_script)
-    patch(nn.TransformerEncoder, "forward", _zeroing_padding)
-    patch(flex.MODULE, flex.OPERATOR_NAME, _attending)
-    patch(flex.MODULE, flex.COMPILING_NAME, _not_compiling_sharded)
-    if flex.UNFUSED_WARNING not in flex.MODULE._WARNINGS_SHOWN:  # it would tell the user to compile what is fused
-        flex.MODULE._WARNINGS_SHOWN.add(flex.UNFUSED_WARNING)
-        undo.callback(flex.MODULE._WARNINGS_SHOWN.discard, flex.UNFUSED_WARNING)
+@TORCH_PATCHES.installs
+def _install(patches: Patches) -> None:
+    wrappers = Wrappers(
+        opaque_call=_gathering,
+        set_attribute=_assigning,
+        as_subclass=_changing_class,
+        set_memory=_setting,
+        make_parameter=_making_a_parameter,
+        swap_tensors=_refusing_to_swap,
+        to_dlpack=_exporting,
+        script_module=_refusing_to_script,
+        transformer_encoder=_zeroing_padding,
+        flex_operator=_attending,
+        flex_compilation=_not_compiling_sharded,
+    )
+    wrap_bypasses(patches, wrappers)
     # Clipping then needs one collective for all norms, and optimizers keep their foreach kernels on a GPU.
-    lists: list[Any] = [_foreach_utils._foreach_supported_types, _optimizers_foreach_types]
-    for supported, cls in product(lists, (ShardedTensor, ShardedParameter)):
-        supported.append(cls)
-        undo.callback(supported.remove, cls)
-
-
-def remove_if_unused() -> None:
-    if _installed and not any(isinstance(tensor, ShardedParameter) for tensor in live.values()):
-        _installed.pop().close()
+    accept_in_foreach_kernels(patches, (ShardedTensor, ShardedParameter))
 
 
 def _any_sharded(value: Any) -> bool:
@@ -96,7 +64,7 @@ def _assigning(set_attribute: Callable) -> Callable:
     """`ordinary.data = sharded` would leave a tensor without memory behind."""
 
     def guarded(self: Tensor, name: str, value: Any) -> None:
-        if name not in ("data", "grad", "_grad") or not isinstance(value, Proxy):
+        if not isinstance(value, Proxy) or name not in ("data", *GRADIENT_ATTRIBUTES):
             set_attribute(self, name, value)
         elif name == "data":
             assign_data(self, value)
@@ -156,12 +124,9 @@ def _refusing_to_script(script: Callable) -> Callable:
                     f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the "
                     "run, or during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
                 )
-        patched = nn.TransformerEncoder.forward  # TorchScript reads its source
-        nn.TransformerEncoder.forward = inspect.unwrap(patched)  # type: ignore[method-assign]
-        try:
+        with Patches() as patches:  # TorchScript reads the source of the methods
+            patches.wrap(nn.TransformerEncoder, "forward", inspect.unwrap)
             return script(module, *args, **kwargs)
-        finally:
-            nn.TransformerEncoder.forward = patched  # type: ignore[method-assign]
 
     return guarded
 
@@ -205,7 +170,7 @@ def _zeroing_padding(forward: Callable) -> Callable:
 
 
 def _would_skip_padding(encoder: Any, src: Tensor, padding: Tensor) -> bool:
-    """torch's conditions for that path, where only sharding or the planner's watching stands in its way."""
+    """torch's conditions for that path, where only sharding or the planner's tracing stands in its way."""
     first = encoder.layers[0]
     if first.training or not getattr(encoder, "use_nested_tensor", False) or src.ndim != 3:
         return False

@@ -13,11 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_mp.tensor.collectives import tracked
+from lightning_mp._compat.dispatch import (
+    TorchDispatchMode,
+    tree_leaves,
+    tree_map_only,
+    without_dispatch_modes,
+    without_torch_function,
+)
 from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.sharded import Proxy
 
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
@@ -99,7 +104,7 @@ class _Recorder(TorchFunctionMode):
             self.is_faithful = False
         if takes_functions:  # they may capture anything
             self.is_plain = False
-        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        with without_torch_function(), without_dispatch_modes(), torch.no_grad():
             result = _example(func, *tree_map_only(Proxy, _zeros, (args, kwargs)))
             result = tree_map_only(Tensor, Tensor.detach, result)  # a new object, though a cast may return its operand
         if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
@@ -133,7 +138,7 @@ class _Bypasses(TorchDispatchMode):
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             if self._recorder.meet((args, kwargs)):
                 self._recorder.is_faithful = False
             return func(*args, **(kwargs or {}))

@@ -1,53 +1,45 @@
 """A `torch.autograd.Function` may call any kernel, so it gets whole tensors, which stand in for the sharded ones."""
 
-import functools
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import BuiltinFunctionType, MethodType
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.autograd.function import FunctionMeta
+from torch.overrides import TorchFunctionMode
 
-from lightning_mp._compat.checkpointing import INPUT_SAVER
-from lightning_mp._compat.differences import owner_of_apply
+from lightning_mp._compat.autograd import direct, node_class
+from lightning_mp._compat.dispatch import function_modes
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.recomputation import INPUT_SAVER
+from lightning_mp._compat.tensors import PARAMETER_FLAG
+from lightning_mp._compat.torch_patches import replace_function_apply
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.collectives import direct
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.fallback import carry_edits, on_whole
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor
 
-tracers: list[Callable[[str, Callable, tuple, dict], Any]] = []  # a mode would not see a custom function's call
-
-_applying: list[type] = []
+_in_apply = ContextVar("in_apply", default=False)  # whether the caller is inside a call that came through `_apply`
 
 
-@functools.cache
-def install() -> None:
-    """It stays, since names that were bound to the guard cannot be found again."""
-    owner: Any = owner_of_apply()
-    owner.apply = classmethod(_apply)
-    if owner is Function:
-        _rebind_aliases()
+@TORCH_PATCHES.installs
+def _install(patches: Patches) -> None:
+    replace_function_apply(patches, _apply)
 
 
-def _rebind_aliases() -> None:
-    """A name such as `gelu = Gelu.apply` would go round the guard. A class's namespace cannot be edited so."""
-    for namespace in [each for each in gc.get_objects() if type(each) is dict]:
-        for name, value in list(namespace.items()):
-            if type(value) is BuiltinFunctionType and value.__name__ == "apply":
-                cls = value.__self__
-                ours = str(namespace.get("__package__")).partition(".")[0] == "lightning_mp"
-                if isinstance(cls, FunctionMeta) and not ours and "__module__" not in namespace:
-                    namespace[name] = MethodType(_apply, cls)
+class SeesCustomFunctions(TorchFunctionMode):
+    """A mode that is told of the calls of custom Functions too, which torch does not pass to modes."""
+
+    def custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
+        raise NotImplementedError
 
 
 def refuse_unguarded(args: tuple) -> None:
     """For a call with forward gradients off, as they are inside a custom function."""
-    if not _applying and not torch.is_inference_mode_enabled():
+    if not _in_apply.get() and not torch.is_inference_mode_enabled():
         for tensor in tensors_in(args):
             if isinstance(tensor, Proxy) and tensor.requires_grad:
                 raise RuntimeError(
@@ -64,7 +56,6 @@ class StandIn(Tensor):
 
     value: Tensor
     parameter: ShardedTensor
-    _is_param = True
 
     is_leaf = property(lambda self: True)  # type: ignore[assignment]
     grad = property(  # type: ignore[assignment]
@@ -73,7 +64,7 @@ class StandIn(Tensor):
 
     def __getattr__(self, name: str) -> Any:
         own = vars(vars(self).get("parameter", self))
-        if name not in own or name in ("local", "sharding"):
+        if name not in own or name in ("local", "sharding", "context"):
             raise AttributeError(f"'Parameter' object has no attribute {name!r}")
         return own[name]
 
@@ -105,6 +96,9 @@ class StandIn(Tensor):
             kwargs["inputs"] = map_tensors(to_parameter, kwargs.get("inputs"))
         args, kwargs = map_tensors(to_value, (args, kwargs))
         return map_tensors(lambda out: values.get(id(out), out), func(*args, **kwargs))
+
+
+setattr(StandIn, PARAMETER_FLAG, True)
 
 
 def _equals(parameter: ShardedParameter, other: Any = None) -> Any:
@@ -153,11 +147,11 @@ class _Attach(Function):
 
 def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     def run(args: tuple, kwargs: dict) -> Any:
-        _applying.append(cls)
+        before = _in_apply.set(True)
         try:
             result = direct(cls)(*args, **kwargs)
         finally:
-            _applying.pop()
+            _in_apply.reset(before)
         return map_tensors(lambda t: direct(_Attach)(t) if isinstance(t, Proxy) else t, result)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -174,7 +168,7 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
                         mirror = mirrors.Mirror(weight.local, weight.sharding, weight.label, value)
                         mirrored.callback(mirror.open(mirror).close)
                 result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))
-            node = next((t.grad_fn for t in tensors_in(result) if isinstance(t.grad_fn, cls._backward_cls)), None)
+            node = next((t.grad_fn for t in tensors_in(result) if isinstance(t.grad_fn, node_class(cls))), None)
             for value, weight in weights if node is not None else ():
                 _carry_edits_of_backward(node, value, weight)
             return result
@@ -183,4 +177,7 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
 
     if cls is INPUT_SAVER:  # the recomputation must get the same tensors as the forward pass
         return run(args, kwargs)
-    return tracers[-1](cls.__name__, guarded, args, kwargs) if tracers else guarded(*args, **kwargs)
+    for mode in reversed(function_modes()):
+        if isinstance(mode, SeesCustomFunctions):
+            return mode.custom_function(cls.__name__, guarded, args, kwargs)
+    return guarded(*args, **kwargs)

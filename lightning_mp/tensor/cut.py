@@ -180,7 +180,7 @@ def _cached(function: _Function) -> _Function:
 @_cached
 def even(size: int, ranks: int) -> Cut:
     """Adjacent ranges whose sizes differ by one at most, the longer ones first."""
-    return Cut(np.repeat(np.arange(ranks), [size // ranks + (r < size % ranks) for r in range(ranks)]), ranks)
+    return adjacent(*(size // ranks + (r < size % ranks) for r in range(ranks)))
 
 
 def aligned_sizes(size: int, ranks: int) -> list[int]:
@@ -195,10 +195,15 @@ def aligned_sizes(size: int, ranks: int) -> list[int]:
     return sizes
 
 
-@_cached
 def aligned(size: int, ranks: int) -> Cut:
-    """Adjacent ranges of `aligned_sizes`."""
-    return Cut(np.repeat(np.arange(ranks), aligned_sizes(size, ranks)), ranks)
+    return adjacent(*aligned_sizes(size, ranks))
+
+
+@_cached
+def adjacent(*counts: int) -> Cut:
+    """Adjacent ranges of these sizes."""
+    block = math.gcd(*counts) or 1
+    return Cut(np.repeat(np.arange(len(counts)), [count // block for count in counts]), len(counts), block)
 
 
 @_cached

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from lightning_mp._compat.autograd import forward_grad_enabled
+from lightning_mp._compat.dispatch import in_forward_ad, in_transform
+from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.tensor import custom_functions, mirrors, parameters  # noqa: F401  (`parameters` adds `.data`)
-from lightning_mp.tensor.collectives import tracked
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.fallback import is_alias, name_of, on_whole
+from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like, note_view
+from lightning_mp.tensor.layerwise import dispatch as layerwise
+from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
     attention,
     autograd,
@@ -26,42 +29,50 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     shapes,
 )
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView
-from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Reshaped, Step, describe
-
-observers: list[Callable[[Callable, tuple, dict], None]] = []  # of each call, while a hook runs
+from lightning_mp.tensor.steps import HANDLERS, Reshaped, describe
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     kwargs = kwargs or {}
-    if not torch._C._is_fwd_grad_enabled():
+    if not forward_grad_enabled():
         custom_functions.refuse_unguarded(args)
-    if not mirrors.opened and not observers:
-        return _run(func, args, kwargs)
-    tensors = tensors_in((args, kwargs))
-    for observer in observers:
-        observer(func, args, kwargs)
-    mirrored = [(t.local, _version(t.local)) for t in tensors if isinstance(t, Proxy) and mirrors.of(t.local)]
+    tensors = tensors_in((args, kwargs) if kwargs else args)
+    is_layerwise = False
+    for tensor in tensors:
+        if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
+            if context.mirrors or context.before_call:
+                return _run_observed(func, args, kwargs, tensors)
+            is_layerwise = is_layerwise or context.layerwise is not None
+    return _run(func, args, kwargs, is_layerwise)
+
+
+def _run_observed(func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:
+    """Tells the engine of the call, and keeps the operands' mirrors equal to their slices."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, Proxy) and tensor.context is not None]
+    contexts = dict.fromkeys(tensor.context for tensor in sharded)
+    for context in contexts:
+        if context.before_call is not None:
+            context.before_call(func, args, kwargs)
+    mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs)
+    result = _run(func, args, kwargs, any(context.layerwise is not None for context in contexts))
     for local, version in mirrored:
-        if _version(local) != version or name_of(func).rstrip("_") + "_" == name_of(func):
+        is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
+        if version_or_zero(local) != version or is_named_in_place:
             mirrors.refresh(local)
     return result
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _run(func: Callable, args: tuple, kwargs: dict) -> Any:
+def _run(func: Callable, args: tuple, kwargs: dict, is_layerwise: bool) -> Any:
     step, result = None, NotImplemented
     if func in HANDLERS:
-        result = HANDLERS[func](func, *args, **kwargs)
-    elif not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
+        handler: Any = layerwise.grad if is_layerwise and func is torch.autograd.grad else HANDLERS[func]
+        result = handler(func, *args, **kwargs)
+    elif not in_transform() and not in_forward_ad():
         step = describe(func, args, kwargs)
-        if step is not None and (not own_samples or _same_on_all_ranks(step, func, args, kwargs)):
-            result = step.run()
+        if step is not None:
+            result = layerwise.run(step, func, args, kwargs) if is_layerwise else step.run()
     if result is NotImplemented:
         result = on_whole(func, args, kwargs)
     elif func in shapes.MAY_VIEW:
@@ -99,28 +110,12 @@ def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
         return x if blank_like(x, None).is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
         return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide
-    if mirrors.opened and func in (torch.Tensor.to, torch.Tensor.cpu) and isinstance(x, ShardedTensor):
+    if isinstance(x, ShardedTensor) and x.context.mirrors and func in (torch.Tensor.to, torch.Tensor.cpu):
         # A writer asks for addresses on all ranks, and then for the host's copy on the one rank that saves.
         leaves_device = isinstance(result, ShardedTensor) and result.local.is_cpu and not x.local.is_cpu
         if leaves_device and not result.requires_grad and memory.has_mirror(x):
             return func(memory.mirrored(x, name_of(func)), *args[1:], **kwargs)
     return result
-
-
-own_samples = False  # whether any group of this process has ever been layerwise; it spares the others a check
-
-
-def _same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict) -> bool:
-    """Rules take whole operands and numbers to be the same on all ranks, which a layerwise step cannot promise."""
-    tensors = tensors_in((args, kwargs))
-    if not any(isinstance(t, ShardedTensor) and t.sharding.group.own_samples for t in tensors):
-        return True
-    if isinstance(step, (dense.Dense, dense.Lookup, Composite)) or func in shapes.VIEWS:
-        return True
-    if not isinstance(step, Aligned) or any(tracked(t) for t in tensors):
-        return False
-    only_sharded = not kwargs and all(isinstance(arg, ShardedTensor) for arg in args)
-    return step.in_place or only_sharded or step.across is not None and len(tensors) == 1 or func in pointwise.CASTS
 
 
 def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:

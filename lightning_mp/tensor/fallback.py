@@ -6,26 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.autograd import forward_ad
 
+from lightning_mp._compat.dispatch import OPERATOR_TYPES, in_forward_ad, in_transform, outside_transforms
 from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp._compat.tensors import has_storage, is_alias, version_of
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.collectives import scatter
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.geometry import Geometry, blank_like, view_of_root, whole_view
+from lightning_mp.tensor.placement import Replicate
+from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sharded import (
     LazyTensor,
     Proxy,
     ShardedTensor,
     WholeView,
+    all_gather,
     become,
     distrust_version,
-    gather,
     wrap,
 )
-
-is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def name_of(func: Callable) -> str:
@@ -50,11 +49,11 @@ class _Gathered:
         self.true = Geometry.of(blank_like(base, tag))
         with unrecorded():
             self.order = self.true.order() if view is None else view.order
-        self.value = gather(base, tag, self.order) if view is None else view.gathered_base(tag)
+        self.value = all_gather(base, tag, self.order) if view is None else view.gathered_base(tag)
         if self.value.is_inference():  # it would not count its versions
             with torch.inference_mode(False):
                 self.value = self.value.clone()
-        self.version, self.grad_fn, self.geometry = self.value._version, self.value.grad_fn, Geometry.of(self.value)
+        self.version, self.grad_fn, self.geometry = version_of(self.value), self.value.grad_fn, Geometry.of(self.value)
         with unrecorded():
             self.before = base.local.detach().clone()
 
@@ -66,13 +65,14 @@ class _Gathered:
             become(base, value.view_as(value))
             return
         if value.grad_fn is not self.grad_fn and torch.is_grad_enabled():
-            base.local.copy_(scatter(value, base.sharding, self.tag))
+            base.local.copy_(redistribute(value, Replicate(base.sharding.group), base.sharding, self.tag))
         else:  # kernels, `.data` and views of another dtype edit without counting a version, so compare the values
             with unrecorded():
                 carry_edits(base, self.before, value.detach())
-            if value._version != self.version:
+            if version_of(value) != self.version:
                 torch.autograd.graph.increment_version(base.local)
-        mirrors.refresh(base.local)
+        if base.context.mirrors:
+            mirrors.refresh(base.local)
 
     def view(self, out: Tensor, true: Geometry | None) -> WholeView:
         base, gathered = self.base, Geometry.of(out)
@@ -86,7 +86,7 @@ class _Gathered:
         if out.dtype != base.dtype:
             distrust_version(self.base.local)
         if self.value.grad_fn is not None and view.local.grad_fn is not None:  # a leaf changes without a trace
-            view.cache = (view.local._version, self.value)
+            view.cache = (version_of(view.local), self.value)
         return view
 
 
@@ -99,7 +99,7 @@ def resizing_error(tag: str, tensor: Any) -> RuntimeError:
 
 def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
     """`opaque` is for a function that is not torch's own: it has its own backward, and may not be called twice."""
-    tag, transformed = name_of(func), torch._C._are_functorch_transforms_active()
+    tag, transformed = name_of(func), in_transform()
     gathered: dict[int, _Gathered] = {}
     stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -121,7 +121,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
     def from_whole(out: Tensor) -> Tensor:
         if id(out) in stand_ins:
             return stand_ins[id(out)][1]
-        if type(out) is not Tensor or out.is_nested or out.layout != torch.strided or not torch._C._has_storage(out):
+        if type(out) is not Tensor or out.is_nested or out.layout != torch.strided or not has_storage(out):
             return out
         found = next((g for g in gathered.values() if isinstance(g.base, Proxy) and is_alias(out, g.value)), None)
         if found is None or (opaque and (out.requires_grad or not found.true.is_dense())):
@@ -135,14 +135,14 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
         twin = next(twin for twin, each in zip(twins, tensors_in(result)) if each is out)
         return found.view(out, Geometry.of(twin)) if any(is_alias(twin, b) for b in blanks.values()) else out
 
-    with temporarily_clear_interpreter_stack() if transformed else nullcontext():
+    with outside_transforms() if transformed else nullcontext():
         whole_args, whole_kwargs = map_tensors(to_whole, (args, kwargs))
     result = func(*whole_args, **whole_kwargs)
-    with temporarily_clear_interpreter_stack() if transformed else nullcontext():
+    with outside_transforms() if transformed else nullcontext():
         for each in gathered.values():
             each.write_back()
-            if opaque or isinstance(func, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+            if opaque or isinstance(func, OPERATOR_TYPES):
                 distrust_version(each.base.local)
-    if transformed or forward_ad._current_level >= 0:  # a view would lose its batch axis or its tangent
+    if transformed or in_forward_ad():  # a view would lose its batch axis or its tangent
         return map_tensors(lambda out: stand_ins[id(out)][1] if id(out) in stand_ins else out, result)
     return map_tensors(from_whole, result)

@@ -9,8 +9,8 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from lightning_mp._compat.dispatch import without_dispatch_modes
 from lightning_mp.tensor.geometry import Geometry
 
 _WIDEST_READ = 8  # elements that a thread takes at once; fewer if the size or the address is no multiple of it
@@ -57,7 +57,7 @@ def _piece_size(device: torch.device) -> int:
 def _pieces_draw_alike(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether both ways give the same mask and the same next draw. It leaves the random state as it was."""
     devices = [device] if device.type == "cuda" else []
-    with _disable_current_modes():
+    with without_dispatch_modes():
         rows = 2 * _piece_size(device) // _WIDEST_READ + 1
         mask = torch.empty(rows, _WIDEST_READ, dtype=torch.bool, device=device).T
         with torch.random.fork_rng(devices, device_type="cuda"):

@@ -96,7 +96,7 @@ def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
 
 def whole_view(base: ShardedTensor, order: Order, like: Tensor, gathered: Geometry, true: Geometry) -> WholeView:
     """A view with the dtype and flags of `like`, which lies at `gathered` when `base` is gathered in `order`."""
-    view = proxy(WholeView, base.local, gathered.shape, like.dtype)
+    view = proxy(WholeView, base.local, gathered.shape, base.context, like.dtype)
     view.base, view.order, view.geometry, view.on_one_device = base, order, gathered, true
     view.kind, view.label = (like.dtype, like.is_conj(), like.is_neg()), base.label
     return view

@@ -16,14 +16,15 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp._compat.tensors import has_storage, storage_at, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor.collectives import Shard, assemble
+from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sketch import differ, sketch
 
 _KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-opened: list[tuple[Group, weakref.ref["Mirror"]]] = []
 
 
 class Alias:
@@ -34,7 +35,7 @@ class Alias:
         self._geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def __call__(self) -> Tensor | None:
-        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        storage = storage_at(self._storage)
         if storage is None:
             return None
         with torch.inference_mode(False):
@@ -79,11 +80,12 @@ class Mirror:
         """All ranks of the group must do so."""
         self._own_holders = self._holders() if owns_memory else math.inf
         vars(self._local().untyped_storage()).setdefault(_KEY, {})[key] = self
-        opened.append((self._sharding.group, weakref.ref(self)))
+        context_of(self._sharding.group).mirrors.append((self._sharding.group, weakref.ref(self)))
         return self
 
     def close(self) -> None:
-        opened[:] = [entry for entry in opened if entry[1]() is not self]
+        opened = context_of(self._sharding.group).mirrors
+        opened[:] = [(group, ref) for group, ref in opened if ref() is not self]
         self._forget()
 
     def _forget(self) -> None:
@@ -99,7 +101,7 @@ class Mirror:
 
     def _holders(self) -> float:
         storage = self.value.untyped_storage()
-        return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
+        return storage_users(self.value) + sys.getrefcount(storage)
 
     def is_held(self) -> bool:
         """Whether the user still has an address, an array or a storage of it."""
@@ -126,7 +128,8 @@ class Mirror:
         self.flush()
         _check([self], self._sharding.group)
         with torch.inference_mode(self.value.is_inference()), unrecorded():
-            self.value.copy_(assemble(self._local(), self._sharding, f"gathering {self._label} for its raw memory"))
+            tag = f"gathering {self._label} for its raw memory"
+            self.value.copy_(redistribute(self._local(), self._sharding, Replicate(self._sharding.group), tag))
             self._seen.copy_(self._local())
 
 
@@ -143,17 +146,17 @@ def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
             )
 
 
-def _by_group() -> dict[Group, list[Mirror | None]]:
+def _by_group(context: Context) -> dict[Group, list[Mirror | None]]:
     """None stands for one whose slice has gone."""
     found = defaultdict(list)
-    for group, ref in opened:
+    for group, ref in context.mirrors:
         found[group].append(ref())
     return found
 
 
 def of(local: Tensor) -> Iterable[Mirror]:
     """The mirrors of all that shares a slice's memory."""
-    if not opened or not torch._C._has_storage(local):
+    if not has_storage(local):
         return ()
     return list(vars(local.untyped_storage()).get(_KEY, {}).values())
 
@@ -172,24 +175,35 @@ def refresh(local: Tensor) -> None:
         mirror.refresh()
 
 
-def check_all() -> None:
-    for group, mirrors in _by_group().items():
+def check_all(context: Context) -> None:
+    for group, mirrors in _by_group(context).items():
         _check(mirrors, group)
 
 
-def settle() -> None:
+def settle(context: Context | None) -> None:
     """Collective, once slices have changed unseen. Brings mirrors that are still held up to date, and ends the rest."""
-    for group, mirrors in _by_group().items():
+    if context is None or not context.mirrors:
+        return
+    for group, mirrors in _by_group(context).items():
         for mirror in filter(None, mirrors):
             mirror.flush()
-        everyones: list[list[bool | None]] = [[None] * len(mirrors)]
+        everyones: list[list[bool | None]] = [[None] * len(mirrors)]  # for each rank and mirror, whether it is held
         if not group.health.broken:
             _check(mirrors, group)
             everyones = group.gather_objects([each and each.is_held() for each in mirrors], "raw memory in use")
-        opened[:] = [entry for entry in opened if entry[0] is not group]
+        context.mirrors[:] = [entry for entry in context.mirrors if entry[0] is not group]
         for mirror, *held in zip(mirrors, *everyones):
             if mirror is not None and any(held) and None not in held:
-                opened.append((group, weakref.ref(mirror)))
+                context.mirrors.append((group, weakref.ref(mirror)))
                 mirror.refresh()
             elif mirror is not None:
                 mirror._forget()
+
+
+def drop_unless_common(context: Context, group: Group) -> None:
+    """Collective, before a run. A rank that has had no sharded tensor left since the last one has forgotten them."""
+    if not all(group.gather_objects(bool(context.mirrors), "raw memory in use")):
+        for _, ref in list(context.mirrors):
+            if (mirror := ref()) is not None:
+                mirror.close()
+        context.mirrors.clear()

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.tensors import hooks_of, set_hooks, swap_contents
 from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.mirrors import Mirror
 from lightning_mp.tensor.rules.autograd import adopt_hooks
@@ -31,7 +31,7 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     """Give the Parameter object another value, of any cut and device."""
     old: Any = parameter
     was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
-    hooks = old.hooks if was_sharded else (old._backward_hooks, old._post_accumulate_grad_hooks)
+    hooks = old.hooks if was_sharded else hooks_of(old)
     if sharding is None:
         new: Any = nn.Parameter(value, old.requires_grad)
     else:
@@ -44,14 +44,12 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     if sharding is not None:
         adopt_hooks(old, *hooks)
     else:
-        for name, found in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks):
-            if found is not None:
-                setattr(old, name, found)
+        set_hooks(old, hooks)
 
 
 def _refuse_old_graph(_: Tensor) -> NoReturn:
     raise RuntimeError(
-        "This backward pass goes through a graph from before the weights were cut anew, so its gradient would be lost. "
+        "This backward pass goes through a graph from before the weights were resharded, so its gradient is lost. "
         "Detach tensors that are kept from one optimizer step or Trainer call to the next."
     )
 
@@ -100,7 +98,7 @@ def _assign_slice(target: ShardedTensor, value: Any) -> None:
         # It is part of a flat buffer, which may be edited before the next step lets the two share memory for good.
         Mirror(target.local, target.sharding, target.label, value).open("assigned")
     if changed:
-        torch._C._swap_tensor_impl(target, wrap(part, target.sharding))
+        swap_contents(target, wrap(part, target.sharding))
 
 
 ShardedTensor.data = WholeView.data = property(_data_of, assign_data)  # type: ignore[assignment]

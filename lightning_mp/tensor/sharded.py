@@ -5,21 +5,25 @@ whole: it meets `__torch_dispatch__`, which gathers or raises.
 
 import copy
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mp.comm.group import Group
-from lightning_mp.tensor import collectives, heap, layerwise, mirrors
-from lightning_mp.tensor.collectives import Shard, taps, tracked
+from lightning_mp._compat.tensors import (
+    GRADIENT_ATTRIBUTES,
+    has_storage,
+    negative_view,
+    swap_contents,
+    version_of,
+    without_storage,
+)
+from lightning_mp.tensor import heap, mirrors
+from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.placement import Copied, Replicate, Shard
+from lightning_mp.tensor.redistribute import redistribute, tracked, with_mean_gradient
 
-live: weakref.WeakValueDictionary[int, "Proxy"] = weakref.WeakValueDictionary()  # in order of creation
-assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds what it was set to
-edits: weakref.WeakKeyDictionary[Group, Counter[str]] = weakref.WeakKeyDictionary()  # made with no collective, by label
 _UNVERSIONED = "_lightning_mp_unversioned"
 
 
@@ -28,6 +32,7 @@ class Proxy(Tensor):
 
     local: Tensor
     sizes: torch.Size
+    context: Any = None  # its mesh's `Context`; a tensor that is still in its file has none
     label: str = "a sharded tensor"  # of the weight that it derives from; ranks compare it in each collective
 
     __setattr__ = object.__setattr__  # spares it the guard that ordinary tensors get
@@ -92,7 +97,7 @@ class ShardedTensor(Proxy):
 
     sharding: Shard
     lineage: Lineage | None = None
-    gathers_output: bool = False  # for the weight of a column layer whose output is needed whole
+    gathers_output: bool = False  # for the weight of a column layer that feeds no row layer
     last_grad: Tensor | None = None  # optimizers ask for it several times a step
 
     is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
@@ -127,8 +132,6 @@ class ShardedTensor(Proxy):
         self.last_grad = None
         note_assignment(self, "grad", value)
 
-    _grad = grad  # type: ignore[assignment]
-
     def __copy__(self) -> Tensor:
         twin = wrap(self.local.detach().requires_grad_(self.requires_grad), self.sharding, type(self), self.label)
         twin.lineage = self.as_lineage()
@@ -144,6 +147,9 @@ class ShardedTensor(Proxy):
         return twin
 
 
+setattr(ShardedTensor, GRADIENT_ATTRIBUTES[1], vars(ShardedTensor)["grad"])
+
+
 class ShardedParameter(ShardedTensor, nn.Parameter):
     """The user's own Parameter object, while it is sharded."""
 
@@ -155,9 +161,9 @@ class WholeView(Proxy):
     """A view of a sharded tensor that no cut describes. It is gathered when used and written back when edited."""
 
     base: ShardedTensor
-    order: tuple[int, ...] | None  # in which the base is gathered,
-    geometry: Any  # and where the view then lies in it
-    on_one_device: Any  # where it would lie in its root
+    order: tuple[int, ...] | None  # the memory order in which the base is gathered
+    geometry: Any  # the view's shape, strides and offset in the gathered base
+    on_one_device: Any  # and those that it would have on one device
     kind: tuple[torch.dtype, bool, bool]  # its dtype, and whether it is a conjugate and a negative
     cache: tuple[int, Tensor] | None = None  # the base's version and whole value
 
@@ -174,9 +180,9 @@ class WholeView(Proxy):
         return self.kind[2]
 
     def gathered_base(self, tag: str) -> Tensor:
-        if self.cache is not None and self.cache[0] == self.local._version and _trusts_version(self.local):
+        if self.cache is not None and self.cache[0] == version_of(self.local) and _trusts_version(self.local):
             return self.cache[1]
-        return gather(self.base, tag, self.order)
+        return all_gather(self.base, tag, self.order)
 
     def within(self, gathered_base: Tensor) -> Tensor:
         return reinterpret(gathered_base, self.geometry, *self.kind)
@@ -195,12 +201,12 @@ def reinterpret(memory: Tensor, geometry: Any, dtype: torch.dtype, conj: bool, n
             memory = flat.view(dtype)
     view = memory.as_strided(*geometry)
     view = view.conj() if conj else view
-    return view._neg_view() if neg else view
+    return negative_view(view) if neg else view
 
 
 def distrust_version(local: Tensor) -> None:
     """From now on the slice may be edited without its version rising."""
-    if torch._C._has_storage(local):
+    if has_storage(local):
         vars(local.untyped_storage())[_UNVERSIONED] = True
 
 
@@ -209,7 +215,7 @@ def _trusts_version(local: Tensor) -> bool:
 
 
 class LazyTensor(Proxy):
-    """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
+    """A tensor whose value is not there yet, as in a file. Copying it into a sharded tensor reads it and lets it go."""
 
     read: Callable[[], Tensor]
     requires_grad = False
@@ -220,13 +226,14 @@ class LazyTensor(Proxy):
 
 def note_edit(tensor: ShardedTensor) -> None:
     """Each rank edits its own slice, so an edit that only some ranks make must be found out."""
-    counts = edits.get(tensor.sharding.group)
+    counts = tensor.context.edits
     if counts is not None:
         counts[tensor.label] += 1
 
 
 def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
     """On one device the two would now share memory. If that is still wanted at the next step, it is restored."""
+    assigned = tensor.context.assigned
     if value is None or isinstance(value, Proxy) or not isinstance(tensor, nn.Parameter):
         if assigned and tensor in assigned:
             assigned[tensor].pop(field, None)
@@ -234,23 +241,18 @@ def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> 
     assigned.setdefault(tensor, {})[field] = mirrors.Alias(value)
 
 
-_FIELDS = [
-    name for cls in (Proxy, ShardedTensor, ShardedParameter, WholeView, LazyTensor) for name in cls.__annotations__
-]
-
-
-def proxy(cls: type[Any], local: Tensor, shape: Any, dtype: torch.dtype | None = None) -> Any:
-    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype or local.dtype, device=local.device)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # C++ would get a null pointer
-    tensor.local, tensor.sizes = local, torch.Size(shape)
-    live[id(tensor)] = tensor
+def proxy(cls: type[Any], local: Tensor, shape: Any, context: Context | None, dtype: torch.dtype | None = None) -> Any:
+    tensor = without_storage(cls, shape, dtype or local.dtype, local.device)
+    tensor.local, tensor.sizes, tensor.context = local, torch.Size(shape), context
+    if context is not None:
+        context.live[id(tensor)] = tensor
     return tensor
 
 
 def wrap(
     local: Tensor, sharding: Shard, cls: type[ShardedTensor] = ShardedTensor, label: str = Proxy.label
 ) -> ShardedTensor:
-    tensor = proxy(cls, local, sharding.shape_of(local.shape))
+    tensor = proxy(cls, local, sharding.shape_of(local.shape), context_of(sharding.group))
     tensor.sharding, tensor.label = sharding, label
     return tensor
 
@@ -260,7 +262,7 @@ def lazy_tensor(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> L
         heap.release()
         return read()
 
-    tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape)
+    tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape, None)
     tensor.read = read_in_a_tidy_heap
     return tensor
 
@@ -273,7 +275,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
     """The part of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
     if not isinstance(tensor, ShardedTensor):
         return full_tensor(tensor)
-    if mirrors.opened:
+    if tensor.context.mirrors:
         mirrors.flush(tensor.local)
     return tensor.local
 
@@ -287,19 +289,25 @@ def ordinary(like: Tensor, value: Tensor) -> Tensor:
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """Swap the contents of two objects. Whoever refers to `tensor`, be it an optimizer or a tied layer, follows."""
-    torch._C._swap_tensor_impl(tensor, other)
+    if tensor is other:
+        return
+    swap_contents(tensor, other)
+    mine, theirs = _take_fields(tensor), _take_fields(other)
     tensor.__class__, other.__class__ = type(other), type(tensor)
-    mine, theirs = (
-        {key: t.__dict__.pop(key) for key in _FIELDS if key in t.__dict__ and isinstance(was, Proxy)}
-        for t, was in ((tensor, other), (other, tensor))
-    )
-    tensor.__dict__.update(theirs)
-    other.__dict__.update(mine)
-    for each in (tensor, other):
-        if isinstance(each, Proxy):
-            live[id(each)] = each
-        else:
-            live.pop(id(each), None)
+    for each, fields in ((tensor, theirs), (other, mine)):
+        vars(each).update(fields)
+        if fields.get("context") is not None:
+            fields["context"].live[id(each)] = each
+
+
+def _take_fields(tensor: Tensor) -> dict[str, Any]:
+    """Remove and return the attributes that make it a proxy. Those that the user has set stay with the object."""
+    if not isinstance(tensor, Proxy):
+        return {}
+    if tensor.context is not None:
+        tensor.context.live.pop(id(tensor), None)
+    names = [name for cls in type(tensor).__mro__ if issubclass(cls, Proxy) for name in cls.__annotations__]
+    return {name: vars(tensor).pop(name) for name in names if name in vars(tensor)}
 
 
 def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
@@ -320,48 +328,36 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     return group.broadcast_object(order, cut.counts.index(max(cut.counts)), tag)
 
 
-def gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
-    local, tag = local_tensor(tensor), f"gathering {tensor.label} for {tag}"
-    if tensor.sharding.group.own_samples and tracked(local):
-        return layerwise.gather_weight(local, tensor.sharding, tag, order)
-    return collectives.gather(local, tensor.sharding, tag, order)
+def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
+    local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
+    if tensor.context.layerwise is None:
+        return redistribute(local, tensor.sharding, Replicate(group), tag, order)
+    return redistribute(with_mean_gradient(local, group.size), tensor.sharding, Copied(group), tag, order)
 
 
 def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
     """The whole value, differentiably, to be read only."""
     if isinstance(tensor, ShardedTensor):
-        return gather(tensor, tag, agreed_order(tensor, tag))
+        return all_gather(tensor, tag, agreed_order(tensor, tag))
     if isinstance(tensor, WholeView):
         return tensor.within(tensor.gathered_base(tag))
     return tensor.read() if isinstance(tensor, LazyTensor) else tensor
 
 
-def part(tensor: Tensor, sharding: Shard, tag: str) -> Tensor:
-    """This rank's part of any tensor, differentiably, to be read only."""
-    if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
+def to_local(tensor: Tensor, target: Shard | Copied, tag: str) -> Tensor:
+    """This rank's local tensor for any tensor under `target`, differentiably, to be read only."""
+    if isinstance(tensor, ShardedTensor) and tensor.sharding == target:
         return tensor.local
-    if not tracked(tensor):
-        return sharding.take(full_tensor(tensor, tag))
-    return _tapped(tensor, sharding, lambda: collectives.scatter(full_tensor(tensor, tag), sharding, tag))
-
-
-def shared(tensor: Tensor, sharding: Shard, tag: str) -> Tensor:
-    """The whole of any tensor, for use on a slice."""
-    if not tracked(tensor):
-        return full_tensor(tensor, tag)
-    group = sharding.group
-    return _tapped(tensor, (group, tensor.dtype), lambda: collectives.copy(full_tensor(tensor, tag), group, tag))
-
-
-def _tapped(tensor: Tensor, kind: object, make: Callable[[], Tensor]) -> Tensor:
-    if isinstance(tensor, Proxy):
-        return make()
+    source = Replicate(target.group)
+    if isinstance(tensor, Proxy) or not tracked(tensor):
+        return redistribute(full_tensor(tensor, tag), source, target, tag)
+    taps, kind = context_of(target.group).taps, (target, tensor.dtype)
     tap = taps.find(tensor, kind)
-    return taps.leave(tensor, kind, make()) if tap is None else tap
+    return taps.leave(tensor, kind, redistribute(tensor, source, target, tag)) if tap is None else tap
 
 
 def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     """This rank's part, to be kept: it does not hold a whole tensor's memory."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return local_tensor(tensor)
-    return sharding.take(full_tensor(tensor.detach(), "a new cut")).clone(memory_format=torch.contiguous_format)
+    return sharding.take(full_tensor(tensor.detach(), "resharding")).clone(memory_format=torch.contiguous_format)

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.differences import run_body
+from lightning_mp._compat.dispatch import run_body
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, part, shared, wrap
+from lightning_mp.tensor.placement import Copied, Shard
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, to_local, wrap
 
 Axes = Sequence[int | None]
 
@@ -156,14 +156,14 @@ class Aligned:
             return lead.local
         tag = f"an operand of {name_of(self.call.func)}"
         if size == 1:
-            return shared(operand, lead.sharding, tag)
+            return to_local(operand, Copied(group), tag)
         axis, repeats = self.axes_of(index).index(target), cut.size // size
         if repeats > 1 and self.compute is None:  # only grouped attention may have fewer; let torch refuse
             self.call.on([probe(t.shape).to("meta") for t in self.operands])
         coarse = cut if repeats == 1 else cuts.coarsened(cut, repeats)
         if coarse is None:
             operand = full_tensor(operand, tag).repeat_interleave(repeats, axis)
-        return part(operand, Shard(group, axis, coarse or cut), tag)
+        return to_local(operand, Shard(group, axis, coarse or cut), tag)
 
 
 @dataclass(slots=True)

@@ -1,127 +1,44 @@
-"""The interface of a transport, and its implementation on torch.distributed."""
+"""The interface of a transport."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-from typing import NoReturn, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-
-from lightning_mp._compat.differences import all_gather_single
-from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
-from lightning_mp.comm.store import is_timeout
 
 HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
-
 Wait = Callable[[], None]
 Counts = Sequence[Sequence[int]]  # [sender][receiver], in elements
 
 
-class Transport(Protocol):
+class Transport(ABC):
     """Moves contiguous tensors. `header` describes the collective; ranks whose headers differ get a `RankError`."""
 
+    is_shared_memory = False
+
+    @abstractmethod
     def close(self) -> None: ...
-    def meet(self, header: bytes) -> None: ...
-    def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait: ...
+
+    @abstractmethod
+    def meet(self, header: bytes) -> None:
+        """Compare the headers, and move nothing."""
+
+    @abstractmethod
+    def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
+        """Sum in place. The tensor is ready once the result has been called."""
+
+    @abstractmethod
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None: ...
+
+    @abstractmethod
     def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None: ...
+
+    @abstractmethod
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None: ...
 
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Backends lack some dtypes, and none is needed to move data."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _ends_soon(work: dist.Work) -> bool:
-    try:
-        return work.wait(timedelta(seconds=0.5))
-    except RuntimeError:
-        return work.is_completed()
-
-
-class TorchDistributed:
-    """gloo or NCCL. With a `store`, headers are compared there before any data moves."""
-
-    _KEYS = 256  # further than a rank can run ahead of its peers
-
-    def __init__(self, group: dist.ProcessGroup, health: Health, store: dist.Store | None) -> None:
-        self.group, self._health, self._store = group, health, store
-        self._rank, self._size = group.rank(), group.size()
-        self._count = 0
-        self._agreed = [b""] * self._KEYS
-
-    def close(self) -> None:
-        """Let go of the process group, which a traceback would otherwise keep alive through this object."""
-        vars(self).pop("group", None)
-
-    def meet(self, header: bytes) -> None:
-        """The first rank to arrive writes its header, and the others compare theirs with it. Nobody waits."""
-        if self._store is None:
-            return
-        slot, mine = self._count % self._KEYS, b"%s%d" % (header, self._count)
-        self._count += 1
-        try:
-            first = self._store.compare_set(str(slot), self._agreed[slot], mine)  # type: ignore[arg-type]
-        except RuntimeError as error:
-            self._health.lose_store(error)
-            self._health.fail(self._health.why_aborted(described(header)))
-        if first != mine:
-            self._health.out_of_step(header, first[:HEADER_BYTES])
-        self._agreed[slot] = mine
-
-    def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
-        if tensor.dtype not in HALVES or not tensor.is_cpu:
-            return self._start(header, dist.all_reduce, tensor)
-        wide = tensor.float()
-        wait = self._start(header, dist.all_reduce, wide)
-
-        def wait_and_round() -> None:
-            wait()
-            tensor.copy_(wide)
-
-        return wait_and_round
-
-    def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
-        self._start(header, dist.broadcast, _bytes(tensor), dist.get_global_rank(self.group, source))()
-
-    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
-        most = max(counts)
-        if min(counts) == most:
-            self._start(header, all_gather_single, _bytes(out), _bytes(tensor))()
-            return
-        mine, padded = tensor.new_zeros(most), tensor.new_empty(self._size, most)
-        mine[: tensor.numel()] = tensor.reshape(-1)
-        self._start(header, all_gather_single, _bytes(padded), _bytes(mine))()
-        torch.cat([row[:count] for row, count in zip(padded, counts)], out=out)
-
-    def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
-        width = tensor.element_size()
-        sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
-        self._start(header, dist.all_to_all_single, _bytes(out), _bytes(tensor), received, sent)()
-
-    def _start(self, header: bytes, collective: Callable, tensor: Tensor, *args: object) -> Wait:
-        self.meet(header)
-        work = collective(tensor, *args, group=self.group, async_op=True)
-        blocks_host = self._store is not None or tensor.is_cpu  # NCCL's `wait` only makes the stream wait
-
-        def wait() -> None:
-            try:
-                while blocks_host and not _ends_soon(work):
-                    if self._health.aborted():
-                        self._health.fail(self._health.why_aborted(described(header)))
-                work.wait()
-            except RankError:
-                raise
-            except RuntimeError as error:
-                self._lost(header, error)
-
-        return wait
-
-    def _lost(self, header: bytes, error: RuntimeError) -> NoReturn:
-        tag = described(header)
-        if is_timeout(error):
-            self._health.fail(f"Not every rank reached '{tag}' within `timeout`. {LIKELY_CAUSE}")
-        self._health.fail(f"Another rank ended or was killed before '{tag}' ({str(error)[:200]}). {WHY_RANKS_END}")
+    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        """Unless a transport knows better, each rank gets all ranks' terms of its share, and adds them up."""
+        terms = out.new_empty(len(counts), out.numel())
+        self.all_to_all(header, tensor, terms, [counts] * len(counts))
+        torch.sum(terms, 0, out=out)

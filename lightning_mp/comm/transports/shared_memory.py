@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Wait
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait
 
 if sys.platform != "win32":
     import fcntl
@@ -58,7 +58,9 @@ def create_segment(ranks: int) -> str:
     return path
 
 
-class SharedMemory:
+class SharedMemory(Transport):
+    is_shared_memory = True
+
     def __init__(self, path: str, rank: int, members: Sequence[int], health: Health, timeout: float) -> None:
         self._rank, self._size, self._members = rank, len(members), members
         self._health, self.timeout = health, timeout

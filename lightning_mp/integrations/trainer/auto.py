@@ -10,12 +10,13 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_mp._compat.trainer.internals import training_loader
 from lightning_mp.advice.advise import compare, divisors
 from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.measure import measure
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.config import Config
-from lightning_mp.engine.sharder import is_sharded
+from lightning_mp.parallel.reshard import is_sharded
 
 KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
 
@@ -92,7 +93,7 @@ class AutoMesh:
 
 def _a_batch(trainer: Trainer, is_ours: bool) -> Any:
     """Like the first, and without taking it from the stream."""
-    loader = trainer.fit_loop._data_source.dataloader()
+    loader = training_loader(trainer)
     if is_ours:
         return next(iter(loader))
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):

@@ -1,62 +1,42 @@
-"""The strategy's hooks for saving and loading."""
+"""Saving, removing and loading checkpoints, for the strategy's hooks."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
-from lightning.pytorch.utilities import rank_zero_warn
-from torch.optim import Optimizer
-
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.trainer.internals import after_queued_writes, trainer_of
+from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.checkpoint import folder, lazy, single, storage
-from lightning_mp.engine.sharder import is_sharded
-from lightning_mp.integrations.trainer.auto import AutoMesh
-from lightning_mp.integrations.trainer.collectives import CollectiveHooks
-from lightning_mp.parallel.deferred.materialise import check_loaded, has_meta
-from lightning_mp.parallel.optimizer.sharded import ShardedOptimizer
+from lightning_mp.parallel.deferred.materialise import has_meta
+from lightning_mp.parallel.reshard import is_sharded
+
+if TYPE_CHECKING:
+    from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
 
 
-class CheckpointHooks(CollectiveHooks):
-    _choice: AutoMesh
-    _sharded_optimizers: list[ShardedOptimizer]
-    _loading = "the checkpoint"
-    _remove_after_linking: str | None = None  # an old checkpoint that the link "last" still leads to
+class Checkpoints:
+    def __init__(self, strategy: "HybridParallelStrategy", as_folders: bool) -> None:
+        self._strategy, self._as_folders = strategy, as_folders
+        self._remove_after_linking: str | None = None  # an old checkpoint that the link "last" still leads to
+        self.last_loaded = "the checkpoint"  # for messages
 
-    def _begin(self, loaded_later: Collection[str] = ()) -> Any:
-        """Shard the module, unless this run already has."""
-        raise NotImplementedError
-
-    def _beside(self, optimizer: Optimizer) -> ShardedOptimizer:
-        assert self._mesh is not None
-        optimizer = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-        if all(each.optimizer is not optimizer for each in self._sharded_optimizers):
-            self._sharded_optimizers.append(ShardedOptimizer(optimizer, self._mesh, self._config.shard_optimizer))
-        return next(each for each in self._sharded_optimizers if each.optimizer is optimizer)
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        for each in self._sharded_optimizers:
-            if each.divided and each.optimizer is getattr(optimizer, "optimizer", optimizer) and not self._is_failing():
-                return each.state_dict()
-        return super().optimizer_state(optimizer)
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        mesh, checkpoint = self._mesh, {**checkpoint, **self._choice.stored(self.world_size)}
+    def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
+        strategy = self._strategy
         if self._has_lost_a_part():
             rank_zero_warn(f"{filepath} is not written: a rank has failed, so the weights may not be complete.")
             return
         # Rank 0 alone removes a saver's old checkpoints after a save, so this is the last moment for the other ranks.
         lazy.rescue(filepath, *filter(None, (getattr(saver, "dirpath", None) for saver in self._savers())))
-        if self._is_failing():
-            if not self.is_global_zero:
-                return
-            mesh = None
-        if self._config.sharded_checkpoint:
+        if strategy._is_failing() and not strategy.is_global_zero:
+            return
+        mesh = strategy._usable_mesh()
+        if self._as_folders:
             if not self._has_default_io():
                 rank_zero_warn(
                     "With sharded_checkpoint=True each rank writes its own part, so "
-                    f"{type(self.checkpoint_io).__name__} is not used. Set it to False to save through the plugin."
+                    f"{type(strategy.checkpoint_io).__name__} is not used. Set it to False to save through the plugin."
                 )
             if mesh is not None:
                 mesh.drain("saving a checkpoint")
@@ -67,71 +47,86 @@ class CheckpointHooks(CollectiveHooks):
             mesh.drain("saving a checkpoint")
         with single.failing_together(mesh, filepath):
             # Lightning's own writer returns normally after a PermissionError, and may copy over the earlier file.
-            if self.is_global_zero and self._has_default_io() and storage_options is None:
+            if strategy.is_global_zero and self._has_default_io() and storage_options is None:
                 single.save(checkpoint, filepath)
-            elif self.is_global_zero:
-                self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+            elif strategy.is_global_zero:
+                strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
-    def _has_lost_a_part(self) -> bool:
-        """Then nothing can be saved. Lightning takes the save for done, so what it does next is left out too."""
-        if not self._is_failing():
-            return False
-        assert self.lightning_module is not None and self._mesh is not None
-        if self._mesh.world.device is not None:  # an aborted collective may have left any values in the weights
-            return True
-        return is_sharded(self.lightning_module) or any(each.divided for each in self._sharded_optimizers)
+    def save_before_requeue(self, save: Callable[[str], None], path: str) -> None:
+        """Collective. SLURM may end the job as soon as it is requeued, so this waits until all is written."""
+        # Only `fit` makes optimizers. A checkpoint without its progress would be the newest, and restart the training.
+        if self._strategy.optimizers:
+            save(path)
+        with single.failing_together(self._strategy._mesh, path):
+            if future := after_queued_writes(self._strategy, _raise):
+                future.result()
 
-    def _savers(self) -> list[Any]:
-        trainer = getattr(self.lightning_module, "_trainer", None)
-        return [] if trainer is None else trainer.checkpoint_callbacks
-
-    def _finish_writing(self, filepath: Any) -> None:
-        """Collective. Wait for `AsyncCheckpointIO`, and raise if one of its writes has failed."""
-        io = self.checkpoint_io
-        with single.failing_together(self._mesh, filepath):
-            if isinstance(io, AsyncCheckpointIO) and io._executor is not None:
-                io._executor.submit(lambda: None).result()  # its one thread works in order
-                if io._error:
-                    raise io._error
-
-    def remove_checkpoint(self, filepath: Any) -> None:
+    def remove(self, filepath: Any) -> None:
         """`ModelCheckpoint` calls it after a save, and the old checkpoint must stay unless that one was written."""
         lazy.rescue(filepath)
-        if not self.is_global_zero or self._has_lost_a_part():
+        if not self._strategy.is_global_zero or self._has_lost_a_part():
             return
         for link in [saver.last_model_path for saver in self._savers() if getattr(saver, "save_last", None) == "link"]:
             with suppress(OSError):  # there is no link yet
                 if os.path.islink(link) and os.path.samefile(link, filepath):
                     self._remove_after_linking = filepath
                     return
-        io = self.checkpoint_io
-        if isinstance(io, AsyncCheckpointIO) and io._executor is not None:  # its one thread works in order
-            io._executor.submit(lambda: None if io._error else self._remove(filepath))
-        else:
-            self._remove(filepath)
+        after_queued_writes(self._strategy, lambda error: None if error else self._remove_now(filepath))
 
-    def _link_checkpoint(self, filepath: str, linkpath: str) -> None:
+    def link(self, filepath: str, linkpath: str) -> None:
         """`ModelCheckpoint(save_last="link")`. Whatever fails, the link leads to a whole checkpoint."""
         if self._has_lost_a_part():
             return
-        with single.failing_together(None if self._is_failing() else self._mesh, linkpath):
-            if self.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+        with single.failing_together(self._strategy._usable_mesh(), linkpath):
+            if self._strategy.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
                 storage.relink(linkpath, filepath)
         old, self._remove_after_linking = self._remove_after_linking, None
         if old is not None:
-            self.remove_checkpoint(old)
+            self._strategy.remove_checkpoint(old)
 
-    def _remove(self, path: Any) -> None:
+    def load(self, path: Any, weights_only: bool | None, lightnings: Callable) -> dict[str, Any]:
+        """A module that may be too large for one device gets tensors that are read one at a time."""
+        module, mesh, self.last_loaded = self._strategy.lightning_module, self._strategy._mesh, str(path)
+        lazily = module is not None and (has_meta(module) or is_sharded(module))
+        if self._is_our_folder(path):
+            if lazily and mesh is not None:  # a tensor may be read on some ranks only, or never
+                folder.verify(path, mesh.world)
+            return folder.load(path, weights_only, lazily)
+        with single.naming_the_file(path):
+            if lazily and self._has_default_io() and single.is_local(path):
+                checkpoint = single.load_lazily(path, weights_only)
+            else:
+                checkpoint = lightnings(path, weights_only)
+        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+            raise ValueError(f"{path} is no Lightning checkpoint. For bare weights use `load_weights`.")
+        return checkpoint
+
+    def _has_lost_a_part(self) -> bool:
+        """Then nothing can be saved. Lightning takes the save for done, so what it does next is left out too."""
+        strategy = self._strategy
+        if not strategy._is_failing():
+            return False
+        assert strategy.lightning_module is not None and strategy._mesh is not None
+        if strategy._mesh.world.device is not None:  # an aborted collective may have left any values in the weights
+            return True
+        has_divided_state = strategy._engine is not None and strategy._engine.optimizers.any_is_divided
+        return has_divided_state or is_sharded(strategy.lightning_module)
+
+    def _savers(self) -> list[Any]:
+        trainer = trainer_of(self._strategy.lightning_module)
+        return [] if trainer is None else trainer.checkpoint_callbacks
+
+    def _remove_now(self, path: Any) -> None:
         try:
             if self._is_our_folder(path):
                 folder.remove(path)
             else:
-                self.checkpoint_io.remove_checkpoint(path)
+                self._strategy.checkpoint_io.remove_checkpoint(path)
         except OSError as error:
             rank_zero_warn(f"Could not remove the old checkpoint {path} ({error}). Training goes on.")
 
     def _has_default_io(self) -> bool:
-        return type(self.checkpoint_io) is TorchCheckpointIO
+        return type(self._strategy.checkpoint_io) is namespace_of(self._strategy).TorchCheckpointIO
 
     def _is_our_folder(self, path: Any) -> bool:
         if self._has_default_io():
@@ -139,42 +134,11 @@ class CheckpointHooks(CollectiveHooks):
         try:
             return folder.is_ours(path)
         except (ImportError, ValueError, OSError):  # a plugin may have URLs, or credentials, that fsspec lacks
-            if self._config.sharded_checkpoint:
+            if self._as_folders:
                 raise
             return False
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        module, self._loading = self.lightning_module, str(checkpoint_path)
-        lazily = module is not None and (has_meta(module) or is_sharded(module))
-        if self._is_our_folder(checkpoint_path):
-            if lazily and self._mesh is not None:  # a tensor may be read on some ranks only, or never
-                folder.verify(checkpoint_path, self._mesh.world)
-            return folder.load(checkpoint_path, weights_only, lazily)
-        with single.naming_the_file(checkpoint_path):
-            if lazily and self._has_default_io() and single.is_local(checkpoint_path):
-                checkpoint = single.load_lazily(checkpoint_path, weights_only)
-            else:
-                checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-            raise ValueError(f"{checkpoint_path} is no Lightning checkpoint. For bare weights use `load_weights`.")
-        return checkpoint
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        self._choice.resume(checkpoint)
-        if has_meta(self.lightning_module):
-            self._begin(loaded_later=checkpoint["state_dict"].keys())
-        try:
-            super().load_model_state_dict(checkpoint, strict)
-        except RuntimeError as error:
-            if "loading state_dict" not in str(error):
-                raise
-            raise RuntimeError(f"{self._loading} does not match this module. {error}") from None
-        check_loaded(self.lightning_module, checkpoint["state_dict"])
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
-            try:
-                self._beside(optimizer).load_state_dict(saved, self.root_device)
-            except ValueError as error:
-                raise ValueError(f"{self._loading} does not match this optimizer: {error}") from None
+def _raise(error: BaseException | None) -> None:
+    if error is not None:
+        raise error

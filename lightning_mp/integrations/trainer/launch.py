@@ -10,21 +10,20 @@ import psutil
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_mp._compat.trainer.internals import is_interactive
 from lightning_mp.comm.store import without_old_keys
 from lightning_mp.parallel.deferred.materialise import built_on_meta
-from lightning_mp.parallel.reshard import replace
+from lightning_mp.tensor.parameters import replace
 
 
 def default_start_method(launched_externally: bool) -> str:
     """Subprocesses re-run the command line, which a notebook lacks and which in a sweep would repeat every job."""
     if launched_externally:
         return "popen"
-    if _IS_INTERACTIVE:
+    if is_interactive():
         return "fork"
     return "spawn" if _in_a_hydra_sweep() else "popen"
 
@@ -53,16 +52,13 @@ def end_with_this_process(parent: int) -> None:
     atexit.register(kill)
 
 
-class Spawner(_MultiProcessingLauncher):
-    """A module that no process can hold is not sent back to the parent."""
-
-    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
-        module = trainer.lightning_module
-        if module in built_on_meta and self._strategy.keeps_sharded:  # type: ignore[attr-defined]
-            rank_zero_warn(
-                "The module stays on the meta device in the parent process. Its trained weights are in the checkpoint: "
-                "pass `ckpt_path` to further Trainer calls."
-            )
-            for parameter in module.parameters():
-                replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
-        return super()._collect_rank_zero_results(trainer, results)
+def leave_large_module_behind(trainer: Trainer) -> None:
+    """In spawned ranks: a module that no process can hold is not sent back to the parent."""
+    module = trainer.lightning_module
+    if module in built_on_meta and trainer.strategy.keeps_sharded:  # type: ignore[attr-defined]
+        rank_zero_warn(
+            "The module stays on the meta device in the parent process. Its trained weights are in the checkpoint: "
+            "pass `ckpt_path` to further Trainer calls."
+        )
+        for parameter in module.parameters():
+            replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))

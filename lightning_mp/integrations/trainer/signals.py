@@ -5,20 +5,19 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric.plugins import ClusterEnvironment
-from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.systems import signal_main_thread
+from lightning_mp._compat.trainer import run_patches, validation
+from lightning_mp._compat.trainer.internals import programs_own_handler, signal_connector
+from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.meeting import Meeting
-from lightning_mp.integrations.trainer import validation
 
 _PATIENCE_SECONDS = 10.0  # of Ctrl-C, if no batch begins
 _END_OR_SIGNAL = "the end of a Trainer call, or a signal"  # ranks that are at the one can answer those at the other
@@ -35,8 +34,13 @@ class EarlyRequeue:
         self._number: int | None = None
         self._received: set[int] = set()
 
-    def hold(self, environment: ClusterEnvironment) -> None:
-        if isinstance(environment, SLURMEnvironment) and environment.auto_requeue and _can_set_handlers():
+    def hold(self, strategy: Any) -> None:
+        environment = strategy.cluster_environment
+        if (
+            isinstance(environment, namespace_of(strategy).SLURMEnvironment)
+            and environment.auto_requeue
+            and _can_set_handlers()
+        ):
             number = environment.requeue_signal
             if number is not None and signal.getsignal(number) == signal.SIG_DFL:
                 self._number = number
@@ -53,12 +57,12 @@ class EarlyRequeue:
 class Signals:
     def __init__(self, trainer: Trainer, world: Group) -> None:
         self._trainer, self._world = trainer, world
-        requeue = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+        requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None)  # type: ignore[attr-defined]
         self._numbers = [*filter(None, [requeue]), signal.SIGINT, signal.SIGTERM]  # save before stopping
         self._received: set[int] = set()
         self._handlers: dict[int, Any] = {}
         self._timer: threading.Timer | None = None
-        self._undo = ExitStack()
+        self._patches = Patches()
         self._replica = Group(0, 1, world.health)  # the ranks that evaluate in step with this one
         self._meeting: Meeting | None = None  # of the replicas, if there are several
         self._timeout = 0.0
@@ -70,20 +74,15 @@ class Signals:
         trainer, self._timeout = self._trainer, timeout
         self._replica = replica or self._replica
         self._plan_a_meeting()
-        self._wrap(trainer._signal_connector, "register_signal_handlers", partial(self._take_over, early))
-        self._wrap(trainer.fit_loop.epoch_loop.val_loop, "run", partial(validation.run, trainer))
-        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            self._wrap(loop, "on_run_start", self._begin_evaluation)
-            self._wrap(loop, "_evaluation_step", self._evaluate)
-        self._wrap(trainer.predict_loop, "on_run_start", self._begin_evaluation)
-        self._wrap(trainer.predict_loop, "_predict_step", self._evaluate)
+        run_patches.around_signal_handlers(self._patches, trainer, partial(self._take_over, early))
+        run_patches.around_evaluations(self._patches, trainer, self._begin_evaluation, self._evaluate)
 
     def remove(self) -> None:
-        self._undo.close()
+        self._patches.undo()
         self._cancel_timer()
         if self._handlers:
             # Back to the program's own handlers. Lightning's would start collectives on one rank during the teardown.
-            self._trainer._signal_connector.teardown()
+            signal_connector(self._trainer).teardown()
         late, self._received, self._handlers = self._received, set(), {}
         if not self._trainer.interrupted:
             for number in late:
@@ -114,14 +113,6 @@ class Signals:
             self._world.barrier(_END_OR_SIGNAL)
         finally:
             self._is_staying = False
-
-    def _wrap(self, owner: Any, name: str, wrapper: Callable) -> None:
-        """Until `remove`, the method calls `wrapper` with itself as the first argument."""
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, partial(wrapper, getattr(owner, name)))
 
     def _take_over(self, early: EarlyRequeue, register_lightnings: Callable[[], None]) -> None:
         self._received |= early.release()
@@ -184,15 +175,15 @@ class Signals:
         return replica.broadcast_object(all_are_here, 0, tag)
 
     def _handle(self, numbers: list[int]) -> None:
-        connector = self._trainer._signal_connector
+        connector = signal_connector(self._trainer)
         for number in numbers:
             if number == signal.SIGINT:
                 self._cancel_timer()
             if number == signal.SIGTERM:  # Lightning's own handler would start a broadcast that nobody answers
                 connector.received_sigterm = True
-                if callable(users := connector._original_handlers.get(number)):
-                    users(number, None)  # type: ignore[arg-type]
-                raise SIGTERMException
+                if callable(users := programs_own_handler(self._trainer, number)):
+                    users(number, None)
+                raise namespace_of(self._trainer).SIGTERMException
             if number in self._handlers:
                 self._handlers[number](number, None)
             elif number == signal.SIGINT:

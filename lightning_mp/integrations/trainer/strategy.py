@@ -1,51 +1,57 @@
-"""The strategy: Lightning's hooks, each handing on to the part that does the work."""
+"""The strategy: Lightning's hooks, each handing on to the engine or to one of the modules beside this one."""
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _init_dist_connection
-from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_mp.comm.mesh import Mesh
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.trainer import internals, launchers
+from lightning_mp._compat.trainer.namespaces import namespace_of
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.engine import probes
-from lightning_mp.engine.batch import BatchBroadcast
-from lightning_mp.engine.config import Config, duration, for_ddp_strategy, one_of
-from lightning_mp.engine.engine import Run
-from lightning_mp.integrations.trainer import launch, requeue, resuming
+from lightning_mp.engine.config import Config, duration, one_of
+from lightning_mp.engine.engine import Engine
+from lightning_mp.engine.random_state import RandomState
+from lightning_mp.integrations.trainer import collectives, launch, namespaces, resuming
+from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
-from lightning_mp.integrations.trainer.checkpoints import CheckpointHooks
-from lightning_mp.integrations.trainer.namespace import explain_other_namespace
+from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
+from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
 from lightning_mp.parallel import batch_norm
 from lightning_mp.parallel.deferred import materialise
-from lightning_mp.parallel.optimizer.sharded import ShardedOptimizer
 from lightning_mp.planning.plan import Plan
 
+_HANDLED = "_lightning_mp_handled"  # marks an exception that the other ranks have been told of
 
-class HybridParallelStrategy(CheckpointHooks):
+
+class HybridParallelStrategy(DDPStrategy):
     """Trains an unmodified module on a mesh of replicas × model-parallel ranks, with one device's results.
 
     Args:
         model_parallel_size: Adjacent ranks that share one replica. 1 is plain data parallelism. By default what
             `data_parallel_size` leaves, or else the devices of one node. "auto" picks the fastest mesh that fits.
         data_parallel_size: Replicas. By default what is left.
-        plan: Overrides of the automatic plan: a glob of layer names -> "column", "row" or "replicate".
+        plan: Overrides of the automatic plan: a glob of layer names -> "column", "row" or "replicate". Or an
+            earlier run's `strategy.plan`, or the file that its `save` wrote.
         min_shard_size: A layer with fewer weights stays whole, unless its partner is sharded.
         layerwise: Every rank gets its own samples, and only the sharded layers work on the whole group's.
-        shared_memory: CPU ranks of one host exchange through shared memory.
+        shared_memory: CPU ranks of one host communicate through shared memory.
         shard_optimizer: Replicas divide the optimizer's state among them.
         sharded_checkpoint: Each rank writes its own part of a checkpoint, into a folder.
         keep_sharded: Whether the module stays sharded after a Trainer call. By default only one built on the meta
@@ -63,7 +69,7 @@ class HybridParallelStrategy(CheckpointHooks):
         *,
         model_parallel_size: int | str | None = None,
         data_parallel_size: int | None = None,
-        plan: Mapping[str, Any] | None = None,
+        plan: Mapping[str, Any] | str | os.PathLike | None = None,
         min_shard_size: int | None = None,
         layerwise: bool = False,
         shared_memory: bool = True,
@@ -77,40 +83,55 @@ class HybridParallelStrategy(CheckpointHooks):
         ours = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
         self._config = Config.read(ours | kwargs)
-        self._choice = AutoMesh()
+        self._auto = AutoMesh()
         self._asked_start_method = one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
-        self._mesh: Mesh | None = None
-        self._run: Run | None = None
-        self._plan: Plan | None = None
+        self._checkpoints = Checkpoints(self, self._config.sharded_checkpoint)
         self._early_requeue = EarlyRequeue()
+        self._mesh: ProcessMesh | None = None  # None before the processes start, and in the parent of spawned ones
+        self._engine: Engine | None = None  # of the current Trainer call, or else of the last one
+        self._call: TrainerCall | None = None
+        self._plan: Plan | None = None  # for a copy of the strategy, which has no engine
         self._first_pid: int | None = None  # of rank 0, on its own node
-        self._sharded_optimizers: list[ShardedOptimizer] = []
-        explain_other_namespace()
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(cls.strategy_name, cls, description="Model and data parallelism", override=True)
 
     def __getstate__(self) -> dict:
-        return {**super().__getstate__(), "_mesh": None, "_run": None, "_sharded_optimizers": []}
+        return super().__getstate__() | dict(_mesh=None, _engine=None, _call=None, _plan=self.plan)  # noqa: C408
+
+    def __setstate__(self, state: dict) -> None:
+        if "_settings" in state:  # a pickle from an earlier release
+            fields = dict(vars(state.pop("_settings")), timeout=state["_timeout"])
+            fields["is_auto"] = fields.pop("automatic_grid")
+            state = vars(HybridParallelStrategy()) | state | dict(_config=Config(**fields), _auto=state.pop("_choice"))  # noqa: C408
+            state["_checkpoints"] = Checkpoints(self, fields["sharded_checkpoint"])
+        vars(self).update(state)
+
+    @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
+    def accelerator(self, accelerator: Any) -> None:
+        """The first thing that a Trainer hands its strategy, and so where that learns the Trainer's namespace."""
+        if accelerator is not None:
+            self.__class__ = namespaces.class_for(type(self), namespace_of(accelerator))
+        self._accelerator = accelerator
 
     # The mesh
 
     @property
     def plan(self) -> Plan | None:
-        """The style of each layer, by name, once a run has begun. Print it for the reasons."""
-        return self._plan if self._run is None else self._run.sharder.plan
+        """The style of each layer, by name, once a run has begun. Print it for the reasons, or `save` it."""
+        return self._plan if self._engine is None else self._engine.plan
 
     @property
     def model_parallel_size(self) -> int:
-        if not self._config.automatic_mesh:
+        if not self._config.is_auto:
             return self._config.model_size(self.num_processes, self.num_nodes)
-        if self._choice.size is None:
+        if self._auto.size is None:
             raise RuntimeError(
                 "With model_parallel_size='auto' the mesh is chosen after the `setup` hooks. Read its sizes and ranks "
                 "later, as in `train_dataloader`, or give model_parallel_size as a number."
             )
-        return self._choice.size
+        return self._auto.size
 
     @property
     def model_parallel_rank(self) -> int:
@@ -142,19 +163,19 @@ class HybridParallelStrategy(CheckpointHooks):
         external = self.cluster_environment.creates_processes_externally
         method: Any = self._asked_start_method or launch.default_start_method(external)
         self._start_method = method
-        if method == "popen":
-            super()._configure_launcher()
-        else:
-            self._launcher = launch.Spawner(self, start_method=method)
+        super()._configure_launcher()
+        launchers.around_calls(self._launcher, resuming.run_trainer_call)
+        if method != "popen":
+            launchers.before_results(self._launcher, launch.leave_large_module_behind)
 
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None and self._timeout is not None
         self.set_world_ranks()
         if self.world_size > 1:
-            self._early_requeue.hold(self.cluster_environment)
+            self._early_requeue.hold(self)
         probes.check_torch()  # not before the launch: a process that has run a backward pass may be unable to fork
         if self.lightning_module is not None:
-            self._choice.begin_call(self.lightning_module.trainer)
+            self._auto.begin_call(self.lightning_module.trainer)
         size = self._config.model_size(self.num_processes, self.num_nodes)  # for "auto", a first mesh to meet in
         if size < self.world_size or self._config.layerwise:  # as DDP does, and one device does not
             reset_seed()
@@ -163,24 +184,26 @@ class HybridParallelStrategy(CheckpointHooks):
         # Ranks take their time to start, however short a timeout the steps have.
         patience = max(self._timeout, timedelta(minutes=5))
         store = launch.store_of_this_attempt(self.cluster_environment, patience)
-        _init_dist_connection(self.cluster_environment, backend, timeout=patience, device_id=device, store=store)
+        internals.init_process_group(self.cluster_environment, backend, timeout=patience, device_id=device, store=store)
         if dist.get_world_size() != self.num_processes * self.num_nodes:
             raise ValueError(
                 f"This program runs as {dist.get_world_size()} processes, but the Trainer asks for "
                 f"{self.num_processes * self.num_nodes}. Set `devices` and `num_nodes` to match."
             )
-        mesh = self._join_mesh(size, final=not self._config.automatic_mesh)
+        mesh = self._join_mesh(size, final=not self._config.is_auto)
         pid = mesh.world.broadcast_object(os.getpid(), 0, "the start of a Trainer call")
         self._first_pid = pid if self.node_rank == 0 else None
 
-    def _join_mesh(self, size: int, final: bool = True) -> Mesh:
+    def _join_mesh(self, size: int, final: bool = True) -> ProcessMesh:
         assert self._timeout is not None
-        self._mesh = Mesh.shared(size, self.node_rank, self._timeout, self._config.shared_memory, self.root_device)
+        self._mesh = ProcessMesh.shared(
+            size, self.node_rank, self._timeout, self._config.shared_memory, self.root_device
+        )
         self._mesh.watch()
         if self._mesh.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._mesh.notice}). Falling back on torch.distributed.")
         if final and not self._config.layerwise:
-            BatchBroadcast(self._mesh.model, self.root_device).randomness()
+            RandomState(self.root_device).share(self._mesh.model, "sharing the random state")
         return self._mesh
 
     @contextmanager
@@ -189,95 +212,79 @@ class HybridParallelStrategy(CheckpointHooks):
         with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
             yield
 
-    def _begin(self, loaded_later: Collection[str] = ()) -> Run:
+    def _begin(self, loaded_later: Collection[str] = ()) -> TrainerCall:
+        """Shard the module, unless this Trainer call already has."""
         module = self.lightning_module
         assert module is not None and self._mesh is not None
-        if self._run is None:
-            if self._config.automatic_mesh:
-                self._choice.make(module.trainer, self._mesh, self._config)
-                self._join_mesh(self.model_parallel_size)
-            if module.trainer.state.fn == TrainerFn.FITTING and self._layer_sync and self.data_parallel_size > 1:
-                self.model = self._layer_sync.apply(module)
-                batch_norm.synchronise_over(self._replicas(), module)
-            self.precision_plugin.convert_module(module)
-            self._run = Run(module.trainer, self._mesh, self._config, loaded_later)
-        return self._run
+        if self._call is not None:
+            return self._call
+        trainer = module.trainer
+        if self._config.is_auto:
+            self._auto.make(trainer, self._mesh, self._config)
+            self._join_mesh(self.model_parallel_size)
+        if trainer.state.fn == TrainerFn.FITTING and self._layer_sync and self.data_parallel_size > 1:
+            self.model = self._layer_sync.apply(module)
+            batch_norm.synchronise_over(self._replicas(), module)
+        self.precision_plugin.convert_module(module)
+        loop, goal = TrainerLoop(trainer), goal_of(trainer)
+        engine = Engine(module, self._mesh, self._config, loop, goal, self.root_device, previous=self._engine)
+        engine.start(loaded_later)
+        self._engine, self._call = engine, TrainerCall(trainer, engine, self._checkpoints)
+        self._call.watch_hooks()
+        return self._call
 
     def setup(self, trainer: Trainer) -> None:
-        assert self.accelerator is not None and self._mesh is not None and self._timeout is not None
+        assert self.accelerator is not None and self._mesh is not None
         self.accelerator.setup(trainer)
-        run = self._begin()
+        call = self._begin()
         if self.world_size > 1:
             replica = None if self._config.layerwise else self._mesh.model
-            run.signals.install(self._early_requeue, replica, self._timeout.total_seconds())
+            call.signals.install(self._early_requeue, replica, self._config.timeout.total_seconds())
         self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         if trainer.state.fn == TrainerFn.FITTING:
-            _optimizers_to_device(self.optimizers, self.root_device)
-            self._sharded_optimizers = []
             for optimizer in self.optimizers:
-                self._beside(optimizer)
+                internals.optimizer_to_device(optimizer, self.root_device)
+            call.engine.adopt_optimizers()
 
     def setup_optimizers(self, trainer: Trainer) -> None:
-        with nullcontext() if self._run is None else self._run.configuring_optimizers():
+        with nullcontext() if self._call is None else self._call.engine.making_optimizers():
             super().setup_optimizers(trainer)
 
-    def on_exception(self, exception: BaseException) -> None:
-        super().on_exception(exception)
-        if self._mesh is not None and self._mesh.health.store_frozen and self._first_pid is not None:
-            launch.end_with_this_process(self._first_pid)
-
     def teardown(self) -> None:
-        if self._run is not None:
-            self._run.signals.act_at_the_end()  # if it raises, Lightning handles that and tears down again
-        self._end_run()
+        if self._call is not None:
+            self._call.signals.act_at_the_end()  # if it raises, Lightning handles that and tears down again
+        self._early_requeue.release()
+        call, self._call = self._call, None
+        if call is not None:
+            call.close()
+            call.engine.close(self.keeps_sharded)
+        # A module that is still on the meta device has failed to start, and moving it would hide the cause.
+        if self.lightning_module is None or not materialise.has_meta(self.lightning_module):
+            sync = self._layer_sync
+            if call is None or call.engine.replicas.size == 1:
+                self._layer_sync = None  # it was not applied, so the user's own synchronised layers must stay
+            super().teardown()
+            self._layer_sync = sync
         if self._mesh is not None:
             self._mesh.stop_watching()
-
-    def _end_run(self) -> None:
-        self._early_requeue.release()
-        run, self._run = self._run, None
-        if run is not None and self._mesh is not None:
-            self._plan = run.sharder.plan
-            run.close()
-            if self.keeps_sharded:
-                run.sharder.keep()
-                for each in () if self._mesh.health.broken else self._sharded_optimizers:
-                    each.leave_device()
-            elif not self._mesh.health.broken:
-                for each in self._sharded_optimizers:
-                    each.release()
-                self._sharded_optimizers = []
-                run.sharder.unshard(self.optimizers)
-            if not self._mesh.health.broken:  # rank 0 holds the store, so it must not end before the others are done
-                self._mesh.drain("the end of a Trainer call")
-        if self.lightning_module is not None and materialise.has_meta(self.lightning_module):
-            return  # the run failed before the module had values, and moving it would hide the cause
-        sync = self._layer_sync
-        if run is None or run.replicas.size == 1:
-            self._layer_sync = None  # it was not applied, so the user's own synchronised layers must stay
-        super().teardown()
-        self._layer_sync = sync
 
     # A step
 
     def process_dataloader(self, dataloader: object) -> object:
-        if self._run is not None and self._run.loaders is not None:
-            self._run.loaders.inspect(dataloader)
+        if self._call is not None:
+            self._call.inspect_loader(dataloader)
         return dataloader
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        module, loaders = self.lightning_module, self._run and self._run.loaders
-        if loaders and module is not None and module._current_fx_name == "batch_to_device":  # a loop asks, not a user
-            holders = (module, getattr(module.trainer, "datamodule", None))
-            is_moved = not any(is_overridden("transfer_batch_to_device", holder) for holder in holders)
-            batch = loaders.share(batch, (module.trainer.state.stage, dataloader_idx), is_moved)
+        if self._call is not None:
+            batch = self._call.share_batch(batch, dataloader_idx)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def _step(self, step: Callable, args: tuple, kwargs: dict, training: bool = False) -> Any:
-        return step(*args, **kwargs) if self._run is None else self._run.step(step, training, args, kwargs)
+        return step(*args, **kwargs) if self._call is None else self._call.step(step, args, kwargs, training)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._step(super().training_step, args, kwargs, training=True)
@@ -292,20 +299,114 @@ class HybridParallelStrategy(CheckpointHooks):
         return self._step(super().predict_step, args, kwargs)
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        module, run, precision = self.lightning_module, self._run, self.precision_plugin
-        assert module is not None and run is not None
+        module, precision = self.lightning_module, self.precision_plugin
+        assert module is not None and self._call is not None
         closure_loss = precision.pre_backward(closure_loss, module)
-        with run.backward_pass():
+        with self._call.engine.backward():
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         return precision.post_backward(closure_loss, module)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with self._run.accumulating() if self._run is not None else nullcontext():
+        with nullcontext() if self._call is None else self._call.engine.no_sync():
             yield
+
+    # Failures
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._mesh is None or hasattr(exception, _HANDLED):
+            return
+        setattr(exception, _HANDLED, True)
+        self._mesh.recover(f"{type(exception).__name__}: {exception}")
+        if self._mesh.health.store_frozen and self._first_pid is not None:
+            launch.end_with_this_process(self._first_pid)
+
+    def _is_failing(self) -> bool:
+        """Whether an exception has parted the ranks. Callbacks hear of it before the strategy does, and may save."""
+        exception, trainer = sys.exception(), internals.trainer_of(self.lightning_module)
+        if exception is None or self._mesh is None or trainer is None or not trainer.interrupted:
+            return False
+        self.on_exception(exception)
+        return self._mesh.health.broken
+
+    def _usable_mesh(self) -> ProcessMesh | None:
+        return None if self._is_failing() else self._mesh
+
+    # Collectives: values are combined over the replicas, and decisions are taken by all ranks
+
+    def _replicas(self) -> Group:
+        assert self._mesh is not None
+        return self._mesh.world if self._config.layerwise else self._mesh.data
+
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._mesh is None:
+            super().barrier()
+        elif not self._is_failing():  # the name is left out of the check, as ranks may meet from different places
+            self._mesh.world.barrier("a barrier")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self._mesh is None:
+            return super().broadcast(obj, src)
+        return obj if self._is_failing() else self._mesh.world.broadcast_object(obj, src, "strategy.broadcast")
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._mesh is None or self._is_failing():
+            return decision
+        decisions = self._mesh.world.gather_objects(bool(decision), "a decision")
+        return False not in decisions if all else True in decisions
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor) or self._mesh is None or group not in (None, dist.group.WORLD):
+            return super().reduce(tensor, group, reduce_op)
+        return collectives.reduce(tensor, self._replicas(), reduce_op, super().reduce)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._mesh is None or group not in (None, dist.group.WORLD):
+            return super().all_gather(tensor, group, sync_grads)
+        return collectives.all_gather(tensor, self._replicas(), sync_grads)
+
+    # Checkpoints
+
+    def _unwrapped(self, optimizer: Any) -> Optimizer:
+        return optimizer.optimizer if isinstance(optimizer, namespace_of(self).LightningOptimizer) else optimizer
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        sharded = None if self._engine is None else self._engine.optimizers.find(self._unwrapped(optimizer))
+        if sharded is not None and sharded.divided and not self._is_failing():
+            return sharded.state_dict()
+        return super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._checkpoints.remove(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return self._checkpoints.load(checkpoint_path, weights_only, super().load_checkpoint)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        self._auto.resume(checkpoint)
+        if materialise.has_meta(self.lightning_module):  # its weights must be slices before they get values
+            self._begin(loaded_later=checkpoint["state_dict"].keys())
+        try:
+            super().load_model_state_dict(checkpoint, strict)
+        except RuntimeError as error:
+            if "loading state_dict" not in str(error):
+                raise
+            raise RuntimeError(f"{self._checkpoints.last_loaded} does not match this module. {error}") from None
+        if self._call is not None:
+            self._call.engine.check_loaded(checkpoint["state_dict"])
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        move_to_device = partial(internals.optimizer_to_device, device=self.root_device)
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
+            assert self._engine is not None
+            try:
+                self._engine.beside(self._unwrapped(optimizer)).load_state_dict(saved, move_to_device)
+            except ValueError as error:
+                raise ValueError(f"{self._checkpoints.last_loaded} does not match this optimizer: {error}") from None
 
 
 _ARGUMENTS = [name for name in inspect.signature(HybridParallelStrategy).parameters if name != "kwargs"]
-
-requeue.install()
-resuming.install()

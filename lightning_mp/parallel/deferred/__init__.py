@@ -1,1 +1,1 @@
-"""Deferred initialisation: a module is built on the meta device, its edits are logged, and they are replayed on slices."""
+"""Deferred initialisation: the edits of a module that is built on the meta device are replayed on its slices."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction
 from torch.jit import ScriptModule
 from torch.nn.modules import module as hooks
-from torch.utils._device import DeviceContext, _device_constructors
 
+from lightning_mp._compat.dispatch import DeviceContext, device_constructors, function_modes, without_torch_function
+from lightning_mp._compat.modules import own_buffers, own_parameters
 from lightning_mp.parallel.deferred.callers import BUILT_ON_META, frames, identity_of, peft_layer, running_reset
 from lightning_mp.parallel.deferred.edit_log import log_of, serials
 from lightning_mp.parallel.deferred.streams import note_draw
@@ -27,9 +27,9 @@ class _Recording(DeviceContext):
         kwargs = kwargs or {}
         if func is torch.tensor:
             _note_skipped_init_weights()
-        if func in _device_constructors() and kwargs.get("out") is not None:
+        if func in device_constructors() and kwargs.get("out") is not None:
             return func(*args, **kwargs) if Deferred in types else recorded(func, args, kwargs)
-        if func in _device_constructors() or any(each is not Tensor for each in types):
+        if func in device_constructors() or any(each is not Tensor for each in types):
             return super().__torch_function__(func, types, args, kwargs)
         return recorded(func, args, kwargs)
 
@@ -47,7 +47,7 @@ def _note_skipped(module: nn.Module, model: nn.Module) -> None:
         return
     for child in module.children():
         _note_skipped(child, child if hasattr(child, "init_weights") and hasattr(child, "_init_weights") else model)
-    for name, parameter in module._parameters.items():
+    for name, parameter in own_parameters(module).items():
         if type(parameter) is nn.Parameter and parameter.is_cpu:  # as from `torch.FloatTensor`; it was skipped as well
             _move_to_meta(parameter)
             _on_tensor(module, name, parameter)
@@ -59,7 +59,7 @@ def _note_skipped(module: nn.Module, model: nn.Module) -> None:
 
 
 def _registered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+    for name, tensor in itertools.chain(own_parameters(module).items(), own_buffers(module).items()):
         if tensor is not None:
             yield name, tensor
 
@@ -91,18 +91,18 @@ def _join(adapter: Tensor, base: Tensor) -> None:
 def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
     if tensor is None or torch.compiler.is_compiling():
         return
-    old = module._parameters.get(name, module._buffers.get(name))
+    old = own_parameters(module).get(name, own_buffers(module).get(name))
     if type(tensor) in (Tensor, nn.Parameter) and (base := _adapted_weight()) is not None:
         if is_recordable(tensor) and old is not None and not is_recordable(old) and old.shape == tensor.shape:
             tensor.data = on_meta(old.to(tensor.dtype))  # PEFT has moved a tensor that its layers share
         _join(tensor, base)
     if not is_recordable(tensor):
         return
-    for mode in torch.overrides._get_current_function_mode_stack():
+    for mode in function_modes():
         if type(mode) is DeviceContext and mode.device.type == "meta":
             mode.__class__ = _Recording
     log = defer(tensor)
-    with DisableTorchFunction():
+    with without_torch_function():
         if old is not None and is_recordable(old):
             take_place(log, log_of(old))
         elif old is not None and not any(edit.overwrites for edit in log.edits):

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_mp._compat.dispatch import DEVICE_CONTEXT_MODULE
+from lightning_mp._compat.modules import RESETS
 from lightning_mp.parallel.deferred.edit_log import serials
 
-RESETS = ("reset_parameters", "_reset_parameters")
 # Attributes of a module. They are plain values, so that copies and pickles of it keep them.
 IDENTITY, BUILT_ON_META = "_lightning_mp_identity", "_lightning_mp_built"
 RAN_INIT_WEIGHTS = "_lightning_mp_ran"  # False if the module asked about the meta device instead
@@ -29,7 +30,7 @@ def frames() -> Iterator[FrameType]:
     frame = sys._getframe().f_back
     while frame is not None:
         if not str(frame.f_globals.get("__name__")).startswith(
-            ("lightning_mp.parallel.deferred.", "torch.utils._device")
+            ("lightning_mp.parallel.deferred.", DEVICE_CONTEXT_MODULE)
         ):
             yield frame
         frame = frame.f_back

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_mp._compat.dispatch import tree_leaves, tree_map_only
+from lightning_mp._compat.modules import TRUNCATED_NORMAL
+from lightning_mp._compat.tensors import base_of
 from lightning_mp.parallel.deferred.streams import Draw, note_draw
 
 _LOG = "_lightning_mp_edit_log"
 _OVERWRITING = {  # their result does not depend on what the tensor held
     *("copy_", "fill_", "zero_", "constant_", "eye", "dirac_", "orthogonal_", "sparse_", "kaiming_uniform_"),
-    *("normal_", "uniform_", "trunc_normal_", "_no_grad_trunc_normal_", "bernoulli_", "exponential_", "random_"),
+    *("normal_", "uniform_", "trunc_normal_", TRUNCATED_NORMAL, "bernoulli_", "exponential_", "random_"),
 }
 _WRITING = {  # these set some elements, whatever those held
     *("__setitem__", "index_put_", "index_fill_", "index_copy_", "masked_fill_", "masked_scatter_", "scatter_"),
@@ -157,7 +159,7 @@ def log_of(tensor: Tensor) -> EditLog:
     """It is kept with the storage. Call this with `__torch_function__` off, or on a plain tensor."""
     kept = vars(tensor.untyped_storage())
     if _LOG not in kept:
-        base = tensor if tensor._base is None else tensor._base
+        base = tensor if (viewed := base_of(tensor)) is None else viewed
         flat = View((tensor.untyped_storage().nbytes() // base.element_size(),), (1,), 0)
         kept[_LOG] = EditLog(View.of(base) if View.of(base).covers(flat) else flat, base.dtype)
     return kept[_LOG]

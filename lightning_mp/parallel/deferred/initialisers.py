@@ -11,20 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.modules import EXAMPLE_INPUT, RESETS, own_buffers, own_parameters
 from lightning_mp.parallel.deferred.building import SKIPPED_INIT
-from lightning_mp.parallel.deferred.callers import BUILT_ON_META, IDENTITY, RAN_INIT_WEIGHTS, RESETS, identity_of
+from lightning_mp.parallel.deferred.callers import BUILT_ON_META, IDENTITY, RAN_INIT_WEIGHTS, identity_of
 from lightning_mp.parallel.deferred.replay import Event, Target
 from lightning_mp.parallel.reshard import replace
 from lightning_mp.tensor.sharded import local_tensor, sharding_of, wrap
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    everything = {**vars(module), **module._buffers, **module._parameters}
-    return {
-        name: value
-        for name, value in everything.items()
-        if isinstance(value, Tensor) and name != "_example_input_array"
-    }
+    everything = {**vars(module), **own_buffers(module), **own_parameters(module)}
+    return {name: value for name, value in everything.items() if isinstance(value, Tensor) and name != EXAMPLE_INPUT}
 
 
 def forget(root: nn.Module) -> None:
@@ -175,7 +172,7 @@ def _sparing(module: nn.Module, may_write: Callable[[nn.Module, str, Tensor], bo
     spared: list[tuple[Any, str, Tensor]] = [
         (table, name, tensor)
         for each in module.modules()
-        for table in (each._parameters, each._buffers)
+        for table in (own_parameters(each), own_buffers(each))
         for name, tensor in table.items()
         if tensor is not None and not may_write(each, name, tensor)
     ]

@@ -7,22 +7,19 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.comm.group import Group
 from lightning_mp.parallel.deferred import blanks, building, initialisers, replay
 from lightning_mp.parallel.deferred import tensor as deferred
 from lightning_mp.parallel.deferred.edit_log import Edit, EditLog, View
 from lightning_mp.parallel.deferred.replay import Target
 from lightning_mp.parallel.reshard import replace
-from lightning_mp.tensor import bypasses
-from lightning_mp.tensor.collectives import Shard
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import become, full_tensor, local_tensor, wrap
 
-built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-# The names that `materialise` has left to its caller, until `check_loaded`.
-_awaited: weakref.WeakKeyDictionary[nn.Module, tuple[list[str], Group]] = weakref.WeakKeyDictionary()
+built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # it holds for the life of a module
 
 
 def _named_tensors(root: nn.Module) -> dict[str, Tensor]:
@@ -38,15 +35,17 @@ def has_meta(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def materialise(
+def give_values(
     root: nn.Module,
     shardings: Mapping[str, Shard],
     sources: Sequence[tuple[Tensor, Tensor]],
     loaded_later: Collection[str],
     world: Group,
-) -> None:
-    """`sources` pairs tensors with their values. Those named in `loaded_later` are left for the caller to fill."""
-    bypasses.install()
+) -> list[str]:
+    """`sources` pairs tensors with their values.
+
+    Those named in `loaded_later` are left for the caller to fill. Returns their names, for `check_loaded`.
+    """
     building.adopt(root)
     named = root.state_dict(keep_vars=True)
     given = {id(tensor) for tensor, _ in sources} | {id(named[name]) for name in loaded_later if name in named}
@@ -73,14 +72,11 @@ def materialise(
             "Otherwise call `reset_parameters()` in `__init__`."
         )
     left = targets.keys() - {id(tensor) for tensor, _ in sources}
-    _awaited[root] = [name for name in loaded_later if name in named and id(named[name]) in left], world
+    return [name for name in loaded_later if name in named and id(named[name]) in left]
 
 
-def check_loaded(root: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Call on all ranks after loading `state`, whose names were `materialise`'s `loaded_later`."""
-    if root not in _awaited:
-        return
-    names, world = _awaited.pop(root)
+def check_loaded(root: nn.Module, names: Sequence[str], state: Mapping[str, Tensor], world: Group) -> None:
+    """Collective, after loading `state`. `names` are those that `give_values` has left to it."""
     tensors = {
         **dict(root.named_buffers(remove_duplicate=False)),
         **dict(root.named_parameters(remove_duplicate=False)),

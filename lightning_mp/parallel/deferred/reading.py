@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from types import FrameType
 
 from torch import Tensor
-from torch._C import DisableTorchFunction
 
+from lightning_mp._compat.dispatch import without_torch_function
 from lightning_mp.parallel.deferred import callers
 from lightning_mp.parallel.deferred.edit_log import log_of
 
 
 def label(tensor: Tensor) -> str | None:
     """Names a module's tensor, or the loaded one from which this one was computed."""
-    with DisableTorchFunction():
+    with without_torch_function():
         log = log_of(tensor)
         return f"`{log.owner[1]}` of shape {log.layout.shape}" if log.owner else log.computed_from
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp.comm.group import Group
 from lightning_mp.parallel.deferred.blanks import blank, evaluate_around_blanks, has_blanks
 from lightning_mp.parallel.deferred.edit_log import Edit, EditLog, Lazy, View, evaluate, laid_out

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch._C import DisableTorchFunction
-from torch.utils._python_dispatch import _disable_current_modes
+
+from lightning_mp._compat.dispatch import without_dispatch_modes, without_torch_function
 
 _FIRST_WORD, _UNREAD_BITS = 3, 0x7FFFFFFF  # in the state as 64-bit words, of which word 0 is the seed
 _marks = itertools.count(1 << 30)
@@ -54,7 +54,7 @@ def note_draw(generator: torch.Generator | None = None) -> Draw | None:
     source = generator or torch.default_generator
     if source.device.type != "cpu":
         return None
-    with DisableTorchFunction(), _disable_current_modes():
+    with without_torch_function(), without_dispatch_modes():
         before = position_of(source)
         after = before._replace(mark=next(_marks) & _UNREAD_BITS)
         _move(source, after)

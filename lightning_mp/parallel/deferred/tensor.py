@@ -1,4 +1,4 @@
-"""A meta tensor that writes what is done to it into its edit log, inside a `torch.device("meta")` context or outside."""
+"""A meta tensor that logs what is done to it, inside a `torch.device("meta")` context or outside."""
 
 import copy
 from collections.abc import Callable
@@ -7,10 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass
-from torch.utils._pytree import tree_map_only
 
-from lightning_mp._compat.differences import computes_on_meta
+from lightning_mp._compat.dispatch import (
+    is_transformed,
+    tree_map_only,
+    with_torch_function,
+    without_subclasses,
+    without_torch_function,
+)
+from lightning_mp._compat.modules import computes_on_meta
+from lightning_mp._compat.tensors import PARAMETER_FLAG, is_alias, version_or_zero
 from lightning_mp.parallel.deferred import callers, reading, tracing
 from lightning_mp.parallel.deferred.callers import running_reset
 from lightning_mp.parallel.deferred.edit_log import EditLog, Lazy, View, log_of, set_log
@@ -36,11 +42,11 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            with DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **kwargs or {})
         if not all(each in (cls, Tensor) or issubclass(each, Proxy) for each in types):
             return NotImplemented
-        with DisableTorchFunctionSubclass():
+        with without_subclasses():
             return recorded(func, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict) -> Tensor:
@@ -52,12 +58,12 @@ class Deferred(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file holds an ordinary meta tensor, so that it opens anywhere. Only `_pickled` keeps the edit log."""
         tensor = plain(self)
-        vars(tensor).update({name: value for name, value in vars(self).items() if name != "_is_param"})
+        vars(tensor).update({name: value for name, value in vars(self).items() if name != PARAMETER_FLAG})
         return tensor.__reduce_ex__(protocol)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`MyParameter(tensor)` only flags a tensor of an unknown class as a parameter. It should be a MyParameter."""
-        if name == "_is_param" and (subclass := callers.parameter_class_being_built()):
+        if name == PARAMETER_FLAG and (subclass := callers.parameter_class_being_built()):
             defer(self).note_loss(running_reset())  # that class records nothing
             self.__class__ = subclass
         else:
@@ -69,7 +75,7 @@ class Deferred(Tensor):
 
 def _pickled(tensor: Tensor) -> tuple:
     """For a process that `spawn` starts."""
-    with DisableTorchFunction():
+    with without_torch_function():
         return _unpickled, (log_of(tensor), View.of(tensor), tensor.dtype, tensor.requires_grad, vars(tensor))
 
 
@@ -77,7 +83,7 @@ ForkingPickler.register(Deferred, _pickled)
 
 
 def _unpickled(log: EditLog, view: View, dtype: torch.dtype, requires_grad: bool, attributes: dict) -> Tensor:
-    with DisableTorchFunction():
+    with without_torch_function():
         base = torch.empty_strided(log.layout.shape, log.layout.stride, dtype=dtype, device="meta")
         tensor = view.on(base).detach().requires_grad_(requires_grad)
         set_log(tensor, log)
@@ -87,49 +93,49 @@ def _unpickled(log: EditLog, view: View, dtype: torch.dtype, requires_grad: bool
 
 
 def is_recordable(tensor: Any) -> bool:
-    with DisableTorchFunction():
+    with without_torch_function():
         if type(tensor) not in (Tensor, nn.Parameter, Deferred) or not tensor.is_meta:
             return False
-        return tensor.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        return tensor.layout == torch.strided and not is_transformed(tensor)
 
 
 def defer(tensor: Tensor) -> EditLog:
     """Record the edits of this meta tensor from now on."""
     if isinstance(tensor, nn.Parameter):
-        vars(tensor)["_is_param"] = True  # how torch knows a parameter of another class
+        vars(tensor)[PARAMETER_FLAG] = True  # how torch knows a parameter of another class
     tensor.__class__ = Deferred
-    with DisableTorchFunction():
+    with without_torch_function():
         return log_of(tensor)
 
 
 def plain(tensor: Tensor) -> Tensor:
     """Another object for the same meta tensor, which records nothing."""
-    with DisableTorchFunction():
+    with without_torch_function():
         data = tensor.detach()
         return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
 def stop_recording(tensor: Tensor) -> EditLog:
     if type(tensor) is Deferred:
-        original: Any = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+        original: Any = nn.Parameter if vars(tensor).pop(PARAMETER_FLAG, False) else Tensor
         tensor.__class__ = original
     return log_of(tensor)
 
 
 def load_later(tensor: Tensor, value: Lazy) -> None:
     log = defer(tensor)
-    with DisableTorchFunction():
+    with without_torch_function():
         log.note(Tensor.copy_, (View.of(tensor), value), {})
 
 
 def value_in_file(tensor: Tensor) -> Lazy | None:
-    with DisableTorchFunction():
+    with without_torch_function():
         return log_of(tensor).from_file(View.of(tensor)) if type(tensor) is Deferred else None
 
 
 def on_meta(value: Tensor) -> Tensor:
     """A meta tensor that will get this value."""
-    with DisableTorchFunction():
+    with without_torch_function():
         tensor = torch.empty_like(value, device="meta")
         log_of(tensor).note(Tensor.copy_, (View.of(tensor), value.detach().clone()), {}, running_reset())
     return tensor
@@ -154,7 +160,7 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
         raise
     if not operands:
         return result
-    with DisableTorchFunction():
+    with without_torch_function():
         if name in ("is_meta", "device"):
             _note_question(name, operands[0])
             return result
@@ -185,8 +191,8 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
 
 
 def _version(tensor: Tensor) -> int:
-    with DisableTorchFunction():
-        return 0 if tensor.is_inference() else tensor._version
+    with without_torch_function():
+        return version_or_zero(tensor)
 
 
 def _targets(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
@@ -200,7 +206,7 @@ def _targets(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
 
 def _follow(name: str, source: Tensor, output: Tensor, args: tuple) -> None:
     """Views and copies of a tensor have its history."""
-    if not torch._C._is_alias_of(output, source):  # type: ignore[attr-defined]
+    if not is_alias(output, source):
         copies = name in _COPIES or (name == "pad" and len(args) > 1 and not any(args[1]))  # as tying a bias does
         if not copies or not args or source is not args[0] or not _keeps_values(source.dtype, output.dtype):
             return
@@ -219,7 +225,7 @@ def _keeps_values(before: torch.dtype, after: torch.dtype) -> bool:
 
 
 def _assign_data(setter: Callable, target: Tensor, value: Tensor) -> None:
-    with DisableTorchFunction():
+    with without_torch_function():
         old = log_of(target)
         setter(target, value if value.is_meta else on_meta(value))
         take_place(log_of(target), old)
@@ -263,7 +269,7 @@ def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> Non
 
 def _snapshot(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Proxy):  # of a module that is sharded, or in a checkpoint that is read lazily
-        with torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+        with with_torch_function():
             return full_tensor(tensor.detach()).to("cpu", copy=True)
     return tensor.detach().to("cpu", copy=True)
 

@@ -5,16 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
-from lightning_mp._compat.differences import let_compiled_code_accept
-
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
+from lightning_mp._compat.dispatch import in_fake_mode, let_compiled_code_accept, tree_map_only, without_dispatch_modes
 
 
 def is_tracing() -> bool:
-    return torch.compiler.is_compiling() or torch._C._get_dispatch_mode(_FAKE) is not None
+    return torch.compiler.is_compiling() or in_fake_mode()
 
 
 def call_unrecorded(subclass: type[Tensor], func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -25,6 +21,6 @@ def call_unrecorded(subclass: type[Tensor], func: Callable, args: tuple, kwargs:
     except TypeError as error:  # only operators are declined; a question such as `_is_view` needs the tensor itself
         if "Multiple dispatch failed" not in str(error):
             raise
-    with _disable_current_modes():
+    with without_dispatch_modes():
         args, kwargs = tree_map_only(subclass, lambda tensor: tensor.as_subclass(Tensor), (args, kwargs))
     return func(*args, **kwargs)

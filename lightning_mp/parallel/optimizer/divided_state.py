@@ -4,17 +4,17 @@ from collections import UserDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.parallel.layout import Layout, Owned
 from lightning_mp.parallel.optimizer.order import parameters_of
 from lightning_mp.parallel.reshard import resharded
-from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, sharding_of, wrap
 
 State = dict[Any, dict[str, Any]]
@@ -133,8 +133,8 @@ class _Elsewhere:
     def view(self, own: Tensor | None, replica: int, mesh: Mesh, parameter: Tensor) -> Tensor:
         if self.scalar is not None:
             return self.scalar.to(parameter.device) if own is None else own
-        owners = np.zeros(self.shape[0]) if self.cut is None else self.cut.owners
-        sharding = Shard(mesh.world, self.axis, Cut(owners + replica * mesh.model.size, mesh.world.size))
+        within = Replicate(mesh.model) if self.cut is None else Shard(mesh.model, self.axis, self.cut)
+        sharding = Layout(mesh, within, Owned(replica)).over_world(self.shape[0])
         label = f"the optimizer's state of {parameter.label if isinstance(parameter, Proxy) else 'a weight'}"
         if own is not None and sharding.cut.counts[mesh.world.rank]:
             return wrap(local_tensor(own), sharding, label=label)

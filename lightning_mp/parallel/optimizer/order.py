@@ -11,20 +11,20 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_mp._compat.optimizers import takes_state_dict_hooks, takes_step_hooks
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor.containers import tensors_in
 
 Groups = list[list[str]]  # the names in each parameter group of one optimizer
 Places = dict[int, int]  # a parameter's id -> its place among all of an optimizer's
 
-_agreed = WeakIdKeyDictionary()  # optimizer -> Places, where this rank's order is not rank 0's
+_AGREED = "_lightning_mp_order"  # an optimizer's attribute for its `Places`, where its order is not rank 0's
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     """In the same order on all ranks."""
-    parameters, places = [p for group in optimizer.param_groups for p in group["params"]], _agreed.get(optimizer)
+    parameters, places = [p for group in optimizer.param_groups for p in group["params"]], vars(optimizer).get(_AGREED)
     return parameters if places is None else sorted(parameters, key=lambda p: places.get(id(p), len(places)))
 
 
@@ -49,8 +49,8 @@ class OptimizerOrder:
         for optimizer, own, wanted in zip(optimizers, mine, everyones[models[world.rank]]):
             _refuse_division_by_rank(optimizer, self._mesh)
             if own != wanted:
-                is_first = optimizer not in _agreed
-                _agreed[optimizer] = _places(optimizer, own, wanted)
+                is_first = _AGREED not in vars(optimizer)
+                vars(optimizer)[_AGREED] = _places(optimizer, own, wanted)
                 if is_first:
                     has_schedule = any(getattr(each, "optimizer", None) is optimizer for each in schedulers)
                     groups_differ = list(map(sorted, own)) != list(map(sorted, wanted))
@@ -96,7 +96,7 @@ class _Reordering:
         outer = self._optimizer
         parts = [outer, *(each for each in vars(outer).values() if isinstance(each, Optimizer))]  # of a wrapper
         for part in parts:
-            if "_optimizer_state_dict_pre_hooks" in vars(part):
+            if takes_state_dict_hooks(part):
                 part.register_state_dict_pre_hook(self._enter)
                 part.register_state_dict_post_hook(self._leave)
                 part.register_load_state_dict_pre_hook(self._enter if can_load else _refuse_to_load)
@@ -104,7 +104,7 @@ class _Reordering:
         # Tensors of its own, such as Lookahead's slow weights, line up with the parameters as they are.
         others = [value for name, value in vars(outer).items() if name not in ("state", "param_groups", "defaults")]
         others += [value for group in outer.param_groups for key, value in group.items() if key != "params"]
-        if in_steps and "_optimizer_step_pre_hooks" in vars(outer) and not any(t.ndim for t in tensors_in(others)):
+        if in_steps and takes_step_hooks(outer) and not any(t.ndim for t in tensors_in(others)):
             outer.register_step_pre_hook(self._before_step)
             outer.register_step_post_hook(self._leave)
 
@@ -126,7 +126,7 @@ class _Reordering:
         if self._depth == 1:
             parameters = (p for group in self._optimizer.param_groups for p in group["params"])
             self._own = {id(parameter): place for place, parameter in enumerate(parameters)}
-            self._sort(_agreed[self._optimizer])
+            self._sort(vars(self._optimizer)[_AGREED])
 
     def _leave(self, *_: Any) -> None:
         self._depth -= 1

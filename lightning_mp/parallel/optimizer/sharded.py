@@ -1,14 +1,15 @@
 """Optimizers on sharded parameters. Any optimizer works as it is; torch's own are made faster and can be divided."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-from lightning.fabric.utilities.optimizer import _optimizer_to_device
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn, optim
 
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group
+from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.parallel.optimizer import updates
 from lightning_mp.parallel.optimizer.divided_state import DividedState, placed
@@ -16,6 +17,7 @@ from lightning_mp.parallel.optimizer.order import parameters_of
 from lightning_mp.parallel.reshard import reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.sharded import LazyTensor, ShardedTensor, full_tensor, local_tensor, sharding_of
 
 _INDEPENDENT = (*updates.ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
@@ -44,14 +46,12 @@ class ShardedOptimizer:
             )
         self._owners: dict[Tensor, int] = {}
         self._loads = [0] * mesh.data.size
-        self._hooks = []
-        if hasattr(optimizer, "_optimizer_step_post_hooks"):  # a wrapper need not be a whole Optimizer
-            self._hooks = [optimizer.register_step_post_hook(self._after_step)]
-            optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
+        self._patches = Patches()
+        first_after_step(self._patches, optimizer, self._after_step)
         if self.divided:
             optimizer.state = self._state = DividedState(optimizer, mesh, self._is_mine)  # type: ignore[assignment]
         if type(optimizer) in updates.ELEMENTWISE or self.divided:
-            optimizer._init_group = self._init_group  # type: ignore[attr-defined]
+            replace_list_group(self._patches, optimizer, self._list_group)
 
     def release(self) -> None:
         """Give every replica all the state, and leave the optimizer alone from now on."""
@@ -59,19 +59,18 @@ class ShardedOptimizer:
             states = self._state.everything().items()
             whole_state = {p: {key: placed(value, p) for key, value in state.items()} for p, state in states}
             self.optimizer.state = defaultdict(dict, whole_state)
-        for hook in self._hooks:
-            hook.remove()
-        vars(self.optimizer).pop("_init_group", None)
+        self._patches.undo()
         self.divided = False
 
     def leave_device(self) -> None:
-        """Collective. Lightning moves the state that it is shown, which is not the state that a replica keeps."""
+        """Collective. A Trainer moves the state that it is shown, which is not the state that a replica keeps."""
         if self.divided:
             self._state.take_edits()
             for state in self._state.own.values():
                 state.update(map_tensors(lambda t: t.cpu(), state))
 
     def _is_mine(self, parameter: Tensor) -> bool:
+        """Whether this replica owns the parameter's state. New parameters go to the replicas with the least."""
         if self.divided and parameter not in self._owners:
             new = [p for p in parameters_of(self.optimizer) if p not in self._owners]
             for each in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
@@ -79,13 +78,13 @@ class ShardedOptimizer:
                 self._loads[owner] += each.numel()
         return not self.divided or self._owners[parameter] == self._mesh.data.rank
 
-    def _init_group(self, group: dict, *lists: Any, **named: Any) -> Any:
+    def _list_group(self, group: dict, *lists: Any, **named: Any) -> Any:
         if self.divided:
             if self.optimizer.state is not self._state.own:
                 self._state.take_edits()
                 self.optimizer.state = self._state.own  # type: ignore[assignment]
             group = {**group, "params": list(filter(self._is_mine, group["params"]))}
-        result = type(self.optimizer)._init_group(self.optimizer, group, *lists, **named)  # type: ignore[attr-defined]
+        result = list_group(self.optimizer, group, *lists, **named)
         if type(self.optimizer) in updates.ELEMENTWISE and not group.get("differentiable"):
             updates.prepare(self.optimizer, group, lists)
         return result
@@ -95,8 +94,7 @@ class ShardedOptimizer:
             self.optimizer.state = self._state  # type: ignore[assignment]
             self._send_updates()
             self._state.after_update()
-        if mirrors.opened:
-            mirrors.settle()
+        mirrors.settle(find_context(self._mesh.model))
 
     def _send_updates(self) -> None:
         for parameter in parameters_of(self.optimizer):
@@ -112,7 +110,7 @@ class ShardedOptimizer:
         finally:
             self.optimizer.state = self._state  # type: ignore[assignment]
 
-    def load_state_dict(self, saved: dict[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, saved: dict[str, Any], move_to_device: Callable[[optim.Optimizer], None]) -> None:
         indices = [index for group in saved.get("param_groups", ()) for index in group["params"]]
         parameters = parameters_of(self.optimizer)
         if len(indices) == len(parameters) and isinstance(saved.get("state"), dict):
@@ -123,6 +121,34 @@ class ShardedOptimizer:
             states = {i: map_tensors(partial(placed, parameter=of.get(i)), state) for i, state in mine.items()}
             saved = {**saved, "state": states}
         self.optimizer.load_state_dict(map_tensors(lambda t: full_tensor(t) if isinstance(t, LazyTensor) else t, saved))
-        _optimizer_to_device(self.optimizer, device)
+        move_to_device(self.optimizer)
         if self.divided:
             self.optimizer.state = self._state = DividedState(self.optimizer, self._mesh, self._is_mine)  # type: ignore[assignment]
+
+
+class ShardedOptimizers:
+    """Those of one module. While it stays sharded they outlive a run, since a later checkpoint holds their state."""
+
+    def __init__(self) -> None:
+        self._all: list[ShardedOptimizer] = []
+
+    @property
+    def any_is_divided(self) -> bool:
+        return any(each.divided for each in self._all)
+
+    def find(self, optimizer: optim.Optimizer) -> ShardedOptimizer | None:
+        return next((each for each in self._all if each.optimizer is optimizer), None)
+
+    def beside(self, optimizer: optim.Optimizer, mesh: Mesh, divide: bool) -> ShardedOptimizer:
+        found = self.find(optimizer)
+        if found is None:
+            self._all.append(found := ShardedOptimizer(optimizer, mesh, divide))
+        return found
+
+    def leave_device(self) -> None:
+        for each in self._all:
+            each.leave_device()
+
+    def release(self) -> None:
+        while self._all:
+            self._all.pop(0).release()

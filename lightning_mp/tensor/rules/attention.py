@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_mp._compat.operators import safe_softmax
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.tensor.collectives import Shard, tracked
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropped
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
@@ -89,7 +91,7 @@ def _with_one_devices_dropout(
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
         if mask is not None:
             scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-        weights = torch._safe_softmax(scores, -1)
+        weights = safe_softmax(scores, -1)
         return (dropped(weights, sharding, p) @ v).to(dtype)
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor.collectives import gather, tracked
 from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.placement import Replicate
+from lightning_mp.tensor.redistribute import redistribute, tracked
 from lightning_mp.tensor.sharded import ShardedTensor
 from lightning_mp.tensor.steps import Aligned, Call, kept, rule
 
@@ -90,7 +91,9 @@ def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, twice: Callable 
         group, axis, _ = x.sharding
         partial = twice(x.local.float() if x.dtype in HALVES else x.local, dims, True)
         sharding = x.sharding._replace(cut=cuts.even(group.size, group.size))
-        result = twice(gather(partial, sharding, f"{name_of(call.func)} of {x.label}"), dims, keepdim)
+        result = twice(
+            redistribute(partial, sharding, Replicate(group), f"{name_of(call.func)} of {x.label}"), dims, keepdim
+        )
         if name_of(call.func) == "mean":
             result = result / math.prod(x.shape[d] for d in dims)
         return result.to(call.on([x.local.new_ones((1,) * x.ndim)]).dtype) if x.dtype in HALVES else result

@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from lightning_mp._compat.autograd import direct
+from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.tensor import layerwise
-from lightning_mp.tensor.collectives import Shard, copy, direct, gather, reduce_, taps, tracked
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, part, wrap
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard
+from lightning_mp.tensor.redistribute import redistribute, tracked
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, to_local, wrap
 from lightning_mp.tensor.steps import Aligned, Call, kept, rule
 
 
@@ -34,24 +37,26 @@ class _Column(Function):
     def backward(ctx: Any, grad: Tensor | None, tap_grad: Tensor | None) -> Any:
         group, tag = ctx.group, f"gradient of the input of {ctx.tag}"
         if grad is None:
-            dx = None if tap_grad is None else reduce_(tap_grad.clone(), group, tag)
+            dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
             return dx, None, None, None, None
         x, weight = ctx.saved_tensors
         rows, (out, width) = ctx.shape[:-1].numel(), weight.shape
-        grad, wait = grad.reshape(rows, out), None
+        grad = grad.reshape(rows, out)
         dx = grad @ weight.conj() if tap_grad is None else tap_grad.reshape(rows, width).addmm(grad, weight.conj())
-        if group is not None and torch.is_grad_enabled():
-            dx, x = reduce_(dx, group, tag), x if x is None else copy(x, group, tag)
-        elif group is not None:
-            wait = group.start_all_reduce(dx, tag)
+        overlaps = group is not None and not torch.is_grad_enabled()
+        if overlaps:
+            ops.start_all_reduce_(dx, group.handle, tag)
+        elif group is not None:  # this pass is itself being differentiated
+            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=True)
+            x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
         dw = db = None
         if x is not None:  # in the weight's own memory order, so that it becomes `.grad` without a copy
             x = x.reshape(rows, width).conj()
             dw = grad.t() @ x if weight.is_contiguous() else (x.t() @ grad).t()
         if ctx.needs_input_grad[2]:
             db = grad.sum(0)
-        if wait is not None:
-            wait()
+        if overlaps:
+            ops.wait_(dx, group.handle)
         return dx.view(ctx.shape), dw, db, None, None
 
 
@@ -63,7 +68,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
 
 
-def _autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
+def autocast_to(tensor: Any, dtype: torch.dtype | None) -> Any:
     cast = dtype is not None and tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if cast else tensor
 
@@ -71,12 +76,12 @@ def _autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
 def _shared_input_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: str, dtype: Any) -> Tensor:
     if not tracked(x):
         return F.linear(x, weight, bias)
-    weight, bias = _autocast(weight, dtype), _autocast(bias, dtype)
-    kind = (group, weight.dtype)
+    weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
+    taps, kind = context_of(group).taps, (Copied(group), weight.dtype)
     tap = taps.find(x, kind)
     if tap is not None:
         return _column(tap, weight, bias, None, tag)[0]
-    y, tap = _column(_autocast(x, dtype), weight, bias, group, tag)
+    y, tap = _column(autocast_to(x, dtype), weight, bias, group, tag)
     taps.leave(x, kind, tap)
     return y
 
@@ -101,39 +106,38 @@ class Dense:
 
         return Aligned(self.call, operands, axes, compute)
 
+    def as_linear(self, local: Tensor) -> Tensor:
+        """This rank's part of the matrix as `F.linear` takes it: (out, in)."""
+        return local.t() if self.out_axis else local
+
     def run(self) -> Any:
         weight = self.weight
         if not isinstance(weight, ShardedTensor):
-            own_samples = any(
-                isinstance(t, ShardedTensor) and t.sharding.group.own_samples for t in self.call.tensors()
-            )
-            return NotImplemented if own_samples else self.aligned().run()
-        matrix = weight.local.t() if self.out_axis else weight.local
-        dtype = autocast_dtype(matrix)
-        if weight.sharding.axis == self.out_axis:
-            return self._by_columns(weight, matrix, dtype)
-        group, _, cut = weight.sharding
-        if group.own_samples:
-            y = layerwise.row(full_tensor(self.x), matrix, weight.sharding, weight.label)
-        else:
-            x = part(self.x, Shard(group, self.x.ndim - 1, cut), f"the input of {weight.label}")
-            y = reduce_(F.linear(x, matrix), group, f"the output of {weight.label}")
-        return y if self.bias is None else y.add_(_autocast(full_tensor(self.bias, weight.label), dtype))
+            return self.aligned().run()
+        return self._column(weight) if weight.sharding.axis == self.out_axis else self._row(weight)
 
-    def _by_columns(self, weight: ShardedTensor, matrix: Tensor, dtype: torch.dtype | None) -> Tensor:
-        (group, _, cut), tag = weight.sharding, weight.label
-        x, bias = full_tensor(self.x, tag), self.bias
-        if group.own_samples:
-            if isinstance(bias, ShardedTensor) and bias.sharding == (group, 0, cut):
-                return layerwise.column(x, matrix, bias.local, weight.sharding, tag)
-            y = layerwise.column(x, matrix, None, weight.sharding, tag)
-            return y if bias is None else y + _autocast(full_tensor(bias, tag), dtype)
-        bias = None if bias is None else part(bias, Shard(group, 0, cut), f"the bias of {tag}")
-        y = _shared_input_linear(x, matrix, bias, group, tag, dtype)
-        sharding = Shard(group, y.ndim - 1, cut)
+    def _column(self, weight: ShardedTensor) -> Tensor:
+        """A replicated input gives an output that is sharded by features."""
+        (group, _, cut), name, matrix = weight.sharding, weight.label, self.as_linear(weight.local)
+        x = full_tensor(self.x, name)
+        bias = None if self.bias is None else to_local(self.bias, Shard(group, 0, cut), f"the bias of {name}")
+        y = _shared_input_linear(x, matrix, bias, group, name, autocast_dtype(matrix))
+        features = Shard(group, y.ndim - 1, cut)
         if weight.gathers_output or not cut.spread:
-            return gather(y, sharding, f"the output of {tag}")
-        return wrap(y, sharding, label=f"the output of {tag}")
+            return redistribute(y, features, Replicate(group), f"the output of {name}")
+        return wrap(y, features, label=f"the output of {name}")
+
+    def _row(self, weight: ShardedTensor) -> Tensor:
+        """An input that is sharded by features gives a partial sum."""
+        (group, _, cut), name = weight.sharding, weight.label
+        x = to_local(self.x, Shard(group, self.x.ndim - 1, cut), f"the input of {name}")
+        y = F.linear(x, self.as_linear(weight.local))
+        y = redistribute(y, Partial(group), Replicate(group), f"the output of {name}", overwrite=True)
+        return self.with_bias(y, name)
+
+    def with_bias(self, y: Tensor, tag: str) -> Tensor:
+        """It is added in place, to an output with all the features."""
+        return y if self.bias is None else y.add_(autocast_to(full_tensor(self.bias, tag), autocast_dtype(y)))
 
 
 def _dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis: int) -> Dense | None:
@@ -195,6 +199,8 @@ def _einsum(call: Call, equation: str, *operands: Any) -> Aligned | None:
 
 @dataclass(slots=True)
 class Lookup:
+    """Rows of a table (entries, features)."""
+
     indices: Tensor
     table: Tensor
     padding: int | None
@@ -203,21 +209,20 @@ class Lookup:
         table = self.table
         if not isinstance(table, ShardedTensor) or not table.sharding.cut.complete:
             return NotImplemented
-        (group, axis, cut), tag = table.sharding, f"a lookup in {table.label}"
-        indices, padding = full_tensor(self.indices, tag), self.padding
-        if axis == 0 and padding is not None:
+        tag = f"a lookup in {table.label}"
+        y, placement = self.on_slice(full_tensor(self.indices, tag), table.local, table.sharding)
+        return redistribute(y, placement, Replicate(placement.group), tag, overwrite=True)
+
+    def on_slice(self, indices: Tensor, local: Tensor, sharding: Shard) -> tuple[Tensor, Shard | Partial]:
+        """This rank's features of the result. Or, if the table is cut by entries, its term of the sum."""
+        (group, axis, cut), padding = sharding, self.padding
+        if axis == 1:
+            return F.embedding(indices, local, padding), Shard(group, indices.ndim, cut)
+        if padding is not None:
             padding = cut.position(padding, group.rank) if cut.owner(padding) == group.rank else None
-
-        def embed(indices: Tensor, local: Tensor) -> Tensor:
-            if axis == 1:
-                return F.embedding(indices, local, padding)
-            places = cut.positions(indices, group.rank)
-            return F.embedding(places.clamp(min=0), local, padding).masked_fill((places < 0).unsqueeze(-1), 0)
-
-        if group.own_samples:
-            return layerwise.lookup(indices, table.local, table.sharding, embed, tag)
-        y = embed(indices, table.local)
-        return reduce_(y, group, tag) if axis == 0 else gather(y, Shard(group, y.ndim - 1, cut), tag)
+        places = cut.positions(indices, group.rank)
+        y = F.embedding(places.clamp(min=0), local, padding)
+        return y.masked_fill((places < 0).unsqueeze(-1), 0), Partial(group)
 
 
 @rule("embedding")

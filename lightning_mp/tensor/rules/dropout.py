@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils._python_dispatch import _disable_current_modes
 
+from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.dispatch import without_dispatch_modes
 from lightning_mp.tensor import fused_dropout
-from lightning_mp.tensor.collectives import Shard, direct
 from lightning_mp.tensor.geometry import Geometry, blank_like
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.noise import drawn
 from lightning_mp.tensor.sharded import ShardedTensor
 from lightning_mp.tensor.steps import Aligned, Call, rule
@@ -52,7 +53,7 @@ def dropped(local: Tensor, sharding: Shard, p: float) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _rounded_factor(p: float, dtype: torch.dtype) -> float:
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).real.item()
 
 

@@ -11,8 +11,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_mp._compat import flex
 from lightning_mp.tensor.captures import Lifted, lift
-from lightning_mp.tensor.collectives import Shard
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.attention import Attention
 from lightning_mp.tensor.steps import RULES, Call
 
@@ -151,8 +151,8 @@ def _kernel(
     """Uncompiled, the operator gives gradients only to the captured tensors that it is handed."""
     if torch.compiler.is_dynamo_compiling():
         for tensor in (query, key, value):  # the kernel is made for one number of heads, and one width
-            torch._dynamo.mark_static(tensor, 1)
-            torch._dynamo.mark_static(tensor, 3)
+            flex.mark_static(tensor, 1)
+            flex.mark_static(tensor, 3)
 
         def bound_score(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
             return score_mod(score, b, h, q, k, *score_captured)

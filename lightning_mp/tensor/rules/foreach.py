@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.operators import check_and_unscale, foreach_norm, on_lists
+from lightning_mp.comm import ops
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.tensor.collectives import tracked
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import on_whole
+from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.pointwise import NAMES
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, note_edit, wrap
 from lightning_mp.tensor.steps import HANDLERS
@@ -76,7 +78,7 @@ def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any
     places = sorted(names, key=names.__getitem__)
     tag = f"the norms of sharded tensors ({zlib.crc32(''.join(names[i] for i in places).encode()):x})"
     mine = torch.stack([norms[i] for i in places])
-    everyones = group.all_gather(mine, [len(places)] * group.size, tag)
+    everyones = ops.all_gather(mine, [len(places)] * group.size, group.handle, tag)
     for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
         norms[i] = norm
     return tuple(norm.to(result) for norm in norms)
@@ -88,12 +90,11 @@ def _unscale(func: Callable, grads: Sequence[Tensor], found_inf: Tensor, inverse
     if group is None:
         return NotImplemented
     func([_local(grad) for grad in grads], found_inf, inverse_scale)
-    group.all_reduce(found_inf, "the gradient scaler's check for overflow").clamp_(max=1)
+    ops.all_reduce_(found_inf, group.handle, "the gradient scaler's check for overflow")
+    found_inf.clamp_(max=1)
     return None
 
 
-_LISTED = [f"_foreach_{name}{end}" for name in (*NAMES, "zero", "copy") for end in ("", "_")]
-_LISTED += [f"_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
-HANDLERS.update({getattr(torch, name): _elementwise for name in _LISTED if hasattr(torch, name)})
-HANDLERS[torch._foreach_norm] = _norms
-HANDLERS[torch._amp_foreach_non_finite_check_and_unscale_] = _unscale
+HANDLERS.update(dict.fromkeys(on_lists([*NAMES, "zero", "copy"]), _elementwise))
+HANDLERS[foreach_norm] = _norms
+HANDLERS[check_and_unscale] = _unscale

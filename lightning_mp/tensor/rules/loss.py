@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor.collectives import Shard, gather
+from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules.dense import autocast_dtype
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import Aligned, Call, rule
@@ -62,7 +63,8 @@ def _losses(
         own = 1 if weight is None else cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
         terms.append((x if weight is None else x * own).sum(1, keepdim=True))
     ranks = Shard(group, 0, cuts.even(group.size, group.size))
-    tops, sums, chosen, *totals = gather(torch.cat(terms, 1).unsqueeze(0), ranks, "cross_entropy").unbind(2)
+    everyones = redistribute(torch.cat(terms, 1).unsqueeze(0), ranks, Replicate(group), "cross_entropy")
+    tops, sums, chosen, *totals = everyones.unbind(2)  # each is (ranks, samples, ...)
 
     top = tops.detach().amax(0)
     log_total = (sums * (tops.detach() - top).exp()).sum(0).log()

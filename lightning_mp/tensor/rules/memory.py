@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.tensors import VIEW_REPLAYS, is_alias, is_view
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.fallback import name_of, resizing_error
@@ -14,10 +15,10 @@ from lightning_mp.tensor.sharded import (
     Proxy,
     ShardedTensor,
     WholeView,
+    all_gather,
     become,
     distrust_version,
     full_tensor,
-    gather,
     reinterpret,
 )
 from lightning_mp.tensor.steps import functions, handles
@@ -31,17 +32,18 @@ def _ask_for_the_layout(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> 
 @handles(*functions("_base _is_view"))
 def _ask_for_the_base(func: Callable, x: Any) -> Any:
     lineage = getattr(x, "lineage", None)
-    is_view = isinstance(x, WholeView) or bool(lineage and lineage.calls and x.local._is_view())
-    if func is Tensor._is_view:
-        return is_view
-    return root_of(x) if is_view else None
+    has_base = isinstance(x, WholeView) or bool(lineage and lineage.calls and is_view(x.local))
+    if func is is_view:
+        return has_base
+    return root_of(x) if has_base else None
 
 
 def _refuse_to_replay(x: Proxy, *_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(f"torch cannot repeat how this view of {x.label} was made, since that is sharded. Clone it.")
 
 
-Proxy._view_func = Proxy._view_func_unsafe = Proxy._rev_view_func_unsafe = _refuse_to_replay  # type: ignore[attr-defined, method-assign, assignment]
+for _name in VIEW_REPLAYS:
+    setattr(Proxy, _name, _refuse_to_replay)
 
 
 class Address(int):
@@ -90,7 +92,7 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
         distrust_version(tensor.local)
         with torch.inference_mode(False), torch.no_grad():
             mirror = mirrors.Mirror(
-                root.local, root.sharding, root.label, gather(root, tag, order_of_root(root, tag)).clone()
+                root.local, root.sharding, root.label, all_gather(root, tag, order_of_root(root, tag)).clone()
             )
         mirror.open(key, owns_memory=True)
     else:
@@ -120,7 +122,7 @@ def _raw_memory(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
 def _is_set_to(func: Callable, x: Tensor, other: Tensor) -> bool:
     if not isinstance(x, Proxy) or not isinstance(other, Proxy):
         return False
-    same_memory = torch._C._is_alias_of(x.local, other.local)  # type: ignore[attr-defined]
+    same_memory = is_alias(x.local, other.local)
     return same_memory and Geometry.of(blank_like(x, "is_set_to")) == Geometry.of(blank_like(other, "is_set_to"))
 
 

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import init
 
-from lightning_mp.comm.group import Group
-from lightning_mp.tensor.collectives import Shard
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import memory_order
 from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
-
-before_drawing: list[Callable[[Group], None]] = []  # the ranks' random states may have parted
 
 
 def drawn(
@@ -23,8 +21,9 @@ def drawn(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
-    for prepare in before_drawing:
-        prepare(sharding.group)
+    before_drawing = context_of(sharding.group).before_drawing
+    if before_drawing is not None:  # the ranks' random states may have parted
+        before_drawing(sharding.group)
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
     make = torch.empty_permuted if strides is None else torch.empty_strided
     shape = sharding.shape_of(local.shape)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp.tensor.collectives import Shard
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.steps import (
     Aligned,
     Call,

@@ -1,30 +1,42 @@
-"""What differs between the supported versions of torch. Each is told by the feature itself, not by a number."""
+"""The private parts of torch's dispatch: `__torch_function__`, `__torch_dispatch__`, their modes, and `torch.func`."""
 
-import functools
 import sys
 from collections.abc import Callable
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.autograd import Function
-from torch.autograd.function import _SingleLevelFunction
+from torch._functorch import pyfunctorch
+from torch.autograd import forward_ad
+from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# Context managers
+without_torch_function = torch._C.DisableTorchFunction
+without_subclasses = torch._C.DisableTorchFunctionSubclass  # modes stay on
+with_torch_function = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+without_dispatch_modes = _python_dispatch._disable_current_modes
+outside_transforms = pyfunctorch.temporarily_clear_interpreter_stack
+
+DeviceContext: Any = _device.DeviceContext  # the mode behind `with torch.device(...)`
+DEVICE_CONTEXT_MODULE = _device.__name__
+device_constructors = _device._device_constructors  # the functions to which that mode gives its device
+function_modes = torch.overrides._get_current_function_mode_stack
+in_transform = torch._C._are_functorch_transforms_active  # of `torch.func`
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
-def all_gather_single(*args: Any, **kwargs: Any) -> Any:
-    """torch 2.13 renamed it, and warns of the old name."""
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return gather(*args, **kwargs)
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
 
 
-@functools.cache  # the guard hides the difference
-def owner_of_apply() -> type:
-    """The class whose `apply` every custom function reaches.
-
-    Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
-    """
-    return _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
+def in_fake_mode() -> bool:
+    """Whether a compiler is running the code on fake tensors."""
+    return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def let_compiled_code_accept(subclass: type) -> None:
@@ -32,11 +44,6 @@ def let_compiled_code_accept(subclass: type) -> None:
     runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
     if subclass not in getattr(runtime, "HANDLED_TYPES", (subclass,)):
         runtime.HANDLED_TYPES = (*runtime.HANDLED_TYPES, subclass)
-
-
-def computes_on_meta(frame: FrameType) -> bool:
-    """For a frame that edits a meta tensor: whether it is `orthogonal_`, which later releases than 2.11 cut short."""
-    return frame.f_code.co_name == "orthogonal_" and frame.f_globals is vars(torch.nn.init)
 
 
 def run_body(function: Any, args: tuple, kwargs: dict) -> Any:

@@ -1,0 +1,34 @@
+"""The private parts of autograd."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside a custom Function, and in inference mode
+
+
+def direct(function: type[Function]) -> Callable[..., Any]:
+    """`function.apply` without its layer of Python, which costs as much as a small collective."""
+    return torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def node_class(function: type[Function]) -> type:
+    """That of the `grad_fn` of the function's results."""
+    return function._backward_cls
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """From a hook: call this when the running pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def pack_hook() -> Callable | None:
+    """The hook that now takes the tensors which autograd saves. Each activation checkpoint has one of its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]

@@ -1,0 +1,53 @@
+"""torch's private operators, and the private parts of `torch.library`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from lightning_mp._compat.patches import Patches
+
+_aten = torch.ops.aten
+
+safe_softmax = torch._safe_softmax  # a row that is masked altogether gives zeros
+foreach_norm = torch._foreach_norm
+check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_  # the gradient scaler's
+UNSAFE_VIEW = _aten._unsafe_view  # a reshape of a fresh result, which torch does not call a view
+FUSED_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
+FUSED_ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def on_lists(names: Iterable[str]) -> list[Callable]:
+    """The foreach forms of the named functions, in place or not, and the fused kernels of optimizers."""
+    listed = [f"_foreach_{name}{end}" for name in names for end in ("", "_")]
+    listed += [f"_fused_{name}_" for name in ("adam", "adamw", "sgd", "adagrad")]
+    return [getattr(torch, name) for name in listed if hasattr(torch, name)]
+
+
+def works_on_lists(name: str) -> bool:
+    return name.startswith(("_foreach_", "_fused_"))
+
+
+def edits_operands(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def keep_in_order(library: torch.library.Library, name: str) -> None:
+    """A compiler must neither drop nor merge the calls of this operator, nor move one past another."""
+    library._register_effectful_op(f"{library.ns}::{name}", EffectType.ORDERED)
+
+
+def fuse_attention_on_meta(patches: Patches) -> None:
+    """The meta device would compute attention step by step, and keep a square matrix that no real device does."""
+    original: Callable = F.scaled_dot_product_attention
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        tensors = [each for each in (query, key, value, *args, *kwargs.values()) if isinstance(each, Tensor)]
+        if torch.overrides.has_torch_function(tensors) or query.ndim != 4:
+            return original(query, key, value, *args, **kwargs)
+        return FUSED_ATTENTION(query, key, value)[0]
+
+    patches.set(F, "scaled_dot_product_attention", attention)

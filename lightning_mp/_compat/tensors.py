@@ -1,0 +1,66 @@
+"""The private parts of tensors and their storages."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
+
+Hooks = tuple[dict | None, dict | None]  # a leaf's: those on its gradient, and those that run after accumulating it
+
+PARAMETER_FLAG = "_is_param"  # the attribute that makes a tensor of any class count as an `nn.Parameter`
+GRADIENT_ATTRIBUTES = ("grad", "_grad")
+VIEW_REPLAYS = ("_view_func", "_view_func_unsafe", "_rev_view_func_unsafe")  # methods that make a view once more
+_HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+is_view = Tensor._is_view
+is_zero_tensor = Tensor._is_zerotensor
+negative_view = Tensor._neg_view
+can_take_data = torch._has_compatible_shallow_copy_type  # `Module.to` asks it before it assigns to `.data`
+version_of: Callable[[Tensor], int] = attrgetter("_version")  # it rises with each edit in place
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+
+
+def version_or_zero(tensor: Tensor) -> int:
+    """A tensor of inference mode counts no versions."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def without_storage(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of a subclass. C++ that asks for its memory gets an error, not a null pointer."""
+    tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[type-var]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """The two Python objects trade their C++ tensors."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def hooks_of(leaf: Tensor) -> Hooks:
+    before, after = (getattr(leaf, name) for name in _HOOK_ATTRIBUTES)
+    return before, after
+
+
+def set_hooks(leaf: Tensor, hooks: Hooks) -> None:
+    for name, found in zip(_HOOK_ATTRIBUTES, hooks):
+        if found is not None:
+            setattr(leaf, name, found)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def storage_users(tensor: Tensor) -> int:
+    """The tensors that share this one's memory, itself included, and one more for the storage's Python object."""
+    return torch._C._storage_Use_Count(storage_id(tensor))
+
+
+def storage_at(reference: StorageWeakRef) -> UntypedStorage | None:
+    return UntypedStorage._new_with_weak_ptr(reference.cdata)

@@ -1,0 +1,1 @@
+"""The private parts of Lightning, and its patches. They serve both of its namespaces."""

@@ -1,0 +1,32 @@
+"""The two patches that must be there before any strategy is. They stay, and change only what would be an error."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.trainer.namespaces import Namespace
+
+
+def prefer_cpu_to_mps(names: Namespace, strategy_name: str) -> None:
+    """With `accelerator="auto"` Lightning picks Apple's GPU, and then refuses any strategy of several processes."""
+    original = names.AcceleratorConnector.__init__
+
+    @functools.wraps(original)
+    def choose(self: Any, *args: Any, **kwargs: Any) -> None:
+        strategy = kwargs.get("strategy")
+        is_ours = strategy_name in (strategy, getattr(strategy, "strategy_name", None))
+        if is_ours and kwargs.get("accelerator") == "auto" and names.MPSAccelerator.is_available():
+            rank_zero_warn(
+                "Several processes cannot share Apple's GPU, so lightning_mp runs on the CPU. Pass "
+                "`accelerator='cpu'` to say so yourself."
+            )
+            kwargs["accelerator"] = "cpu"
+        original(self, *args, **kwargs)
+
+    names.AcceleratorConnector.__init__ = choose
+
+
+def around_loading(names: Namespace, wrapper: Callable) -> None:
+    """`load_from_checkpoint` reads through `wrapper(Lightning's reader, path, ...)`."""
+    names.saving.pl_load = functools.partial(wrapper, names.saving.pl_load)

@@ -1,0 +1,68 @@
+"""Lightning's private functions, and what is read of its private attributes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric import connector
+from lightning.fabric.utilities import data, distributed, imports, optimizer
+from lightning.pytorch import Trainer
+from lightning.pytorch.core.optimizer import _configure_optimizers
+
+from lightning_mp._compat.trainer.namespaces import namespace_of
+
+init_process_group = distributed._init_dist_connection
+optimizer_to_device = optimizer._optimizer_to_device
+usable_cores = data._num_cpus_available
+
+
+def is_interactive() -> bool:
+    return imports._IS_INTERACTIVE
+
+
+def precision_name(precision: Any) -> str:
+    """Such as "16-mixed", for any spelling that a Trainer takes."""
+    return str(connector._convert_precision_to_unified_args(precision))
+
+
+def optimizers_in(configuration: Any) -> list:
+    """In any of the forms that `configure_optimizers` may return."""
+    return _configure_optimizers(configuration)[0]
+
+
+def trainer_of(module: Any) -> Any:
+    """None where `module.trainer` would raise."""
+    return getattr(module, "_trainer", None)
+
+
+def running_hook(module: Any) -> str | None:
+    return module._current_fx_name
+
+
+def training_loader(trainer: Trainer) -> Any:
+    return trainer.fit_loop._data_source.dataloader()
+
+
+def signal_connector(trainer: Trainer) -> Any:
+    return trainer._signal_connector
+
+
+def programs_own_handler(trainer: Trainer, number: int) -> Any:
+    """The handler that a signal had before the Trainer set its own."""
+    return trainer._signal_connector._original_handlers.get(number)
+
+
+def last_checkpoints(saver: Any, trainer: Trainer, with_scheme: bool) -> list[str]:
+    """Those that a `ModelCheckpoint` has saved as "last". Lightning lists them without their URL's scheme."""
+    found = saver._find_last_checkpoints(trainer)
+    return list(map(saver._fs.unstrip_protocol, found) if with_scheme else found)
+
+
+def after_queued_writes(strategy: Any, function: Callable[[BaseException | None], None]) -> Any:
+    """Call `function(the error of a write, or None)` once the checkpoints so far are written.
+
+    With `AsyncCheckpointIO` that happens in its one thread, which works in order, and the result is a future.
+    """
+    io = strategy.checkpoint_io
+    if isinstance(io, namespace_of(strategy).AsyncCheckpointIO) and io._executor is not None:
+        return io._executor.submit(lambda: function(io._error))
+    return function(None)

@@ -1,0 +1,97 @@
+"""The places where a Trainer takes every rank for a replica, or offers no hook. These patches end with its call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.call import _call_strategy_hook
+
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer import validation
+from lightning_mp._compat.trainer.namespaces import namespace_of
+
+
+def _around(patches: Patches, owner: Any, name: str, wrapper: Callable) -> None:
+    """The method calls `wrapper`, with itself as the first argument."""
+    patches.wrap(owner, name, lambda method: partial(wrapper, method))
+
+
+def act_as_one_device(patches: Patches, trainer: Trainer) -> None:
+    """For a single replica."""
+    # Lightning's sampler would shuffle a loader that does not, and in another order one that does.
+    patches.set(trainer._accelerator_connector, "use_distributed_sampler", False)
+    optimization = trainer.fit_loop.epoch_loop.automatic_optimization
+
+    def step_that_may_return_none(kwargs: dict) -> Any:
+        output = _call_strategy_hook(trainer, "training_step", *kwargs.values())
+        trainer.strategy.post_training_step()
+        return optimization.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+    patches.set(optimization, "_training_step", step_that_may_return_none)
+
+
+def count_replicas(patches: Patches, trainer: Trainer, replicas: int, speaks_for_replica: bool) -> None:
+    """In the callbacks that would count or write a replica's samples once for each of its ranks."""
+    names = namespace_of(trainer)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, names.BasePredictionWriter) and not speaks_for_replica:
+            for name in ("write_on_batch_end", "write_on_epoch_end"):
+                patches.set(callback, name, lambda *args, **kwargs: None)
+        if isinstance(callback, names.ThroughputMonitor):
+            for throughput in callback._throughputs.values():
+                throughput.world_size = replicas
+
+
+def before_training_batches(patches: Patches, trainer: Trainer, function: Callable[[], None]) -> None:
+    """In place of the broadcast by which Lightning learns of SIGTERM."""
+    patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", function)
+
+
+def around_signal_handlers(patches: Patches, trainer: Trainer, setting_them: Callable) -> None:
+    _around(patches, trainer._signal_connector, "register_signal_handlers", setting_them)
+
+
+def around_evaluations(patches: Patches, trainer: Trainer, start: Callable, batch: Callable) -> None:
+    """Predictions count too. An interrupted validation is also made to resume from its first batch."""
+    in_fit = trainer.fit_loop.epoch_loop.val_loop
+    _around(patches, in_fit, "run", partial(validation.run, trainer))
+    for loop in (in_fit, trainer.validate_loop, trainer.test_loop):
+        _around(patches, loop, "on_run_start", start)
+        _around(patches, loop, "_evaluation_step", batch)
+    _around(patches, trainer.predict_loop, "on_run_start", start)
+    _around(patches, trainer.predict_loop, "_predict_step", batch)
+
+
+def around_requeue_save(patches: Patches, trainer: Trainer, save: Callable) -> None:
+    """Around the `save_checkpoint` of Lightning's handler of SLURM's requeue signal."""
+
+    def handle(lightnings: Callable, *args: Any) -> None:
+        with Patches() as meanwhile:
+            _around(meanwhile, trainer, "save_checkpoint", save)
+            lightnings(*args)
+
+    _around(patches, trainer._signal_connector, "_slurm_sigusr_handler_fn", handle)
+
+
+def replace_linking(patches: Patches, trainer: Trainer, link: Callable[[str, str], None]) -> None:
+    """How `ModelCheckpoint(save_last="link")` makes its link."""
+    saver = namespace_of(trainer).ModelCheckpoint
+    lightnings = saver._link_checkpoint
+
+    def choose(caller: Trainer, *paths: str) -> None:
+        return link(*paths) if caller is trainer else lightnings(caller, *paths)
+
+    patches.set(saver, "_link_checkpoint", staticmethod(choose))
+
+
+def replace_checkpoint_search(patches: Patches, trainer: Trainer, requeued: Callable, resolve: Callable) -> None:
+    """`requeued()` finds a requeued job's checkpoint. `resolve` is around the reading of a call's `ckpt_path`."""
+    connector = trainer._checkpoint_connector
+    lightnings = vars(type(connector))["_hpc_resume_path"].fget
+    patches.set(
+        type(connector),
+        "_hpc_resume_path",
+        property(lambda each: requeued() if each is connector else lightnings(each)),
+    )
+    _around(patches, connector, "_parse_ckpt_path", resolve)

@@ -1,0 +1,92 @@
+"""The collectives of a forward or backward pass, as `torch.library` operators, so that modes and compilers see them.
+
+They have no gradients: `tensor/redistribute.py` pairs them up. A group is given by its `handle`. Tensors are sent flat.
+Those that return a new tensor are for graphs too, where they keep their order. Those that end in an underscore spare a
+copy, and declare that they write into their operand.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_mp._compat.dispatch import in_fake_mode
+from lightning_mp._compat.operators import keep_in_order
+from lightning_mp._compat.tensors import storage_id
+from lightning_mp.comm.group import Group
+
+LIBRARY = torch.library.Library("lightning_mp", "DEF")
+
+
+def _operator(signature: str, result_shape: Callable[..., Sequence[int]] | None = None) -> Callable:
+    """A decorator that makes a function the kernel of a new operator, and returns the operator.
+
+    `torch.library.custom_op` would do the same, with several more layers of Python in each call.
+    """
+
+    def define(kernel: Callable) -> Callable:
+        name = kernel.__name__
+
+        def without_values(tensor: Tensor, *args: object) -> Tensor | None:
+            if not in_fake_mode():  # a meta tensor of a dry run, whose fake transport counts the traffic
+                return kernel(tensor, *args)
+            return None if result_shape is None else tensor.new_empty(result_shape(tensor, *args))
+
+        LIBRARY.define(name + signature)
+        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"lightning_mp::{name}", without_values, lib=LIBRARY)
+        if result_shape is not None:
+            keep_in_order(LIBRARY, name)
+        return getattr(torch.ops.lightning_mp, name).default
+
+    return define
+
+
+@_operator("(Tensor tensor, int group, str tag) -> Tensor", lambda tensor, *_: tensor.shape)
+def all_reduce(tensor: Tensor, group: int, tag: str) -> Tensor:
+    return Group.with_handle(group).all_reduce(tensor.clone(memory_format=torch.contiguous_format), tag)
+
+
+@_operator("(Tensor(a!) tensor, int group, str tag) -> ()")
+def all_reduce_(tensor: Tensor, group: int, tag: str) -> None:
+    """The tensor must be contiguous."""
+    Group.with_handle(group).all_reduce(tensor, tag)
+
+
+@_operator("(Tensor(a!) tensor, int group, str tag) -> ()")
+def start_all_reduce_(tensor: Tensor, group: int, tag: str) -> None:
+    """`all_reduce_` in the background. The tensor must not be used before `wait_`."""
+    ranks = Group.with_handle(group)
+    ranks.in_flight[storage_id(tensor)] = ranks.start_all_reduce(tensor, tag)
+
+
+@_operator("(Tensor(a!) tensor, int group) -> ()")
+def wait_(tensor: Tensor, group: int) -> None:
+    Group.with_handle(group).in_flight.pop(storage_id(tensor))()
+
+
+@_operator("(Tensor tensor, SymInt[] counts, int group, str tag) -> Tensor", lambda _, counts, *__: [sum(counts)])
+def all_gather(tensor: Tensor, counts: Sequence[int], group: int, tag: str) -> Tensor:
+    return Group.with_handle(group).all_gather(tensor, counts, tag)
+
+
+def _own_share(_: Tensor, counts: Sequence[int], group: int, tag: str) -> list[int]:
+    return [counts[Group.with_handle(group).rank]]
+
+
+@_operator("(Tensor tensor, SymInt[] counts, int group, str tag) -> Tensor", _own_share)
+def reduce_scatter(tensor: Tensor, counts: Sequence[int], group: int, tag: str) -> Tensor:
+    return Group.with_handle(group).reduce_scatter(tensor, counts, tag)
+
+
+def _received(_: Tensor, counts: Sequence[int], group: int, tag: str) -> list[int]:
+    ranks = Group.with_handle(group)
+    return [sum(counts[ranks.rank :: ranks.size])]
+
+
+@_operator("(Tensor tensor, SymInt[] counts, int group, str tag) -> Tensor", _received)
+def all_to_all(tensor: Tensor, counts: Sequence[int], group: int, tag: str) -> Tensor:
+    """`counts` has what the first rank sends to each rank, then what the second does, and so on."""
+    ranks = Group.with_handle(group)
+    rows = [counts[start : start + ranks.size] for start in range(0, len(counts), ranks.size)]
+    return ranks.all_to_all(tensor, rows, tag)

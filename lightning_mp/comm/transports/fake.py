@@ -1,0 +1,56 @@
+"""A transport for the first rank of a group whose other ranks do not exist. They are taken to hold what it holds."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lightning_mp.comm.transports.base import Counts, Transport, Wait
+
+
+class FakeTransport(Transport):
+    """It serves meta tensors too, and counts what a real one would send."""
+
+    def __init__(self, size: int, is_shared_memory: bool = False) -> None:
+        self._size, self.is_shared_memory = size, is_shared_memory
+        self.calls = 0
+        self.sent = Counter[str]()  # bytes, by the kind of collective
+
+    def close(self) -> None:
+        pass
+
+    def meet(self, header: bytes) -> None:
+        self.calls += 1
+
+    def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
+        self._count("all_reduce", tensor)
+        if not tensor.is_meta:
+            tensor.detach().mul_(self._size)
+        return lambda: None
+
+    def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
+        self._count("broadcast", tensor)
+
+    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        self._count("all_gather", tensor)
+        _fill(out, counts, tensor)
+
+    def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
+        self._count("all_to_all", tensor)
+        _fill(out, [row[0] for row in counts], tensor)
+
+    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        self._count("reduce_scatter", tensor)
+        if not out.is_meta:
+            out.copy_(tensor.view(-1)[: counts[0]] * self._size)
+
+    def _count(self, kind: str, tensor: Tensor) -> None:
+        self.calls += 1
+        self.sent[kind] += tensor.nbytes
+
+
+def _fill(out: Tensor, counts: Sequence[int], own: Tensor) -> None:
+    """Each rank's part of `out` gets the first elements of `own`, and zeros where those run out."""
+    if not out.is_meta:
+        for part in out.zero_().view(-1).split(list(counts)):
+            part[: own.numel()] = own.view(-1)[: len(part)]

@@ -1,0 +1,76 @@
+"""Where a stored tensor lies on the mesh: a weight, a gradient or an optimizer's state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.sharded import full_tensor, local_tensor, sharding_of
+
+
+@dataclass(frozen=True)
+class Owned:
+    """One rank of the axis has the value, and the others have nothing."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A placement along each axis of the mesh. It says who reduces the tensor's gradient, and who saves which part."""
+
+    mesh: Mesh
+    model: Replicate | Shard
+    data: Replicate | Owned
+
+    @classmethod
+    def of(cls, tensor: Tensor, mesh: Mesh) -> "Layout":
+        """A tensor that is sharded in no way of this mesh counts as replicated: any rank can gather it."""
+        sharding = sharding_of(tensor)
+        if sharding is not None and sharding.group is mesh.model:
+            return cls(mesh, sharding, Replicate(mesh.data))
+        if sharding is not None and sharding.group is mesh.world:  # as `over_world` gives
+            cut, size = sharding.cut, mesh.model.size
+            if len(replicas := np.unique(cut.pattern // size)) == 1:
+                within = Cut(cut.pattern % size, size, cut.block, cut.tiles)
+                return cls(mesh, Shard(mesh.model, sharding.axis, within), Owned(int(replicas[0])))
+        return cls(mesh, Replicate(mesh.model), Replicate(mesh.data))
+
+    def over_world(self, length: int) -> Shard:
+        """An owned tensor as one that is sharded over all ranks, so that all can use it. `length` is its first size."""
+        assert isinstance(self.data, Owned)
+        world, first = self.mesh.world, self.data.rank * self.mesh.model.size
+        if isinstance(self.model, Replicate):
+            return Shard(world, 0, Cut([first], world.size, length))
+        _, axis, cut = self.model
+        return Shard(world, axis, Cut(cut.pattern + first, world.size, cut.block, cut.tiles))
+
+    def reduction_group(self, layerwise: bool) -> Group:
+        """The ranks that hold the same part, and whose gradients of it may differ.
+
+        Those of one replica differ if each has its own samples. On accelerators they may too, since kernels there need
+        not be deterministic, and the copies of a weight would drift apart.
+        """
+        differ_in_replica = layerwise or not self.mesh.is_deterministic
+        return self.mesh.world if isinstance(self.model, Replicate) and differ_in_replica else self.mesh.data
+
+    @property
+    def is_saved_by_this_replica(self) -> bool:
+        return self.mesh.data.rank == (self.data.rank if isinstance(self.data, Owned) else 0)
+
+    def chunks(self, tensor: Tensor) -> list[tuple[list[int], Tensor]]:
+        """The offsets and values that this rank saves. Over all ranks, each element is in one chunk."""
+        if isinstance(self.model, Replicate):
+            value = full_tensor(tensor, "a checkpoint").detach()
+            return [([0] * value.ndim, value)] if self.mesh.world.rank == 0 else []
+        group, axis, cut = self.model
+        ranges = cut.ranges[group.rank]
+        if not ranges or not self.is_saved_by_this_replica:
+            return []
+        parts = local_tensor(tensor).detach().split([stop - start for start, stop in ranges], axis)
+        offsets = [[start if each == axis else 0 for each in range(tensor.ndim)] for start, _ in ranges]
+        return list(zip(offsets, parts))

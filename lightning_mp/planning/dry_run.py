@@ -1,0 +1,90 @@
+"""Traces a step before it has run: in an isolated fork, where the weights are on the meta device.
+
+So it takes next to no memory, and the user sees nothing of it. Values are made up, so the trace may take another branch
+than the real step will. That can only cost speed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_mp._compat.torch_patches import disarm_fork
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.planning.discovery import can_shard
+from lightning_mp.planning.isolation import Reply, run_isolated
+from lightning_mp.planning.trace import Trace
+from lightning_mp.planning.tracer import MOST_EVENTS, Tracer
+from lightning_mp.planning.without_values import MetaDevices, MetaKernels, blank_on_meta
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.parameters import replace
+from lightning_mp.tensor.sharded import Proxy, become
+
+_REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
+
+
+def trace_ahead(
+    module: nn.Module, step: Callable, args: tuple, mesh: Mesh, layerwise: bool, seconds: float
+) -> Trace | None:
+    """The trace of `step(*args)`, as far as that gets within `seconds`. No other rank takes part."""
+    try:
+        args = apply_to_collection(args, Tensor, _stand_in, allow_frozen=True)
+    except Exception:  # a container that cannot be copied
+        return None
+
+    def in_fork(reply: Reply) -> None:
+        torch.set_num_threads(1)  # the pool's threads have stayed in the parent
+        tracer = _BriefTracer(module, layerwise, reply)
+        real = _take_values(module, mesh)
+        try:
+            with disarm_fork(), MetaKernels(), MetaDevices(), tracer.tracing():
+                step(*args)
+        finally:
+            reply(tracer.trace)
+            del real
+
+    return run_isolated(in_fork, seconds)
+
+
+class _BriefTracer(Tracer):
+    """It ends the dry run once the trace is full. A loop that waits for some value might go on for ever."""
+
+    def __init__(self, module: nn.Module, layerwise: bool, reply: Reply) -> None:
+        super().__init__(module, layerwise)
+        self._reply = reply
+
+    def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(self.trace.events) > MOST_EVENTS:
+            self._reply(self.trace)
+        return super().__torch_function__(*args, **kwargs)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor
+    if tensor.nbytes > _REAL_BYTES or tensor.is_meta:
+        return blank_on_meta(tensor)
+    return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
+    """Cut the fork off from the weights and the other ranks. Returns their memory, which it must not free."""
+    for group in (mesh.model, mesh.data, mesh.world):
+        group.become_fake()
+    real = []
+    tensors = {
+        id(each): each for each in (*filter(can_shard, module.parameters()), *context_of(mesh.model).live.values())
+    }
+    for tensor in tensors.values():
+        real.append((tensor.local if isinstance(tensor, Proxy) else tensor).detach())
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if isinstance(tensor, nn.Parameter):
+            replace(tensor, blank)
+        else:
+            become(tensor, blank)
+    for buffer in module.buffers():
+        if type(buffer) is Tensor and buffer.is_cpu and buffer.layout == torch.strided and buffer.is_shared():
+            become(buffer, _stand_in(buffer))  # shared memory is read-only here
+    return real

@@ -1,0 +1,49 @@
+"""The state that the sharded tensors of one mesh have in common."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Self
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_mp._compat.patches import SharedPatches
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor.taps import Taps
+
+TORCH_PATCHES = SharedPatches()  # `bypasses.py` and `custom_functions.py` make them
+
+
+class Context:
+    """The engine holds it, and so does each sharded tensor. It ends with the last of them, and so do the patches."""
+
+    def __init__(self) -> None:
+        self._patches = TORCH_PATCHES.hold()
+        self.live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the tensors, oldest first
+        self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
+        self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
+        self.taps = Taps()
+        # Set where each rank has samples of its own. Otherwise an ordinary tensor is replicated.
+        self.layerwise: Any = None
+        # For each module that an engine has left sharded: the trace that its plan was made from.
+        self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        # The engine sets these, to check that the ranks of a replica do the same.
+        self.edits: Counter[str] | None = None  # those that took no collective, by the label of the tensor
+        self.before_call: Callable[[Callable, tuple, dict], None] | None = None
+        self.before_drawing: Callable[[Group], None] | None = None
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
+
+
+def find_context(group: Group) -> Context | None:
+    return group.of_mesh.context()
+
+
+def context_of(group: Group) -> Context:
+    """That of the group's mesh, which is made if there is none."""
+    context = group.of_mesh.context()
+    if context is None:
+        context = Context()
+        group.of_mesh.context = weakref.ref(context)
+    return context

@@ -1,0 +1,148 @@
+"""Takes a value from one placement to another, differentiably.
+
+    from / to    Replicate or Copied    Shard
+    Replicate    nothing                take this rank's part
+    Partial      all-reduce             reduce-scatter
+    Shard        all-gather             all-to-all
+
+The backward pass is the same function, from the target's gradient to the source's. So gradients of any order work.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.recomputation import is_recorded, unrecorded
+from lightning_mp.comm import ops
+from lightning_mp.tensor.context import find_context
+from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_gradient
+
+Order = Sequence[int] | None  # a tensor's axes from the outermost in memory to the innermost; None is their own order
+
+
+def tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def redistribute(
+    local: Tensor, source: Placement, target: Placement, tag: str, order: Order = None, overwrite: bool = False
+) -> Tensor:
+    """This rank's tensor under `target`. Where that takes no collective, it may share the memory of `local`.
+
+    An all-gather lays its result out in `order`. With `overwrite`, an all-reduce may sum into `local`.
+    """
+    if tracked(local):
+        return _differentiably(local, source, target, tag, order, overwrite)
+    return _move(local, source, target, tag, order, overwrite)
+
+
+def gather(local: Tensor, shard: Shard, tag: str) -> Tensor | None:
+    """The whole tensor, without gradient, on the group's first rank alone. The others get None."""
+    counts = shard.elements(local.shape)
+    parts = shard.group.all_to_all(local.detach(), [[n] + [0] * (len(counts) - 1) for n in counts], tag)
+    return _join(parts, local.shape, shard, None) if shard.group.rank == 0 else None
+
+
+def with_mean_gradient(local: Tensor, ranks: int) -> Tensor:
+    """For a weight that the losses of several ranks use: it gets the mean of their gradients, as under DDP."""
+    return _mean_gradient(local, ranks) if tracked(local) else local
+
+
+class _Redistribute(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool
+    ) -> Tensor:
+        ctx.route = source, target, tag
+        # A missing gradient stays missing, since an optimizer would take zeros for one. But ranks with samples of their
+        # own may differ in what is missing, and all must join the collective.
+        ctx.set_materialize_grads(_have_own_samples(source, target))
+        return _move(local.detach(), source, target, tag, order, overwrite).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        if grad is not None:
+            source, target, tag = ctx.route
+            if hasattr(grad, "gathered"):  # a hook or a custom function has returned a sharded tensor
+                grad = grad.gathered()
+            grad = redistribute(grad.to_dense(), of_gradient(target), of_gradient(source), f"gradient of {tag}")
+        return grad, None, None, None, None, None
+
+
+class _MeanGradient(Function):
+    """Forward: nothing. Backward: divide by the number of ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # The gradient comes fresh from the one operation that used the weight, and is as large as the weight.
+        return grad / ctx.ranks if torch.is_grad_enabled() else grad.div_(ctx.ranks), None
+
+
+_differentiably, _mean_gradient = direct(_Redistribute), direct(_MeanGradient)
+
+
+def _have_own_samples(source: Placement, target: Placement) -> bool:
+    if isinstance(source, Shard) and isinstance(target, Copied):  # each uses the others' in a loss of its own
+        return True
+    context = find_context(source.group)
+    return context is not None and context.layerwise is not None
+
+
+def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool) -> Tensor:
+    if not isinstance(source, (Partial, Shard)):
+        return target.take(local) if isinstance(target, Shard) else local
+    overwrite = overwrite and not is_recorded()  # a recomputation may be handed `local` again
+    with unrecorded():
+        local = local.detach() if local.requires_grad else local
+        if isinstance(source, Shard) and isinstance(target, Shard):
+            return _all_to_all(local, source, target, tag)
+        if isinstance(source, Shard):
+            parts = ops.all_gather(local, source.elements(local.shape), source.group.handle, tag)
+            return _join(parts, local.shape, source, order)
+        if isinstance(target, Shard):
+            own = ops.reduce_scatter(_by_rank(local, target), target.elements(local.shape), source.group.handle, tag)
+            return own.view(target.shape_of(local.shape, target.group.rank)).detach()
+        if overwrite and local.is_contiguous():
+            ops.all_reduce_(local, source.group.handle, tag)
+            return local
+        return ops.all_reduce(local, source.group.handle, tag)
+
+
+def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor:
+    assert source.axis != target.axis
+    group = source.group
+    counts = [n for sender in range(group.size) for n in target.elements(source.shape_of(local.shape, sender))]
+    parts = ops.all_to_all(_by_rank(local, target), counts, group.handle, tag)
+    return _join(parts, target.shape_of(local.shape, group.rank), source, None)
+
+
+def _lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:
+    """Whether the ranks' parts, one after the other, are a contiguous whole."""
+    return shard.cut.in_order and all(size == 1 for size in shape[: shard.axis])
+
+
+def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
+    """The elements of the first rank's part, then those of the second's, and so on."""
+    if _lies_by_rank(whole.shape, shard):
+        return whole.reshape(-1)
+    return torch.cat([shard.cut.take(whole, shard.axis, rank).reshape(-1) for rank in range(shard.cut.ranks)])
+
+
+def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Tensor:
+    """The inverse of `_by_rank`. `shape` is that of any part."""
+    sizes = shard.shape_of(shape)
+    if order is None and _lies_by_rank(sizes, shard):
+        return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
+    whole = torch.empty_permuted(sizes, tuple(order or range(len(sizes))), dtype=parts.dtype, device=parts.device)
+    for rank, part in enumerate(parts.split(shard.elements(shape))):
+        shard.cut.put(whole, shard.axis, rank, part.view(shard.shape_of(shape, rank)))
+    return whole

@@ -1,0 +1,51 @@
+"""Lets the consumers of one replicated tensor share one all-reduce of its gradient, as q, k and v do."""
+
+import weakref
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_mp._compat.tensors import version_of
+
+_KEPT = 256  # bounds what a step that never runs backward can hold
+
+
+class _Tap(NamedTuple):
+    source: weakref.ref
+    version: int  # of the source
+    number: int  # how many taps had been left before it
+    value: Tensor
+
+
+class Taps:
+    """The first consumer leaves a tap here: a stand-in for the tensor, whose gradient is still this rank's share.
+
+    All ranks must find the same taps, so whether one is found never depends on when garbage is collected.
+    """
+
+    def __init__(self) -> None:
+        self._taps: dict[tuple, _Tap] = {}
+        self._count = 0
+
+    def find(self, tensor: Tensor, kind: object) -> Tensor | None:
+        tap = self._taps.get((id(tensor), kind))
+        if tap is None or tap.source() is not tensor or tap.version != version_of(tensor) or self._is_old(tap):
+            return None
+        return tap.value
+
+    def leave(self, tensor: Tensor, kind: object, value: Tensor) -> Tensor:
+        if tensor.grad_fn is None:  # a leaf's `.data` can be replaced without a trace
+            return value
+        key, taps = (id(tensor), kind), self._taps
+        self._count += 1
+        if self._count % _KEPT == 0:
+            for old in [old for old, tap in list(taps.items()) if self._is_old(tap)]:
+                taps.pop(old, None)
+        taps[key] = _Tap(weakref.ref(tensor, lambda _: taps.pop(key, None)), version_of(tensor), self._count, value)
+        return value
+
+    def clear(self) -> None:
+        self._taps.clear()
+
+    def _is_old(self, tap: _Tap) -> bool:
+        return self._count - tap.number >= _KEPT
