@@ -14,7 +14,7 @@ def on_meta(make):
 
 
 def filled(module):
-    materialise.materialise(module, {}, pending_weights(module), (), Group(0, 1, None))
+    materialise.give_values(module, {}, pending_weights(module), (), Group(0, 1, None))
     return module
 
 

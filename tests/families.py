@@ -94,7 +94,7 @@ def build(name, blocks):
     return Task(model.train(), family.loss)
 
 
-def exchanges_a_block(task, data):
+def collectives_a_block(task, data):
     """What one more block adds to a steady step on two ranks, and the share of the weights that is sharded."""
 
     def scenario(lab):
@@ -114,5 +114,5 @@ def exchanges_a_block(task, data):
 if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     for name, family in FAMILIES.items():
-        collectives, share = exchanges_a_block(lambda blocks, name=name: build(name, blocks), family.data())
+        collectives, share = collectives_a_block(lambda blocks, name=name: build(name, blocks), family.data())
         print(f"| {name} | {family.kind} | {share:.0%} | {collectives} |")

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_mp.comm.process_mesh import ProcessMesh
+from lightning_mp.tensor.context import context_of
 
 SECONDS = 180
 _fork = multiprocessing.get_context("fork")
@@ -134,8 +135,8 @@ def on_mesh(world, function, model_size=None, shared_memory=True, backend="gloo"
 
     def work():
         dist.init_process_group(backend)
-        return function(
-            ProcessMesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device))
-        )
+        mesh = ProcessMesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device))
+        context = context_of(mesh.model)  # noqa: F841  (as an engine holds it)
+        return function(mesh)
 
     return results(world, work)

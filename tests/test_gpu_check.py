@@ -118,3 +118,9 @@ def test_words_select_steps():
     assert {grid for _, grid in catalogue.select(["eight", "2x1"])} == {ALONE, PAIR}
     with pytest.raises(ValueError, match="No step has 'cliping'"):
         catalogue.select(["cliping"])
+
+
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+def test_on_a_gpu():
+    """The whole of benchmarks/gpu.py, over NCCL. It takes some minutes."""
+    assert set(run_the_check().values()) == {"passed"}

@@ -224,6 +224,19 @@ def sync_batchnorm(lab: Lab) -> Results:
     return lab.fit(Task(net), _vectors(32, 32), sync_batchnorm=not lab.alone)
 
 
+@step("planning before the first step", FLOAT32, grids=[PAIR])
+def planning_ahead(lab: Lab) -> Results:
+    """The dry run takes place in a fork, which must get by without the card."""
+    plans: list[dict[str, str]] = []
+
+    def look(trainer: Any, module: L.LightningModule, *_: Any) -> None:
+        plans.append({name: str(local_tensor(parameter).shape) for name, parameter in module.named_parameters()})
+
+    results = lab.fit(Task(Llama()), callbacks=[LambdaCallback(on_before_optimizer_step=look)])
+    assert plans[0] == plans[-1], "The dry run has failed, so the first step ran on a guessed plan."
+    return results
+
+
 @step("layerwise", FLOAT32, grids=[PAIR])
 def layerwise(lab: Lab) -> Results:
     return lab.fit(Task(Llama()), options={"layerwise": True})

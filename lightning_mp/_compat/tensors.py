@@ -32,7 +32,7 @@ def version_or_zero(tensor: Tensor) -> int:
 
 def without_storage(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor of a subclass. C++ that asks for its memory gets an error, not a null pointer."""
-    tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[type-var]
+    tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[type-var]
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 

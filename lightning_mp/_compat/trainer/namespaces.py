@@ -33,7 +33,7 @@ class Namespace:
         self.ThroughputMonitor = find("callbacks.ThroughputMonitor")
         self.TorchCheckpointIO = find("plugins.io.TorchCheckpointIO")
         self.is_overridden = find("utilities.model_helpers.is_overridden")
-        self.saving = import_module(f"{name}.core.saving")
+        self.saving: Any = import_module(f"{name}.core.saving")
 
 
 namespace = functools.cache(Namespace)
@@ -41,7 +41,7 @@ namespace = functools.cache(Namespace)
 
 def namespace_of(value: object) -> Namespace:
     """Of a Trainer, an accelerator, a strategy or the like."""
-    return _namespace_of_class(type(value))
+    return _namespace_of_class(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=64)

@@ -80,7 +80,10 @@ def replace_linking(patches: Patches, trainer: Trainer, link: Callable[[str, str
     lightnings = saver._link_checkpoint
 
     def choose(caller: Trainer, *paths: str) -> None:
-        return link(*paths) if caller is trainer else lightnings(caller, *paths)
+        if caller is trainer:
+            link(*paths)
+        else:
+            lightnings(caller, *paths)
 
     patches.set(saver, "_link_checkpoint", staticmethod(choose))
 

@@ -20,12 +20,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lightning_mp import linear_traffic
 from lightning_mp._compat.flex import called_under_inductor
 from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import Tracer, guess
-from lightning_mp.tensor import bypasses, fused_dropout
+from lightning_mp.planning.trace import guess
+from lightning_mp.planning.tracer import Tracer
+from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.cut import Cut, aligned, even
-from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules import flex
-from lightning_mp.tensor.sharded import ShardedParameter, full_tensor, wrap
+from lightning_mp.tensor.sharded import full_tensor, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -35,13 +37,13 @@ def sharded(tensor, group, axis, cut=None):
     if group is None:
         return tensor * 1
     sharding = Shard(group, axis, cut or even(tensor.shape[axis], group.size))
-    return wrap(scatter(tensor, sharding, "test").clone(), sharding)
+    return wrap(redistribute(tensor, Replicate(sharding.group), sharding, "test").clone(), sharding)
 
 
-def exchanged(group):
-    """From now on, the purpose of each exchange."""
-    purposes, call = [], group._call
-    group._call = lambda method, what, *args, **kwargs: purposes.append(what) or call(method, what, *args, **kwargs)
+def tags_of(group):
+    """From now on, the tag of each collective."""
+    purposes, begin = [], group._begin
+    group._begin = lambda tag, *args, **kwargs: purposes.append(tag) or begin(tag, *args, **kwargs)
     return purposes
 
 
@@ -49,7 +51,6 @@ def matches_whole(work, ranks=2, tolerance=1e-9):
     """`work(group)` on each rank, against `work(None)` in plain torch."""
 
     def on_rank(mesh):
-        bypasses.install()
         with torch.compiler.set_stance("force_eager"):
             return work(mesh.model)
 
@@ -96,7 +97,7 @@ def test_flex_attention_on_scattered_heads_with_captured_tensors(flex_backward, 
             return score * gate[b, h, j].sigmoid() + bias[h, i - j + 4] - (1 - h) ** 2 * j / 8
 
         mask = create_block_mask(window_by_head, None, 6, 5, 5, "cpu", BLOCK_SIZE=2)
-        purposes = exchanged(group) if group else []
+        purposes = tags_of(group) if group else []
         out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(True, True))
         assert sum("gather" in what for what in purposes) == bool(group)  # for the gate
         results = [full_tensor(t) for t in (out, *aux)]
@@ -110,7 +111,6 @@ def test_flex_attention_gets_this_ranks_blocks(monkeypatch, compiler_loaded):
     """Only a fused kernel reads them."""
 
     def work(mesh):
-        bypasses.install()
         mask, seen, kernel = create_block_mask(window_by_head, None, 3, 8, 8, "cpu", BLOCK_SIZE=2), [], flex._kernel
         monkeypatch.setattr(flex, "_kernel", lambda *args: seen.extend(args[5]) or kernel(*args))
         q = sharded(torch.randn(1, 3, 8, 4), mesh.model, 1)
@@ -170,7 +170,6 @@ class Steep(torch.autograd.Function):
 
 def test_score_mods_that_cannot_be_rewritten_are_refused(flex_backward):
     def work():
-        bypasses.install()
         q, bias = torch.randn(1, 2, 3, 4, requires_grad=True), torch.randn(2, requires_grad=True)
         with torch.compiler.set_stance("force_eager"):
             with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
@@ -216,7 +215,6 @@ def test_flex_attention_on_whole_tensors_gives_a_captured_tensor_its_gradient(fl
 
     def work():
         want = gradient()
-        bypasses.install()
         for stance in ("default", "force_eager"):
             with torch.compiler.set_stance(stance):
                 assert_same(gradient(), want)
@@ -283,7 +281,7 @@ def test_optimizers_take_their_foreach_kernels_and_gather_nothing(monkeypatch):
 
             def listen(trainer, *_, purposes=purposes):
                 if lab.mp and trainer.global_step == 2:
-                    purposes.append(exchanged(trainer.strategy._mesh.model))
+                    purposes.append(tags_of(trainer.strategy._mesh.model))
 
             def check(trainer, *_, purposes=purposes, name=name):
                 gathers = [what for each in purposes for what in each if "gather" in what]
@@ -296,20 +294,6 @@ def test_optimizers_take_their_foreach_kernels_and_gather_nothing(monkeypatch):
         return found
 
     matches_one_device(scenario)
-
-
-def test_the_optimizers_types_are_restored():
-    def work():
-        supported = sys.modules["torch.optim.optimizer"]._foreach_supported_types
-        bypasses.install()
-        assert ShardedParameter in supported
-        bypasses._installed.pop().close()
-        assert ShardedParameter not in supported
-
-    alone(work)
-
-
-# Dropout
 
 
 def saving(saved):

@@ -24,7 +24,7 @@ from torch import nn
 from lightning_mp.checkpoint import folder, index, parts, single, storage
 from lightning_mp.comm import health
 
-FIXTURES = Path(__file__).parent / "data"
+FIXTURES = Path(__file__).parents[1] / "data"
 CALLS = ["stat", "lstat", "mkdir", "open", "fsync", "replace", "rename", "scandir", "remove", "unlink", "rmdir"]
 CALLS += ["symlink", "readlink"]
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from blocks import Block
 from fsspec.implementations.local import LocalFileSystem
 from lab import Lab, Task, assert_same, mlp, vectors
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from ranks import alone, errors, outcomes, rank
-from test_transformers import Block
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader, load
 
@@ -84,7 +84,7 @@ def test_a_folder_converts_to_the_ordinary_file_and_torch_reads_it():
 
 
 def test_a_folder_of_format_1_still_opens():
-    saved = folder.load(Path(__file__).parent / "data" / "format_1.ckpt", weights_only=True, lazy=False)
+    saved = folder.load(Path(__file__).parents[1] / "data" / "format_1.ckpt", weights_only=True, lazy=False)
     assert torch.equal(saved["state_dict"]["net.weight"], torch.arange(50.0).view(5, 10))
     assert saved["optimizer_states"][0]["state"][0]["momentum_buffer"].shape == (5, 10) and saved["global_step"] == 4
 

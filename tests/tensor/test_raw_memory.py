@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from lightning_mp.tensor import bypasses, mirrors
+from lightning_mp.tensor.context import find_context
 
 
 def as_array(address, count):
@@ -307,7 +307,8 @@ def normalise(layer):
 def test_it_gives_one_devices_result(name):
     def scenario(lab):
         result = SCENARIOS[name](lab)
-        assert not mirrors.opened or name == "memory that is kept"
+        context = lab.mp and find_context(lab.last.strategy._mesh.model)
+        assert not (context and context.mirrors) or name == "memory that is kept"
         return result
 
     matches_one_device(scenario, 3)
@@ -389,7 +390,7 @@ def test_one_other_thread_and_a_whole_copy_serve():
 @needs("script")
 def test_torch_is_unpatched_once_nothing_is_sharded():
     def scenario(lab):
-        gc.collect(), bypasses.remove_if_unused()  # of earlier tests in this process
+        gc.collect()  # the sharded tensors of earlier tests in this process
         before = nn.TransformerEncoder.forward, nn.Parameter.__new__, torch.Tensor.__setattr__
         net = nn.TransformerEncoder(nn.TransformerEncoderLayer(12, 4, 26, dropout=0.0, batch_first=True), 1)
         other = copy.deepcopy(net)

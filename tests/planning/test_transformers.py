@@ -1,47 +1,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from families import FAMILIES, build, exchanges_a_block
-from lab import Lab, Net, Task, matches_one_device, tokens, vectors
+from blocks import SEQUENCES, Block
+from families import FAMILIES, build, collectives_a_block
+from lab import Lab, Net, Task, matches_one_device, tokens
 from torch import nn
-
-SEQUENCES = vectors((6, 12), (6, 12))
-
-
-class Block(nn.Module):
-    """Three heads, a fused QKV packed by `packing`, stored sizes, a bias for each head, and a fused gate."""
-
-    def __init__(self, packing="blocks"):
-        super().__init__()
-        self.packing, self.norm = packing, nn.LayerNorm(12)
-        self.qkv, self.mix = nn.Linear(12, 36), nn.Linear(12, 12)
-        self.gates, self.down = nn.Linear(12, 50), nn.Linear(25, 12)
-
-    def forward(self, x):
-        n, t, _ = x.shape
-        fused = self.qkv(self.norm(x))
-        if self.packing == "blocks":
-            q, k, v = (part.view(n, t, 3, 4) for part in fused.split(12, dim=2))
-        elif self.packing == "heads":
-            q, k, v = fused.view(n, t, 3, 12).chunk(3, -1)
-        elif self.packing == "permuted":
-            q, k, v = fused.reshape(n, t, 3, 3, 4).permute(2, 0, 1, 3, 4)
-        else:
-            q, k, v = fused.view(n, t, 3, 4, 3).unbind(-1)
-        scores = torch.einsum("nihd,njhd->nhij", q, k) + torch.arange(3.0).view(3, 1, 1) * torch.arange(t)
-        weights = scores.masked_fill(torch.ones(t, t).tril() == 0, -1e9).softmax(-1)
-        x = x + self.mix((weights @ v.transpose(1, 2)).transpose(1, 2).contiguous().view(n, t, 12))
-        gate, value = self.gates(x).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * value)
 
 
 @pytest.mark.parametrize("packing", ["blocks", "heads", "permuted", "interleaved"])
-def test_any_packing_needs_four_exchanges_a_block(packing):
+def test_any_packing_needs_four_collectives_a_block(packing):
     def task(blocks):
         return Task(nn.Sequential(*(Block(packing) for _ in range(blocks))))
 
     matches_one_device(lambda lab: lab.fit(task(2), SEQUENCES))
-    assert exchanges_a_block(task, SEQUENCES)[0] == 4
+    assert collectives_a_block(task, SEQUENCES)[0] == 4
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -57,7 +29,7 @@ def test_torchs_transformer(batch_first):
         return Task(Net(forward, core=nn.Transformer(12, 4, blocks, 1, 26, 0.1, batch_first=batch_first)))
 
     matches_one_device(lambda lab: lab.fit(task(2), SEQUENCES), 3)
-    assert exchanges_a_block(task, SEQUENCES)[0] == 4
+    assert collectives_a_block(task, SEQUENCES)[0] == 4
 
 
 def test_multihead_attention_with_its_weights_and_other_widths():
@@ -109,7 +81,7 @@ def test_the_plan_names_what_forced_a_gather():
 def test_hugging_face_families(name):
     family = FAMILIES[name]
     matches_one_device(lambda lab: lab.fit(build(name, 2), family.data()), tolerance=family.tolerance)
-    collectives, share = exchanges_a_block(lambda blocks: build(name, blocks), family.data())
+    collectives, share = collectives_a_block(lambda blocks: build(name, blocks), family.data())
     assert (collectives, share > 0.8) == (family.collectives, True)
 
 

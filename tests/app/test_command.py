@@ -117,4 +117,4 @@ def test_the_groups_compose(link):
     with initialize_config_module("lightning_mp.configs", version_base="1.3"):
         config = compose("config", [f"link={link}", "parallelism=hybrid"])
     assert Machine.of(config.link) == Machine.of(link)
-    assert alone(lambda: instantiate(config.parallelism)._settings.model_parallel_size) == 2
+    assert alone(lambda: instantiate(config.parallelism)._config.model_parallel_size) == 2

@@ -269,11 +269,11 @@ def test_resuming_names_what_was_not_loaded_and_allows_an_alias_in_an_attribute(
         return nn.utils.spectral_norm(nn.Linear(3, 3))
 
     net, state = on_meta(make), make().state_dict()
-    materialise.materialise(net, {}, [], state.keys(), Group(0, 1, None))
+    names = materialise.give_values(net, {}, [], state.keys(), Group(0, 1, None))
     state["weight_u"].fill_(torch.nan)  # the user's own
     net.load_state_dict({name: value for name, value in state.items() if name != "bias"}, strict=False)
     with pytest.raises(ValueError, match="has bias, but"):
-        materialise.check_loaded(net, state)
+        materialise.check_loaded(net, names, state, Group(0, 1, None))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Other releases of torch, other systems, and a checkout with nothing optional installed."""
 
+import gc
 import importlib
 import os
 import runpy
@@ -24,16 +25,18 @@ from torch.overrides import TorchFunctionMode
 
 import lightning_mp
 from lightning_mp import HybridParallelStrategy
-from lightning_mp._compat import checkout, differences, releases, systems
+from lightning_mp._compat import checkout, dispatch, releases, systems, torch_patches
+from lightning_mp.comm import ops
 from lightning_mp.engine import probes
 from lightning_mp.parallel.optimizer import updates
-from lightning_mp.tensor import bypasses, custom_functions, fallback, mirrors, sharded
+from lightning_mp.tensor import bypasses, custom_functions, fallback, mirrors
 
 FUTURE = "3.0.0.dev1+cpu"
 REMEDY = r'pip install "torch>=2\.11,<2\.\d+"'
 
 
 def imported_anew():
+    ops.LIBRARY._destroy()  # an operator can be defined only once
     for name in [name for name in sys.modules if name.partition(".")[0] == "lightning_mp"]:
         del sys.modules[name]
     return importlib.import_module("lightning_mp")
@@ -41,11 +44,11 @@ def imported_anew():
 
 def test_the_probes_hold_and_leave_no_trace():
     def work():
-        bypasses.remove_if_unused()  # of earlier tests in this process
-        before = torch.get_rng_state(), bool(bypasses._installed), len(sharded.live), len(mirrors.opened)
+        gc.collect()  # the sharded tensors of earlier tests in this process
+        before = torch.get_rng_state(), id(nn.TransformerEncoder.forward)
         with torch.inference_mode(), torch.autocast("cpu"), warnings.catch_warnings(action="error"):
             probes.run_probes()
-        assert_same((torch.get_rng_state(), bool(bypasses._installed), len(sharded.live), len(mirrors.opened)), before)
+        assert_same((torch.get_rng_state(), id(nn.TransformerEncoder.forward)), before)
 
     alone(work)
 
@@ -55,17 +58,15 @@ def passing_through(function):
 
 
 BREAKAGES = {
-    "patching torch": lambda: delattr(bypasses.vmap, "_flat_vmap"),
+    "patching torch": lambda: delattr(torch_patches.vmap, "_flat_vmap"),
     "swapping a tensor's contents": lambda: setattr(torch._C, "_swap_tensor_impl", lambda *_: None),
     "a function without a rule": lambda: setattr(fallback._Gathered, "write_back", lambda _: None),
     "`.data`": lambda: setattr(bypasses, "_assigning", passing_through),
     "raw memory": lambda: setattr(mirrors.Mirror, "flush", lambda _: None),
-    "the guard of `data_ptr`": lambda: setattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda _: None),
+    "the refusal of `data_ptr`": lambda: setattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda _: None),
     "a storage's count of users": lambda: setattr(torch._C, "_storage_Use_Count", lambda _: 2),
-    "the guard of autograd.Function": lambda: setattr(
-        differences.owner_of_apply(), "apply", vars(torch._C._FunctionBase)["apply"]
-    ),
-    "the guard of torch.func": lambda: setattr(bypasses, "_gathering", passing_through),
+    "the patch of autograd.Function": lambda: setattr(custom_functions, "replace_function_apply", lambda *_: None),
+    "the patch of torch.func": lambda: setattr(bypasses, "_gathering", passing_through),
     "selective checkpointing": lambda: setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0),
     "dropout": lambda: setattr(torch._VF, "dropout", lambda x, p, train: x * (torch.rand_like(x) >= p) / (1 - p)),
 }
@@ -74,9 +75,7 @@ BREAKAGES = {
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_a_probe_names_what_is_broken(name):
     def work():
-        custom_functions.install()
-        while bypasses._installed:  # by an earlier test
-            bypasses._installed.pop().close()
+        gc.collect()  # the sharded tensors of earlier tests in this process, and so their patches
         BREAKAGES[name]()
         with pytest.raises(RuntimeError, match=f"(?s)the check of {name} has failed.*{REMEDY}"):
             probes.run_probes()
@@ -99,7 +98,7 @@ def test_a_newer_torch_warns_once_and_trains_as_ever():
 def test_a_newer_torch_that_fails_a_probe_stops_every_rank():
     def work():
         torch.__version__ = FUTURE
-        BREAKAGES["the guard of `data_ptr`"]()
+        BREAKAGES["the refusal of `data_ptr`"]()
         Lab(2).fit(Task(mlp()))
 
     assert all(f"cannot run on torch {FUTURE}" in error and "data_ptr" in error for error in errors(2, work))
@@ -141,7 +140,7 @@ def test_a_body_runs_where_torch_cannot_redispatch(function, inner, monkeypatch)
     monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
     seen, x = [], torch.zeros(2)
     with Notes():
-        got = differences.run_body(function, (x, 0), {})
+        got = dispatch.run_body(function, (x, 0), {})
     assert getattr(torch.Tensor, inner) in seen and function not in seen
     assert_same(got, function(x, 0))
 
@@ -159,7 +158,7 @@ def test_only_the_command_needs_hydra():
         sys.modules.update(dict.fromkeys([*optional, *(name for name in sys.modules if name.startswith(optional))]))
         package = imported_anew()
         assert package.advice.machine.Machine.of("nvlink").flops == 5e13
-        assert package.strategy.launch.default_start_method(False) == "popen"
+        assert package.integrations.trainer.launch.default_start_method(False) == "popen"
         with pytest.raises(SystemExit, match="pip install hydra-core"):
             runpy.run_module("lightning_mp", run_name="__main__")
 

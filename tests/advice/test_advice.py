@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from blocks import SEQUENCES, Block
 from families import build
 from lab import Lab, Task, assert_same, mlp, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors
-from test_transformers import SEQUENCES, Block
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

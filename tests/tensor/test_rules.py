@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from ranks import on_mesh
 
-from lightning_mp.tensor import bypasses, dispatch
+from lightning_mp.tensor import dispatch
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules import pointwise
 from lightning_mp.tensor.sharded import full_tensor, wrap
 from lightning_mp.tensor.steps import RULES, functions
@@ -181,7 +183,10 @@ def some_sharding(chance, group, shape):
 def outcome(call, values, shardings, axis):
     """The results and both gradients, or None if torch refuses."""
     leaves = [value.clone().requires_grad_() for value in values]
-    operands = [t * 1 if s is None else wrap(scatter(t, s, "test").clone(), s) for t, s in zip(leaves, shardings)]
+    operands = [
+        t * 1 if s is None else wrap(redistribute(t, Replicate(s.group), s, "test").clone(), s)
+        for t, s in zip(leaves, shardings)
+    ]
     torch.manual_seed(1)
     try:
         results = [full_tensor(t) for t in tensors_in(call(*operands, axis))]
@@ -191,12 +196,12 @@ def outcome(call, values, shardings, axis):
         if any(shardings):
             raise
         return None
-    taps.clear()
+    for sharding in filter(None, shardings):
+        context_of(sharding.group).taps.clear()
     return [t.detach() for t in (*results, *grads)]
 
 
 def try_all(group, calls, trials):
-    bypasses.install()
     chance, compared = random.Random(0), set()
     for number, call in enumerate(calls):
         for _ in range(trials):
@@ -225,7 +230,6 @@ def test_rules_match_whole_tensors(table, ranks):
 
 def test_every_rule_is_tried():
     def work(mesh):
-        bypasses.install()
         seen, describe = set(), dispatch.describe
         dispatch.describe = lambda func, *args: seen.add(name_of(func)) or describe(func, *args)
         for table in TABLES.values():

@@ -6,11 +6,10 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from blocks import SEQUENCES, Block
 from lab import QUIET, Lab, Task, matches_one_device, mlp
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import alone
-from test_gpu_check import run_the_check
-from test_transformers import SEQUENCES, Block
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -85,7 +84,7 @@ def language_model(width=16, heads=4):
 TEXT = [(torch.randint(256, (8, 4)),)] * 4
 
 
-def test_a_steady_step_reads_no_value_and_clips_with_one_exchange():
+def test_a_steady_step_reads_no_value_and_clips_with_one_collective():
     events = steady_step(Lab(2, 2, shared_memory=False), language_model(), TEXT, gradient_clip_val=0.1)
     started = [event for event in events if event.startswith("start") and "uint8" not in event]
     assert "read" not in events and not any("gathering" in event for event in events)
@@ -129,9 +128,3 @@ def test_a_compiled_module_gives_the_same_results_and_keys(what, mesh):
         return lab.fit(module, SEQUENCES)
 
     matches_one_device(scenario, *mesh)
-
-
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-def test_on_a_gpu():
-    """The whole of benchmarks/gpu.py, over NCCL. It takes some minutes."""
-    assert set(run_the_check().values()) == {"passed"}

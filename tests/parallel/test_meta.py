@@ -7,12 +7,12 @@ import peft
 import pytest
 import torch
 import transformers
+from blocks import SEQUENCES, Block
 from families import FAMILIES, GROUPED, build, language
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, tokens
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import alone, errors, rank
 from safetensors.torch import save_file
-from test_transformers import SEQUENCES, Block
 from torch import nn
 
 from lightning_mp import load_weights, local_tensor

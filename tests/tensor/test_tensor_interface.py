@@ -9,12 +9,14 @@ import itertools
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from ranks import on_mesh
 from torch import Tensor, nn
 
 from lightning_mp.parallel.reshard import reshard_with_copies
 from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import full_tensor
@@ -179,13 +181,14 @@ def walk(group, cases):
             compared.add(name)
         except Exception as error:
             refused.add(name) if LABEL in str(error) else faults.append(f"{case}: {error!r}"[:300])
-        mirrors.settle()
+        mirrors.settle(context_of(group))
     return faults, refused, len(compared)
 
 
-def test_every_attribute_and_method():
+@pytest.mark.parametrize("operand", OPERANDS)
+def test_every_attribute_and_method(operand):
     def work(mesh):
-        return walk(mesh.model, itertools.product(accepted(members(), 2), OPERANDS))
+        return walk(mesh.model, itertools.product(accepted(members(), 2), [operand]))
 
     for faults, refused, compared in on_mesh(2, work):
         assert not faults, "\n".join(faults)

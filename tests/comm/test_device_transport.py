@@ -15,18 +15,18 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from blocks import SEQUENCES, Block
 from lab import Lab, Net, Task, matches_one_device, mlp, regression, vectors
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
 from ranks import errors, on_mesh, rank
-from test_transformers import SEQUENCES, Block
 from torch import nn
 
-from lightning_mp import local_tensor
+from lightning_mp import HybridParallelStrategy, local_tensor
+from lightning_mp._compat.trainer import internals
 from lightning_mp.comm import health, network, watchdog
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
-from lightning_mp.integrations.trainer import strategy
 from lightning_mp.parallel import batch_norm
 from lightning_mp.tensor import mirrors
 
@@ -104,7 +104,7 @@ def test_weights_and_large_batches_take_the_devices_link_and_a_steady_step_waits
     everything, first, last = Lab(2, shared_memory=False, **LIKE_NCCL).run(scenario)[0]
     on_devices = [what for what, is_devices in everything if is_devices]
     assert any(what.startswith("sending rank 0's net.1.weight") for what in on_devices)
-    assert sum(what.startswith("handing over the batch") for what in on_devices) == 2 * 4
+    assert sum(what.startswith("broadcasting the batch") for what in on_devices) == 2 * 4
     assert [is_devices for _, is_devices in last] == [True]
     assert first[:2] == [(last[0][0], False), last[0]]
 
@@ -308,9 +308,9 @@ def test_only_nccl_is_bound_to_the_card(monkeypatch, backend, bound):
     def connect(*_, device_id, **__):
         raise ConnectionError(device_id)
 
-    monkeypatch.setattr(strategy, "_init_dist_connection", connect)
+    monkeypatch.setattr(internals, "init_process_group", connect)
     card = torch.device("cuda", 1)
-    strategy = strategy.HybridParallelStrategy(
+    strategy = HybridParallelStrategy(
         parallel_devices=[card], cluster_environment=LightningEnvironment(), process_group_backend=backend
     )
     with pytest.raises(ConnectionError) as caught:

@@ -48,7 +48,7 @@ def test_settings_as_people_write_them():
         plan={"net": {0: " RowWise"}},
         timeout="60",
     )
-    assert (written._settings, written._timeout) == (plain._settings, plain._timeout)
+    assert (written._config, written._timeout) == (plain._config, plain._timeout)
 
 
 @pytest.mark.parametrize(

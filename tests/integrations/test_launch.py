@@ -14,8 +14,6 @@ import torch
 from lab import Lab, Task, assert_same, matches_one_device, mlp
 from ranks import alone, free_port, segments
 
-from lightning_mp import HybridParallelStrategy
-
 PYTHON = [sys.executable, program.__file__]
 
 
@@ -100,18 +98,6 @@ def test_two_nodes_share_memory_inside_and_use_gloo_between(mp):
         return result
 
     matches_one_device(scenario, mp, 4 // mp, nodes=2)
-
-
-def test_the_other_namespace_is_told_which_import_to_change():
-    def work():
-        import pytorch_lightning
-
-        with pytest.raises(TypeError, match="import lightning.pytorch as pl"):
-            pytorch_lightning.Trainer(devices=2, strategy=HybridParallelStrategy())
-        with pytest.raises(TypeError, match="lightning.pytorch"):
-            Lab().trainer({}).fit(pytorch_lightning.LightningModule())
-
-    alone(work)
 
 
 @pytest.mark.parametrize(

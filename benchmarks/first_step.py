@@ -1,0 +1,81 @@
+"""Peak memory of the first step and of later ones, in the bytes that torch's allocator hands out."""
+
+import argparse
+import multiprocessing
+from itertools import accumulate
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import LlamaConfig, LlamaForCausalLM
+from turns import QUIET, enter_rank, free_port
+
+from lightning_mp import HybridParallelStrategy
+
+# A Llama's blocks, width, MLP width and vocabulary, and the tokens of each of the batch's two samples.
+MODELS = {"long": (4, 128, 384, 256, 1024), "words": (2, 64, 192, 32_000, 256)}
+_STEPS = 3
+
+
+class LanguageModel(L.LightningModule):
+    def __init__(self, blocks: int, width: int, hidden: int, vocabulary: int) -> None:
+        super().__init__()
+        sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
+        self.net = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, num_attention_heads=4))
+
+    def on_train_batch_start(self, batch: Tensor, index: int) -> None:
+        with torch.profiler.record_function("a step begins"):
+            pass
+
+    def training_step(self, tokens: Tensor) -> Tensor:
+        return self.net(tokens, labels=tokens, use_cache=False).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), fused=True)
+
+
+def _rank(rank: int, ranks: int, port: int, name: str, results: Any) -> None:
+    enter_rank(rank, ranks, port)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    *sizes, length = MODELS[name]
+    strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True) if ranks > 1 else "auto"
+    trainer = L.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, max_epochs=1, **QUIET)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        batches: Any = [torch.randint(sizes[-1], (2, length)) for _ in range(_STEPS)]
+        trainer.fit(LanguageModel(*sizes), DataLoader(batches, batch_size=None))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    held = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
+    first, second, *_ = (place for place, event in enumerate(events) if event.name() == "a step begins")
+    results.put((max(held[first:second]), max(held[second:])))
+    trainer.strategy.barrier()
+
+
+def peaks(name: str, ranks: int) -> list[int]:
+    """The largest rank's, in the first step and afterwards."""
+    fork, port = multiprocessing.get_context("fork"), free_port()
+    results = fork.SimpleQueue()
+    processes = [fork.Process(target=_rank, args=(rank, ranks, port, name, results)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise SystemExit("A rank failed.")
+    return [max(each) for each in zip(*(results.get() for _ in processes))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=4)
+    ranks = parser.parse_args().ranks
+    print("| model | one process, MiB | first step ÷ that | later steps ÷ that |\n" + "| --- " * 4 + "|")
+    for name in MODELS:
+        alone, (first, later) = max(peaks(name, 1)), peaks(name, ranks)
+        print(f"| {name} | {alone / 2**20:.1f} | {first / alone:.3f} | {later / alone:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

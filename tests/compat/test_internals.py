@@ -1,0 +1,116 @@
+"""Pins what each private name of torch and Lightning does. The probes in test_releases.py pin more of them."""
+
+import importlib
+import io
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lab import QUIET, Task, mlp
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+from lightning_mp import ColumnParallelLinear, HybridParallelStrategy, RowParallelLinear
+from lightning_mp._compat import autograd, dispatch, distributed_checkpoint, modules, operators, optimizers, tensors
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer import internals, namespaces, run_patches
+
+
+def test_tensors():
+    x = torch.zeros(4)
+    users, reference, view = tensors.storage_users(x), StorageWeakRef(x.untyped_storage()), x[1:]
+    view += 1
+    assert tensors.is_alias(x, view) and tensors.base_of(view) is x and tensors.is_view(view)
+    assert (tensors.version_of(x), tensors.storage_users(x)) == (1, users + 1)
+    assert tensors.storage_id(view) == tensors.storage_id(x) and tensors.storage_at(reference).nbytes() == 32
+    assert tensors.negative_view(view).tolist() == [-1] * 3 and not tensors.is_zero_tensor(x)
+    assert all(hasattr(x, name) for name in (*tensors.VIEW_REPLAYS, *tensors.GRADIENT_ATTRIBUTES))
+    del x, view
+    assert tensors.storage_at(reference) is None
+
+
+def test_hooks_move_from_leaf_to_leaf():
+    first, second = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+    first.register_hook(lambda grad: 3 * grad)
+    first.register_post_accumulate_grad_hook(lambda leaf: leaf.grad.add_(1) is None or None)
+    tensors.set_hooks(second, tensors.hooks_of(first))
+    second.backward()
+    assert second.grad == 4
+
+
+def test_autograd():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: autograd.after_backward_pass(partial(seen.append, autograd.in_backward_pass())))
+    checkpoint(lambda x: seen.append(autograd.pack_hook() is not None) or x * 2, x, use_reentrant=False).backward()
+    assert seen == [True, True] and autograd.pack_hook() is None and not autograd.in_backward_pass()
+
+
+def test_dispatch():
+    seen = []
+    torch.vmap(lambda x: seen.extend([dispatch.in_transform(), dispatch.is_transformed(x)]) or x)(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level(), torch.device("meta"):
+        seen += [dispatch.in_forward_ad(), type(dispatch.function_modes()[0]) is dispatch.DeviceContext]
+    assert seen == [True] * 4 and not (dispatch.in_transform() or dispatch.in_forward_ad() or dispatch.in_fake_mode())
+    assert torch.zeros in dispatch.device_constructors()
+
+
+def test_modules_and_operators():
+    net = nn.Sequential(nn.BatchNorm1d(2))
+    assert list(modules.own_children(net)) == ["0"] and list(modules.own_parameters(net[0])) == ["weight", "bias"]
+    assert "running_mean" in modules.own_buffers(net[0]) and hasattr(nn.init, modules.TRUNCATED_NORMAL)
+    compiled = torch.compile(net)
+    assert modules.is_compiled(compiled) and next(iter(compiled.state_dict())).startswith(modules.COMPILED_PREFIX)
+    assert modules.EXAMPLE_INPUT in vars(Task(net)) and not modules.is_compiled(net)
+    assert operators.edits_operands(torch.ops.aten.add_.Tensor) and len(operators.on_lists(["add"])) == 6
+    assert operators.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
+
+
+def test_optimizers():
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    weight.grad, optimizer = torch.ones(1), torch.optim.Adam([weight])
+    optimizer.register_step_post_hook(lambda *_: seen.append("the user's"))
+    with Patches() as patches:
+        optimizers.first_after_step(patches, optimizer, lambda *_: seen.append("ours"))
+        optimizers.replace_list_group(
+            patches, optimizer, lambda *args: seen.append(optimizers.list_group(optimizer, *args))
+        )
+        optimizer.step()
+    optimizer.step()
+    assert seen == [False, "ours", "the user's", "the user's"] and optimizer.state[weight]["step"] == 2
+    assert optimizers.takes_step_hooks(optimizer) and optimizers.takes_state_dict_hooks(optimizer)
+
+
+def test_distributed_checkpoint():
+    place = distributed_checkpoint.StorageInfo("file", 2, 3)
+    assert distributed_checkpoint.entry_in(io.BytesIO(b"0123456"), place).read() == b"234"
+
+
+@pytest.mark.parametrize("name", [namespaces.LIGHTNING, namespaces.PYTORCH_LIGHTNING])
+def test_the_trainer_has_what_is_patched(name):
+    class OnlyReplacing(Patches):
+        def set(self, owner, name, value):
+            assert hasattr(owner, name), name
+            super().set(owner, name, value)
+
+    names = namespaces.namespace(name)
+    trainer = importlib.import_module(name).Trainer(accelerator="cpu", **QUIET)
+    assert namespaces.namespace_of(trainer) is names and internals.signal_connector(trainer).trainer is trainer
+    with OnlyReplacing() as patches:
+        run_patches.act_as_one_device(patches, trainer)
+        for patch in ("before_training_batches", "around_signal_handlers", "around_requeue_save", "replace_linking"):
+            getattr(run_patches, patch)(patches, trainer, print)
+        run_patches.around_evaluations(patches, trainer, print, print)
+        run_patches.replace_checkpoint_search(patches, trainer, print, print)
+    assert internals.precision_name(64) == "64-true" and internals.trainer_of(Task(mlp())) is None
+
+
+def test_pickles_of_the_first_release_open():
+    saved = torch.load(Path(__file__).parents[1] / "data" / "objects_1.pt", weights_only=False)
+    assert [type(layer) for layer in saved["layers"]] == [ColumnParallelLinear, RowParallelLinear]
+    assert dict(saved["plan"]) == {"0": "column", "1": "row"} and "feeds 1" in str(saved["plan"])
+    strategy = saved["strategy"]
+    assert type(strategy) is HybridParallelStrategy
+    assert L.Trainer(accelerator="cpu", devices=4, strategy=strategy, **QUIET).strategy.data_parallel_size == 2

@@ -1,0 +1,87 @@
+"""Each patch ends when nothing sharded is left."""
+
+import gc
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torchmetrics
+from lab import Lab, Task, mlp, vectors
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+from lightning_mp import advise
+from lightning_mp._compat.patches import Patches, SharedPatches
+
+
+def callables():
+    """The places in the libraries that hold a function of ours, and the types that foreach kernels accept."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("torch", "lightning", "torchmetrics") and module is not None:
+            classes = [each for each in vars(module).values() if issubclass(type(each), type)]
+            for owner in (module, *classes):
+                for key, value in list(vars(owner).items()):
+                    value = value.fget if type(value) is property else value
+                    value = value.__func__ if type(value) in (staticmethod, classmethod) else value
+                    if type(value) is type(callables) and "/lightning_mp/" in value.__code__.co_filename:
+                        found[f"{getattr(owner, '__name__', name)}.{key}"] = value
+    types = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+    return set(found) | {each.__name__ for each in types}
+
+
+class Measured(Task):
+    def __init__(self):
+        super().__init__(mlp())
+        self.mean = torchmetrics.MeanMetric()
+
+    def training_step(self, batch):
+        self.mean.update(loss := super().training_step(batch))
+        return loss
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"layerwise": True}, {"shard_optimizer": True}, {"keep_sharded": True}], ids=str
+)
+def test_none_is_left_after_a_run(options):
+    def scenario(lab):
+        gc.collect()  # the sharded tensors of earlier tests in this process
+        gc.disable()
+        before, during = callables(), set()
+        look = LambdaCallback(on_train_end=lambda *_: during.update(callables()))
+        module = Measured()
+        lab.fit(module, callbacks=[look, ModelCheckpoint(lab.folder)], enable_checkpointing=True)
+        assert {"Metric.sync", "Tensor.set_", "ModelCheckpoint._link_checkpoint", "ShardedParameter"} <= during - before
+        assert any(name.endswith("Function.apply") for name in during - before)
+        if options.get("keep_sharded"):
+            assert "Tensor.set_" in callables()
+            del module, lab.last
+            gc.collect()
+        assert callables() == before
+
+    Lab(2, 2, **options).run(scenario)
+
+
+def test_none_is_left_after_advice():
+    gc.collect()
+    before = callables()
+    advice = advise(Task(mlp()), vectors()[0], 2, link="pcie", min_shard_size=0)
+    assert callables() == before and advice.grids[1].plan.sharded_share
+
+
+def test_shared_patches_last_as_long_as_their_last_holder():
+    owner, shared = SimpleNamespace(value=1), SharedPatches()
+    shared.installs(lambda patches: patches.wrap(owner, "value", lambda value: value + 1))
+    first, second = shared.hold(), shared.hold()
+    del first
+    assert owner.value == 2
+    del second
+    assert owner.value == 1
+
+
+def test_a_later_patch_of_somebody_elses_stays():
+    owner = SimpleNamespace(value="own")
+    with Patches() as patches:
+        patches.set(owner, "value", "ours")
+        patches.set(owner, "added", "ours")
+        owner.value = "theirs"
+    assert vars(owner) == {"value": "theirs"}

@@ -1,0 +1,94 @@
+"""The fork in which a dry run takes place."""
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from lightning_mp.planning.isolation import OutOfTime, run_isolated
+
+
+def test_it_can_read_and_import():
+    Path("data").write_text("kept")
+
+    def function(reply):
+        import this  # noqa: F401
+        import wave
+
+        reply((Path("data").read_text(), os.listdir(), wave.__name__))
+
+    assert run_isolated(function, 60) == ("kept", ["data"], "wave")
+
+
+def test_it_changes_nothing_outside(capfd):
+    Path("data").write_text("kept")
+    os.mkdir("folder")
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    signals = []
+    before = signal.signal(signal.SIGUSR2, lambda *_: signals.append(1))
+    with open("log", "w") as log, ours, theirs:
+        attempts = [
+            lambda: print("hello", flush=True),
+            lambda: (log.write("line"), log.flush()),
+            lambda: Path("data").write_text("lost"),
+            lambda: Path("new").touch(),
+            lambda: (Path("data").read_text(), torch.save(torch.ones(1), "data")),
+            lambda: np.save("new", np.ones(1)),
+            lambda: os.remove("data"),
+            lambda: os.rename("data", "new"),
+            lambda: os.rmdir("folder"),
+            lambda: os.mkdir("new"),
+            lambda: subprocess.run(["touch", "new"]),
+            lambda: os.system("touch new"),
+            lambda: theirs.send(b"message"),
+            lambda: os.kill(os.getppid(), signal.SIGUSR2),
+        ]
+
+        def function(reply):
+            for attempt in attempts:
+                with suppress(OSError, RuntimeError):
+                    attempt()
+            with pytest.raises(OSError):
+                socket.socket()
+            reply("done")
+
+        assert run_isolated(function, 60) == "done"
+        with pytest.raises(BlockingIOError):
+            ours.recv(1)
+    signal.signal(signal.SIGUSR2, before)
+    assert sorted(os.listdir()) == ["data", "folder", "log"] and not signals and capfd.readouterr() == ("", "")
+    assert (Path("data").read_text(), Path("log").read_text()) == ("kept", "")
+
+
+def test_it_cannot_write_to_shared_memory():
+    shared = torch.zeros(3).share_memory_()
+    assert run_isolated(lambda reply: reply(shared.sum().item()), 60) == 0
+    assert run_isolated(lambda reply: reply(shared.add_(1).tolist()), 60) is None
+    assert not shared.any()
+
+
+def spin():
+    while True:
+        pass
+
+
+@pytest.mark.parametrize(("work", "seconds"), [(threading.Event().wait, 600), (spin, 0.1)], ids=["waits", "spins"])
+def test_it_is_stopped_and_can_still_reply(work, seconds):
+    def function(reply):
+        try:
+            work()
+        except OutOfTime:
+            reply("so far")
+
+    children = psutil.Process().children()
+    assert run_isolated(function, seconds) == "so far"
+    assert psutil.Process().children() == children
