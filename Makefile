@@ -3,14 +3,22 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
+# The tests that need no second process, and the main ones of those that do.
+QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/test_ops.py tests/comm/test_transports.py \
+	tests/tensor/test_cut.py tests/tensor/test_redistribute.py tests/tensor/test_rules.py tests/tensor/test_layerwise.py \
+	tests/parallel/test_layout.py tests/planning/test_planner.py tests/planning/test_plan_file.py \
+	tests/engine/test_config.py tests/engine/test_engine.py tests/engine/test_planning.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-mp $(ARGS)
 
 test: lint
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 $(QUICK) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -10,16 +10,16 @@ from torch import nn
 
 from lightning_mp import HybridParallelStrategy
 from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import Watcher
+from lightning_mp.planning.tracer import Tracer
 
 
 def seconds_to_plan(layers: int) -> float:
     net = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(64, 64), nn.Tanh())))
     gc.collect()
-    start, watcher = time.process_time(), Watcher(net)
-    with watcher.watching():
+    start, tracer = time.process_time(), Tracer(net)
+    with tracer.tracing():
         net(torch.zeros(4, 64))
-    make_plan(watcher.trace, 2, {}, 0)
+    make_plan(tracer.trace, 2, {}, 0)
     return time.process_time() - start
 
 

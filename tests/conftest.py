@@ -19,6 +19,7 @@ pytest.register_assert_rewrite("ranks", "lab")
 
 import lightning_mp  # noqa: E402, F401  (ranks are forked from this process, so they need import nothing)
 
+torch.set_default_dtype(torch.float64)  # for the data that test files make when they are imported, too
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch._functorch import pyfunctorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -18,7 +18,7 @@ without_torch_function = torch._C.DisableTorchFunction
 without_subclasses = torch._C.DisableTorchFunctionSubclass  # modes stay on
 with_torch_function = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
-outside_transforms = pyfunctorch.temporarily_clear_interpreter_stack
+outside_transforms = temporarily_clear_interpreter_stack
 
 DeviceContext: Any = _device.DeviceContext  # the mode behind `with torch.device(...)`
 DEVICE_CONTEXT_MODULE = _device.__name__

@@ -37,6 +37,8 @@ class MetaKernels(TorchDispatchMode):
         tensors = tensors_in((args, kwargs))
         if any(isinstance(tensor, Proxy) for tensor in tensors):
             return NotImplemented
+        if func.namespace == "c10d":  # the user's own collective, for which there are no other ranks
+            return func(*map_tensors(blank_on_meta, args), **kwargs)
         if func.is_view or func.namespace == "lightning_mp" or not any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
         if func.overloadpacket is torch.ops.aten.index and any(t.dtype == torch.bool for t in tensors[1:]):

@@ -15,11 +15,12 @@ from lightning_mp._compat.patches import Patches, SharedPatches
 
 def callables():
     """The places in the libraries that hold a function of ours, and the types that foreach kernels accept."""
-    found = {}
+    found, seen = {}, set()
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in ("torch", "lightning", "torchmetrics") and module is not None:
             classes = [each for each in vars(module).values() if issubclass(type(each), type)]
-            for owner in (module, *classes):
+            for owner in [each for each in (module, *classes) if id(each) not in seen]:
+                seen.add(id(owner))
                 for key, value in list(vars(owner).items()):
                     value = value.fget if type(value) is property else value
                     value = value.__func__ if type(value) in (staticmethod, classmethod) else value
@@ -48,17 +49,17 @@ def test_none_is_left_after_a_run(options):
         gc.disable()
         before, during = callables(), set()
         look = LambdaCallback(on_train_end=lambda *_: during.update(callables()))
-        module = Measured()
-        lab.fit(module, callbacks=[look, ModelCheckpoint(lab.folder)], enable_checkpointing=True)
+        lab.fit(Measured(), callbacks=[look, ModelCheckpoint(lab.folder)], enable_checkpointing=True)
         assert {"Metric.sync", "Tensor.set_", "ModelCheckpoint._link_checkpoint", "ShardedParameter"} <= during - before
         assert any(name.endswith("Function.apply") for name in during - before)
         if options.get("keep_sharded"):
             assert "Tensor.set_" in callables()
-            del module, lab.last
-            gc.collect()
+            del lab.last
+            while gc.collect():  # freeing a tensor may uncover further cycles
+                pass
         assert callables() == before
 
-    Lab(2, 2, **options).run(scenario)
+    Lab(2, 1 + ("shard_optimizer" in options), **options).run(scenario)
 
 
 def test_none_is_left_after_advice():

@@ -86,6 +86,7 @@ def test_a_probe_names_what_is_broken(name):
 def test_a_newer_torch_warns_once_and_trains_as_ever():
     def scenario(lab):
         torch.__version__ = FUTURE
+        probes.check_torch.cache_clear()
         with warnings.catch_warnings(record=True, action="always") as caught:
             result = [lab.fit(Task(mlp(nn.Dropout(0.3)))) for _ in range(2)]
         notices = [each for each in caught if f"and this is {FUTURE}" in str(each.message)]
@@ -98,6 +99,7 @@ def test_a_newer_torch_warns_once_and_trains_as_ever():
 def test_a_newer_torch_that_fails_a_probe_stops_every_rank():
     def work():
         torch.__version__ = FUTURE
+        probes.check_torch.cache_clear()
         BREAKAGES["the refusal of `data_ptr`"]()
         Lab(2).fit(Task(mlp()))
 

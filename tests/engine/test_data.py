@@ -12,7 +12,7 @@ from ranks import errors, rank
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
-X, Y = (each.double() for each in vectors()[0])  # the default dtype is not set yet
+X, Y = vectors()[0]
 
 
 class Noisy(Dataset):

@@ -32,7 +32,7 @@ def recomputed(net, x):
 # Each with the collectives of its layers in a step: an all-gather and a reduce-scatter in each pass, and a mask.
 PAIRED = {
     "plain": (lambda net, x: net.down(net.up(x).tanh()), 4),
-    "in place": (lambda net, x: net.down(F.relu(net.up(x), inplace=True).mul_(2)), 4),
+    "in place": (lambda net, x: net.down(F.relu(net.up(x).mul_(2), inplace=True)), 4),
     "gated": (gated, 4),
     "fused gate": (fused_gate, 4),
     "glu": (lambda net, x: net.down(F.glu(net.both(x))), 4),

@@ -56,7 +56,7 @@ def column(step: Dense, weight: ShardedTensor) -> Tensor:
         everyones = meetings.last_input.value
     else:
         everyones = redistribute(_rows(x), samples, Copied(group), f"the input of {name}")
-        can_be_followed = meetings.in_step and x.grad_fn is not None  # a leaf may change without a trace
+        can_be_followed = _may_keep(meetings, modes) and x.grad_fn is not None  # a leaf may change without a trace
         meetings.last_input = _Gathered(weakref.ref(x), version_of(x), modes, everyones) if can_be_followed else None
     y = F.linear(everyones, step.as_linear(_slice(weight)), None if bias is None else _slice(bias))
 
@@ -71,8 +71,12 @@ def column(step: Dense, weight: ShardedTensor) -> Tensor:
 def _may_defer(weight: ShardedTensor, meetings: Meetings, modes: Modes) -> bool:
     feeds_a_row_layer = isinstance(weight, ShardedParameter) and not weight.gathers_output
     in_custom_function = not forward_grad_enabled() and not modes.inference
-    # Outside a step no meeting need follow. But a checkpoint's recomputation, wherever it runs, must do as before.
-    return feeds_a_row_layer and not in_custom_function and (meetings.in_step or modes.pack_hook is not None)
+    return feeds_a_row_layer and not in_custom_function and _may_keep(meetings, modes)
+
+
+def _may_keep(meetings: Meetings, modes: Modes) -> bool:
+    """Outside a step no meeting need follow. But a checkpoint's recomputation, wherever it runs, must do as before."""
+    return meetings.in_step or modes.pack_hook is not None
 
 
 def row(step: Dense, weight: ShardedTensor) -> Tensor:

@@ -34,7 +34,7 @@ class Meetings:
         self.in_step = False
         self.unfetched: dict[int, Any] = {}
         self.last_input: Any = None  # of a column layer, with what was gathered of it
-        self._count = 0
+        self._count = self._finished = 0  # outputs that have been registered, and those before the last `finish`
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -64,7 +64,8 @@ class Meetings:
 
     def finish(self) -> None:
         """Collective. Fetch all that is still held, so that using it later takes no other rank."""
-        if self.unfetched:
+        if self._finished < self._count:  # even if none is left here: another rank may still be on its way
+            self._finished = self._count
             self._meet("the end of a step", 0, None)
             while self.unfetched:
                 self.unfetched.pop(min(self.unfetched)).fetch()

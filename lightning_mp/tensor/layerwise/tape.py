@@ -44,13 +44,14 @@ class PendingTensor(LazyTensor):
     slot: int  # its place among the tape's values
     cut: Cut  # of its features
     needs_grad: bool
+    successor: Tensor | None = None
     is_piece: bool = False  # it is a view with gaps, from a split
 
     detach = Tensor.detach  # type: ignore[assignment]
     requires_grad = property(lambda self: self.needs_grad, lambda self, flag: self.requires_grad_(flag))  # type: ignore[assignment]
 
     def read(self) -> Tensor:  # type: ignore[override]
-        return self.tape.value_of(self)
+        return self.tape.value_of(self) if self.successor is None else self.successor
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(self.read())
@@ -250,6 +251,8 @@ class Tape:
         for slot, ref in enumerate(self._pending):
             if isinstance(pending := ref(), PendingTensor):
                 become(pending, values[slot])
+                # That object now has the pending tensor's C++ part, which an activation checkpoint may have saved.
+                values[slot].successor = pending  # type: ignore[attr-defined]
         self._pending, self._by_samples = [], {}
         return tensor
 
