@@ -58,7 +58,13 @@ def test_no_rule_knows_of_the_layerwise_hybrid():
 
 PYTHONS = {"_replace", "_make", "_getframe", "_exit"}
 OTHER_LIBRARIES = {"_init_weights", "_is_hf_initialized", "_adjust_missing_and_unexpected_keys", "_move_adapter"}
-NO_NAMES = {"_target_", "_gpu", "_Function", "_choice", "_settings"}  # of configs, of a TypeVar, and of the pickles of earlier releases
+NO_NAMES = {
+    "_target_",
+    "_gpu",
+    "_Function",
+    "_choice",
+    "_settings",
+}  # of configs, of a TypeVar, and of the pickles of earlier releases
 
 
 def private_names(tree):

@@ -23,15 +23,16 @@ def counting_once(replicas: Group, holders: Iterable[Any], has_copies: bool) -> 
     holders = list(holders)
     for metric in _metrics_in(holders):
         if isinstance(vars(metric).get("sync"), _LateSync):  # of an earlier run
-            del metric.sync
+            del vars(metric)["sync"], vars(metric)["__getstate__"]
     try:
         with Patches() as patches:
             patches.wrap(Metric, "sync", functools.partial(_gathering_over, replicas))
             yield
     finally:
         for metric in _metrics_in(holders) if has_copies else ():
-            if metric.update_count:
-                metric.sync = _LateSync(metric, replicas)  # type: ignore[method-assign]
+            if metric.update_count and "sync" not in vars(metric):
+                late = _LateSync(metric, replicas)
+                vars(metric).update(sync=late, __getstate__=late.state_without_it)
 
 
 def _metrics_in(holders: Iterable[Any]) -> Iterator[Metric]:
@@ -70,5 +71,7 @@ class _LateSync:
         sync = _gathering_over(self._replicas, usual) if metric.update_count == self._updates else usual
         sync(metric, *args, **kwargs)
 
-    def __reduce__(self) -> tuple:
-        return getattr, (self._metric(), "sync")
+    def state_without_it(self) -> dict[str, Any]:
+        metric: Any = self._metric()
+        state = type(metric).__getstate__(metric)
+        return {name: value for name, value in state.items() if name not in ("sync", "__getstate__")}

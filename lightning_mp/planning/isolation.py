@@ -51,7 +51,8 @@ def run_isolated(function: Callable[[Reply], None], seconds: float) -> Any:
         writer.send(value)
         os._exit(0)
 
-    with reader, writer, suppress(OSError, EOFError):  # there is no memory for a fork, or it ends without a reply
+    # There may be no memory for a fork, and it may end without a reply.
+    with reader, writer, suppress(OSError, EOFError, psutil.Error):
         with warnings.catch_warnings(action="ignore"):  # of threads, whose locks may stall the fork; that is handled
             pid = os.fork()
             if pid == 0:

@@ -54,9 +54,8 @@ def test_none_is_left_after_a_run(options):
         assert any(name.endswith("Function.apply") for name in during - before)
         if options.get("keep_sharded"):
             assert "Tensor.set_" in callables()
-            del lab.last
-            while gc.collect():  # freeing a tensor may uncover further cycles
-                pass
+            del lab.last, look  # both refer to the module
+            gc.collect()
         assert callables() == before
 
     Lab(2, 1 + ("shard_optimizer" in options), **options).run(scenario)

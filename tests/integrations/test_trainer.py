@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import lightning as L
@@ -168,6 +169,8 @@ def test_every_sample_counts_once(options):
     def scenario(lab):
         module, loader = Counts(mlp()), DataLoader(TensorDataset(*vectors()[0]), batch_size=12 // lab.replicas)
         result = lab.fit(module, loader, use_distributed_sampler=True)
+        for twin in (copy.deepcopy(module.seen), pickle.loads(pickle.dumps(module.seen))):
+            assert "sync" not in vars(twin)
         return result, module.gathered, module.found, module.scores.compute()
 
     matches_one_device(scenario, 2, 2, **options)
