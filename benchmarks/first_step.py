@@ -1,7 +1,6 @@
 """Peak memory of the first step and of later ones, in the bytes that torch's allocator hands out."""
 
 import argparse
-import multiprocessing
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
-from turns import QUIET, enter_rank, free_port
+from turns import QUIET, enter_rank, on_ranks
 
 from lightning_mp import HybridParallelStrategy
 
@@ -55,16 +54,7 @@ def _rank(rank: int, ranks: int, port: int, name: str, results: Any) -> None:
 
 def peaks(name: str, ranks: int) -> list[int]:
     """The largest rank's, in the first step and afterwards."""
-    fork, port = multiprocessing.get_context("fork"), free_port()
-    results = fork.SimpleQueue()
-    processes = [fork.Process(target=_rank, args=(rank, ranks, port, name, results)) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    if any(process.exitcode for process in processes):
-        raise SystemExit("A rank failed.")
-    return [max(each) for each in zip(*(results.get() for _ in processes))]
+    return [max(each) for each in zip(*on_ranks(ranks, _rank, name))]
 
 
 def main() -> None:

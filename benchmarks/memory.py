@@ -1,7 +1,6 @@
 """Peak memory and time of training, saving and resuming a GPT that is built on the meta device."""
 
 import argparse
-import multiprocessing
 import os
 import resource
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
-from turns import QUIET, enter_rank, free_port
+from turns import QUIET, enter_rank, on_ranks
 from workloads import Classifier
 
 from lightning_mp import HybridParallelStrategy
@@ -43,16 +42,7 @@ def _rank(rank: int, ranks: int, port: int, width: int, resume: Path | None, sav
 
 def run(ranks: int, width: int, resume: Path | None = None, save: Path | None = None) -> tuple[int, float]:
     """The largest rank's peak resident bytes, and the seconds."""
-    fork, port = multiprocessing.get_context("fork"), free_port()
-    results = fork.SimpleQueue()
-    processes = [fork.Process(target=_rank, args=(r, ranks, port, width, resume, save, results)) for r in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    if any(process.exitcode for process in processes):
-        raise SystemExit("A rank failed.")
-    peaks, seconds = zip(*(results.get() for _ in processes))
+    peaks, seconds = zip(*on_ranks(ranks, _rank, width, resume, save))
     return max(peaks), max(seconds)
 
 

@@ -7,6 +7,7 @@ import resource
 import socket
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -53,6 +54,20 @@ def enter_rank(rank: int, ranks: int, port: int) -> None:
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def on_ranks(ranks: int, function: Callable, *args: Any) -> list[Any]:
+    """Each rank runs `function(rank, ranks, port, *args, results)`, and puts one item into `results`."""
+    fork, port = multiprocessing.get_context("fork"), free_port()
+    results = fork.SimpleQueue()
+    processes = [fork.Process(target=function, args=(rank, ranks, port, *args, results)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise SystemExit("A rank failed.")
+    return [results.get() for _ in processes]
 
 
 def _train(work: Workload, contender: Contender, rank: int, port: int, pipe: Connection) -> None:

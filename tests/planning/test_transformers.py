@@ -87,14 +87,18 @@ def test_hugging_face_families(name):
 
 def test_lora_with_recomputation_on_a_hybrid_mesh():
     import peft
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
     def scenario(lab):
+        # Llama computes its norms and its loss in float32, whose rounding would hide a small fault.
+        LlamaRMSNorm.forward = lambda norm, x: F.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+        torch.Tensor.float = torch.Tensor.double
         task = build("llama", 2)
         task.net.gradient_checkpointing_enable({"use_reentrant": False})
         adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
         return lab.fit(Task(peft.get_peft_model(task.net, adapters), task.loss), tokens())
 
-    matches_one_device(scenario, 2, 2, 1e-5)
+    matches_one_device(scenario, 2, 2)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])

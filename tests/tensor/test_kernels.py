@@ -23,6 +23,7 @@ from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.trace import guess
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import fused_dropout
+from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.cut import Cut, aligned, even
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
@@ -170,6 +171,7 @@ class Steep(torch.autograd.Function):
 
 def test_score_mods_that_cannot_be_rewritten_are_refused(flex_backward):
     def work():
+        patches = TORCH_PATCHES.hold()  # noqa: F841
         q, bias = torch.randn(1, 2, 3, 4, requires_grad=True), torch.randn(2, requires_grad=True)
         with torch.compiler.set_stance("force_eager"):
             with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
@@ -215,6 +217,7 @@ def test_flex_attention_on_whole_tensors_gives_a_captured_tensor_its_gradient(fl
 
     def work():
         want = gradient()
+        patches = TORCH_PATCHES.hold()  # noqa: F841
         for stance in ("default", "force_eager"):
             with torch.compiler.set_stance(stance):
                 assert_same(gradient(), want)
