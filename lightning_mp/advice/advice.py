@@ -1,4 +1,4 @@
-"""The result of comparing grids: as text, as JSON and as a picture."""
+"""The result of comparing meshes: as text, as JSON and as a picture."""
 
 import json
 import os
@@ -127,7 +127,7 @@ class Advice:
         return "\n".join(
             [
                 *(f"Layers, on {plan.ranks} ranks:", *table(layers), ""),
-                *(f"Grids, for one rank and one step (predictions from {source}):", *table(grids), ""),
+                *(f"Meshes, for one rank and one step (predictions from {source}):", *table(grids), ""),
                 *(*self._notes, self.why),
                 f"  HybridParallelStrategy({arguments})",
                 f"  lightning-mp {' '.join(self.overrides)}",

@@ -1,4 +1,4 @@
-"""Compares the grids for a module."""
+"""Compares the meshes for a module."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -64,13 +64,14 @@ def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, i
         step = dry_runs.step(layout, samples, machine.shares_memory)
         return estimate(step, layout, samples, machine, dry_runs.precision, dry_runs.config.shard_optimizer)
 
-    grids: list[Estimate] = []
+    estimates: list[Estimate] = []
     for layout in layouts:
         samples, left = divmod(dry_runs.batch_size, layout.parts if is_global else 1)
         # Replicas that span nodes are worth a look only as long as each larger one is better.
-        gaining = not grids or (min(grids, key=badness) is grids[-1] and grids[-1].layout.layerwise == layout.layerwise)
+        last_is_best = bool(estimates) and min(estimates, key=badness) is estimates[-1]
+        gaining = not estimates or (last_is_best and estimates[-1].layout.layerwise == layout.layerwise)
         if not left and (layout.model_size <= machine.node_size or gaining):
-            grids.append(predict(layout, samples))
-    if not grids:
+            estimates.append(predict(layout, samples))
+    if not estimates:
         raise ValueError(f"No mesh divides a batch of {dry_runs.batch_size}. Use a multiple of the number of devices.")
-    return Advice(grids, machine, list(dry_runs.notes.values()), predict)
+    return Advice(estimates, machine, list(dry_runs.notes.values()), predict)

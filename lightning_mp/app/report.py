@@ -1,4 +1,4 @@
-"""`action=plan`: compares the grids and trains nothing."""
+"""`action=plan`: compares the meshes and trains nothing."""
 
 import torch
 

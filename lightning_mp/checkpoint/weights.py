@@ -100,13 +100,20 @@ def _check_values(match: Match, source: Source) -> None:
         if tensor.shape != value.shape:
             shapes = f"{value.shape} there and {tuple(tensor.shape)} here"
             raise ValueError(f"{source.path} does not match this module: {name} is {shapes}.")
-    for name, (tensor, *_) in match.own.items() if match.model is not None else ():
-        if name in match.saved and (chosen := match.pairs[id(tensor)][2]) is not match.saved[name]:  # noqa: SIM102
-            if not torch.equal(chosen.read(), match.saved[name].read()):
-                raise ValueError(
-                    f"{name} and {chosen.keys[0]} are tied in this module, but differ in {source.path}. Build the "
-                    "model with `tie_word_embeddings=False`."
-                )
+    if match.model is not None:
+        _check_ties(match, source)
+
+
+def _check_ties(match: Match, source: Source) -> None:
+    for name, (tensor, *_) in match.own.items():
+        if name not in match.saved:
+            continue
+        own, chosen = match.saved[name], match.pairs[id(tensor)][2]
+        if chosen is not own and not torch.equal(chosen.read(), own.read()):
+            raise ValueError(
+                f"{name} and {chosen.keys[0]} are tied in this module, but differ in {source.path}. Build the "
+                "model with `tie_word_embeddings=False`."
+            )
 
 
 def _check_names(module: nn.Module, match: Match, source: Source, strict: bool) -> None:

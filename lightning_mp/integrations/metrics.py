@@ -29,8 +29,8 @@ def counting_once(replicas: Group, holders: Iterable[Any], has_copies: bool) -> 
             patches.wrap(Metric, "sync", functools.partial(_gathering_over, replicas))
             yield
     finally:
-        for metric in _metrics_in(holders) if has_copies else ():
-            if metric.update_count and "sync" not in vars(metric):
+        for metric in _metrics_in(holders):
+            if has_copies and metric.update_count and "sync" not in vars(metric):
                 late = _LateSync(metric, replicas)
                 vars(metric).update(sync=late, __getstate__=late.state_without_it)
 

@@ -124,8 +124,9 @@ class _Recorder(TorchFunctionMode):
     def _remember(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._varying[id(result)], self._nodes[id(result)] = result, node
-        for place, item in enumerate(result) if isinstance(result, (tuple, list)) else ():
-            self._remember(item, self.graph.call_function(operator.getitem, (node, place)))
+        elif isinstance(result, (tuple, list)):
+            for place, item in enumerate(result):
+                self._remember(item, self.graph.call_function(operator.getitem, (node, place)))
 
 
 class _Bypasses(TorchDispatchMode):

@@ -169,8 +169,9 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
                         mirrored.callback(mirror.open(mirror).close)
                 result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))
             node = next((t.grad_fn for t in tensors_in(result) if isinstance(t.grad_fn, node_class(cls))), None)
-            for value, weight in weights if node is not None else ():
-                _carry_edits_of_backward(node, value, weight)
+            if node is not None:
+                for value, weight in weights:
+                    _carry_edits_of_backward(node, value, weight)
             return result
 
         return on_whole(custom_autograd_function, args, kwargs, opaque=True)

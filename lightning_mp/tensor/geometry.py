@@ -88,7 +88,8 @@ def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
             root = root_of(tensor)
         order = order_of_root(root, tag) or tuple(range(root.ndim))
         blank = torch.empty_permuted(root.shape, order, dtype=tensor.dtype, device="meta")
-        for func, args, kwargs, piece in tensor.lineage.calls if tensor.lineage else ():
+        calls = () if tensor.lineage is None else tensor.lineage.calls
+        for func, args, kwargs, piece in calls:
             blank = func(blank, *args, **kwargs)
             blank = blank if piece is None else blank[piece]
         return blank

@@ -35,7 +35,7 @@ class Proxy(Tensor):
     context: Any = None  # its mesh's `Context`; a tensor that is still in its file has none
     label: str = "a sharded tensor"  # of the weight that it derives from; ranks compare it in each collective
 
-    __setattr__ = object.__setattr__  # spares it the guard that ordinary tensors get
+    __setattr__ = object.__setattr__  # spares it the patch that ordinary tensors get
 
     shape = property(lambda self: self.sizes)  # type: ignore[assignment]
     ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]

@@ -86,7 +86,9 @@ def parameter_class_being_built() -> type | None:
 def peft_layer() -> tuple[Any, str] | None:
     """The layer to which PEFT is now adding an adapter, and that adapter's name."""
     tuners: Any = sys.modules.get("peft.tuners.tuners_utils")
-    for frame in frames() if tuners else ():
+    if tuners is None:
+        return None
+    for frame in frames():
         if frame.f_code.co_name.startswith("update_layer"):
             layer = frame.f_locals.get("self")
             if isinstance(layer, tuners.BaseTunerLayer):

@@ -103,7 +103,9 @@ class DividedState(UserDict, dict):  # type: ignore[misc]
             self._shown, self._given = defaultdict(dict, state), {}
             self.own.clear()
             self._optimizer.state = self  # type: ignore[assignment]
-        for parameter in parameters_of(self._optimizer) if self._shown or self._given else ():
+        if not self._shown and not self._given:  # the user has not looked
+            return
+        for parameter in parameters_of(self._optimizer):
             shown, given = self._shown.get(parameter, {}), self._given.pop(parameter, {})
             own = self.own[parameter] if self._is_mine(parameter) else {}
             for key in given.keys() - shown.keys():

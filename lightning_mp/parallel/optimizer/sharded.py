@@ -27,7 +27,9 @@ def follow_parameter(optimizer: optim.Optimizer, parameter: nn.Parameter) -> Non
     """Cut a parameter's state as the parameter is cut."""
     states = getattr(optimizer, "state", {})
     state = (states.own if isinstance(states, DividedState) else states).get(parameter)
-    for value in state.values() if isinstance(state, dict) else ():
+    if not isinstance(state, dict):
+        return
+    for value in state.values():
         movable = isinstance(value, ShardedTensor) or (type(value) is Tensor and type(optimizer) in _INDEPENDENT)
         if movable and value.shape == parameter.shape:
             reshard(value, sharding_of(parameter))

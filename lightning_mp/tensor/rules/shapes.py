@@ -115,7 +115,7 @@ def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | Non
 @rule("narrow")
 def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | None:
     probe(x.shape).narrow(dim, start, length)
-    start = int(start) + x.shape[dim] * (start < 0)
+    start = int(start) if start >= 0 else int(start) + x.shape[dim]
     return _getitem(call, x, (slice(None),) * (dim % x.ndim) + (slice(start, start + length),))
 
 
