@@ -73,5 +73,6 @@ class _LateSync:
 
     def state_without_it(self) -> dict[str, Any]:
         metric: Any = self._metric()
-        state = type(metric).__getstate__(metric)
+        cls: Any = type(metric)
+        state = cls.__getstate__(metric)
         return {name: value for name, value in state.items() if name not in ("sync", "__getstate__")}
