@@ -26,9 +26,3 @@ def in_backward_pass() -> bool:
 def after_backward_pass(callback: Callable[[], None]) -> None:
     """From a hook: call this when the running pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def pack_hook() -> Callable | None:
-    """The hook that now takes the tensors which autograd saves. Each activation checkpoint has one of its own."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[0]

@@ -45,7 +45,6 @@ from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context, context_of
-from lightning_mp.tensor.layerwise.meetings import Meetings
 
 _CPU = torch.device("cpu")
 
@@ -105,7 +104,7 @@ class Engine:
         module, mesh, config = self.module, self.mesh, self.config
         if mesh.model.size > 1 or config.shard_optimizer:
             self._context = context = context_of(mesh.model)
-            context.layerwise = Meetings(mesh.model) if config.layerwise and mesh.model.size > 1 else None
+            context.layerwise = config.layerwise and mesh.model.size > 1
             mirrors.drop_unless_common(context, mesh.world)
         broadcast_weights(module, mesh.world)
         if not config.layerwise:
@@ -143,8 +142,6 @@ class Engine:
         self._patches.undo()
         if context is not None:
             context.taps.clear()
-            if context.layerwise is not None and not self.mesh.health.broken:
-                context.layerwise.finish()
             mirrors.settle(context)
         if keep_sharded:
             self._planning.keep_for_later_runs()
@@ -262,7 +259,8 @@ class Engine:
         updates = self._loop.updates
         with self._planning.tracing(training) as tracer:
             yield tracer
-        self._reshard_after = updates if training else -1  # a step's graph may live until the optimizer has stepped
+        # A training step's graph may live until the optimizer has stepped. After another step, no update need pass.
+        self._reshard_after = updates if training else updates - 1
         if (training or not self._trains) and dict(self.plan) != self._reported:
             self._reported = dict(self.plan)
             report(self.plan)
@@ -271,14 +269,12 @@ class Engine:
     def _running(self, training: bool) -> Iterator[None]:
         """Around the user's own part of a step."""
         context, reducer = self._context, self._reducer if training else None
-        meetings = None if context is None else context.layerwise
         may_update = training and self._loop.is_manual
         if reducer is not None:
             reducer.attach()
             reducer.follows_any_backward = may_update
         try:
-            steady = self._steady(within_replica=not self._is_tracing and not may_update)
-            with steady, nullcontext() if meetings is None else meetings.step():
+            with self._steady(within_replica=not self._is_tracing and not may_update):
                 yield
         finally:
             if context is not None:

@@ -18,6 +18,7 @@ from lightning_mp.planning.isolation import Reply, run_isolated
 from lightning_mp.planning.trace import Trace
 from lightning_mp.planning.tracer import MOST_EVENTS, Tracer
 from lightning_mp.planning.without_values import MetaDevices, MetaKernels, blank_on_meta
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.sharded import Proxy, become
@@ -29,21 +30,23 @@ def trace_ahead(
     module: nn.Module, step: Callable, args: tuple, mesh: Mesh, layerwise: bool, seconds: float
 ) -> Trace | None:
     """The trace of `step(*args)`, as far as that gets within `seconds`. No other rank takes part."""
-    try:
-        args = apply_to_collection(args, Tensor, _stand_in, allow_frozen=True)
-    except Exception:  # a container that cannot be copied
-        return None
+    # The fork cannot read from a device. Only plain containers are searched here, since others may run the user's code.
+    on_host = {id(tensor): _stand_in(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
+    weights: list[Tensor] = []  # freeing them in the fork might call the device's driver
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        return _stand_in(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
 
     def in_fork(reply: Reply) -> None:
         torch.set_num_threads(1)  # the pool's threads have stayed in the parent
         tracer = _BriefTracer(module, layerwise, reply)
-        real = _take_values(module, mesh)
+        weights.extend(_take_values(module, mesh))
         try:
+            batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
             with disarm_fork(), MetaKernels(), MetaDevices(), tracer.tracing():
-                step(*args)
+                step(*batch)
         finally:
             reply(tracer.trace)
-            del real
 
     return run_isolated(in_fork, seconds)
 

@@ -27,7 +27,9 @@ if sys.platform == "linux":
 Reply = Callable[[Any], NoReturn]
 _LOOK_SECONDS = 1.0
 _LEAST_BUSY = 0.02  # of the time. Below it the fork waits, perhaps for a thread or a process that it does not have.
-_PR_SET_DUMPABLE = 4
+_PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF = 444, 446  # system calls, with these numbers on x86-64 and ARM
+_LANDLOCK_CHANGES = 0x1FF2  # the rights to write a file, and to make or remove one of any kind
 # Python's audit events for what changes the world and needs no new file descriptor.
 _REFUSED = (
     *("os.remove", "os.rename", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "os.truncate"),
@@ -99,6 +101,7 @@ def _confine(kept_descriptor: int) -> None:
         if descriptor not in (kept_descriptor, nowhere):
             os.dup2(nowhere, descriptor)
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # a crash leaves no core dump
+    _freeze_the_file_system()
     _open_only_to_read()
 
 
@@ -115,6 +118,15 @@ def _protect_shared_memory() -> None:
         if permissions == b"rw-s":
             start, stop = (int(each, 16) for each in addresses.split(b"-"))
             libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.PROT_READ)
+
+
+def _freeze_the_file_system() -> None:
+    """C code can remove a file with no descriptor and no audit event. Landlock stops that, where the kernel has it."""
+    libc, rights = ctypes.CDLL(None), ctypes.c_uint64(_LANDLOCK_CHANGES)
+    ruleset = libc.syscall(_LANDLOCK_CREATE_RULESET, ctypes.byref(rights), ctypes.c_size_t(ctypes.sizeof(rights)), 0)
+    if ruleset >= 0:  # with no rule in it, it allows these rights nowhere
+        libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        libc.syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
 def _open_only_to_read() -> None:

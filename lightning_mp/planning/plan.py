@@ -73,17 +73,17 @@ class Plan(Mapping[str, str]):
                     found[choice.layer.bias] = (0, choice.cut, choice)
         return found
 
-    def fits(self, module: Trace, ranks: int) -> bool:
-        """Whether it can serve as it is: for these ranks, and for the module that any trace is of."""
+    def fits(self, trace: Trace, ranks: int) -> bool:
+        """Whether it can serve as it is: for these ranks, and for the module that `trace` is of."""
         planned = {choice.layer.weight for choice in self.choices}
-        obstructed = {layer.weight for layer in module.layers if layer.obstacle}
+        obstructed = {layer.weight for layer in trace.layers if layer.obstacle}
         shapes = {
             name: c.layer.shape if name == c.layer.weight else (cut.size,) for name, (_, cut, c) in self.cuts().items()
         }
         return (
-            (self.ranks, self.layerwise) == (ranks, module.layerwise)
-            and all(layer.weight in planned for layer in module.layers)
-            and all(name not in obstructed and module.shardable.get(name) == shape for name, shape in shapes.items())
+            (self.ranks, self.layerwise) == (ranks, trace.layerwise)
+            and all(layer.weight in planned for layer in trace.layers)
+            and all(name not in obstructed and trace.shardable.get(name) == shape for name, shape in shapes.items())
         )
 
     def save(self, path: str | os.PathLike) -> None:

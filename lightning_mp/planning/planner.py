@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_mp.planning.discovery import Layer, layer_name
 from lightning_mp.planning.plan import Choice, GivenWhole, Plan
-from lightning_mp.planning.regions import Region, choose, closed_regions, find_regions
+from lightning_mp.planning.regions import Region, choose, find_regions
 from lightning_mp.planning.trace import CUSTOM_FUNCTION, Trace, Use, plain_use
 from lightning_mp.planning.traffic import LATENCY, messages
 from lightning_mp.tensor.cut import aligned
@@ -54,9 +54,7 @@ class _Planner:
         self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
         self.regions: list[Region] = []
-        if ranks > 1 and trace.layerwise:
-            self.regions = closed_regions(trace, ranks, closed)
-        elif ranks > 1:
+        if ranks > 1 and not trace.layerwise:  # there each layer gives the ranks their own samples back
             self.regions, self.kept_whole = find_regions(trace, ranks, closed)
         self.chosen = choose(self.regions, self._gain)
 

@@ -44,15 +44,6 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
     return regions, whole | dict.fromkeys(flow.per_head, "it is applied to each head")
 
 
-def closed_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> list[Region]:
-    """For the layerwise hybrid, where layers pair up only if nothing else reads what lies between them."""
-    regions = _regions(Flow(trace, ranks, closed), ranks)
-    for region in regions:
-        if region.exits:
-            region.obstacle = f"{region.exits[0].function}: {region.exits[0].why}"
-    return regions
-
-
 def _regions(flow: Flow, ranks: int) -> list[Region]:
     ports = list(flow.ports)
     sets = {port: flow.sets[span.start : span.stop] for port, span in flow.ports.items()}

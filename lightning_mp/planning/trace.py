@@ -93,7 +93,6 @@ class OpaqueCall(NamedTuple):
 Event = Use | AlignedCall | JoinedCall | ReshapedCall | IndexedCall | OpaqueCall
 NO_RULE = "no rule covers this call"
 CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
-NEEDS_OWN_SAMPLES = "it needs each rank's own samples"
 
 
 @dataclass
@@ -132,8 +131,6 @@ def plain_use(layer: Layer, x: int, y: int, needs_grad: bool = True) -> Use:
 def guess(root: nn.Module, layerwise: bool = False) -> Trace:
     """Before any step: the layers of a Sequential feed one another, unless something with weights is in between."""
     trace, numbers = Trace.of(root, layerwise), count()
-    if layerwise:  # there a pair has its risks: C++ that is called in between would get a pending tensor
-        return trace
     dense = {layer.name: layer for layer in trace.layers if not layer.is_table and not layer.obstacle}
     first = next((name for name, _ in root.named_parameters()), None)
     for path, module in root.named_modules():

@@ -15,7 +15,6 @@ from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.planning.discovery import Layer, layer_name
 from lightning_mp.planning.trace import (
     CUSTOM_FUNCTION,
-    NEEDS_OWN_SAMPLES,
     NO_RULE,
     AlignedCall,
     IndexedCall,
@@ -33,8 +32,6 @@ from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.custom_functions import SeesCustomFunctions
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.layerwise.dispatch import asked_for_gradient
-from lightning_mp.tensor.layerwise.tape import can_record
 from lightning_mp.tensor.rules.dense import Dense, Lookup
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.sketch import Sketch, sketch
@@ -111,8 +108,6 @@ class Tracer(SeesCustomFunctions):
         if len(self.trace.events) > MOST_EVENTS:
             return func(*args, **kwargs)
         if func in HANDLERS:
-            if self.trace.layerwise:
-                self._record_opaque(name_of(func), asked_for_gradient(func, args, kwargs), NEEDS_OWN_SAMPLES)
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
         known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
@@ -159,9 +154,7 @@ class Tracer(SeesCustomFunctions):
         known = [self._values[tensor] is not None for tensor in tensors]
         if not any(known):
             return
-        if self.trace.layerwise and not (all(known) and can_record(step)):
-            self._record_opaque(name, tensors, NEEDS_OWN_SAMPLES)
-        elif isinstance(step, Joined):
+        if isinstance(step, Joined):
             self.trace.events.append(JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis))
         elif isinstance(step, Aligned) and (not step.in_place or self._values[step.operands[0]] is not None):
             operands, reduces_slices = self._operands(step), step.across is not None

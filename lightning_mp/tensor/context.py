@@ -23,8 +23,7 @@ class Context:
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
         self.taps = Taps()
-        # Set where each rank has samples of its own. Otherwise an ordinary tensor is replicated.
-        self.layerwise: Any = None
+        self.layerwise = False  # an ordinary tensor is then sharded by samples, and otherwise replicated
         # For each module that an engine has left sharded: the trace that its plan was made from.
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.

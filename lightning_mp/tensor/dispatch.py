@@ -42,7 +42,7 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
         if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
             if context.mirrors or context.before_call:
                 return _run_observed(func, args, kwargs, tensors)
-            is_layerwise = is_layerwise or context.layerwise is not None
+            is_layerwise = is_layerwise or context.layerwise
     return _run(func, args, kwargs, is_layerwise)
 
 
@@ -56,7 +56,7 @@ def _run_observed(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, any(context.layerwise is not None for context in contexts))
+    result = _run(func, args, kwargs, any(context.layerwise for context in contexts))
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:

@@ -94,7 +94,7 @@ def _have_own_samples(source: Placement, target: Placement) -> bool:
     if isinstance(source, Shard) and isinstance(target, Copied):  # each uses the others' in a loss of its own
         return True
     context = find_context(source.group)
-    return context is not None and context.layerwise is not None
+    return context is not None and context.layerwise
 
 
 def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool) -> Tensor:

@@ -215,7 +215,7 @@ def _trusts_version(local: Tensor) -> bool:
 
 
 class LazyTensor(Proxy):
-    """A tensor whose value is not there yet, as in a file. Copying it into a sharded tensor reads it and lets it go."""
+    """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
 
     read: Callable[[], Tensor]
     requires_grad = False
@@ -330,7 +330,7 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
 
 def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
     local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
-    if tensor.context.layerwise is None:
+    if not tensor.context.layerwise:
         return redistribute(local, tensor.sharding, Replicate(group), tag, order)
     return redistribute(with_mean_gradient(local, group.size), tensor.sharding, Copied(group), tag, order)
 

@@ -80,10 +80,10 @@ def wide():
         return nn.Sequential(nn.Linear(1000, 4096), nn.GELU(), nn.Linear(4096, 500))
 
 
-def test_small_batches_get_sharded_layers_and_large_ones_data_parallelism():
+def test_small_batches_get_model_and_large_ones_data_parallelism():
     few, many = (advise(wide(), torch.empty(size, 1000), 2, link=SLOW_LINK) for size in (16, 65536))
-    assert (few.best.model_parallel_size, many.best.mode) == (2, "data")
-    assert f"parallelism={few.best.mode} parallelism.model_parallel_size=2 trainer.devices=2" in str(few)
+    assert (few.best.mode, many.best.mode) == ("model", "data")
+    assert "parallelism=model parallelism.model_parallel_size=2 trainer.devices=2" in str(few)
     assert few.best.optimizer_state == pytest.approx(2 * few.best.weights, rel=1e-3)
     assert few.best.weights == pytest.approx(8 * 4096 * 1500 / 2, rel=1e-2)
     pairs = {mesh.mode: [few._predict(mesh.layout, n) for n in (8, 32)] for mesh in few.grids[:2]}

@@ -11,7 +11,6 @@ import torch
 from lab import QUIET, Task, mlp
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
 
 from lightning_mp import ColumnParallelLinear, HybridParallelStrategy, RowParallelLinear
 from lightning_mp._compat import autograd, dispatch, distributed_checkpoint, modules, operators, optimizers, tensors
@@ -44,8 +43,8 @@ def test_hooks_move_from_leaf_to_leaf():
 def test_autograd():
     seen, x = [], torch.ones(1, requires_grad=True)
     x.register_hook(lambda _: autograd.after_backward_pass(partial(seen.append, autograd.in_backward_pass())))
-    checkpoint(lambda x: seen.append(autograd.pack_hook() is not None) or x * 2, x, use_reentrant=False).backward()
-    assert seen == [True, True] and autograd.pack_hook() is None and not autograd.in_backward_pass()
+    (x * 2).backward()
+    assert seen == [True] and not autograd.in_backward_pass()
 
 
 def test_dispatch():

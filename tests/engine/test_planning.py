@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import UserDict
 from pathlib import Path
 
 import lightning as L
@@ -18,6 +19,7 @@ from lightning.pytorch.loggers import CSVLogger
 from ranks import rank
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from lightning_mp import local_tensor
 from lightning_mp.engine import planning
@@ -131,6 +133,22 @@ def test_the_dry_run_leaves_no_trace(capfd):
 
     matches_one_device(scenario)
     assert capfd.readouterr().out.count("a step") == 3 * len(SEQUENCES)
+
+
+class Noisy(UserDict):
+    def __getitem__(self, key):
+        return self.data[key] + torch.randn(self.data[key].shape)
+
+
+def test_a_batch_that_computes_when_it_is_read_is_read_only_by_the_real_step():
+    def scenario(lab):
+        batches = DataLoader([Noisy(enumerate(batch)) for batch in SEQUENCES], batch_size=None, collate_fn=lambda b: b)
+        module = Task(Block())
+        module.transfer_batch_to_device = lambda batch, *_: batch
+        lab.trainer().fit(module, batches)
+        return module.state_dict()
+
+    matches_one_device(scenario)
 
 
 def needing_values(net, batch):

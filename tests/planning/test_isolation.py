@@ -1,5 +1,6 @@
 """The fork in which a dry run takes place."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -67,6 +68,13 @@ def test_it_changes_nothing_outside(capfd):
     signal.signal(signal.SIGUSR2, before)
     assert sorted(os.listdir()) == ["data", "folder", "log"] and not signals and capfd.readouterr() == ("", "")
     assert (Path("data").read_text(), Path("log").read_text()) == ("kept", "")
+
+
+@pytest.mark.skipif(ctypes.CDLL(None).syscall(444, None, 0, 1) < 1, reason="the kernel has no Landlock")
+def test_c_code_removes_no_file():
+    Path("data").touch()
+    assert run_isolated(lambda reply: reply(ctypes.CDLL(None).unlink(b"data")), 60) == -1
+    assert Path("data").exists()
 
 
 def test_it_cannot_write_to_shared_memory():

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import Block
-from lab import Net, mlp, pair
+from lab import Net, mlp
 from torch import nn
 
 from lightning_mp.planning.planner import make_plan
@@ -38,8 +38,8 @@ def test_planning_keeps_nothing_for_each_pair_of_layers():
     assert bytes_to_plan(400) < 5 * bytes_to_plan(100)
 
 
-def planned(net, x, ranks=2, overrides=(), least=0, layerwise=False):
-    tracer = Tracer(net, layerwise)
+def planned(net, x, ranks=2, overrides=(), least=0):
+    tracer = Tracer(net)
     with tracer.tracing():
         net(x)
     return make_plan(tracer.trace, ranks, dict(overrides), least)
@@ -84,13 +84,6 @@ def test_a_small_layer_is_sharded_only_with_its_partner():
     net = nn.Sequential(nn.Linear(100, 40), nn.Tanh(), nn.Linear(40, 3), nn.Softmax(-1), nn.Linear(3, 3))
     assert list(planned(net, torch.zeros(4, 100), least=4000).values()) == ["column", "row", "replicate"]
     assert list(make_plan(guess(nn.Sequential(*net[:3])), 2, {}, 4000).values()) == ["column", "row"]
-
-
-def test_layerwise_pairs_only_across_elementwise_functions():
-    plan = planned(Block(), torch.zeros(2, 6, 12), layerwise=True)
-    assert [choice.layer.name for choice in plan.choices if choice.paired] == ["gates", "down"]
-    looked_at = pair(lambda net, x: net.down(h := net.up(x).tanh()) + h.mean())
-    assert not any(choice.paired for choice in planned(looked_at, torch.zeros(4, 10), layerwise=True).choices)
 
 
 def test_an_override_may_name_a_matrix_that_only_a_step_shows_to_be_a_layer():

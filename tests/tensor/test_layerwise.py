@@ -1,10 +1,8 @@
-"""Layers that pair up while each rank has its own samples. DDP is the reference, since ranks may go their own ways."""
+"""Sharded layers while each rank has its own samples. DDP is the reference, since ranks may go their own ways."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, assert_same, vectors
-from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors, rank
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -29,17 +27,12 @@ def recomputed(net, x):
     return checkpoint(gated, net, x, use_reentrant=False)
 
 
-# Each with the collectives of its layers in a step: an all-gather and a reduce-scatter in each pass, and a mask.
-PAIRED = {
-    "plain": (lambda net, x: net.down(net.up(x).tanh()), 4),
-    "in place": (lambda net, x: net.down(F.relu(net.up(x).mul_(2), inplace=True)), 4),
-    "gated": (gated, 4),
-    "fused gate": (fused_gate, 4),
-    "glu": (lambda net, x: net.down(F.glu(net.both(x))), 4),
-    "tokens": (tokens, 4),
-    "dropout": (lambda net, x: net.down(F.dropout(net.up(x).relu(), 0.3, net.training)), 5),
-    "recomputed": (recomputed, 5),
-}
+def in_place(net, x):
+    return net.down(F.relu(net.up(x).mul_(2), inplace=True))
+
+
+def dropped(net, x):
+    return net.down(F.dropout(net.up(x).relu(), 0.3, net.training) + F.dropout(net.gate(x), 1.0))
 
 
 def is_later(net):
@@ -110,8 +103,7 @@ def saliency(net, x):
     return y
 
 
-OTHERS = [read_before, read_after, penalised_after, edited_after_use, own_number, own_branch, kept]
-OTHERS += [into_a_checkpoint, out_of_a_checkpoint, without_gradient, saliency]
+PLAN = {"net.*": "column", "net.down": "row"}
 
 
 def train(lab, forward, **flags):
@@ -133,40 +125,37 @@ def under_ddp(ranks, forwards):
     return Lab(1, ranks).run(scenario)
 
 
-def test_paired_layers_send_nothing_in_between():
+def late_hook(net, x):
+    y = net.down(h := net.up(x).tanh())
+    net.seen.append(0.0)
+    if is_later(net) and h.requires_grad:
+        h.register_hook(lambda grad: 2 * grad)
+    return y
+
+
+def penalised_on_one_rank(net, x):
+    y = net.down(h := net.up(x).tanh())
+    return y + h.square().mean() if rank() == 1 else y
+
+
+def read_before_a_collective(net, x):
+    y = read_after(net, x)
+    torch.distributed.all_reduce(torch.ones(1))
+    return y
+
+
+FORWARDS = [gated, fused_gate, tokens, recomputed, in_place, dropped, read_before, read_after]
+FORWARDS += [penalised_after, edited_after_use, own_number, own_branch, kept, into_a_checkpoint, out_of_a_checkpoint]
+FORWARDS += [without_gradient, saliency, late_hook, penalised_on_one_rank, read_before_a_collective]
+
+
+def test_any_use_of_what_lies_between_two_layers_gives_ddps_result():
     def scenario(lab):
-        results, counts = [], {}
-        for name, (forward, _) in PAIRED.items():
-            marks = []
-            mark = LambdaCallback(
-                on_train_batch_end=lambda t, *_, m=marks: m.append(t.strategy._mesh.model.collectives)
-            )
-            results.append(train(lab, forward, callbacks=[mark]))
-            counts[name] = marks[-1] - marks[-2] - 1  # and one bucket of the whole parameters
-        return results, counts
+        return [train(lab, forward, options={"plan": PLAN}) for forward in FORWARDS]
 
-    want = under_ddp(3, [forward for forward, _ in PAIRED.values()])
-    for (got, counts), expected in zip(Lab(3, layerwise=True).run(scenario), want):
-        assert_same(got, expected)
-        assert counts == {name: count for name, (_, count) in PAIRED.items()}
-
-
-@pytest.mark.parametrize("forward", OTHERS, ids=lambda forward: forward.__name__)
-def test_other_uses_of_what_lies_between_give_ddps_result(forward):
-    assert_same(Lab(2, layerwise=True).run(lambda lab: [train(lab, forward)]), under_ddp(2, [forward]))
-
-
-def test_a_gradient_that_pairing_has_skipped_is_refused():
-    def late_hook(net, x):
-        y = net.down(h := net.up(x).tanh())
-        net.seen.append(0.0)
-        if is_later(net):
-            h.register_hook(lambda grad: 2 * grad)
-        return y
-
-    assert all(
-        "net.up" in e and "retain_grad" in e for e in errors(2, lambda: train(Lab(2, layerwise=True), late_hook))
-    )
+    for got, want in zip(Lab(3, layerwise=True).run(scenario), under_ddp(3, FORWARDS)):
+        for forward, *results in zip(FORWARDS, got, want):
+            assert_same(*results, where=forward.__name__)
 
 
 def test_ranks_that_run_different_layers_get_an_error():

@@ -1,22 +1,18 @@
-"""Decides what becomes of a call on a sharded or pending tensor, where each rank has samples of its own."""
+"""Decides what becomes of a call on a sharded tensor, where each rank has samples of its own."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from lightning_mp._compat.dispatch import in_forward_ad, in_transform, without_subclasses
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.layerwise import layers
-from lightning_mp.tensor.layerwise.tape import PendingTensor, can_record
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
-from lightning_mp.tensor.rules.autograd import QUESTIONS, as_sharded, graph_tensor, seeds_of
+from lightning_mp.tensor.rules.autograd import as_sharded, graph_tensor, seeds_of
 from lightning_mp.tensor.rules.dense import Dense, Lookup
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
-from lightning_mp.tensor.steps import Aligned, Composite, Step, describe
+from lightning_mp.tensor.steps import Aligned, Composite, Step
 
 
 def run(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -66,41 +62,3 @@ def grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **
         if rank == group.rank:
             own = grads
     return own
-
-
-def asked_for_gradient(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
-    """The tensors whose own gradient a call asks for."""
-    if func in (Tensor.register_hook, Tensor.retain_grad):
-        return [args[0]]
-    if func is torch.autograd.grad:
-        return tensors_in(args[1])
-    return tensors_in(kwargs.get("inputs")) if func in (Tensor.backward, torch.autograd.backward) else []
-
-
-def _on_pending(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
-    kwargs = kwargs or {}
-    if func in QUESTIONS:
-        with without_subclasses():
-            return func(*args, **kwargs)
-    step = None if in_transform() or in_forward_ad() else describe(func, args, kwargs)
-    if isinstance(step, Composite):
-        return step.run()
-    if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor) and step.weight.context.layerwise:
-        return run(step, func, args, kwargs)
-    tensors: list[Any] = tensors_in((args, kwargs))
-    if can_record(step) and all(isinstance(tensor, PendingTensor) for tensor in tensors):
-        result = tensors[0].tape.record(step, tensors)
-        if result is not NotImplemented:
-            return result
-    for tensor in asked_for_gradient(func, args, kwargs):
-        if isinstance(tensor, PendingTensor) and tensor.tape.is_paired:
-            raise RuntimeError(
-                f"{name_of(func)} asks for the gradient of the output of {tensor.label} after a row layer has read it, "
-                "which the first step did not do. Under layerwise=True that gradient stays divided among the ranks. "
-                "Call `retain_grad()` on the output before the next layer reads it."
-            )
-    args, kwargs = map_tensors(lambda t: t.read() if isinstance(t, PendingTensor) else t, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-PendingTensor.__torch_function__ = classmethod(_on_pending)  # type: ignore[assignment, method-assign]

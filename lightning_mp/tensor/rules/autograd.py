@@ -16,7 +16,7 @@ from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, 
 from lightning_mp.tensor.steps import functions, handles
 
 # What a proxy can answer by itself.
-QUESTIONS = frozenset(
+_QUESTIONS = frozenset(
     functions("""
         result_type __len__ numel nelement ndimension nbytes itemsize element_size layout get_device is_cpu is_cuda
         is_meta is_mps is_xpu is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex
@@ -25,7 +25,7 @@ QUESTIONS = frozenset(
 )
 
 
-@handles(*QUESTIONS)
+@handles(*_QUESTIONS)
 def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
     with without_subclasses():
         return func(*args, **kwargs)

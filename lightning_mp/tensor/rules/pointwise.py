@@ -23,9 +23,6 @@ _OPERATORS += [f"__{name}__" for name in ("neg", "pos", "abs", "invert", "eq", "
 _IN_PLACE = [f"{name}_" for name in (*NAMES, "zero", "fill", "copy", "detach")] + [f"__i{n}__" for n in _BINARY]
 _CASTS = "bfloat16 bool cpu cuda double float half int long contiguous zeros_like ones_like empty_like full_like"
 CASTS = frozenset(functions(f"{_CASTS} to clone"))
-_EDITS = [f"{name}_" for name in NAMES] + [f"__i{name}__" for name in _BINARY]
-# Those whose result is a function of their operands' values, in the same graph.
-ARITHMETIC = frozenset(functions(" ".join([*NAMES, *_OPERATORS, *_EDITS, "to bfloat16 double float half contiguous"])))
 
 
 @rule(" ".join([*NAMES, *_OPERATORS, _CASTS, "detach"]))
