@@ -1,7 +1,10 @@
 """The collectives as operators. A fake transport stands for the second rank."""
 
+import functools
+
 import pytest
 import torch
+from ranks import alone
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lightning_mp.comm import ops
@@ -20,13 +23,20 @@ ARGUMENTS = {
 }
 
 
+def forked(test):
+    """In a CUDA build, fake tensors make autograd start threads, after which later tests' forks could not use it."""
+    return functools.wraps(test)(lambda **parameters: alone(lambda: test(**parameters)))
+
+
 @pytest.mark.parametrize("name", ARGUMENTS)
+@forked
 def test_an_operator_declares_what_it_writes_and_the_shape_of_its_result(name):
     arguments = (torch.randn(6), *ARGUMENTS[name], GROUP.handle, "test")
     checks = torch.library.opcheck(getattr(ops, name), arguments, test_utils=("test_schema", "test_faketensor"))
     assert set(checks.values()) == {"SUCCESS"}
 
 
+@forked
 def test_tracing_sees_the_collectives_of_both_passes_and_sends_nothing():
     group = Group.fake(2)
     rows = Shard(group, 0, even(4, 2))
@@ -43,6 +53,7 @@ def test_tracing_sees_the_collectives_of_both_passes_and_sends_nothing():
     assert group.collectives == 0
 
 
+@forked
 def test_the_compiler_neither_drops_nor_merges_a_collective():
     group = Group.fake(2)
     handle = group.handle
