@@ -13,7 +13,6 @@ from lightning_mp.tensor.cut import even
 from lightning_mp.tensor.placement import Copied, Partial, Shard
 from lightning_mp.tensor.redistribute import redistribute
 
-GROUP = Group.fake(2)
 ARGUMENTS = {
     "all_reduce": (),
     "all_reduce_": (),
@@ -31,7 +30,8 @@ def forked(test):
 @pytest.mark.parametrize("name", ARGUMENTS)
 @forked
 def test_an_operator_declares_what_it_writes_and_the_shape_of_its_result(name):
-    arguments = (torch.randn(6), *ARGUMENTS[name], GROUP.handle, "test")
+    group = Group.fake(2)
+    arguments = (torch.randn(6), *ARGUMENTS[name], group.handle, "test")
     checks = torch.library.opcheck(getattr(ops, name), arguments, test_utils=("test_schema", "test_faketensor"))
     assert set(checks.values()) == {"SUCCESS"}
 
