@@ -80,7 +80,7 @@ class DryRuns:
 
     def __init__(self, module: nn.Module, batch: Any, config: Config, precision: str) -> None:
         self._module, self._batch, self.config, self.precision = module, batch, config, precision
-        self._meter, self._traces = Meter(), dict[tuple[int, bool], Trace]()
+        self._meter, self._traces = Meter(), dict[int, Trace]()
         self._steps: dict[tuple, Step] = {}
         self._loss: Callable[[nn.Module, Any], Any] | None = None
         self.batch_size = batch_size_of(batch)
@@ -105,20 +105,20 @@ class DryRuns:
         batch = apply_to_collection(self._batch, Tensor, self._blank, samples, allow_frozen=True)
         return copy.deepcopy(self._module, memo), batch
 
-    def _trace(self, samples: int, layerwise: bool) -> Trace:
-        key, problems = (samples, layerwise), []
+    def _trace(self, samples: int) -> Trace:
+        problems = []
         for loss in [self._loss] if self._loss else (_training_step, _forward, _forward_of_inputs):
-            if key in self._traces:
+            if samples in self._traces:
                 break
             module, batch = self._copies(samples)
-            tracer = Tracer(module, layerwise)
+            tracer = Tracer(module)
             try:
                 with self._meter, tracer.tracing():
                     loss(module, batch)
-                self._traces[key], self._loss = tracer.trace, loss
+                self._traces[samples], self._loss = tracer.trace, loss
             except Exception as error:
                 problems.append(error)
-        if key not in self._traces:
+        if samples not in self._traces:
             cause = problems[0 if hasattr(self._module, "training_step") else -1]
             raise ValueError(
                 f"Cannot run {type(self._module).__name__} on this batch without a Trainer and without values "
@@ -126,11 +126,12 @@ class DryRuns:
             ) from cause
         if self._loss is not _training_step:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
-        return self._traces[key]
+        return self._traces[samples]
 
     def _run(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
         config, meter = self.config, self._meter
-        plan = make_plan(self._trace(samples, layout.layerwise), layout.model_size, config.plan, config.min_shard_size)
+        trace = replace(self._trace(samples), layerwise=layout.layerwise)
+        plan = make_plan(trace, layout.model_size, config.plan, config.min_shard_size)
         mesh = Mesh.fake(layout.model_size, layout.data_size, shares_memory)
         module, batch = self._copies(samples)
         engine = Engine(module, mesh, replace(config, given_plan=plan, layerwise=layout.layerwise), Loop())

@@ -42,7 +42,7 @@ class Estimate:
 
 
 def badness(mesh: Estimate) -> tuple[bool, float]:
-    """Grids that fit come first, by their time for a sample; then the others, by their memory."""
+    """Meshes that fit come first, by their time for a sample; then the others, by their memory."""
     return not mesh.fits, mesh.seconds / mesh.global_batch_size if mesh.fits else mesh.memory
 
 
@@ -56,9 +56,8 @@ def _seconds(group: Group, spans_nodes: bool, machine: Machine, narrowing: float
     latency = machine.network_latency if spans_nodes else machine.latency
     bandwidth = machine.network_bandwidth if spans_nodes else machine.bandwidth
     others, sent = group.size - 1, _transport(group).sent
-    volume = (2 * sent["all_reduce"] + sent["all_to_all"] + sent["reduce_scatter"]) * others / group.size + sent[
-        "all_gather"
-    ] * others
+    scattered = 2 * sent["all_reduce"] + sent["all_to_all"] + sent["reduce_scatter"]
+    volume = scattered * others / group.size + sent["all_gather"] * others
     return _transport(group).calls * latency * others.bit_length() + narrowing * volume / bandwidth
 
 

@@ -105,9 +105,7 @@ class Tracer(SeesCustomFunctions):
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if len(self.trace.events) > MOST_EVENTS:
-            return func(*args, **kwargs)
-        if func in HANDLERS:
+        if len(self.trace.events) > MOST_EVENTS or func in HANDLERS:
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
         known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
@@ -151,8 +149,7 @@ class Tracer(SeesCustomFunctions):
                 return
             step = step.aligned()
         self._follow_weights(name, step, tensors, results)
-        known = [self._values[tensor] is not None for tensor in tensors]
-        if not any(known):
+        if all(self._values[tensor] is None for tensor in tensors):
             return
         if isinstance(step, Joined):
             self.trace.events.append(JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis))
