@@ -75,6 +75,8 @@ def _train(work: Workload, contender: Contender, rank: int, port: int, pipe: Con
     enter_rank(rank, devices, port)
     os.environ["OMP_NUM_THREADS"] = str(RANKS // contender.processes)
     torch.set_num_threads(RANKS // contender.processes)
+    # The one batch is soon learned by heart. Its gradients are then subnormal, and Intel's CPUs ten times as slow.
+    torch.set_flush_denormal(True)
     torch.manual_seed(0)
     module, strategy = contender.prepare(work)
     batch = tuple(t.chunk(RANKS)[rank].clone() if contender.splits_batch else t for t in work.batch())
