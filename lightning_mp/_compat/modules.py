@@ -13,6 +13,7 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
+CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
 RESETS = ("reset_parameters", "_reset_parameters")  # the methods by which layers initialise themselves
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # the function behind `nn.init.trunc_normal_`
 EXTRA_STATE = "_extra_state"  # the name in a state dict for what `get_extra_state` gave
@@ -23,6 +24,20 @@ EXAMPLE_INPUT = "_example_input_array"  # where a LightningModule keeps its `exa
 def is_compiled(module: nn.Module) -> bool:
     marks = ("_compiler_ctx", "_compiled_call_impl", "_orig_mod")
     return any(getattr(module, name, None) is not None for name in marks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of it runs any, be they its own or those of all modules."""
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(own or nn.modules.module._has_any_global_hook())
+
+
+def is_called_as_usual(module: nn.Module) -> bool:
+    """Whether calling it is calling its class's `forward`, and its attributes are found as any module's are."""
+    if has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl is not None:
+        return False
+    names = ("__call__", CALL, "__getattr__", "__getattribute__")
+    return all(getattr(type(module), name) is getattr(nn.Module, name) for name in names)
 
 
 def computes_on_meta(frame: FrameType) -> bool:

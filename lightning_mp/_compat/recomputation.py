@@ -17,6 +17,12 @@ def is_recorded() -> bool:
     return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
 
 
+def is_recomputed() -> bool:
+    """Whether a checkpoint runs the current code twice, and so expects it to save the same tensors each time."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
+
+
 def unrecorded() -> AbstractContextManager:
     """For work that the recomputation would not repeat call by call, or that overwrites its own results."""
     return _pop_mode_temporarily() if is_recorded() else nullcontext()

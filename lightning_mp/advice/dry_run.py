@@ -130,8 +130,7 @@ class DryRuns:
 
     def _run(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
         config, meter = self.config, self._meter
-        trace = replace(self._trace(samples), layerwise=layout.layerwise)
-        plan = make_plan(trace, layout.model_size, config.plan, config.min_shard_size)
+        plan = make_plan(self._trace(samples), layout.model_size, config.plan, config.min_shard_size, layout.layerwise)
         mesh = Mesh.fake(layout.model_size, layout.data_size, shares_memory)
         module, batch = self._copies(samples)
         engine = Engine(module, mesh, replace(config, given_plan=plan, layerwise=layout.layerwise), Loop())

@@ -102,7 +102,7 @@ class Job:
             )
         self.text()
         with torch.device("meta"):
-            forced_axes(Trace.of(self.module(), layerwise=False), self.strategy()._config.plan)
+            forced_axes(Trace.of(self.module()), self.strategy()._config.plan)
         if self.config["action"] == "plan":
             return
         strategy: Any = self.trainer().strategy

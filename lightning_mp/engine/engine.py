@@ -35,6 +35,7 @@ from lightning_mp.engine.module_state import Newcomers, broadcast_attributes, br
 from lightning_mp.engine.outputs import with_full_tensors
 from lightning_mp.engine.planning import Planning, report
 from lightning_mp.engine.sharder import Sharder
+from lightning_mp.parallel import feed_forward
 from lightning_mp.parallel.deferred import materialise
 from lightning_mp.parallel.linear import show_cuts
 from lightning_mp.parallel.optimizer.order import OptimizerOrder
@@ -124,6 +125,8 @@ class Engine:
             random_state = None if self._broadcast is None else self._broadcast.random_state
             self.agreement = Agreement(module, mesh.model, random_state, self._newcomers)
             self.agreement.listen(self._patches)
+            if config.layerwise:
+                feed_forward.pair_layers(self._patches)
             self._patches.enter(torch.compiler.set_stance("force_eager"))
             if any(map(is_compiled, module.modules())):
                 rank_zero_warn(

@@ -34,15 +34,16 @@ class Planning:
         self._module, self._mesh, self._config, self._agreeing, self._ranks = module, mesh, config, agreeing, ranks
         self._trace = self._first_trace()
         given = config.given_plan
-        self._is_given = agreeing.broadcast_object(given is not None and given.fits(self._trace, ranks), 0, "planning")
+        fits = given is not None and given.fits(self._trace, ranks, config.layerwise)
+        self._is_given = agreeing.broadcast_object(fits, 0, "planning")
         self.plan: Plan = self._agreed(given if self._is_given else self._make_plan())
         self._traces_training = self._traces_evaluation = ranks > 1 and not mesh.is_fake
 
     def _first_trace(self) -> Trace:
         """A module that is still sharded from an earlier run keeps its cuts, unless it has changed."""
-        guessed, context = guess(self._module, self._config.layerwise), find_context(self._mesh.model)
+        guessed, context = guess(self._module), find_context(self._mesh.model)
         known: Trace | None = None if context is None else context.traces.pop(self._module, None)
-        if known is None or (known.parameters, known.layerwise) != (guessed.parameters, guessed.layerwise):
+        if known is None or known.parameters != guessed.parameters:
             return guessed
         layers = {(layer.weight, layer.shape) for layer in known.layers}
         return known if all((layer.weight, layer.shape) in layers for layer in guessed.layers) else guessed
@@ -52,7 +53,8 @@ class Planning:
             context.traces[self._module] = self._trace
 
     def _make_plan(self) -> Plan:
-        return make_plan(self._trace, self._ranks, self._config.plan, self._config.min_shard_size)
+        config = self._config
+        return make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
 
     def _agreed(self, plan: Plan | None) -> Any:
         return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
@@ -68,7 +70,7 @@ class Planning:
         plan = None
         if self._agreeing.rank == 0 and self._may_shard_anything():
             seconds = min(_DRY_RUN_SECONDS, self._config.timeout.total_seconds() / 4)  # the other ranks are waiting
-            trace = trace_ahead(self._module, step, args, self._mesh, self._config.layerwise, seconds)
+            trace = trace_ahead(self._module, step, args, self._mesh, seconds)
             if trace is not None and _weights_seen(trace) >= max(_weights_seen(self._trace), 1):  # it may stop early
                 self._trace = trace
                 plan = self._make_plan()
@@ -85,7 +87,7 @@ class Planning:
     def tracing(self, training: bool) -> Iterator[Tracer]:
         """Around the first real step. Checks that the ranks of a replica compute the same, and plans anew."""
         layerwise = self._config.layerwise
-        tracer = Tracer(self._module, layerwise, compares=not layerwise)
+        tracer = Tracer(self._module, compares=not layerwise)
         with tracer.tracing():
             yield tracer
         if not layerwise:

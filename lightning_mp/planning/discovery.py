@@ -41,8 +41,9 @@ def layer_name(parameter: str) -> str:
     return parameter.removesuffix("weight").rstrip("._") or parameter
 
 
-def find_layers(root: nn.Module) -> list[Layer]:
-    names, aliased = {id(p): name for name, p in root.named_parameters()}, overlapping(root)
+def find_layers(root: nn.Module, aliased: set[int]) -> list[Layer]:
+    """`aliased` is `overlapping(root)`."""
+    names = {id(p): name for name, p in root.named_parameters()}
     paths: dict[nn.Module, list[str]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
         paths.setdefault(module, []).append(path)

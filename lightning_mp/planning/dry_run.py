@@ -26,9 +26,7 @@ from lightning_mp.tensor.sharded import Proxy, become
 _REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
 
 
-def trace_ahead(
-    module: nn.Module, step: Callable, args: tuple, mesh: Mesh, layerwise: bool, seconds: float
-) -> Trace | None:
+def trace_ahead(module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float) -> Trace | None:
     """The trace of `step(*args)`, as far as that gets within `seconds`. No other rank takes part."""
     # The fork cannot read from a device. Only plain containers are searched here, since others may run the user's code.
     on_host = {id(tensor): _stand_in(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
@@ -39,7 +37,7 @@ def trace_ahead(
 
     def in_fork(reply: Reply) -> None:
         torch.set_num_threads(1)  # the pool's threads have stayed in the parent
-        tracer = _BriefTracer(module, layerwise, reply)
+        tracer = _BriefTracer(module, reply)
         weights.extend(_take_values(module, mesh))
         try:
             batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
@@ -54,8 +52,8 @@ def trace_ahead(
 class _BriefTracer(Tracer):
     """It ends the dry run once the trace is full. A loop that waits for some value might go on for ever."""
 
-    def __init__(self, module: nn.Module, layerwise: bool, reply: Reply) -> None:
-        super().__init__(module, layerwise)
+    def __init__(self, module: nn.Module, reply: Reply) -> None:
+        super().__init__(module)
         self._reply = reply
 
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:

@@ -73,7 +73,7 @@ class Plan(Mapping[str, str]):
                     found[choice.layer.bias] = (0, choice.cut, choice)
         return found
 
-    def fits(self, trace: Trace, ranks: int) -> bool:
+    def fits(self, trace: Trace, ranks: int, layerwise: bool = False) -> bool:
         """Whether it can serve as it is: for these ranks, and for the module that `trace` is of."""
         planned = {choice.layer.weight for choice in self.choices}
         obstructed = {layer.weight for layer in trace.layers if layer.obstacle}
@@ -81,7 +81,7 @@ class Plan(Mapping[str, str]):
             name: c.layer.shape if name == c.layer.weight else (cut.size,) for name, (_, cut, c) in self.cuts().items()
         }
         return (
-            (self.ranks, self.layerwise) == (ranks, trace.layerwise)
+            (self.ranks, self.layerwise) == (ranks, layerwise)
             and all(layer.weight in planned for layer in trace.layers)
             and all(name not in obstructed and trace.shardable.get(name) == shape for name, shape in shapes.items())
         )

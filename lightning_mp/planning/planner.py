@@ -41,8 +41,8 @@ def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | N
 
 
 class _Planner:
-    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int) -> None:
-        self.trace, self.ranks, self.least = trace, ranks, least
+    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int, layerwise: bool) -> None:
+        self.trace, self.ranks, self.least, self.layerwise = trace, ranks, least, layerwise
         self.forced = forced_axes(trace, overrides)
         self.layers: dict[str, Layer] = {}
         for layer in sorted(trace.layers, key=lambda layer: (not layer.obstacle, not layer.is_table)):
@@ -54,9 +54,15 @@ class _Planner:
         self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
         self.regions: list[Region] = []
-        if ranks > 1 and not trace.layerwise:  # there each layer gives the ranks their own samples back
+        if ranks > 1 and layerwise:  # outside a feed-forward block, each layer gives the ranks their own samples back
+            self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed)[0]))
+        elif ranks > 1:
             self.regions, self.kept_whole = find_regions(trace, ranks, closed)
         self.chosen = choose(self.regions, self._gain)
+
+    def _is_in_one_block(self, region: Region) -> bool:
+        blocks = {self.trace.blocks.get(weight) for weight, _ in region.ports}
+        return len(blocks) == 1 and None not in blocks and not region.exits and not region.obstacle
 
     def _is_large(self, weight: str) -> bool:
         return weight in self.forced or math.prod(self.layers[weight].shape) >= self.least
@@ -139,9 +145,7 @@ class _Planner:
                 choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        return Plan(
-            self.ranks, choices, gathers, self.trace.parameters, self._given_whole(choices), self.trace.layerwise
-        )
+        return Plan(self.ranks, choices, gathers, self.trace.parameters, self._given_whole(choices), self.layerwise)
 
     def _given_whole(self, choices: Sequence[Choice]) -> list[GivenWhole]:
         """What custom Functions take of the layers that are sharded."""
@@ -163,5 +167,8 @@ def _listed(names: Sequence[str], near: str) -> str:
     return ", ".join([*short, "..."] if len(names) > 3 else short)
 
 
-def make_plan(trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None) -> Plan:
-    return _Planner(trace, ranks, overrides, MIN_SHARD_SIZE if min_shard_size is None else min_shard_size).plan()
+def make_plan(
+    trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None, layerwise: bool = False
+) -> Plan:
+    least = MIN_SHARD_SIZE if min_shard_size is None else min_shard_size
+    return _Planner(trace, ranks, overrides, least, layerwise).plan()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_mp.parallel.feed_forward import find_blocks
 from lightning_mp.planning.discovery import Layer, can_shard, find_layers, overlapping
 
 _USUAL_ROWS = 128
@@ -100,7 +101,7 @@ class Trace:
     layers: list[Layer]
     parameters: int
     shardable: dict[str, Shape]  # every parameter that could be sharded, be it a known layer's or not
-    layerwise: bool = False
+    blocks: dict[str, int]  # of the parameters that are in a feed-forward block: its number
     is_guess: bool = True
     events: list[Event] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
@@ -109,14 +110,14 @@ class Trace:
     given_whole: list[tuple[str, str]] = field(default_factory=list)  # a custom Function, and a parameter that it got
 
     @classmethod
-    def of(cls, root: nn.Module, layerwise: bool) -> "Trace":
+    def of(cls, root: nn.Module) -> "Trace":
         """An empty one."""
         aliased = overlapping(root)
         shardable = {
             name: tuple(p.shape) for name, p in root.named_parameters() if can_shard(p) and id(p) not in aliased
         }
         parameters = sum(p.numel() for p in root.parameters() if not nn.parameter.is_lazy(p))
-        return cls(find_layers(root), parameters, shardable, layerwise)
+        return cls(find_layers(root, aliased), parameters, shardable, find_blocks(root))
 
     def add(self, use: Use) -> None:
         self.uses.append(use)
@@ -128,9 +129,9 @@ def plain_use(layer: Layer, x: int, y: int, needs_grad: bool = True) -> Use:
     return Use(layer.weight, inputs, outputs, x, (_USUAL_ROWS, len(inputs.span)), y, needs_grad)
 
 
-def guess(root: nn.Module, layerwise: bool = False) -> Trace:
+def guess(root: nn.Module) -> Trace:
     """Before any step: the layers of a Sequential feed one another, unless something with weights is in between."""
-    trace, numbers = Trace.of(root, layerwise), count()
+    trace, numbers = Trace.of(root), count()
     dense = {layer.name: layer for layer in trace.layers if not layer.is_table and not layer.obstacle}
     first = next((name for name, _ in root.named_parameters()), None)
     for path, module in root.named_modules():

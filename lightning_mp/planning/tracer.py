@@ -65,9 +65,9 @@ class _Seen:
 class Tracer(SeesCustomFunctions):
     """Changes no result. With `compares` it sketches the whole tensors that meet sharded ones."""
 
-    def __init__(self, root: nn.Module, layerwise: bool = False, compares: bool = False) -> None:
+    def __init__(self, root: nn.Module, compares: bool = False) -> None:
         super().__init__()
-        self.trace, self.sketches, self._compares = Trace.of(root, layerwise), list[Sketch](), compares
+        self.trace, self.sketches, self._compares = Trace.of(root), list[Sketch](), compares
         self.trace.is_guess = False
         self._values, self._numbers = _Seen(), count()  # the number of each tensor that derives from a layer's output
         self._views = _Seen()  # the `_View` of each that derives from a parameter

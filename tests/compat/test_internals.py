@@ -11,9 +11,20 @@ import torch
 from lab import QUIET, Task, mlp
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 from lightning_mp import ColumnParallelLinear, HybridParallelStrategy, RowParallelLinear
-from lightning_mp._compat import autograd, dispatch, distributed_checkpoint, modules, operators, optimizers, tensors
+from lightning_mp._compat import (
+    autograd,
+    dispatch,
+    distributed_checkpoint,
+    modules,
+    operators,
+    optimizers,
+    recomputation,
+    tensors,
+)
+from lightning_mp._compat.bytecode import straight_line
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import internals, namespaces, run_patches
 
@@ -65,6 +76,18 @@ def test_modules_and_operators():
     assert modules.EXAMPLE_INPUT in vars(Task(net)) and not modules.is_compiled(net)
     assert operators.edits_operands(torch.ops.aten.add_.Tensor) and len(operators.on_lists(["add"])) == 6
     assert operators.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
+
+
+def test_what_changes_the_call_of_a_module():
+    layer = nn.Linear(2, 2)
+    for register in (layer.register_full_backward_pre_hook, nn.modules.module.register_module_forward_hook):
+        with register(print):
+            assert not modules.is_called_as_usual(layer)
+    assert modules.is_called_as_usual(layer) and getattr(layer, modules.CALL)(torch.ones(2)).shape == (2,)
+    seen = [recomputation.is_recomputed()]
+    checkpoint(lambda x: seen.append(recomputation.is_recomputed()) or x, torch.ones(1), use_reentrant=False)
+    assert seen == [False, True]
+    assert straight_line(nn.Linear.forward.__code__)[:3] == ([("weight",), ("bias",)], [("F", "linear")], [])
 
 
 def test_optimizers():

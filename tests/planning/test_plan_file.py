@@ -38,7 +38,7 @@ def test_a_saved_plan_comes_back_the_same(path):
 def test_a_plan_fits_only_its_own_ranks_mode_and_shapes():
     plan, wider, longer, aliased = Config.read({"plan": VERSION_1}).given_plan, Block(), Block(), Block()
     wider.mix, longer.extra, aliased.view = nn.Linear(12, 13), nn.Linear(2, 2), aliased.qkv.weight.detach()[0]
-    assert not plan.fits(guess(Block()), 3) and not plan.fits(guess(Block(), layerwise=True), 2)
+    assert not plan.fits(guess(Block()), 3) and not plan.fits(guess(Block()), 2, layerwise=True)
     assert not any(plan.fits(guess(module), 2) for module in (wider, longer, aliased))
 
 

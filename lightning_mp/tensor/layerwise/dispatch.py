@@ -19,7 +19,7 @@ def run(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
     """In place of `step.run()`."""
     if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor):
         layer = layers.column if step.weight.sharding.axis == step.out_axis else layers.row
-        return layer(step, step.weight)
+        return layer(step, step.weight, layers.Samples.of(step.x, step.weight))
     if isinstance(step, Lookup) and isinstance(step.table, ShardedTensor) and step.table.sharding.cut.complete:
         return layers.lookup(step, step.table)
     return step.run() if _is_same_on_all_ranks(step, func, args, kwargs) else NotImplemented

@@ -1,6 +1,7 @@
 """Sharded layers that take and return this rank's samples. A slice's gradient is the mean over the ranks' losses."""
 
 import math
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,39 +14,76 @@ from lightning_mp.tensor.rules.dense import Dense, Lookup
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor, sharding_of
 
 
-def column(step: Dense, weight: ShardedTensor) -> Tensor:
-    (group, _, cut), name = weight.sharding, weight.label
-    x, samples = _rows(full_tensor(step.x, name), group, name)
-    has_own_bias = sharding_of(step.bias) == Shard(group, 0, cut)  # any other is added at the end
-    x = redistribute(x, samples, Copied(group), f"the input of {name}")  # (all samples, in)
-    y = F.linear(x, step.as_linear(_slice(weight)), _slice(step.bias) if has_own_bias else None)
-    y = redistribute(y, Shard(group, 1, cut), samples, f"the output of {name}")  # (own samples, out)
-    y = y.view(*step.x.shape[:-1], cut.size)
-    return y if has_own_bias else step.with_bias(y, name)
+class Samples(NamedTuple):
+    """The ranks' samples as the rows of one matrix. Their numbers may differ."""
+
+    group: Group
+    shapes: tuple[tuple[int, ...], ...]  # of each rank's tensor, without its last axis, which has the features
+    blocks: tuple[int | None, ...]  # the feed-forward block that each rank is in, if any
+
+    @classmethod
+    def of(cls, x: Tensor, weight: ShardedTensor, block: int | None = None) -> "Samples":
+        """Collective."""
+        group = weight.sharding.group
+        everyones = group.gather_objects((tuple(x.shape[:-1]), block), f"counting the samples for {weight.label}")
+        return cls(group, *zip(*everyones))
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.group, 0, cuts.adjacent(*map(math.prod, self.shapes)))
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return self.shapes[self.group.rank]
+
+    def spread(self, x: Tensor, target: Shard | Copied, tag: str) -> Tensor:
+        """From this rank's samples to a matrix with everybody's."""
+        return redistribute(x.reshape(math.prod(self.own_shape), x.shape[-1]), self.shard, target, tag)
+
+    def own(self, y: Tensor, source: Shard | Partial, tag: str) -> Tensor:
+        """The way back."""
+        y = redistribute(y, source, self.shard, tag)
+        return y.view(*self.own_shape, y.shape[1])
 
 
-def row(step: Dense, weight: ShardedTensor) -> Tensor:
-    (group, _, cut), name = weight.sharding, weight.label
-    x, samples = _rows(full_tensor(step.x, name), group, name)
-    x = redistribute(x, samples, Shard(group, 1, cut), f"the input of {name}")  # (all samples, this rank's in)
+def column(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+    y = samples.own(column_product(step, weight, samples), features_of(weight), f"the output of {weight.label}")
+    return y if has_own_bias(step, weight) else step.with_bias(y, weight.label)
+
+
+def column_product(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+    """(own samples, in) -> (all samples, this rank's out)"""
+    x = samples.spread(full_tensor(step.x, weight.label), Copied(samples.group), f"the input of {weight.label}")
+    return F.linear(x, step.as_linear(_slice(weight)), _slice(step.bias) if has_own_bias(step, weight) else None)
+
+
+def row(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+    x = samples.spread(full_tensor(step.x, weight.label), features_of(weight), f"the input of {weight.label}")
+    return row_product(step, weight, samples, x)
+
+
+def row_product(step: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
+    """(all samples, this rank's in) -> (own samples, out)"""
     y = F.linear(x, step.as_linear(_slice(weight)))
-    y = redistribute(y, Partial(group), samples, f"the output of {name}")  # (own samples, out)
-    return step.with_bias(y.view(*step.x.shape[:-1], y.shape[1]), name)
+    return step.with_bias(samples.own(y, Partial(samples.group), f"the output of {weight.label}"), weight.label)
+
+
+def features_of(weight: ShardedTensor) -> Shard:
+    """The placement of a matrix of samples whose features are cut as the weight's are."""
+    return weight.sharding._replace(axis=1)
+
+
+def has_own_bias(step: Dense, weight: ShardedTensor) -> bool:
+    """Whether a column layer's bias is cut as its weight is. Any other is added to the whole output."""
+    return sharding_of(step.bias) == weight.sharding._replace(axis=0)
 
 
 def lookup(step: Lookup, table: ShardedTensor) -> Tensor:
-    group, tag = table.sharding.group, f"a lookup in {table.label}"
-    indices, samples = _rows(full_tensor(step.indices, tag).unsqueeze(-1), group, tag)
-    everyones = redistribute(indices.squeeze(1), samples, Copied(group), tag)
-    y, placement = step.on_slice(everyones, _slice(table), table.sharding)
-    return redistribute(y, placement, samples, tag).view(*step.indices.shape, table.shape[1])
-
-
-def _rows(x: Tensor, group: Group, name: str) -> tuple[Tensor, Shard]:
-    """Collective. `x` as a matrix, and its placement as a part of all ranks' rows, whose numbers may differ."""
-    rows = math.prod(x.shape[:-1])
-    everyones = group.gather_objects(rows, f"counting the samples for {name}")
-    return x.reshape(rows, x.shape[-1]), Shard(group, 0, cuts.adjacent(*everyones))
+    tag = f"a lookup in {table.label}"
+    indices = full_tensor(step.indices, tag).unsqueeze(-1)
+    samples = Samples.of(indices, table)
+    everyones = samples.spread(indices, Copied(samples.group), tag).squeeze(1)
+    return samples.own(*step.on_slice(everyones, _slice(table), table.sharding), tag)
 
 
 def _slice(weight: Tensor | None) -> Tensor:
