@@ -18,13 +18,13 @@ from lightning_mp.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     WholeView,
-    become,
     full_tensor,
     local_tensor,
     own_part,
     sharding_of,
     wrap,
 )
+from lightning_mp.tensor.swap import become
 
 
 def resharded(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> Tensor:

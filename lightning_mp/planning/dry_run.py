@@ -21,7 +21,8 @@ from lightning_mp.planning.without_values import MetaDevices, MetaKernels, blank
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.parameters import replace
-from lightning_mp.tensor.sharded import Proxy, become
+from lightning_mp.tensor.sharded import Proxy
+from lightning_mp.tensor.swap import become
 
 _REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
 

@@ -21,10 +21,10 @@ from lightning_mp.tensor.sharded import (
     ShardedTensor,
     WholeView,
     all_gather,
-    become,
     distrust_version,
     wrap,
 )
+from lightning_mp.tensor.swap import become
 
 
 def name_of(func: Callable) -> str:

@@ -15,7 +15,6 @@ from lightning_mp.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     WholeView,
-    become,
     distrust_version,
     full_tensor,
     local_tensor,
@@ -25,6 +24,7 @@ from lightning_mp.tensor.sharded import (
     sharding_of,
     wrap,
 )
+from lightning_mp.tensor.swap import become
 
 
 def replace(parameter: nn.Parameter, value: Tensor) -> None:

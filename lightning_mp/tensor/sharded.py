@@ -15,7 +15,6 @@ from lightning_mp._compat.tensors import (
     GRADIENT_ATTRIBUTES,
     has_storage,
     negative_view,
-    swap_contents,
     version_of,
     without_storage,
 )
@@ -285,29 +284,6 @@ def ordinary(like: Tensor, value: Tensor) -> Tensor:
     if isinstance(like, nn.Parameter):
         return nn.Parameter(value, like.requires_grad)
     return value.requires_grad_(like.requires_grad)
-
-
-def become(tensor: Tensor, other: Tensor) -> None:
-    """Swap the contents of two objects. Whoever refers to `tensor`, be it an optimizer or a tied layer, follows."""
-    if tensor is other:
-        return
-    swap_contents(tensor, other)
-    mine, theirs = _take_fields(tensor), _take_fields(other)
-    tensor.__class__, other.__class__ = type(other), type(tensor)
-    for each, fields in ((tensor, theirs), (other, mine)):
-        vars(each).update(fields)
-        if fields.get("context") is not None:
-            fields["context"].live[id(each)] = each
-
-
-def _take_fields(tensor: Tensor) -> dict[str, Any]:
-    """Remove and return the attributes that make it a proxy. Those that the user has set stay with the object."""
-    if not isinstance(tensor, Proxy):
-        return {}
-    if tensor.context is not None:
-        tensor.context.live.pop(id(tensor), None)
-    names = [name for cls in type(tensor).__mro__ if issubclass(cls, Proxy) for name in cls.__annotations__]
-    return {name: vars(tensor).pop(name) for name in names if name in vars(tensor)}
 
 
 def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:

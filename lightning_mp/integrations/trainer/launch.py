@@ -13,7 +13,7 @@ from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_mp._compat.trainer.internals import is_interactive
+from lightning_mp._compat.trainer import internals
 from lightning_mp.comm.store import without_old_keys
 from lightning_mp.parallel.deferred.materialise import built_on_meta
 from lightning_mp.tensor.parameters import replace
@@ -23,7 +23,7 @@ def default_start_method(launched_externally: bool) -> str:
     """Subprocesses re-run the command line, which a notebook lacks and which in a sweep would repeat every job."""
     if launched_externally:
         return "popen"
-    if is_interactive():
+    if internals.is_interactive():
         return "fork"
     return "spawn" if _in_a_hydra_sweep() else "popen"
 
@@ -34,7 +34,21 @@ def _in_a_hydra_sweep() -> bool:
     return config is not None and config.initialized() and getattr(config.get().mode, "name", None) == "MULTIRUN"
 
 
-def store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) -> dist.Store | None:
+def start_process_group(
+    environment: ClusterEnvironment, backend: str, device: torch.device, ranks: int, timeout: timedelta
+) -> None:
+    patience = max(timeout, timedelta(minutes=5))  # ranks take their time to start, however short a step's timeout is
+    store = _store_of_this_attempt(environment, patience)
+    device_id = device if "nccl" in backend else None  # with one, gloo fails to make subgroups
+    internals.init_process_group(environment, backend, timeout=patience, device_id=device_id, store=store)
+    if dist.get_world_size() != ranks:
+        raise ValueError(
+            f"This program runs as {dist.get_world_size()} processes, but the Trainer asks for {ranks}. "
+            "Set `devices` and `num_nodes` to match."
+        )
+
+
+def _store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) -> dist.Store | None:
     """torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it. Otherwise None."""
     if dist.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None

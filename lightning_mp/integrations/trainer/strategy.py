@@ -27,7 +27,7 @@ from lightning_mp.engine import probes
 from lightning_mp.engine.config import Config, duration, one_of
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.random_state import RandomState
-from lightning_mp.integrations.trainer import collectives, launch, namespaces, resuming
+from lightning_mp.integrations.trainer import collectives, launch, namespaces, old_pickles, resuming
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
@@ -98,14 +98,11 @@ class HybridParallelStrategy(DDPStrategy):
         strategy_registry.register(cls.strategy_name, cls, description="Model and data parallelism", override=True)
 
     def __getstate__(self) -> dict:
-        return super().__getstate__() | dict(_mesh=None, _engine=None, _call=None, _plan=self.plan)  # noqa: C408
+        return super().__getstate__() | {"_mesh": None, "_engine": None, "_call": None, "_plan": self.plan}
 
     def __setstate__(self, state: dict) -> None:
-        if "_settings" in state:  # a pickle from an earlier release
-            fields = dict(vars(state.pop("_settings")), timeout=state["_timeout"])
-            fields["is_auto"] = fields.pop("automatic_grid")
-            state = vars(HybridParallelStrategy()) | state | dict(_config=Config(**fields), _auto=state.pop("_choice"))  # noqa: C408
-            state["_checkpoints"] = Checkpoints(self, fields["sharded_checkpoint"])
+        if old_pickles.is_old(state):
+            state = vars(HybridParallelStrategy()) | old_pickles.migrated(self, state)
         vars(self).update(state)
 
     @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
@@ -169,7 +166,7 @@ class HybridParallelStrategy(DDPStrategy):
             launchers.before_results(self._launcher, launch.leave_large_module_behind)
 
     def setup_distributed(self) -> None:
-        assert self.cluster_environment is not None and self._timeout is not None
+        assert self.cluster_environment is not None
         self.set_world_ranks()
         if self.world_size > 1:
             self._early_requeue.hold(self)
@@ -180,24 +177,15 @@ class HybridParallelStrategy(DDPStrategy):
         if size < self.world_size or self._config.layerwise:  # as DDP does, and one device does not
             reset_seed()
         backend = self._process_group_backend = self._get_process_group_backend()
-        device = self.root_device if "nccl" in backend else None  # with one, gloo fails to make subgroups
-        # Ranks take their time to start, however short a timeout the steps have.
-        patience = max(self._timeout, timedelta(minutes=5))
-        store = launch.store_of_this_attempt(self.cluster_environment, patience)
-        internals.init_process_group(self.cluster_environment, backend, timeout=patience, device_id=device, store=store)
-        if dist.get_world_size() != self.num_processes * self.num_nodes:
-            raise ValueError(
-                f"This program runs as {dist.get_world_size()} processes, but the Trainer asks for "
-                f"{self.num_processes * self.num_nodes}. Set `devices` and `num_nodes` to match."
-            )
+        ranks = self.num_processes * self.num_nodes
+        launch.start_process_group(self.cluster_environment, backend, self.root_device, ranks, self._config.timeout)
         mesh = self._join_mesh(size, final=not self._config.is_auto)
         pid = mesh.world.broadcast_object(os.getpid(), 0, "the start of a Trainer call")
         self._first_pid = pid if self.node_rank == 0 else None
 
     def _join_mesh(self, size: int, final: bool = True) -> ProcessMesh:
-        assert self._timeout is not None
         self._mesh = ProcessMesh.shared(
-            size, self.node_rank, self._timeout, self._config.shared_memory, self.root_device
+            size, self.node_rank, self._config.timeout, self._config.shared_memory, self.root_device
         )
         self._mesh.watch()
         if self._mesh.notice and self.root_device.type == "cpu":

@@ -15,7 +15,7 @@ from lightning_mp.parallel.deferred.callers import BUILT_ON_META, frames, identi
 from lightning_mp.parallel.deferred.edit_log import log_of, serials
 from lightning_mp.parallel.deferred.streams import note_draw
 from lightning_mp.parallel.deferred.tensor import Deferred, defer, is_recordable, on_meta, recorded, take_place
-from lightning_mp.tensor.sharded import become
+from lightning_mp.tensor.swap import become
 
 SKIPPED_INIT = "_lightning_mp_skipped"  # on a module: when `_init_weights` would have run on it, and which model's
 

@@ -17,7 +17,8 @@ from lightning_mp.parallel.deferred.edit_log import Edit, EditLog, View
 from lightning_mp.parallel.deferred.replay import Target
 from lightning_mp.parallel.reshard import replace
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import become, full_tensor, local_tensor, wrap
+from lightning_mp.tensor.sharded import full_tensor, local_tensor, wrap
+from lightning_mp.tensor.swap import become
 
 built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # it holds for the life of a module
 

@@ -16,12 +16,12 @@ from lightning_mp.tensor.sharded import (
     ShardedTensor,
     WholeView,
     all_gather,
-    become,
     distrust_version,
     full_tensor,
     reinterpret,
 )
 from lightning_mp.tensor.steps import functions, handles
+from lightning_mp.tensor.swap import become
 
 
 @handles(*functions("stride storage_offset is_contiguous dim_order"))
