@@ -18,12 +18,24 @@ _FORMAT_VERSION = 1
 
 
 def size_text(count: float) -> str:
-    power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
 
 
 def _mesh_text(mesh: Estimate) -> str:
     return f"{mesh.mode} ({mesh.data_parallel_size}×{mesh.model_parallel_size})"
+
+
+def _layer_table(plan: Plan) -> list[str]:
+    rows = [["layer", "in×out", "cut", "partner", "elements sent", "why"]]
+    for name, choice, count in plan.alike():
+        partner = ", ".join(each.rpartition(".")[2] for each in choice.partners[:3]) or "-"
+        shape, traffic = shape_text(choice.layer), f"{choice.traffic:,}"
+        rows.append([counted(name, count), shape, choice.style, partner, traffic, choice.why])
+    return table(rows)
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,36 +112,32 @@ class Advice:
             pairs[_mesh_text(mesh)] = [self._predict(mesh.layout, n) for n in (samples, 4 * samples)]
         draw(pairs, path)
 
-    def __repr__(self) -> str:
-        plan = self._shown_plan()
-        layers = [("layer", "in×out", "cut", "partner", "elements sent", "why")]
-        for name, choice, count in plan.alike():
-            partner = ", ".join(each.rpartition(".")[2] for each in choice.partners[:3]) or "-"
-            layers.append(
-                (
-                    counted(name, count),
-                    shape_text(choice.layer),
-                    choice.style,
-                    partner,
-                    f"{choice.traffic:,}",
-                    choice.why,
-                )
-            )
+    def _mesh_table(self) -> list[str]:
         held = ("weights", "gradients", "optimizer", "activations", "memory")
-        grids = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
+        rows = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
         for mesh in self.grids:
             sizes = (mesh.bytes_sent, mesh.weights, mesh.gradients, mesh.optimizer_state, mesh.activations, mesh.memory)
-            remark = "does not fit" if not mesh.fits else "<- best" if mesh is self.best else ""
             counts = (str(mesh.global_batch_size), str(mesh.collectives))
-            grids.append([_mesh_text(mesh), *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
+            remark = "" if mesh.fits else "does not fit"
+            if mesh.fits and mesh is self.best:
+                remark = "<- best"
+            rows.append([_mesh_text(mesh), *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
+        return table(rows)
+
+    def __repr__(self) -> str:
+        plan = self._shown_plan()
         source = "this machine's measured rates" if self._machine.is_measured else "the link's figures"
         arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
-        return "\n".join(
-            [
-                *(f"Layers, on {plan.ranks} ranks:", *table(layers), ""),
-                *(f"Meshes, for one rank and one step (predictions from {source}):", *table(grids), ""),
-                *(*self._notes, self.why),
-                f"  HybridParallelStrategy({arguments})",
-                f"  lightning-mp {' '.join(self.overrides)}",
-            ]
-        )
+        lines = [
+            f"Layers, on {plan.ranks} ranks:",
+            *_layer_table(plan),
+            "",
+            f"Meshes, for one rank and one step (predictions from {source}):",
+            *self._mesh_table(),
+            "",
+            *self._notes,
+            self.why,
+            f"  HybridParallelStrategy({arguments})",
+            f"  lightning-mp {' '.join(self.overrides)}",
+        ]
+        return "\n".join(lines)

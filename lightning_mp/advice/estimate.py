@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lightning_mp.advice.dry_run import MeshShape, Step
 from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.meter import Work
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.fake import FakeTransport
 from lightning_mp.planning.plan import Plan
@@ -61,23 +62,50 @@ def _seconds(group: Group, spans_nodes: bool, machine: Machine, narrowing: float
     return _transport(group).calls * latency * others.bit_length() + narrowing * volume / bandwidth
 
 
+def _kernel_seconds(passes: Work, machine: Machine, precision: str) -> float:
+    """Of the forward and backward passes."""
+    products = passes.flops / machine.flops + passes.convolution_flops / (machine.convolution_flops or machine.flops)
+    if "16" in precision:
+        products *= machine.flops / machine.half_flops
+    elif "64" in precision:
+        products *= 2
+    seconds = products + _narrowing(precision) * passes.bytes / machine.memory_bandwidth
+    seconds += passes.costly_elements / (machine.costly_rate or math.inf)
+    return seconds + passes.fresh_bytes / (machine.fresh_bandwidth or math.inf)
+
+
+def _update_seconds(update: Work, machine: Machine, precision: str) -> float:
+    is_fused = machine.is_cpu and "16-true" not in precision
+    spared = _SPARED_BY_FUSING * update.fusable_bytes if is_fused else 0
+    return (update.bytes - spared) / machine.memory_bandwidth
+
+
+def _narrowing(precision: str) -> float:
+    """The real size of an activation over its size in the dry run, since the meta device has no autocast."""
+    return 0.5 if "mixed" in precision else 1
+
+
+def _mode(layout: MeshShape) -> str:
+    ranks, replicas, layerwise = layout
+    if layerwise:
+        return "layerwise"
+    if ranks == 1:
+        return "data"
+    return "model" if replicas == 1 else "hybrid"
+
+
 def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, precision: str, divided: bool) -> Estimate:
     """`divided` says that the replicas share the optimizer's state."""
-    (ranks, replicas, layerwise), passes = layout, step.passes
+    ranks, replicas, layerwise = layout
     model, data, world = step.mesh.model, step.mesh.data, step.mesh.world
     if world is model or world is data:  # it must not count twice
         world = Group.fake(1)
-    narrowing = 0.5 if "mixed" in precision else 1  # the meta device has no autocast
-    faster = machine.half_flops / machine.flops if "16" in precision else 0.5 if "64" in precision else 1
-    sharers = replicas if divided else 1
-    products = passes.flops / machine.flops + passes.convolution_flops / (machine.convolution_flops or machine.flops)
-    kernels = products / faster + narrowing * passes.bytes / machine.memory_bandwidth
-    kernels += passes.costly_elements / (machine.costly_rate or math.inf)
-    kernels += passes.fresh_bytes / (machine.fresh_bandwidth or math.inf)
-    spared = _SPARED_BY_FUSING * step.update.fusable_bytes * (machine.is_cpu and "16-true" not in precision)
-    update = (step.update.bytes - spared) / machine.memory_bandwidth / sharers
-    host = (passes.operations + _LOOP_OPERATIONS) * machine.operation_seconds
-    compute = update + (kernels + host if machine.is_cpu else max(kernels, host))
+    narrowing, sharers = _narrowing(precision), replicas if divided else 1
+
+    kernels = _kernel_seconds(step.passes, machine, precision)
+    host = (step.passes.operations + _LOOP_OPERATIONS) * machine.operation_seconds
+    passes = kernels + host if machine.is_cpu else max(kernels, host)  # a GPU works while its host queues more
+    compute = passes + _update_seconds(step.update, machine, precision) / sharers
 
     many_nodes = ranks * replicas > machine.node_size
     within = _seconds(model, ranks > machine.node_size, machine, narrowing)
@@ -86,22 +114,29 @@ def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, prec
     averaging = _seconds(data, many_nodes, machine)
     if not machine.is_cpu:  # behind the backward pass, but for the last of the buckets
         averaging = max(averaging - 2 / 3 * kernels, averaging / max(_transport(data).calls, 1))
-    collective = within + averaging + _seconds(world, many_nodes, machine)
+    exchange = within + averaging + _seconds(world, many_nodes, machine)
     if sharers > 1:
-        collective += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
+        exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
-    groups = (model, data, world)
     state = max([sum(step.optimizer) // sharers, *step.optimizer])  # one replica has all the state of a parameter
-    held = (step.weights, step.gradients, state, int(narrowing * step.activations))
+    activations = int(narrowing * step.activations)
+    memory = step.weights + step.gradients + state + activations
     return Estimate(
-        "layerwise" if layerwise else "data" if ranks == 1 else "model" if replicas == 1 else "hybrid",
-        *(ranks, replicas, samples * layout.parts),
-        sum(group.collectives for group in groups),
-        sum(group.elements for group in groups),
-        int(narrowing * model.bytes) + data.bytes + world.bytes,
-        *held,
-        sum(held),
-        sum(held) <= _USABLE_MEMORY * machine.memory,
-        *(compute, collective, compute + collective),
-        step.plan,
+        mode=_mode(layout),
+        model_parallel_size=ranks,
+        data_parallel_size=replicas,
+        global_batch_size=samples * layout.parts,
+        collectives=model.collectives + data.collectives + world.collectives,
+        elements_sent=model.elements + data.elements + world.elements,
+        bytes_sent=int(narrowing * model.bytes) + data.bytes + world.bytes,
+        weights=step.weights,
+        gradients=step.gradients,
+        optimizer_state=state,
+        activations=activations,
+        memory=memory,
+        fits=memory <= _USABLE_MEMORY * machine.memory,
+        compute_seconds=compute,
+        exchange_seconds=exchange,
+        seconds=compute + exchange,
+        plan=step.plan,
     )

@@ -61,15 +61,15 @@ def _passes(net: nn.Module, shape: tuple[int, ...], device: torch.device, dtype:
 
 
 def _probes(on: torch.device, scale: int) -> dict[str, Probe]:
-    width, single = 1024 * scale, torch.float32
+    """One piece of work for each of the machine's rates. `scale` is 1 on a CPU, and larger to keep a GPU busy."""
+    width, rows, single = 1024 * scale, 256 * scale, torch.float32
+    half_rows = 1 if scale == 1 else rows  # a CPU without bfloat16 instructions is very slow at it
     tiny = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(4, 4), nn.GELU())))
     blocks = torch.randn(6, scale**2 << 20, device=on, dtype=single).unbind()
     gelu_backward = torch.ops.aten.gelu_backward.grad_input
     return {
-        "dense": _passes(nn.Linear(width, width, device=on), (256 * scale, width), on, single),
-        "half": _passes(
-            nn.Linear(width, width, device=on), (1 if scale == 1 else 256 * scale, width), on, torch.bfloat16
-        ),
+        "dense": _passes(nn.Linear(width, width, device=on), (rows, width), on, single),
+        "half": _passes(nn.Linear(width, width, device=on), (half_rows, width), on, torch.bfloat16),
         "convolution": _passes(nn.Conv2d(64, 128, 3, padding=1), (8 * scale**2, 64, 16, 16), on, single),
         "plain": lambda: [torch.add(a, b, out=c) for a, b, c in (blocks[:3], blocks[3:])],
         "costly": lambda: [
@@ -103,8 +103,10 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
         seconds = _timed(_probes(device, scale) | sums, world, device)
 
     def link(group: Group) -> tuple[float, float]:
-        first, second = (seconds[f"{group.size} {len(t)}"] for t in (small, large))
-        return first / max(group.size - 1, 1).bit_length(), 2 * (1 - 1 / max(group.size, 2)) * large.nbytes / second
+        """The latency of one hop of a tree, and the bandwidth of a ring."""
+        for_small, for_large = (seconds[f"{group.size} {len(t)}"] for t in (small, large))
+        hops, sent = max(group.size - 1, 1).bit_length(), 2 * (1 - 1 / max(group.size, 2)) * large.nbytes
+        return for_small / hops, sent / for_large
 
     bandwidth = work["plain"].bytes / seconds["plain"]
 
@@ -112,7 +114,8 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
         """The model counts the time for reading and writing apart."""
         return amount / max(seconds[name] - work[name].bytes / bandwidth, seconds[name] / 4)
 
-    inside, between = link(node), link(world)
+    latency, node_bandwidth = link(node)
+    network_latency, network_bandwidth = link(world)
     machine = Machine(
         flops=rate("dense", work["dense"].flops),
         half_flops=rate("half", work["half"].flops),
@@ -120,10 +123,10 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
         operation_seconds=seconds["tiny"] / work["tiny"].operations,
         memory=_memory(device, node.size),
         node_size=node.size,
-        latency=inside[0],
-        bandwidth=inside[1],
-        network_latency=between[0],
-        network_bandwidth=between[1],
+        latency=latency,
+        bandwidth=node_bandwidth,
+        network_latency=network_latency,
+        network_bandwidth=network_bandwidth,
         convolution_flops=rate("convolution", work["convolution"].convolution_flops),
         costly_rate=rate("costly", work["costly"].costly_elements),
         fresh_bandwidth=rate("fresh", FRESH_BYTES) if cpu else None,

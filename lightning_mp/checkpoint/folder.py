@@ -54,38 +54,55 @@ def _key(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_options: dict | None = None) -> None:
-    """Collective. Each rank writes what it holds. Without a mesh, this process writes it all."""
+class _Share:
+    """What one rank writes."""
 
-    items: list[planner.WriteItem] = []
-    entries: dict[MetadataIndex, Any] = {}
-    labels: dict[str, str] = {}
-    writers = mesh or Mesh.fake(1, 1)
+    def __init__(self, writers: Mesh) -> None:
+        self._writers = writers
+        self.items: list[planner.WriteItem] = []  # the entries, as the index describes them
+        self.entries: dict[MetadataIndex, Any] = {}
+        self.labels: dict[str, str] = {}  # which sharded tensor stands under a key
 
-    def set_aside(tensor: Tensor, place: Path) -> Tensor:
+    def set_aside(self, tensor: Tensor, place: Path) -> Tensor:
+        """Take this rank's chunks of a tensor. Returns what stands for it in the rest of the checkpoint."""
         listed = isinstance(tensor, ShardedTensor) or place[0] in ("state_dict", "optimizer_states")
         if not listed or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
             return tensor
         if isinstance(tensor, ShardedTensor):
-            labels[_key(place)] = tensor.label
-        for offsets, part in Layout.of(tensor, writers).chunks(tensor):
+            self.labels[_key(place)] = tensor.label
+        for offsets, part in Layout.of(tensor, self._writers).chunks(tensor):
             key, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
             described = planner.TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
-            items.append(planner.WriteItem(key, planner.WriteItemType.SHARD, tensor_data=described))
-            entries[key] = part
+            self.items.append(planner.WriteItem(key, planner.WriteItemType.SHARD, tensor_data=described))
+            self.entries[key] = part
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
+    def add_rest(self, rest: dict[str, Any]) -> None:
+        self.items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
+        self.entries[MetadataIndex(_REST)] = {"format_version": FORMAT_VERSION, "checkpoint": rest}
+
+
+def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_options: dict | None = None) -> None:
+    """Collective. Each rank writes what it holds. Without a mesh, this process writes it all."""
+    if mesh is None:
+        share = _Share(Mesh.fake(1, 1))
+        share.add_rest(replaced(checkpoint, share.set_aside))
+    else:
+        share = _Share(mesh)
+        rest = replaced(with_whole_objects(checkpoint, single.collector(mesh)), share.set_aside)
+        _check_labels(share.labels, mesh.model)
+        if mesh.world.rank == 0:
+            share.add_rest(rest)
+    _write(share, path, mesh, storage_options)
+
+
+def _write(share: _Share, path: Any, mesh: Mesh | None, storage_options: dict | None) -> None:
     def from_all(value: Any) -> list[Any]:
         return [value] if mesh is None else mesh.world.gather_objects(value, "saving a sharded checkpoint")
 
-    rest = replaced(checkpoint if mesh is None else with_whole_objects(checkpoint, single.collector(mesh)), set_aside)
-    if mesh is not None:
-        _check_labels(labels, mesh.model)
-    rank, subfolder = 0 if mesh is None else mesh.world.rank, from_all(f"data-{secrets.token_hex(4)}")[0]
-    if rank == 0:
-        items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
-        entries[MetadataIndex(_REST)] = {"format_version": FORMAT_VERSION, "checkpoint": rest}
-    _, metadata = create_default_global_save_plan(from_all(planner.SavePlan(items)))
+    rank = 0 if mesh is None else mesh.world.rank
+    subfolder = from_all(f"data-{secrets.token_hex(4)}")[0]
+    _, metadata = create_default_global_save_plan(from_all(planner.SavePlan(share.items)))
     with single.failing_together(mesh, path):
         files, place = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
         is_link = rank == 0 and storage.is_link(files, place)
@@ -95,7 +112,7 @@ def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_optio
     root = storage.draft_folder_of(place) if from_all(is_link)[0] else place
     try:
         with single.failing_together(mesh, path):
-            mine = parts.write(files, root, f"{subfolder}/__{rank}_0.distcp", entries) if entries else {}
+            mine = parts.write(files, root, f"{subfolder}/__{rank}_0.distcp", share.entries) if share.entries else {}
         written = {key: entry for each in from_all(mine) for key, entry in each.items()}
     except BaseException:
         if rank == 0:
@@ -114,10 +131,11 @@ def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_optio
 def _check_labels(labels: dict[str, str], replica: Group) -> None:
     """Collective. The slices under one key must be of one tensor."""
     first, *others = replica.gather_objects(labels, "comparing the checkpoints")
-    for key, _ in sorted(pair for theirs in others for pair in first.items() ^ theirs.items()):
+    differing = {key for theirs in others for key, _ in first.items() ^ theirs.items()}
+    if differing:
         raise ValueError(
-            f"The ranks have slices of different tensors at {key} of the checkpoint, so it is not written. Keep lists "
-            "of sharded tensors in the same order on all ranks: sort any set that they are made from."
+            f"The ranks have slices of different tensors at {min(differing)} of the checkpoint, so it is not written. "
+            "Keep lists of sharded tensors in the same order on all ranks: sort any set that they are made from."
         )
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -58,7 +58,7 @@ def extra_state_keys(module: nn.Module, match: Match, source: Source) -> list[tu
     """The layers that have a `set_extra_state`, each with the key that the source should have for it."""
     root = match.model or module
     layers = root.named_modules(remove_duplicate=False) if match.sees_adapters else adapters.base_modules(root)
-    (added, removed), _ = _prefixes(match.own, source.tensors).most_common(1)[0]
+    (added, removed), _ = _renamings(match.own, source.tensors).most_common(1)[0]
     return [
         (removed + f"{name}.{EXTRA_STATE}".lstrip(".").removeprefix(added), layer)
         for name, layer in layers
@@ -73,23 +73,36 @@ def _by_transformers(model: nn.Module, source: Source) -> Match:
 
 
 def _by_prefix(own: Mapping[str, list[Tensor]], source: Source, sees_adapters: bool = False) -> Match:
-    (best, most), *others = _prefixes(own, source.tensors).most_common(2)
-    added, removed = best
+    (best, most), *others = _renamings(own, source.tensors).most_common(2)
     saved = {
-        added + key.removeprefix(removed): Saved.of(source, key) for key in source.tensors if key.startswith(removed)
+        best.added + key.removeprefix(best.removed): Saved.of(source, key)
+        for key in source.tensors
+        if key.startswith(best.removed)
     }
     match = Match(own, saved, sees_adapters)
-    if most and best != ("", "") and others and others[0][1] == most:
-        match.rivals = "".join(best), "".join(others[0][0])
+    if most and best != _Renaming() and others:
+        second, count = others[0]
+        if count == most:
+            match.rivals = best.added or best.removed, second.added or second.removed
     return match
 
 
-def _prefixes(own: Collection[str], saved: Collection[str]) -> Counter[tuple[str, str]]:
-    """How many names agree after a prefix is added to the source's, or removed from them."""
-    counts: Counter[tuple[str, str]] = Counter({("", ""): sum(name in saved for name in own)})
-    for longer, shorter in ((own, saved), (saved, own)):
-        for name in longer:
-            for end in [i + 1 for i, letter in enumerate(name) if letter == "."][:_PREFIX_DEPTH]:
-                if name[end:] in shorter:
-                    counts[(name[:end], "") if longer is own else ("", name[:end])] += 1
+class _Renaming(NamedTuple):
+    """A prefix that is added to the source's names, or one that is removed from them."""
+
+    added: str = ""
+    removed: str = ""
+
+
+def _renamings(own: Collection[str], saved: Collection[str]) -> Counter[_Renaming]:
+    """How many names agree after each."""
+    counts = Counter({_Renaming(): sum(name in saved for name in own)})
+    counts.update(_Renaming(added=prefix) for name in own for prefix, rest in _splits(name) if rest in saved)
+    counts.update(_Renaming(removed=prefix) for name in saved for prefix, rest in _splits(name) if rest in own)
     return counts
+
+
+def _splits(name: str) -> list[tuple[str, str]]:
+    """For `a.b.c` they are `a.` with `b.c`, and `a.b.` with `c`."""
+    ends = [place + 1 for place, letter in enumerate(name) if letter == "."]
+    return [(name[:end], name[end:]) for end in ends[:_PREFIX_DEPTH]]

@@ -75,14 +75,13 @@ def failing_together(mesh: Mesh | None, path: Any) -> Iterator[None]:
         error = caught
     # `torch.save` follows a failed write with a RuntimeError of its own.
     cause = error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else error
-    mine = cause and f"{type(cause).__name__}: {cause}"
-    problem = next(
-        filter(None, [mine] if mesh is None else mesh.world.gather_objects(mine, "writing a checkpoint")), None
-    )
+    mine = None if cause is None else f"{type(cause).__name__}: {cause}"
+    everyones = [mine] if mesh is None else mesh.world.gather_objects(mine, "writing a checkpoint")
     if error is not None and not isinstance(cause, OSError):
         raise error
-    if problem:
-        raise OSError(f"Could not write {path} ({problem}). No earlier checkpoint is lost.") from error
+    problems = [problem for problem in everyones if problem is not None]
+    if problems:
+        raise OSError(f"Could not write {path} ({problems[0]}). No earlier checkpoint is lost.") from error
 
 
 @contextmanager
@@ -116,7 +115,7 @@ def load_lazily(path: Any, weights_only: bool | None) -> Any:
 
 def _read_mapped(mapped: Tensor) -> Tensor:
     value, storage = mapped.clone(), mapped.untyped_storage()
-    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    start = (storage.data_ptr() + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE  # only whole pages can go
     length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if sys.platform == "linux" and length > 0 and sys.byteorder == "little":  # unedited pages come back from the file
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

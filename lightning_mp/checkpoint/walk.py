@@ -37,6 +37,8 @@ def replaced(value: Any, function: Callable[[Tensor, Path], Any], path: Path = (
 
 
 class _Finder(pickle.Pickler):
+    """Visits all that `torch.save` would, and notes the sharded tensors. It pickles no tensor's values."""
+
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
         self.found: dict[int, Tensor] = {}
@@ -54,9 +56,12 @@ def with_whole_objects(checkpoint: Any, make_whole: Callable[[Tensor], Tensor | 
         finder.dump(replaced(checkpoint, lambda *_: None))
     if not finder.found:
         return checkpoint
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {}  # what `deepcopy` takes for the copy of a tensor: by default the tensor itself
     replaced(checkpoint, lambda tensor, _: memo.setdefault(id(tensor), tensor))
     for key, tensor in finder.found.items():
         value = make_whole(tensor)
-        memo[key] = tensor if value is None else ordinary(tensor, value) if isinstance(tensor, nn.Parameter) else value
+        if value is None:  # this rank writes nothing
+            memo[key] = tensor
+        else:
+            memo[key] = ordinary(tensor, value) if isinstance(tensor, nn.Parameter) else value
     return copy.deepcopy(checkpoint, memo)

@@ -96,8 +96,9 @@ def _making_a_parameter(make: Callable) -> Any:
     def guarded(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(data, Proxy):
             return make(cls, data, *args, **kwargs)
-        requires_grad = [*args, *kwargs.values(), make.__name__ == "__new__"][0]
-        return new_parameter(cls, data, requires_grad, make)
+        # The one further argument has another name, and another default, in `Tensor._make_subclass`.
+        given, default = [*args, *kwargs.values()], make.__name__ == "__new__"
+        return new_parameter(cls, data, given[0] if given else default, make)
 
     return staticmethod(guarded)
 

@@ -120,6 +120,10 @@ class Mirror:
             if local is not None and carry_over(local, self._seen, part):
                 self._seen.copy_(part)
 
+    def fingerprint(self) -> list[float] | None:
+        """A few sums by which ranks compare their values, if there are any."""
+        return sketch(self._label, self.value).sums.tolist() if self.value.numel() else None
+
     def is_stale(self) -> bool:
         return not torch.equal(_bits(self._local()), _bits(self._seen))
 
@@ -136,9 +140,11 @@ class Mirror:
 def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
     """Collective. A slice takes only its own rank's writes, so all must have written the same."""
     with unrecorded():
-        mine = [m and m.value.numel() and sketch(m._label, m.value).sums.tolist() for m in mirrors]
+        mine = [None if mirror is None else mirror.fingerprint() for mirror in mirrors]
     for mirror, first, *others in zip(mirrors, *group.gather_objects(mine, "comparing raw memory")):
-        if mirror and first and any(other and differ(first, other, mirror.value.is_cpu) for other in others):
+        if mirror is None or first is None:
+            continue
+        if any(other is not None and differ(first, other, mirror.value.is_cpu) for other in others):
             mirror.close()
             raise RuntimeError(
                 f"The ranks of one replica wrote different values into the memory of {mirror._label}, which is "

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Checkpoints:
+    """A part of the strategy, whose private members it shares: they are private only to keep them from users."""
+
     def __init__(self, strategy: "HybridParallelStrategy", as_folders: bool) -> None:
         self._strategy, self._as_folders = strategy, as_folders
         self._remove_after_linking: str | None = None  # an old checkpoint that the link "last" still leads to

@@ -55,6 +55,8 @@ class EarlyRequeue:
 
 
 class Signals:
+    """The handlers of one Trainer call. They only note a signal; `act` runs the handler that it was meant for."""
+
     def __init__(self, trainer: Trainer, world: Group) -> None:
         self._trainer, self._world = trainer, world
         requeue = getattr(trainer.strategy.cluster_environment, "requeue_signal", None)  # type: ignore[attr-defined]
@@ -90,7 +92,8 @@ class Signals:
 
     def act(self) -> None:
         """Collective. It takes the place of the broadcast with which Lightning begins a training step."""
-        self._handle(self._poll("the start of a training step")[0])
+        numbers, _ = self._poll("the start of a training step")
+        self._handle(numbers)
 
     def act_at_the_end(self) -> None:
         """Collective, unless the Trainer call has failed."""
@@ -134,7 +137,8 @@ class Signals:
 
     def _poll(self, tag: str, evaluating: bool = False) -> tuple[list[int], bool]:
         """Collective. The signals that any rank has received, and whether any rank is `evaluating`."""
-        *arrived, any_evaluates = self._world.any([*(n in self._received for n in self._numbers), evaluating], tag)
+        received_here = [number in self._received for number in self._numbers]
+        *arrived, any_evaluates = self._world.any([*received_here, evaluating], tag)
         if any(arrived) or any_evaluates:
             self._plan_a_meeting()  # the last one is used up
         return [number for number, flag in zip(self._numbers, arrived) if flag], any_evaluates

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.notices import rank_zero_warn, some
 from lightning_mp.comm.group import Group
 from lightning_mp.parallel.deferred import blanks, building, initialisers, replay
 from lightning_mp.parallel.deferred import tensor as deferred
@@ -106,33 +106,35 @@ def _check_filled(root: nn.Module, targets: Mapping[int, Target], given: Collect
 
     named = _named_tensors(root)
     own = [name for name, tensor in named.items() if lacks_values(tensor)]
-    if names := sorted({name for each in world.gather_objects(own, "checking the initialisation") for name in each}):
+    names = sorted({name for each in world.gather_objects(own, "checking the initialisation") for name in each})
+    if names:
         edits = [edit for name in names if (target := targets.get(id(named.get(name)))) for edit in target.edits]
-        # An initialiser is no remedy for a later edit: it would put random values in the place of those meant.
-        was_edited = any(edit.func is None and edit.initialiser is None for edit in edits)
+        raise ValueError(
+            f"Nothing can initialise {some(names)}: its values were computed on the meta device, and so lost. "
+            f"{_remedy(root, edits)} Code that reads other weights (resizing embeddings, merging an adapter, DoRA, "
+            "PiSSA) needs a module that is built in memory. You can do that once, save the result, and give it to "
+            "`load_weights`."
+        )
+
+
+def _remedy(root: nn.Module, edits: Sequence[Edit]) -> str:
+    # An initialiser is no remedy for a later edit: it would put random values in the place of those meant.
+    if any(edit.func is None and edit.initialiser is None for edit in edits):
+        remedy = "Build the value with device='cpu', or load it from a checkpoint."
+    else:
         remedy = (
-            "Build the value with device='cpu', or load it from a checkpoint."
-            if was_edited
-            else "If its module computes it, do that in a `reset_parameters()` that `__init__` calls, or build it with "
+            "If its module computes it, do that in a `reset_parameters()` that `__init__` calls, or build it with "
             "device='cpu'. Otherwise load it from a checkpoint."
         )
-        if any("peft_config" in vars(module) for module in root.modules()):
-            remedy += " Load a saved adapter with `peft.PeftModel.from_pretrained(model, folder)`."
-        raise ValueError(
-            f"Nothing can initialise {some(names)}: its values were computed on the meta device, and so lost. {remedy} "
-            "Code that reads other weights (resizing embeddings, merging an adapter, DoRA, PiSSA) needs a module that "
-            "is built in memory. You can do that once, save the result, and give it to `load_weights`."
-        )
+    if any("peft_config" in vars(module) for module in root.modules()):
+        remedy += " Load a saved adapter with `peft.PeftModel.from_pretrained(model, folder)`."
+    return remedy
 
 
 def _was_only_read(log: EditLog) -> bool:
     """By an initialiser, as in `steps.add_(1)`. If that runs again, it turns the mark of a blank into a number."""
     reads = all(edit.func is not None and not edit.writes for edit in log.edits)
     return reads and not log.moved and any(edit.initialiser for edit in log.edits)
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _targets(root: nn.Module, given: Collection[int]) -> dict[int, Target]:

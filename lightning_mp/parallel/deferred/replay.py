@@ -73,13 +73,17 @@ def events_of(
     for edit in displaced:
         if edit.serial not in by_serial:
             by_serial[edit.serial][None] = edit
-    jumps = [serial for (_, last), (serial, draw) in itertools.pairwise(draws.items()) if draw.before != last.after]
+    seedings = [serial for (_, last), (serial, draw) in itertools.pairwise(draws.items()) if draw.before != last.after]
+
+    def tensors_and_seed(serial: int) -> tuple[list[Target | None], int]:
+        return list(by_serial[serial]), bisect(seedings, serial)
+
     events = []
-    for (edited, _), group in itertools.groupby(sorted(by_serial), lambda s: (list(by_serial[s]), bisect(jumps, s))):
-        run = list(group)
-        calls: list[Any] = [partial(_replay, each, [by_serial[s][each] for s in run], world) for each in edited]
+    for (edited, _), group in itertools.groupby(sorted(by_serial), tensors_and_seed):
+        serials = list(group)
+        calls: list[Any] = [partial(_replay, each, [by_serial[s][each] for s in serials], world) for each in edited]
         if calls:
-            events.append(Event(run[0], calls, run))
+            events.append(Event(serials[0], calls, serials))
     return events
 
 

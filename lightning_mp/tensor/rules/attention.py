@@ -39,8 +39,8 @@ def _attention(
         torch.broadcast_shapes(*(t.shape[:-2] for t in operands))  # declines heads that do not match
 
     def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        q, k, v, mask = (*parts, None)[:4]
-        assert q is not None and k is not None and v is not None
+        q, k, v = parts[:3]
+        mask = None if attn_mask is None else parts[3]
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
         if dropout_p and q.is_cpu:
             return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)

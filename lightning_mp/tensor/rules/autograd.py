@@ -55,11 +55,16 @@ def _can_take_data(func: Callable, tensor: Tensor, other: Tensor) -> bool:
     return isinstance(tensor, ShardedTensor) and tensor.is_meta == other.is_meta
 
 
-@handles(Tensor.requires_grad_, Tensor.share_memory_)
-def _set_on_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
-    unchanged = func is Tensor.requires_grad_ and [*args, *kwargs.values(), True][0] == x.requires_grad
-    if not unchanged:
-        func(x.local if func is Tensor.share_memory_ else graph_tensor(x), *args, **kwargs)
+@handles(Tensor.requires_grad_)
+def _requires_grad(func: Callable, x: Proxy, requires_grad: bool = True) -> Any:
+    if requires_grad != x.requires_grad:
+        func(graph_tensor(x), requires_grad)
+    return x
+
+
+@handles(Tensor.share_memory_)
+def _share_memory(func: Callable, x: Proxy) -> Any:
+    func(x.local)
     return x
 
 
@@ -110,16 +115,19 @@ def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | 
 
 @handles(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 def _register_hook(func: Callable, x: Any, hook: Callable) -> Any:
-    after = func is not Tensor.register_hook
+    runs_before = func is Tensor.register_hook  # the gradient is accumulated
     if not isinstance(x, ShardedParameter) or not x.requires_grad:
         local = graph_tensor(x)
         label = x.label
-        return func(local, (lambda _: hook(x)) if after else on_slices(hook, x.sharding, lambda: label))
-    hooks: list[Any] = list(x.hooks)
-    hooks[after] = OrderedDict() if hooks[after] is None else hooks[after]
-    adopt_hooks(x, *hooks)
-    handle = torch.utils.hooks.RemovableHandle(hooks[after])
-    hooks[after][handle.id] = hook
+        return func(local, on_slices(hook, x.sharding, lambda: label) if runs_before else lambda _: hook(x))
+    before, after = x.hooks
+    if runs_before:
+        hooks = before = OrderedDict() if before is None else before
+    else:
+        hooks = after = OrderedDict() if after is None else after
+    adopt_hooks(x, before, after)
+    handle = torch.utils.hooks.RemovableHandle(hooks)
+    hooks[handle.id] = hook
     return handle
 
 

@@ -52,7 +52,9 @@ def _index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Aligned:
 
 @rule("flip")
 def _flip(call: Call, x: Tensor, *listed: Any, dims: Dims = None) -> Aligned:
-    return _along(call, x, _listed(dims if not listed else listed[0] if len(listed) == 1 else listed, x.ndim))
+    if listed:  # as in `x.flip(0, 1)` or `x.flip([0, 1])`
+        dims = listed[0] if len(listed) == 1 else listed
+    return _along(call, x, _listed(dims, x.ndim))
 
 
 @rule("roll")

@@ -41,7 +41,9 @@ def _cross_entropy(
             return NotImplemented
         weights = None if weight is None else full_tensor(weight)
         losses, counted = _losses(logits, full_tensor(target), weights, ignore_index, label_smoothing)
-        loss = losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
+        loss = losses if reduction == "none" else losses.sum()
+        if reduction == "mean":
+            loss = loss / counted.sum()
         return loss if autocast_dtype(loss) else loss.to(logits.dtype)
 
     return Aligned(call, [input], [[None] * input.ndim], across=across, is_loss=True) if understood else None
@@ -57,11 +59,12 @@ def _losses(
     classes = target.masked_fill(~valid, 0)
     places = cut.positions(classes, group.rank).unsqueeze(1)
 
+    # Of its own classes each rank sends the largest logit, the sum of exponentials and the target's logit or 0.
     top = x.detach().amax(1, keepdim=True).clamp(min=torch.finfo(x.dtype).min)
     terms = [top, (x - top).exp_().sum(1, keepdim=True), x.gather(1, places.clamp(min=0)).masked_fill(places < 0, 0)]
     if smoothing:
-        own = 1 if weight is None else cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
-        terms.append((x if weight is None else x * own).sum(1, keepdim=True))
+        weighted = x if weight is None else x * cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
+        terms.append(weighted.sum(1, keepdim=True))
     ranks = Shard(group, 0, cuts.even(group.size, group.size))
     everyones = redistribute(torch.cat(terms, 1).unsqueeze(0), ranks, Replicate(group), "cross_entropy")
     tops, sums, chosen, *totals = everyones.unbind(2)  # each is (ranks, samples, ...)

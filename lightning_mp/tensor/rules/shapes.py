@@ -43,9 +43,9 @@ def _reshape_as(call: Call, x: Tensor, other: Tensor) -> Composite:
 
 @rule(_PERMUTATIONS)
 def _permute(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
-    names = range(2, 2 + x.ndim)
-    moved = call.func(probe(names), *args, **kwargs).shape
-    return Aligned(call, [x], [[moved.index(name) - len(names) for name in names]])
+    sizes = range(2, 2 + x.ndim)  # all different, so that the result's shape tells where each axis went
+    moved = call.func(probe(sizes), *args, **kwargs).shape
+    return Aligned(call, [x], [[moved.index(size) - x.ndim for size in sizes]])
 
 
 @rule("expand broadcast_to")
@@ -163,6 +163,6 @@ def _cat(call: Call, tensors: list[Tensor], dim: int = 0, *, axis: int | None = 
 @rule("stack")
 def _stack(call: Call, tensors: list[Tensor], dim: int = 0) -> Aligned | None:
     ndim = tensors[0].ndim
-    new = range(ndim + 1)[dim]
-    axes = [d - ndim - (d < new) for d in range(ndim)]
+    new = range(-ndim - 1, 0)[dim]
+    axes = [d for d in range(-ndim - 1, 0) if d != new]  # of the result, counted from its end
     return Aligned(call, tensors, [axes] * len(tensors)) if len({t.shape for t in tensors}) == 1 else None
