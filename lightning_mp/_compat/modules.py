@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -38,6 +38,14 @@ def is_called_as_usual(module: nn.Module) -> bool:
         return False
     names = ("__call__", CALL, "__getattr__", "__getattribute__")
     return all(getattr(type(module), name) is getattr(nn.Module, name) for name in names)
+
+
+def is_only_wrapper(wrapper: Callable, wrapped: Callable) -> bool:
+    """Whether `wrapper`, put around the method `CALL`, is all that is not torch's own in any module's call."""
+    if getattr(nn.Module, CALL) is not wrapper or "__getattribute__" in vars(nn.Module):
+        return False
+    methods = (wrapped, nn.Module.__call__, nn.Module.__getattr__)
+    return all(type(method) is FunctionType and method.__globals__ is vars(nn.modules.module) for method in methods)
 
 
 def computes_on_meta(frame: FrameType) -> bool:

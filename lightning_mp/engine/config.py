@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from glob import escape
 from typing import Any
 
 from lightning_mp.planning import plan_file
@@ -76,9 +77,13 @@ def duration(value: Any) -> timedelta:
 def styles(plan: Any) -> dict[str, str]:
     if _word(plan) is None:
         return {}
+    if isinstance(plan, Plan):
+        return {escape(name): style for name, style in plan.items()}
     if not isinstance(plan, Mapping):
+        found_instead = "There is no file" if isinstance(plan, (str, os.PathLike)) else "It is"
         raise ValueError(
-            f"plan must map layer names to styles, as in {{'net.*': 'column'}}, or be a plan's file, not {plan!r}."
+            "plan must map layer names to styles, as in {'net.*': 'column'}, or be a plan's file. "
+            f"{found_instead} {plan!r}."
         )
     found: dict[str, str] = {}
     for glob, style in plan.items():

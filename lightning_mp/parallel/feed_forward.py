@@ -8,7 +8,6 @@ linear layers, pointwise functions, dropout and further blocks. Adjacent blocks 
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.bytecode import Path, straight_line
 from lightning_mp._compat.dispatch import DeviceContext, function_modes, in_forward_ad, in_transform
-from lightning_mp._compat.modules import CALL, is_called_as_usual, own_children
+from lightning_mp._compat.modules import CALL, is_called_as_usual, is_only_wrapper, own_children
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import is_recomputed
 from lightning_mp.parallel.deferred.tensor import Deferred
@@ -44,22 +43,36 @@ def pair_layers(patches: Patches) -> None:
 
     def pairing(call: Callable) -> Callable:
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            runs = list(_runs(module)) if len(args) == 1 and not kwargs and type(args[0]) is Tensor else []
-            if not any(text is not None and _PAIRED in text for _, text in runs) or _is_watched():
+            runs = list(_runs(module)) if len(args) == 1 and not kwargs and _is_plain(args[0]) else []
+            if not any(text is not None and _PAIRED in text for _, text in runs) or is_watched():
                 return call(module, *args, **kwargs)
+            if len(runs) == 1:
+                return _call_block(*runs[0], args[0])
             value = args[0]
-            for run, text in runs:
-                if text is not None and type(value) is Tensor and not value.is_nested:
-                    value = Hidden(value, zlib.crc32(text.encode()))
-                for each in run:
-                    value = each(value)
-                if isinstance(value, Hidden):
-                    value = value.own_samples()
+            for run, text in _runs(module):  # anew, since a child that is no block may change those after it
+                may_pair = _is_plain(value) and not is_watched()
+                value = _call_block(run, text if may_pair else None, value)
             return value
+
+        def is_watched() -> bool:
+            return _is_watched() or not is_only_wrapper(call_module, call)
 
         return call_module
 
     patches.wrap(nn.Module, CALL, pairing)
+
+
+def _call_block(run: list[nn.Module], text: str | None, value: Any) -> Any:
+    """Without a description, the modules are called as ever."""
+    if text is not None:
+        value = Hidden(value, zlib.crc32(text.encode()))
+    for module in run:
+        value = module(value)
+    return value.own_samples() if isinstance(value, Hidden) else value
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is Tensor and not value.is_nested
 
 
 def _is_watched() -> bool:
@@ -69,16 +82,29 @@ def _is_watched() -> bool:
 
 
 def _runs(module: nn.Module) -> Iterator[tuple[list[nn.Module], str | None]]:
-    """Lists of modules that together are a call of `module`, each with its description if it is a block."""
+    """Lists of modules that together are a call of `module`, each with its description if it is a block.
+
+    What follows a module that is no block is looked at only after that module has been handed out.
+    """
     if not own_children(module):
         return
     if not _is_sequential(module):
         yield [module], _describe(module)
         return
-    described = [(child, _describe(child)) for child in own_children(module).values()]
-    for is_block, group in groupby(described, lambda pair: pair[1] is not None):
-        children, texts = zip(*group)
-        yield list(children), " ".join(texts) if is_block else None
+    block: list[nn.Module] = []
+    description = ""
+    for index, child in enumerate(own_children(module).values()):
+        text = _describe(child)
+        if text is not None:
+            block.append(child)
+            description += f"{index}: {text} "
+            continue
+        if block:
+            yield block, description
+        block, description = [], ""
+        yield [child], None
+    if block:
+        yield block, description
 
 
 def _is_sequential(module: nn.Module) -> bool:
@@ -88,12 +114,13 @@ def _is_sequential(module: nn.Module) -> bool:
     )
 
 
-def _describe(module: nn.Module | None) -> str | None:
+def _describe(module: nn.Module | None, callers: tuple[int, ...] = ()) -> str | None:
     """All that decides what a block does, for the ranks to compare. None if the module is no block."""
-    if module is None:
+    if module is None or id(module) in callers:  # a module may refer to its owner
         return None
+    callers = (*callers, id(module))
     if _is_sequential(module):
-        return _joined("Sequential", map(_describe, own_children(module).values()))
+        return _joined("Sequential", (_describe(child, callers) for child in own_children(module).values()))
     forward: Any = getattr(type(module), "forward", None)
     code = straight_line(forward.__code__) if type(forward) is FunctionType else None
     if code is None or not is_called_as_usual(module) or not all(map(_is_method, code.of_values)):
@@ -102,7 +129,7 @@ def _describe(module: nn.Module | None) -> str | None:
         return None  # a variable may hold that module, and not a tensor
     values = [_follow(module, path) if path else _UNKNOWN for path in code.of_self]
     values += [_follow(forward.__globals__.get(name, _UNKNOWN), tuple(rest)) for name, *rest in code.of_globals]
-    return _joined(code.text, map(_describe_value, values))
+    return _joined(code.text, (_describe_value(value, callers) for value in values))
 
 
 def _is_method(path: Path) -> bool:
@@ -121,11 +148,11 @@ def _follow(value: Any, path: Path) -> Any:
     return value
 
 
-def _describe_value(value: Any) -> str | None:
+def _describe_value(value: Any, callers: tuple[int, ...]) -> str | None:
     if isinstance(value, nn.Module):
-        return _describe(value)
+        return _describe(value, callers)
     if type(value) is ShardedParameter:
-        return "a weight" if value.gathers_output else _PAIRED
+        return value.label if value.gathers_output else f"{value.label}, {_PAIRED}"
     if type(value) in (Tensor, nn.Parameter, Deferred):
         return "a tensor"
     if type(value) in (FunctionType, BuiltinFunctionType):

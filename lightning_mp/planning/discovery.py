@@ -41,8 +41,8 @@ def layer_name(parameter: str) -> str:
     return parameter.removesuffix("weight").rstrip("._") or parameter
 
 
-def find_layers(root: nn.Module, aliased: set[int]) -> list[Layer]:
-    """`aliased` is `overlapping(root)`."""
+def find_layers(root: nn.Module, pinned: dict[int, str]) -> list[Layer]:
+    """`pinned` is `must_stay_whole(root)`."""
     names = {id(p): name for name, p in root.named_parameters()}
     paths: dict[nn.Module, list[str]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
@@ -52,14 +52,14 @@ def find_layers(root: nn.Module, aliased: set[int]) -> list[Layer]:
         for attribute, bias, out_axis in _matrices(module):
             own = [layer_name(f"{path}.{attribute}".lstrip(".")) for path in known_as]
             aliases = tuple({*own, *known_as, *(name.replace(COMPILED_PREFIX, "") for name in own)})
-            weight, is_table = own_parameters(module).get(attribute), isinstance(module, nn.Embedding)
-            obstacle = _obstacle(module, weight, aliased)
+            weight, is_table = dict(own_parameters(module).items()).get(attribute), isinstance(module, nn.Embedding)
+            obstacle = _obstacle(module, weight, pinned)
             shape: tuple[int, ...]
             if weight is None or nn.parameter.is_lazy(weight):
                 key, shape = own[0], (getattr(module, "out_features", 0), getattr(module, "in_features", 0))
             else:
                 key, shape = names[id(weight)], tuple(weight.shape)
-            shards_bias = can_shard(bias) and id(bias) not in aliased and bias.shape == (shape[out_axis],)
+            shards_bias = can_shard(bias) and id(bias) not in pinned and bias.shape == (shape[out_axis],)
             bias_name = names[id(bias)] if shards_bias else None
             axes, style = (1 - out_axis, out_axis), requested_style(module)
             layers.append(Layer(own[0], key, bias_name, shape, *axes, is_table, aliases, style, obstacle))
@@ -68,7 +68,7 @@ def find_layers(root: nn.Module, aliased: set[int]) -> list[Layer]:
 
 def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor | None, int]]:
     """The attribute of each matrix, its bias, and its axis of output features."""
-    own = own_parameters(module)
+    own = dict(own_parameters(module).items())  # a scripted module's table is no dict
     weight, bias = own.get("weight"), own.get("bias")
     if isinstance(module, nn.Linear):
         yield "weight", bias, 0
@@ -82,19 +82,26 @@ def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor | None, int]]:
         yield "weight", bias, int(len(bias) == weight.shape[1])  # a dense layer of one's own
 
 
-def _obstacle(module: nn.Module, weight: Tensor | None, aliased: set[int]) -> str | None:
+def _obstacle(module: nn.Module, weight: Tensor | None, pinned: dict[int, str]) -> str | None:
     if weight is None:
         return "its weight is computed (a parametrization or pruning)"
     if not can_shard(weight):
         return f"its weight is a {type(weight).__name__}"
-    if id(weight) in aliased:
-        return "its weight shares memory with another tensor"
+    if id(weight) in pinned:
+        return pinned[id(weight)]
     if isinstance(module, nn.Embedding) and (module.sparse or module.max_norm or module.scale_grad_by_freq):
         return "it uses sparse, max_norm or scale_grad_by_freq"
     return None
 
 
-def overlapping(root: nn.Module) -> set[int]:
+def must_stay_whole(root: nn.Module) -> dict[int, str]:
+    """Why, by the id of each such tensor."""
+    scripted = (module for module in root.modules() if isinstance(module, torch.jit.ScriptModule))
+    reasons = dict.fromkeys(_overlapping(root), "its weight shares memory with another tensor")
+    return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
+
+
+def _overlapping(root: nn.Module) -> set[int]:
     """Ids of distinct tensors that share memory. Slicing one of them would part them."""
     attributes = (value for module in root.modules() for value in vars(module).values())
     tensors = {id(t): t for t in chain(root.parameters(), root.buffers(), attributes)}

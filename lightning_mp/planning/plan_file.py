@@ -1,5 +1,6 @@
 """A plan as a JSON file. Its "layers" have the keys of those in the advice's plan.json, and the exact cuts besides."""
 
+import glob
 import json
 import os
 from pathlib import Path
@@ -46,14 +47,14 @@ def write(plan: Plan, path: str | os.PathLike) -> None:
 
 
 def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
-    """The plan. Or only each layer's style, if a sharded layer has no "ranges", as in the advice's file."""
+    """The plan. Or only the styles, by globs, if the "ranges" are missing, as in the advice's file, or out of date."""
     try:
         content = json.loads(Path(path).read_bytes())
         if content["format_version"] > FORMAT_VERSION:
             raise ValueError(f"it has format version {content['format_version']}, which needs a newer lightning_mp")
         layers = content["layers"]
-        if "ranks" not in content or any(each["cut"] != "replicate" and not each.get("ranges") for each in layers):
-            return {each["name"]: each["cut"] for each in layers}
+        if "ranks" not in content or any(bool(each.get("ranges")) == (each["cut"] == "replicate") for each in layers):
+            return {glob.escape(each["name"]): each["cut"] for each in layers}
         choices = [_choice(each, content["ranks"]) for each in layers]
         gathers, given_whole = map(tuple, content["gathers"]), [GivenWhole(*each) for each in content["given_whole"]]
         return Plan(content["ranks"], choices, list(gathers), content["parameters"], given_whole, content["layerwise"])

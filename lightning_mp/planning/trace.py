@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_mp.parallel.feed_forward import find_blocks
-from lightning_mp.planning.discovery import Layer, can_shard, find_layers, overlapping
+from lightning_mp.planning.discovery import Layer, can_shard, find_layers, must_stay_whole
 
 _USUAL_ROWS = 128
 
@@ -112,12 +112,12 @@ class Trace:
     @classmethod
     def of(cls, root: nn.Module) -> "Trace":
         """An empty one."""
-        aliased = overlapping(root)
+        pinned = must_stay_whole(root)
         shardable = {
-            name: tuple(p.shape) for name, p in root.named_parameters() if can_shard(p) and id(p) not in aliased
+            name: tuple(p.shape) for name, p in root.named_parameters() if can_shard(p) and id(p) not in pinned
         }
         parameters = sum(p.numel() for p in root.parameters() if not nn.parameter.is_lazy(p))
-        return cls(find_layers(root, aliased), parameters, shardable, find_blocks(root))
+        return cls(find_layers(root, pinned), parameters, shardable, find_blocks(root))
 
     def add(self, use: Use) -> None:
         self.uses.append(use)

@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +75,20 @@ class Branching(Gated):
         return self.down(h.tanh() if self.training else h)
 
 
+class Owned(Gated):
+    """Its activation refers to it."""
+
+    class Activation(nn.Module):
+        def forward(self, x):
+            owner = self.owner  # noqa: F841
+            return x.tanh()
+
+    def __init__(self):
+        super().__init__()
+        self.act = self.Activation()
+        vars(self.act)["owner"] = self
+
+
 def between(*layers):
     return lambda: nn.Sequential(
         nn.LayerNorm(10), nn.Linear(10, 23), *deepcopy(layers), nn.Linear(23, 5), nn.LayerNorm(5)
@@ -99,6 +114,28 @@ def global_hook_on_one_rank(net):
         return nn.modules.module.register_module_forward_hook(lambda m, args, h: h.flip(-1) if m is net.act else None)
 
 
+def hook_added_during_the_call(net):
+    def read(module, args, h):
+        handles.pop().remove()
+        return h - h.mean()
+
+    handles = []
+    net[0].register_forward_hook(lambda *_: handles.append(net[2].register_forward_hook(read)))
+
+
+def all_calls_wrapped(method):
+    def wrap(net):
+        def wrapper(module, *args, **kwargs):
+            result = usual(module, *args, **kwargs)
+            return result - result.mean() if module is net.act else result
+
+        usual = getattr(nn.Module, method)
+        setattr(nn.Module, method, wrapper)
+        return SimpleNamespace(remove=lambda: setattr(nn.Module, method, usual))
+
+    return wrap
+
+
 ACTIVATIONS = [nn.ReLU(True), nn.GELU("tanh"), nn.ELU(), nn.Mish(), nn.Softplus(), nn.Hardtanh(), nn.LeakyReLU()]
 # A module, and what is done to it after the first step, which makes the plan.
 PAIRED = {
@@ -115,6 +152,9 @@ UNPAIRED = {
     "a hook on one rank": (Gated, hook_on_one_rank),
     "a patch on one rank": (Gated, patch_on_one_rank),
     "a global hook on one rank": (Gated, global_hook_on_one_rank),
+    "a hook added during the call": (between(nn.Tanh()), hook_added_during_the_call),
+    "__call__ wrapped": (Gated, all_calls_wrapped("__call__")),
+    "a reference to the owner": (Owned, None),
     "numbers that differ": (ByHand, lambda net: setattr(net, "scale", 1.0 + rank())),
     "dropout on some ranks": (Gated, lambda net: setattr(net.drop, "p", 0.2 * rank())),
     "a vector": (WithVector, None),
@@ -159,6 +199,29 @@ def test_blocks_give_ddps_result_with_fewer_collectives():
     for (got, unpaired), want in zip(Lab(3, layerwise=True).run(layerwise), Lab(1, 3).run(under_ddp)):
         assert_same({name: result for name, (result, _) in got.items()}, want)
         assert not [name for name, collectives in unpaired.items() if got[name][1] > collectives - 4]
+
+
+def test_dropout_between_paired_layers_rounds_as_torchs_does():
+    def scenario(lab):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(10, 23), nn.Dropout(0.3), nn.Linear(23, 23, bias=False))
+        nn.init.eye_(net[2].weight)  # so that no sum is rounded
+        outputs = []
+
+        def look(*_):
+            torch.manual_seed(rank())
+            outputs.append(net(torch.eye(10, dtype=torch.bfloat16)).detach())
+
+        task = Task(Net(lambda outer, x: outer.block(x)[:, :5], block=net))
+        callback = LambdaCallback(on_train_batch_start=look)
+        lab.trainer(precision="bf16-true", max_steps=1, callbacks=callback).fit(task, lab.loader())
+        return outputs
+
+    def under_ddp(lab):
+        lab.strategy = lambda options: "ddp"
+        return scenario(lab)
+
+    assert_same(Lab(2, layerwise=True).run(scenario), Lab(1, 2).run(under_ddp), 0)
 
 
 @pytest.mark.parametrize("build", [Keeping, Appending, Branching, between(nn.Softmax(-1))])

@@ -265,6 +265,17 @@ def test_a_branch_that_the_plan_never_saw():
     matches_one_device(lambda lab: lab.fit(Task(pair(forward)), [*data, (data[0][0] + 9, data[0][1])]))
 
 
+def test_a_scripted_layer_stays_whole_between_sharded_ones():
+    def scenario(lab):
+        result = lab.fit(Task(mlp(torch.jit.script(nn.Sequential(nn.Linear(23, 23), nn.Tanh())))))
+        if lab.mp:
+            plan = lab.last.strategy.plan
+            assert "TorchScript" in str(plan) and plan["net.2.0"] == "replicate" != plan["net.1"]
+        return result
+
+    matches_one_device(scenario)
+
+
 def test_inputs_that_depend_on_the_rank_are_refused():
     lab = Lab(2)
 

@@ -1,4 +1,5 @@
 import json
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 from lightning_mp import advise
 from lightning_mp.engine.config import Config
+from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.trace import guess
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "saved_plan_1.json"
@@ -47,6 +49,19 @@ def test_without_ranges_only_the_styles_count():
     assert config.given_plan is None and config.plan == STYLES | {"qkv": "row"}
     advise(Task(Block()), (torch.zeros(2, 6, 12),) * 2, 2, link="pcie", min_shard_size=0).write_json("plan.json")
     assert Config.read({"plan": "plan.json"}).plan == {f"net.{name}": style for name, style in STYLES.items()}
+
+
+def test_a_layer_edited_to_stay_whole_is_planned_anew():
+    config = edited(lambda content: content["layers"][0].update(cut="replicate"))
+    assert config.given_plan is None and config.plan == STYLES | {"qkv": "replicate"}
+
+
+def test_the_names_in_a_plan_are_no_globs():
+    module = nn.Sequential(OrderedDict({"a[0]": nn.Linear(4, 6), "a*": nn.Linear(6, 4), "a0": nn.Linear(4, 4)}))
+    plan = make_plan(guess(module), 2, {"a[[]0]": "column", "a[*]": "row", "a0": "replicate"}, 0)
+    plan.save("saved.json")
+    for given in (plan, "saved.json"):
+        assert dict(make_plan(guess(module), 3, Config.read({"plan": given}).plan, 0)) == dict(plan)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.layerwise import layers
 from lightning_mp.tensor.layerwise.layers import Samples
 from lightning_mp.tensor.placement import Shard
@@ -56,7 +57,10 @@ class Hidden:
 
     def __getattr__(self, name: str) -> Callable:
         if name not in METHODS:
-            raise AttributeError(name)
+            raise AttributeError(
+                f"A value between paired layers has no {name!r}, since no rank has all of it. "
+                "To read it, put a forward hook on one of the layers: then they do not pair."
+            )
         return partial(_method, self, name)
 
 
@@ -117,7 +121,11 @@ def _dropout(x: Hidden, p: Any, training: Any, inplace: Any) -> Hidden | None:
     else:
         ones = x.local.new_ones(*x.samples.own_shape, x.features.cut.size)
         keep = x.samples.spread(F.dropout(ones, p, True, inplace).bool(), x.features, "the mask of a dropout")
-        result = (x.local.mul_(keep) if inplace else x.local * keep).mul_(1 / (1 - p))
+        if fused_dropout.serves(x.local) and not inplace:  # only that kernel does not round its factor to the dtype
+            result = (x.local * keep).mul_(1 / (1 - p))
+        else:
+            factors = keep.to(x.local.dtype).div_(1 - p)
+            result = x.local.mul_(factors) if inplace else x.local * factors
     return x if result is x.local else x.like(result)
 
 
