@@ -81,13 +81,20 @@ def wide():
 
 
 def test_small_batches_get_model_and_large_ones_data_parallelism():
-    few, many = (advise(wide(), torch.empty(size, 1000), 2, link=SLOW_LINK) for size in (16, 65536))
+    link = {**SLOW_LINK, "latency": 1e-3}
+    few, many = (advise(wide(), torch.empty(size, 1000), 2, link=link) for size in (16, 65536))
     assert (few.best.mode, many.best.mode) == ("model", "data")
     assert "parallelism=model parallelism.model_parallel_size=2 trainer.devices=2" in str(few)
     assert few.best.optimizer_state == pytest.approx(2 * few.best.weights, rel=1e-3)
     assert few.best.weights == pytest.approx(8 * 4096 * 1500 / 2, rel=1e-2)
     pairs = {mesh.mode: [few._predict(mesh.layout, n) for n in (8, 32)] for mesh in few.grids[:2]}
     assert picture.lines(pairs, np.array([16, 65536])).argmin(0).tolist() == [1, 0]
+
+
+def test_without_latency_paired_layerwise_beats_broadcasting_the_batch():
+    by_mode = {mesh.mode: mesh for mesh in advise(wide(), torch.empty(16, 1000), 2, link=SLOW_LINK).grids}
+    assert by_mode["layerwise"].collectives > by_mode["model"].collectives
+    assert by_mode["layerwise"].seconds < by_mode["model"].seconds
 
 
 def test_a_mesh_that_does_not_fit_is_not_recommended():
