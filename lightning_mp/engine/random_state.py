@@ -26,11 +26,8 @@ class RandomState:
             return [state.numpy().tobytes() for state in states]
 
     def dump(self) -> bytes:
-        """Equal states give equal bytes."""
-        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.fast = True  # no memo, which depends on which objects are the same
-        pickler.dump((self.torchs(), random.getstate(), np.random.get_state(legacy=False)))
-        return file.getvalue()
+        state = self.torchs(), random.getstate(), np.random.get_state(legacy=False)
+        return pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
 
     def restore(self, file: IO[bytes]) -> None:
         raw, python, numpy = pickle.load(file)
@@ -42,7 +39,12 @@ class RandomState:
         np.random.set_state(numpy)
 
     def digest(self) -> int:
-        return zlib.crc32(self.dump())
+        """A checksum, the same in every process. It is taken several times a step, so it does without pickling."""
+        _, words, spare_normal = random.getstate()
+        numpy = np.random.get_state(legacy=False)
+        fields = [hash(words), spare_normal, *numpy.pop("state").values(), *numpy.values()]
+        raw = [each.tobytes() if isinstance(each, np.ndarray) else str(each).encode() for each in fields]
+        return zlib.crc32(b" ".join(self.torchs() + raw))
 
     def share(self, group: Group, tag: str) -> None:
         """Collective. Every rank takes the first one's."""

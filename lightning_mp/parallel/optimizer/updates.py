@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim.adam import adam
 
-from lightning_mp.tensor.sharded import Proxy, local_tensor, sharding_of
+from lightning_mp.tensor.sharded import local_tensor, sharding_of
 
 # Their `step` asks `_init_group` for lists of parameters, gradients and state, and treats each parameter on its own.
 ELEMENTWISE = (
@@ -74,5 +74,5 @@ def _pieces(items: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
 
 
 def _is_flat(tensor: Tensor) -> bool:
-    plain = not isinstance(tensor, Proxy) and type(tensor) in (Tensor, torch.nn.Parameter)
+    plain = type(tensor) in (Tensor, torch.nn.Parameter)
     return plain and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
