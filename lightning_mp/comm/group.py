@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -239,7 +240,8 @@ class Group:
         everything = tensor.new_empty(sum(counts))
         transport, header = self._begin(tag, tuple(counts), tensor, on_host=True)
         self._guarded(transport.all_gather, header, tensor, everything, counts)
-        return [part.numpy().tobytes() for part in everything.split(counts)]
+        raw = everything.numpy().tobytes()
+        return [raw[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
         """NCCL refuses a tensor of another card, such as the one that a checkpoint was loaded to."""

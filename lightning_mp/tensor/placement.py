@@ -50,7 +50,10 @@ class Shard(NamedTuple):
 
     def elements(self, shape: Sequence[int]) -> list[int]:
         """How many each rank stores."""
-        return [math.prod(self.shape_of(shape, rank)) for rank in range(self.cut.ranks)]
+        others = list(shape)
+        del others[self.axis]
+        per_index = math.prod(others)
+        return [per_index * count for count in self.cut.counts]
 
 
 Placement = Replicate | Copied | Partial | Shard

@@ -134,7 +134,11 @@ def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
     """The elements of the first rank's part, then those of the second's, and so on."""
     if _lies_by_rank(whole.shape, shard):
         return whole.reshape(-1)
-    return torch.cat([shard.cut.take(whole, shard.axis, rank).reshape(-1) for rank in range(shard.cut.ranks)])
+    parts = [shard.cut.take(whole, shard.axis, rank) for rank in range(shard.cut.ranks)]
+    flat = whole.new_empty(whole.numel())
+    for target, part in zip(flat.split_with_sizes([part.numel() for part in parts]), parts):
+        target.view(part.shape).copy_(part)
+    return flat
 
 
 def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Tensor:
@@ -143,6 +147,6 @@ def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Te
     if order is None and _lies_by_rank(sizes, shard):
         return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
     whole = torch.empty_permuted(sizes, tuple(order or range(len(sizes))), dtype=parts.dtype, device=parts.device)
-    for rank, part in enumerate(parts.split(shard.elements(shape))):
+    for rank, part in enumerate(parts.split_with_sizes(shard.elements(shape))):
         shard.cut.put(whole, shard.axis, rank, part.view(shard.shape_of(shape, rank)))
     return whole
