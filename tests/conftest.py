@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -8,7 +9,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # The checkout need not be installed, for this process or for those that the tests start.
 sys.path.insert(0, str(Path(__file__).parents[1]))
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [sys.path[0], str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+)
 
 import pytest
 import torch
@@ -25,6 +28,12 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+
+
+def pytest_collection_finish():
+    """Otherwise each collection in a forked rank walks, and so copies, every object that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
