@@ -41,3 +41,5 @@ def float64_in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
+    # The ranks of two tests outnumber the cores, so one that waits should soon sleep.
+    monkeypatch.setattr("lightning_mp.comm.transports.shared_memory._YIELD_SECONDS", 3e-4)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -209,21 +210,21 @@ def test_a_long_run_keeps_copies_identical_and_memory_flat():
     def scenario(lab):
         import psutil
 
-        def private_bytes():
-            """Pages of libraries come in when their code first runs, and are no leak."""
-            info = psutil.Process().memory_info()
-            return info.rss - info.shared
+        def allocated_bytes():
+            """Not the resident size, which also grows while a fork comes to use the free memory that it inherited."""
+            heap = psutil.heap_info()
+            return heap.heap_used + heap.mmap_used + 64 * sys.getallocatedblocks()  # Python's own are about that large
 
         memory = []
         watch = callbacks.LambdaCallback(
-            on_train_batch_end=lambda trainer, *_: trainer.global_step % 300 or memory.append(private_bytes())
+            on_train_batch_end=lambda trainer, *_: trainer.global_step % 500 or memory.append(allocated_bytes())
         )
         torch.manual_seed(rank())
         net = nn.Sequential(nn.Dropout(0.1), mlp(nn.PReLU(), nn.Dropout(0.3)), nn.LayerNorm(5))
-        lab.trainer(callbacks=[watch]).fit(Task(net, optimizer=torch.optim.AdamW), lab.loader(vectors(steps=4) * 300))
+        lab.trainer(callbacks=[watch]).fit(Task(net, optimizer=torch.optim.AdamW), lab.loader(vectors(steps=4) * 500))
         return net.state_dict(), memory
 
     found = Lab(2, 2).run(scenario)
     for weights, memory in found:
         assert all(torch.equal(weights[name], found[0][0][name]) for name in weights)
-        assert len(memory) == 4 and memory[-1] - memory[0] < 700 * 900  # under 700 bytes a step
+        assert len(memory) == 4 and memory[-1] - memory[0] < 1 << 20

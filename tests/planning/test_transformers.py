@@ -102,7 +102,9 @@ def test_lora_with_recomputation_on_a_hybrid_mesh():
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
-def test_generating_with_a_cache(name):
+def test_generating_with_a_cache(name, monkeypatch):
+    monkeypatch.setattr("lightning_mp.planning.dry_run.MOST_EVENTS", 2000)  # without values it never stops by itself
+
     def scenario(lab):
         task = build(name, 2)
         options = {"max_new_tokens": 4, "pad_token_id": 0}
