@@ -34,6 +34,7 @@ def pytest_collection_finish():
     """Otherwise each collection in a forked rank walks, and so copies, every object that the imports have made."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(700)  # the default, which startup/ has raised in a worker of xdist
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import sys
 from pathlib import Path
 
 import lightning as L
@@ -210,14 +209,14 @@ def test_a_long_run_keeps_copies_identical_and_memory_flat():
     def scenario(lab):
         import psutil
 
-        def allocated_bytes():
-            """Not the resident size, which also grows while a fork comes to use the free memory that it inherited."""
-            heap = psutil.heap_info()
-            return heap.heap_used + heap.mmap_used + 64 * sys.getallocatedblocks()  # Python's own are about that large
+        def private_bytes():
+            """Pages of libraries come in when their code first runs, and are no leak."""
+            info = psutil.Process().memory_info()
+            return info.rss - info.shared
 
         memory = []
         watch = callbacks.LambdaCallback(
-            on_train_batch_end=lambda trainer, *_: trainer.global_step % 500 or memory.append(allocated_bytes())
+            on_train_batch_end=lambda trainer, *_: trainer.global_step % 500 or memory.append(private_bytes())
         )
         torch.manual_seed(rank())
         net = nn.Sequential(nn.Dropout(0.1), mlp(nn.PReLU(), nn.Dropout(0.3)), nn.LayerNorm(5))
