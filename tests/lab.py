@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 from ranks import alone, rank, results
@@ -12,6 +13,10 @@ from torch.utils.data import DataLoader
 from lightning_mp import HybridParallelStrategy
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def needs_jit(name):
+    return pytest.mark.skipif(not hasattr(torch.jit, name), reason=f"this torch has no torch.jit.{name}")
 
 
 def regression(net, batch):

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from lab import Lab, Net, Task, matches_one_device, mlp, pair, regression, vectors
+from lab import Lab, Net, Task, matches_one_device, mlp, needs_jit, pair, regression, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors
 from torch import nn
@@ -271,7 +271,7 @@ def test_a_branch_that_the_plan_never_saw():
     matches_one_device(lambda lab: lab.fit(Task(pair(forward)), [*data, (data[0][0] + 9, data[0][1])]))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+@needs_jit("script")
 def test_a_scripted_layer_stays_whole_between_sharded_ones():
     def scenario(lab):
         result = lab.fit(Task(mlp(torch.jit.script(nn.Sequential(nn.Linear(23, 23), nn.Tanh())))))

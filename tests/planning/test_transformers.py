@@ -112,6 +112,6 @@ def test_generating_with_a_cache(name, monkeypatch):
             task.net.generate(batch[0][:3, :3], do_sample=True, **options),
             task.net.generate(batch[0][:3, :3], num_beams=2, **options),
         ]
-        return lab.trainer().predict(task, lab.loader(tokens(steps=2)))
+        return lab.trainer().predict(task, lab.loader(tokens()))
 
     matches_one_device(scenario)

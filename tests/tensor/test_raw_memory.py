@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from families import build
-from lab import Lab, Net, Task, matches_one_device, mlp, pair, tokens, vectors
+from lab import Lab, Net, Task, matches_one_device, mlp, needs_jit, pair, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors, rank
 from safetensors.torch import load_file, save_file, save_model
@@ -353,16 +353,14 @@ def in_two_threads(net):
         list(pool.map(net, torch.randn(40, 3, 10)))
 
 
-def needs(name):
-    return pytest.mark.skipif(not hasattr(torch.jit, name), reason=f"this torch has no torch.jit.{name}")
-
-
 @pytest.mark.parametrize(
     ("said", "call"),
     [
-        pytest.param("TorchScript cannot hold net.1", lambda net: torch.jit.script(net), marks=needs("script")),
+        pytest.param("TorchScript cannot hold net.1", lambda net: torch.jit.script(net), marks=needs_jit("script")),
         pytest.param(
-            "TorchScript cannot hold net.1", lambda net: torch.jit.trace(net, torch.zeros(2, 10)), marks=needs("trace")
+            "TorchScript cannot hold net.1",
+            lambda net: torch.jit.trace(net, torch.zeros(2, 10)),
+            marks=needs_jit("trace"),
         ),
         ("swap_tensors would change", lambda net: torch.utils.swap_tensors(net[1].bias, torch.zeros(23))),
         ("this view of net.1", lambda net: nn.Parameter(net[1].weight.data[::2])),
@@ -377,7 +375,7 @@ def test_what_cannot_be_right_is_refused(said, call):
     assert all(said in error for error in found), found
 
 
-@needs("script")
+@needs_jit("script")
 def test_one_other_thread_and_a_whole_copy_serve():
     def call(net):
         with ThreadPoolExecutor(1) as pool:
@@ -387,7 +385,7 @@ def test_one_other_thread_and_a_whole_copy_serve():
     matches_one_device(after_each_step(call))
 
 
-@needs("script")
+@needs_jit("script")
 def test_torch_is_unpatched_once_nothing_is_sharded():
     def scenario(lab):
         gc.collect()  # the sharded tensors of earlier tests in this process
