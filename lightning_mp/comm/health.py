@@ -42,8 +42,8 @@ class Health:
 
     def fail(self, message: str) -> NoReturn:
         """Raise here, and make the ranks that wait for this one raise too."""
-        self.broken = True
         first = self.cause = self.cause or self._publish(message)
+        self.broken = True  # only now, since another thread that sees it reports the cause
         self.ask("set", "aborted", "1")
         raise RankError(message if message in first else f"{message}\nThe first failure was on {first}")
 
