@@ -7,21 +7,24 @@ with explained_imports(), keeping_the_users_logger():
     from lightning_mp._compat.checkout import make_configs_importable
     from lightning_mp._compat.moved import keep_old_pickles_readable
     from lightning_mp.advice.advise import advise
+    from lightning_mp.checkpoint.export import save_weights
     from lightning_mp.checkpoint.weights import load_weights
     from lightning_mp.integrations.trainer.namespaces import register as _register
     from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
     from lightning_mp.parallel.linear import ColumnParallelLinear, RowParallelLinear
     from lightning_mp.planning.traffic import linear_traffic
-    from lightning_mp.tensor.sharded import local_tensor
+    from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 __all__ = [
     "ColumnParallelLinear",
     "HybridParallelStrategy",
     "RowParallelLinear",
     "advise",
+    "full_tensor",
     "linear_traffic",
     "load_weights",
     "local_tensor",
+    "save_weights",
 ]
 
 _register(HybridParallelStrategy)

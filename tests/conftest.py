@@ -16,6 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 import torch
 import torch._dynamo
+import torch.export._trace
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("ranks", "lab")

@@ -1,10 +1,13 @@
 """The private parts of autograd."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import Function
+
+from lightning_mp._compat.patches import Patches
 
 forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside a custom Function, and in inference mode
 
@@ -26,3 +29,15 @@ def in_backward_pass() -> bool:
 def after_backward_pass(callback: Callable[[], None]) -> None:
     """From a hook: call this when the running pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def around_backward_passes(patches: Patches, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """A pass that adds to `.grad` runs as `wrapper(a function that makes it)`."""
+
+    def wrap(run: Callable) -> Callable:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(partial(run, *args, **kwargs)) if kwargs.get("accumulate_grad") else run(*args, **kwargs)
+
+        return wrapped
+
+    patches.wrap(torch.autograd, "_engine_run_backward", wrap)

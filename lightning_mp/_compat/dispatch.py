@@ -1,7 +1,8 @@
 """The private parts of torch's dispatch: `__torch_function__`, `__torch_dispatch__`, their modes, and `torch.func`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -27,6 +28,7 @@ function_modes = torch.overrides._get_current_function_mode_stack
 in_transform = torch._C._are_functorch_transforms_active  # of `torch.func`
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -37,6 +39,24 @@ def in_forward_ad() -> bool:
 def in_fake_mode() -> bool:
     """Whether a compiler is running the code on fake tensors."""
     return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For work on ordinary tensors that no mode, transform or TorchScript tracer is to see."""
+    with ExitStack() as stack:
+        if torch._C._len_torch_function_stack():
+            modes = [torch.overrides._pop_mode() for _ in function_modes()]
+            for mode in modes:
+                stack.callback(torch.overrides._push_mode, mode)
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(without_dispatch_modes())
+        if in_transform():
+            stack.enter_context(outside_transforms())
+        if tracing := torch._C._get_tracing_state():
+            _set_tracing_state(None)
+            stack.callback(_set_tracing_state, tracing)
+        yield
 
 
 def let_compiled_code_accept(subclass: type) -> None:

@@ -1,8 +1,18 @@
 """The private parts of torch.distributed, and its names that differ between releases."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+
+from lightning_mp._compat.patches import Patches
+
+# The methods of a process group that every function of torch.distributed ends in, under the names of all releases.
+_COLLECTIVES = """
+    barrier monitored_barrier broadcast allreduce allreduce_coalesced reduce gather scatter allgather _allgather_base
+    allgather_coalesced all_gather_single reduce_scatter _reduce_scatter_base reduce_scatter_single alltoall
+    alltoall_base all_to_all_single
+""".split()  # noqa: SIM905
 
 
 def all_gather_single(*args: Any, **kwargs: Any) -> Any:
@@ -23,3 +33,14 @@ def default_store() -> dist.Store:
 
 def abort_and_forget(process_group: dist.ProcessGroup) -> None:
     dist.distributed_c10d._abort_process_group(process_group)
+
+
+def around_collectives(patches: Patches, wrapper: Callable) -> None:
+    """Each runs as `wrapper(the method, its name, the process group, *args, **kwargs)`, however it was imported."""
+
+    def wrap(name: str, method: Callable) -> Callable:
+        return lambda *args, **kwargs: wrapper(method, name.strip("_"), *args, **kwargs)
+
+    for name in _COLLECTIVES:
+        if hasattr(dist.ProcessGroup, name):
+            patches.set(dist.ProcessGroup, name, wrap(name, getattr(dist.ProcessGroup, name)))

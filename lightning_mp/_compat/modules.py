@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_mp._compat.patches import Patches
+
 # A module's own tables, without its children's entries. They hold None for an absent bias.
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
@@ -32,6 +34,25 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(own or nn.modules.module._has_any_global_hook())
 
 
+def count_hooks(root: nn.Module) -> int:
+    """Those that a forward pass of it would run."""
+    tables = [table for module in root.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+    return sum(
+        map(len, [*tables, nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks])
+    )
+
+
+def around_module_calls(patches: Patches, wrapper: Callable[[Callable], Callable]) -> None:
+    """For a wrapper that looks at no value which passes between modules, so that `is_only_wrapper` may ignore it."""
+    call: Any = wrapper(nn.Module.__call__)
+    call.passes_on_to = _own_call()
+    patches.set(nn.Module, "__call__", call)
+
+
+def _own_call() -> Callable:
+    return getattr(nn.Module.__call__, "passes_on_to", nn.Module.__call__)
+
+
 def is_called_as_usual(module: nn.Module) -> bool:
     """Whether calling it is calling its class's `forward`, and its attributes are found as any module's are."""
     if has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl is not None:
@@ -44,7 +65,7 @@ def is_only_wrapper(wrapper: Callable, wrapped: Callable) -> bool:
     """Whether `wrapper`, put around the method `CALL`, is all that is not torch's own in any module's call."""
     if getattr(nn.Module, CALL) is not wrapper or "__getattribute__" in vars(nn.Module):
         return False
-    methods = (wrapped, nn.Module.__call__, nn.Module.__getattr__)
+    methods = (wrapped, _own_call(), nn.Module.__getattr__)
     return all(type(method) is FunctionType and method.__globals__ is vars(nn.modules.module) for method in methods)
 
 

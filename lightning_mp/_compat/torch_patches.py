@@ -2,8 +2,8 @@
 
 import functools
 import gc
-import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from itertools import product
 from types import BuiltinFunctionType, MethodType
 from typing import Any, NamedTuple
@@ -32,7 +32,6 @@ class Wrappers(NamedTuple):
     make_parameter: Wrapper
     swap_tensors: Wrapper
     to_dlpack: Wrapper
-    script_module: Wrapper
     transformer_encoder: Wrapper
     flex_operator: Wrapper
     flex_compilation: Wrapper
@@ -53,7 +52,6 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
         (torch.utils, "swap_tensors", wrappers.swap_tensors),
         (dlpack, "to_dlpack", wrappers.to_dlpack),
         (torch, "to_dlpack", wrappers.to_dlpack),
-        (sys.modules["torch.jit._recursive"], "create_script_module", wrappers.script_module),
         (nn.TransformerEncoder, "forward", wrappers.transformer_encoder),
         # `flex_attention` checks its arguments, and then compiles a call of its operator in a context of its own.
         (flex.MODULE, "flex_attention_hop", wrappers.flex_operator),
@@ -66,6 +64,15 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
     if warning not in shown:
         shown.add(warning)
         patches.on_undo(shown.discard, warning)
+
+
+def wrap_exporters(patches: Patches, wrapper: Wrapper) -> None:
+    """The functions that turn a module into a graph. Later releases lack parts of TorchScript."""
+    places = [("torch.jit._recursive", "create_script_module"), ("torch.export._trace", "_export")]
+    places += [("torch.jit._trace", "trace_module"), ("torch.jit", "trace_module"), ("torch.onnx", "export")]
+    for module, name in places:
+        if hasattr(import_module(module), name):
+            patches.wrap(import_module(module), name, wrapper)
 
 
 def accept_in_foreach_kernels(patches: Patches, classes: Sequence[type]) -> None:

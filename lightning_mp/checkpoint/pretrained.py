@@ -24,6 +24,29 @@ def models_in(module: nn.Module) -> Iterator[Any]:
             yield from models_in(child)
 
 
+def only_model_in(module: nn.Module) -> Any:
+    """The transformers model that has all the module's parameters, if there is one. With adapters it is none."""
+    model = next(models_in(module), None)
+    if model is None or hasattr(model, "peft_config"):
+        return None
+    return model if set(map(id, model.parameters())) == set(map(id, module.parameters())) else None
+
+
+def tied_names(model: Any) -> Collection[str]:
+    """Those of the weights that `from_pretrained` takes from another name."""
+    return set(getattr(model, "all_tied_weights_keys", None) or ())
+
+
+def settings_of(model: Any) -> dict[str, str]:
+    """The files that `save_pretrained` would put beside the weights."""
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    files = {"config.json": config.to_json_string()}
+    if model.can_generate():
+        files["generation_config.json"] = model.generation_config.to_json_string()
+    return files
+
+
 @dataclass
 class _Shapes:
     """Stands for the model, which a conversion asks only for a parameter's shape or dtype."""

@@ -49,10 +49,11 @@ class Group:
         # Traffic: the collectives on activations, weights and gradients, and what this rank contributed to them.
         self.collectives = self.elements = self.bytes = 0
         self.in_flight: dict[int, Wait] = {}  # all-reduces that an operator has started, by their storage
-        # The groups of a mesh have one in common. `tensor/context.py` keeps a weak reference in it.
+        # The groups of a mesh have one in common. It has weak references to the mesh and to its `Context`.
         self.of_mesh = SimpleNamespace(context=lambda: None)
         self._callers = Callers()
         self._is_steady = False
+        self.before_collective: Callable[[Group, str], None] | None = None  # a gate's, while it is open
         self.connect(health)
 
     @classmethod
@@ -264,6 +265,8 @@ class Group:
         """The checks before every collective. Returns the transport to use, and the header that describes it."""
         if self.health.broken:
             raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
+        if self.before_collective is not None:
+            self.before_collective(self, tag)
         thread = self._callers.tag()
         if thread is None:
             self.health.fail(SEVERAL_THREADS)

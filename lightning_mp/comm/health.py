@@ -7,14 +7,15 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from lightning_mp.comm.places import users_place
 from lightning_mp.comm.store import is_timeout
 
 RENDEZVOUS_SECONDS = 3.0
 
 LIKELY_CAUSE = (
-    "All ranks must run the same code on the model. The likely cause is code that runs on some ranks only (a forward "
-    "pass, or reading or saving sharded weights, under `is_global_zero` or `rank_zero_only`), or data streams of "
-    "unequal length. Run such code on every rank and guard only its output; give every rank the same number of batches."
+    "All ranks must take the same training steps. The likely cause is data streams of unequal length, or code inside "
+    "`training_step` that uses sharded layers on some ranks only. Give every rank the same number of batches, and move "
+    "such code to a hook such as `on_train_batch_end`."
 )
 WHY_RANKS_END = f"A kill often means that memory ran out. If it ended normally: {LIKELY_CAUSE}"
 
@@ -40,8 +41,10 @@ class Health:
         self._recoveries = 0
         self._asking = threading.RLock()  # the watchdog asks too, and so may a signal's handler
 
-    def fail(self, message: str) -> NoReturn:
-        """Raise here, and make the ranks that wait for this one raise too."""
+    def fail(self, message: str, is_placed: bool = False) -> NoReturn:
+        """Raise here, and make the ranks that wait for this one raise too. It adds the place in the user's code."""
+        if not is_placed and (place := users_place()):
+            message = f"At {place}: {message}"
         first = self.cause = self.cause or self._publish(message)
         self.broken = True  # only now, since another thread that sees it reports the cause
         self.ask("set", "aborted", "1")

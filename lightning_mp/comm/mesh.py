@@ -1,6 +1,9 @@
 """The mesh of ranks: replicas × tensor-parallel ranks."""
 
+import weakref
+
 import torch
+import torch.distributed as dist
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import Health
@@ -22,7 +25,10 @@ class Mesh:
         else:
             self.world = world or Group(data.rank * model.size + model.rank, data.size * model.size, model.health)
         self.data.of_mesh = self.world.of_mesh = model.of_mesh
+        model.of_mesh.mesh = weakref.ref(self)
         self.is_deterministic = device is None  # whether equal work gives equal bits
+        self.process_groups: list[dist.ProcessGroup] = []  # all that it has made
+        self.users_groups: dict[str, dist.ProcessGroup] = {}  # one for each of "model", "data" and "world"
 
     @classmethod
     def fake(cls, model_size: int, data_size: int, shared_memory: bool = False) -> "Mesh":

@@ -56,7 +56,6 @@ class ProcessMesh(Mesh):
         self.is_deterministic &= device.type == "cpu"
         self._job, self._timeout, self._node, self._use_shared_memory = job, timeout, node, use_shared_memory
         self.notice: str | None = None  # why ranks of one host do not use shared memory
-        self._process_groups: list[dist.ProcessGroup] = []
         self._segments: list[shared_memory.SharedMemory] = []
         self._named: dict[str, Group] = {}  # the groups of several ranks
         self._watchdog: Watchdog | None = None
@@ -112,7 +111,7 @@ class ProcessMesh(Mesh):
 
     def _set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout
-        for process_group in self._process_groups:
+        for process_group in self.process_groups:
             process_group.set_timeout(timeout)
         for segment in self._segments:
             segment.timeout = timeout.total_seconds()
@@ -132,28 +131,31 @@ class ProcessMesh(Mesh):
     def _disconnect(self) -> None:
         for group in (self.model, self.data, self.world):
             group.disconnect()
+        self.users_groups.clear()
         while self._segments:
             self._segments.pop().close()
-        while self._process_groups:
-            last_reference = [self._process_groups.pop()]
+        while self.process_groups:
+            last_reference = [self.process_groups.pop()]
             abort_and_forget(last_reference[0])
             # gloo's destructor waits for an unfinished collective until the other ranks have closed their ends.
             threading.Thread(target=last_reference.clear, daemon=True).start()
 
     def _join(self, group: Group, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> None:
         members = next(ranks for ranks in partition if dist.get_rank() in ranks)
-        if len(members) == 1:
-            group.connect(self.health)
-            return
 
         def new_group(backend: str | None) -> dist.ProcessGroup:
             groups = [dist.new_group(list(ranks), self._timeout, backend) for ranks in partition]
-            self._process_groups.append(groups[partition.index(members)])
-            return self._process_groups[-1]
+            self.process_groups.append(groups[partition.index(members)])
+            return self.process_groups[-1]
 
+        process_group = self.users_groups[name] = new_group(None)
+        if group is self.world:
+            self.users_groups["world"] = process_group
+        if len(members) == 1:
+            group.connect(self.health)
+            return
         name = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
         self._named[name], store = group, dist.PrefixStore(name, self._job.store)
-        process_group = new_group(None)
         if self.device is None:
             host = devices = TorchDistributed(process_group, self.health, store)
         else:  # a visit to the store for each collective would hold the devices up

@@ -34,8 +34,9 @@ from lightning_mp.engine.loop import Goal, Loop
 from lightning_mp.engine.module_state import Newcomers, broadcast_attributes, broadcast_buffers, broadcast_weights
 from lightning_mp.engine.outputs import with_full_tensors
 from lightning_mp.engine.planning import Planning, report
+from lightning_mp.engine.serving import Serving
 from lightning_mp.engine.sharder import Sharder
-from lightning_mp.parallel import feed_forward
+from lightning_mp.parallel import feed_forward, whole  # noqa: F401  (`whole` adds its patches)
 from lightning_mp.parallel.deferred import materialise
 from lightning_mp.parallel.linear import show_cuts
 from lightning_mp.parallel.optimizer.order import OptimizerOrder
@@ -87,8 +88,9 @@ class Engine:
 
         # Ranks that work on the same samples get the first one's batches and random state.
         self._broadcast = BatchBroadcast(mesh.model, device) if mesh.model.size > 1 and not config.layerwise else None
-        self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data.size)
+        self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data)
         self.agreement: Agreement | None = None
+        self.serving: Serving | None = None  # of code that only some ranks run
         self._context: Context | None = None
         self._patches = Patches()
         self._is_tracing = False  # the current step
@@ -121,9 +123,13 @@ class Engine:
         self._newcomers = Newcomers(module)
         if mesh.world.size > 1:  # a device's thread and the host's would race each other to their collectives
             self._patches.enter(torch.autograd.set_multithreading_enabled(False))
+        divides = config.shard_optimizer and self._trains and mesh.data.size > 1
+        if self._slices > 1 or divides:
+            self.serving = Serving(self._patches, module, mesh, lambda: self._loop.optimizers, divides)
         if self._slices > 1:
+            assert self.serving is not None
             random_state = None if self._broadcast is None else self._broadcast.random_state
-            self.agreement = Agreement(module, mesh.model, random_state, self._newcomers)
+            self.agreement = Agreement(module, self.serving, random_state, self._newcomers)
             self.agreement.listen(self._patches)
             if config.layerwise:
                 feed_forward.pair_layers(self._patches)
@@ -141,8 +147,17 @@ class Engine:
 
     def close(self, keep_sharded: bool = False) -> None:
         """The module and its optimizers become ordinary again, unless they are to stay sharded or a rank has failed."""
+        try:
+            with self.together("the end of a run"):
+                self._close(keep_sharded)
+        finally:
+            self._patches.undo()
+            self.serving = self.agreement = None
+
+    def _close(self, keep_sharded: bool) -> None:
         context, self._context = self._context, None
-        self._patches.undo()
+        if self._reducer is not None:
+            self._reducer.detach()
         if context is not None:
             context.taps.clear()
             mirrors.settle(context)
@@ -150,12 +165,29 @@ class Engine:
             self._planning.keep_for_later_runs()
         if self.mesh.health.broken:
             return
+        if self.serving is not None:
+            self.serving.drop_differing_gradients()
         if keep_sharded:
             self.optimizers.leave_device()
         else:
             self.optimizers.release()
-            self._sharder.unshard(self._loop.optimizers)
+            self._sharder.unshard(self._loop.optimizers, self.serving.make_whole if self.serving else lambda _: None)
         self.mesh.drain("the end of a run")  # rank 0 holds the store, so it must not end before the others are done
+
+    # Code that all ranks run, and code that only some may
+
+    def together(self, tag: str) -> AbstractContextManager:
+        """Around code in which all ranks do the same. It saves them asking each other whether they do."""
+        return nullcontext() if self.serving is None else self.serving.gate.together(tag)
+
+    def apart(self, tag: str) -> AbstractContextManager:
+        """Around code of the user's inside `together`."""
+        return nullcontext() if self.serving is None else self.serving.gate.apart(tag)
+
+    def check_gradients(self) -> None:
+        """After code that may have changed them on some ranks only, and before they are used."""
+        if self.serving is not None:
+            self.serving.check_gradients()
 
     # Optimizers
 
@@ -184,10 +216,17 @@ class Engine:
 
     def share_batch(self, batch: Any, source: object = None, is_moved: bool = False) -> Any:
         """The batch that this rank is to work on. See `Loaders.share`."""
-        return batch if self.loaders is None else self.loaders.share(batch, source, is_moved)
+        if self.loaders is None or self.serving is None:
+            return batch
+        with self.serving.gate.together("broadcasting the batch", self.mesh.model):
+            return self.loaders.share(batch, source, is_moved)
 
     def step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool = True) -> Any:
         """Returns `function(*args)`, with no sharded tensor in it. A dry run must not use up the arguments."""
+        with self.together("the start of a training step") if training else nullcontext():
+            return self._step(function, args, training, can_dry_run)
+
+    def _step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool) -> Any:
         self.mesh.watch()  # a run inside a hook of this one has ended the watch
         self._agree(training)
         self._reshard_if_due(training)
@@ -213,11 +252,15 @@ class Engine:
     def backward(self) -> Iterator[None]:
         """Around a backward pass. Afterwards the gradients are averaged over the replicas."""
         reducing = nullcontext() if self._reducer is None else self._reducer.backward_pass()
-        with self._steady(within_replica=not self._is_tracing), reducing:
-            yield
-        if self.agreement is not None:
-            self.mesh.model.compare_queued("the end of a backward pass")
-        mirrors.settle(self._context)
+        with self.together("a backward pass"), Patches() as meanwhile:
+            self.check_gradients()
+            if self._context is not None:
+                meanwhile.set(self._context, "is_training", True)
+            with self._steady(within_replica=not self._is_tracing), reducing:
+                yield
+            if self.agreement is not None:
+                self.mesh.model.compare_queued("the end of a backward pass")
+            mirrors.settle(self._context)
 
     def no_sync(self) -> AbstractContextManager:
         """Backward passes inside only accumulate."""
@@ -230,6 +273,8 @@ class Engine:
         if self.agreement is not None and (training or self._broadcast is not None):
             self.agreement.before_step(has_newcomers)
         if training:
+            if self.serving is not None:
+                self.serving.gate.reader.warn_of_snapshots()
             self._newcomers.share_among_replicas(self.replicas, self.mesh.data)
             self._align_optimizers()
             if self._context is not None and self._context.assigned:
@@ -244,7 +289,8 @@ class Engine:
         self._reshard_after = None
         if self._reducer is not None:
             self._reducer.detach()
-        self._sharder.apply(self.plan, self._loop.optimizers if self._trains else [])
+        with nullcontext() if self.serving is None else self.serving.resharding():
+            self._sharder.apply(self.plan, self._loop.optimizers if self._trains else [])
 
     def _dry_step(self, function: Callable, *args: Any) -> None:
         self._loop.prepare_dry_run()
@@ -276,12 +322,15 @@ class Engine:
         if reducer is not None:
             reducer.attach()
             reducer.follows_any_backward = may_update
+        if context is not None and self.agreement is not None:
+            context.edit_places = self.agreement.edit_places
         try:
             with self._steady(within_replica=not self._is_tracing and not may_update):
                 yield
         finally:
             if context is not None:
                 context.taps.clear()
+                context.edit_places = None
             if reducer is not None:
                 reducer.follows_any_backward = False
 

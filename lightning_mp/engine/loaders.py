@@ -1,13 +1,16 @@
 """Gives the ranks of a replica one stream of batches, and notices a loader that is split among them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from types import CodeType
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp.comm.group import Group
 from lightning_mp.engine.batch import BatchBroadcast, fingerprint
+from lightning_mp.engine.samplers import split_by_replica
 
 _REMEDY = (
     "The ranks of one replica work on the same samples, so split the data by `trainer.strategy.data_parallel_rank` "
@@ -35,28 +38,47 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _asks_for_a_rank(part: Any) -> bool:
-    codes = [f.__code__ for cls in type(part).__mro__ for f in vars(cls).values() if hasattr(f, "__code__")]
+    classes = [cls for cls in type(part).__mro__ if cls is not DistributedSampler]  # that has been split anew
+    codes = [f.__code__ for cls in classes for f in vars(cls).values() if hasattr(f, "__code__")]
     words = ("get_rank", "global_rank", "local_rank", "RANK", "LOCAL_RANK")
     return any(
         name in words for code in [*codes, *filter(None, [getattr(part, "gi_code", None)])] for name in _names(code)
     )
 
 
+def _is_stream(loader: Any) -> bool:
+    return (
+        isinstance(loader.dataset, IterableDataset) if isinstance(loader, DataLoader) else not isinstance(loader, Sized)
+    )
+
+
+def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
+    """Collective, with the first batch. No sampler can split a stream, so it must split itself."""
+    found = fingerprint(batch) if any(map(_is_stream, tree_leaves(loaders))) else None
+    if set(replicas.gather_objects(found, "comparing the replicas' first batches")) == {found} and found is not None:
+        rank_zero_warn(
+            f"All {replicas.size} replicas got the same first batch, so they seem to train on the same samples. Let "
+            "the stream take its share by `trainer.strategy.data_parallel_rank` and `data_parallel_size`."
+        )
+
+
 class Loaders:
-    def __init__(self, broadcast: BatchBroadcast, replicas: int) -> None:
+    def __init__(self, broadcast: BatchBroadcast, replicas: Group) -> None:
         self._broadcast, self._replicas = broadcast, replicas
         self._suspect: str | None = None  # a part of a loader that seems to depend on the rank
         self._compared: set[object] = set()
 
     def inspect(self, loader: Any) -> None:
         group, parts = self._broadcast.group, _parts(loader)
+        replicas = self._replicas
+        world = replicas.size * group.size
         for part in parts:
-            if isinstance(part, DistributedSampler) and part.num_replicas == self._replicas * group.size:
+            is_by_rank = isinstance(part, DistributedSampler) and part.num_replicas == world
+            if is_by_rank and not split_by_replica(part, replicas.size, replicas.rank):
                 raise ValueError(
-                    f"{type(part).__name__} splits the data {part.num_replicas} ways, but there are {self._replicas} "
+                    f"{type(part).__name__} splits the data {world} ways, but there are {replicas.size} "
                     f"replicas, so samples would be lost. {_REMEDY} Or leave the sampler to Lightning."
                 )
-        world = self._replicas * group.size
         values = [getattr(part, "__dict__", {}).values() for part in parts]
         # Attributes that could be a rank, or a rank's share of the indices.
         small = [[v for v in each if isinstance(v, range) or (type(v) is int and 0 <= v < world)] for each in values]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp._compat.modules import own_buffers, own_parameters
+from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
@@ -88,6 +89,14 @@ class Newcomers:
         self._refs, self._buffer_count = [weakref.ref(parameter) for parameter in parameters], buffers
         self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
         return True
+
+    def is_known(self, parameter: nn.Parameter) -> bool:
+        """Whether the ranks of the replica have had the same values of it."""
+        return parameter in self._in_replica
+
+    def versions(self) -> int:
+        """A sum that rises with each edit in place of a whole parameter that was there at the last look."""
+        return sum(version_or_zero(p) for ref in self._refs if type(p := ref()) is nn.Parameter)
 
     def share_in_replica(self, group: Group) -> None:
         """Collective."""

@@ -1,7 +1,7 @@
 """Keeps a module sharded as a plan says."""
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -98,11 +98,11 @@ class Sharder:
                 follow_parameter(optimizer, parameter)
             show_cuts(self._module)
 
-    def unshard(self, optimizers: Sequence[Optimizer]) -> None:
+    def unshard(self, optimizers: Sequence[Optimizer], take_own: Callable[[list], None]) -> None:
         owned: list[torch.Tensor] = list(_by_name(self._module).values())
         for optimizer in optimizers:
             states, parameters = getattr(optimizer, "state", {}), parameters_of(optimizer)
             places = {id(parameter): place for place, parameter in enumerate(parameters)}
             owned += tensors_in([states[key] for key in sorted(states, key=lambda key: places.get(id(key), -1))])
-        unshard(owned, self._mesh.model, set(self._older))
+        unshard(owned, self._mesh.model, set(self._older), take_own)
         show_cuts(self._module)

@@ -3,7 +3,7 @@
 import gc
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -54,8 +54,9 @@ def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: 
     group = getattr(sharding_of(parameter), "group", None)
     refs = getattr(parameter, "copies", ())
     twins = [ref() for ref in refs]
-    if twins and group is not None:  # a copy may have been made, or collected, on some ranks only
-        alive = group.gather_objects([t is not None and not has_views(t) for t in twins], f"the copies of {label}")
+    if twins and group is not None:  # a copy may have been made, collected or made whole on some ranks only
+        may_follow = [isinstance(twin, ShardedParameter) and not has_views(twin) for twin in twins]
+        alive = group.gather_objects(may_follow, f"the copies of {label}")
         twins = [t for i, t in enumerate(twins) if all(len(a) == len(twins) and a[i] for a in alive)]
     for each in (parameter, *twins):
         reshard(each, sharding)
@@ -74,8 +75,11 @@ def has_views(tensor: Tensor) -> bool:
     return storage_users(local_tensor(tensor)) > 2
 
 
-def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
-    """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs."""
+def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: Callable[[list[Any]], None]) -> None:
+    """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs.
+
+    `take_own` is given what only some ranks hold.
+    """
     owned, cpu, context = list(owned), torch.device("cpu"), find_context(group)
     spared = spared | set(map(id, owned))
     for tensor in owned:
@@ -91,6 +95,8 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int]) -> None:
     marks = [_mark(tensor) for tensor in found]
     counts = group.gather_objects(Counter(marks), "finding the sharded tensors that remain")
     common = [t for t, mark in zip(found, marks) if all(count[mark] == counts[0][mark] for count in counts)]
+    shared = set(map(id, common))
+    take_own([tensor for tensor in found if id(tensor) not in shared])
     for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _mark(t))):
         reshard(tensor, None)
     for tensor in owned:

@@ -62,6 +62,11 @@ class _Seen:
         self._facts[id(tensor)] = (weakref.ref(tensor), fact)
 
 
+def _were_together(tensors: list[Tensor]) -> bool:
+    """If not, the call has been compared at the gate, or was this rank's own."""
+    return not any(t.context.gate or t.context.alone for t in tensors if isinstance(t, Proxy) and t.context)
+
+
 class Tracer(SeesCustomFunctions):
     """Changes no result. With `compares` it sketches the whole tensors that meet sharded ones."""
 
@@ -115,9 +120,12 @@ class Tracer(SeesCustomFunctions):
         if isinstance(step, Composite) and step.verbatim:
             with self:
                 return step.run()
+        sketched = len(self.sketches)
         if self._compares and step is not None:
             self._sketch_operands(name_of(func), step, tensors)
         result = func(*args, **kwargs)
+        if len(self.sketches) > sketched and not _were_together(tensors):
+            del self.sketches[sketched:]
         results = tensors_in(result)
         if isinstance(step, Composite):  # run for real, it would save other tensors than a recomputation does
             with self, torch.no_grad(), unrecorded():

@@ -4,15 +4,13 @@ These patches are in force while any mesh has a `Context`.
 """
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.tensors import GRADIENT_ATTRIBUTES
@@ -37,7 +35,6 @@ def _install(patches: Patches) -> None:
         make_parameter=_making_a_parameter,
         swap_tensors=_refusing_to_swap,
         to_dlpack=_exporting,
-        script_module=_refusing_to_script,
         transformer_encoder=_zeroing_padding,
         flex_operator=_attending,
         flex_compilation=_not_compiling_sharded,
@@ -115,21 +112,6 @@ def _refusing_to_swap(swap: Callable) -> Callable:
 
 def _exporting(to_dlpack: Callable) -> Callable:
     return lambda data, *args, **kwargs: to_dlpack(mirrored(data, "to_dlpack"), *args, **kwargs)
-
-
-def _refusing_to_script(script: Callable) -> Callable:
-    def guarded(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for tensor in chain(module.parameters(), module.buffers()):
-            if isinstance(tensor, Proxy):
-                raise RuntimeError(
-                    f"TorchScript cannot hold {tensor.label}, which is sharded. Script or trace the module after the "
-                    "run, or during it a whole copy that all ranks make: `pickle.loads(pickle.dumps(module))`."
-                )
-        with Patches() as patches:  # TorchScript reads the source of the methods
-            patches.wrap(nn.TransformerEncoder, "forward", inspect.unwrap)
-            return script(module, *args, **kwargs)
-
-    return guarded
 
 
 def _attending(operator: Callable) -> Callable:

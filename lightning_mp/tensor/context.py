@@ -28,8 +28,15 @@ class Context:
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.
         self.edits: Counter[str] | None = None  # those that took no collective, by the label of the tensor
-        self.before_call: Callable[[Callable, tuple, dict], None] | None = None
+        self.edit_places: dict[str, str | None] | None = None  # where the user first made those of weights
         self.before_drawing: Callable[[Group], None] | None = None
+
+        self.is_training = False  # in the backward pass of a training step
+        # For code on some ranks only: see `alone/gate.py`. While the ranks are together, the first two are None.
+        self.gate: Any = None  # while it is open
+        self.alone: Any = None  # this rank's `Reader`, while it is alone
+        self.made = 0  # the tensors that are no views, since the ranks last came together
+        self.index_of_optimizer: Callable[[Any], int | None] = lambda _: None
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self

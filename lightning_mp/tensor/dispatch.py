@@ -1,6 +1,7 @@
 """Sends each call on a sharded tensor to its rule, or else to the gathered tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.tensor import custom_functions, mirrors, parameters  # noqa: F401  (`parameters` adds `.data`)
+from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like, note_view
@@ -40,23 +42,28 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
     is_layerwise = False
     for tensor in tensors:
         if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
-            if context.mirrors or context.before_call:
-                return _run_observed(func, args, kwargs, tensors)
+            if (context.gate or context.alone) and alone.needs_decision(func, args):
+                return _run_at_the_gate(context, func, args, kwargs)
+            if context.mirrors:
+                return _run_mirrored(func, args, kwargs, tensors)
             is_layerwise = is_layerwise or context.layerwise
     return _run(func, args, kwargs, is_layerwise)
 
 
-def _run_observed(func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:
-    """Tells the engine of the call, and keeps the operands' mirrors equal to their slices."""
+def _run_at_the_gate(context: Any, func: Callable, args: tuple, kwargs: dict) -> Any:
+    if context.alone is not None:
+        return alone.run_alone(context.alone, func, args, kwargs)
+    decided = partial(_torch_function, Proxy, func, (), args, kwargs)
+    return context.gate.run(decided, name_of(func), (args, kwargs), alone.turn_of(func, args, kwargs))
+
+
+def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:
+    """Keeps the operands' mirrors equal to their slices."""
     sharded = [tensor for tensor in tensors if isinstance(tensor, Proxy) and tensor.context is not None]
-    contexts = dict.fromkeys(tensor.context for tensor in sharded)
-    for context in contexts:
-        if context.before_call is not None:
-            context.before_call(func, args, kwargs)
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, any(context.layerwise for context in contexts))
+    result = _run(func, args, kwargs, any(tensor.context.layerwise for tensor in sharded))
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:
@@ -94,7 +101,7 @@ def _as_view_or_copy(step: Any, func: Callable, args: tuple, kwargs: dict, resul
                 return result.clone()
         note_view(result, x, torch.Tensor.reshape, (step.shape,), {}, None)
     elif func in shapes.DETACHES:
-        result.lineage = x.as_lineage()
+        result.make_view(x.as_lineage())
     else:
         others = {name: value for name, value in kwargs.items() if value is not x}
         for piece, view in enumerate(result) if isinstance(result, tuple) else [(None, result)]:  # type: ignore[list-item]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> N
 class _Gathered:
     """The whole value of `base`, for the length of one call."""
 
-    def __init__(self, base: ShardedTensor, view: WholeView | None, tag: str) -> None:
+    def __init__(self, base: ShardedTensor, view: WholeView | None, tag: str, edits_unseen: bool) -> None:
         self.base, self.tag = base, tag
         self.true = Geometry.of(blank_like(base, tag))
         with unrecorded():
@@ -55,10 +56,16 @@ class _Gathered:
                 self.value = self.value.clone()
         self.version, self.grad_fn, self.geometry = version_of(self.value), self.value.grad_fn, Geometry.of(self.value)
         with unrecorded():
-            self.before = base.local.detach().clone()
+            self.before = base.local.detach().clone() if base.context.alone is None else base.local
+            self.checksum = mirrors.checksum(self.value) if base.context.alone is not None and edits_unseen else None
 
     def write_back(self) -> None:
         base, value = self.base, self.value
+        if base.context.alone is not None:
+            is_edited = version_of(value) != self.version or Geometry.of(value) != self.geometry
+            if is_edited or (self.checksum is not None and self.checksum != mirrors.checksum(value)):
+                base.context.alone.refuse_edit(base.label)
+            return
         if Geometry.of(value) != self.geometry:  # resized, as an `out` may be
             if base.lineage is not None or base.is_of_parameter():
                 raise resizing_error(self.tag, base)
@@ -79,7 +86,7 @@ class _Gathered:
         detached = out.requires_grad != base.requires_grad
         if detached or not isinstance(base, nn.Parameter):  # another object, since `t_` may change the user's
             base = wrap(base.local.detach() if detached else base.local, base.sharding, label=base.label)
-            base.lineage = self.base.as_lineage()
+            base.make_view(self.base.as_lineage())
         if true is None:
             true = gathered._replace(offset=gathered.offset + self.true.offset * base.itemsize // out.itemsize)
         view = whole_view(base, self.order, out, gathered, true)
@@ -99,7 +106,10 @@ def resizing_error(tag: str, tensor: Any) -> RuntimeError:
 
 def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
     """`opaque` is for a function that is not torch's own: it has its own backward, and may not be called twice."""
-    tag, transformed = name_of(func), in_transform()
+    tag, transformed, edits_unseen = name_of(func), in_transform(), opaque or isinstance(func, OPERATOR_TYPES)
+    for tensor in tensors_in((args, kwargs)):
+        if isinstance(tensor, (ShardedTensor, WholeView)) and tensor.context.gate is not None:
+            return tensor.context.gate.run(partial(on_whole, func, args, kwargs, opaque), tag, (args, kwargs))
     gathered: dict[int, _Gathered] = {}
     stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -112,7 +122,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
         view = tensor if isinstance(tensor, WholeView) else None
         base: Any = tensor if view is None else view.base
         if id(base) not in gathered:
-            gathered[id(base)] = _Gathered(base, view, tag)
+            gathered[id(base)] = _Gathered(base, view, tag, edits_unseen)
         value = gathered[id(base)].value
         value = value if view is None else view.within(value)
         stand_ins[id(value)] = (value, given)
@@ -141,7 +151,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
     with outside_transforms() if transformed else nullcontext():
         for each in gathered.values():
             each.write_back()
-            if opaque or isinstance(func, OPERATOR_TYPES):
+            if edits_unseen:
                 distrust_version(each.base.local)
     if transformed or in_forward_ad():  # a view would lose its batch axis or its tangent
         return map_tensors(lambda out: stand_ins[id(out)][1] if id(out) in stand_ins else out, result)

@@ -56,7 +56,7 @@ def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tupl
     calls = lineage.calls
     if len(calls) >= _MOST_CALLS:  # as when a weight is set to a view of itself in every step
         calls = ((Tensor.as_strided, Geometry.of(blank_like(of, None)), {}, None),)
-    view.lineage = Lineage(lineage.root, (*calls, (func, args, kwargs, piece)))
+    view.make_view(Lineage(lineage.root, (*calls, (func, args, kwargs, piece))))
 
 
 def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
@@ -66,7 +66,7 @@ def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
         return base
     start = base.lineage.root
     root = wrap(base.local.as_strided(start.shape, start.strides, start.offset), start.sharding, label=base.label)
-    root.lineage = Lineage(start, ())
+    root.make_view(Lineage(start, ()))
     return root
 
 

@@ -7,6 +7,7 @@ and the mirror is gathered again when the slice is edited. All ranks of a group 
 import math
 import sys
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,10 +19,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import has_storage, storage_at, storage_users
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sketch import differ, sketch
+from lightning_mp.tensor.sketch import sketch
 
 _KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,6 +49,11 @@ def _bits(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of a dense tensor's memory."""
+    return zlib.crc32(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).cpu().numpy().data)
 
 
 def carry_over(target: Tensor, before: Tensor, after: Tensor) -> bool:

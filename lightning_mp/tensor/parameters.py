@@ -1,11 +1,13 @@
 """Gives a tensor object another value in place, so that ties, optimizers and hooks keep pointing at it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from lightning_mp._compat.tensors import hooks_of, set_hooks, swap_contents
+from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.mirrors import Mirror
 from lightning_mp.tensor.rules.autograd import adopt_hooks
@@ -21,6 +23,7 @@ from lightning_mp.tensor.sharded import (
     note_assignment,
     note_edit,
     own_part,
+    renew,
     sharding_of,
     wrap,
 )
@@ -58,7 +61,7 @@ def _data_of(tensor: Any) -> Tensor:
     if isinstance(tensor, WholeView):
         return whole_view(tensor.base.data, tensor.order, tensor, tensor.geometry, tensor.on_one_device)  # type: ignore[arg-type]
     data = wrap(tensor.local.data, tensor.sharding, label=tensor.label)
-    data.lineage = tensor.as_lineage()
+    data.make_view(tensor.as_lineage())
     if tensor.local.grad_fn is not None:
         distrust_version(tensor.local)
     return data
@@ -66,9 +69,20 @@ def _data_of(tensor: Any) -> Tensor:
 
 def assign_data(target: Any, value: Tensor) -> None:
     """`target.data = value`, where either is sharded. To share a sharded weight's memory, `target` takes on its cut."""
-    if isinstance(value, WholeView) and value.base.is_of_parameter():
+    context = (target if isinstance(target, Proxy) and target.context else value).context  # type: ignore[attr-defined]
+    if target is value:  # as when a module is moved to the device that it is on
+        return
+    if context is not None and context.gate is not None:
+        turn = Turn.EDIT_OF_WEIGHTS if isinstance(target, Proxy) else Turn.EDIT
+        operands = (target, value) if isinstance(target, Proxy) else value
+        context.gate.run(partial(assign_data, target, value), "setting .data", operands, turn)
+    elif context is not None and context.alone is not None:
+        if isinstance(target, Proxy):
+            context.alone.make_own(target)
+        target.data = full_tensor(value.detach(), "`.data`")
+    elif isinstance(value, WholeView) and value.base.is_of_parameter():
         raise sharing_error(value)
-    if isinstance(value, ShardedTensor) and value.is_of_parameter() and sharding_of(target) != value.sharding:
+    elif isinstance(value, ShardedTensor) and value.is_of_parameter() and sharding_of(target) != value.sharding:
         if isinstance(target, nn.Parameter):
             grad = target.grad
             replace(target, value.data)
@@ -92,6 +106,7 @@ def _assign_slice(target: ShardedTensor, value: Any) -> None:
     changed = (part.dtype, part.device) != (target.dtype, target.device)
     target.local.data = part
     target.lineage = value.as_lineage() if sharding_of(value) == target.sharding else None
+    renew(target)
     note_edit(target)
     note_assignment(target, "data", value)
     if not isinstance(value, Proxy) and not value.is_meta and value.untyped_storage().nbytes() > value.nbytes:

@@ -40,11 +40,12 @@ def redistribute(
     return _move(local, source, target, tag, order, overwrite)
 
 
-def gather(local: Tensor, shard: Shard, tag: str) -> Tensor | None:
-    """The whole tensor, without gradient, on the group's first rank alone. The others get None."""
+def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor | None:
+    """The whole tensor, without gradient, on one rank of the group. The others get None."""
     counts = shard.elements(local.shape)
-    parts = shard.group.all_to_all(local.detach(), [[n] + [0] * (len(counts) - 1) for n in counts], tag)
-    return _join(parts, local.shape, shard, None) if shard.group.rank == 0 else None
+    routes = [[count if rank == receiver else 0 for rank in range(len(counts))] for count in counts]
+    parts = shard.group.all_to_all(local.detach(), routes, tag)
+    return _join(parts, local.shape, shard, None) if shard.group.rank == receiver else None
 
 
 def with_mean_gradient(local: Tensor, ranks: int) -> Tensor:
@@ -125,14 +126,14 @@ def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor
     return _join(parts, target.shape_of(local.shape, group.rank), source, None)
 
 
-def _lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:
+def lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:
     """Whether the ranks' parts, one after the other, are a contiguous whole."""
     return shard.cut.in_order and all(size == 1 for size in shape[: shard.axis])
 
 
 def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
     """The elements of the first rank's part, then those of the second's, and so on."""
-    if _lies_by_rank(whole.shape, shard):
+    if lies_by_rank(whole.shape, shard):
         return whole.reshape(-1)
     parts = [shard.cut.take(whole, shard.axis, rank) for rank in range(shard.cut.ranks)]
     flat = whole.new_empty(whole.numel())
@@ -144,7 +145,7 @@ def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
 def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Tensor:
     """The inverse of `_by_rank`. `shape` is that of any part."""
     sizes = shard.shape_of(shape)
-    if order is None and _lies_by_rank(sizes, shard):
+    if order is None and lies_by_rank(sizes, shard):
         return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
     whole = torch.empty_permuted(sizes, tuple(order or range(len(sizes))), dtype=parts.dtype, device=parts.device)
     for rank, part in enumerate(parts.split_with_sizes(shard.elements(shape))):

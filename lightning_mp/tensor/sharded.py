@@ -6,6 +6,7 @@ whole: it meets `__torch_dispatch__`, which gathers or raises.
 import copy
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from lightning_mp._compat.tensors import (
     version_of,
     without_storage,
 )
+from lightning_mp.comm import places
+from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import heap, mirrors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
@@ -33,6 +36,7 @@ class Proxy(Tensor):
     sizes: torch.Size
     context: Any = None  # its mesh's `Context`; a tensor that is still in its file has none
     label: str = "a sharded tensor"  # of the weight that it derives from; ranks compare it in each collective
+    is_noted: bool = False  # by `alone/names.py`
 
     __setattr__ = object.__setattr__  # spares it the patch that ordinary tensors get
 
@@ -76,6 +80,7 @@ class Root(NamedTuple):
     offset: int
     is_of_parameter: bool
     is_gradient: bool
+    number: int
 
 
 class Lineage(NamedTuple):
@@ -88,7 +93,9 @@ class Lineage(NamedTuple):
     def starting_at(cls, tensor: "ShardedTensor", gradient_of: Tensor | None = None) -> "Lineage":
         local: Any = tensor.local
         flags = isinstance(tensor if gradient_of is None else gradient_of, ShardedParameter), gradient_of is not None
-        return cls(Root(tensor.sharding, local.shape, local.stride(), local.storage_offset(), *flags), ())
+        return cls(
+            Root(tensor.sharding, local.shape, local.stride(), local.storage_offset(), *flags, tensor.number), ()
+        )
 
 
 class ShardedTensor(Proxy):
@@ -98,6 +105,8 @@ class ShardedTensor(Proxy):
     lineage: Lineage | None = None
     gathers_output: bool = False  # for the weight of a column layer that feeds no row layer
     last_grad: Tensor | None = None  # optimizers ask for it several times a step
+    own_grad: Tensor | None = None  # whole, from a backward pass that this rank made alone
+    number: int = 0  # how many tensors the ranks had made before it, since they last came together
 
     is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
     grad_fn = property(lambda self: self.local.grad_fn)  # type: ignore[assignment]
@@ -109,38 +118,63 @@ class ShardedTensor(Proxy):
         """The lineage of a tensor that is this one in all but its place in the graph."""
         return self.lineage or Lineage.starting_at(self)
 
+    def make_view(self, lineage: Lineage) -> None:
+        """For a tensor that was just made. It does not count, since one rank may make it and the others not."""
+        self.lineage = lineage
+        self.context.made -= 1
+
     def is_of_parameter(self) -> bool:
         """Whether its memory is a parameter's, or that of a parameter's gradient."""
         return isinstance(self, ShardedParameter) or (self.lineage is not None and self.lineage.root.is_of_parameter)
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
-        grad = self.local.grad
+        grad, context = self.local.grad, self.context
+        if self.own_grad is not None:
+            return self.own_grad
         if grad is None:
             self.last_grad = None
+        elif (guard := context.gate or context.alone) is not None:
+            return guard.gradient_of(self)
         elif getattr(self.last_grad, "local", None) is not grad:
-            self.last_grad = wrapped = wrap(grad, self.sharding, label=f"the gradient of {self.label}")
-            wrapped.lineage = Lineage.starting_at(wrapped, self)
+            self.last_grad = self.wrapped_gradient()
         return self.last_grad
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is not None and value.shape != self.sizes:
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
-        self.local.grad = None if value is None else own_part(value, self.sharding)
-        self.last_grad = None
-        note_assignment(self, "grad", value)
+        if self.context.gate is not None:
+            self.context.gate.run(partial(setattr, self, "grad", value), "setting .grad", (self, value), Turn.GRADIENT)
+        elif self.context.alone is not None:
+            self.context.alone.set_gradient(self, value)
+        else:
+            self.local.grad = None if value is None else own_part(value, self.sharding)
+            self.last_grad = self.own_grad = None
+            note_assignment(self, "grad", value)
+
+    def wrapped_gradient(self) -> "ShardedTensor":
+        assert self.local.grad is not None
+        wrapped = wrap(self.local.grad, self.sharding, label=f"the gradient of {self.label}")
+        wrapped.make_view(Lineage.starting_at(wrapped, self))
+        return wrapped
 
     def __copy__(self) -> Tensor:
         twin = wrap(self.local.detach().requires_grad_(self.requires_grad), self.sharding, type(self), self.label)
-        twin.lineage = self.as_lineage()
+        twin.make_view(self.as_lineage())
         return twin
 
     def __deepcopy__(self, memo: dict) -> Tensor:
+        if self.context.gate is not None:
+            return self.context.gate.run(partial(self.__deepcopy__, memo), "copying", self)
+        if self.context.alone is not None:
+            memo[id(self)] = ordinary(self, full_tensor(self.detach()))
+            return memo[id(self)]
         local = copy.deepcopy(local_tensor(self).data, memo)
         twin = memo[id(self)] = wrap(local, self.sharding, type(self), self.label)
         twin.requires_grad, twin.gathers_output = self.requires_grad, self.gathers_output
-        twin.lineage = self.lineage
+        if self.lineage is not None:
+            twin.lineage = self.lineage._replace(root=self.lineage.root._replace(number=twin.number))
         if isinstance(self, ShardedParameter):
             self.copies = (*(ref for ref in self.copies if ref() is not None), weakref.ref(twin))
         return twin
@@ -225,9 +259,11 @@ class LazyTensor(Proxy):
 
 def note_edit(tensor: ShardedTensor) -> None:
     """Each rank edits its own slice, so an edit that only some ranks make must be found out."""
-    counts = tensor.context.edits
+    counts, known = tensor.context.edits, tensor.context.edit_places
     if counts is not None:
         counts[tensor.label] += 1
+        if known is not None and tensor.label not in known and tensor.is_of_parameter():
+            known[tensor.label] = places.users_place()
 
 
 def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
@@ -251,9 +287,19 @@ def proxy(cls: type[Any], local: Tensor, shape: Any, context: Context | None, dt
 def wrap(
     local: Tensor, sharding: Shard, cls: type[ShardedTensor] = ShardedTensor, label: str = Proxy.label
 ) -> ShardedTensor:
-    tensor = proxy(cls, local, sharding.shape_of(local.shape), context_of(sharding.group))
-    tensor.sharding, tensor.label = sharding, label
+    context = context_of(sharding.group)
+    tensor = proxy(cls, local, sharding.shape_of(local.shape), context)
+    tensor.sharding, tensor.label, tensor.number = sharding, label, context.made
+    context.made += 1
     return tensor
+
+
+def renew(tensor: ShardedTensor) -> None:
+    """It has other memory now, and so counts as a new tensor."""
+    context = tensor.context
+    context.live[id(tensor)] = context.live.pop(id(tensor))
+    tensor.is_noted, tensor.number = False, context.made
+    context.made += 1
 
 
 def lazy_tensor(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> LazyTensor:
@@ -299,12 +345,16 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     """`memory_order`, the same on all ranks: strides say little about an axis of one element."""
     group, axis, cut = tensor.sharding
     order = memory_order(tensor.local, axis)
-    if min(cut.counts) > 1 or tensor.ndim == 1:
+    if min(cut.counts) > 1 or tensor.ndim == 1 or tensor.context.alone is not None:
         return order
+    if tensor.context.gate is not None:
+        return tensor.context.gate.run(partial(agreed_order, tensor, tag), tag, tensor)
     return group.broadcast_object(order, cut.counts.index(max(cut.counts)), tag)
 
 
 def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
+    if tensor.context.alone is not None:
+        return tensor.context.alone.whole(tensor, order)
     local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
     if not tensor.context.layerwise:
         return redistribute(local, tensor.sharding, Replicate(group), tag, order)
@@ -312,12 +362,20 @@ def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -
 
 
 def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
-    """The whole value, differentiably, to be read only."""
-    if isinstance(tensor, ShardedTensor):
-        return all_gather(tensor, tag, agreed_order(tensor, tag))
+    """The whole value as an ordinary tensor, differentiably, to be read only. An ordinary one is returned as it is.
+
+    `tag` names the collective in an error.
+    """
+    if not isinstance(tensor, Proxy):
+        return tensor
+    if isinstance(tensor, LazyTensor):
+        return tensor.read()
+    if tensor.context.gate is not None:
+        return tensor.context.gate.run(partial(full_tensor, tensor, tag), tag, tensor)
     if isinstance(tensor, WholeView):
         return tensor.within(tensor.gathered_base(tag))
-    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
+    assert isinstance(tensor, ShardedTensor)
+    return all_gather(tensor, tag, agreed_order(tensor, tag))
 
 
 def to_local(tensor: Tensor, target: Shard | Copied, tag: str) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.roll_call import differ
 
 _PROJECTIONS = 4
 
@@ -31,12 +32,6 @@ def sketch(user: str, tensor: Tensor) -> Sketch:
             torch.randn(n, _PROJECTIONS, generator=stream, dtype=x.dtype, device="cpu").to(x.device) for n in x.shape
         )
         return Sketch(user, torch.cat([(x @ columns * rows).sum(0), x.norm()[None]]))
-
-
-def differ(first: list[float], other: list[float], is_cpu: bool) -> bool:
-    """Of two ranks' `sums`, as lists."""
-    tolerance = 1e-4 if is_cpu else 2e-2  # an accelerator's kernels need not be deterministic
-    return max(abs(a - b) for a, b in zip(first, other)) > tolerance * first[-1]
 
 
 def check_agreement(sketches: list[Sketch], group: Group) -> None:

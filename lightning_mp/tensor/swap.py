@@ -17,6 +17,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
     tensor.__class__, other.__class__ = type(other), type(tensor)
     for each, fields in ((tensor, theirs), (other, mine)):
         vars(each).update(fields)
+        vars(each).pop("is_noted", None)
         if fields.get("context") is not None:
             fields["context"].live[id(each)] = each
 

@@ -132,13 +132,13 @@ def test_tensors_of_another_card_are_staged():
 
 def test_outside_a_step_ranks_that_disagree_send_nothing():
     def work():
-        def read_alone(trainer, module):
+        def edit_alone(trainer, module):
             calls.clear()
-            return rank() or module.net[1].weight.tolist()
+            return rank() or module.net[1].weight.detach().zero_()
 
         calls, lab = record_transports(), Lab(2, **LIKE_NCCL)
         try:
-            lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_epoch_end=read_alone)])
+            lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_epoch_end=edit_alone)])
         finally:
             assert not any(is_devices for _, is_devices in calls)
 
@@ -157,7 +157,7 @@ def queue_as_nccl_does():
         if transport._store is not None:
             return start(transport, header, collective, *args)
         group, store = transport.group, dist.distributed_c10d._get_default_store()
-        key = f"{group.group_name} {next(counts[group])} {args[0].nbytes}"
+        key = f"{group.group_name} {next(counts[group])} {collective is dist.all_to_all_single or args[0].nbytes}"
         store.add(key, 1)
 
         def read():
@@ -183,7 +183,8 @@ def troubled(mesh, trouble, mode="automatic", **flags):
     class Troubled(Task):
         def run(self, x):
             self.before = [local_tensor(p).detach().clone() for p in self.parameters()]
-            return trouble(self.net, x) if len(done) == 2 and rank() == lab.world - 1 else self.net(x)
+            found = trouble(self.net, x) if len(done) == 2 and rank() == lab.world - 1 else None
+            return self.net(x) if found is None else found
 
         def training_step(self, batch):
             loss = regression(self.run, batch)
@@ -235,13 +236,21 @@ def test_a_failure_aborts_the_collective_that_the_others_are_stuck_in(mesh):
 )
 def test_ranks_that_disagree_in_a_steady_step_get_an_error_before_the_update(trouble):
     found = troubled((2, 1), trouble)
-    assert all(error.startswith("RankError") and "same code" in error for error in found), found
+    assert all(error.startswith("RankError") and "same training steps" in error for error in found), found
 
 
-@pytest.mark.parametrize("mode", ["manual", "predict"])
-def test_garbage_reaches_no_manual_update_and_no_writer(mode):
-    found = troubled((2, 1), lambda net, x: net.d(net.c(x)) + net.b(net.a(x)), mode)
-    assert all(error.startswith("RankError") and "same code" in error for error in found), found
+def test_garbage_reaches_no_manual_update():
+    found = troubled((2, 1), lambda net, x: net.d(net.c(x)) + net.b(net.a(x)), "manual")
+    assert all(error.startswith("RankError") and "same training steps" in error for error in found), found
+
+
+def test_garbage_reaches_no_writer():
+    def reorder(net, x):
+        """The ranks still call the same module from the same line, so they take themselves to be together."""
+        net.function = lambda net, x: net.d(net.c(x)) + net.b(net.a(x))
+
+    found = troubled((2, 1), reorder, "predict")
+    assert all(error.startswith("RankError") for error in found), found
 
 
 def test_replicas_may_accumulate_unequally_often():

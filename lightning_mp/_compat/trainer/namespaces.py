@@ -33,6 +33,7 @@ class Namespace:
         self.ThroughputMonitor = find("callbacks.ThroughputMonitor")
         self.TorchCheckpointIO = find("plugins.io.TorchCheckpointIO")
         self.is_overridden = find("utilities.model_helpers.is_overridden")
+        self.calls: Any = import_module(f"{name}.trainer.call")
         self.saving: Any = import_module(f"{name}.core.saving")
 
 

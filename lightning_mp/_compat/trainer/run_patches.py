@@ -1,6 +1,7 @@
 """The places where a Trainer takes every rank for a replica, or offers no hook. These patches end with its call."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -31,13 +32,10 @@ def act_as_one_device(patches: Patches, trainer: Trainer) -> None:
     patches.set(optimization, "_training_step", step_that_may_return_none)
 
 
-def count_replicas(patches: Patches, trainer: Trainer, replicas: int, speaks_for_replica: bool) -> None:
-    """In the callbacks that would count or write a replica's samples once for each of its ranks."""
+def count_replicas(patches: Patches, trainer: Trainer, replicas: int) -> None:
+    """In the callback that would count a replica's samples once for each of its ranks."""
     names = namespace_of(trainer)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, names.BasePredictionWriter) and not speaks_for_replica:
-            for name in ("write_on_batch_end", "write_on_epoch_end"):
-                patches.set(callback, name, lambda *args, **kwargs: None)
         if isinstance(callback, names.ThroughputMonitor):
             for throughput in callback._throughputs.values():
                 throughput.world_size = replicas
@@ -46,6 +44,34 @@ def count_replicas(patches: Patches, trainer: Trainer, replicas: int, speaks_for
 def before_training_batches(patches: Patches, trainer: Trainer, function: Callable[[], None]) -> None:
     """In place of the broadcast by which Lightning learns of SIGTERM."""
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", function)
+
+
+def around_hooks(patches: Patches, trainer: Trainer, context: Callable[..., AbstractContextManager]) -> None:
+    """`context(owner, the hook's name, *args)`. The owner is "module", "datamodule", or "callbacks" for all of them."""
+
+    def call_hook(owner: str, call: Callable, caller: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if caller is not trainer:
+            return call(caller, name, *args, **kwargs)
+        with context(owner, name, *args):
+            return call(caller, name, *args, **kwargs)
+
+    calls = namespace_of(trainer).calls
+    _around(patches, calls, "_call_callback_hooks", partial(call_hook, "callbacks"))
+    _around(patches, calls, "_call_lightning_module_hook", partial(call_hook, "module"))
+    _around(patches, calls, "_call_lightning_datamodule_hook", partial(call_hook, "datamodule"))
+
+
+def around_training(patches: Patches, trainer: Trainer, batches: Callable, between: Callable) -> None:
+    """Two context managers, given a name: for an epoch's batches, and for validating or a checkpoint in between."""
+
+    def inside(context: Callable, name: str, function: Callable, *args: Any, **kwargs: Any) -> Any:
+        with context(name):
+            return function(*args, **kwargs)
+
+    loop = trainer.fit_loop.epoch_loop
+    _around(patches, loop, "run", partial(inside, batches, "the start of a training epoch"))
+    _around(patches, loop.val_loop, "run", partial(inside, between, "a validation"))
+    _around(patches, trainer._checkpoint_connector, "dump_checkpoint", partial(inside, between, "on_save_checkpoint"))
 
 
 def around_signal_handlers(patches: Patches, trainer: Trainer, setting_them: Callable) -> None:

@@ -16,11 +16,14 @@ from lightning_mp._compat.trainer import run_patches
 from lightning_mp._compat.trainer.internals import running_hook
 from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.engine.engine import Engine
+from lightning_mp.engine.loaders import warn_of_equal_streams
 from lightning_mp.engine.loop import Goal, Loop
 from lightning_mp.integrations.metrics import counting_once
+from lightning_mp.integrations.trainer.apart import serve_in_hooks
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.hooks import keep_agreement_in_hooks
 from lightning_mp.integrations.trainer.signals import Signals
+from lightning_mp.integrations.trainer.writers import write_once
 
 
 class TrainerLoop(Loop):
@@ -55,12 +58,15 @@ class TrainerCall:
         self._trainer, self.engine, self._names = trainer, engine, namespace_of(trainer)
         self.signals = Signals(trainer, engine.mesh.world)
         self._patches = patches = Patches()
+        self._compares_streams = engine.replicas.size > 1
         replicas, has_copies = engine.replicas, engine.loaders is not None  # further ranks have the same samples
         patches.on_undo(self.signals.remove)
         holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *trainer.callbacks]  # type: ignore[attr-defined]
         patches.enter(counting_once(replicas, holders, has_copies))
         run_patches.before_training_batches(patches, trainer, self.signals.act)
-        run_patches.count_replicas(patches, trainer, replicas.size, not has_copies or engine.mesh.model.rank == 0)
+        run_patches.count_replicas(patches, trainer, replicas.size)
+        if has_copies:
+            write_once(patches, trainer, engine.mesh)
         run_patches.replace_linking(patches, trainer, checkpoints.link)
         run_patches.around_requeue_save(patches, trainer, checkpoints.save_before_requeue)
         if replicas.size == 1:
@@ -70,6 +76,8 @@ class TrainerCall:
         """Collective."""
         if self.engine.loaders is not None:
             keep_agreement_in_hooks(self._patches, self._trainer, self.engine)
+        if self.engine.serving is not None:
+            serve_in_hooks(self._patches, self._trainer, self.engine)
 
     def close(self) -> None:
         self._patches.undo()
@@ -93,6 +101,9 @@ class TrainerCall:
         takes_iterator = bool(args) and isinstance(args[0], self._names.DataFetcherWrapper)
         if takes_iterator:
             args = (self._sharing_iterator(args[0]), *args[1:])
+        elif training and self._compares_streams:
+            self._compares_streams = False
+            warn_of_equal_streams(self._trainer.train_dataloader, args[:1], self.engine.replicas)
         function = partial(step, **kwargs) if kwargs else step
         return self.engine.step(function, args, training, can_dry_run=not takes_iterator)
 

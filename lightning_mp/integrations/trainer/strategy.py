@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,11 +27,12 @@ from lightning_mp.engine import probes
 from lightning_mp.engine.config import Config, duration, one_of
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.random_state import RandomState
-from lightning_mp.integrations.trainer import collectives, launch, namespaces, old_pickles, resuming
+from lightning_mp.integrations.trainer import collectives, launch, namespaces, old_pickles, whole_call
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
+from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
 from lightning_mp.parallel import batch_norm
 from lightning_mp.parallel.deferred import materialise
@@ -144,6 +145,34 @@ class HybridParallelStrategy(DDPStrategy):
         return self.global_rank // (1 if self._config.layerwise else self.model_parallel_size)
 
     @property
+    def model_parallel_group(self) -> dist.ProcessGroup:
+        """The ranks that hold the slices of this replica, for collectives of your own."""
+        return self._process_group("model")
+
+    @property
+    def data_parallel_group(self) -> dist.ProcessGroup:
+        """This rank and one of each other replica, so that each sample counts once. Under `layerwise`, all ranks."""
+        return self._process_group("world" if self._config.layerwise else "data")
+
+    def _process_group(self, name: str) -> dist.ProcessGroup:
+        if self._mesh is None or self._mesh.model.size != self.model_parallel_size:
+            raise RuntimeError("The process groups are made when a Trainer call begins. Read them in a hook or a step.")
+        return self._mesh.users_groups[name]
+
+    @property
+    def world_size(self) -> int:
+        if self._habits.note_world_size(sys._getframe(1)) and self._mesh_is_chosen():
+            self._habits.warn_of_world_size(self.num_processes * self.num_nodes, self.data_parallel_size)
+        return 1 if self.cluster_environment is None else self.cluster_environment.world_size()
+
+    @cached_property
+    def _habits(self) -> Habits:
+        return Habits()
+
+    def _mesh_is_chosen(self) -> bool:
+        return self._mesh is not None and (not self._config.is_auto or self._auto.size is not None)
+
+    @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.data_parallel_size, "rank": self.data_parallel_rank}
 
@@ -161,7 +190,7 @@ class HybridParallelStrategy(DDPStrategy):
         method: Any = self._asked_start_method or launch.default_start_method(external)
         self._start_method = method
         super()._configure_launcher()
-        launchers.around_calls(self._launcher, resuming.run_trainer_call)
+        launchers.around_calls(self._launcher, whole_call.run)
         if method != "popen":
             launchers.before_results(self._launcher, launch.leave_large_module_behind)
 
@@ -191,6 +220,7 @@ class HybridParallelStrategy(DDPStrategy):
         if self._mesh.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._mesh.notice}). Falling back on torch.distributed.")
         if final and not self._config.layerwise:
+            self._habits.warn_of_world_size(self._mesh.world.size, self._mesh.data.size)
             RandomState(self.root_device).share(self._mesh.model, "sharing the random state")
         return self._mesh
 
@@ -365,7 +395,8 @@ class HybridParallelStrategy(DDPStrategy):
         return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
+        with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
+            self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         self._checkpoints.remove(filepath)

@@ -13,6 +13,7 @@ from lightning_mp.parallel.layout import Layout, Owned
 from lightning_mp.parallel.optimizer.order import parameters_of
 from lightning_mp.parallel.reshard import resharded
 from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, sharding_of, wrap
@@ -49,15 +50,25 @@ class DividedState(UserDict, dict):  # type: ignore[misc]
         if self._mesh.health.broken:
             return self.own
         if not self._is_current:
-            self._show()
+            context = context_of(self._mesh.model)
+            gate, number = context.gate, context.index_of_optimizer(self._optimizer)
+            if gate is None or number is None:
+                self.show()
+            else:  # this rank may be the only one to look
+                gate.summon("listing the state", number)
         return self._shown
+
+    def views(self) -> tuple[State, State]:
+        """The state as the optimizer has it, and as far as the user has been shown it. It takes no collective."""
+        return self.own, self._shown
 
     def after_update(self) -> None:
         """Collective once the user has looked, and so may have kept a parameter's dict."""
         if self._shown:
-            self._show()
+            self.show()
 
-    def _show(self) -> None:
+    def show(self) -> None:
+        """Collective."""
         for parameter, state in self.everything().items():
             self._shown[parameter].clear()
             self._shown[parameter].update(state)

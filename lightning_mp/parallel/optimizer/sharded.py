@@ -81,6 +81,9 @@ class ShardedOptimizer:
         return not self.divided or self._owners[parameter] == self._mesh.data.rank
 
     def _list_group(self, group: dict, *lists: Any, **named: Any) -> Any:
+        context = find_context(self._mesh.model)
+        if context is not None and context.gate is not None:  # the slices are about to change, without its knowing
+            (self._mesh.world if self.divided else self._mesh.model).barrier("an optimizer's step")
         if self.divided:
             if self.optimizer.state is not self._state.own:
                 self._state.take_edits()

@@ -92,6 +92,10 @@ def _call(func: Callable, args: tuple, kwargs: dict) -> Hidden:
 def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
     if not isinstance(input, Hidden) or not isinstance(weight, ShardedTensor) or isinstance(bias, Hidden):
         return None
+    if weight.context.gate is not None:
+        return weight.context.gate.run(partial(_linear, input, weight, bias), "linear", weight)
+    if weight.context.alone is not None:
+        return None
     if weight.sharding.axis == 0:
         step = describe(F.linear, (input.own_samples(), weight, bias), {})
         return _column(step, weight, input.block) if isinstance(step, Dense) else None

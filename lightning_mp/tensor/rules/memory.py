@@ -1,6 +1,7 @@
 """Questions about a tensor's memory, and calls that reshape or replace it in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -22,6 +23,8 @@ from lightning_mp.tensor.sharded import (
 )
 from lightning_mp.tensor.steps import functions, handles
 from lightning_mp.tensor.swap import become
+
+_KEEP_THEIR_MEMORY = ("numpy", "__array__", "__dlpack__", "to_dlpack", "as_subclass")  # the results of these calls
 
 
 @handles(*functions("stride storage_offset is_contiguous dim_order"))
@@ -83,10 +86,16 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
         if isinstance(tensor, Proxy):
             become(tensor, full_tensor(tensor))
         return tensor
+    if tensor.context.gate is not None:
+        return tensor.context.gate.run(partial(mirrored, tensor, tag), tag, tensor)
     with torch.no_grad():
         root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
     key = _mirror_key(root)
     mirror = mirrors.find(root.local, key)
+    # A backward pass changes gradients unseen, and perhaps not on every rank.
+    is_gradient = root.lineage is not None and root.lineage.root.is_gradient
+    if tensor.context.alone is not None and (mirror is None or is_gradient or mirror.is_stale()):
+        return tensor.context.alone.memory(tensor, wants_address=tag not in _KEEP_THEIR_MEMORY)
     if mirror is None:
         mirrors.flush(root.local)
         distrust_version(tensor.local)
@@ -97,8 +106,7 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
         mirror.open(key, owns_memory=True)
     else:
         mirror.flush()
-        # A backward pass changes gradients unseen, and perhaps not on every rank.
-        if (root.lineage is not None and root.lineage.root.is_gradient) or mirror.is_stale():
+        if is_gradient or mirror.is_stale():
             mirror.refresh()
     return reinterpret(mirror.value, true, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 

@@ -1,0 +1,64 @@
+"""Finds the user's own code on the stack, so that a message can point at it."""
+
+import functools
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+
+_TRAINERS = {"lightning", "pytorch_lightning"}
+_FRAMEWORKS = {"lightning_mp", "torch", "torchmetrics", "lightning_fabric", "lightning_utilities", *_TRAINERS}
+_FRAMEWORKS |= sys.stdlib_module_names
+_MOST_CALLERS = 3
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+
+
+@functools.cache
+def _package(module_name: object) -> str:
+    return str(module_name).partition(".")[0]
+
+
+def package_of(frame: FrameType) -> str:
+    return _package(frame.f_globals.get("__name__"))
+
+
+def is_users(frame: FrameType) -> bool:
+    """A library that the user calls, such as transformers, counts as theirs."""
+    return package_of(frame) not in _FRAMEWORKS
+
+
+def stack() -> Iterator[FrameType]:
+    """From the caller outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_place() -> str | None:
+    """The lines of the user's hook or script that have led here. Where there are none, one of an installed package."""
+    own, installed = list[str](), list[str]()
+    for frame in stack():
+        if own and package_of(frame) in _TRAINERS:
+            break
+        if is_users(frame):
+            (installed if frame.f_code.co_filename.startswith(_INSTALLED) else own).append(place_of(frame))
+    return ", called from ".join(own[:1] + own[1:][-_MOST_CALLERS:] or installed[:1]) or None
+
+
+def aside(place: str | None) -> str:
+    return f" ({place})" if place else ""
+
+
+def users_traceback(whole: TracebackType | None) -> TracebackType | None:
+    """Without the frames of this package, torch and Lightning."""
+    short = None
+    for frame, line in reversed(list(traceback.walk_tb(whole))):
+        if is_users(frame):
+            short = TracebackType(short, frame, -1, line)
+    return short

@@ -1,0 +1,60 @@
+"""Lets ranks find out whether they are at the same point, where the user's code may have led them apart.
+
+Each rank says what it is about to do, and all draw the same conclusion from the answers:
+
+1. An errand comes first. All ranks help with it, and then answer again.
+2. Ranks that are about to do the same go on together.
+3. Otherwise one of them goes on alone, and the others answer again, which makes them wait for it.
+4. If none of them can, they truly disagree.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+
+class Turn(IntEnum):
+    """Of ranks that disagree, the one with the lowest goes first. So what is to be read does not change meanwhile."""
+
+    ERRAND = 0
+    READ = 1
+    GRADIENT = 2  # it changes gradients
+    EDIT = 3  # of a tensor that training does not use
+    EDIT_OF_WEIGHTS = 4  # it will be refused
+    WAIT = 5  # it is impossible alone
+
+
+class Answer(NamedTuple):
+    turn: int
+    among: tuple[int, ...]  # the ranks that must agree
+    what: Any  # those that go on together have the same
+    place: int = 0  # a checksum of the stack. Ranks at one place go alone side by side.
+    sketches: Sequence[list[float]] = ()  # of values that need only be close
+    is_apart: bool = False  # it cannot be done together
+    news: Any = None  # for all ranks to hear, whatever the conclusion
+
+
+def _agree(first: Answer, other: Answer) -> bool:
+    if first[:4] != other[:4] or first.is_apart or other.is_apart or len(first.sketches) != len(other.sketches):
+        return False
+    return not any(differ(mine, theirs, is_cpu=False) for mine, theirs in zip(first.sketches, other.sketches))
+
+
+def differ(first: list[float], other: list[float], is_cpu: bool) -> bool:
+    """Of two ranks' sketches of a tensor: some sums of its elements, and then its norm."""
+    tolerance = 1e-4 if is_cpu else 2e-2  # an accelerator's kernels need not be deterministic
+    return max(abs(a - b) for a, b in zip(first, other)) > tolerance * first[-1]
+
+
+def going_together(answers: Sequence[Answer]) -> set[int]:
+    leaders = [each for rank, each in enumerate(answers) if each.among[0] == rank]
+    return {rank for each in leaders if all(_agree(each, answers[r]) for r in each.among) for rank in each.among}
+
+
+def going_alone(answers: Sequence[Answer]) -> set[int]:
+    """Nobody knows which rank has left the common path. It is usually in the minority, and usually the first."""
+    places: dict[tuple[int, int], list[int]] = {}
+    for rank, answer in enumerate(answers):
+        if answer.turn < Turn.WAIT:
+            places.setdefault((answer.turn, answer.place), []).append(rank)
+    return set(places[min(places, key=lambda key: (key[0], len(places[key])))]) if places else set()

@@ -1,0 +1,108 @@
+"""Lets one rank use a sharded module alone, and keeps the ranks alike afterwards."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_mp._compat.dispatch import tree_leaves
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm import places
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.engine.module_state import broadcast_common
+from lightning_mp.parallel.optimizer.divided_state import DividedState
+from lightning_mp.parallel.optimizer.order import parameters_of
+from lightning_mp.parallel.reshard import reshard
+from lightning_mp.tensor.alone.gate import Gate
+from lightning_mp.tensor.alone.operands import are_alike
+from lightning_mp.tensor.alone.patches import lead_to_gate
+from lightning_mp.tensor.alone.reader import NotKept
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.sharded import ShardedTensor
+
+
+class Serving:
+    """Collective, and so are its methods. It opens a gate, which `patches` end. `divides` is for ZeRO's state."""
+
+    def __init__(
+        self, patches: Patches, module: nn.Module, mesh: Mesh, optimizers: Callable[[], Sequence[Any]], divides: bool
+    ) -> None:
+        self._module, self._mesh, self._optimizers = module, mesh, optimizers
+        self._context = context_of(mesh.model)
+        outer = self._context.gate  # of the run in whose hook this one is
+        if outer is not None:
+            patches.enter(outer.together("the start of a run"))
+        self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, module, self._owned)
+        gate.realign = self.share_buffers
+        gate.errands["listing the state"] = self._list_state
+        patches.set(self._context, "index_of_optimizer", self._index_of)
+        lead_to_gate(patches, gate, self.check_gradients)
+        patches.on_undo(gate.end)
+        gate.open()
+
+    def _owned(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self._module.named_parameters()
+        for number, optimizer in enumerate(self._optimizers()):
+            states = getattr(optimizer, "state", {})
+            for view, state in enumerate(states.views() if isinstance(states, DividedState) else [states]):
+                for place, parameter in enumerate(parameters_of(optimizer)):
+                    tensors = [each for each in tree_leaves(state.get(parameter)) if isinstance(each, Tensor)]
+                    yield from ((f"state {number}.{view}.{place}.{i}", each) for i, each in enumerate(tensors))
+
+    def _index_of(self, optimizer: Any) -> int | None:
+        return next((number for number, each in enumerate(self._optimizers()) if each is optimizer), None)
+
+    def _list_state(self, number: int) -> None:
+        self._optimizers()[number].state.show()
+        self.gate.name_new_tensors()
+
+    def share_buffers(self) -> None:
+        """A forward pass on one rank may have changed running statistics. As under DDP, the first rank's count."""
+        if self.gate.has_run_alone and not self._context.layerwise:
+            broadcast_common(self._module, self._mesh.model, skip=set(self._module.parameters()))
+        self.gate.has_run_alone = False
+
+    def check_gradients(self) -> None:
+        """Before they are added to, or used for an update."""
+        if not self.gate.gradients_may_differ:
+            return
+        differing, place = self._differing_gradients()
+        self.gate.gradients_may_differ = False
+        if differing:
+            self._mesh.health.fail(
+                f"The ranks of one replica have different gradients of {differing[0]}, since some of them ran a "
+                f"backward pass or cleared gradients alone{places.aside(place)}. Use `torch.autograd.grad` there, "
+                "or do it where Lightning clears the gradients afterwards, as at the end of a batch or an epoch.",
+                is_placed=True,
+            )
+
+    @contextmanager
+    def resharding(self) -> Iterator[None]:
+        with self.gate.together("resharding"), self.gate.names.resharding():
+            self.drop_differing_gradients()
+            yield
+
+    def drop_differing_gradients(self) -> None:
+        """Before the weights are resharded. A rank keeps what is whole on it."""
+        if self.gate.gradients_may_differ:
+            for name in self._differing_gradients()[0]:
+                if isinstance(parameter := self._module.get_parameter(name), ShardedTensor):
+                    parameter.local.grad = None
+
+    def _differing_gradients(self) -> tuple[list[str], str | None]:
+        reader = self.gate.reader
+        mine = reader.describe_gradients(self._module, with_values=not self._context.layerwise), reader.gradient_place
+        everyones, their_places = zip(*self._mesh.model.gather_objects(mine, "comparing the gradients"))
+        first = everyones[0].items()
+        names = [
+            name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in everyones)
+        ]
+        return names, next(filter(None, their_places), None)
+
+    def make_whole(self, leftovers: list[Tensor]) -> None:
+        """At the end of a run. Each rank gives the sharded tensors that it alone still holds."""
+        with self.gate.apart("a run"), self.gate.alone():
+            for tensor in leftovers:
+                with suppress(NotKept):
+                    reshard(tensor, None)

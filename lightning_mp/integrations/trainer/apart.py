@@ -1,0 +1,71 @@
+"""Tells the engine where in a Trainer call the user's code runs, which may differ from rank to rank.
+
+Such code may run anywhere but in the loop over the training batches. There the ranks are taken to be together, so that
+a step pays nothing, except in the hooks that some rank has code for.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer import run_patches
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.engine.engine import Engine
+from lightning_mp.engine.serving import Serving
+from lightning_mp.integrations.trainer.hooks import users_hooks
+from lightning_mp.parallel.reshard import is_sharded
+
+_BEFORE_AN_UPDATE = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+_OUTSIDE_A_RUN = ("setup", "on_fit_end", "teardown")
+
+
+def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine) -> None:
+    """Collective."""
+    watched = set().union(*engine.mesh.world.gather_objects(users_hooks(trainer), "comparing the hooks"))
+
+    @contextmanager
+    def apart(name: str) -> Iterator[None]:
+        with engine.apart(name):
+            yield
+        if name in _BEFORE_AN_UPDATE:
+            engine.check_gradients()
+
+    def around_hook(owner: str, name: str, *args: Any) -> AbstractContextManager:
+        if name == "on_exception":  # only then is it known whether all ranks are there to serve
+            trainer.strategy.on_exception(*args)
+        return apart(name) if (owner, name) in watched else nullcontext()
+
+    run_patches.around_hooks(patches, trainer, around_hook)
+    run_patches.around_training(patches, trainer, engine.together, engine.apart)
+    patches.wrap(trainer.strategy, "optimizer_step", partial(_inside, partial(engine.together, "an optimizer's step")))
+
+
+def _inside(context: Callable[[], AbstractContextManager], function: Callable) -> Callable:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def serve_outside_runs(patches: Patches, trainer: Trainer, current_mesh: Callable[[], Mesh | None]) -> None:
+    """A module that stays sharded is so in the first and the last hooks of a Trainer call too."""
+
+    @contextmanager
+    def serving(mesh: Mesh, name: str) -> Iterator[None]:
+        with Patches() as meanwhile:
+            gate = Serving(meanwhile, trainer.lightning_module, mesh, lambda: trainer.optimizers, divides=True).gate
+            yield
+            with gate.together(f"the end of {name}"):
+                pass
+
+    def around_hook(owner: str, name: str, *args: Any) -> AbstractContextManager:
+        mesh = current_mesh() if name in _OUTSIDE_A_RUN else None
+        is_needed = mesh is not None and mesh.world.size > 1 and is_sharded(trainer.lightning_module)
+        return serving(mesh, name) if mesh is not None and is_needed else nullcontext()
+
+    run_patches.around_hooks(patches, trainer, around_hook)

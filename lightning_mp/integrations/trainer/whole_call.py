@@ -1,0 +1,28 @@
+"""What holds from the first hook of a Trainer call to its last. The launcher runs each rank's call through `run`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm import places
+from lightning_mp.comm.health import RankError
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.integrations.trainer import apart, resuming
+
+
+def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    strategy: Any = trainer.strategy
+
+    def mesh_with_shared_samples() -> Mesh | None:
+        is_shared = strategy._mesh_is_chosen() and strategy._mesh.model.size > 1 and not strategy._config.layerwise
+        return strategy._mesh if is_shared else None
+
+    try:
+        with Patches() as patches:
+            strategy._habits.watch_collectives(patches, mesh_with_shared_samples)
+            apart.serve_outside_runs(patches, trainer, lambda: strategy._usable_mesh() if not strategy._call else None)
+            return resuming.run_trainer_call(trainer, call, *args, **kwargs)
+    except RankError as error:  # its cause is in the user's code, or on another rank
+        raise error.with_traceback(places.users_traceback(error.__traceback__)) from None

@@ -1,0 +1,50 @@
+"""A `BasePredictionWriter` writes on each replica's first rank only, so it must not wait for the other ranks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from lightning_mp._compat.distributed import around_collectives
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer.namespaces import namespace_of
+from lightning_mp.comm.mesh import Mesh
+
+
+def write_once(patches: Patches, trainer: Trainer, mesh: Mesh) -> None:
+    """Where the ranks of a replica have the same predictions."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, namespace_of(trainer).BasePredictionWriter):
+            for name in ("write_on_batch_end", "write_on_epoch_end"):
+                patches.wrap(callback, name, lambda write: partial(_among_writers, trainer.strategy, mesh, write))
+
+
+def _among_writers(strategy: Any, mesh: Mesh, write: Callable, *args: Any, **kwargs: Any) -> None:
+    if mesh.model.rank > 0:
+        return
+    writers = mesh.data
+
+    def barrier(*_: Any, **__: Any) -> None:
+        writers.barrier("a barrier in a prediction writer")
+
+    def broadcast(obj: Any, src: int = 0) -> Any:
+        return writers.broadcast_object(obj, src // mesh.model.size, "strategy.broadcast in a prediction writer")
+
+    def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        if group.size() < mesh.world.size or group in mesh.process_groups:
+            return run(group, *args, **kwargs)
+        if name != "barrier":
+            mesh.health.fail(
+                f"A prediction writer runs a collective ({name}) over all processes, but only the first rank of each "
+                "replica writes. Pass `group=trainer.strategy.data_parallel_group`, whose size is "
+                "`trainer.strategy.data_parallel_size`."
+            )
+        return run(mesh.users_groups["data"], *args, **kwargs)
+
+    with Patches() as patches:
+        patches.set(strategy, "barrier", barrier)
+        patches.set(strategy, "broadcast", broadcast)
+        around_collectives(patches, collective)
+        write(*args, **kwargs)

@@ -1,0 +1,330 @@
+"""Decides, wherever the user's code may differ between the ranks, whether a call runs together or alone.
+
+The gate is in one of three states:
+
+- *open*: before a rank uses a sharded tensor or joins a collective, it answers a roll call.
+- *together*: the ranks are known to do the same, as in a training step. They compute on their slices and ask nothing.
+- *alone*: for one call, this rank fetches whole tensors from the others, which wait at the roll call.
+
+One decision covers a whole call of a module, so a forward pass costs one roll call.
+"""
+
+import secrets
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp._compat.dispatch import unobserved
+from lightning_mp._compat.modules import count_hooks
+from lightning_mp.comm import places
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.roll_call import Answer, Turn, going_alone, going_together
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.alone.fetch import send_slices
+from lightning_mp.tensor.alone.names import Names, Owned
+from lightning_mp.tensor.alone.operands import fingerprint
+from lightning_mp.tensor.alone.reader import Reader
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.sharded import ShardedTensor
+
+_WAITING = (
+    "None of these can go on without the others. One rank may read, copy, run or save the model alone. But all must "
+    "make the same collective calls (`sync_dist=True`, `barrier`, `trainer.save_checkpoint`), take the same steps, and "
+    "join the backward pass of a forward pass that they made together."
+)
+
+
+@dataclass
+class _ModuleCall:
+    module: nn.Module
+    inputs: tuple
+    is_decided: bool = False
+
+
+class Gate:
+    """Collective. `group` is the replica, or all ranks if the optimizer's state is divided. It starts as *together*."""
+
+    def __init__(self, mesh: Mesh, group: Group, root: nn.Module, owned: Owned) -> None:
+        self.mesh, self._group, self._root, self._context = mesh, group, root, context_of(mesh.model)
+        self.names = Names(self._context, owned, mesh.model, self._members)
+        self.reader = Reader(self)
+        self.errands: dict[str, Callable] = {"sending": self._send}
+        # The engine sets these. Before a module runs together, `realign` is called if the ranks' `state` differs.
+        self.state: Callable[[], int] = lambda: 0
+        self.realign: Callable[[], None] = lambda: None
+        self.has_run_alone = False  # a module has, in this replica, so its buffers may differ
+        self.gradients_may_differ = False
+        self._ahead: set[int] = set()  # the ranks that have run a module alone since all last waited for each other
+        self._module_call: _ModuleCall | None = None
+        self._callers = set(places.stack())  # the frames from here outwards may differ from rank to rank
+        self._token = group.broadcast_object(secrets.token_hex(2), 0, "the start of a run")
+        self._roll_calls = self._openings = 0
+        self._is_ended = False
+        self.names.start_over()
+
+    # The states
+
+    @property
+    def is_together(self) -> bool:
+        return self._context.gate is not self and self._context.alone is not self.reader
+
+    def open(self) -> None:
+        """At the end of code that the ranks have run together."""
+        self.name_new_tensors()
+        self._set(is_open=True)
+
+    def name_new_tensors(self) -> None:
+        self._openings += 1
+        with unobserved():
+            self.names.name_new_tensors(f"{self._token}.{self._roll_calls}.{self._openings}")
+
+    def close(self) -> None:
+        self._set()
+        self._context.made = 0
+
+    def end(self) -> None:
+        self.close()
+        self.names.start_over()
+        self.reader.let_go()
+        self._callers, self._is_ended = set(), True
+
+    def _set(self, is_open: bool = False, is_alone: bool = False) -> None:
+        is_open, is_alone = is_open and not self._is_ended, is_alone and not self._is_ended
+        self._context.gate, self._context.alone = self if is_open else None, self.reader if is_alone else None
+        for group in (self.mesh.model, self.mesh.data, self.mesh.world):
+            group.before_collective = self._before_collective if is_open or is_alone else None
+
+    @contextmanager
+    def _meanwhile(self, is_alone: bool = False) -> Iterator[None]:
+        before = self._context.gate is self, self._context.alone is self.reader
+        self._set(is_alone=is_alone)
+        try:
+            yield
+        finally:
+            self._set(*before)
+
+    def alone(self) -> AbstractContextManager:
+        """For code that is known to be this rank's own."""
+        return self._meanwhile(is_alone=True)
+
+    @contextmanager
+    def together(self, tag: str, group: Group | None = None) -> Iterator[None]:
+        """Collective over `group`, by default all ranks. Around code in which they do the same."""
+        if self.is_together:
+            yield
+            return
+        self.wait(tag, self._members(group or self._group))
+        self.close()
+        try:
+            yield
+        finally:
+            self.open()
+
+    @contextmanager
+    def apart(self, tag: str) -> Iterator[None]:
+        """Collective. Around code of the user's inside `together`. At its end the ranks wait for each other."""
+        if not self.is_together or self._is_cut_off():
+            yield
+            return
+        self.open()
+        try:
+            yield
+            self.wait(f"the end of {tag}", self._members(self._group))
+        finally:
+            self.close()
+
+    # Calls
+
+    def run(self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ) -> Any:
+        """Returns `function()`, in the state that the roll call decides on. `operands` are what it works on."""
+        call = self._module_call
+        if self._is_cut_off():
+            with self._meanwhile():
+                return function()
+        is_together = self._decide(name, operands, turn) if call is None else self._decide_for_module(call, operands)
+        if is_together:
+            self.close()
+        else:
+            self._set(is_alone=True)
+        if call is not None:
+            call.is_decided = True
+            return function()
+        try:
+            return function()
+        finally:
+            self._leave()
+
+    def call_module(self, call: Callable, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+        """The decision falls at its first use of a sharded tensor. The root is left out: its code may know the rank."""
+        if self._module_call is not None or module is self._root:
+            return call(module, *args, **kwargs)
+        self._module_call = current = _ModuleCall(module, (args, kwargs))
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self._module_call = None
+            if current.is_decided:
+                self._leave()
+
+    def gradient_of(self, tensor: ShardedTensor) -> Tensor:
+        return self.reader.gradient_of(tensor)
+
+    def _leave(self) -> None:
+        if self.is_together:
+            self.open()
+        else:
+            self._set(is_open=True)
+
+    def _decide(self, name: str, operands: Any, turn: Turn) -> bool:
+        # Under `layerwise` a rank's values are its own, and the rules know it. An edit must be made wherever it stands.
+        with_values, place = not self._context.layerwise, 0 if turn >= Turn.EDIT else self._place()
+        is_apart = turn == Turn.GRADIENT and self.reader.has_graph()
+        among = self._members(self._widest_group(operands))
+
+        def answer() -> Answer:
+            checksum, sketches = fingerprint(operands, with_values)
+            what = zlib.crc32(f"{name} {torch.is_grad_enabled()}".encode(), checksum)
+            return Answer(turn, among, what, place, sketches, is_apart)
+
+        return self._roll_call(answer, name)[0]
+
+    def _decide_for_module(self, call: _ModuleCall, operands: Any) -> bool:
+        module, with_values, place = call.module, not self._context.layerwise, self._place()
+        replica, name = self._members(self.mesh.model), type(module).__name__
+        # A hook may read what passes through it. And ranks that ran on their own inputs may have caches of their own.
+        setting = f"{name} {module.training} {torch.is_grad_enabled()} {with_values and count_hooks(module)}"
+
+        def answer() -> Answer:
+            checksum, sketches = fingerprint((call.inputs, operands), with_values)
+            is_apart = with_values and len(self._ahead.intersection(replica)) > 1
+            what = zlib.crc32(setting.encode(), checksum)
+            return Answer(Turn.READ, replica, what, place, sketches, is_apart, news=self.state())
+
+        is_together, answers = self._roll_call(answer, name)
+        if is_together and (self.has_run_alone or len({answers[rank].news[1] for rank in replica}) > 1):
+            with self._meanwhile():
+                self.realign()
+        return is_together
+
+    def _place(self) -> int:
+        frames = takewhile(lambda frame: frame not in self._callers, places.stack())
+        return hash(tuple(frame.f_lineno for frame in frames if places.is_users(frame)))
+
+    def _widest_group(self, operands: Any) -> Group:
+        if self._group is self.mesh.model:
+            return self._group
+        groups = {tensor.sharding.group for tensor in self.reader.sharded_in(operands)}
+        return self.mesh.model if groups <= {self.mesh.model} else self._group
+
+    # Waiting, and serving meanwhile
+
+    def wait(self, tag: str, among: Sequence[int], value: Any = None) -> list[Any]:
+        """Until the ranks `among` all wait for `tag`. Returns their values."""
+        if self._is_cut_off():
+            return [value] * len(among)
+        self.reader.check_memory()
+        answers = self._roll_call(lambda: Answer(Turn.WAIT, tuple(among), tag, news=(value,)), tag)[1]
+        return [answers[rank].news[1][0] for rank in among]
+
+    def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
+        """`ranks` are numbered as torch.distributed does."""
+        first = self.mesh.world.rank - self._group.rank
+        among = [rank - first for rank in ranks if 0 <= rank - first < self._group.size]
+        if len(among) > 1:
+            self.wait(tag, sorted(among))
+
+    def gather_in_replica(self, value: Any, tag: str) -> list[Any]:
+        """`gather_objects`, which needs no collective beside the roll call."""
+        if self.is_together or self._is_cut_off():
+            return self.mesh.model.gather_objects(value, tag)
+        return self.wait(tag, self._members(self.mesh.model), value)
+
+    def summon(self, errand: str, *args: Any) -> Any:
+        """Have all ranks call `errands[errand](*args)`, and return this rank's result."""
+        everyone = self._members(self._group)
+        return self._roll_call(lambda: Answer(Turn.ERRAND, everyone, (errand, *args)), errand)[0]
+
+    def fetch(self, name: str, order: tuple[int, ...] | None) -> Tensor | None:
+        """The whole tensor, or None if a rank lacks its slice."""
+        return self.summon("sending", name, self._group.rank, order)
+
+    def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
+        found = self.names.find(name)
+        members = () if found is None else self._members(found[1].group)
+        everyones = self._group.gather_objects(members, "looking for a tensor")
+        wanted = everyones[receiver]
+        if found is None or self._group.rank not in wanted or any(everyones[rank] != wanted for rank in wanted):
+            return None
+        mirrors.flush(found[0])
+        with found[1].group.steady():  # on all ranks alike, though one may be inside a step and another not
+            return send_slices(*found, wanted.index(receiver), order, f"sending a tensor to rank {receiver}")
+
+    def _before_collective(self, group: Group, tag: str) -> None:
+        if len(among := self._members(group)) > 1:
+            self.wait(tag, among)
+
+    def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, list[Answer]]:
+        """Whether this rank goes on together with the others, or the result of its errand. And the last answers."""
+        group, replica, mine = self._group, self._members(self.mesh.model), None
+        with self._meanwhile(), unobserved():
+            while True:
+                mine = mine or answer()
+                told = (int(mine.turn), *mine[1:-1], (self.names.news(), mine.news))
+                answers = [Answer(*each) for each in group.gather_objects(told, "a roll call")]
+                self._roll_calls, self._openings = self._roll_calls + 1, 0
+                if self.names.hear([each.news[0] for each in answers]):
+                    mine = None
+                elif errands := dict.fromkeys(each.what for each in answers if each.turn == Turn.ERRAND):
+                    results = {errand: self.errands[errand[0]](*errand[1:]) for errand in errands}
+                    if mine.turn == Turn.ERRAND:
+                        return results[mine.what], answers
+                elif together := going_together(answers):
+                    if group.rank in together:
+                        self._rejoin(mine, replica)
+                        return True, answers
+                elif alone := going_alone(answers):
+                    self._part([rank for rank in alone if rank in replica], answers)
+                    if group.rank in alone:
+                        return False, answers
+                    mine = None if self._ahead else mine
+                else:
+                    self._refuse(doing)
+
+    def _rejoin(self, answer: Answer, replica: Sequence[int]) -> None:
+        self.reader.let_go(is_checked=answer.turn == Turn.WAIT)
+        if answer.turn == Turn.WAIT and set(answer.among).issuperset(replica):
+            self._ahead.clear()
+
+    def _part(self, ranks: list[int], answers: list[Answer]) -> None:
+        for rank in ranks:
+            self.gradients_may_differ |= answers[rank].turn == Turn.GRADIENT
+            if answers[rank].news[1] is not None:  # it is about to run a module
+                self._ahead.add(rank)
+                self.has_run_alone = True
+
+    def _refuse(self, doing: str) -> None:
+        everyones = self._group.gather_objects(f"'{doing}'{places.aside(places.users_place())}", "a disagreement")
+        first = self.mesh.world.rank - self._group.rank
+        firsts = {text: first + everyones.index(text) for text in everyones}
+        listed = ", ".join(f"rank {rank} is at {text}" for text, rank in firsts.items())
+        self.mesh.health.fail(f"The ranks are out of step: {listed}. {_WAITING}", is_placed=True)
+
+    def _is_cut_off(self) -> bool:
+        """After a failure, or in the fork of a dry run."""
+        return self._group.health.broken or self.mesh.is_fake or self._is_ended
+
+    def _members(self, group: Group) -> tuple[int, ...]:
+        """Those of its ranks that take part in the roll call, under their numbers there."""
+        own, width = self._group, self.mesh.model.size
+        if group is own or group is self.mesh.world:
+            return tuple(range(own.size))
+        if group is self.mesh.model:
+            return tuple(range(own.rank - group.rank, own.rank - group.rank + width))
+        return tuple(range(own.rank % width, own.size, width))

@@ -1,0 +1,83 @@
+"""`save_weights` writes what `load_weights` and `from_pretrained` open."""
+
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from families import build
+from lab import Lab, Task, assert_same, matches_one_device, mlp, tokens
+from lightning.pytorch.callbacks import LambdaCallback
+from ranks import alone, rank
+from safetensors.torch import load_file
+from torch import nn
+
+from lightning_mp import full_tensor, load_weights, save_weights
+from lightning_mp.checkpoint import export
+
+
+@pytest.mark.parametrize(("family", "mesh"), [("gpt2", (3, 1)), ("llama", (2, 2))], ids=str)
+def test_from_pretrained_opens_it_whoever_has_called(family, mesh):
+    def scenario(lab):
+        def save(trainer, module):
+            save_weights(module.net, lab.folder / "all")
+            if trainer.is_global_zero:
+                save_weights(module, lab.folder / "one")
+
+        module = build(family, 1)
+        callbacks = [LambdaCallback(on_train_end=save)]
+        lab.trainer({"keep_sharded": True}, callbacks=callbacks).fit(module, lab.loader(tokens(steps=2)))
+        save_weights(module, lab.folder / "after")
+        trained = {name: full_tensor(tensor) for name, tensor in module.net.state_dict().items()}
+        for name in ("all", "one", "after"):
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(lab.folder / name)
+            assert_same(loaded.state_dict(), trained, 0)
+            load_weights(fresh := build(family, 1), lab.folder / name)
+            assert_same(fresh.net.state_dict(), trained, 0)
+        return trained
+
+    matches_one_device(scenario, *mesh, tolerance=1e-5)  # transformers computes its loss in float32
+
+
+def test_names_that_transformers_converts_and_all_dtypes_come_back():
+    def work():
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+        config = transformers.MixtralConfig(vocab_size=11, num_hidden_layers=1, num_local_experts=2, **sizes)
+        save_weights(model := transformers.MixtralForCausalLM(config).bfloat16(), "experts")
+        assert_same(transformers.AutoModelForCausalLM.from_pretrained("experts").state_dict(), model.state_dict(), 0)
+
+        net = mlp(nn.BatchNorm1d(23))
+        net.mask, net.empty = nn.Buffer(torch.rand(3) > 0.5), nn.Buffer(torch.empty(0, 2))
+        net.turned = nn.Buffer(torch.randn(3, 5).half().t())
+        save_weights(net, "plain")
+        assert_same(load_file("plain/model.safetensors"), net.state_dict(), 0)
+        with pytest.raises(ValueError, match="meta device"):
+            save_weights(net.to("meta"), "plain")
+
+    alone(work)
+
+
+def test_it_holds_one_tensor_and_a_failure_loses_nothing():
+    def scenario(lab):
+        def counting(*args):
+            value = send(*args)
+            whole.extend([] if value is None else [weakref.ref(value.untyped_storage())])
+            assert sum(each() is not None for each in whole) <= 1
+            return value
+
+        whole, send, export.send_slices = [], export.send_slices, counting
+        lab.trainer({"keep_sharded": True}).fit(module := Task(mlp()), lab.loader())
+        save_weights(module, "model")
+        before = Path("model/model.safetensors").read_bytes()
+
+        def full_disk():
+            raise OSError("No space left on device")
+
+        export.heap.release = full_disk
+        with pytest.raises(OSError, match="No space left"):
+            save_weights(module, "model")
+        assert [path.read_bytes() for path in Path("model").iterdir()] == [before]
+        return len(whole) > 0, rank(), full_tensor(module.net[1].weight).shape
+
+    assert Lab(2).run(scenario) == [(True, 0, (23, 10)), (False, 1, (23, 10))]
