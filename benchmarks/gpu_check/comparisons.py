@@ -14,7 +14,7 @@ from workloads import Classifier, mlp
 from gpu_check.lab import Batch, Lab, Results, Task, changes, sgd, text, weights
 from gpu_check.llama import Llama, Shape, causal_attention
 from gpu_check.steps import PAIR, SQUARE, Tolerance, step
-from lightning_mp import load_weights, local_tensor
+from lightning_mp import load_weights, local_tensor, save_weights
 
 FLOAT32 = Tolerance(
     1e-3,
@@ -240,6 +240,35 @@ def planning_ahead(lab: Lab) -> Results:
 @step("layerwise", FLOAT32, grids=[PAIR])
 def layerwise(lab: Lab) -> Results:
     return lab.fit(Task(Llama()), options={"layerwise": True})
+
+
+@step("code on rank 0 alone", FLOAT32, grids=[SQUARE])
+def on_one_rank(lab: Lab) -> Results:
+    found, tokens = Results(), text()[0][0].to(lab.device)
+
+    def look(trainer: L.Trainer, module: Any, *_: Any) -> None:
+        if trainer.is_global_zero:
+            weight = module.net.blocks[0].up.weight
+            with torch.enable_grad():
+                logits = module.net(tokens)
+                (gradient,) = torch.autograd.grad(logits.square().mean(), weight)
+            momentum = trainer.optimizers[0].state[weight]["momentum_buffer"]
+            found.update(logits=logits.detach().cpu(), gradient=gradient.cpu(), momentum=momentum.cpu().clone())
+
+    callbacks = [LambdaCallback(on_validation_batch_end=look, on_train_batch_end=look)]
+    module, trainer = _Evaluated(Llama()), lab.trainer({"shard_optimizer": True}, callbacks=callbacks)
+    before, loader = weights(module), lab.loader(trainer)
+    trainer.fit(module, loader, loader)
+    return trainer.strategy.broadcast(found) | changes(weights(module), before)
+
+
+@step("save_weights", FLOAT32, grids=[PAIR], needs="safetensors")
+def saved_weights(lab: Lab) -> Results:
+    module = Task(Llama())
+    before, saver = weights(module), LambdaCallback(on_train_end=lambda *_: save_weights(module, lab.folder))
+    lab.fit(module, callbacks=[saver])
+    load_weights(loaded := Task(Llama()), lab.folder)
+    return changes(weights(loaded), before)
 
 
 class _Logits(nn.Module):
