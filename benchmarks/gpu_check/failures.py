@@ -67,4 +67,4 @@ def disagreeing_ranks(lab: Lab) -> str:
         """The collectives keep their sizes, so NCCL notices nothing."""
         net.blocks = nn.ModuleList(reversed(net.blocks))
 
-    return _must_raise(lab, reverse, "must run the same code")
+    return _must_raise(lab, reverse, "must take the same training steps")

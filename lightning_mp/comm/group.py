@@ -69,7 +69,8 @@ class Group:
 
     def become_fake(self, shared_memory: bool = False) -> None:
         """From now on no other rank hears of its collectives."""
-        self._real = vars(self).copy()  # in a fork, destroying a connection might wait for threads that it lacks
+        # In a fork, destroying a connection might wait for threads that it lacks.
+        self._real = self.health, self.process_group, self.host, self._devices, self.in_flight.copy()
         transport, self._callers = FakeTransport(self.size, shared_memory), Callers()
         self.connect(Health(dist.HashStore(), 0, self.size), None, transport, transport)
 

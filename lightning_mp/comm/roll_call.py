@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     place: int = 0  # a checksum of the stack. Ranks at one place go alone side by side.
     sketches: Sequence[list[float]] = ()  # of values that need only be close
     is_apart: bool = False  # it cannot be done together
+    in_any_order: tuple[int, int] | None = None  # checksums of the call, and of which tensors this rank gives it
     news: Any = None  # for all ranks to hear, whatever the conclusion
 
 
@@ -49,6 +50,17 @@ def differ(first: list[float], other: list[float], is_cpu: bool) -> bool:
 def going_together(answers: Sequence[Answer]) -> set[int]:
     leaders = [each for rank, each in enumerate(answers) if each.among[0] == rank]
     return {rank for each in leaders if all(_agree(each, answers[r]) for r in each.among) for rank in each.among}
+
+
+def going_in_any_order(answers: Sequence[Answer]) -> set[int]:
+    """Ranks that make one call for different tensors, as when each goes through a `set` of them in its own order."""
+    going = set[int]()
+    for among in {answer.among for answer in answers}:
+        keys = [answers[rank].in_any_order for rank in among if answers[rank].among == among]
+        calls, tensors = zip(*[key or (None, None) for key in keys])
+        if len(keys) == len(among) and len(set(calls)) == 1 and len(set(tensors)) > 1:
+            going.update(among)
+    return going
 
 
 def going_alone(answers: Sequence[Answer]) -> set[int]:

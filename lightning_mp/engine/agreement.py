@@ -15,12 +15,13 @@ from torch import nn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.roll_call import differ
 from lightning_mp.engine.module_state import Newcomers, broadcast_common
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.alone.operands import are_alike, fingerprint
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.sketch import sketch
 
 
 class _Report(NamedTuple):
@@ -90,9 +91,10 @@ class Agreement:
     def _compare_whole_weights(self, hook: str) -> None:
         trained = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
         known = {name: p for name, p in trained.items() if type(p) is nn.Parameter and self._newcomers.is_known(p)}
-        first, *others = self._group.gather_objects({n: fingerprint(p) for n, p in known.items()}, "comparing weights")
+        sums = {name: sketch(name, p).sums.tolist() for name, p in known.items() if p.numel() and not p.is_meta}
+        first, *others = self._group.gather_objects(sums, "comparing the whole weights")
         for name, mine in first.items():
-            if not all(are_alike(mine, other.get(name, mine)) for other in others):
+            if any(differ(mine, other.get(name, mine), self._gate.mesh.is_deterministic) for other in others):
                 self._group.health.fail(
                     f"The ranks of one replica have different values of {name} after {hook}, so they no longer compute "
                     "one model. Make every edit of a weight on all ranks, not under `is_global_zero`.",

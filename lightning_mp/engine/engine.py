@@ -194,7 +194,10 @@ class Engine:
     @contextmanager
     def making_optimizers(self) -> Iterator[None]:
         show_cuts(self.module, False)  # layers may be chosen by their exact class
-        yield
+        with Patches() as meanwhile:
+            if self.serving is not None:  # an optimizer may copy the parameters before they are put in one order
+                meanwhile.set(self.serving.gate, "trusts_order", True)
+            yield
         show_cuts(self.module)
         self._align_optimizers()
 

@@ -182,7 +182,7 @@ def troubled(mesh, trouble, mode="automatic", **flags):
 
     class Troubled(Task):
         def run(self, x):
-            self.before = [local_tensor(p).detach().clone() for p in self.parameters()]
+            self.before = [(p, local_tensor(p).detach().clone()) for p in self.parameters()]
             found = trouble(self.net, x) if len(done) == 2 and rank() == lab.world - 1 else None
             return self.net(x) if found is None else found
 
@@ -214,7 +214,7 @@ def troubled(mesh, trouble, mode="automatic", **flags):
                 lab.fit(module, **flags)
         finally:
             assert len(done) == 2
-            assert all(torch.equal(local_tensor(p), old) for p, old in zip(module.parameters(), module.before))
+            assert all(torch.equal(local_tensor(p), old) for p, old in module.before)
 
     done = []
     lab = Lab(*mesh, timeout=600, keep_sharded=True, **LIKE_NCCL)
@@ -245,11 +245,11 @@ def test_garbage_reaches_no_manual_update():
 
 
 def test_garbage_reaches_no_writer():
-    def reorder(net, x):
+    def repeat(net, x):
         """The ranks still call the same module from the same line, so they take themselves to be together."""
-        net.function = lambda net, x: net.d(net.c(x)) + net.b(net.a(x))
+        net.c, net.d = net.a, net.b
 
-    found = troubled((2, 1), reorder, "predict")
+    found = troubled((2, 1), repeat, "predict")
     assert all(error.startswith("RankError") for error in found), found
 
 

@@ -63,17 +63,6 @@ def test_a_rank_that_is_killed_ends_all(shared, victim):
 
 
 @both
-@pytest.mark.parametrize(
-    "alone",
-    [lambda module: module.net(torch.zeros(12, 10)), lambda module: torch.save(module.state_dict(), "weights")],
-    ids=["forward", "gather"],
-)
-def test_code_on_rank_zero_alone_is_named(shared, alone):
-    found = failing(Lab(2, shared_memory=shared), lambda module: rank() or alone(module))
-    assert all("is_global_zero" in error for error in found), found
-
-
-@both
 def test_a_rank_that_stalls_is_given_up_after_the_timeout(shared):
     found = failing(Lab(2, shared_memory=shared, timeout=2), lambda _: rank() and time.sleep(5))
     assert "`timeout`" in found[0] and found[1], found

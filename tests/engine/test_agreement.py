@@ -131,6 +131,7 @@ def test_optimizers_in_any_order_and_their_divided_state():
             "layers": layers_from_a_set(lab),
             "added": added_later(lab),
             "clipped": clipped_in_any_order(lab),
+            "decayed": in_a_hook(lambda _, m, *__: [p.data.mul_(0.9) for p in shuffled(m.parameters())])(lab),
             "resumed": resumed(lab),
             "edited": with_state(read_and_edit)(lab),
             "kept": with_state(keep_and_edit)(lab),
@@ -234,15 +235,18 @@ def late_draw(lab):
 DISAGREEMENTS = {
     "other parameters": (lambda lab: lab.fit(Task(mlp(), optimizer=lambda ps: optim.SGD(list(ps)[rank() :]))), "net.0"),
     "ZeRO": (zero, "shard_optimizer=True"),
-    "an edit": (in_a_hook(lambda t, m, *_: t.is_global_zero and m.net[0].weight.data.zero_()), "edited net.0 [1, 0]"),
-    "gradients in turn": (
-        in_a_hook(lambda t, m, *_: [layer.weight.grad.sum() for layer in by_rank(m.net[:5:4])]),
-        "the gradient of net.0",
+    "an edit": (
+        in_a_hook(lambda t, m, *_: t.is_global_zero and m.net[0].weight.data.zero_()),
+        "This rank edited net.0",
     ),
-    "noise": (in_a_hook(lambda *args: (draw_alone(*args), perturb_by_shape(*args))), "torch.Generator"),
+    "edits and reads in turn": (
+        in_a_hook(lambda t, m, *_: [layer.weight.data.mul_(2).sum() for layer in by_rank(m.net[:5:4])]),
+        "in the same order",
+    ),
+    "noise": (in_a_hook(lambda *args: (draw_alone(*args), perturb_by_shape(*args))), "with other values"),
     "a random number": (
         in_a_hook(lambda t, m, *_: (draw_alone(t), m.net[0].weight.data.mul_(torch.rand(()).item()))),
-        "different values with net.0",
+        "This rank edited net.0",
     ),
     "dropout": (late_draw, "In the last step"),
     "raw memory": (

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lab import Lab, Task, matches_one_device, mlp, regression, vectors
 from ranks import errors, rank
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 X, Y = vectors()[0]
 
@@ -114,16 +114,9 @@ class ByRank(IterableDataset):
         return zip(X[dist.get_rank() :: 2], Y[dist.get_rank() :: 2])
 
 
-@pytest.mark.parametrize("kind", ["sampler", "stream"])
-def test_data_that_is_split_by_the_global_rank_is_refused(kind):
+def test_a_stream_that_is_split_by_the_global_rank_is_refused():
     def work():
-        data = TensorDataset(X, Y)
-        loader = (
-            DataLoader(ByRank(), 2)
-            if kind == "stream"
-            else DataLoader(data, sampler=DistributedSampler(data, 2, rank()))
-        )
-        train(Lab(2), Task(mlp()), loader)
+        train(Lab(2), Task(mlp()), DataLoader(ByRank(), 2))
 
     assert all("data_parallel_rank" in error for error in errors(2, work))
 

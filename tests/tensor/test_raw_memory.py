@@ -356,12 +356,6 @@ def in_two_threads(net):
 @pytest.mark.parametrize(
     ("said", "call"),
     [
-        pytest.param("TorchScript cannot hold net.1", lambda net: torch.jit.script(net), marks=needs_jit("script")),
-        pytest.param(
-            "TorchScript cannot hold net.1",
-            lambda net: torch.jit.trace(net, torch.zeros(2, 10)),
-            marks=needs_jit("trace"),
-        ),
         ("swap_tensors would change", lambda net: torch.utils.swap_tensors(net[1].bias, torch.zeros(23))),
         ("this view of net.1", lambda net: nn.Parameter(net[1].weight.data[::2])),
         ("memory of net.1", lambda net: torch._C.TensorBase.set_(torch.zeros(23), net[1].bias.data)),

@@ -34,7 +34,7 @@ def keep_agreement_in_hooks(patches: Patches, trainer: Trainer, engine: Engine) 
     @contextmanager
     def in_agreement(action: str) -> Iterator[Any]:
         hook = action.rpartition(".")[2]
-        is_frequent = "batch" in hook or not hook.endswith(("_start", "_end"))
+        is_frequent = "batch" in hook or hook.rpartition("_")[2] not in ("start", "end")
         with agreement.hook(hook, actions.get(action), is_frequent), profile(action) as entered:
             yield entered
 

@@ -11,10 +11,11 @@ from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.operators import works_on_lists
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.roll_call import Turn
-from lightning_mp.tensor.alone.names import record_of
+from lightning_mp.tensor.alone.names import is_gradient, record_of
 from lightning_mp.tensor.alone.reader import Reader
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
+from lightning_mp.tensor.geometry import blank_like
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.dense import Dense
@@ -45,10 +46,11 @@ def edited_by(func: Callable, args: tuple, kwargs: dict) -> list[Any]:
 def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
     if func in _AUTOGRAD:
         return Turn.GRADIENT
-    records = [record_of(each) for each in edited_by(func, args, kwargs)]
-    if not records:
+    targets = edited_by(func, args, kwargs)
+    if not targets:
         return Turn.READ
-    return Turn.EDIT_OF_WEIGHTS if any(each is None or each.is_owned for each in records) else Turn.EDIT
+    is_of_training = ((record := record_of(each)) is None or record.is_owned or is_gradient(each) for each in targets)
+    return Turn.EDIT_OF_WEIGHTS if any(is_of_training) else Turn.EDIT
 
 
 def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -90,8 +92,10 @@ def _changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:
     """As when a module is moved to the device that it is on."""
     x = args[0] if args else None
     is_plain = isinstance(x, ShardedTensor) and len(tensors_in((args, kwargs))) == 1
-    if not is_plain or name_of(func) in ("contiguous", "clone") or "memory_format" in kwargs:
+    if not is_plain or "memory_format" in kwargs:
         return False
+    if func is Tensor.contiguous:
+        return blank_like(x, None).is_contiguous()  # type: ignore[arg-type]
     empty = x.local.new_empty(0)  # type: ignore[union-attr]
     return func(empty, *args[1:], **kwargs) is empty
 

@@ -22,10 +22,11 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
 from lightning_mp._compat.modules import count_hooks
+from lightning_mp._compat.operators import works_on_lists
 from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.roll_call import Answer, Turn, going_alone, going_together
+from lightning_mp.comm.roll_call import Answer, Turn, going_alone, going_in_any_order, going_together
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.alone.fetch import send_slices
 from lightning_mp.tensor.alone.names import Names, Owned
@@ -61,6 +62,8 @@ class Gate:
         self.realign: Callable[[], None] = lambda: None
         self.has_run_alone = False  # a module has, in this replica, so its buffers may differ
         self.gradients_may_differ = False
+        self.trusts_order = False  # even to read, ranks at one place may go through the weights in their own orders
+        self._is_in_any_order = False  # the current call
         self._ahead: set[int] = set()  # the ranks that have run a module alone since all last waited for each other
         self._module_call: _ModuleCall | None = None
         self._callers = set(places.stack())  # the frames from here outwards may differ from rank to rank
@@ -73,7 +76,7 @@ class Gate:
 
     @property
     def is_together(self) -> bool:
-        return self._context.gate is not self and self._context.alone is not self.reader
+        return self._is_ended or (self._context.gate is not self and self._context.alone is not self.reader)
 
     def open(self) -> None:
         """At the end of code that the ranks have run together."""
@@ -94,9 +97,10 @@ class Gate:
         self.names.start_over()
         self.reader.let_go()
         self._callers, self._is_ended = set(), True
+        # Without cycles the context ends at once, and so do its patches.
+        del self.reader, self.names, self.errands, self.state, self.realign
 
     def _set(self, is_open: bool = False, is_alone: bool = False) -> None:
-        is_open, is_alone = is_open and not self._is_ended, is_alone and not self._is_ended
         self._context.gate, self._context.alone = self if is_open else None, self.reader if is_alone else None
         for group in (self.mesh.model, self.mesh.data, self.mesh.world):
             group.before_collective = self._before_collective if is_open or is_alone else None
@@ -177,21 +181,27 @@ class Gate:
         return self.reader.gradient_of(tensor)
 
     def _leave(self) -> None:
-        if self.is_together:
+        in_any_order, self._is_in_any_order = self._is_in_any_order, False
+        if self.is_together and not in_any_order:  # or else what the ranks have made does not line up
             self.open()
         else:
             self._set(is_open=True)
 
     def _decide(self, name: str, operands: Any, turn: Turn) -> bool:
         # Under `layerwise` a rank's values are its own, and the rules know it. An edit must be made wherever it stands.
-        with_values, place = not self._context.layerwise, 0 if turn >= Turn.EDIT else self._place()
+        with_values, place = not self._context.layerwise, self._place()
         is_apart = turn == Turn.GRADIENT and self.reader.has_graph()
         among = self._members(self._widest_group(operands))
 
         def answer() -> Answer:
             checksum, sketches = fingerprint(operands, with_values)
             what = zlib.crc32(f"{name} {torch.is_grad_enabled()}".encode(), checksum)
-            return Answer(turn, among, what, place, sketches, is_apart)
+            tensors = [fingerprint(each)[0] for each in self.reader.sharded_in(operands)]
+            call = (zlib.crc32(name.encode()), place)
+            if turn != Turn.EDIT_OF_WEIGHTS and not self.trusts_order:  # only a list may be in another order
+                call += tuple(sorted(tensors)) if works_on_lists(name) else tuple(tensors)
+            in_any_order = hash(call), hash(tuple(tensors))
+            return Answer(turn, among, what, 0 if turn >= Turn.EDIT else place, sketches, is_apart, in_any_order)
 
         return self._roll_call(answer, name)[0]
 
@@ -256,15 +266,26 @@ class Gate:
         return self.summon("sending", name, self._group.rank, order)
 
     def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
-        found = self.names.find(name)
-        members = () if found is None else self._members(found[1].group)
-        everyones = self._group.gather_objects(members, "looking for a tensor")
-        wanted = everyones[receiver]
-        if found is None or self._group.rank not in wanted or any(everyones[rank] != wanted for rank in wanted):
+        record = self.names.find(name)
+        local = None if record is None else record.find()
+        if record is None or local is None:
+            self._group.gather_objects(((), 0), "looking for a tensor")
             return None
-        mirrors.flush(found[0])
-        with found[1].group.steady():  # on all ranks alike, though one may be inside a step and another not
-            return send_slices(*found, wanted.index(receiver), order, f"sending a tensor to rank {receiver}")
+        group = record.sharding.group
+        edits = (self._context.edits or {}).get(record.label, 0) if group is self.mesh.model else 0
+        everyones = self._group.gather_objects((self._members(group), edits), "looking for a tensor")
+        wanted = everyones[receiver][0]
+        if self._group.rank not in wanted or any(everyones[rank][0] != wanted for rank in wanted):
+            return None
+        if any(everyones[rank][1] != edits for rank in wanted):
+            self.mesh.health.fail(
+                f"{record.label} is read when only some ranks have edited their slices of it. Go through the weights "
+                "in the same order on all ranks, and not in that of a `set`."
+            )
+        mirrors.flush(local)
+        with group.steady():  # on all ranks alike, though one may be inside a step and another not
+            tag = f"sending a tensor to rank {receiver}"
+            return send_slices(local, record.sharding, wanted.index(receiver), order, tag)
 
     def _before_collective(self, group: Group, tag: str) -> None:
         if len(among := self._members(group)) > 1:
@@ -288,6 +309,11 @@ class Gate:
                 elif together := going_together(answers):
                     if group.rank in together:
                         self._rejoin(mine, replica)
+                        return True, answers
+                elif together := going_in_any_order(answers):
+                    if group.rank in together:
+                        self._rejoin(mine, replica)
+                        self._is_in_any_order = True
                         return True, answers
                 elif alone := going_alone(answers):
                     self._part([rank for rank in alone if rank in replica], answers)
@@ -318,7 +344,7 @@ class Gate:
 
     def _is_cut_off(self) -> bool:
         """After a failure, or in the fork of a dry run."""
-        return self._group.health.broken or self.mesh.is_fake or self._is_ended
+        return self._group.health.broken or self.mesh.is_fake
 
     def _members(self, group: Group) -> tuple[int, ...]:
         """Those of its ranks that take part in the roll call, under their numbers there."""

@@ -28,6 +28,7 @@ Owned = Callable[[], Iterable[tuple[str, Tensor]]]  # the weights and the optimi
 @dataclass(eq=False)
 class Record:
     name: str
+    label: str
     find: mirrors.Alias  # this rank's slice
     sharding: Shard
     is_owned: bool  # training uses it, and so all ranks hold it
@@ -47,6 +48,11 @@ class News(NamedTuple):
 
 def base_of(tensor: Any) -> ShardedTensor:
     return tensor.base if isinstance(tensor, WholeView) else tensor
+
+
+def is_gradient(tensor: Any) -> bool:
+    lineage = base_of(tensor).lineage
+    return lineage is not None and lineage.root.is_gradient
 
 
 def _key(tensor: ShardedTensor) -> tuple:
@@ -77,17 +83,13 @@ class Names:
         self._stamp, self._made = "", 0
         self._unconfirmed: list[Record] = []  # named by order since the last roll call
 
-    def find(self, name: str) -> tuple[Tensor, Shard] | None:
-        record = self._by_name.get(name)
-        local = None if record is None else record.find()
-        return None if record is None or local is None else (local, record.sharding)
+    def find(self, name: str) -> Record | None:
+        return self._by_name.get(name)
 
     def is_owned(self, tensor: Any) -> bool:
         """Whether it shares its memory with a weight, its gradient or its state. It looks at them all."""
-        base = base_of(tensor)
-        is_gradient = base.lineage is not None and base.lineage.root.is_gradient
-        records = _records(base)
-        return is_gradient or any(_records(base_of(each)) is records for _, each in self._owned_slices())
+        records = _records(base_of(tensor))
+        return is_gradient(tensor) or any(_records(base_of(each)) is records for _, each in self._owned_slices())
 
     def name_new_tensors(self, stamp: str) -> None:
         """At the end of code that the ranks have run together. `stamp` is the same on all, and never comes again."""
@@ -147,7 +149,7 @@ class Names:
 
     def news(self) -> tuple:
         self._note_new_tensors()
-        idle, self._idle = self._idle, set()
+        idle = [self._idle.pop() for _ in range(len(self._idle))]
         dropped = [name for name in idle if name in self._kept and not self._kept[name][0].holders]
         news = News(self._made, self._gradients, dropped, self._unknown)
         self._made, self._gradients, self._unknown = 0, [], []
@@ -187,7 +189,9 @@ class Names:
     def _add(self, name: str, tensor: ShardedTensor, is_owned: bool = False) -> Record:
         root = tensor.as_lineage().root
         local = tensor.local.detach().as_strided(root.shape, root.strides, root.offset)
-        record = _records(tensor)[_key(tensor)] = Record(name, mirrors.Alias(local), root.sharding, is_owned)
+        record = _records(tensor)[_key(tensor)] = Record(
+            name, tensor.label, mirrors.Alias(local), root.sharding, is_owned
+        )
         if tensor.is_leaf and not (tensor.lineage and tensor.lineage.calls):
             record.leaf = weakref.ref(tensor)
         self._register(record)
@@ -224,10 +228,10 @@ class Names:
             return
         self._register(record)
         if not record.is_owned:
-            key, holders, name = id(tensor), record.holders, record.name
+            key, holders, idle, name = id(tensor), record.holders, self._idle, record.name
 
             def gone(_: object) -> None:
                 holders.pop(key, None)
-                self._idle.add(name)
+                idle.add(name)
 
             holders[key] = weakref.ref(tensor, gone)
