@@ -9,6 +9,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_mp import HybridParallelStrategy
@@ -65,4 +66,4 @@ if __name__ == "__main__":
     strategy = HybridParallelStrategy(shared_memory=not arguments.gloo)
     quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False}
     trainer = L.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=[callback], **quiet)
-    trainer.validate(module, [prompt], verbose=False)
+    trainer.validate(module, DataLoader(prompt), verbose=False)

@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -32,7 +33,14 @@ logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
 
 
 def pytest_collection_finish():
-    """Otherwise each collection in a forked rank walks, and so copies, every object that the imports have made."""
+    """Otherwise each collection in a forked rank walks, and so copies, every object that the imports have made.
+
+    A Trainer call beforehand fills Python's caches, such as those of `isinstance`, once for all forks.
+    """
+    from lab import Lab, Task, mlp
+
+    with warnings.catch_warnings(action="ignore"):
+        Lab().trainer().validate(Task(mlp()), Lab().loader(), verbose=False)
     gc.collect()
     gc.freeze()
     gc.set_threshold(700)  # the default, which startup/ has raised in a worker of xdist

@@ -1,5 +1,6 @@
 """A user's script, for the tests of launchers. It stores the trained weights in the working folder."""
 
+import logging
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ class Program(Task):
 
 
 def train(start_method=None, trouble=""):
+    launchers = logging.getLogger("lightning.fabric")  # a fork of the tests has it silenced
+    launchers.setLevel(logging.INFO), launchers.addHandler(logging.StreamHandler())
     timeout = 5 if trouble == "freeze" else None
     strategy = HybridParallelStrategy(min_shard_size=0, start_method=start_method, timeout=timeout)
     module = Program(trouble)

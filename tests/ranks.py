@@ -1,11 +1,13 @@
 """Runs a function in real processes, forked from the test's, that see each other as a launcher's ranks would."""
 
+import atexit
 import contextlib
 import glob
 import io
 import multiprocessing
 import os
 import runpy
+import signal
 import socket
 import sys
 import time
@@ -13,6 +15,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -115,6 +118,43 @@ def script(world, path, *words, before=lambda: None):
         return output.getvalue()
 
     return results(world, work)[0]
+
+
+def python(*words, **environment):
+    """Starts `python *words` in a fork, which spares it the imports. It leads a session and writes to "output"."""
+
+    def work():
+        os.setsid()
+        os.environ.update(environment)
+        with open("output", "a", buffering=1) as output:
+            for stream in (1, 2):
+                os.dup2(output.fileno(), stream)
+        sys.stdout, sys.stderr = (os.fdopen(stream, "w", buffering=1) for stream in (1, 2))
+        torch.set_default_dtype(torch.float32)
+        atexit._clear()
+        try:
+            if words[0] == "-m":
+                sys.argv = list(words[1:])
+                runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+            else:
+                sys.argv = list(map(str, words))
+                runpy.run_path(sys.argv[0], run_name="__main__")
+        finally:
+            atexit._run_exitfuncs()
+
+    process = _fork.Process(target=work)
+    process.start()
+    return process
+
+
+def finished(process, status=0, seconds=SECONDS):
+    """Waits for a result of `python`, and returns its output."""
+    process.join(seconds)
+    if process.exitcode is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    output = Path("output").read_text()
+    assert process.exitcode is not None and status in (None, process.exitcode), output
+    return output
 
 
 def segments():

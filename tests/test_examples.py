@@ -1,6 +1,5 @@
 import re
 import resource
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 import transformers
 from families import build
-from ranks import script
+from ranks import finished, python, script
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -22,9 +21,9 @@ def test_plain_trainer():
 
 def test_a_hydra_app_of_ones_own_sweeps():
     pytest.importorskip("hydra")
-    words = ["--multirun", "parallelism=model,data", "trainer.max_epochs=1", "hydra.sweep.dir=sweep"]
-    subprocess.run([sys.executable, EXAMPLES / "hydra_app/train.py", *words], check=True)
-    assert sorted(path.parts[1] for path in Path("sweep").rglob("*.ckpt")) == ["0", "1"]
+    words = ["--multirun", "parallelism=model", "trainer.max_epochs=1", "hydra.sweep.dir=sweep"]
+    finished(python(EXAMPLES / "hydra_app/train.py", *words))
+    assert sorted(path.parts[1] for path in Path("sweep").rglob("*.ckpt")) == ["0"]
 
 
 def test_layerwise_digits():

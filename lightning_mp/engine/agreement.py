@@ -77,11 +77,12 @@ class Agreement:
             return
         self._meet(f"the start of {name}")
         self._in_hook, self._parted, versions = True, False, self._newcomers.versions()
-        try:
-            yield
-        finally:
-            self._in_hook = False
-        edited_alike = self._meet(f"the end of {name}", whole_edits=self._newcomers.versions() - versions)
+        with self._gate.apart(name, ends_in_a_meeting=True):
+            try:
+                yield
+            finally:
+                self._in_hook = False
+            edited_alike = self._meet(f"the end of {name}", whole_edits=self._newcomers.versions() - versions)
         if self._parted:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif not (edited_alike and is_frequent):

@@ -1,8 +1,6 @@
 """The `lightning-mp` command and its configs."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ pytest.importorskip("hydra")
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
-from ranks import alone, script
+from ranks import alone, finished, python, script
 
 import lightning_mp
 from lightning_mp.advice.machine import Machine
@@ -23,10 +21,11 @@ MAIN = Path(lightning_mp.__file__).with_name("__main__.py")
 SHORT = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]
 
 
-def command(*words, check=True):
-    done = subprocess.run([sys.executable, "-m", "lightning_mp", *words], capture_output=True, text=True)
-    assert not check or done.returncode == 0, done.stderr
-    return done
+def command(*words, status=0):
+    Path("output").write_text("")
+    shown = finished(python("-m", "lightning_mp", *words), status)
+    Path("output").unlink()
+    return shown
 
 
 def metrics(folder):
@@ -35,7 +34,7 @@ def metrics(folder):
 
 def test_a_sweep_runs_each_mode_once_and_all_agree():
     shown = command("--multirun", "parallelism=model,data", "hydra.sweep.dir=sweep", *SHORT)
-    assert (shown.stdout + shown.stderr).count("are sharded over 2 ranks") == 1
+    assert shown.count("are sharded over 2 ranks") == 1
     for number, (mode, ranks) in enumerate([("hybrid", 4), ("layerwise", 2), ("auto", 2)], 2):
         script(ranks, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
     folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
@@ -76,14 +75,9 @@ def test_plan_trains_nothing():
 
 def test_an_error_is_one_line_and_one_from_the_ranks_too():
     Path("damaged.ckpt").write_bytes(b"PK\x03\x04 and no more")
-    early, late = (
-        command("parallelism.model_parallel_size=3", check=False),
-        command("ckpt_path=damaged.ckpt", check=False),
-    )
-    assert early.returncode == 1 and early.stderr.count("\n") == 1 and "does not fit 2 devices" in early.stderr
-    assert (
-        late.returncode == 1 and late.stderr.count("damaged.ckpt is truncated") == 1 and "Traceback" not in late.stderr
-    )
+    early, late = command("parallelism.model_parallel_size=3", status=1), command("ckpt_path=damaged.ckpt", status=1)
+    assert early.count("\n") == 1 and "does not fit 2 devices" in early
+    assert late.count("damaged.ckpt is truncated") == 1 and "Traceback" not in late
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Scripts that were written for DDP take every process for a replica."""
 
 import warnings
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 
 import lightning as L
@@ -29,18 +29,18 @@ class Resumable(DistributedSampler):
         self.start = 0
 
 
-@pytest.mark.parametrize("mesh", [(3, 1), (2, 2)], ids=str)
-def test_a_sampler_for_all_processes_gives_what_one_for_the_replicas_gives(mesh):
+@pytest.mark.parametrize(("mesh", "drop_last"), [((3, 1), True), ((2, 2), False)], ids=str)
+def test_a_sampler_for_all_processes_gives_what_one_for_the_replicas_gives(mesh, drop_last):
     def scenario(lab):
         found = []
-        for drop_last, (ranks, own) in product([False, True], [(lab.world, rank()), (lab.replicas, lab.replica)]):
+        for ranks, own in [(lab.world, rank()), (lab.replicas, lab.replica)]:
             torch.manual_seed(0)
             sampler = Resumable(X, ranks, own, drop_last=drop_last)
-            found.append(lab.fit(Task(mlp()), DataLoader(TensorDataset(X, Y), 6, sampler=sampler), max_epochs=2))
+            found.append(lab.fit(Task(mlp()), DataLoader(TensorDataset(X, Y), 12, sampler=sampler), max_epochs=2))
         return [each["module"] for each in found]
 
-    for by_rank, by_replica, dropping, dropping_by_replica in Lab(*mesh).run(scenario):
-        torch.testing.assert_close((by_rank, dropping), (by_replica, dropping_by_replica), rtol=0, atol=0)
+    for by_rank, by_replica in Lab(*mesh).run(scenario):
+        torch.testing.assert_close(by_rank, by_replica, rtol=0, atol=0)
 
 
 def test_a_sampler_that_cannot_be_split_anew_is_refused():

@@ -12,9 +12,7 @@ import psutil
 import pytest
 import torch
 from lab import Lab, Task, assert_same, matches_one_device, mlp
-from ranks import alone, free_port, segments
-
-PYTHON = [sys.executable, program.__file__]
+from ranks import alone, finished, free_port, python, segments
 
 
 def assert_trained():
@@ -26,9 +24,13 @@ def assert_trained():
     assert_same(got, alone(on_one_device))
 
 
-@pytest.mark.parametrize("method", ["popen", "spawn"])
-def test_start_methods(method):
-    subprocess.run([*PYTHON, method], check=True)
+def test_a_script_starts_its_other_ranks():
+    subprocess.run([sys.executable, program.__file__, "popen"], check=True)
+    assert_trained()
+
+
+def test_spawning():
+    finished(python(program.__file__, "spawn"))
     assert_trained()
 
 
@@ -46,19 +48,16 @@ def test_a_notebook_forks():
 
 
 def test_torchrun_restarts_a_job_that_has_failed():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    job = subprocess.run(
-        [*torchrun, "--max-restarts=1", program.__file__, "none", "once"], capture_output=True, text=True
-    )
-    assert job.returncode == 0 and "the first attempt" in job.stderr, job.stderr
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    assert "the first attempt" in finished(python(*torchrun, "--max-restarts=1", program.__file__, "none", "once"))
     assert_trained()
 
 
 def test_slurm():
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "7"}
-    job |= {"SLURM_NODELIST": "127.0.0.1", "SLURM_NODEID": "0", "MASTER_PORT": str(free_port()), **os.environ}
-    tasks = [subprocess.Popen([*PYTHON, "none"], env={**job, "SLURM_PROCID": r, "SLURM_LOCALID": r}) for r in "01"]
-    assert [task.wait(120) for task in tasks] == [0, 0]
+    job |= {"SLURM_NODELIST": "127.0.0.1", "SLURM_NODEID": "0", "MASTER_PORT": str(free_port())}
+    for task in [python(program.__file__, "none", **job, SLURM_PROCID=r, SLURM_LOCALID=r) for r in "01"]:
+        finished(task)
     assert_trained()
 
 
@@ -80,7 +79,7 @@ def test_lightning_cli_reads_yaml_as_people_write_it():
         "    dict_kwargs: {find_unused_parameters: true}",
     ]
     Path("run.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    subprocess.run([*PYTHON, "fit", "--config", "run.yaml"], check=True)
+    finished(python(program.__file__, "fit", "--config", "run.yaml"))
     assert_trained()
 
 
@@ -113,12 +112,11 @@ def test_two_nodes_share_memory_inside_and_use_gloo_between(mp):
 )
 def test_a_failure_ends_the_whole_job(trouble, said):
     before = segments()
-    with open("output", "w") as output:
-        job = subprocess.Popen([*PYTHON, "popen", trouble], stdout=output, stderr=output, start_new_session=True)
+    job = python(program.__file__, "popen", trouble)
     try:
         files = [Path("0.pid"), Path("1.pid")]
         while not all(file.exists() and file.read_text() for file in files):
-            assert job.poll() is None, Path("output").read_text()
+            assert job.is_alive(), Path("output").read_text()
             time.sleep(0.05)
         pids = [int(file.read_text()) for file in files]
         if trouble.startswith("kill"):
@@ -126,12 +124,13 @@ def test_a_failure_ends_the_whole_job(trouble, said):
         elif trouble == "interrupt":
             os.killpg(job.pid, signal.SIGINT)
         deadline = time.monotonic() + 30
-        assert job.wait(30) != 0
+        job.join(30)
+        assert job.exitcode
         while any(map(running, pids)):
             assert time.monotonic() < deadline
             time.sleep(0.1)
     finally:
-        if job.poll() is None:
+        if job.is_alive():
             os.killpg(job.pid, signal.SIGKILL)
     text = Path("output").read_text()
     assert said in text or (trouble == "kill1" and "Rank 1 ended or was killed" in text), text

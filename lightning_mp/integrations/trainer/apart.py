@@ -4,7 +4,7 @@ Such code may run anywhere but in the loop over the training batches. There the 
 a step pays nothing, except in the hooks that some rank has code for.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -23,21 +23,21 @@ _BEFORE_AN_UPDATE = ("on_after_backward", "on_before_optimizer_step", "configure
 _OUTSIDE_A_RUN = ("setup", "on_fit_end", "teardown")
 
 
-def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine) -> None:
-    """Collective."""
-    watched = set().union(*engine.mesh.world.gather_objects(users_hooks(trainer), "comparing the hooks"))
+def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine, agreed: Collection[str]) -> None:
+    """Collective. The engine's `Agreement` does so in the `agreed` hooks."""
+    watched = set().union(*engine.mesh.world.gather_objects(users_hooks(trainer, agreed), "comparing the hooks"))
 
     @contextmanager
-    def apart(name: str) -> Iterator[None]:
-        with engine.apart(name):
+    def checking_gradients(hook: AbstractContextManager) -> Iterator[None]:
+        with hook:
             yield
-        if name in _BEFORE_AN_UPDATE:
-            engine.check_gradients()
+        engine.check_gradients()
 
     def around_hook(owner: str, name: str, *args: Any) -> AbstractContextManager:
         if name == "on_exception":  # only then is it known whether all ranks are there to serve
             trainer.strategy.on_exception(*args)
-        return apart(name) if (owner, name) in watched else nullcontext()
+        hook = engine.apart(name) if (owner, name) in watched else nullcontext()
+        return checking_gradients(hook) if name in _BEFORE_AN_UPDATE and owner == "module" else hook
 
     run_patches.around_hooks(patches, trainer, around_hook)
     run_patches.around_training(patches, trainer, engine.together, engine.apart)

@@ -74,10 +74,10 @@ class TrainerCall:
 
     def watch_hooks(self) -> None:
         """Collective."""
-        if self.engine.loaders is not None:
-            keep_agreement_in_hooks(self._patches, self._trainer, self.engine)
-        if self.engine.serving is not None:
-            serve_in_hooks(self._patches, self._trainer, self.engine)
+        patches, trainer, engine = self._patches, self._trainer, self.engine
+        agreed = () if engine.loaders is None else keep_agreement_in_hooks(patches, trainer, engine)
+        if engine.serving is not None:
+            serve_in_hooks(patches, trainer, engine, agreed)
 
     def close(self) -> None:
         self._patches.undo()

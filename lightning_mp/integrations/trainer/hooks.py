@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -20,9 +20,12 @@ _FURTHER_HOOKS = {"on_before_batch_transfer", "transfer_batch_to_device", "on_af
 _FURTHER_HOOKS |= {"on_validation_model_zero_grad"}
 
 
-def keep_agreement_in_hooks(patches: Patches, trainer: Trainer, engine: Engine) -> None:
-    """Collective. Lightning enters its profiler for each hook of each callback, which is how they are seen here."""
-    agreement, of_module = engine.agreement, f"[LightningModule]{type(trainer.lightning_module).__name__}"
+def keep_agreement_in_hooks(patches: Patches, trainer: Trainer, engine: Engine) -> Collection[str]:
+    """Collective. Lightning enters its profiler for each hook of each callback, which is how they are seen here.
+
+    Returns the names that they have there.
+    """
+    agreement, of_module = engine.agreement, _title_of(trainer.lightning_module)
     assert agreement is not None
     actions = _common_hooks(trainer, of_module, engine.mesh.model)
     for hook in ("on_train_epoch_end", "on_train_end"):  # before the weights are saved
@@ -43,11 +46,17 @@ def keep_agreement_in_hooks(patches: Patches, trainer: Trainer, engine: Engine) 
         return in_agreement(action) if is_watched else profile(action)
 
     patches.set(profiler, "profile", around)
+    return actions.keys()
+
+
+def _title_of(owner: Any) -> str:
+    is_callback = hasattr(owner, "state_key")
+    return f"[Callback]{owner.state_key}" if is_callback else f"[LightningModule]{type(owner).__name__}"
 
 
 def _common_hooks(trainer: Trainer, of_module: str, replica: Group) -> dict[str, str | None]:
     """Where each is defined, by the name that Lightning gives its profiler. A callback may be on some ranks only."""
-    owners: list[tuple[str, Any]] = [(f"[Callback]{each.state_key}", each) for each in trainer.callbacks]  # type: ignore[attr-defined]
+    owners: list[tuple[str, Any]] = [(_title_of(each), each) for each in trainer.callbacks]  # type: ignore[attr-defined]
     owners.append((of_module, trainer.lightning_module))
     counts = Counter(title for title, _ in owners)
     hooks = {
@@ -63,16 +72,23 @@ def _place_of(function: Any) -> str | None:
     return code and f"{code.co_filename}:{code.co_firstlineno}"
 
 
-def users_hooks(trainer: Trainer) -> set[tuple[str, str]]:
+def users_hooks(trainer: Trainer, besides: Collection[str]) -> set[tuple[str, str]]:
     """Those in which this rank may run code of the user's, each with its kind of owner."""
     owners = [("module", trainer.lightning_module), ("datamodule", getattr(trainer, "datamodule", None))]
-    found = {(kind, hook) for kind, owner in owners for hook in _HOOKS | _FURTHER_HOOKS if _is_users(owner, hook)}
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        # A hook that a subclass inherits may call one of its own methods, as those of `ModelCheckpoint` do.
-        inherited = {name for base in type(callback).__mro__ if base.__name__ != "Callback" for name in vars(base)}
-        hooks = _HOOKS & inherited if not _is_lightnings(type(callback)) else set()
-        found |= {("callbacks", hook) for hook in _HOOKS if hook in hooks or _is_users(callback, hook)}
-    return found
+    owners += [("callbacks", callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    return {
+        (kind, hook)
+        for kind, owner in owners
+        for hook in _HOOKS | _FURTHER_HOOKS
+        if _is_users(owner, hook) or (kind == "callbacks" and _is_inherited(owner, hook))
+        if f"{_title_of(owner)}.{hook}" not in besides
+    }
+
+
+def _is_inherited(callback: Any, hook: str) -> bool:
+    """By a class of the user's. It may call that class's own methods, as the hooks of `ModelCheckpoint` do."""
+    bases = [base for base in type(callback).__mro__ if base.__name__ != "Callback"]
+    return not _is_lightnings(type(callback)) and any(hook in vars(base) for base in bases)
 
 
 def _is_users(owner: Any, hook: str) -> bool:

@@ -132,15 +132,19 @@ class Gate:
             self.open()
 
     @contextmanager
-    def apart(self, tag: str) -> Iterator[None]:
-        """Collective. Around code of the user's inside `together`. At its end the ranks wait for each other."""
+    def apart(self, tag: str, ends_in_a_meeting: bool = False) -> Iterator[None]:
+        """Collective. Around code of the user's inside `together`. At its end the ranks wait for each other.
+
+        `ends_in_a_meeting` says that those of a replica have just done so.
+        """
         if not self.is_together or self._is_cut_off():
             yield
             return
         self.open()
         try:
             yield
-            self.wait(f"the end of {tag}", self._members(self._group))
+            if not ends_in_a_meeting or self._group is not self.mesh.model:
+                self.wait(f"the end of {tag}", self._members(self._group))
         finally:
             self.close()
 
