@@ -31,12 +31,13 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def around_backward_passes(patches: Patches, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-    """A pass that adds to `.grad` runs as `wrapper(a function that makes it)`."""
+def around_backward_passes(patches: Patches, wrapper: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """A pass that adds to `.grad` runs as `wrapper(a function that makes it, the tensors that it starts from)`."""
 
     def wrap(run: Callable) -> Callable:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(partial(run, *args, **kwargs)) if kwargs.get("accumulate_grad") else run(*args, **kwargs)
+            make = partial(run, *args, **kwargs)
+            return wrapper(make, args[0]) if kwargs.get("accumulate_grad") else make()
 
         return wrapped
 

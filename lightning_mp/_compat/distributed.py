@@ -44,3 +44,17 @@ def around_collectives(patches: Patches, wrapper: Callable) -> None:
     for name in _COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             patches.set(dist.ProcessGroup, name, wrap(name, getattr(dist.ProcessGroup, name)))
+
+
+def before_new_groups(patches: Patches, function: Callable[[], None]) -> None:
+    """For a process group that all ranks must make."""
+
+    def wrap(make: Callable) -> Callable:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs.get("use_local_synchronization"):
+                function()
+            return make(*args, **kwargs)
+
+        return wrapped
+
+    patches.wrap(dist.distributed_c10d, "_new_group_with_tag", wrap)

@@ -13,9 +13,9 @@ from lightning_mp.comm.store import is_timeout
 RENDEZVOUS_SECONDS = 3.0
 
 LIKELY_CAUSE = (
-    "All ranks must take the same training steps. The likely cause is data streams of unequal length, or code inside "
-    "`training_step` that uses sharded layers on some ranks only. Give every rank the same number of batches, and move "
-    "such code to a hook such as `on_train_batch_end`."
+    "All ranks must take the same training steps. The likely cause is data streams of unequal length, or code that "
+    "uses sharded tensors on some ranks only inside `training_step`, a layer's or a gradient's hook, or another "
+    "thread. Give every rank the same number of batches, and move such code to a hook such as `on_train_batch_end`."
 )
 WHY_RANKS_END = f"A kill often means that memory ran out. If it ended normally: {LIKELY_CAUSE}"
 

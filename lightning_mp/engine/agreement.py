@@ -4,6 +4,7 @@ Code on rank 0 alone may draw random numbers, so the ranks take over rank 0's ra
 hooks. They also compare which sharded tensors they have edited, since each edits only its own slice.
 """
 
+import io
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ class _Report(NamedTuple):
     edits: int
     draws: int
     has_newcomers: bool
-    whole_edits: int  # in this hook, of the weights that are not sharded
+    changes: tuple  # in this hook: of the tensors that are not sharded, and of the learning rates
 
 
 class Agreement:
@@ -60,11 +61,23 @@ class Agreement:
 
     def before_step(self, has_newcomers: bool) -> None:
         self._meet("the start of a step", has_newcomers and self._random is not None)
-        self._serving.share_buffers()
+        self._serving.before_step()
 
-    def _realign(self) -> None:
-        self._meet("calling a module")
-        self._serving.share_buffers()
+    @contextmanager
+    def _realign(self, random_states_differ: bool) -> Iterator[None]:
+        """A module that runs on all ranks draws the first rank's numbers. If it draws none, each keeps its own."""
+        self._serving.realigned()
+        if self._random is None or not random_states_differ:
+            yield
+            return
+        own = self._random.dump()
+        self._random.share(self._group, "calling a module")
+        shared = self._random.digest()
+        yield
+        if self._random.digest() == shared:
+            self._random.restore(io.BytesIO(own))
+        else:
+            self._parted = True
 
     @contextmanager
     def hook(self, name: str, place: str | None = None, is_frequent: bool = False) -> Iterator[None]:
@@ -77,16 +90,22 @@ class Agreement:
             return
         self._meet(f"the start of {name}")
         self._in_hook, self._parted, versions = True, False, self._newcomers.versions()
+        rates = self._serving.learning_rates()
         with self._gate.apart(name, ends_in_a_meeting=True):
             try:
                 yield
             finally:
                 self._in_hook = False
-            edited_alike = self._meet(f"the end of {name}", whole_edits=self._newcomers.versions() - versions)
+            changes = self._newcomers.versions() - versions, self._serving.learning_rates() - rates
+            edits, rates_changes = map(set, zip(*self._meet(f"the end of {name}", changes=changes)))
+        where = f"{name}{places.aside(place)}"
+        if len(rates_changes) > 1:
+            self._refuse_difference("learning rates", where)
         if self._parted:
             broadcast_common(self._module, self._group, with_gradients=True)
-        elif not (edited_alike and is_frequent):
-            self._compare_whole_weights(f"{name}{places.aside(place)}")
+        elif len(edits) > 1 or not is_frequent:
+            self._serving.share_module_state()
+            self._compare_whole_weights(where)
         mirrors.check_all(context_of(self._group))
 
     def _compare_whole_weights(self, hook: str) -> None:
@@ -96,11 +115,14 @@ class Agreement:
         first, *others = self._group.gather_objects(sums, "comparing the whole weights")
         for name, mine in first.items():
             if any(differ(mine, other.get(name, mine), self._gate.mesh.is_deterministic) for other in others):
-                self._group.health.fail(
-                    f"The ranks of one replica have different values of {name} after {hook}, so they no longer compute "
-                    "one model. Make every edit of a weight on all ranks, not under `is_global_zero`.",
-                    is_placed=True,
-                )
+                self._refuse_difference(f"values of {name}", hook)
+
+    def _refuse_difference(self, what: str, hook: str) -> None:
+        self._group.health.fail(
+            f"The ranks of one replica have different {what} after {hook}, so they no longer train one model. Make "
+            "every such change on all ranks, not under `is_global_zero`.",
+            is_placed=True,
+        )
 
     def _before_drawing(self, group: Group) -> None:
         """In a step the ranks must not wait for each other, so there they only compare afterwards."""
@@ -109,11 +131,11 @@ class Agreement:
         elif group is self._group and self._random is not None:
             self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
 
-    def _meet(self, tag: str, has_newcomers: bool = False, whole_edits: int = 0) -> bool:
-        """Returns whether all ranks have as many `whole_edits`."""
+    def _meet(self, tag: str, has_newcomers: bool = False, changes: tuple = ()) -> list[tuple]:
+        """Returns the `changes` of all ranks."""
         digest = 0 if self._random is None else self._random.digest()
         edited, draws, self._draws = sum(map(_checksum, self._edits.items())), self._draws, 0
-        mine = _Report(digest, digest != self._digest, edited, draws, has_newcomers, whole_edits)
+        mine = _Report(digest, digest != self._digest, edited, draws, has_newcomers, changes)
         first, *others = (_Report(*each) for each in self._gate.gather_in_replica(tuple(mine), tag))
         if any(other.edits != first.edits for other in others):
             self._refuse_edits()
@@ -132,7 +154,7 @@ class Agreement:
         self._digest = first.random_state
         if any(each.has_newcomers for each in (first, *others)):
             self._newcomers.share_in_replica(self._group)
-        return all(other.whole_edits == first.whole_edits for other in others)
+        return [each.changes for each in (first, *others)]
 
     def _refuse_edits(self) -> None:
         mine = self._edits, self.edit_places

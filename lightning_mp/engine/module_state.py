@@ -67,6 +67,19 @@ def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = Fal
     _broadcast_alike({name: tensor for name, tensor in found.items() if _is_plain(tensor)}, group)
 
 
+def broadcast_modes(root: nn.Module, group: Group) -> None:
+    """Which modules are in training mode, and which parameters are frozen."""
+    modules, parameters = dict(root.named_modules()), dict(root.named_parameters())
+    mine = {name: each.training for name, each in modules.items()}, {n: p.requires_grad for n, p in parameters.items()}
+    training, trained = group.broadcast_object(mine, 0, "sending rank 0's modes")
+    for name, module in modules.items():
+        module.training = training.get(name, module.training)
+    for name, parameter in parameters.items():
+        if parameter.requires_grad != trained.get(name, parameter.requires_grad):
+            with torch.inference_mode(False):
+                parameter.requires_grad_(trained[name])
+
+
 class Newcomers:
     """Parameters that join the module during a run. Each rank has drawn its own values for them."""
 
@@ -74,7 +87,7 @@ class Newcomers:
         self._module = module
         self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
         self._everywhere = WeakIdKeyDictionary(self._in_replica)
-        self._refs, self._buffer_count = list[weakref.ref](), 0
+        self._refs, self._buffers = list[weakref.ref](), list[weakref.ref]()
         self._waiting: list[str] = []  # for the other replicas' values
         self.look()
 
@@ -82,11 +95,11 @@ class Newcomers:
         """Whether the parameters are others than at the last look, or the number of buffers is."""
         modules = list(self._module.modules())
         parameters = [p for module in modules for p in own_parameters(module).values() if p is not None]
-        buffers = sum(buffer is not None for module in modules for buffer in own_buffers(module).values())
-        same_count = (len(parameters), buffers) == (len(self._refs), self._buffer_count)
+        buffers = [each for module in modules for each in own_buffers(module).values() if each is not None]
+        same_count = (len(parameters), len(buffers)) == (len(self._refs), len(self._buffers))
         if same_count and all(ref() is p for ref, p in zip(self._refs, parameters)):
             return False
-        self._refs, self._buffer_count = [weakref.ref(parameter) for parameter in parameters], buffers
+        self._refs, self._buffers = list(map(weakref.ref, parameters)), list(map(weakref.ref, buffers))
         self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
         return True
 
@@ -95,8 +108,9 @@ class Newcomers:
         return parameter in self._in_replica
 
     def versions(self) -> int:
-        """A sum that rises with each edit in place of a whole parameter that was there at the last look."""
-        return sum(version_or_zero(p) for ref in self._refs if type(p := ref()) is nn.Parameter)
+        """A sum that rises with each edit in place of a whole parameter or a buffer, of those at the last look."""
+        tensors = (ref() for ref in (*self._refs, *self._buffers))
+        return sum(version_or_zero(each) for each in tensors if type(each) in (nn.Parameter, Tensor))
 
     def share_in_replica(self, group: Group) -> None:
         """Collective."""

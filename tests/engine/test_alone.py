@@ -255,6 +255,9 @@ def test_a_copy_that_all_made_can_be_averaged_on_one_rank():
 
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.is_global_zero:
+                layers = self.average.module[0]
+                layers.up.weight.data.view(-1)[:7].mul_(2)
+                layers.gate.weight.data = layers.gate.weight.data * 0.9
                 self.average.update_parameters(module.net)
 
         def on_train_epoch_end(self, trainer, module):
@@ -292,6 +295,58 @@ def test_each_rank_may_generate_from_a_prompt_of_its_own():
         return [lab.last.strategy.broadcast(found[0], r) for r in range(2)] if lab.mp else found
 
     matches_one_device(scenario, tolerance=1e-5)
+
+
+def test_a_rank_keeps_its_own_seed_through_a_forward_pass_of_all():
+    def scenario(lab):
+        def sample(module, seed):
+            with torch.random.fork_rng():
+                torch.manual_seed(seed)
+                return module.net(X).detach() + torch.randn(5)
+
+        found = []
+        each_its_own = lambda _, m: found.extend(sample(m, r) for r in ([rank()] if lab.mp else [0, 1]))  # noqa: E731
+        lab.fit(Task(gated()), callbacks=[LambdaCallback(on_validation_end=each_its_own)])
+        return [lab.last.strategy.broadcast(found[0], r) for r in range(2)] if lab.mp else found
+
+    matches_one_device(scenario)
+
+
+def test_modes_and_buffers_follow_the_first_rank():
+    def sample(_, module, *__):
+        if rank() == 0 and module.global_step == 1:
+            module.freeze()
+            module.net(X)
+            module.unfreeze()
+        elif rank() == 0:
+            module.net[0](X)  # it has nothing sharded
+
+    def scenario(lab):
+        net = nn.Sequential(nn.BatchNorm1d(10), nn.Dropout(0.3).eval(), mlp())
+        net[2][1].requires_grad_(False)
+        return lab.fit(Task(net), callbacks=[LambdaCallback(on_train_batch_end=sample)])
+
+    matches_one_device(scenario)
+
+
+def test_a_lone_graph_has_the_hooks_and_leaves_common_graphs_alone():
+    def scenario(lab):
+        def differentiate(_, module):
+            weight(module).register_hook(lambda grad: grad * 0.5)
+            if lab.mp:
+                if rank() == 0:
+                    weight(module).sum()
+                dist.new_group()
+            if rank() == 0:
+                module.kept = module.net(X)
+                found.append(gradients_of_weights(module))
+            found.append(gradients_of_weights(module))
+
+        found = []
+        lab.fit(Task(gated()), callbacks=[LambdaCallback(on_train_end=differentiate)])
+        return rank_zeros(lab, found)
+
+    matches_one_device(scenario)
 
 
 def test_hooks_and_running_statistics_on_one_rank():
@@ -389,6 +444,10 @@ def forward(module):
     module.net(X)
 
 
+def change_rate(module):
+    module.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+
+
 def edit_whole_weight(module):
     nn.init.zeros_(module.net[0].down.bias)
 
@@ -400,6 +459,7 @@ def edit_whole_weight(module):
         (edit, "training_step", "2", "edited net.0.up [3, 2] times"),
         (edit_memory, "on_train_epoch_end", "3 over gloo", "edited the memory of net.0.up"),
         (edit_whole_weight, "on_train_batch_end", "2", "net.0.down.bias"),
+        (change_rate, "on_train_batch_end", "2", "different learning rates"),
         (leave_gradients, "on_after_backward", "2", "different gradients"),
         (step_alone, "on_train_batch_end", "2", "This rank edited"),
         (wait_alone, "on_validation_end", "2", "rank 0 is at 'torch.distributed's barrier'"),
@@ -423,7 +483,9 @@ def test_a_disagreement_is_an_error_at_the_users_line(fault, hook, mesh, said):
     lab = Lab(**MESHES[mesh])
     found = outcomes(lab.world, lambda: scenario(lab))
     assert all(each.error and said in each.error for each in found), found
-    line = "" if fault is edit_whole_weight else inspect.getsourcelines(fault)[1] + 1  # only its hook is known
+    line = (
+        "" if fault in (edit_whole_weight, change_rate) else inspect.getsourcelines(fault)[1] + 1
+    )  # only its hook is known
     assert f"{__file__}:{line}" in found[0].error
     assert all(each.trace.count("lightning_mp/") <= 3 for each in found), found[0].trace
 

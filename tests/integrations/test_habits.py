@@ -43,10 +43,11 @@ def test_a_sampler_for_all_processes_gives_what_one_for_the_replicas_gives(mesh,
         torch.testing.assert_close(by_rank, by_replica, rtol=0, atol=0)
 
 
-def test_a_sampler_that_cannot_be_split_anew_is_refused():
+@pytest.mark.parametrize("own", [10, list(range(23))], ids=["a count", "indices"])
+def test_a_sampler_that_cannot_be_split_anew_is_refused(own):
     def work():
         sampler = DistributedSampler(X, 2, rank())
-        sampler.per_epoch = 20 // sampler.num_replicas
+        sampler.own = own
         Lab(2).fit(Task(mlp()), DataLoader(TensorDataset(X, Y), 6, sampler=sampler))
 
     assert all("splits the data 2 ways" in error for error in errors(2, work))

@@ -423,7 +423,8 @@ class HybridParallelStrategy(DDPStrategy):
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
             assert self._engine is not None
             try:
-                self._engine.beside(self._unwrapped(optimizer)).load_state_dict(saved, move_to_device)
+                with self._engine.together("restoring an optimizer"):
+                    self._engine.beside(self._unwrapped(optimizer)).load_state_dict(saved, move_to_device)
             except ValueError as error:
                 raise ValueError(f"{self._checkpoints.last_loaded} does not match this optimizer: {error}") from None
 

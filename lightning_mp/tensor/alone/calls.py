@@ -59,6 +59,8 @@ def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
     if targets := edited_by(func, args, kwargs):
         for target in targets:
             if isinstance(target, (ShardedTensor, WholeView)):  # it may have shared its memory with an earlier one
+                if tracked(target):  # its place in the graph would be lost
+                    reader.refuse_edit(target.label)
                 reader.make_own(target)
         return func(*args, **kwargs)
     if works_on_lists(name_of(func)) and args and len(args[0]) > 1:

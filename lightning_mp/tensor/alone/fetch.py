@@ -5,10 +5,38 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.alone.names import Record
+from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import gather, lies_by_rank
 
 _PIECE_BYTES = 4 << 20  # what the receiver holds beside the whole, while it puts slices in their places
+
+
+def send_named(
+    record: Record | None, members: tuple[int, ...], receiver: int, order: tuple[int, ...] | None, everyone: Group
+) -> Tensor | None:
+    """Collective over `everyone`, of which the `members` share the tensor. None also if one of them lacks its slice."""
+    local, tag = None if record is None else record.find(), f"sending a tensor to rank {receiver}"
+    if record is None or local is None:
+        everyone.gather_objects(((), 0), tag)
+        return None
+    group = record.sharding.group
+    counts = context_of(group).edits if group is group.of_mesh.mesh().model else None
+    edits = counts[record.label] if counts else 0
+    everyones = everyone.gather_objects((members, edits), tag)
+    if receiver not in members or any(everyones[rank][0] != members for rank in members):
+        return None
+    if any(everyones[rank][1] != edits for rank in members):
+        group.health.fail(
+            f"{record.label} is read when only some ranks have edited their slices of it. Go through the weights in "
+            "the same order on all ranks, and not in that of a `set`."
+        )
+    mirrors.flush(local)
+    with group.steady():  # on all ranks alike, though one may be inside a step and another not
+        return send_slices(local, record.sharding, members.index(receiver), order, tag)
 
 
 def send_slices(local: Tensor, shard: Shard, receiver: int, order: tuple[int, ...] | None, tag: str) -> Tensor | None:

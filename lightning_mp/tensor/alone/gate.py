@@ -10,27 +10,23 @@ One decision covers a whole call of a module, so a forward pass costs one roll c
 """
 
 import secrets
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
-from lightning_mp._compat.modules import count_hooks
-from lightning_mp._compat.operators import works_on_lists
 from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.roll_call import Answer, Turn, going_alone, going_in_any_order, going_together
-from lightning_mp.tensor import mirrors
-from lightning_mp.tensor.alone.fetch import send_slices
+from lightning_mp.tensor.alone import answers
+from lightning_mp.tensor.alone.fetch import send_named
 from lightning_mp.tensor.alone.names import Names, Owned
-from lightning_mp.tensor.alone.operands import fingerprint
+from lightning_mp.tensor.alone.operands import sharded_in
 from lightning_mp.tensor.alone.reader import Reader
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.sharded import ShardedTensor
@@ -42,13 +38,6 @@ _WAITING = (
 )
 
 
-@dataclass
-class _ModuleCall:
-    module: nn.Module
-    inputs: tuple
-    is_decided: bool = False
-
-
 class Gate:
     """Collective. `group` is the replica, or all ranks if the optimizer's state is divided. It starts as *together*."""
 
@@ -57,17 +46,17 @@ class Gate:
         self.names = Names(self._context, owned, mesh.model, self._members)
         self.reader = Reader(self)
         self.errands: dict[str, Callable] = {"sending": self._send}
-        # The engine sets these. Before a module runs together, `realign` is called if the ranks' `state` differs.
+        # The engine sets these. `realign(whether the ranks' states differ)` is around a module that runs together.
         self.state: Callable[[], int] = lambda: 0
-        self.realign: Callable[[], None] = lambda: None
-        self.has_run_alone = False  # a module has, in this replica, so its buffers may differ
+        self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
+        self.has_run_alone = False  # a module has, in this replica, so its buffers and modes may differ
         self.gradients_may_differ = False
         self.trusts_order = False  # even to read, ranks at one place may go through the weights in their own orders
         self._is_in_any_order = False  # the current call
         self._ahead: set[int] = set()  # the ranks that have run a module alone since all last waited for each other
-        self._module_call: _ModuleCall | None = None
+        self._module_call: answers.ModuleCall | None = None
         self._callers = set(places.stack())  # the frames from here outwards may differ from rank to rank
-        self._token = group.broadcast_object(secrets.token_hex(2), 0, "the start of a run")
+        self._token = group.broadcast_object(secrets.token_hex(4), 0, "the start of a run")
         self._roll_calls = self._openings = 0
         self._is_ended = False
         self.names.start_over()
@@ -173,11 +162,12 @@ class Gate:
         """The decision falls at its first use of a sharded tensor. The root is left out: its code may know the rank."""
         if self._module_call is not None or module is self._root:
             return call(module, *args, **kwargs)
-        self._module_call = current = _ModuleCall(module, (args, kwargs))
+        self._module_call = current = answers.ModuleCall(module, (args, kwargs))
         try:
             return call(module, *args, **kwargs)
         finally:
             self._module_call = None
+            current.ending.close()
             if current.is_decided:
                 self._leave()
 
@@ -192,39 +182,24 @@ class Gate:
             self._set(is_open=True)
 
     def _decide(self, name: str, operands: Any, turn: Turn) -> bool:
-        # Under `layerwise` a rank's values are its own, and the rules know it. An edit must be made wherever it stands.
-        with_values, place = not self._context.layerwise, self._place()
-        is_apart = turn == Turn.GRADIENT and self.reader.has_graph()
-        among = self._members(self._widest_group(operands))
+        with_values = not self._context.layerwise  # there a rank's values are its own, and the rules know it
+        is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
+        start = Answer(turn, self._members(self._widest_group(operands)), name, self._place(), is_apart=is_apart)
+        return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
+
+    def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:
+        replica, name = self._members(self.mesh.model), type(call.module).__name__
+        with_values, start = not self._context.layerwise, Answer(Turn.READ, replica, name, self._place())
 
         def answer() -> Answer:
-            checksum, sketches = fingerprint(operands, with_values)
-            what = zlib.crc32(f"{name} {torch.is_grad_enabled()}".encode(), checksum)
-            tensors = [fingerprint(each)[0] for each in self.reader.sharded_in(operands)]
-            call = (zlib.crc32(name.encode()), place)
-            if turn != Turn.EDIT_OF_WEIGHTS and not self.trusts_order:  # only a list may be in another order
-                call += tuple(sorted(tensors)) if works_on_lists(name) else tuple(tensors)
-            in_any_order = hash(call), hash(tuple(tensors))
-            return Answer(turn, among, what, 0 if turn >= Turn.EDIT else place, sketches, is_apart, in_any_order)
+            have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
+            found = answers.for_module(start, call, operands, with_values)
+            return found._replace(is_apart=have_own_caches, news=self.state())
 
-        return self._roll_call(answer, name)[0]
-
-    def _decide_for_module(self, call: _ModuleCall, operands: Any) -> bool:
-        module, with_values, place = call.module, not self._context.layerwise, self._place()
-        replica, name = self._members(self.mesh.model), type(module).__name__
-        # A hook may read what passes through it. And ranks that ran on their own inputs may have caches of their own.
-        setting = f"{name} {module.training} {torch.is_grad_enabled()} {with_values and count_hooks(module)}"
-
-        def answer() -> Answer:
-            checksum, sketches = fingerprint((call.inputs, operands), with_values)
-            is_apart = with_values and len(self._ahead.intersection(replica)) > 1
-            what = zlib.crc32(setting.encode(), checksum)
-            return Answer(Turn.READ, replica, what, place, sketches, is_apart, news=self.state())
-
-        is_together, answers = self._roll_call(answer, name)
-        if is_together and (self.has_run_alone or len({answers[rank].news[1] for rank in replica}) > 1):
+        is_together, everyones = self._roll_call(answer, name)
+        if is_together:
             with self._meanwhile():
-                self.realign()
+                call.ending.enter_context(self.realign(len({everyones[rank].news[1] for rank in replica}) > 1))
         return is_together
 
     def _place(self) -> int:
@@ -234,7 +209,7 @@ class Gate:
     def _widest_group(self, operands: Any) -> Group:
         if self._group is self.mesh.model:
             return self._group
-        groups = {tensor.sharding.group for tensor in self.reader.sharded_in(operands)}
+        groups = {tensor.sharding.group for tensor in sharded_in(operands)}
         return self.mesh.model if groups <= {self.mesh.model} else self._group
 
     # Waiting, and serving meanwhile
@@ -244,8 +219,8 @@ class Gate:
         if self._is_cut_off():
             return [value] * len(among)
         self.reader.check_memory()
-        answers = self._roll_call(lambda: Answer(Turn.WAIT, tuple(among), tag, news=(value,)), tag)[1]
-        return [answers[rank].news[1][0] for rank in among]
+        everyones = self._roll_call(lambda: Answer(Turn.WAIT, tuple(among), tag, news=(value,)), tag)[1]
+        return [everyones[rank].news[1][0] for rank in among]
 
     def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
         """`ranks` are numbered as torch.distributed does."""
@@ -271,25 +246,8 @@ class Gate:
 
     def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
         record = self.names.find(name)
-        local = None if record is None else record.find()
-        if record is None or local is None:
-            self._group.gather_objects(((), 0), "looking for a tensor")
-            return None
-        group = record.sharding.group
-        edits = (self._context.edits or {}).get(record.label, 0) if group is self.mesh.model else 0
-        everyones = self._group.gather_objects((self._members(group), edits), "looking for a tensor")
-        wanted = everyones[receiver][0]
-        if self._group.rank not in wanted or any(everyones[rank][0] != wanted for rank in wanted):
-            return None
-        if any(everyones[rank][1] != edits for rank in wanted):
-            self.mesh.health.fail(
-                f"{record.label} is read when only some ranks have edited their slices of it. Go through the weights "
-                "in the same order on all ranks, and not in that of a `set`."
-            )
-        mirrors.flush(local)
-        with group.steady():  # on all ranks alike, though one may be inside a step and another not
-            tag = f"sending a tensor to rank {receiver}"
-            return send_slices(local, record.sharding, wanted.index(receiver), order, tag)
+        members = () if record is None else self._members(record.sharding.group)
+        return send_named(record, members, receiver, order, self._group)
 
     def _before_collective(self, group: Group, tag: str) -> None:
         if len(among := self._members(group)) > 1:
@@ -302,27 +260,27 @@ class Gate:
             while True:
                 mine = mine or answer()
                 told = (int(mine.turn), *mine[1:-1], (self.names.news(), mine.news))
-                answers = [Answer(*each) for each in group.gather_objects(told, "a roll call")]
+                everyones = [Answer(*each) for each in group.gather_objects(told, "a roll call")]
                 self._roll_calls, self._openings = self._roll_calls + 1, 0
-                if self.names.hear([each.news[0] for each in answers]):
+                if self.names.hear([each.news[0] for each in everyones]):
                     mine = None
-                elif errands := dict.fromkeys(each.what for each in answers if each.turn == Turn.ERRAND):
+                elif errands := dict.fromkeys(each.what for each in everyones if each.turn == Turn.ERRAND):
                     results = {errand: self.errands[errand[0]](*errand[1:]) for errand in errands}
                     if mine.turn == Turn.ERRAND:
-                        return results[mine.what], answers
-                elif together := going_together(answers):
+                        return results[mine.what], everyones
+                elif together := going_together(everyones):
                     if group.rank in together:
                         self._rejoin(mine, replica)
-                        return True, answers
-                elif together := going_in_any_order(answers):
+                        return True, everyones
+                elif together := going_in_any_order(everyones):
                     if group.rank in together:
                         self._rejoin(mine, replica)
                         self._is_in_any_order = True
-                        return True, answers
-                elif alone := going_alone(answers):
-                    self._part([rank for rank in alone if rank in replica], answers)
+                        return True, everyones
+                elif alone := going_alone(everyones):
+                    self._part([rank for rank in alone if rank in replica], everyones)
                     if group.rank in alone:
-                        return False, answers
+                        return False, everyones
                     mine = None if self._ahead else mine
                 else:
                     self._refuse(doing)
@@ -332,10 +290,10 @@ class Gate:
         if answer.turn == Turn.WAIT and set(answer.among).issuperset(replica):
             self._ahead.clear()
 
-    def _part(self, ranks: list[int], answers: list[Answer]) -> None:
+    def _part(self, ranks: list[int], everyones: list[Answer]) -> None:
         for rank in ranks:
-            self.gradients_may_differ |= answers[rank].turn == Turn.GRADIENT
-            if answers[rank].news[1] is not None:  # it is about to run a module
+            self.gradients_may_differ |= everyones[rank].turn == Turn.GRADIENT
+            if everyones[rank].news[1] is not None:  # it is about to run a module
                 self._ahead.add(rank)
                 self.has_run_alone = True
 

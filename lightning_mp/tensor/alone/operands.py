@@ -39,6 +39,10 @@ def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
     return checksum, [each.tolist() for each in sketches]
 
 
+def sharded_in(operands: Any) -> list[ShardedTensor]:
+    return [base_of(each) for each in tree_leaves(operands) if isinstance(each, (ShardedTensor, WholeView))]
+
+
 def are_alike(first: Fingerprint, other: Fingerprint) -> bool:
     return first[0] == other[0] and not any(differ(a, b, is_cpu=False) for a, b in zip(first[1], other[1]))
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_mp._compat.autograd import around_backward_passes
-from lightning_mp._compat.distributed import around_collectives
+from lightning_mp._compat.distributed import around_collectives, before_new_groups
 from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
@@ -30,10 +30,10 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
 
         return call_module
 
-    def backward(run: Callable[[], Any]) -> Any:
+    def backward(run: Callable[[], Any], outputs: Any) -> Any:
         if context.gate is not gate:
             return run()
-        return gate.run(partial(checked, run), "backward", (), Turn.GRADIENT)
+        return gate.run(partial(checked, run), "backward", outputs, Turn.GRADIENT)
 
     def checked(run: Callable[[], Any]) -> Any:
         if gate.is_together:
@@ -47,6 +47,11 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
             gate.wait_for_ranks(f"torch.distributed's {name}", dist.get_process_group_ranks(group))
         return run(group, *args, **kwargs)
 
+    def new_group() -> None:
+        if not gate.is_together:
+            gate.wait_for_ranks("torch.distributed's new_group", range(gate.mesh.world.size))
+
+    before_new_groups(patches, new_group)
     if gate.mesh.model.size > 1:
         around_module_calls(patches, calling)
         around_backward_passes(patches, backward)

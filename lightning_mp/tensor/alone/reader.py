@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.autograd import direct, node_class
 from lightning_mp._compat.dispatch import tree_leaves, unobserved
 from lightning_mp._compat.tensors import storage_users
 from lightning_mp.comm import places
@@ -19,6 +19,7 @@ from lightning_mp.tensor.alone.operands import Fingerprint, fingerprint
 from lightning_mp.tensor.geometry import Geometry, blank_like, order_of_root, root_of
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.rules.autograd import run_hooks
 from lightning_mp.tensor.sharded import ShardedTensor, WholeView, reinterpret
 from lightning_mp.tensor.swap import become
 
@@ -70,10 +71,6 @@ class Reader:
         self._copies: dict[str, _Copy] = {}
         self._snapshots: list[tuple[mirrors.Alias, str, str | None]] = []  # that would follow training on one device
         self.gradient_place: str | None = None  # where this rank last changed gradients alone
-
-    @staticmethod
-    def sharded_in(value: Any) -> list[ShardedTensor]:
-        return [base_of(each) for each in tree_leaves(value) if isinstance(each, (ShardedTensor, WholeView))]
 
     # Values
 
@@ -130,14 +127,21 @@ class Reader:
             self.refuse(_MIXED_GRAPH)
         return self._gate.alone()
 
-    def has_graph(self) -> bool:
-        return len(self._leaves) > 0
+    def is_in_own_graph(self, operands: Any) -> bool:
+        """Whether a backward pass from them would reach a tensor that this rank has fetched."""
+        nodes = [t.grad_fn for t in tree_leaves(operands) if type(t) is Tensor and t.grad_fn] if self._leaves else []
+        seen = set(nodes)
+        for node in nodes:
+            following = {each for each, _ in node.next_functions if each is not None} - seen
+            nodes += following
+            seen |= following
+        return any(isinstance(node, node_class(_Fetched)) for node in nodes)
 
     def in_graph(self, tensor: Tensor) -> Tensor:
         """What `autograd.grad` is to be asked about in place of `tensor`."""
         if not isinstance(tensor, (ShardedTensor, WholeView)):
             return tensor
-        if not self.has_graph():
+        if not self._leaves:
             self._gate.mesh.health.fail(
                 f"This rank alone asked for a gradient with respect to {tensor.label}, in a forward pass that all "
                 "ranks made together. Let it make the forward pass alone too, or all make the backward pass."
@@ -150,6 +154,7 @@ class Reader:
         if leaf is None:
             with torch.inference_mode(False), unobserved():
                 leaf = tensor.local.new_zeros(()).expand(tensor.shape).requires_grad_()
+            leaf.register_hook(lambda grad: run_hooks(getattr(tensor, "hooks", (None, None))[0], grad))
             leaf.register_post_accumulate_grad_hook(lambda each: self._accumulate(tensor, each))
             self._leaves[id(tensor)] = leaf
         return leaf
@@ -162,6 +167,8 @@ class Reader:
         if isinstance(before, ShardedTensor):
             before = self.whole(before, None)
         self.set_gradient(tensor, grad if before is None else grad + before)
+        for hook in list((getattr(tensor, "hooks", (None, None))[1] or {}).values()):
+            hook(tensor)
 
     def set_gradient(self, tensor: ShardedTensor, value: Tensor | None) -> None:
         tensor.own_grad = value if not isinstance(value, (ShardedTensor, WholeView)) else value.gathered()
@@ -185,14 +192,15 @@ class Reader:
     def make_own(self, tensor: ShardedTensor | WholeView) -> None:
         """Before an edit. A copy or an activation becomes whole on this rank, with all that shares its memory."""
         names, record = self._gate.names, record_of(tensor)
-        if names.is_owned(tensor) or tracked(tensor):
+        if names.is_owned(tensor):
             self.refuse_edit(tensor.label)
         sharing = [each for each in tensor.context.live.values() if record_of(each) is record]
         with unobserved(), torch.inference_mode(False), torch.no_grad():
             root = self._fetch_root(tensor)
             values = [self._within(root, each).data for each in sharing]
-            for each, value in zip(sharing, values):
+            for each in sharing:
                 names.forget_holder(each)
+            for each, value in zip(sharing, values):
                 if isinstance(each, nn.Parameter):
                     replace(each, value)
                 else:

@@ -3,6 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,15 +88,17 @@ def on_slices(hook: Callable, sharding: Shard, label: Callable[[], str]) -> Call
     return torch.utils.hooks.unserializable_hook(relay)
 
 
+def run_hooks(hooks: dict | None, grad: Tensor | None) -> Tensor | None:
+    """Those that the user has registered on a parameter's gradient."""
+    for hook in list((hooks or {}).values()):
+        result = hook(grad)
+        grad = grad if result is None else result
+    return grad
+
+
 def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | None) -> None:
     """Run a parameter's hooks from its slice. They stay in their dicts, so their handles outlive any cut."""
     local, owner = parameter.local, weakref.ref(parameter)
-
-    def on_gradient(grad: Tensor | None) -> Tensor | None:
-        for hook in list((before or {}).values()):
-            result = hook(grad)
-            grad = grad if result is None else result
-        return grad
 
     def on_accumulated(_: Tensor) -> None:
         for hook in list((after or {}).values()):
@@ -106,7 +109,7 @@ def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | 
 
     wanted = local.requires_grad
     if before is not None and parameter.hooks[0] is None:
-        local.requires_grad_().register_hook(on_slices(on_gradient, parameter.sharding, label))
+        local.requires_grad_().register_hook(on_slices(partial(run_hooks, before), parameter.sharding, label))
     if after is not None and parameter.hooks[1] is None:
         local.requires_grad_().register_post_accumulate_grad_hook(on_accumulated)
     local.requires_grad_(wanted)
