@@ -109,7 +109,7 @@ class Newcomers:
 
     def versions(self) -> int:
         """A sum that rises with each edit in place of a whole parameter or a buffer, of those at the last look."""
-        tensors = (ref() for ref in (*self._refs, *self._buffers))
+        tensors: list[Any] = [ref() for ref in (*self._refs, *self._buffers)]
         return sum(version_or_zero(each) for each in tensors if type(each) in (nn.Parameter, Tensor))
 
     def share_in_replica(self, group: Group) -> None:

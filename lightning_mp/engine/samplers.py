@@ -17,7 +17,7 @@ def split_by_replica(sampler: DistributedSampler, replicas: int, replica: int) -
         return size // ranks if sampler.drop_last else math.ceil(size / ranks)
 
     def may_follow_the_ranks(value: object) -> bool:
-        if isinstance(value, (list, tuple, range, np.ndarray, Tensor)) and getattr(value, "ndim", 1):
+        if isinstance(value, (list, tuple, range, np.ndarray, Tensor)) and getattr(value, "ndim", None) != 0:
             return 0 < len(value) < size
         return type(value) is int and value != 0
 

@@ -483,9 +483,8 @@ def test_a_disagreement_is_an_error_at_the_users_line(fault, hook, mesh, said):
     lab = Lab(**MESHES[mesh])
     found = outcomes(lab.world, lambda: scenario(lab))
     assert all(each.error and said in each.error for each in found), found
-    line = (
-        "" if fault in (edit_whole_weight, change_rate) else inspect.getsourcelines(fault)[1] + 1
-    )  # only its hook is known
+    is_found_after_the_hook = fault in (edit_whole_weight, change_rate)
+    line = "" if is_found_after_the_hook else inspect.getsourcelines(fault)[1] + 1
     assert f"{__file__}:{line}" in found[0].error
     assert all(each.trace.count("lightning_mp/") <= 3 for each in found), found[0].trace
 
