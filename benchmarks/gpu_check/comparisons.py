@@ -247,7 +247,7 @@ def on_one_rank(lab: Lab) -> Results:
     found, tokens = Results(), text()[0][0].to(lab.device)
 
     def look(trainer: L.Trainer, module: Any, *_: Any) -> None:
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and not trainer.sanity_checking:
             weight = module.net.blocks[0].up.weight
             with torch.enable_grad():
                 logits = module.net(tokens)
