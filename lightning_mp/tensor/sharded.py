@@ -44,6 +44,7 @@ class Proxy(Tensor):
     ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
     dtype = property(lambda self: self.local.dtype)  # type: ignore[assignment]
     device = property(lambda self: self.local.device)  # type: ignore[assignment]
+    is_sparse = property(lambda self: False)  # type: ignore[assignment]
 
     def dim(self) -> int:
         return len(self.sizes)

@@ -1,6 +1,6 @@
 """The places where a Trainer takes every rank for a replica, or offers no hook. These patches end with its call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -46,11 +46,13 @@ def before_training_batches(patches: Patches, trainer: Trainer, function: Callab
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", function)
 
 
-def around_hooks(patches: Patches, trainer: Trainer, context: Callable[..., AbstractContextManager]) -> None:
+def around_hooks(
+    patches: Patches, trainer: Trainer, names: Container[str], context: Callable[..., AbstractContextManager]
+) -> None:
     """`context(owner, the hook's name, *args)`. The owner is "module", "datamodule", or "callbacks" for all of them."""
 
     def call_hook(owner: str, call: Callable, caller: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if caller is not trainer:
+        if name not in names or caller is not trainer:
             return call(caller, name, *args, **kwargs)
         with context(owner, name, *args):
             return call(caller, name, *args, **kwargs)

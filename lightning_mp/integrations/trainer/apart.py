@@ -39,7 +39,8 @@ def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine, agreed: C
         hook = engine.apart(name) if (owner, name) in watched else nullcontext()
         return checking_gradients(hook) if name in _BEFORE_AN_UPDATE and owner == "module" else hook
 
-    run_patches.around_hooks(patches, trainer, around_hook)
+    names = {"on_exception", *_BEFORE_AN_UPDATE, *(name for _, name in watched)}
+    run_patches.around_hooks(patches, trainer, names, around_hook)
     run_patches.around_training(patches, trainer, engine.together, engine.apart)
     patches.wrap(trainer.strategy, "optimizer_step", partial(_inside, partial(engine.together, "an optimizer's step")))
 
@@ -64,8 +65,8 @@ def serve_outside_runs(patches: Patches, trainer: Trainer, current_mesh: Callabl
                 pass
 
     def around_hook(owner: str, name: str, *args: Any) -> AbstractContextManager:
-        mesh = current_mesh() if name in _OUTSIDE_A_RUN else None
+        mesh = current_mesh()
         is_needed = mesh is not None and mesh.world.size > 1 and is_sharded(trainer.lightning_module)
         return serving(mesh, name) if mesh is not None and is_needed else nullcontext()
 
-    run_patches.around_hooks(patches, trainer, around_hook)
+    run_patches.around_hooks(patches, trainer, _OUTSIDE_A_RUN, around_hook)

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_mp._compat.frames import with_room
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.health import RankError
@@ -23,6 +24,6 @@ def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
         with Patches() as patches:
             strategy._habits.watch_collectives(patches, mesh_with_shared_samples)
             apart.serve_outside_runs(patches, trainer, lambda: strategy._usable_mesh() if not strategy._call else None)
-            return resuming.run_trainer_call(trainer, call, *args, **kwargs)
+            return with_room(resuming.run_trainer_call, trainer, call, *args, **kwargs)
     except RankError as error:  # its cause is in the user's code, or on another rank
         raise error.with_traceback(places.users_traceback(error.__traceback__)) from None

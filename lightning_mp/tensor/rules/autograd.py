@@ -20,8 +20,8 @@ from lightning_mp.tensor.steps import functions, handles
 _QUESTIONS = frozenset(
     functions("""
         result_type __len__ numel nelement ndimension nbytes itemsize element_size layout get_device is_cpu is_cuda
-        is_meta is_mps is_xpu is_sparse is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex
-        is_signed is_conj is_neg names __dir__
+        is_meta is_mps is_xpu is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex is_signed
+        is_conj is_neg names __dir__
     """)
 )
 
