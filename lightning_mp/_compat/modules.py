@@ -23,6 +23,17 @@ COMPILED_PREFIX = "_orig_mod."  # what `torch.compile(module)` puts before the n
 EXAMPLE_INPUT = "_example_input_array"  # where a LightningModule keeps its `example_input_array`
 
 
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Those of `root.modules()`, level by level. It makes no names, and so is quick enough for every step."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def is_compiled(module: nn.Module) -> bool:
     marks = ("_compiler_ctx", "_compiled_call_impl", "_orig_mod")
     return any(getattr(module, name, None) is not None for name in marks)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mp._compat.modules import own_buffers, own_parameters
+from lightning_mp._compat.modules import all_modules, own_buffers, own_parameters
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
@@ -93,7 +93,7 @@ class Newcomers:
 
     def look(self) -> bool:
         """Whether the parameters are others than at the last look, or the number of buffers is."""
-        modules = list(self._module.modules())
+        modules = all_modules(self._module)
         parameters = [p for module in modules for p in own_parameters(module).values() if p is not None]
         buffers = [each for module in modules for each in own_buffers(module).values() if each is not None]
         same_count = (len(parameters), len(buffers)) == (len(self._refs), len(self._buffers))

@@ -36,6 +36,8 @@ class RandomState:
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(states[1], self._device)
         random.setstate(python)
+        if numpy["bit_generator"] == "MT19937":  # numpy reads the key word by word, and much faster from a list
+            numpy["state"]["key"] = numpy["state"]["key"].tolist()
         np.random.set_state(numpy)
 
     def digest(self) -> int:

@@ -51,16 +51,19 @@ def around_hooks(
 ) -> None:
     """`context(owner, the hook's name, *args)`. The owner is "module", "datamodule", or "callbacks" for all of them."""
 
-    def call_hook(owner: str, call: Callable, caller: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if name not in names or caller is not trainer:
-            return call(caller, name, *args, **kwargs)
-        with context(owner, name, *args):
-            return call(caller, name, *args, **kwargs)
+    def wrapped(owner: str, call: Callable) -> Callable:
+        def call_hook(caller: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
+            if name not in names or caller is not trainer:
+                return call(caller, name, *args, **kwargs)
+            with context(owner, name, *args):
+                return call(caller, name, *args, **kwargs)
+
+        return call_hook
 
     calls = namespace_of(trainer).calls
-    _around(patches, calls, "_call_callback_hooks", partial(call_hook, "callbacks"))
-    _around(patches, calls, "_call_lightning_module_hook", partial(call_hook, "module"))
-    _around(patches, calls, "_call_lightning_datamodule_hook", partial(call_hook, "datamodule"))
+    patches.wrap(calls, "_call_callback_hooks", partial(wrapped, "callbacks"))
+    patches.wrap(calls, "_call_lightning_module_hook", partial(wrapped, "module"))
+    patches.wrap(calls, "_call_lightning_datamodule_hook", partial(wrapped, "datamodule"))
 
 
 def around_training(patches: Patches, trainer: Trainer, batches: Callable, between: Callable) -> None:

@@ -107,13 +107,13 @@ class Gate:
         """For code that is known to be this rank's own."""
         return self._meanwhile(is_alone=True)
 
-    @contextmanager
-    def together(self, tag: str, group: Group | None = None) -> Iterator[None]:
+    def together(self, tag: str, group: Group | None = None) -> AbstractContextManager:
         """Collective over `group`, by default all ranks. Around code in which they do the same."""
-        if self.is_together:
-            yield
-            return
-        self.wait(tag, self._members(group or self._group))
+        return nullcontext() if self.is_together else self._closed(tag, group or self._group)
+
+    @contextmanager
+    def _closed(self, tag: str, group: Group) -> Iterator[None]:
+        self.wait(tag, self._members(group))
         self.close()
         try:
             yield
