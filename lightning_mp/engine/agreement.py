@@ -7,17 +7,19 @@ hooks. They also compare which sharded tensors they have edited, since each edit
 import io
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
-from lightning_mp.engine.module_state import Newcomers, broadcast_common
+from lightning_mp.engine.hyperparameters import Hyperparameters
+from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import mirrors
@@ -32,8 +34,9 @@ class _Report(NamedTuple):
     has_drawn: bool  # since the last meeting
     edits: int
     draws: int
+    hyperparameters: int  # that the updates have used
     has_newcomers: bool
-    changes: tuple  # in this hook: of the tensors that are not sharded, and of the learning rates
+    news: Any  # for the caller of the meeting
 
 
 class Agreement:
@@ -50,9 +53,11 @@ class Agreement:
         self._parted = False  # in this hook, the ranks have drawn different random numbers
         self.edit_places: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
+        self._last_change: str | None = None  # the hook that last changed hyperparameters on some ranks only
 
-    def listen(self, patches: Patches) -> None:
-        """To the sharded tensors, until `patches` end."""
+    def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
+        """To the sharded tensors and the optimizers, until `patches` end."""
+        self._hyperparameters = Hyperparameters(patches, optimizers)
         context = context_of(self._group)
         patches.set(context, "edits", self._edits)
         patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
@@ -60,8 +65,10 @@ class Agreement:
             self._gate.state, self._gate.realign = self._random.digest, self._realign
 
     def before_step(self, has_newcomers: bool) -> None:
-        self._meet("the start of a step", has_newcomers and self._random is not None)
-        self._serving.before_step()
+        look = self._serving.look_at_module()
+        looks = self._meet("the start of a step", has_newcomers and self._random is not None, look and tuple(look))
+        if any(looks):
+            self._serving.share_module_state([each and Look(*each) for each in looks])
 
     @contextmanager
     def _realign(self, random_states_differ: bool) -> Iterator[None]:
@@ -90,17 +97,17 @@ class Agreement:
             return
         self._meet(f"the start of {name}")
         self._in_hook, self._parted, versions = True, False, self._newcomers.versions()
-        rates = self._serving.learning_rates()
+        rates = self._hyperparameters.present()
         with self._gate.apart(name, ends_in_a_meeting=True):
             try:
                 yield
             finally:
                 self._in_hook = False
-            changes = self._newcomers.versions() - versions, self._serving.learning_rates() - rates
-            edits, rates_changes = map(set, zip(*self._meet(f"the end of {name}", changes=changes)))
+            changes = self._newcomers.versions() - versions, self._hyperparameters.present() - rates
+            edits, rates_changes = map(set, zip(*self._meet(f"the end of {name}", news=changes)))
         where = f"{name}{places.aside(place)}"
         if len(rates_changes) > 1:
-            self._refuse_difference("learning rates", where)
+            self._last_change = where
         if self._parted:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edits) > 1 or not is_frequent:
@@ -109,18 +116,28 @@ class Agreement:
         mirrors.check_all(context_of(self._group))
 
     def _compare_whole_weights(self, hook: str) -> None:
-        trained = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        known = {name: p for name, p in trained.items() if type(p) is nn.Parameter and self._newcomers.is_known(p)}
+        """A frozen one may be an average that only the first rank keeps, so the others take it over."""
+        named = self._module.named_parameters()
+        known = {name: p for name, p in named if type(p) is nn.Parameter and self._newcomers.is_known(p)}
         sums = {name: sketch(name, p).sums.tolist() for name, p in known.items() if p.numel() and not p.is_meta}
         first, *others = self._group.gather_objects(sums, "comparing the whole weights")
-        for name, mine in first.items():
-            if any(differ(mine, other.get(name, mine), self._gate.mesh.is_deterministic) for other in others):
-                self._refuse_difference(f"values of {name}", hook)
+        is_exact = self._gate.mesh.is_deterministic
+        differing = [n for n in first if any(differ(first[n], other.get(n, first[n]), is_exact) for other in others)]
+        frozen = {known[name] for name in differing if name in known and not known[name].requires_grad}
+        for name in differing:
+            if name in known and known[name] not in frozen:
+                self._refuse_difference(f"values of {name} after {hook}")
+        if differing:
+            broadcast_common(self._module, self._group, skip=set(self._module.parameters()) - frozen)
+            rank_zero_warn(
+                f"The ranks of one replica had different values of {differing[0]}, which is frozen, after {hook}. All "
+                "take the first one's from there on. If the steps use it, make every edit on all ranks."
+            )
 
-    def _refuse_difference(self, what: str, hook: str) -> None:
+    def _refuse_difference(self, what: str) -> None:
         self._group.health.fail(
-            f"The ranks of one replica have different {what} after {hook}, so they no longer train one model. Make "
-            "every such change on all ranks, not under `is_global_zero`.",
+            f"The ranks of one replica have different {what}, so they no longer train one model. Make every such "
+            "change on all ranks, not under `is_global_zero`.",
             is_placed=True,
         )
 
@@ -131,11 +148,13 @@ class Agreement:
         elif group is self._group and self._random is not None:
             self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
 
-    def _meet(self, tag: str, has_newcomers: bool = False, changes: tuple = ()) -> list[tuple]:
-        """Returns the `changes` of all ranks."""
+    def _meet(self, tag: str, has_newcomers: bool = False, news: Any = None) -> list[Any]:
+        """Returns the `news` of all ranks."""
         digest = 0 if self._random is None else self._random.digest()
         edited, draws, self._draws = sum(map(_checksum, self._edits.items())), self._draws, 0
-        mine = _Report(digest, digest != self._digest, edited, draws, has_newcomers, changes)
+        mine = _Report(
+            digest, digest != self._digest, edited, draws, self._hyperparameters.take_used(), has_newcomers, news
+        )
         first, *others = (_Report(*each) for each in self._gate.gather_in_replica(tuple(mine), tag))
         if any(other.edits != first.edits for other in others):
             self._refuse_edits()
@@ -147,6 +166,9 @@ class Agreement:
                 "on sharded tensors differed between them. Give the code that runs on some ranks only a "
                 "`torch.Generator` of its own, or move it to a hook."
             )
+        if any(other.hyperparameters != first.hyperparameters for other in others):
+            cause = f"after {self._last_change}" if self._last_change else "in the last update"
+            self._refuse_difference(f"learning rates, weight decays or momenta {cause}")
         differing = [other for other in others if other.random_state != first.random_state]
         if differing and self._random is not None:
             self._random.share(self._group, tag)
@@ -154,7 +176,7 @@ class Agreement:
         self._digest = first.random_state
         if any(each.has_newcomers for each in (first, *others)):
             self._newcomers.share_in_replica(self._group)
-        return [each.changes for each in (first, *others)]
+        return [each.news for each in (first, *others)]
 
     def _refuse_edits(self) -> None:
         mine = self._edits, self.edit_places

@@ -130,7 +130,7 @@ class Engine:
             assert self.serving is not None
             random_state = None if self._broadcast is None else self._broadcast.random_state
             self.agreement = Agreement(module, self.serving, random_state, self._newcomers)
-            self.agreement.listen(self._patches)
+            self.agreement.listen(self._patches, lambda: self._loop.optimizers)
             if config.layerwise:
                 feed_forward.pair_layers(self._patches)
             self._patches.enter(torch.compiler.set_stance("force_eager"))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sized
 from types import CodeType
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from lightning_mp._compat.dispatch import tree_leaves
-from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.notices import rank_zero_info, rank_zero_warn
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.batch import BatchBroadcast, fingerprint
 from lightning_mp.engine.samplers import split_by_replica
@@ -16,13 +16,15 @@ _REMEDY = (
     "The ranks of one replica work on the same samples, so split the data by `trainer.strategy.data_parallel_rank` "
     "and `trainer.strategy.data_parallel_size`, not by the global rank and the world size."
 )
+_INNER = ("sampler", "batch_sampler", "dataset")
 
 
 def _parts(loader: Any) -> list[Any]:
     """The loader and the samplers and datasets inside it."""
     parts = [loader]
     for part in parts:
-        inner = (getattr(part, "__dict__", {}).get(name) for name in ("sampler", "batch_sampler", "dataset"))
+        attributes = getattr(part, "__dict__", {}).items()
+        inner = (each for name, each in attributes if name in _INNER or isinstance(each, Sampler))
         parts += [each for each in inner if each is not None and not any(each is known for known in parts)]
     return parts
 
@@ -52,6 +54,13 @@ def _is_stream(loader: Any) -> bool:
     )
 
 
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
 def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
     """Collective, with the first batch. No sampler can split a stream, so it must split itself."""
     found = fingerprint(batch) if any(map(_is_stream, tree_leaves(loaders))) else None
@@ -67,24 +76,32 @@ class Loaders:
         self._broadcast, self._replicas = broadcast, replicas
         self._suspect: str | None = None  # a part of a loader that seems to depend on the rank
         self._compared: set[object] = set()
+        self._has_split = False
 
     def inspect(self, loader: Any) -> None:
         group, parts = self._broadcast.group, _parts(loader)
-        replicas = self._replicas
-        world = replicas.size * group.size
+        world = self._replicas.size * group.size
         for part in parts:
-            is_by_rank = isinstance(part, DistributedSampler) and part.num_replicas == world
-            if is_by_rank and not split_by_replica(part, replicas.size, replicas.rank):
-                raise ValueError(
-                    f"{type(part).__name__} splits the data {world} ways, but there are {replicas.size} "
-                    f"replicas, so samples would be lost. {_REMEDY} Or leave the sampler to Lightning."
-                )
+            if isinstance(part, DistributedSampler) and getattr(part, "num_replicas", None) == world:
+                self._split_anew(part, loader)
         values = [getattr(part, "__dict__", {}).values() for part in parts]
         # Attributes that could be a rank, or a rank's share of the indices.
         small = [[v for v in each if isinstance(v, range) or (type(v) is int and 0 <= v < world)] for each in values]
         for part, *everyones in zip(parts, *group.gather_objects(small, "comparing the loaders")):
             if _asks_for_a_rank(part) or any(theirs != everyones[0] for theirs in everyones):
                 self._suspect = type(part).__name__
+
+    def _split_anew(self, sampler: DistributedSampler, loader: Any) -> None:
+        replicas, batches = self._replicas, _length(loader)
+        fact = f"{type(sampler).__name__} splits the data {sampler.num_replicas} ways, but there are {replicas.size}"
+        if not split_by_replica(sampler, replicas.size, replicas.rank) or 1 < batches == _length(loader):
+            raise ValueError(f"{fact} replicas, so samples would be lost. {_REMEDY} Or leave the sampler to Lightning.")
+        if not self._has_split:
+            self._has_split = True
+            rank_zero_info(
+                f"{fact} replicas, so it is split by replica from here on. A `len(loader)` that was taken earlier is "
+                "too small: base a schedule on `trainer.estimated_stepping_batches`."
+            )
 
     def share(self, batch: Any, source: object, is_moved: bool = False) -> Any:
         """The replica's batch. The first from each `source` is compared: differing ones may only be random.

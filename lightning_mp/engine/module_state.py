@@ -2,10 +2,11 @@
 
 import random
 import weakref
+import zlib
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_mp._compat.modules import all_modules, own_buffers, own_parameters
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
+from lightning_mp.engine.random_state import GENERATORS
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def _is_plain(value: Any) -> bool:
@@ -53,7 +53,7 @@ def broadcast_attributes(root: nn.Module, group: Group, spared: tuple[type, ...]
         f"{path}.{name}": value
         for path, module in root.named_modules()
         for name, value in ({} if isinstance(module, spared) else vars(module)).items()
-        if (_is_plain(value) and value.grad_fn is None) or type(value) in _GENERATORS
+        if (_is_plain(value) and value.grad_fn is None) or type(value) in GENERATORS
     }
     _broadcast_alike(found, group)
 
@@ -147,17 +147,57 @@ def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
         generator.set_state(group.broadcast_object(generator.get_state(), 0, tag))
 
 
+def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in sorted(module.named_buffers(), key=lambda pair: pair[0]) if _is_plain(each)}
+
+
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
-    """The first replica's running statistics, as DDP sends them before a step."""
+    """The first rank's, as DDP sends them before a step. All ranks must have the same ones."""
     kinds = defaultdict(list)
-    for buffer in filter(_is_plain, (buffer for _, buffer in sorted(module.named_buffers(), key=lambda pair: pair[0]))):
+    for buffer in _whole_buffers(module).values():
         kinds[buffer.dtype, buffer.device].append(buffer.data)
     for buffers in kinds.values():
         flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-        group.broadcast(flat, 0, "sending the first replica's buffers")
+        group.broadcast(flat, 0, "sending the first rank's buffers")
         if group.rank == 0:
             continue
-        for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers])):
-            is_expanded = any(size > 1 and not stride for stride, size in zip(buffer.stride(), buffer.shape))
-            if not is_expanded:
-                buffer.copy_(value.view(buffer.shape))
+        with torch.inference_mode():  # in which a buffer may have been made
+            for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers])):
+                is_expanded = any(size > 1 and not stride for stride, size in zip(buffer.stride(), buffer.shape))
+                if not is_expanded:
+                    buffer.copy_(value.view(buffer.shape))
+
+
+class Look(NamedTuple):
+    modes_have_changed: bool  # since the last look
+    buffers: int  # a checksum of their names and kinds, or 0 if there are none
+
+
+class ModuleState:
+    """Buffers, `training` and `requires_grad`. A hook may change them on one rank, and then the first rank's count."""
+
+    def __init__(self, module: nn.Module, replica: Group) -> None:
+        self._module, self._replica = module, replica
+        self._modes: list[bool] = []
+
+    def look(self) -> Look:
+        kinds = [(name, each.shape, each.dtype, each.is_cpu) for name, each in _whole_buffers(self._module).items()]
+        before, self._modes = self._modes, self._present_modes()
+        return Look(before != self._modes, zlib.crc32(repr(kinds).encode()) if kinds else 0)
+
+    def share(self, everyones: Sequence[Look | None] = (None,)) -> None:
+        """Collective. The ranks' looks spare work. Buffers are always sent, since `.data` changes them unseen."""
+        buffers = {each and each.buffers for each in everyones}
+        if None in buffers or len(buffers) > 1:
+            broadcast_common(self._module, self._replica, skip=set(self._module.parameters()))
+        elif buffers != {0}:
+            with self._replica.steady():
+                broadcast_buffers(self._module, self._replica)
+        if any(each is None or each.modes_have_changed for each in everyones):
+            broadcast_modes(self._module, self._replica)
+            self._modes = self._present_modes()
+
+    def _present_modes(self) -> list[bool]:
+        modules = all_modules(self._module)
+        parameters = (p for module in modules for p in own_parameters(module).values() if p is not None)
+        return [module.training for module in modules] + [p.requires_grad for p in parameters]

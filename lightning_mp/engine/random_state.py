@@ -12,6 +12,8 @@ import torch
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
 
 class RandomState:
     def __init__(self, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.engine.module_state import broadcast_common, broadcast_modes
+from lightning_mp.engine.module_state import Look, ModuleState
 from lightning_mp.parallel.optimizer.divided_state import DividedState
 from lightning_mp.parallel.optimizer.order import parameters_of
 from lightning_mp.parallel.reshard import reshard
@@ -35,7 +35,7 @@ class Serving:
             patches.enter(outer.together("the start of a run"))
         self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, module, self._owned)
         gate.realign = self.realigned
-        self._has_served = False  # a module that ran alone, since the last step
+        self._state = ModuleState(module, mesh.model)
         gate.errands["listing the state"] = self._list_state
         patches.set(self._context, "index_of_optimizer", self._index_of)
         lead_to_gate(patches, gate, self.check_gradients)
@@ -51,11 +51,6 @@ class Serving:
                     tensors = [each for each in tree_leaves(state.get(parameter)) if isinstance(each, Tensor)]
                     yield from ((f"state {number}.{view}.{place}.{i}", each) for i, each in enumerate(tensors))
 
-    def learning_rates(self) -> int:
-        """A checksum that is the same in every process."""
-        groups = [group for optimizer in self._optimizers() for group in optimizer.param_groups]
-        return sum(hash(group["lr"]) for group in groups if isinstance(group.get("lr"), (int, float)))
-
     def _index_of(self, optimizer: Any) -> int | None:
         return next((number for number, each in enumerate(self._optimizers()) if each is optimizer), None)
 
@@ -66,20 +61,19 @@ class Serving:
     def realigned(self, _: bool = False) -> AbstractContextManager:
         """Before a module runs on all ranks."""
         if self.gate.has_run_alone:
-            self.gate.has_run_alone, self._has_served = False, True
             self.share_module_state()
         return nullcontext()
 
-    def before_step(self) -> None:
-        if self.gate.has_run_alone or self._has_served:
-            self.gate.has_run_alone = self._has_served = False
-            self.share_module_state()
+    def look_at_module(self) -> Look | None:
+        """Not collective. None if no code of the user's can have changed it since the last step."""
+        was_open, self.gate.was_open = self.gate.was_open, not self.gate.is_together
+        return self._state.look() if was_open and not self._context.layerwise else None
 
-    def share_module_state(self) -> None:
-        """One rank may have changed running statistics, or called `train()`. As under DDP, the first rank's count."""
+    def share_module_state(self, looks: Sequence[Look | None] = (None,)) -> None:
+        """Under `layerwise` each rank has its own, as under DDP."""
+        self.gate.has_run_alone = False
         if not self._context.layerwise:
-            broadcast_common(self._module, self._mesh.model, skip=set(self._module.parameters()))
-            broadcast_modes(self._module, self._mesh.model)
+            self._state.share(looks)
 
     def check_gradients(self) -> None:
         """Before they are added to, or used for an update."""

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from families import build
 from lab import Lab, Task, assert_same, matches_one_device, mlp, needs_jit, pair, tokens, vectors
 from lightning.pytorch.callbacks import Callback, LambdaCallback, ModelCheckpoint
-from ranks import alone, outcomes, rank
+from ranks import alone, errors, outcomes, rank
 from safetensors.torch import load, save
 from torch import nn
 
@@ -329,6 +329,52 @@ def test_modes_and_buffers_follow_the_first_rank():
     matches_one_device(scenario)
 
 
+@pytest.mark.parametrize("mesh", ["2", "3 over gloo"])
+def test_what_a_batch_hook_changes_on_rank_zero_reaches_the_next_step(mesh):
+    def change(_, module, *__):
+        net, step = module.net, module.global_step
+        if rank() == 0:
+            net[0].train(step % 3 > 0)
+            net[2].requires_grad_(step != 2)
+            if step % 2:
+                net[1].scale = net[1].scale * 0.9
+            net[1].shift.data.add_(0.1)
+            with torch.no_grad():
+                net[3].weight.mul_(1.1)
+
+    def scenario(lab):
+        scaled = pair(lambda self, x: self.down(self.up(x * self.scale + self.shift).tanh()))
+        scaled.register_buffer("scale", torch.ones(10)), scaled.register_buffer("shift", torch.zeros(()))
+        net = nn.Sequential(nn.Dropout(0.3), scaled, nn.LayerNorm(5), nn.LayerNorm(5).requires_grad_(False))
+        to_eval = LambdaCallback(on_train_epoch_end=lambda _, module: rank() or module.net[0].eval())
+        return lab.fit(Task(net), callbacks=[LambdaCallback(on_train_batch_start=change), to_eval], max_epochs=2)
+
+    matches_one_device(scenario, **MESHES[mesh])
+
+
+def test_learning_rates_may_differ_between_two_updates():
+    def take_first(trainer, *_):
+        group = trainer.optimizers[0].param_groups[0]
+        group["lr"] = trainer.strategy.broadcast(group["lr"])
+
+    hooks = {"on_train_batch_end": lambda _, m, *__: rank() or change_rate(m), "on_before_optimizer_step": take_first}
+    matches_one_device(lambda lab: lab.fit(Task(mlp()), callbacks=[LambdaCallback(**hooks)]))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "mesh"), [("lr", torch.tensor(0.01), "2"), ("weight_decay", 0.3, "2"), ("lr", 0.01, "layerwise")]
+)
+def test_an_update_with_other_hyperparameters_on_one_rank_is_refused(name, value, mesh):
+    class Changes(Task):
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            if rank() == 0:
+                optimizer.param_groups[0][name] = value
+            optimizer.step(closure)
+
+    found = errors(2, lambda: Lab(**MESHES[mesh]).fit(Changes(mlp())))
+    assert all("different learning rates, weight decays" in error for error in found), found
+
+
 def test_a_lone_graph_has_the_hooks_and_leaves_common_graphs_alone():
     def scenario(lab):
         def differentiate(_, module):
@@ -406,18 +452,19 @@ def test_a_module_that_stays_sharded_is_served_in_every_hook_of_a_call():
             found.append(pickle.loads(pickle.dumps(module.net.state_dict())))
 
     def scenario(lab):
-        hooks = dict.fromkeys(["setup", "on_fit_end", "teardown", "on_test_start", "on_exception"], read)
+        hooks = dict.fromkeys(["setup", "on_load_checkpoint", "on_fit_end", "teardown", "on_test_start"], read)
+        hooks["on_exception"] = read
         module, callbacks = Task(mlp()), [LambdaCallback(**hooks), Saves(every_n_train_steps=2)]
         trainer = lab.trainer({"keep_sharded": True}, callbacks=callbacks, enable_checkpointing=True)
         trainer.fit(module, lab.loader())
-        trainer.test(module, lab.loader(), verbose=False)
+        trainer.test(module, lab.loader(), "best", verbose=False)
         module.loss = None
         with pytest.raises(TypeError):
             trainer.test(module, lab.loader(), verbose=False)
         return rank_zeros(lab, found)
 
     found = []
-    assert len(matches_one_device(scenario)) == 11
+    assert len(matches_one_device(scenario)) == 12
 
 
 def edit(module):

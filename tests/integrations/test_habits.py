@@ -12,7 +12,7 @@ from lab import Lab, Task, matches_one_device, mlp, vectors
 from lightning.pytorch.callbacks import BasePredictionWriter
 from ranks import errors, rank
 from torch.distributed import all_gather_object
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset
 
 X, Y = (torch.cat(part)[:45] for part in zip(*vectors()))
 
@@ -26,7 +26,32 @@ def warnings_of(function):
 class Resumable(DistributedSampler):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.start = 0
+        self.start, self.lengths, self.stream = 3, [8, 16], torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        indices, self.start = list(super().__iter__())[self.start :], 0
+        return iter(indices[::-1] if torch.rand((), generator=self.stream) < 0.5 else indices)
+
+
+class StoresIndices(DistributedSampler):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.buckets = {"all": list(super().__iter__())}
+
+    def __iter__(self):
+        return iter(self.buckets["all"])
+
+
+class StoresLength(Sampler):
+    def __init__(self, *args):
+        self.inner = DistributedSampler(*args)
+        self.length = len(self.inner)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return self.length
 
 
 @pytest.mark.parametrize(("mesh", "drop_last"), [((3, 1), True), ((2, 2), False)], ids=str)
@@ -43,12 +68,10 @@ def test_a_sampler_for_all_processes_gives_what_one_for_the_replicas_gives(mesh,
         torch.testing.assert_close(by_rank, by_replica, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("own", [10, list(range(23))], ids=["a count", "indices"])
-def test_a_sampler_that_cannot_be_split_anew_is_refused(own):
+@pytest.mark.parametrize("kind", [StoresIndices, StoresLength])
+def test_a_sampler_that_cannot_be_split_anew_is_refused(kind):
     def work():
-        sampler = DistributedSampler(X, 2, rank())
-        sampler.own = own
-        Lab(2).fit(Task(mlp()), DataLoader(TensorDataset(X, Y), 6, sampler=sampler))
+        Lab(2).fit(Task(mlp()), DataLoader(TensorDataset(X, Y), 6, sampler=kind(X, 2, rank())))
 
     assert all("splits the data 2 ways" in error for error in errors(2, work))
 

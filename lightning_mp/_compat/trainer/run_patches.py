@@ -60,7 +60,11 @@ def around_hooks(
 
         return call_hook
 
+    def load_callbacks(call: Callable, caller: Trainer, checkpoint: dict) -> None:
+        wrapped("callbacks", lambda *_: call(caller, checkpoint))(caller, "on_load_checkpoint")
+
     calls = namespace_of(trainer).calls
+    _around(patches, calls, "_call_callbacks_on_load_checkpoint", load_callbacks)
     patches.wrap(calls, "_call_callback_hooks", partial(wrapped, "callbacks"))
     patches.wrap(calls, "_call_lightning_module_hook", partial(wrapped, "module"))
     patches.wrap(calls, "_call_lightning_datamodule_hook", partial(wrapped, "datamodule"))

@@ -20,7 +20,7 @@ from lightning_mp.integrations.trainer.hooks import users_hooks
 from lightning_mp.parallel.reshard import is_sharded
 
 _BEFORE_AN_UPDATE = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
-_OUTSIDE_A_RUN = ("setup", "on_fit_end", "teardown")
+_OUTSIDE_A_RUN = ("setup", "on_load_checkpoint", "on_fit_end", "teardown")
 
 
 def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine, agreed: Collection[str]) -> None:

@@ -60,7 +60,8 @@ class Habits:
                     "collective",
                     f"{places.place_of(caller)} runs a collective ({name}) over all {mesh.world.size} processes. The "
                     f"{mesh.model.size} ranks of a replica have the same samples, so each would count that often. "
-                    "Pass `group=trainer.strategy.data_parallel_group`, or use `self.all_gather`.",
+                    "Pass `group=trainer.strategy.data_parallel_group`, or use `self.all_gather`. But leave it as it "
+                    "is if it sums up a loop of your own, which has given each process other samples.",
                 )
         return run(group, *args, **kwargs)
 

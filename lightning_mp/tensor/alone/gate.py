@@ -50,6 +50,7 @@ class Gate:
         self.state: Callable[[], int] = lambda: 0
         self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
         self.has_run_alone = False  # a module has, in this replica, so its buffers and modes may differ
+        self.was_open = False  # since the engine last cleared this
         self.gradients_may_differ = False
         self.trusts_order = False  # even to read, ranks at one place may go through the weights in their own orders
         self._is_in_any_order = False  # the current call
@@ -71,6 +72,7 @@ class Gate:
         """At the end of code that the ranks have run together."""
         self.name_new_tensors()
         self._set(is_open=True)
+        self.was_open = True
 
     def name_new_tensors(self) -> None:
         self._openings += 1

@@ -1,0 +1,48 @@
+"""Each rank updates its own slices, so the ranks of a replica must do so with the same learning rate and the like."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lightning_mp._compat.patches import Patches
+
+_COMPARED = ("lr", "weight_decay", "momentum", "betas", "eps")
+
+
+class Hyperparameters:
+    """Checksums of them, which are the same in every process. Between two updates the ranks may differ."""
+
+    def __init__(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
+        self._optimizers, self._used = optimizers, 0
+        patches.on_undo(register_optimizer_step_post_hook(self._note_update).remove)
+
+    def present(self) -> int:
+        return sum(map(_checksum, self._optimizers()))
+
+    def take_used(self) -> int:
+        """Of the updates since the last call."""
+        used, self._used = self._used, 0
+        return used
+
+    def _note_update(self, optimizer: Any, *_: Any) -> None:
+        if any(optimizer.param_groups is each.param_groups for each in self._optimizers()):  # also inside a wrapper
+            self._used += _checksum(optimizer)
+
+
+def _checksum(optimizer: Any) -> int:
+    """The groups may be in any order."""
+    groups = ([_readable(group.get(name)) for name in _COMPARED] for group in optimizer.param_groups)
+    return sum(zlib.crc32(repr(values).encode()) for values in groups)
+
+
+def _readable(value: Any) -> Any:
+    """A tensor on a device is left out, since reading it would hold up the host."""
+    if isinstance(value, (tuple, list)):
+        return list(map(_readable, value))
+    if isinstance(value, Tensor):
+        return value.item() if value.is_cpu and value.numel() == 1 else None
+    return float(value) if isinstance(value, Real) else None
