@@ -123,7 +123,11 @@ class Group:
 
     def compare_queued(self, tag: str) -> None:
         """Wait for the other hosts, not for the device, and raise unless all have queued the same."""
-        if self.device is not None and (self._history or self.health.broken):
+        if self.device is None:
+            return
+        if self.before_collective is not None:  # serving another rank changes whether anything is left to compare
+            self.before_collective(self, tag)
+        if self._history or self.health.broken:
             self.barrier(tag)
 
     def meet(self, tag: str) -> None:

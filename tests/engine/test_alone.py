@@ -189,6 +189,27 @@ def test_what_one_rank_keeps_stays_readable_after_the_others_drop_it():
     matches_one_device(scenario)
 
 
+@pytest.mark.parametrize("reader", [0, 1])
+def test_a_step_on_devices_may_end_with_code_on_one_rank(reader):
+    class Reads(Task):
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            self.trainer.strategy.barrier()  # after which nothing is queued, until the reader fetches
+            if rank() == reader:
+                self.net(X)
+
+        def predict_step(self, batch):
+            predicted = super().predict_step(batch)
+            if rank() == reader:
+                weight(self).norm()
+            return predicted
+
+    def scenario(lab):
+        return lab.fit(module := Reads(gated())), lab.trainer().predict(module, lab.loader())
+
+    matches_one_device(scenario, process_group_backend="cpu:gloo")
+
+
 def test_slices_that_no_rank_has_any_more_are_freed():
     class Watches(Task):
         def validation_step(self, batch):
