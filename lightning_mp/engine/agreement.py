@@ -19,7 +19,7 @@ from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.engine.hyperparameters import Hyperparameters
-from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common
+from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import mirrors
@@ -118,8 +118,8 @@ class Agreement:
     def _compare_whole_weights(self, hook: str) -> None:
         """A frozen one may be an average that only the first rank keeps, so the others take it over."""
         named = self._module.named_parameters()
-        known = {name: p for name, p in named if type(p) is nn.Parameter and self._newcomers.is_known(p)}
-        sums = {name: sketch(name, p).sums.tolist() for name, p in known.items() if p.numel() and not p.is_meta}
+        known = {name: p for name, p in named if is_plain(p) and self._newcomers.is_known(p)}
+        sums = {name: sketch(name, p).sums.tolist() for name, p in known.items() if p.numel()}
         first, *others = self._group.gather_objects(sums, "comparing the whole weights")
         is_exact = self._gate.mesh.is_deterministic
         differing = [n for n in first if any(differ(first[n], other.get(n, first[n]), is_exact) for other in others)]

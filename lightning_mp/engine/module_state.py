@@ -20,7 +20,7 @@ from lightning_mp.engine.random_state import GENERATORS
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
     return plain and not (value.is_meta or value.is_nested or value.is_quantized)
 
@@ -34,7 +34,7 @@ def _broadcast(tensor: Tensor, group: Group, tag: str) -> None:
 
 
 def broadcast_weights(module: nn.Module, group: Group) -> None:
-    tensors = {name: t for name, t in chain(module.named_parameters(), module.named_buffers()) if _is_plain(t)}
+    tensors = {name: t for name, t in chain(module.named_parameters(), module.named_buffers()) if is_plain(t)}
     mine = {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()}
     for rank, theirs in enumerate(everyones := group.gather_objects(mine, "comparing the modules")):
         if theirs != everyones[0]:
@@ -53,7 +53,7 @@ def broadcast_attributes(root: nn.Module, group: Group, spared: tuple[type, ...]
         f"{path}.{name}": value
         for path, module in root.named_modules()
         for name, value in ({} if isinstance(module, spared) else vars(module)).items()
-        if (_is_plain(value) and value.grad_fn is None) or type(value) in GENERATORS
+        if (is_plain(value) and value.grad_fn is None) or type(value) in GENERATORS
     }
     _broadcast_alike(found, group)
 
@@ -64,7 +64,7 @@ def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = Fal
     if with_gradients:
         found |= {f"{name}.grad": parameter.grad for name, parameter in found.items()}
     found |= dict(module.named_buffers())
-    _broadcast_alike({name: tensor for name, tensor in found.items() if _is_plain(tensor)}, group)
+    _broadcast_alike({name: tensor for name, tensor in found.items() if is_plain(tensor)}, group)
 
 
 def broadcast_modes(root: nn.Module, group: Group) -> None:
@@ -148,7 +148,7 @@ def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
 
 
 def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in sorted(module.named_buffers(), key=lambda pair: pair[0]) if _is_plain(each)}
+    return {name: each for name, each in sorted(module.named_buffers(), key=lambda pair: pair[0]) if is_plain(each)}
 
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:

@@ -373,6 +373,17 @@ def test_what_a_batch_hook_changes_on_rank_zero_reaches_the_next_step(mesh):
     matches_one_device(scenario, **MESHES[mesh])
 
 
+def test_frozen_weights_of_any_kind_pass_the_comparison():
+    def scenario(lab):
+        net = mlp()
+        kinds = [torch.eye(3).to_sparse(), torch.ones(3, dtype=torch.int8), torch.ones(3).to(torch.float8_e4m3fn)]
+        net[0].further = nn.ParameterList(nn.Parameter(each, requires_grad=False) for each in kinds)
+        lab.trainer(precision="32-true").fit(Task(net), lab.loader())
+        return net[1].weight.detach()
+
+    matches_one_device(scenario)
+
+
 def test_learning_rates_may_differ_between_two_updates():
     def take_first(trainer, *_):
         group = trainer.optimizers[0].param_groups[0]
