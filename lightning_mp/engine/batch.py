@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.comm.group import Group
+from lightning_mp.engine.module_state import is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.tensor.sharded import memory_order
 
@@ -28,8 +29,8 @@ def _raw(tensor: Tensor) -> Tensor:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    plain = type(value) is Tensor and value.layout == torch.strided
-    return plain and not (value.is_nested or value.is_quantized or value.is_meta)
+    """A Parameter is left to its own pickling, which keeps its class."""
+    return type(value) is Tensor and is_plain(value)
 
 
 def _is_large_array(array: np.ndarray) -> bool:
