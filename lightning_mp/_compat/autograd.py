@@ -1,6 +1,6 @@
 """The private parts of autograd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.autograd import Function
 from lightning_mp._compat.patches import Patches
 
 forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside a custom Function, and in inference mode
+next_node_number = torch._C._autograd._get_sequence_nr
 
 
 def direct(function: type[Function]) -> Callable[..., Any]:
@@ -20,6 +21,17 @@ def direct(function: type[Function]) -> Callable[..., Any]:
 def node_class(function: type[Function]) -> type:
     """That of the `grad_fn` of the function's results."""
     return function._backward_cls
+
+
+def compiled_node(tensors: Sequence[Any], since: int) -> Any:
+    """The node that runs the backward pass of a compiled graph, or None. `since` is `next_node_number()` before it."""
+    nodes = [tensor.grad_fn for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    for node in nodes:
+        if node is not None and node.next_functions and node._sequence_nr() >= since:
+            if type(node).__name__ == "CompiledFunctionBackward":
+                return node
+            nodes += [each for each, _ in node.next_functions]
+    return None
 
 
 def in_backward_pass() -> bool:

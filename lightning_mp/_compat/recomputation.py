@@ -6,13 +6,15 @@ import torch
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
+from lightning_mp._compat.dispatch import in_fake_mode
+
 # In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
 INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def is_recorded() -> bool:
     """Selective checkpointing records each operation of the forward pass, and later hands some results out again."""
-    if not torch._C._len_torch_dispatch_stack():
+    if not torch._C._len_torch_dispatch_stack() or in_fake_mode():  # a compiler decides by itself what to recompute
         return False
     return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
 

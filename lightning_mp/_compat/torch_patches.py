@@ -34,7 +34,6 @@ class Wrappers(NamedTuple):
     to_dlpack: Wrapper
     transformer_encoder: Wrapper
     flex_operator: Wrapper
-    flex_compilation: Wrapper
 
 
 def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
@@ -55,7 +54,6 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
         (nn.TransformerEncoder, "forward", wrappers.transformer_encoder),
         # `flex_attention` checks its arguments, and then compiles a call of its operator in a context of its own.
         (flex.MODULE, "flex_attention_hop", wrappers.flex_operator),
-        (flex.MODULE, "setup_compilation_env", wrappers.flex_compilation),
     ]
     for owner, name, wrapper in places:
         patches.wrap(owner, name, wrapper)

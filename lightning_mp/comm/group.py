@@ -5,18 +5,20 @@ import pickle
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_mp._compat.dynamo import breaks_the_graph
 from lightning_mp._compat.tensors import is_zero_tensor
+from lightning_mp.comm import labels
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
 from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait
@@ -49,6 +51,7 @@ class Group:
         # Traffic: the collectives on activations, weights and gradients, and what this rank contributed to them.
         self.collectives = self.elements = self.bytes = 0
         self.in_flight: dict[int, Wait] = {}  # all-reduces that an operator has started, by their storage
+        self.tickets: deque[tuple[Wait, Tensor]] = deque()  # and those of a compiled graph, with their results
         # The groups of a mesh have one in common. It has weak references to the mesh and to its `Context`.
         self.of_mesh = SimpleNamespace(context=lambda: None)
         self._callers = Callers()
@@ -96,6 +99,7 @@ class Group:
         # error and not a deadlock.
         self._within = within
         self.in_flight.clear()
+        self.tickets.clear()
         self._history = 0  # a checksum of the devices' collectives, which the hosts compare in their next one
 
     def disconnect(self) -> None:
@@ -264,6 +268,7 @@ class Group:
     def _is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and not self._cpu_is_device
 
+    @breaks_the_graph
     def _begin(
         self, tag: str, shape: object = None, tensor: Tensor | None = None, on_host: bool = False
     ) -> tuple[Transport, bytes]:
@@ -275,7 +280,7 @@ class Group:
         thread = self._callers.tag()
         if thread is None:
             self.health.fail(SEVERAL_THREADS)
-        tag += thread
+        tag = labels.filled_in(tag) + thread
         for group in self._within:
             group.meet(tag)
         header = _header(tag, shape, None if tensor is None else tensor.dtype, self._history)
@@ -307,6 +312,21 @@ class Group:
             raise
         finally:
             self._callers.busy.release()
+
+
+class TracedGroup(Group):
+    """Stands in for a group while a compiler traces. Operators record its handle; it exchanges nothing itself."""
+
+    def __init__(self, real: Group, of_mesh: SimpleNamespace) -> None:
+        self.real, self.rank, self.size, self.handle, self.of_mesh = real, real.rank, real.size, real.handle, of_mesh
+
+    @classmethod
+    def for_all(cls, groups: Iterable[Group]) -> dict[Group, "TracedGroup"]:
+        of_mesh = SimpleNamespace(context=lambda: None)
+        return {group: cls(group, of_mesh) for group in groups}
+
+    def _begin(self, tag: str, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(f"'{tag}' needs an answer from the other ranks")
 
 
 def _dense(tensor: Tensor) -> Tensor:

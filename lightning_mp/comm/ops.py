@@ -32,7 +32,7 @@ def _operator(signature: str, result_shape: Callable[..., Sequence[int]] | None 
                 return kernel(tensor, *args)
             return None if result_shape is None else tensor.new_empty(result_shape(tensor, *args))
 
-        LIBRARY.define(name + signature)
+        LIBRARY.define(name + signature, tags=torch.Tag.cudagraph_unsafe)  # a replay would skip the host's part
         LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"lightning_mp::{name}", without_values, lib=LIBRARY)
         if result_shape is not None:
@@ -63,6 +63,22 @@ def start_all_reduce_(tensor: Tensor, group: int, tag: str) -> None:
 @_operator("(Tensor(a!) tensor, int group) -> ()")
 def wait_(tensor: Tensor, group: int) -> None:
     Group.with_handle(group).in_flight.pop(storage_id(tensor))()
+
+
+@_operator("(Tensor tensor, int group, str tag) -> Tensor", lambda *_: [1])
+def start_all_reduce(tensor: Tensor, group: int, tag: str) -> Tensor:
+    """`all_reduce` in the background. Returns a ticket for `wait`, which holds no value: sums end in order."""
+    ranks, total = Group.with_handle(group), tensor.clone(memory_format=torch.contiguous_format)
+    ranks.tickets.append((ranks.start_all_reduce(total, tag), total))
+    return tensor.new_empty(1)
+
+
+@_operator("(Tensor ticket, SymInt[] shape, Tensor[] after, int group) -> Tensor", lambda _, shape, *__: shape)
+def wait(ticket: Tensor, shape: Sequence[int], after: Sequence[Tensor], group: int) -> Tensor:
+    """The sum. A compiler has to compute the tensors in `after` first, and so while the sum is on its way."""
+    finish, total = Group.with_handle(group).tickets.popleft()
+    finish()
+    return total
 
 
 @_operator("(Tensor tensor, SymInt[] counts, int group, str tag) -> Tensor", lambda _, counts, *__: [sum(counts)])

@@ -19,7 +19,7 @@ from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.engine.hyperparameters import Hyperparameters
-from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, is_plain
+from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, broadcast_packed, is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import mirrors
@@ -34,6 +34,8 @@ class _Report(NamedTuple):
     has_drawn: bool  # since the last meeting
     edits: int
     draws: int
+    state_after_draws: int  # at the end of the step
+    has_run_compiled: bool
     hyperparameters: int  # that the updates have used
     has_newcomers: bool
     news: Any  # for the caller of the meeting
@@ -49,16 +51,19 @@ class Agreement:
         self._random, self._newcomers = random_state, newcomers
         self._edits = Counter[str]()
         self._digest = 0  # of the random state at the last meeting
-        self._in_hook = False
+        self._context = context_of(self._group)
         self._parted = False  # in this hook, the ranks have drawn different random numbers
         self.edit_places: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
+        self._state_after_draws = 0
         self._last_change: str | None = None  # the hook that last changed hyperparameters on some ranks only
 
     def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         """To the sharded tensors and the optimizers, until `patches` end."""
         self._hyperparameters = Hyperparameters(patches, optimizers)
-        context = context_of(self._group)
+        context = self._context
+        patches.set(context, "has_run_compiled", False)
+        patches.set(context, "is_in_hook", False)
         patches.set(context, "edits", self._edits)
         patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
         if self._random is not None:
@@ -69,6 +74,27 @@ class Agreement:
         looks = self._meet("the start of a step", has_newcomers and self._random is not None, look and tuple(look))
         if any(looks):
             self._serving.share_module_state([each and Look(*each) for each in looks])
+
+    def after_step(self) -> None:
+        if self._draws and self._random is not None:
+            self._state_after_draws = zlib.crc32(self._random.torchs()[-1])
+
+    def before_end(self) -> None:
+        if any(self._gate.gather_in_replica(self._context.has_run_compiled, "the end of a run")):
+            self._undo_drift()
+
+    def _undo_drift(self) -> None:
+        """A compiler may fuse each rank's kernels otherwise, so an update need not give whole weights the same bits.
+
+        On accelerators, and under `layerwise`, their gradients are averaged over all ranks anyway.
+        """
+        if self._random is None or not self._gate.mesh.is_deterministic:
+            return
+        weights = self._newcomers.whole_and_trained()
+        if len(set(self._group.gather_objects(zlib.crc32(" ".join(weights).encode()), "listing the weights"))) == 1:
+            broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
+        else:
+            broadcast_common(self._module, self._group)
 
     @contextmanager
     def _realign(self, random_states_differ: bool) -> Iterator[None]:
@@ -92,17 +118,17 @@ class Agreement:
 
         After a frequent one, whole weights are compared only if their versions suggest it. `.data` counts none.
         """
-        if self._in_hook:
+        if self._context.is_in_hook:
             yield
             return
         self._meet(f"the start of {name}")
-        self._in_hook, self._parted, versions = True, False, self._newcomers.versions()
+        self._context.is_in_hook, self._parted, versions = True, False, self._newcomers.versions()
         rates = self._hyperparameters.present()
         with self._gate.apart(name, ends_in_a_meeting=True):
             try:
                 yield
             finally:
-                self._in_hook = False
+                self._context.is_in_hook = False
             changes = self._newcomers.versions() - versions, self._hyperparameters.present() - rates
             edits, rates_changes = map(set, zip(*self._meet(f"the end of {name}", news=changes)))
         where = f"{name}{places.aside(place)}"
@@ -113,7 +139,7 @@ class Agreement:
         elif len(edits) > 1 or not is_frequent:
             self._serving.share_module_state()
             self._compare_whole_weights(where)
-        mirrors.check_all(context_of(self._group))
+        mirrors.check_all(self._context)
 
     def _compare_whole_weights(self, hook: str) -> None:
         """A frozen one may be an average that only the first rank keeps, so the others take it over."""
@@ -143,7 +169,7 @@ class Agreement:
 
     def _before_drawing(self, group: Group) -> None:
         """In a step the ranks must not wait for each other, so there they only compare afterwards."""
-        if group is self._group and self._in_hook:
+        if group is self._group and self._context.is_in_hook:
             self._meet("drawing random numbers for a sharded tensor")
         elif group is self._group and self._random is not None:
             self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
@@ -152,15 +178,17 @@ class Agreement:
         """Returns the `news` of all ranks."""
         digest = 0 if self._random is None else self._random.digest()
         edited, draws, self._draws = sum(map(_checksum, self._edits.items())), self._draws, 0
-        mine = _Report(
-            digest, digest != self._digest, edited, draws, self._hyperparameters.take_used(), has_newcomers, news
-        )
+        drawing, used = (draws, self._state_after_draws, self._context.has_run_compiled), self._hyperparameters.take_used()
+        mine = _Report(digest, digest != self._digest, edited, *drawing, used, has_newcomers, news)
         first, *others = (_Report(*each) for each in self._gate.gather_in_replica(tuple(mine), tag))
         if any(other.edits != first.edits for other in others):
             self._refuse_edits()
         self._edits.clear()
         self.edit_places.clear()
-        if any(other.draws != first.draws for other in others):
+        # A graph notes its draws at its end, and the ranks may break their graphs at other places.
+        is_compiled = any(each.has_run_compiled for each in (first, *others))
+        may_differ = [other for other in others if other.state_after_draws != first.state_after_draws or not is_compiled]
+        if any(other.draws != first.draws for other in may_differ):
             self._group.health.fail(
                 "In the last step, some ranks drew random numbers that the others did not, so dropout or other noise "
                 "on sharded tensors differed between them. Give the code that runs on some ranks only a "
@@ -176,6 +204,8 @@ class Agreement:
         self._digest = first.random_state
         if any(each.has_newcomers for each in (first, *others)):
             self._newcomers.share_in_replica(self._group)
+        if is_compiled and first.hyperparameters:  # there has been an update
+            self._undo_drift()
         return [each.news for each in (first, *others)]
 
     def _refuse_edits(self) -> None:

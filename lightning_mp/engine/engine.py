@@ -22,8 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.modules import is_compiled
-from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.dynamo import draw_as_eager_code
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.agreement import Agreement
@@ -133,11 +132,8 @@ class Engine:
             self.agreement.listen(self._patches, lambda: self._loop.optimizers)
             if config.layerwise:
                 feed_forward.pair_layers(self._patches)
-            self._patches.enter(torch.compiler.set_stance("force_eager"))
-            if any(map(is_compiled, module.modules())):
-                rank_zero_warn(
-                    "torch.compile cannot trace sharded tensors, so this run is eager. The results are the same."
-                )
+            else:
+                draw_as_eager_code(self._patches)
 
     def check_loaded(self, state: Mapping[str, Tensor]) -> None:
         """After loading the tensors that `start` has left without values."""
@@ -165,6 +161,8 @@ class Engine:
             self._planning.keep_for_later_runs()
         if self.mesh.health.broken:
             return
+        if self.agreement is not None and self._trains:
+            self.agreement.before_end()
         if self.serving is not None:
             self.serving.drop_differing_gradients()
         if keep_sharded:
@@ -259,6 +257,8 @@ class Engine:
             self.check_gradients()
             if self._context is not None:
                 meanwhile.set(self._context, "is_training", True)
+            if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
+                meanwhile.enter(torch.compiler.set_stance("force_eager"))
             with self._steady(within_replica=not self._is_tracing), reducing:
                 yield
             if self.agreement is not None:
@@ -334,6 +334,8 @@ class Engine:
             if context is not None:
                 context.taps.clear()
                 context.edit_places = None
+            if self.agreement is not None:
+                self.agreement.after_step()
             if reducer is not None:
                 reducer.follows_any_backward = False
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_mp._compat.dynamo import breaks_the_graph
 from lightning_mp._compat.patches import Patches
 
 _COMPARED = ("lr", "weight_decay", "momentum", "betas", "eps")
@@ -28,6 +29,7 @@ class Hyperparameters:
         used, self._used = self._used, 0
         return used
 
+    @breaks_the_graph
     def _note_update(self, optimizer: Any, *_: Any) -> None:
         if any(optimizer.param_groups is each.param_groups for each in self._optimizers()):  # also inside a wrapper
             self._used += _checksum(optimizer)

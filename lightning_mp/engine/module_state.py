@@ -4,7 +4,7 @@ import random
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.random_state import GENERATORS
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
+
+_PACKED_BYTES = 1 << 20
 
 
 def is_plain(value: Any) -> bool:
@@ -88,6 +90,7 @@ class Newcomers:
         self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
         self._everywhere = WeakIdKeyDictionary(self._in_replica)
         self._refs, self._buffers = list[weakref.ref](), list[weakref.ref]()
+        self._by_name: list[tuple[str, weakref.ref]] = []
         self._waiting: list[str] = []  # for the other replicas' values
         self.look()
 
@@ -101,7 +104,13 @@ class Newcomers:
             return False
         self._refs, self._buffers = list(map(weakref.ref, parameters)), list(map(weakref.ref, buffers))
         self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
+        self._by_name = sorted((name, weakref.ref(p)) for name, p in self._module.named_parameters())
         return True
+
+    def whole_and_trained(self) -> dict[str, Tensor]:
+        """Of the parameters at the last look, in the same order on every rank."""
+        named: Any = ((name, ref()) for name, ref in self._by_name)
+        return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
 
     def is_known(self, parameter: nn.Parameter) -> bool:
         """Whether the ranks of the replica have had the same values of it."""
@@ -153,19 +162,26 @@ def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
     """The first rank's, as DDP sends them before a step. All ranks must have the same ones."""
+    broadcast_packed(_whole_buffers(module).values(), group, "sending the first rank's buffers")
+
+
+def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
+    """Small tensors travel together. All ranks must give alike ones, in one order."""
     kinds = defaultdict(list)
-    for buffer in _whole_buffers(module).values():
-        kinds[buffer.dtype, buffer.device].append(buffer.data)
-    for buffers in kinds.values():
-        flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-        group.broadcast(flat, 0, "sending the first rank's buffers")
+    for tensor in tensors:
+        if tensor.nbytes > _PACKED_BYTES:
+            _broadcast(tensor, group, tag)
+        else:
+            kinds[tensor.dtype, tensor.device].append(tensor.data)
+    for alike in kinds.values():
+        flat = torch.cat([tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in alike])
+        group.broadcast(flat, 0, tag)
         if group.rank == 0:
             continue
         with torch.inference_mode():  # in which a buffer may have been made
-            for buffer, value in zip(buffers, flat.split([b.numel() for b in buffers])):
-                is_expanded = any(size > 1 and not stride for stride, size in zip(buffer.stride(), buffer.shape))
-                if not is_expanded:
-                    buffer.copy_(value.view(buffer.shape))
+            for tensor, value in zip(alike, flat.split([each.numel() for each in alike])):
+                if tensor.is_contiguous() or all(step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape)):
+                    tensor.copy_(value.view(tensor.shape))  # an expanded one takes no copy
 
 
 class Look(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_mp._compat.dynamo import recheck_parameters
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.checkpoint.weights import pending_weights
 from lightning_mp.comm.group import Group
@@ -88,6 +89,7 @@ class Sharder:
             if can_shard(parameter) and (name in moving or id(parameter) not in self._holders):
                 self._holders[id(parameter)] = aliases.holders(parameter)
         show_cuts(self._module)
+        recheck_parameters(self._module)
         heap.release()
 
     def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
@@ -106,3 +108,4 @@ class Sharder:
             owned += tensors_in([states[key] for key in sorted(states, key=lambda key: places.get(id(key), -1))])
         unshard(owned, self._mesh.model, set(self._older), take_own)
         show_cuts(self._module)
+        recheck_parameters(self._module)

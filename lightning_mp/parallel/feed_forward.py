@@ -43,6 +43,8 @@ def pair_layers(patches: Patches) -> None:
 
     def pairing(call: Callable) -> Callable:
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():  # the layers pair up in the graph
+                return call(module, *args, **kwargs)
             runs = list(_runs(module)) if len(args) == 1 and not kwargs and _is_plain(args[0]) else []
             if not any(text is not None and _PAIRED in text for _, text in runs) or is_watched():
                 return call(module, *args, **kwargs)

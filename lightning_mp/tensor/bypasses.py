@@ -4,9 +4,7 @@ These patches are in force while any mesh has a `Context`.
 """
 
 import functools
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +35,6 @@ def _install(patches: Patches) -> None:
         to_dlpack=_exporting,
         transformer_encoder=_zeroing_padding,
         flex_operator=_attending,
-        flex_compilation=_not_compiling_sharded,
     )
     wrap_bypasses(patches, wrappers)
     # Clipping then needs one collective for all norms, and optimizers keep their foreach kernels on a GPU.
@@ -121,17 +118,6 @@ def _attending(operator: Callable) -> Callable:
         return operator(*args) if torch.compiler.is_dynamo_compiling() else in_place_of_operator(*args)
 
     return guarded
-
-
-def _not_compiling_sharded(compiling: Callable) -> Callable:
-    """After a run the compiler is on again, and would trace the sharded heads of a module that stays sharded."""
-
-    @contextmanager
-    def eagerly() -> Iterator[Any]:
-        with compiling() as backend, torch.compiler.set_stance("force_eager"):
-            yield backend
-
-    return lambda: eagerly() if _any_sharded(list(sys._getframe(1).f_locals.values())) else compiling()
 
 
 def _zeroing_padding(forward: Callable) -> Callable:

@@ -31,6 +31,9 @@ class Context:
         self.edit_places: dict[str, str | None] | None = None  # where the user first made those of weights
         self.before_drawing: Callable[[Group], None] | None = None
 
+        self.is_in_hook = False  # of the user's, where the ranks meet before each draw
+        self.has_run_compiled = False  # a graph, whose kernels may round otherwise on each rank
+
         self.is_training = False  # in the backward pass of a training step
         # For code on some ranks only: see `alone/gate.py`. While the ranks are together, the first two are None.
         self.gate: Any = None  # while it is open

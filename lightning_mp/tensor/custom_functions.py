@@ -11,7 +11,8 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from lightning_mp._compat.autograd import direct, node_class
-from lightning_mp._compat.dispatch import function_modes
+from lightning_mp._compat.dispatch import function_modes, in_fake_mode
+from lightning_mp._compat.dynamo import count_edits
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import INPUT_SAVER
 from lightning_mp._compat.tensors import PARAMETER_FLAG
@@ -20,8 +21,9 @@ from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.fallback import carry_edits, on_whole
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, refuse_tracing
 
+_EDITS_IN_BACKWARD = "a custom Function edits a weight in its backward pass"
 _in_apply = ContextVar("in_apply", default=False)  # whether the caller is inside a call that came through `_apply`
 
 
@@ -119,6 +121,10 @@ def _stand_in(value: Tensor, given: Tensor) -> Tensor:
 
 def _carry_edits_of_backward(node: Any, value: Tensor, weight: ShardedTensor) -> None:
     """The function may keep its copy of a weight, and update that in its backward pass."""
+    if in_fake_mode():
+        edits = count_edits(value)
+        node.register_hook(lambda *_: None if count_edits(value) == edits else refuse_tracing(_EDITS_IN_BACKWARD))
+        return
     find, before = mirrors.Alias(value), list[Tensor]()
 
     def look(*_: Any) -> None:
@@ -165,7 +171,7 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
             weights = [(value, weight) for value, weight in weights if weight.context.alone is None]
             with ExitStack() as mirrored:  # the function may reach a weight through its module too
                 for value, weight in weights:
-                    if not value.is_meta:
+                    if not value.is_meta and not in_fake_mode():
                         mirror = mirrors.Mirror(weight.local, weight.sharding, weight.label, value)
                         mirrored.callback(mirror.open(mirror).close)
                 result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))

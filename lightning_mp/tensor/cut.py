@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.recomputation import unrecorded
 
 _Function = TypeVar("_Function", bound=Callable)
@@ -132,9 +133,11 @@ class Cut:
     def _table(self, rank: int, device: torch.device, inverse: bool) -> Tensor:
         """The rank's places in the pattern, or with `inverse` where it stores each index of the axis."""
         key = (rank, device, inverse)
-        if key not in self._tables:
+        if in_fake_mode() or key not in self._tables:
             mine = (self.owners if inverse else self.pattern) == rank
             table = np.where(mine, mine.cumsum() - 1, -1) if inverse else np.flatnonzero(mine)
+            if in_fake_mode():  # a constant of the graph that is being traced
+                return torch.tensor(table.tolist(), dtype=torch.int64, device=device)
             with torch.inference_mode(False), unrecorded():
                 self._tables[key] = torch.from_numpy(table).to(device)
         return self._tables[key]
@@ -166,6 +169,8 @@ def _cached(function: _Function) -> _Function:
             return results[args]
         except KeyError:
             result = function(*args)
+        except TypeError:  # a compiler's symbols have no hash
+            return function(*args)
         if len(results) >= _CACHE_ENTRIES or elements > _CACHE_ELEMENTS:
             results.clear()
             elements = 0
@@ -208,6 +213,7 @@ def adjacent(*counts: int) -> Cut:
 
 @_cached
 def between(cut: Cut, start: int, stop: int) -> Cut:
+    start, stop = int(start), int(stop)
     if start == stop:
         return Cut([], cut.ranks)
     step, period = math.gcd(start, stop, cut.block), len(cut.pattern) * cut.block
@@ -226,7 +232,7 @@ def joined(*cuts: Cut) -> Cut:
 @_cached
 def coarsened(cut: Cut, factor: int) -> Cut | None:
     """The cut of groups of `factor` adjacent indices, if no group is divided."""
-    return Cut(cut.pattern, cut.ranks, cut.block // factor, cut.tiles) if cut.block % factor == 0 else None
+    return Cut(cut.pattern, cut.ranks, cut.block // int(factor), cut.tiles) if cut.block % factor == 0 else None
 
 
 @_cached
@@ -237,6 +243,6 @@ def reshaped(cut: Cut, axis: int, old: tuple[int, ...], new: tuple[int, ...]) ->
     for candidate in reversed(range(len(new))):
         outer = inner * new[candidate]
         if block % inner == 0 and outer % period == 0:
-            return candidate, Cut(cut.pattern, cut.ranks, block // inner, outer // period)
+            return candidate, Cut(cut.pattern, cut.ranks, int(block // inner), int(outer // period))
         inner = outer
     return None

@@ -30,7 +30,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     pointwise,
     shapes,
 )
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, refuse_tracing
 from lightning_mp.tensor.steps import HANDLERS, Reshaped, describe
 
 
@@ -128,6 +128,7 @@ def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
 def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     """Reached only from C++, below autograd, where a gradient could no longer find the slices."""
     kwargs = kwargs or {}
+    refuse_tracing(f"{func} reaches one below its rules")
     proxies = [t for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)]
     if func.overloadpacket is torch.ops.aten.set_:
         raise RuntimeError(f"Compiled code would share the memory of {proxies[0].label}, which is sharded. {_REMEDY}")

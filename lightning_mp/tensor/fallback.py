@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.dispatch import OPERATOR_TYPES, in_forward_ad, in_transform, outside_transforms
+from lightning_mp._compat.dispatch import OPERATOR_TYPES, in_fake_mode, in_forward_ad, in_transform, outside_transforms
+from lightning_mp._compat.dynamo import PLAIN_TYPES, count_edits
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import has_storage, is_alias, version_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.geometry import Geometry, blank_like, view_of_root, whole_view
+from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, view_of_root, whole_view
 from lightning_mp.tensor.placement import Replicate
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sharded import (
@@ -55,6 +56,9 @@ class _Gathered:
             with torch.inference_mode(False):
                 self.value = self.value.clone()
         self.version, self.grad_fn, self.geometry = version_of(self.value), self.value.grad_fn, Geometry.of(self.value)
+        if in_fake_mode():
+            self.edits = count_edits(self.value)
+            return
         with unrecorded():
             self.before = base.local.detach().clone() if base.context.alone is None else base.local
             self.checksum = mirrors.checksum(self.value) if base.context.alone is not None and edits_unseen else None
@@ -73,6 +77,9 @@ class _Gathered:
             return
         if value.grad_fn is not self.grad_fn and torch.is_grad_enabled():
             base.local.copy_(redistribute(value, Replicate(base.sharding.group), base.sharding, self.tag))
+        elif in_fake_mode():  # a compiler knows of every edit
+            if count_edits(value) != self.edits:
+                base.local.detach().copy_(base.sharding.take(value.detach()))
         else:  # kernels, `.data` and views of another dtype edit without counting a version, so compare the values
             with unrecorded():
                 carry_edits(base, self.before, value.detach())
@@ -89,7 +96,7 @@ class _Gathered:
             base.make_view(self.base.as_lineage())
         if true is None:
             true = gathered._replace(offset=gathered.offset + self.true.offset * base.itemsize // out.itemsize)
-        view = whole_view(base, self.order, out, gathered, true)
+        view = whole_view(base, self.order, kind_of(out), gathered, true)
         if out.dtype != base.dtype:
             distrust_version(self.base.local)
         if self.value.grad_fn is not None and view.local.grad_fn is not None:  # a leaf changes without a trace
@@ -131,7 +138,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
     def from_whole(out: Tensor) -> Tensor:
         if id(out) in stand_ins:
             return stand_ins[id(out)][1]
-        if type(out) is not Tensor or out.is_nested or out.layout != torch.strided or not has_storage(out):
+        if type(out) not in PLAIN_TYPES or out.is_nested or out.layout != torch.strided or not has_storage(out):
             return out
         found = next((g for g in gathered.values() if isinstance(g.base, Proxy) and is_alias(out, g.value)), None)
         if found is None or (opaque and (out.requires_grad or not found.true.is_dense())):

@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.dispatch import without_dispatch_modes
+from lightning_mp._compat.dispatch import in_fake_mode, without_dispatch_modes
 from lightning_mp.tensor.geometry import Geometry
 
 _WIDEST_READ = 8  # elements that a thread takes at once; fewer if the size or the address is no multiple of it
@@ -26,14 +26,15 @@ def draw(mask: Tensor, dtype: torch.dtype, p: float, view: Geometry | None) -> T
     if view is not None and (view.offset % _WIDEST_READ or not view.is_dense()):
         return _at_once(view._replace(offset=view.offset % _WIDEST_READ), dtype, mask.device, p)
     size = mask.numel()
-    if size % _WIDEST_READ or size < 2 * _piece_size(mask.device) or not _pieces_draw_alike(mask.device, dtype):
+    is_short = in_fake_mode() or size % _WIDEST_READ or size < 2 * _piece_size(mask.device)  # a graph has no loop
+    if is_short or not _pieces_draw_alike(mask.device, dtype):
         return _at_once(Geometry.of(mask), dtype, mask.device, p)
     return _in_pieces(mask, dtype, p)
 
 
 def _at_once(geometry: Geometry, dtype: torch.dtype, device: torch.device, p: float) -> Tensor:
     """The draws do not depend on the values, so the kernel reads memory that was never written."""
-    memory = torch.empty(geometry.blank(torch.uint8).untyped_storage().nbytes(), dtype=dtype, device=device)
+    memory = torch.empty(geometry.extent(), dtype=dtype, device=device)
     return torch.native_dropout(memory.as_strided(*geometry), p, True)[1]
 
 

@@ -24,6 +24,7 @@ from lightning_mp.tensor.sharded import (
 )
 
 Order = tuple[int, ...] | None
+Kind = tuple[torch.dtype, bool, bool]  # and whether the tensor is a conjugate, and a negative
 _MOST_CALLS = 8
 
 
@@ -34,12 +35,15 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Geometry":
-        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return cls(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     def blank(self, dtype: torch.dtype) -> Tensor:
         """A tensor without memory that has it."""
-        size = self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides) if n)
-        return torch.empty(size, dtype=dtype, device="meta").as_strided(*self)
+        return torch.empty(self.extent(), dtype=dtype, device="meta").as_strided(*self)
+
+    def extent(self) -> int:
+        """The elements that a storage needs to hold it."""
+        return self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides) if n)
 
     def order(self) -> Order:
         return memory_order(self.blank(torch.uint8), -1)
@@ -95,15 +99,19 @@ def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
         return blank
 
 
-def whole_view(base: ShardedTensor, order: Order, like: Tensor, gathered: Geometry, true: Geometry) -> WholeView:
-    """A view with the dtype and flags of `like`, which lies at `gathered` when `base` is gathered in `order`."""
-    view = proxy(WholeView, base.local, gathered.shape, base.context, like.dtype)
+def kind_of(tensor: Tensor) -> Kind:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def whole_view(base: ShardedTensor, order: Order, kind: Kind, gathered: Geometry, true: Geometry) -> WholeView:
+    """A view that lies at `gathered` when `base` is gathered in `order`."""
+    view = proxy(WholeView, base.local, gathered.shape, base.context, kind[0])
     view.base, view.order, view.geometry, view.on_one_device = base, order, gathered, true
-    view.kind, view.label = (like.dtype, like.is_conj(), like.is_neg()), base.label
+    view.kind, view.label = kind, base.label
     return view
 
 
 def view_of_root(tensor: ShardedTensor | WholeView, tag: str) -> WholeView:
     """The same tensor for a function that may reach beyond it, into the rest of its memory."""
     root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
-    return whole_view(root, order_of_root(root, tag), tensor, true, true)
+    return whole_view(root, order_of_root(root, tag), kind_of(tensor), true, true)

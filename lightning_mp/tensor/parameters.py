@@ -23,6 +23,7 @@ from lightning_mp.tensor.sharded import (
     note_assignment,
     note_edit,
     own_part,
+    refuse_tracing,
     renew,
     sharding_of,
     wrap,
@@ -59,7 +60,7 @@ def _refuse_old_graph(_: Tensor) -> NoReturn:
 
 def _data_of(tensor: Any) -> Tensor:
     if isinstance(tensor, WholeView):
-        return whole_view(tensor.base.data, tensor.order, tensor, tensor.geometry, tensor.on_one_device)  # type: ignore[arg-type]
+        return whole_view(tensor.base.data, tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device)  # type: ignore[arg-type]
     data = wrap(tensor.local.data, tensor.sharding, label=tensor.label)
     data.make_view(tensor.as_lineage())
     if tensor.local.grad_fn is not None:
@@ -72,6 +73,7 @@ def assign_data(target: Any, value: Tensor) -> None:
     context = (target if isinstance(target, Proxy) and target.context else value).context  # type: ignore[attr-defined]
     if target is value:  # as when a module is moved to the device that it is on
         return
+    refuse_tracing("it assigns to `.data`")
     if context is not None and context.gate is not None:
         turn = Turn.EDIT_OF_WEIGHTS if isinstance(target, Proxy) else Turn.EDIT
         operands = (target, value) if isinstance(target, Proxy) else value

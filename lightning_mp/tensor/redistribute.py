@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.recomputation import is_recorded, unrecorded
 from lightning_mp.comm import ops
 from lightning_mp.tensor.context import find_context
@@ -101,7 +102,7 @@ def _have_own_samples(source: Placement, target: Placement) -> bool:
 def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool) -> Tensor:
     if not isinstance(source, (Partial, Shard)):
         return target.take(local) if isinstance(target, Shard) else local
-    overwrite = overwrite and not is_recorded()  # a recomputation may be handed `local` again
+    overwrite = overwrite and not is_recorded() and not in_fake_mode()  # a recomputation may be handed `local` again
     with unrecorded():
         local = local.detach() if local.requires_grad else local
         if isinstance(source, Shard) and isinstance(target, Shard):

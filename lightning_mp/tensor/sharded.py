@@ -4,6 +4,7 @@ whole: it meets `__torch_dispatch__`, which gathers or raises.
 `dispatch.py` and `parameters.py` complete them."""
 
 import copy
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.dispatch import in_fake_mode
+from lightning_mp._compat.dynamo import breaks_the_graph
 from lightning_mp._compat.tensors import (
     GRADIENT_ATTRIBUTES,
     has_storage,
@@ -53,7 +56,7 @@ class Proxy(Tensor):
         return self.sizes if dim is None else self.sizes[dim]
 
     def numel(self) -> int:
-        return self.sizes.numel()
+        return math.prod(self.sizes)
 
     def gathered(self) -> Tensor:
         return full_tensor(self)
@@ -240,12 +243,12 @@ def reinterpret(memory: Tensor, geometry: Any, dtype: torch.dtype, conj: bool, n
 
 def distrust_version(local: Tensor) -> None:
     """From now on the slice may be edited without its version rising."""
-    if has_storage(local):
+    if has_storage(local) and not in_fake_mode():
         vars(local.untyped_storage())[_UNVERSIONED] = True
 
 
 def _trusts_version(local: Tensor) -> bool:
-    return _UNVERSIONED not in vars(local.untyped_storage())
+    return not in_fake_mode() and _UNVERSIONED not in vars(local.untyped_storage())
 
 
 class LazyTensor(Proxy):
@@ -256,6 +259,12 @@ class LazyTensor(Proxy):
 
     def detach(self) -> Tensor:
         return self
+
+
+def refuse_tracing(why: str) -> None:
+    """For what a compiled graph could not repeat. `compiled/backend.py` then runs that graph's calls eagerly."""
+    if in_fake_mode():
+        raise RuntimeError(why)
 
 
 def note_edit(tensor: ShardedTensor) -> None:
@@ -317,6 +326,7 @@ def sharding_of(tensor: Any) -> Shard | None:
     return tensor.sharding if isinstance(tensor, ShardedTensor) else None
 
 
+@breaks_the_graph  # Dynamo would find no slice, and go on with the whole
 def local_tensor(tensor: Tensor) -> Tensor:
     """The part of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
     if not isinstance(tensor, ShardedTensor):
@@ -337,7 +347,7 @@ def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
     """The axes from outermost to innermost, or None if that is their own order. Dropout masks depend on it."""
     strides, sizes = local.stride(), local.shape
     placed = [d for d in range(len(sizes)) if strides[d] and (sizes[d] > 1 or d == axis)]
-    ranked = sorted(placed, key=lambda d: (-strides[d], sizes[d] <= 1))
+    ranked = sorted(placed, key=lambda d: (-strides[d], bool(sizes[d] <= 1)))
     moved = dict(zip(placed, ranked))
     return None if ranked == placed else tuple(moved.get(d, d) for d in range(len(sizes)))
 

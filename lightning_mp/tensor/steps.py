@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.dispatch import run_body
+from lightning_mp._compat.dispatch import in_fake_mode, run_body
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
@@ -92,7 +92,7 @@ _NOTHING = torch.empty((), device="cpu")
 
 def probe(shape: Sequence[int]) -> Tensor:
     """A tensor without memory, on which a function can show what it does to a shape."""
-    return _NOTHING.expand(tuple(shape))
+    return (torch.empty((), device="cpu") if in_fake_mode() else _NOTHING).expand(tuple(shape))
 
 
 def kept(ndim: int, *mixed: int) -> list[int | None]:
@@ -185,7 +185,10 @@ class Reshaped:
 
 @dataclass(slots=True)
 class Indexed:
-    """`index` has a None for each new axis, and an int or a slice with definite bounds for each old one."""
+    """`index` has a None for each new axis, and an int or a slice for each old one.
+
+    Unless a compiler's symbols are involved, an int is not negative and a slice has definite bounds.
+    """
 
     tensor: Tensor
     index: list[Any]
@@ -198,12 +201,13 @@ class Indexed:
         index = list(self.index)
         place = [i for i, item in enumerate(index) if item is not None][axis]
         span = index[place]
-        if isinstance(span, int) or span.step != 1 or span.stop <= span.start:
+        span = slice(*span.indices(cut.size)) if isinstance(span, slice) else slice(0, 0)
+        if span.step != 1 or span.stop <= span.start:
             return NotImplemented
         if span.stop - span.start < cut.size:
             index[place] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
             cut = cuts.between(cut, span.start, span.stop)
-        axis = sum(not isinstance(item, int) for item in index[:place])
+        axis = sum(item is None or isinstance(item, slice) for item in index[:place])
         return wrap(x.local[tuple(index)], Shard(group, axis, cut), label=x.label)
 
 

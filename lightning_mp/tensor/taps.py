@@ -26,6 +26,7 @@ class Taps:
     def __init__(self) -> None:
         self._taps: dict[tuple, _Tap] = {}
         self._count = 0
+        self.shares_leaves = False  # in eager code a leaf's `.data` can be replaced without a trace
 
     def find(self, tensor: Tensor, kind: object) -> Tensor | None:
         tap = self._taps.get((id(tensor), kind))
@@ -34,7 +35,7 @@ class Taps:
         return tap.value
 
     def leave(self, tensor: Tensor, kind: object, value: Tensor) -> Tensor:
-        if tensor.grad_fn is None:  # a leaf's `.data` can be replaced without a trace
+        if tensor.grad_fn is None and not self.shares_leaves:
             return value
         key, taps = (id(tensor), kind), self._taps
         self._count += 1

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, optim
 from torch.optim.adam import adam
 
+from lightning_mp._compat.dynamo import in_compiled_function
 from lightning_mp.tensor.sharded import local_tensor, sharding_of
 
 # Their `step` asks `_init_group` for lists of parameters, gradients and state, and treats each parameter on its own.
@@ -33,7 +34,9 @@ def prepare(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor
             items = tuple(map(local_tensor, items))
         rows.append(items)
     precise = (t.dtype in (torch.float32, torch.float64) and _is_flat(t) for items in rows for t in items)
-    if leaves_kernel_open(optimizer, group) and all(precise):  # so that only the last bits can change
+    if in_compiled_function():  # the compiler makes the kernel
+        pass
+    elif leaves_kernel_open(optimizer, group) and all(precise):  # so that only the last bits can change
         _refill(full, rows)
         _fused_adam(group, lists)
         rows = []

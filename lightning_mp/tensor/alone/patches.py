@@ -24,7 +24,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
 
     def calling(call: Callable) -> Callable:
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if context.gate is not gate or torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or context.gate is not gate:
                 return call(module, *args, **kwargs)
             return gate.call_module(call, module, args, kwargs)
 

@@ -15,7 +15,7 @@ from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropped
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, refuse_tracing
 from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
 
 rule("multi_head_attention_forward")(by_its_body)
@@ -98,6 +98,7 @@ def _with_one_devices_dropout(
 @contextmanager
 def own_stream(device: torch.device, rank: int) -> Iterator[None]:
     """Fused kernels draw their own masks, so each rank's heads get a stream that is derived from the common one."""
+    refuse_tracing("attention with dropout needs a random stream for each rank")
     generator = torch.default_generator
     if device.type != "cpu":
         generator = torch.get_device_module(device).default_generators[device.index]

@@ -1,5 +1,7 @@
 """Products with a sharded weight, lookups in a sharded table, and products of activations."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.base import HALVES
@@ -40,12 +43,12 @@ class _Column(Function):
             dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
             return dx, None, None, None, None
         x, weight = ctx.saved_tensors
-        rows, (out, width) = ctx.shape[:-1].numel(), weight.shape
+        rows, (out, width) = math.prod(ctx.shape[:-1]), weight.shape
         grad = grad.reshape(rows, out)
         dx = grad @ weight.conj() if tap_grad is None else tap_grad.reshape(rows, width).addmm(grad, weight.conj())
         overlaps = group is not None and not torch.is_grad_enabled()
         if overlaps:
-            ops.start_all_reduce_(dx, group.handle, tag)
+            finish = _start_sum(dx, group, tag)
         elif group is not None:  # this pass is itself being differentiated
             dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=True)
             x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
@@ -56,11 +59,20 @@ class _Column(Function):
         if ctx.needs_input_grad[2]:
             db = grad.sum(0)
         if overlaps:
-            ops.wait_(dx, group.handle)
+            dx = finish([] if dw is None else [dw])
         return dx.view(ctx.shape), dw, db, None, None
 
 
 _column = direct(_Column)
+
+
+def _start_sum(terms: Tensor, group: Group, tag: str) -> Callable[[list[Tensor]], Tensor]:
+    """The result takes what was computed meanwhile, and returns the sum. It may overwrite `terms`."""
+    if in_fake_mode():
+        ticket = ops.start_all_reduce(terms, group.handle, tag)
+        return lambda meanwhile: ops.wait(ticket, terms.shape, meanwhile, group.handle)
+    ops.start_all_reduce_(terms, group.handle, tag)
+    return lambda _: ops.wait_(terms, group.handle) or terms
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

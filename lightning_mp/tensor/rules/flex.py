@@ -1,4 +1,4 @@
-"""`flex_attention`, split by heads. It is the one call that is compiled in a run that is otherwise eager."""
+"""`flex_attention`, split by heads."""
 
 import functools
 from collections.abc import Callable
@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from lightning_mp._compat import flex
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp.tensor.captures import Lifted, lift
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.attention import Attention
-from lightning_mp.tensor.steps import RULES, Call
+from lightning_mp.tensor.steps import RULES, Call, handles
 
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LEAST_FUSED_WIDTH = 16  # of a head
@@ -53,9 +54,32 @@ def in_place_of_operator(
 
     (score_mod, score_captured), (mask_mod, mask_captured) = chosen(score_mod, score), chosen(mask_mod, mask)
     settings = _Settings(score_mod, mask_mod, scale, options, backend)
-    out, *rows = flex_attention(
-        query, key, value, blocks, score_captured, map_tensors(Tensor.detach, mask_captured), settings
-    )
+    return _as_the_operator(query, key, value, blocks, score_captured, mask_captured, settings)
+
+
+@handles(flex.OPERATOR)
+def _in_a_graph(
+    func: Callable,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable,
+    block_mask: tuple,
+    scale: float,
+    options: dict,
+    score_captured: tuple = (),
+    mask_captured: tuple = (),
+) -> tuple[Tensor, ...]:
+    """Dynamo has made arguments of the captured tensors. A backend that traces this call makes the kernel too."""
+    *blocks, mask_mod = block_mask
+    settings = _Settings(score_mod, mask_mod, scale, options, None if in_fake_mode() else _backend(query, value))
+    return _as_the_operator(query, key, value, blocks, list(score_captured), list(mask_captured), settings)
+
+
+def _as_the_operator(
+    query: Tensor, key: Tensor, value: Tensor, blocks: list, for_score: list, for_mask: list, settings: _Settings
+) -> tuple[Tensor, ...]:
+    out, *rows = flex_attention(query, key, value, blocks, for_score, map_tensors(Tensor.detach, for_mask), settings)
     return out, *(query.new_empty(0) if row is None else row.squeeze(-1) for row in rows)
 
 

@@ -19,6 +19,7 @@ from lightning_mp.tensor.sharded import (
     all_gather,
     distrust_version,
     full_tensor,
+    refuse_tracing,
     reinterpret,
 )
 from lightning_mp.tensor.steps import functions, handles
@@ -86,6 +87,7 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
         if isinstance(tensor, Proxy):
             become(tensor, full_tensor(tensor))
         return tensor
+    refuse_tracing(f"{tag} needs the memory of one")
     if tensor.context.gate is not None:
         return tensor.context.gate.run(partial(mirrored, tensor, tag), tag, tensor)
     with torch.no_grad():

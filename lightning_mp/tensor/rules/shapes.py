@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.steps import (
     Aligned,
@@ -21,6 +22,7 @@ from lightning_mp.tensor.steps import (
     rule,
 )
 
+_POSITIONS = (int, slice, torch.SymInt)
 _RESHAPES = "view reshape flatten unflatten squeeze unsqueeze"
 _PERMUTATIONS = "transpose swapaxes swapdims permute movedim moveaxis t T mT"
 _SPLITS = "split split_with_sizes chunk tensor_split"
@@ -82,12 +84,14 @@ def _repeat_interleave(call: Call, x: Tensor, repeats: int, dim: int, *, output_
 @rule("__getitem__")
 def _getitem(call: Call, x: Tensor, index: Any) -> Step | None:
     items = list(index) if isinstance(index, tuple) else [index]
-    if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+    if not all(item is None or item is ... or type(item) in _POSITIONS for item in items):
         return _select_by_tensors(call, x, items)
     probe(x.shape)[index]  # declines an index out of range
     used = sum(item is not None and item is not ... for item in items)
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [slice(None)] * (x.ndim - used)
+    if in_fake_mode():  # definite bounds would tie the graph to one length
+        return Indexed(x, items)
     sizes = iter(x.shape)
     for place, item in enumerate(items):
         if item is not None:
@@ -104,7 +108,7 @@ def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | Non
     for item in items:
         if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
             used += item.ndim
-        elif isinstance(item, Tensor) or type(item) in (int, slice):
+        elif isinstance(item, Tensor) or type(item) in _POSITIONS:
             used += 1
         elif item is not None:
             return None
@@ -115,13 +119,14 @@ def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | Non
 @rule("narrow")
 def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | None:
     probe(x.shape).narrow(dim, start, length)
-    start = int(start) if start >= 0 else int(start) + x.shape[dim]
+    start = int(start) if isinstance(start, Tensor) else start
+    start = start if start >= 0 else start + x.shape[dim]
     return _getitem(call, x, (slice(None),) * (dim % x.ndim) + (slice(start, start + length),))
 
 
 @rule("select")
 def _select(call: Call, x: Tensor, dim: int, index: int) -> Step | None:
-    return _getitem(call, x, (slice(None),) * range(x.ndim)[dim] + (int(index),))
+    return _getitem(call, x, (slice(None),) * range(x.ndim)[dim] + (index if type(index) in _POSITIONS else int(index),))
 
 
 @rule(_SPLITS)
@@ -150,10 +155,8 @@ def _cat(call: Call, tensors: list[Tensor], dim: int = 0, *, axis: int | None = 
     dim = dim if axis is None else axis
     full = [t for t in tensors if t.shape != (0,)]  # a KV cache begins as such a tensor, which `cat` skips
     ndim = full[0].ndim
-    if (
-        any(t.ndim != ndim for t in full)
-        or len({tuple(t.shape[d] for d in range(ndim) if d != dim % ndim) for t in full}) > 1
-    ):
+    others = [[size for d, size in enumerate(t.shape) if d != dim % ndim] for t in full]
+    if any(t.ndim != ndim for t in full) or any(each != others[0] for each in others):
         return None
     skipped = [torch.empty(0, dtype=t.dtype, device=t.device) for t in tensors if t.shape == (0,)]  # they set a dtype
     aligned = Aligned(call, full, [kept(ndim, dim)] * len(full), lambda parts, _: torch.cat(skipped + parts, dim))
@@ -165,4 +168,4 @@ def _stack(call: Call, tensors: list[Tensor], dim: int = 0) -> Aligned | None:
     ndim = tensors[0].ndim
     new = range(-ndim - 1, 0)[dim]
     axes = [d for d in range(-ndim - 1, 0) if d != new]  # of the result, counted from its end
-    return Aligned(call, tensors, [axes] * len(tensors)) if len({t.shape for t in tensors}) == 1 else None
+    return Aligned(call, tensors, [axes] * len(tensors)) if all(t.shape == tensors[0].shape for t in tensors) else None

@@ -1,0 +1,54 @@
+"""Stands before the user's backend, for each graph that has a sharded tensor among its inputs."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from lightning_mp._compat import dynamo
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp.tensor.compiled import graphs
+from lightning_mp.tensor.compiled.layerwise import around_layers
+from lightning_mp.tensor.compiled.pieces import in_pieces
+from lightning_mp.tensor.compiled.slices import OnSlices, Untraceable
+from lightning_mp.tensor.sharded import Proxy, WholeView
+
+
+class ShardedBackend:
+    def __init__(self, backend: dynamo.Backend) -> None:
+        self._backend, self.__name__ = backend, getattr(backend, "__name__", "backend")
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable:
+        places = [place for place, each in enumerate(inputs) if isinstance(each, Proxy)]
+        if not places:  # the code has only asked for their shapes, or passed them on
+            return self._backend(module, inputs)
+        eager = graphs.for_eager_use(module)
+        if any(inputs[place].context.layerwise for place in places):
+            return around_layers(eager, places, self._backend)
+        views = [node for node, each in zip(graphs.inputs_of(eager), inputs) if isinstance(each, WholeView)]
+        if views:
+            return in_pieces(eager, {user for node in views for user in node.users}, self._backend)
+        try:
+            on_slices = OnSlices(graphs.for_sharded_tensors(module), inputs, places, self._backend)
+        except Untraceable as error:
+            rank_zero_warn(f"torch.compile leaves a use of sharded tensors uncompiled, since {error}.")
+            targets = [node.target for node in eager.graph.nodes if node.name == error.node and node.op != "output"]
+            alike = {node for node in eager.graph.nodes if node.target in targets}
+            return in_pieces(eager, alike, self._backend) if alike else eager
+        name = f"compiled code ({zlib.crc32(eager.code.encode()):x})"
+        return partial(_run, on_slices, eager, places, name)
+
+
+def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
+    """Whatever needs a decision for each call on a sharded tensor is left to the graph as Dynamo has recorded it."""
+    context = args[places[0]].context
+    if context.alone is not None or context.mirrors or (on_slices.draws and context.is_in_hook):
+        return eager(*args)
+    if context.gate is not None:
+        if on_slices.edits_inputs:
+            return eager(*args)
+        return context.gate.run(partial(_run, on_slices, eager, places, name, *args), name, args)
+    context.has_run_compiled = True
+    return on_slices(args, context)

@@ -1,0 +1,56 @@
+"""Copies of a graph that Dynamo has recorded, in which every call on a sharded tensor reaches its rule."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from lightning_mp._compat import dynamo
+from lightning_mp.tensor.steps import RULES, handles
+
+
+@handles(dynamo.REGION)
+def _inline(func: Callable, subgraph: Callable, identifier: Any, *operands: Any) -> Any:
+    return subgraph(*operands)
+
+
+def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def _subgraphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    """The module itself is one."""
+    return (each for each in module.modules() if isinstance(each, fx.GraphModule))
+
+
+def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
+    RULES.update(dict.fromkeys(dynamo.pointwise_primitives(), RULES[torch.addcmul]))
+    twin = dynamo.copy_of(module)
+    for each in _subgraphs(twin):
+        for node in list(each.graph.nodes):
+            if node.target is dynamo.READ_DATA:
+                node.target, node.args = getattr, (*node.args, "data")
+            elif isinstance(size := dynamo.example_of(node), torch.SymInt) and size.node.expr.is_number:
+                for user in list(node.users):  # the rules take an axis, say, only as an int
+                    if user.op != "output":
+                        user.replace_input_with(node, int(size))  # type: ignore[arg-type]
+        each.recompile()
+    return twin
+
+
+def for_eager_use(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo's own checkpoints leave it to a backend to repeat their random numbers."""
+    twin = for_sharded_tensors(module)
+    for each in _subgraphs(twin):
+        for node in each.graph.nodes:
+            if node.target is dynamo.CHECKPOINT:
+                node.target, node.kwargs = checkpointed, {}
+        each.recompile()
+    return twin
+
+
+def checkpointed(subgraph: fx.GraphModule, *args: Any) -> Any:
+    context_fn = subgraph.meta.get(dynamo.CHECKPOINT_CONTEXT, noop_context_fn)
+    return checkpoint(subgraph, *args, use_reentrant=False, context_fn=context_fn)

@@ -1,0 +1,48 @@
+"""Runs some calls of a graph as eager code would, and compiles the stretches between them."""
+
+import operator
+from collections.abc import Collection
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from lightning_mp._compat import dynamo
+
+
+def in_pieces(module: fx.GraphModule, eager: Collection[fx.Node], backend: dynamo.Backend) -> fx.GraphModule:
+    """Changes `module`. Each stretch goes through Dynamo anew, when it first runs."""
+
+    def is_eager(node: fx.Node) -> bool:
+        unpacks = node.target is operator.getitem and isinstance(dynamo.example_of(node.args[0]), (tuple, list))  # type: ignore[arg-type]
+        sets_a_mode = node.op == "call_function" and dynamo.example_of(node) is None  # as `no_grad` and `autocast` do
+        return node in eager or sets_a_mode or (unpacks and node.args[0] in eager)
+
+    work = [node for node in module.graph.nodes if node.op.startswith("call_")]
+    for stretch in [list(nodes) for stays, nodes in groupby(work, is_eager) if not stays]:
+        _compile_stretch(module, stretch, backend)
+    module.recompile()
+    return module
+
+
+def _compile_stretch(module: fx.GraphModule, nodes: list[fx.Node], backend: dynamo.Backend) -> None:
+    piece, copies, inside = fx.Graph(), dict[fx.Node, fx.Node](), set(nodes)
+    needed = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
+    operands = [each for each in needed if each.op != "get_attr"]
+    copies.update((each, piece.placeholder(each.name)) for each in operands)
+    for node in [*(each for each in needed if each.op == "get_attr"), *nodes]:
+        copies[node] = piece.node_copy(node, copies.__getitem__)
+    results = [node for node in nodes if not inside.issuperset(node.users)]
+    piece.output(tuple(copies[node] for node in results))
+    compiled = torch.compile(fx.GraphModule(module, piece).forward, backend=backend)
+
+    def stretch(*args: Any) -> Any:
+        return compiled(*args)
+
+    with module.graph.inserting_before(nodes[-1].next):
+        call = fx.Proxy(module.graph.call_function(stretch, tuple(operands)))
+        for place, node in enumerate(results):
+            node.replace_all_uses_with(call[place].node)
+    for node in reversed(nodes):
+        module.graph.erase_node(node)

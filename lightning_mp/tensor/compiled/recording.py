@@ -1,0 +1,63 @@
+"""What Dynamo does on meeting a sharded tensor, and which of this package's code it leaves alone."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp._compat import dynamo
+from lightning_mp._compat.patches import Patches
+from lightning_mp.tensor.compiled.backend import ShardedBackend
+from lightning_mp.tensor.context import TORCH_PATCHES
+from lightning_mp.tensor.geometry import blank_like
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ShardedParameter,
+    ShardedTensor,
+    WholeView,
+    full_tensor,
+    memory_order,
+)
+
+
+
+@TORCH_PATCHES.installs
+def _install(patches: Patches) -> None:
+    dynamo.on_meeting(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):  # that one has networks
+            dynamo.start_no_graph_in(module)
+    dynamo.never_compile_within(Proxy.__torch_function__, Proxy.__torch_dispatch__)
+
+
+def _as_ordinary(meeting: dynamo.Meeting) -> Any:
+    value: Any = meeting.value
+    meeting.guard(dynamo.SAME_TYPE, "")
+    meeting.guard(dynamo.EQUAL, "context.layerwise")
+    local = meeting.part("local")
+    if isinstance(value, WholeView):
+        meeting.guard(dynamo.EQUAL, "sizes", "dtype")
+        shape, order = value.sizes, memory_order(blank_like(value, None), -1)
+    else:
+        meeting.guard(dynamo.SAME_OBJECT, "sharding.group", "sharding.cut")
+        meeting.guard(dynamo.EQUAL, "sharding.axis", "gathers_output")
+        axis = value.sharding.axis
+        for size in local.shape if isinstance(value, nn.Parameter) else [local.shape[axis]]:
+            int(size)  # it is no symbol from now on
+        shape, order = value.sharding.shape_of(local.shape), memory_order(value.local, axis)
+    with meeting.fake_mode:
+        fake = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=value.dtype, device=local.device)
+        fake = _in_the_role_of(value, fake)
+    meeting.wrap_backend(ShardedBackend)
+    return meeting.as_input(fake)
+
+
+def _in_the_role_of(value: Tensor, fake: Tensor) -> Tensor:
+    if isinstance(value, nn.Parameter):
+        return nn.Parameter(fake, value.requires_grad)
+    with torch.enable_grad():
+        return fake.requires_grad_(value.requires_grad) if value.is_leaf else fake.requires_grad_().clone()
+
+
+torch.compiler.allow_in_graph(full_tensor)

@@ -1,0 +1,202 @@
+"""Has a backend compile a graph for this rank's slices.
+
+A backend traces a graph by running it on fake tensors. This graph takes slices and makes sharded tensors of them, so
+the rules run once, while it is traced. The backend sees only their work on the slices, and the collectives.
+"""
+
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from lightning_mp._compat import dynamo
+from lightning_mp._compat.autograd import compiled_node, next_node_number
+from lightning_mp._compat.dispatch import tree_map_only
+from lightning_mp.comm import labels
+from lightning_mp.comm.group import Group, TracedGroup
+from lightning_mp.tensor.compiled.graphs import inputs_of
+from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.geometry import whole_view
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import Lineage, Proxy, ShardedTensor, WholeView, wrap
+
+
+class Untraceable(Exception):
+    """The graph does something with a sharded tensor that needs its values, its memory or another rank's answer."""
+
+    def __init__(self, why: str, node: str | None = None) -> None:
+        super().__init__(why)
+        self.node = node  # the name of the call that does, if that is known
+
+
+class _Input(NamedTuple):
+    place: int  # among the graph's inputs
+    cls: type[ShardedTensor]
+    sharding: Shard
+    gathers_output: bool
+
+
+class _Output(NamedTuple):
+    """How to make a sharded tensor of a slice that the graph returns."""
+
+    sharding: Shard
+    label: str
+    viewed: tuple[int, tuple] | None  # for a view of an input: the number of that, and the calls that lead from it
+    as_whole_view: tuple | None  # the further arguments of `whole_view`
+
+
+class OnSlices:
+    """`places` are those of the sharded tensors among the `inputs`."""
+
+    def __init__(self, module: fx.GraphModule, inputs: list[Any], places: list[int], backend: dynamo.Backend) -> None:
+        self._inputs = [_Input(i, type(inputs[i]), inputs[i].sharding, inputs[i].gathers_output) for i in places]
+        self._outputs: dict[int, _Output | int] = {}  # by their places; an int is the number of an input
+        self._edits = Counter[str]()
+        self.edits_inputs = self.draws = False
+        self._given: Sequence[Any] = ()  # the sharded inputs of the current call
+        self._trace: _Trace | None = None
+        self._rewrite(module)
+        slices = [each.local if place in places else each for place, each in enumerate(inputs)]
+        try:
+            with dynamo.tracing_collectives():
+                self._compiled = backend(module, slices)
+        except Exception as error:
+            if (cause := _raised_by_a_rule(error)) is None:
+                raise
+            raise Untraceable(str(cause).partition("\n")[0], _node_that_raised(cause, module)) from error
+        finally:
+            self._trace = None
+
+    def _rewrite(self, module: fx.GraphModule) -> None:
+        def enter(*slices: Tensor) -> Sequence[ShardedTensor]:
+            if self._given and slices[0] is self._given[0].local:  # a backend that runs the graph as it is
+                return self._given
+            self._trace = _Trace(self._inputs, slices)
+            return self._trace.tensors
+
+        def leave(*results: Any) -> Sequence[Any]:
+            trace, self._trace = self._trace, None
+            if trace is None:
+                return results
+            self._outputs = {i: trace.describe(each) for i, each in enumerate(results) if isinstance(each, Proxy)}
+            self._edits, self.edits_inputs, self.draws = trace.edits, trace.has_edited_inputs(), trace.draws
+            return [each.local if isinstance(each, Proxy) else each for each in results]
+
+        graph = module.graph
+        placeholders, output = inputs_of(module), graph.output_node()
+        sharded = [placeholders[each.place] for each in self._inputs]
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            entered = fx.Proxy(graph.call_function(enter))
+            for number, node in enumerate(sharded):
+                whole = entered[number].node
+                whole.meta["example_value"] = node.meta["example_value"]
+                node.replace_all_uses_with(whole)
+                dynamo.take_part_as_input(node)
+            entered.node.args = tuple(sharded)
+        results: Any = output.args[0]
+        with graph.inserting_before(output):
+            left = fx.Proxy(graph.call_function(leave, tuple(results)))
+            output.args = (tuple(left[place].node for place in range(len(results))),)
+        module.recompile()
+
+    def __call__(self, args: Sequence[Any], context: Context) -> Sequence[Any]:
+        given, slices = [args[each.place] for each in self._inputs], list(args)
+        for each, tensor in zip(self._inputs, given):
+            slices[each.place] = tensor.local
+        names, before, self._given = labels.table([tensor.label for tensor in given]), self._given, given
+        since = next_node_number()
+        try:
+            results = labels.call_with(names, self._compiled, *slices)
+        finally:
+            self._given = before
+        if (node := compiled_node([*results, *slices] if self.edits_inputs else results, since)) is not None:
+            node.register_prehook(lambda _: labels.use(names))
+        if context.edits is not None:
+            for label, count in self._edits.items():
+                context.edits[label.translate(names)] += count
+        if self.draws and context.before_drawing is not None:
+            context.before_drawing(given[0].sharding.group)
+        results = list(results)
+        for place, output in self._outputs.items():
+            if not isinstance(results[place], Proxy):
+                results[place] = _restored(output, results[place], given, names)
+        return results
+
+
+def _restored(output: _Output | int, local: Tensor, given: Sequence[ShardedTensor], names: dict[int, str]) -> Tensor:
+    if isinstance(output, int):
+        return given[output]
+    tensor = wrap(local, output.sharding, label=output.label.translate(names))
+    if output.viewed is not None and (viewed := given[output.viewed[0]]).is_of_parameter():
+        root, calls = viewed.as_lineage()
+        tensor.make_view(Lineage(root, calls + output.viewed[1]))
+    return tensor if output.as_whole_view is None else whole_view(tensor, *output.as_whole_view)
+
+
+class _Trace:
+    """One run of the graph on fake tensors. They have groups and a context of their own, so they leave no mark."""
+
+    def __init__(self, inputs: Sequence[_Input], slices: Sequence[Tensor]) -> None:
+        groups = TracedGroup.for_all({each.sharding.group for each in inputs})
+        self.edits, self.draws = Counter[str](), False
+        self._context = context_of(next(iter(groups.values())))
+        self._context.edits, self._context.before_drawing = self.edits, self._note_draw
+        self._context.taps.shares_leaves = True
+        self.tensors: list[ShardedTensor] = []
+        for number, (each, local) in enumerate(zip(inputs, slices)):
+            sharding = each.sharding._replace(group=groups[each.sharding.group])
+            self.tensors.append(wrap(local, sharding, each.cls, labels.placeholder(number)))
+            self.tensors[-1].gathers_output = each.gathers_output
+        self._numbers = {tensor.number: number for number, tensor in enumerate(self.tensors)}
+        self._slices = [(local, dynamo.count_edits(local)) for local in slices]
+
+    def _note_draw(self, _: Group) -> None:
+        self.draws = True
+
+    def has_edited_inputs(self) -> bool:
+        if any(getattr(tensor, "local", None) is not local for tensor, (local, _) in zip(self.tensors, self._slices)):
+            raise Untraceable("it gives one another shape or other memory in place")
+        return any(dynamo.count_edits(local) != count for local, count in self._slices)
+
+    def describe(self, tensor: Any) -> _Output | int:
+        for number, each in enumerate(self.tensors):
+            if each is tensor:
+                return number
+        base, as_whole_view = tensor, None
+        if isinstance(tensor, WholeView):
+            base = tensor.base
+            as_whole_view = _fixed((tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device))
+        viewed = None
+        if base.lineage is not None and (number := self._numbers.get(base.lineage.root.number)) is not None:
+            is_dynamic = any(isinstance(size, torch.SymInt) for size in self.tensors[number].shape)
+            viewed = None if is_dynamic else (number, _fixed(base.lineage.calls))
+        return _Output(base.sharding._replace(group=base.sharding.group.real), tensor.label, viewed, as_whole_view)
+
+
+def _fixed(value: Any) -> Any:
+    """With numbers in place of symbols. The graph is then compiled anew for other values of those."""
+    if isinstance(value, slice):
+        return slice(*_fixed((value.start, value.stop, value.step)))
+    if isinstance(value, (tuple, list)):
+        return getattr(value, "_make", type(value))([_fixed(item) for item in value])
+    return tree_map_only(torch.SymInt, int, value)
+
+
+def _node_that_raised(error: BaseException, module: fx.GraphModule) -> str | None:
+    values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    nodes = [each for each in values if isinstance(each, fx.Node) and each.graph is module.graph]
+    return nodes[-1].name if nodes else None
+
+
+def _raised_by_a_rule(error: BaseException | None) -> BaseException | None:
+    """The error or the first of its causes that has passed through code on sharded tensors."""
+    while error is not None:
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+        is_ours = any(name.startswith("lightning_mp.tensor.") and name != __name__ for name in modules)
+        if is_ours or isinstance(error, Untraceable):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
