@@ -117,6 +117,11 @@ def pointwise_primitives() -> list[Callable]:
     return [torch.ops.prims.fma.default] if hasattr(torch.ops.prims, "fma") else []
 
 
+def enters_a_transform(target: Any) -> bool:
+    """Whether a node's function hands a tensor to `torch.func`, which does not ask its `__torch_function__`."""
+    return getattr(target, "__name__", None) in ("_add_batch_dim", "_wrap_for_grad")
+
+
 def example_of(node: fx.Node) -> Any:
     """The fake value that Dynamo has found for it, if any."""
     return node.meta.get("example_value")
@@ -133,17 +138,11 @@ def breaks_the_graph(function: _Function) -> _Function:
     return function
 
 
-def never_compile_within(*functions: Callable) -> None:
-    """After a graph break Dynamo compiles every function that is called. It leaves out these, and all they call."""
-    skip = _frames._FrameAction.SKIP
-    for function in functions:
-        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-
-
 @functools.cache
-def start_no_graph_in(module: ModuleType) -> None:
-    """Dynamo still follows a call from the user's code into it, and compiles what it calls of the user's."""
-    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+def start_no_graph_in(module: ModuleType, nor_beneath: bool) -> None:
+    """After a graph break Dynamo compiles each function that is called. It still follows a graph's calls into these."""
+    action = _frames._FrameAction
+    strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if nor_beneath else action.DEFAULT)
     waiting = list(vars(module).values())
     for each in waiting:
         if isinstance(each, CodeType) and each.co_filename == module.__file__:
@@ -155,6 +154,19 @@ def start_no_graph_in(module: ModuleType) -> None:
             waiting += [each.fget, each.fset]
         elif isinstance(each, (FunctionType, classmethod, staticmethod)):
             waiting += [getattr(each, name, None) for name in ("__code__", "__wrapped__")]
+
+
+def call_nested(compiled: Callable, *args: Any) -> Any:
+    """Call a compiled function from a compiled graph. Beneath one with `fullgraph=True`, Dynamo would stay off."""
+    if hasattr(_frames, "set_eval_frame_override"):  # torch 2.11
+        switch, on = _frames.set_eval_frame_override, _frames._EvalFrameOverride.NONE
+    else:
+        switch, on = _frames.set_fullgraph_compiled_frame_count, -1
+    before = switch(on)
+    try:
+        return compiled(*args)
+    finally:
+        switch(before)
 
 
 def in_compiled_function() -> bool:

@@ -3,16 +3,23 @@
 The graph's tags have a placeholder for the label of each input, which is filled in when the collective runs.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 _FIRST = 0xF0000  # of the characters that Unicode leaves to private use
-_current: ContextVar[dict[int, str]] = ContextVar("labels")
+_current: dict[int, str] = {}  # of the graph that is running
 
 
 def placeholder(number: int) -> str:
     return chr(_FIRST + number)
+
+
+def combined(labels: Sequence[str]) -> str:
+    """A short text that differs for other labels, or another order of them."""
+    text = " ".join(labels)
+    placeholders = dict.fromkeys(letter for letter in ("" if text.isascii() else text) if ord(letter) >= _FIRST)
+    return " ".join([f"{zlib.crc32(text.encode()):x}", *placeholders])
 
 
 def table(labels: Sequence[str]) -> dict[int, str]:
@@ -21,16 +28,18 @@ def table(labels: Sequence[str]) -> dict[int, str]:
 
 
 def use(labels: dict[int, str]) -> None:
-    _current.set(labels)
+    global _current
+    _current = labels
 
 
 def call_with(labels: dict[int, str], function: Callable, *args: Any) -> Any:
-    before = _current.set(labels)
+    before = _current
+    use(labels)
     try:
         return function(*args)
     finally:
-        _current.reset(before)
+        use(before)
 
 
 def filled_in(tag: str) -> str:
-    return tag if tag.isascii() else tag.translate(_current.get({}))
+    return tag if tag.isascii() else tag.translate(_current)

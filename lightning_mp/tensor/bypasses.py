@@ -26,7 +26,7 @@ from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
     wrappers = Wrappers(
-        opaque_call=_gathering,
+        opaque_call=gathering,
         set_attribute=_assigning,
         as_subclass=_changing_class,
         set_memory=_setting,
@@ -45,7 +45,7 @@ def _any_sharded(value: Any) -> bool:
     return any(isinstance(tensor, Proxy) for tensor in tensors_in(value))
 
 
-def _gathering(function: Callable) -> Callable:
+def gathering(function: Callable) -> Callable:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if _any_sharded((args, kwargs)):
             return on_whole(function, args, kwargs, opaque=True)

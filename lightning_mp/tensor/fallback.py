@@ -99,8 +99,9 @@ class _Gathered:
         view = whole_view(base, self.order, kind_of(out), gathered, true)
         if out.dtype != base.dtype:
             distrust_version(self.base.local)
-        if self.value.grad_fn is not None and view.local.grad_fn is not None:  # a leaf changes without a trace
-            view.cache = (version_of(view.local), self.value)
+        shows_edits = in_fake_mode() or view.local.grad_fn is not None  # in eager code a leaf changes without a trace
+        if shows_edits and self.value.requires_grad == view.local.requires_grad:
+            view.cache = (count_edits(view.local), self.value)
         return view
 
 

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import in_fake_mode
-from lightning_mp._compat.dynamo import breaks_the_graph
+from lightning_mp._compat.dynamo import breaks_the_graph, count_edits
 from lightning_mp._compat.tensors import (
     GRADIENT_ATTRIBUTES,
     has_storage,
     negative_view,
-    version_of,
     without_storage,
 )
 from lightning_mp.comm import places
@@ -216,10 +215,14 @@ class WholeView(Proxy):
     def is_neg(self) -> bool:
         return self.kind[2]
 
-    def gathered_base(self, tag: str) -> Tensor:
-        if self.cache is not None and self.cache[0] == version_of(self.local) and _trusts_version(self.local):
+    def cached_base(self) -> Tensor | None:
+        if self.cache is not None and self.cache[0] == count_edits(self.local) and _trusts_version(self.local):
             return self.cache[1]
-        return all_gather(self.base, tag, self.order)
+        return None
+
+    def gathered_base(self, tag: str) -> Tensor:
+        cached = self.cached_base()
+        return all_gather(self.base, tag, self.order) if cached is None else cached
 
     def within(self, gathered_base: Tensor) -> Tensor:
         return reinterpret(gathered_base, self.geometry, *self.kind)
@@ -248,7 +251,7 @@ def distrust_version(local: Tensor) -> None:
 
 
 def _trusts_version(local: Tensor) -> bool:
-    return not in_fake_mode() and _UNVERSIONED not in vars(local.untyped_storage())
+    return in_fake_mode() or _UNVERSIONED not in vars(local.untyped_storage())
 
 
 class LazyTensor(Proxy):

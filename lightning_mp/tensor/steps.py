@@ -4,7 +4,6 @@ A rule reads only shapes and arguments. It returns None for what it does not und
 `NotImplemented` for cuts that it cannot serve. Either way the call then runs on gathered tensors.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_fake_mode, run_body
+from lightning_mp.comm import labels
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
@@ -246,8 +246,8 @@ class Joined:
         if len({t.sharding.group for t in tensors}) > 1:
             return NotImplemented
         sharding = tensors[0].sharding._replace(cut=cuts.joined(*(t.sharding.cut for t in tensors)))
-        order = zlib.crc32("".join(t.label for t in tensors).encode())  # ranks must join the same, in the same order
-        return wrap(torch.cat([t.local for t in tensors], self.axis), sharding, label=f"joined tensors ({order:x})")
+        order = labels.combined([t.label for t in tensors])  # ranks must join the same, in the same order
+        return wrap(torch.cat([t.local for t in tensors], self.axis), sharding, label=f"joined tensors ({order})")
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 
 from lightning_mp._compat.dynamo import breaks_the_graph, refuse_to_record

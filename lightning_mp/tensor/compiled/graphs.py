@@ -8,6 +8,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from lightning_mp._compat import dynamo
+from lightning_mp.tensor.bypasses import gathering
 from lightning_mp.tensor.steps import RULES, handles
 
 
@@ -32,6 +33,8 @@ def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
         for node in list(each.graph.nodes):
             if node.target is dynamo.READ_DATA:
                 node.target, node.args = getattr, (*node.args, "data")
+            elif dynamo.enters_a_transform(node.target):
+                node.target = gathering(node.target)
             elif isinstance(size := dynamo.example_of(node), torch.SymInt) and size.node.expr.is_number:
                 for user in list(node.users):  # the rules take an axis, say, only as an int
                     if user.op != "output":

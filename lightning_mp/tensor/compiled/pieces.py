@@ -1,14 +1,16 @@
 """Runs some calls of a graph as eager code would, and compiles the stretches between them."""
 
 import operator
-from collections.abc import Collection
-from itertools import groupby
+from collections.abc import Callable, Collection
+from itertools import count, groupby
 from typing import Any
 
 import torch
 from torch import fx
 
 from lightning_mp._compat import dynamo
+
+_numbers = count()
 
 
 def in_pieces(module: fx.GraphModule, eager: Collection[fx.Node], backend: dynamo.Backend) -> fx.GraphModule:
@@ -26,6 +28,16 @@ def in_pieces(module: fx.GraphModule, eager: Collection[fx.Node], backend: dynam
     return module
 
 
+def _as_function(module: fx.GraphModule) -> Callable:
+    """Dynamo starts no graph in FX's own code, and it keeps count of the graphs and sizes for each function's."""
+
+    def call(*args: Any) -> Any:
+        return module(*args)
+
+    call.__code__ = call.__code__.replace(co_name=f"stretch_{next(_numbers)}", co_filename=f"<{__name__}>")
+    return call
+
+
 def _compile_stretch(module: fx.GraphModule, nodes: list[fx.Node], backend: dynamo.Backend) -> None:
     piece, copies, inside = fx.Graph(), dict[fx.Node, fx.Node](), set(nodes)
     needed = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
@@ -35,10 +47,10 @@ def _compile_stretch(module: fx.GraphModule, nodes: list[fx.Node], backend: dyna
         copies[node] = piece.node_copy(node, copies.__getitem__)
     results = [node for node in nodes if not inside.issuperset(node.users)]
     piece.output(tuple(copies[node] for node in results))
-    compiled = torch.compile(fx.GraphModule(module, piece).forward, backend=backend)
+    compiled = torch.compile(_as_function(fx.GraphModule(module, piece)), backend=backend)
 
     def stretch(*args: Any) -> Any:
-        return compiled(*args)
+        return dynamo.call_nested(compiled, *args)
 
     with module.graph.inserting_before(nodes[-1].next):
         call = fx.Proxy(module.graph.call_function(stretch, tuple(operands)))

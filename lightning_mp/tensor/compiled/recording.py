@@ -12,7 +12,6 @@ from lightning_mp.tensor.compiled.backend import ShardedBackend
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.geometry import blank_like
 from lightning_mp.tensor.sharded import (
-    Proxy,
     ShardedParameter,
     ShardedTensor,
     WholeView,
@@ -21,14 +20,17 @@ from lightning_mp.tensor.sharded import (
 )
 
 
+# These call the user's code, which is then compiled as it would be on one device.
+_CALLING = ("_compat", "integrations", "engine", "tensor.alone.patches", "tensor.alone.gate")
+_CALLING += ("parallel.feed_forward", "parallel.optimizer")
+
 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
     dynamo.on_meeting(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
     for name, module in list(sys.modules.items()):
         if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):  # that one has networks
-            dynamo.start_no_graph_in(module)
-    dynamo.never_compile_within(Proxy.__torch_function__, Proxy.__torch_dispatch__)
+            dynamo.start_no_graph_in(module, nor_beneath=not name.removeprefix("lightning_mp.").startswith(_CALLING))
 
 
 def _as_ordinary(meeting: dynamo.Meeting) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.autograd import compiled_node, next_node_number
 from lightning_mp._compat.dispatch import tree_map_only
+from lightning_mp._compat.tensors import is_view
 from lightning_mp.comm import labels
 from lightning_mp.comm.group import Group, TracedGroup
 from lightning_mp.tensor.compiled.graphs import inputs_of
@@ -80,10 +81,11 @@ class OnSlices:
         def leave(*results: Any) -> Sequence[Any]:
             trace, self._trace = self._trace, None
             if trace is None:
-                return results
+                return [*results, *[None] * len(self._views)]
             self._outputs = {i: trace.describe(each) for i, each in enumerate(results) if isinstance(each, Proxy)}
             self._edits, self.edits_inputs, self.draws = trace.edits, trace.has_edited_inputs(), trace.draws
-            return [each.local if isinstance(each, Proxy) else each for each in results]
+            gathered = [results[i].cached_base() if isinstance(results[i], WholeView) else None for i in self._views]
+            return [each.local if isinstance(each, Proxy) else each for each in results] + gathered
 
         graph = module.graph
         placeholders, output = inputs_of(module), graph.output_node()
@@ -97,9 +99,12 @@ class OnSlices:
                 dynamo.take_part_as_input(node)
             entered.node.args = tuple(sharded)
         results: Any = output.args[0]
+        # For each view that it returns, the graph also returns the gathered base, if there is one.
+        examples = [dynamo.example_of(node) if isinstance(node, fx.Node) else None for node in results]
+        self._views = [place for place, each in enumerate(examples) if isinstance(each, Tensor) and is_view(each)]
         with graph.inserting_before(output):
             left = fx.Proxy(graph.call_function(leave, tuple(results)))
-            output.args = (tuple(left[place].node for place in range(len(results))),)
+            output.args = (tuple(left[place].node for place in range(len(results) + len(self._views))),)
         module.recompile()
 
     def __call__(self, args: Sequence[Any], context: Context) -> Sequence[Any]:
@@ -119,10 +124,16 @@ class OnSlices:
                 context.edits[label.translate(names)] += count
         if self.draws and context.before_drawing is not None:
             context.before_drawing(given[0].sharding.group)
-        results = list(results)
+        return self._with_sharded_tensors(list(results), given, names)
+
+    def _with_sharded_tensors(self, results: list, given: Sequence[ShardedTensor], names: dict[int, str]) -> list:
         for place, output in self._outputs.items():
             if not isinstance(results[place], Proxy):
                 results[place] = _restored(output, results[place], given, names)
+        for place in reversed(self._views):
+            gathered = results.pop()
+            if gathered is not None and results[place].local.grad_fn is not None:
+                results[place].cache = dynamo.count_edits(results[place].local), gathered
         return results
 
 

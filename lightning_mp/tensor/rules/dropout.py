@@ -1,7 +1,7 @@
 """Dropout with one device's mask. Every rank draws all of it, and keeps its own part as booleans."""
 
-import functools
 import math
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct
-from lightning_mp._compat.dispatch import without_dispatch_modes
+from lightning_mp._compat.dispatch import in_fake_mode, without_dispatch_modes
 from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.geometry import Geometry, blank_like
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.noise import drawn
-from lightning_mp.tensor.sharded import ShardedTensor
+from lightning_mp.tensor.sharded import ShardedTensor, memory_order
 from lightning_mp.tensor.steps import Aligned, Call, rule
 
 
@@ -44,14 +44,21 @@ def dropped(local: Tensor, sharding: Shard, p: float) -> Tensor:
     if p == 1:  # torch draws nothing
         return local * 0
     dtype = torch.bool if local.is_cpu or local.is_meta else local.dtype  # only a CPU draws alike for all dtypes
-    keep = drawn(lambda blank: blank.bernoulli_(1 - p), local, sharding, dtype=dtype)
+    keep = drawn(partial(_flip_coins, 1 - p), local, sharding, dtype=dtype)
     factor = _rounded_factor(p, local.dtype)
     if math.isinf(factor):  # in half precision; a dropped element must still be zero
         return local * keep.to(local.dtype).div_(1 - p)
     return _masked(local, keep.bool(), factor)
 
 
-@functools.lru_cache(maxsize=64)
+def _flip_coins(p: float, blank: Tensor) -> Tensor:
+    """In the order of the memory, which a compiler would not keep to by itself."""
+    order = memory_order(blank, -1) if in_fake_mode() else None
+    (blank if order is None else blank.permute(order)).bernoulli_(p)
+    return blank
+
+
+@lru_cache(maxsize=64)
 def _rounded_factor(p: float, dtype: torch.dtype) -> float:
     with without_dispatch_modes():
         return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).real.item()

@@ -1,14 +1,14 @@
 """The functions on lists of tensors that optimizers, clipping and gradient scalers use."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.operators import check_and_unscale, foreach_norm, on_lists
-from lightning_mp.comm import ops
+from lightning_mp.comm import labels, ops
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import on_whole
@@ -74,9 +74,9 @@ def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any
     result = dtype or parts[0].dtype.to_real()
     norms = list(func(parts, ord, dtype=torch.float32 if result in HALVES else dtype))
     # By name, since a list that was made from a set has another order on each rank.
-    names = {i: f"{t.label} {t.shape}" for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)}
+    names = {i: f"{t.label} {t.ndim if in_fake_mode() else t.shape}" for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)}
     places = sorted(names, key=names.__getitem__)
-    tag = f"the norms of sharded tensors ({zlib.crc32(''.join(names[i] for i in places).encode()):x})"
+    tag = f"the norms of sharded tensors ({labels.combined([names[i] for i in places])})"
     mine = torch.stack([norms[i] for i in places])
     everyones = ops.all_gather(mine, [len(places)] * group.size, group.handle, tag)
     for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
