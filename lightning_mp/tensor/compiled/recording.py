@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat import dynamo
+from lightning_mp._compat.dispatch import outside_transforms
 from lightning_mp._compat.patches import Patches
 from lightning_mp.tensor.compiled.backend import ShardedBackend
 from lightning_mp.tensor.context import TORCH_PATCHES
@@ -48,7 +49,7 @@ def _as_ordinary(meeting: dynamo.Meeting) -> Any:
         for size in local.shape if isinstance(value, nn.Parameter) else [local.shape[axis]]:
             int(size)  # it is no symbol from now on
         shape, order = value.sharding.shape_of(local.shape), memory_order(value.local, axis)
-    with meeting.fake_mode:
+    with meeting.fake_mode, outside_transforms():
         fake = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=value.dtype, device=local.device)
         fake = _in_the_role_of(value, fake)
     meeting.wrap_backend(ShardedBackend)
