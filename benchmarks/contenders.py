@@ -1,7 +1,7 @@
 """The ways to train a workload on two cores. Each returns a module and a strategy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Any
 
@@ -54,7 +54,7 @@ def _tensor_parallel(work: Workload) -> tuple[Classifier, Any]:
 def _fsdp(work: Workload) -> tuple[Classifier, Any]:
     class Sharded(Classifier):
         def configure_model(self) -> None:
-            blocks = [m for m in self.net.modules() if isinstance(m, Block)]
+            blocks = [m for m in self.net.modules() if isinstance(m, Block) or hasattr(m, "self_attn")]
             for part in [*(blocks or [m for m in self.net.modules() if isinstance(m, nn.Linear)]), self.net]:
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
@@ -71,12 +71,20 @@ def _bound(work: Workload) -> tuple[Classifier, Any]:
     return Classifier(net), "auto"
 
 
-def ours(compiled: bool = False, **options: Any) -> Contender:
+def ours(**options: Any) -> Contender:
     def prepare(work: Workload) -> tuple[Any, Any]:
-        module = Classifier(work.build())
-        return torch.compile(module) if compiled else module, HybridParallelStrategy(**options)
+        return Classifier(work.build()), HybridParallelStrategy(**{"min_shard_size": work.min_shard_size, **options})
 
     return Contender(prepare, splits_batch=options.get("layerwise") or options.get("model_parallel_size") == 1)
+
+
+def compiled(contender: Contender) -> Contender:
+    def prepare(work: Workload) -> tuple[Any, Any]:
+        module, strategy = contender.prepare(work)
+        module.net.compile()  # it compiles at its first call, and so after `configure_model`
+        return module, strategy
+
+    return replace(contender, prepare=prepare)
 
 
 CONTENDERS = {
@@ -91,5 +99,5 @@ CONTENDERS = {
     "model, gloo": ours(shared_memory=False),
     "data, gloo": ours(model_parallel_size=1, shared_memory=False),
     "layerwise, gloo": ours(layerwise=True, shared_memory=False),
-    "model, compiled": ours(compiled=True),
 }
+COMPILED = {f"{name}, compiled": compiled(CONTENDERS[name]) for name in ("one process", "ModelParallelStrategy", "model")}

@@ -7,15 +7,17 @@ import statistics
 from dataclasses import asdict
 from pathlib import Path
 
-from contenders import CONTENDERS
-from turns import Result, race
+from contenders import COMPILED, CONTENDERS
+from turns import PEAK, Result, race
 from workloads import WORKLOADS, Classifier
 
-_PEERS = ("DDP", "ModelParallelStrategy")
+_EVERYONE = {"peak": PEAK, **CONTENDERS, **COMPILED}
+_YARDSTICKS = ("peak", "bound")  # they train no model
+_COLUMNS = (*_YARDSTICKS, "one process", "DDP", "ModelParallelStrategy")
 
 
 def check_losses(workload: str, results: dict[str, Result]) -> None:
-    (first, want), *others = ((name, result.losses) for name, result in results.items() if name != "bound")
+    (first, want), *others = ((name, result.losses) for name, result in results.items() if name not in _YARDSTICKS)
     for name, got in others:
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(got, want, strict=True)):
             raise SystemExit(f"On {workload}, {name} has the losses {got}, and {first} has {want}.")
@@ -27,12 +29,14 @@ def ratio(a: Result | None, b: Result | None) -> str:
 
 
 def table(workload: str, results: dict[str, Result]) -> str:
-    head = [workload, "ms a step", "quartiles", "÷ bound", *(f"speed-up over {peer}" for peer in _PEERS), "peak MiB"]
+    """A ratio is the row's speed over the column's."""
+    columns = [name for name in (*_COLUMNS, "ModelParallelStrategy, compiled", "model") if name in results]
+    head = [workload, "ms a step", "quartiles", *columns, "peak MiB"]
     rows = [head, ["---"] * len(head)]
     for name, result in results.items():
         low, median, high = statistics.quantiles(result.milliseconds)
-        ratios = [ratio(result, results.get("bound")), *(ratio(results.get(peer), result) for peer in _PEERS)]
-        rows.append([name, f"{median:.1f}", f"{low:.1f}–{high:.1f}", *ratios, f"{result.megabytes:.0f}"])
+        ratios = [ratio(results[column], result) for column in columns]
+        rows.append([name, f"{median:.1f}", f"{low:.1f}–{high:.1f}", *ratios, f"{result.megabytes or 0:.0f}"])
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows) + "\n"
 
@@ -60,16 +64,17 @@ def chart(everything: dict[str, dict[str, Result]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=_EVERYONE, default=list(_EVERYONE))
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
-    parser.add_argument("--fused", action="store_true", help="give every contender AdamW(fused=True)")
+    parser.add_argument("--default-adamw", action="store_true", help="in place of AdamW(fused=True), for all")
+    parser.add_argument("--fused", dest="default_adamw", action="store_false", help="the default")
     args = parser.parse_args()
-    Classifier.fused = args.fused or None
+    Classifier.fused = None if args.default_adamw else True
     everything = {}
     for workload in args.workloads:
-        names = [name for name in args.contenders if "compiled" not in name or workload == "gpt"]
-        everything[workload] = race(WORKLOADS[workload], {name: CONTENDERS[name] for name in names}, args.turns)
+        names = [name for name in args.contenders if name not in COMPILED or WORKLOADS[workload].is_language]
+        everything[workload] = race(WORKLOADS[workload], {name: _EVERYONE[name] for name in names}, args.turns)
         check_losses(workload, everything[workload])
         print(table(workload, everything[workload]), flush=True)
     args.out.mkdir(parents=True, exist_ok=True)

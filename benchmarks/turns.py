@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,12 +17,17 @@ import lightning as L
 import torch
 from contenders import RANKS, Contender
 from torch.utils.data import DataLoader
-from workloads import Workload
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import Classifier, Workload
+
+from lightning_mp._compat.frames import with_room
 
 QUIET: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
 )
 _WARM_UP = 4  # steps, whose losses are compared
+_SQUARE, _PRODUCTS = 2048, 2
+PEAK = Contender(lambda work: (Classifier(work.build()), None), processes=1, connected=False)  # it only multiplies
 
 
 class _Turns(L.Callback):
@@ -82,7 +88,24 @@ def _train(work: Workload, contender: Contender, rank: int, port: int, pipe: Con
     batch = tuple(t.chunk(RANKS)[rank].clone() if contender.splits_batch else t for t in work.batch())
     flags = {"use_distributed_sampler": False, "max_epochs": 1, "callbacks": [_Turns(pipe)], **QUIET}
     trainer = L.Trainer(accelerator="cpu", devices=devices, strategy=strategy, **flags)
-    trainer.fit(module, DataLoader([batch] * 100_000, batch_size=None))  # type: ignore[arg-type]
+    # This package's Trainer calls make that room by themselves. Without it, the others' speed would depend on luck.
+    with_room(trainer.fit, module, DataLoader([batch] * 100_000, batch_size=None))  # type: ignore[arg-type]
+
+
+def _multiply(work: Workload, pipe: Connection) -> None:
+    """Reports the time that the products of a turn would take at the rate of a large square one, on both cores."""
+    torch.set_num_threads(RANKS)
+    with FlopCounterMode(display=False) as counter:
+        Classifier(work.build()).training_step(work.batch()).backward()
+    a, b, out = torch.randn(3, _SQUARE, _SQUARE)
+    steps = 1
+    while True:
+        start = time.perf_counter()
+        for _ in range(_PRODUCTS):
+            torch.mm(a, b, out=out)
+        rate = _PRODUCTS * 2 * _SQUARE**3 / (time.perf_counter() - start)
+        pipe.send((steps * counter.get_total_flops() / rate, [], 0.0))
+        steps = pipe.recv()
 
 
 @dataclass
@@ -101,7 +124,8 @@ def race(work: Workload, contenders: dict[str, Contender], turns: int) -> dict[s
             port = free_port()
             for rank in range(contender.processes):
                 ours, theirs = fork.Pipe()
-                processes.append(fork.Process(target=_train, args=(work, contender, rank, port, theirs)))
+                task = partial(_multiply, work) if contender is PEAK else partial(_train, work, contender, rank, port)
+                processes.append(fork.Process(target=task, args=(theirs,)))
                 processes[-1].start()
                 theirs.close()
                 pipes[name].append(ours)

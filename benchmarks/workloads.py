@@ -1,8 +1,9 @@
-"""The five workloads, each with the plan that an expert would write for `ModelParallelStrategy`."""
+"""The workloads, each with the plan that an expert would write for `ModelParallelStrategy`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import lightning as L
 import torch
@@ -20,10 +21,12 @@ class Workload:
     columns: tuple[str, ...]  # globs of layer names
     rows: tuple[str, ...]
     steps: int  # in one turn
+    is_language: bool = False  # a transformer, whose inputs are tokens
+    min_shard_size: int | None = None
 
     def batch(self) -> tuple[Tensor, Tensor]:
         stream = torch.Generator().manual_seed(1)
-        if self.build is _gpt:
+        if self.is_language:
             text = torch.randint(self.classes, (2, *self.inputs), generator=stream)
             return text[0], text[1]
         labels = torch.randint(self.classes, self.inputs[:1], generator=stream)
@@ -52,6 +55,18 @@ def _gpt() -> nn.Module:
     return GPT(context=64, width=512, depth=4, heads=8)
 
 
+class Llama(nn.Module):
+    def __init__(self, blocks: int, width: int, hidden: int, heads: int) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "num_attention_heads": heads}
+        self.lm = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, num_key_value_heads=2, vocab_size=256))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lm(tokens, use_cache=False).logits
+
+
 def _conv() -> nn.Module:
     stages = [nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.GELU(), nn.MaxPool2d(2)) for a, b in pairwise(_CHANNELS)]
     return nn.Sequential(nn.Sequential(*stages, nn.Flatten()), *mlp(4096, 4096, 1024, 10))
@@ -60,10 +75,13 @@ def _conv() -> nn.Module:
 _CHANNELS = (3, 64, 128, 256)
 _PAIRS = ("0", "4"), ("2", "6")
 _BLOCKS = ("blocks.*.query", "blocks.*.key", "blocks.*.value", "blocks.*.up"), ("blocks.*.mix", "blocks.*.down")
+_PROJECTIONS = ("*.[qkv]_proj", "*.gate_proj", "*.up_proj"), ("*.o_proj", "*.down_proj")
 WORKLOADS = {
     "small": Workload(lambda: mlp(1000, 500, 1000, 500, 10), (128, 1000), 10, *_PAIRS, steps=25),
     "wide": Workload(lambda: mlp(1000, 4096, 4096, 4096, 500), (128, 1000), 500, *_PAIRS, steps=2),
-    "gpt": Workload(_gpt, (4, 64), 256, *_BLOCKS, steps=3),
+    "gpt": Workload(_gpt, (4, 64), 256, *_BLOCKS, steps=3, is_language=True),
+    "llama": Workload(lambda: Llama(4, 512, 1536, 8), (2, 256), 256, *_PROJECTIONS, steps=2, is_language=True),
     "tall": Workload(lambda: mlp(256, 256, 256, 256, 10), (8192, 256), 10, *_PAIRS, steps=5),
     "conv": Workload(_conv, (64, 3, 32, 32), 10, ("1",), ("3",), steps=2),
+    "thin": Workload(lambda: Llama(24, 32, 96, 4), (2, 4), 256, *_PROJECTIONS, 5, is_language=True, min_shard_size=0),
 }

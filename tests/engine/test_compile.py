@@ -123,7 +123,7 @@ def eager(task, **_):
 @pytest.fixture(autouse=True, scope="module")
 def compiler_loaded():
     """Once here, and not in every forked rank."""
-    torch.compile(lambda x: F.gelu(x @ x.t()), backend="aot_eager", dynamic=True)(torch.ones(2, 3, requires_grad=True))
+    torch.compile(lambda x: F.gelu(x @ x.t()), backend="aot_eager", dynamic=True)(torch.ones(2, 3))
     torch.compiler.reset()
 
 
