@@ -14,6 +14,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import optimizer
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder, wrap_fx_proxy
 from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
 from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor import config as inductor_config
@@ -28,6 +29,8 @@ Backend = Callable[[fx.GraphModule, list[Any]], Callable]
 CHECKPOINT = tag_activation_checkpoint  # the node that Dynamo makes of `torch.utils.checkpoint`
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of its subgraph
 READ_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # and of `.data`, which skips a property
+# And from torch 2.16, of an assignment to `.data`.
+SET_DATA = [getattr(torch.ops.aten, name) for name in ["shallow_copy_data_"] if hasattr(torch.ops.aten, name)]
 REGION = invoke_subgraph  # of a `nested_compile_region`
 PLAIN_TYPES = (Tensor, FakeTensor, FunctionalTensor)  # the last two stand for the first while a backend traces
 SAME_OBJECT, EQUAL, SAME_TYPE = GuardBuilder.ID_MATCH, GuardBuilder.EQUALS_MATCH, GuardBuilder.TYPE_MATCH
@@ -125,6 +128,11 @@ def enters_a_transform(target: Any) -> bool:
 def example_of(node: fx.Node) -> Any:
     """The fake value that Dynamo has found for it, if any."""
     return node.meta.get("example_value")
+
+
+def is_recording() -> bool:
+    """For code that Dynamo calls itself, and does not follow."""
+    return TracingContext.try_get() is not None
 
 
 def refuse_to_record(what: str) -> NoReturn:

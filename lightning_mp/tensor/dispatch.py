@@ -116,6 +116,7 @@ def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
         layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
         return x if blank_like(x, None).is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
+        refuse_tracing("it moves one to the meta device")
         return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide
     if isinstance(x, ShardedTensor) and x.context.mirrors and func in (torch.Tensor.to, torch.Tensor.cpu):
         # A writer asks for addresses on all ranks, and then for the host's copy on the one rank that saves.

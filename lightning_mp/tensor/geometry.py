@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.tensor.sharded import (
     Lineage,
@@ -28,6 +29,11 @@ Kind = tuple[torch.dtype, bool, bool]  # and whether the tensor is a conjugate, 
 _MOST_CALLS = 8
 
 
+def nowhere() -> str:
+    """A device on which tensors get no memory. While a compiler traces none do, and it may refuse meta tensors."""
+    return "cpu" if in_fake_mode() else "meta"
+
+
 class Geometry(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
@@ -39,7 +45,7 @@ class Geometry(NamedTuple):
 
     def blank(self, dtype: torch.dtype) -> Tensor:
         """A tensor without memory that has it."""
-        return torch.empty(self.extent(), dtype=dtype, device="meta").as_strided(*self)
+        return torch.empty(self.extent(), dtype=dtype, device=nowhere()).as_strided(*self)
 
     def extent(self) -> int:
         """The elements that a storage needs to hold it."""
@@ -87,11 +93,11 @@ def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
         if isinstance(tensor, WholeView):
             return tensor.on_one_device.blank(tensor.dtype)
         if not isinstance(tensor, ShardedTensor):
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=nowhere())
         with torch.no_grad():
             root = root_of(tensor)
         order = order_of_root(root, tag) or tuple(range(root.ndim))
-        blank = torch.empty_permuted(root.shape, order, dtype=tensor.dtype, device="meta")
+        blank = torch.empty_permuted(root.shape, order, dtype=tensor.dtype, device=nowhere())
         calls = () if tensor.lineage is None else tensor.lineage.calls
         for func, args, kwargs, piece in calls:
             blank = func(blank, *args, **kwargs)

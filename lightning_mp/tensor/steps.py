@@ -16,6 +16,7 @@ from lightning_mp.comm import labels
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.geometry import nowhere
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, to_local, wrap
 
@@ -159,7 +160,7 @@ class Aligned:
             return to_local(operand, Copied(group), tag)
         axis, repeats = self.axes_of(index).index(target), cut.size // size
         if repeats > 1 and self.compute is None:  # only grouped attention may have fewer; let torch refuse
-            self.call.on([probe(t.shape).to("meta") for t in self.operands])
+            self.call.on([probe(t.shape).to(nowhere()) for t in self.operands])
         coarse = cut if repeats == 1 else cuts.coarsened(cut, repeats)
         if coarse is None:
             operand = full_tensor(operand, tag).repeat_interleave(repeats, axis)

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
 
-from lightning_mp._compat.dynamo import breaks_the_graph, refuse_to_record
+from lightning_mp._compat.dynamo import breaks_the_graph, is_recording, refuse_to_record
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group
 from lightning_mp._compat.patches import Patches
@@ -83,7 +82,7 @@ class ShardedOptimizer:
         return not self.divided or self._owners[parameter] == self._mesh.data.rank
 
     def _list_group(self, group: dict, *lists: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling():  # Dynamo would call it once, and then use its lists in every step
+        if is_recording():  # Dynamo would call it once, and then use its lists in every step
             refuse_to_record("Listing the slices that an optimizer updates")
         context = find_context(self._mesh.model)
         if context is not None and context.gate is not None:  # the slices are about to change, without its knowing

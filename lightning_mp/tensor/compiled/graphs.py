@@ -4,17 +4,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from lightning_mp._compat import dynamo
 from lightning_mp.tensor.bypasses import gathering
+from lightning_mp.tensor.parameters import assign_data
 from lightning_mp.tensor.steps import RULES, handles
 
 
 @handles(dynamo.REGION)
 def _inline(func: Callable, subgraph: Callable, identifier: Any, *operands: Any) -> Any:
     return subgraph(*operands)
+
+
+@handles(*dynamo.SET_DATA)
+def _set_data(func: Callable, target: Tensor, value: Tensor) -> Tensor:
+    assign_data(target, value)
+    return target
 
 
 def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
