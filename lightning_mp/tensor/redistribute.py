@@ -71,7 +71,8 @@ class _Redistribute(Function):
             source, target, tag = ctx.route
             if hasattr(grad, "gathered"):  # a hook or a custom function has returned a sharded tensor
                 grad = grad.gathered()
-            grad = redistribute(grad.to_dense(), of_gradient(target), of_gradient(source), f"gradient of {tag}")
+            grad = grad if grad.layout == torch.strided else grad.to_dense()
+            grad = redistribute(grad, of_gradient(target), of_gradient(source), f"gradient of {tag}")
         return grad, None, None, None, None, None
 
 
