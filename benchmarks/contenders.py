@@ -100,4 +100,6 @@ CONTENDERS = {
     "data, gloo": ours(model_parallel_size=1, shared_memory=False),
     "layerwise, gloo": ours(layerwise=True, shared_memory=False),
 }
-COMPILED = {f"{name}, compiled": compiled(CONTENDERS[name]) for name in ("one process", "ModelParallelStrategy", "model")}
+COMPILED = {
+    f"{name}, compiled": compiled(CONTENDERS[name]) for name in ("one process", "ModelParallelStrategy", "model")
+}

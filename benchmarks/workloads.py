@@ -61,7 +61,9 @@ class Llama(nn.Module):
 
         super().__init__()
         sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "num_attention_heads": heads}
-        self.lm = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, num_key_value_heads=2, vocab_size=256))
+        self.lm = LlamaForCausalLM(
+            LlamaConfig(**sizes, num_hidden_layers=blocks, num_key_value_heads=2, vocab_size=256)
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.lm(tokens, use_cache=False).logits

@@ -61,10 +61,11 @@ OTHER_LIBRARIES = {"_init_weights", "_is_hf_initialized", "_adjust_missing_and_u
 NO_NAMES = {
     "_target_",
     "_gpu",
+    "_compat",
     "_Function",
     "_choice",
     "_settings",
-}  # of configs, of a TypeVar, and of the pickles of earlier releases
+}  # of configs, of a package, of a TypeVar, and of the pickles of earlier releases
 
 
 def private_names(tree):

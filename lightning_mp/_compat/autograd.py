@@ -34,6 +34,16 @@ def compiled_node(tensors: Sequence[Any], since: int) -> Any:
     return None
 
 
+def accumulating_leaf(node: Any, place: int) -> Any:
+    """The node's input at `place`, if the running pass adds its gradient straight to its `.grad`. Otherwise None."""
+    accumulator = node.next_functions[place][0]
+    try:
+        is_reached = hasattr(accumulator, "variable") and torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # its answer under `torch.autograd.grad`
+        return None
+    return accumulator.variable if is_reached else None
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

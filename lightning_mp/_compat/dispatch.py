@@ -25,11 +25,15 @@ DeviceContext: Any = _device.DeviceContext  # the mode behind `with torch.device
 DEVICE_CONTEXT_MODULE = _device.__name__
 device_constructors = _device._device_constructors  # the functions to which that mode gives its device
 function_modes = torch.overrides._get_current_function_mode_stack
+any_autocast = torch._C._is_any_autocast_enabled
+in_dispatch_mode = torch._C._len_torch_dispatch_stack
+in_function_mode = torch._C._is_torch_function_mode_enabled
+torch_is_profiling = torch._C._autograd._profiler_enabled
 in_transform = torch._C._are_functorch_transforms_active  # of `torch.func`
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 
 
 def in_forward_ad() -> bool:
@@ -38,7 +42,7 @@ def in_forward_ad() -> bool:
 
 def in_fake_mode() -> bool:
     """Whether a compiler is running the code on fake tensors."""
-    return torch._C._get_dispatch_mode(_FAKE) is not None
+    return _dispatch_mode(_FAKE) is not None
 
 
 @contextmanager

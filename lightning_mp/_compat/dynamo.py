@@ -185,9 +185,10 @@ def in_compiled_function() -> bool:
 def recheck_parameters(root: nn.Module) -> None:
     """A graph's guards skip the tensors of a dict that has not changed, though one may have got another class."""
     for module in root.modules():
-        entries = dict(module._parameters)
-        module._parameters.clear()
-        module._parameters.update(entries)
+        if isinstance(table := module._parameters, dict):  # TorchScript has its own kind
+            entries = dict(table)
+            table.clear()
+            table.update(entries)
 
 
 def count_edits(tensor: Tensor) -> int:

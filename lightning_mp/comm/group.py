@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from lightning_mp._compat.dynamo import breaks_the_graph
 from lightning_mp._compat.tensors import is_zero_tensor
-from lightning_mp.comm import labels
+from lightning_mp.comm import labels, profiling
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
 from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait
@@ -26,6 +25,10 @@ from lightning_mp.comm.transports.fake import FakeTransport
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
 _REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
+# What profilers call the methods of a transport. The rest start or finish an all-reduce.
+_SPANS = {name: name for name in ("broadcast", "all_gather", "reduce_scatter", "all_to_all")}
+_SPANS |= dict.fromkeys(("meet", "_compare_on_host", "gather_bytes"), "comparing the ranks")
+_SPANS["broadcast_buffer"] = "broadcast"
 
 
 @lru_cache(maxsize=4096)
@@ -145,11 +148,10 @@ class Group:
 
     def any(self, flags: Sequence[bool], tag: str) -> list[bool]:
         """For each flag, whether any rank has it set."""
-        counts = torch.tensor(flags, dtype=torch.int32, device="cpu")
-        if self.size > 1:
-            transport, header = self._begin(tag, len(flags), counts, on_host=True)
-            self._guarded(self._guarded(transport.start_all_reduce, header, counts))
-        return [count > 0 for count in counts.tolist()]
+        if self.size == 1:
+            return list(flags)
+        everyones = self._gather_bytes(bytearray(map(bool, flags)), [len(flags)] * self.size, tag)
+        return [1 in column for column in zip(*everyones)]
 
     def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
         """Sum a contiguous tensor in place. Call the result before using the tensor."""
@@ -211,9 +213,8 @@ class Group:
         return out if self.device is None else out.to(tensor.device)
 
     def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, tag: str) -> None:
-        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
-        transport, header = self._begin(tag, tuple(tensor.shape), tensor, on_host=True)
-        self._guarded(transport.broadcast, header, tensor, source)
+        transport, header = self._begin(tag, len(buffer))
+        self._guarded(transport.broadcast_buffer, header, buffer, source)
 
     def broadcast_bytes(self, payload: bytes, source: int, tag: str) -> bytes:
         if self.size == 1:
@@ -246,12 +247,8 @@ class Group:
         return [pickle.loads((first[8:] + rest)[:length]) for first, rest, length in zip(firsts, rests, lengths)]
 
     def _gather_bytes(self, mine: bytearray, counts: list[int], tag: str) -> list[bytes]:
-        tensor = torch.frombuffer(mine, dtype=torch.uint8)
-        everything = tensor.new_empty(sum(counts))
-        transport, header = self._begin(tag, tuple(counts), tensor, on_host=True)
-        self._guarded(transport.all_gather, header, tensor, everything, counts)
-        raw = everything.numpy().tobytes()
-        return [raw[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+        transport, header = self._begin(tag, tuple(counts))
+        return self._guarded(transport.gather_bytes, header, mine, counts)
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
         """NCCL refuses a tensor of another card, such as the one that a checkpoint was loaded to."""
@@ -269,9 +266,7 @@ class Group:
         return tensor.is_cpu and not self._cpu_is_device
 
     @breaks_the_graph
-    def _begin(
-        self, tag: str, shape: object = None, tensor: Tensor | None = None, on_host: bool = False
-    ) -> tuple[Transport, bytes]:
+    def _begin(self, tag: str, shape: object = None, tensor: Tensor | None = None) -> tuple[Transport, bytes]:
         """The checks before every collective. Returns the transport to use, and the header that describes it."""
         if self.health.broken:
             raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
@@ -287,7 +282,7 @@ class Group:
         if self.device is not None:
             self.position += 1
             self.recent.append((self.position, header))
-        if on_host or tensor is None or self._is_on_host(tensor):
+        if tensor is None or self._is_on_host(tensor):
             transport, self._history = self.host, 0
         else:
             if self.device is not None and not self._is_steady:
@@ -298,15 +293,14 @@ class Group:
 
     def _compare_on_host(self, header: bytes) -> None:
         assert self.host is not None
-        nothing = torch.zeros(1 + self.size, dtype=torch.uint8, device="cpu")
-        self.host.all_gather(header, nothing[:1], nothing[1:], [1] * self.size)
+        self.host.gather_bytes(header, b".", [1] * self.size)
 
     def _guarded(self, function: Callable, *args: object) -> Any:
         """Call the transport. If that fails, the ranks may be at different points of a collective."""
         if not self._callers.busy.acquire(blocking=False):
             self.health.fail(SEVERAL_THREADS)
         try:
-            return function(*args)
+            return profiling.timed(_SPANS.get(function.__name__, "all_reduce"), function, *args)
         except BaseException:
             self.health.broken = True
             raise

@@ -6,20 +6,21 @@ copy, and declare that they write into their operand.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.dispatch import in_fake_mode
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_function_mode, in_transform
 from lightning_mp._compat.operators import keep_in_order
-from lightning_mp._compat.tensors import storage_id
+from lightning_mp._compat.tensors import is_zero_tensor, storage_id
 from lightning_mp.comm.group import Group
 
 LIBRARY = torch.library.Library("lightning_mp", "DEF")
 
 
 def _operator(signature: str, result_shape: Callable[..., Sequence[int]] | None = None) -> Callable:
-    """A decorator that makes a function the kernel of a new operator, and returns the operator.
+    """A decorator that makes a function the kernel of a new operator, and returns a function that calls it.
 
     `torch.library.custom_op` would do the same, with several more layers of Python in each call.
     """
@@ -37,7 +38,15 @@ def _operator(signature: str, result_shape: Callable[..., Sequence[int]] | None 
         torch.library.register_fake(f"lightning_mp::{name}", without_values, lib=LIBRARY)
         if result_shape is not None:
             keep_in_order(LIBRARY, name)
-        return getattr(torch.ops.lightning_mp, name).default
+        operator = getattr(torch.ops.lightning_mp, name).default
+
+        def call(tensor: Tensor, *args: object) -> Any:
+            """The dispatcher costs more than a small collective, so it is left out where it has nobody to tell."""
+            is_unseen = type(tensor) is Tensor and not (in_dispatch_mode() or in_function_mode() or in_transform())
+            is_plain = is_unseen and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
+            return kernel(tensor, *args) if is_plain else operator(tensor, *args)
+
+        return call
 
     return define
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places
+from lightning_mp.comm import places, profiling
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.engine.hyperparameters import Hyperparameters
@@ -178,16 +178,24 @@ class Agreement:
         """Returns the `news` of all ranks."""
         digest = 0 if self._random is None else self._random.digest()
         edited, draws, self._draws = sum(map(_checksum, self._edits.items())), self._draws, 0
-        drawing, used = (draws, self._state_after_draws, self._context.has_run_compiled), self._hyperparameters.take_used()
+        drawing, used = (
+            (draws, self._state_after_draws, self._context.has_run_compiled),
+            self._hyperparameters.take_used(),
+        )
         mine = _Report(digest, digest != self._digest, edited, *drawing, used, has_newcomers, news)
-        first, *others = (_Report(*each) for each in self._gate.gather_in_replica(tuple(mine), tag))
+        first, *others = (
+            _Report(*each)
+            for each in profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
+        )
         if any(other.edits != first.edits for other in others):
             self._refuse_edits()
         self._edits.clear()
         self.edit_places.clear()
         # A graph notes its draws at its end, and the ranks may break their graphs at other places.
         is_compiled = any(each.has_run_compiled for each in (first, *others))
-        may_differ = [other for other in others if other.state_after_draws != first.state_after_draws or not is_compiled]
+        may_differ = [
+            other for other in others if other.state_after_draws != first.state_after_draws or not is_compiled
+        ]
         if any(other.draws != first.draws for other in may_differ):
             self._group.health.fail(
                 "In the last step, some ranks drew random numbers that the others did not, so dropout or other noise "

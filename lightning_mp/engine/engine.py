@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dynamo import draw_as_eager_code
 from lightning_mp._compat.patches import Patches
+from lightning_mp.comm import profiling
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.agreement import Agreement
 from lightning_mp.engine.batch import BatchBroadcast
@@ -46,6 +47,7 @@ from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.gradient_memory import GradientMemory
 
 _CPU = torch.device("cpu")
 
@@ -83,6 +85,7 @@ class Engine:
         self.optimizer_may_draw = False  # random numbers, since it is not torch's own
         self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer)
         self._reducer: Reducer | None = None
+        self._gradient_memory = GradientMemory()
         self._buffers_are_due = True
 
         # Ranks that work on the same samples get the first one's batches and random state.
@@ -119,6 +122,9 @@ class Engine:
         if self._trains and has_peers:
             self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes)
             self._patches.on_undo(self._reducer.detach)
+        if self._trains and self._context is not None:
+            self._patches.set(self._context, "gradient_memory", self._gradient_memory)
+            self._patches.on_undo(self._gradient_memory.let_go)
         self._newcomers = Newcomers(module)
         if mesh.world.size > 1:  # a device's thread and the host's would race each other to their collectives
             self._patches.enter(torch.autograd.set_multithreading_enabled(False))
@@ -220,7 +226,7 @@ class Engine:
         if self.loaders is None or self.serving is None:
             return batch
         with self.serving.gate.together("broadcasting the batch", self.mesh.model):
-            return self.loaders.share(batch, source, is_moved)
+            return profiling.timed("handover of the batch", self.loaders.share, batch, source, is_moved)
 
     def step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool = True) -> Any:
         """Returns `function(*args)`, with no sharded tensor in it. A dry run must not use up the arguments."""
@@ -229,6 +235,7 @@ class Engine:
 
     def _step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool) -> Any:
         self.mesh.watch()  # a run inside a hook of this one has ended the watch
+        self._gradient_memory.let_go()
         self._agree(training)
         self._reshard_if_due(training)
         self._is_tracing = self._planning.is_first(training)
@@ -257,6 +264,9 @@ class Engine:
             self.check_gradients()
             if self._context is not None:
                 meanwhile.set(self._context, "is_training", True)
+            meanwhile.set(self._gradient_memory, "is_active", True)
+            meanwhile.on_undo(self._gradient_memory.let_go)
+            self._gradient_memory.idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
             if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
                 meanwhile.enter(torch.compiler.set_stance("force_eager"))
             with self._steady(within_replica=not self._is_tracing), reducing:

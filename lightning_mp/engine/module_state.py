@@ -180,7 +180,9 @@ def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
             continue
         with torch.inference_mode():  # in which a buffer may have been made
             for tensor, value in zip(alike, flat.split([each.numel() for each in alike])):
-                if tensor.is_contiguous() or all(step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape)):
+                if tensor.is_contiguous() or all(
+                    step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape)
+                ):
                     tensor.copy_(value.view(tensor.shape))  # an expanded one takes no copy
 
 

@@ -46,8 +46,8 @@ class Sharder:
 
     def __init__(self, module: nn.Module, mesh: Mesh, agreeing: Group) -> None:
         self._module, self._mesh, self._agreeing = module, mesh, agreeing
-        context = find_context(mesh.model)
-        self._older = weakref.WeakValueDictionary({} if context is None else context.live)  # of other runs
+        live = () if (context := find_context(mesh.model)) is None else context.live
+        self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # of other runs
         self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
 
     def _targets(self, plan: Plan) -> dict[str, _Target]:

@@ -1,6 +1,6 @@
 """Averages gradients over the ranks that hold the same weights, while the backward pass is still running."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -73,6 +73,7 @@ class Reducer:
         self._slices: list[Tensor] = []  # of all the parameters
         self._leaves: list[tuple[Tensor, Group]] = []  # those that have somebody to be averaged with
         self._handles: list[RemovableHandle] = []
+        self._hooks: set[Callable] = set()
         self._bucketings: dict[tuple[bool, ...], list[_Bucket]] = {}  # by which leaves need a gradient
         self._buckets: list[_Bucket] | None = None  # during a backward pass
         self._bucket_of: dict[int, _Bucket] = {}
@@ -99,7 +100,8 @@ class Reducer:
             self._leaves.append((leaf, group))
             wanted = leaf.requires_grad
             leaf.requires_grad_()
-            self._handles.append(leaf.register_hook(unserializable_hook(partial(self._arriving, id(leaf)))))
+            self._hooks.add(arriving := unserializable_hook(partial(self._arriving, id(leaf))))
+            self._handles.append(leaf.register_hook(arriving))
             self._handles.append(leaf.register_post_accumulate_grad_hook(self._accumulated))
             leaf.requires_grad_(wanted)
 
@@ -107,6 +109,11 @@ class Reducer:
         for handle in self._handles:
             handle.remove()
         self._handles, self._slices, self._leaves, self._bucketings, self._bucket_of = [], [], [], {}, {}
+        self._hooks = set()
+
+    def idle_hooks(self) -> set[Callable]:
+        """Those of its hooks that the next backward pass need not run."""
+        return {*self._hooks, self._accumulated} if self.blocked else set()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

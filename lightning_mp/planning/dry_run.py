@@ -78,9 +78,7 @@ def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
     if (gate := context_of(mesh.model).gate) is not None:
         gate.close()
     real = []
-    tensors = {
-        id(each): each for each in (*filter(can_shard, module.parameters()), *context_of(mesh.model).live.values())
-    }
+    tensors = {id(each): each for each in (*filter(can_shard, module.parameters()), *context_of(mesh.model).live)}
     for tensor in tensors.values():
         real.append((tensor.local if isinstance(tensor, Proxy) else tensor).detach())
         blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

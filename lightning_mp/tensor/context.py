@@ -9,6 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp._compat.patches import SharedPatches
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor.gradient_memory import GradientMemory
+from lightning_mp.tensor.live import Live
 from lightning_mp.tensor.taps import Taps
 
 TORCH_PATCHES = SharedPatches()  # `bypasses.py` and `custom_functions.py` make them
@@ -19,7 +21,9 @@ class Context:
 
     def __init__(self) -> None:
         self._patches = TORCH_PATCHES.hold()
-        self.live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the tensors, oldest first
+        self.live = Live()
+        self.shortcuts: dict[tuple, Callable] | None = {}  # by the signature of a call
+        self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
         self.taps = Taps()

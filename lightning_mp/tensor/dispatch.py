@@ -9,7 +9,7 @@ import torch
 from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
-from lightning_mp.tensor import custom_functions, mirrors, parameters  # noqa: F401  (`parameters` adds `.data`)
+from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
@@ -30,12 +30,57 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     pointwise,
     shapes,
 )
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, refuse_tracing
-from lightning_mp.tensor.steps import HANDLERS, Reshaped, describe
+from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, WholeView, refuse_tracing
+from lightning_mp.tensor.steps import HANDLERS, RULES, describe
+
+_UNFINISHED = shapes.MAY_VIEW | pointwise.CASTS
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+    """Takes a shortcut if nothing is special about the moment, and leaves one for the next such call."""
     kwargs = kwargs or {}
+    if (
+        func not in RULES
+        or in_transform()
+        or in_forward_ad()
+        or not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+    ):
+        return _in_any_state(func, args, kwargs)
+    parts, tensors = [func, len(args), *kwargs], list[Any]()
+    slices = shortcuts.signature(args, parts, tensors)
+    named = shortcuts.signature(kwargs.values(), parts, tensors) if kwargs else ()
+    for tensor in tensors:
+        if type(tensor) in SHARDED_TYPES:
+            context = tensor.context
+            break
+    else:
+        return _in_any_state(func, args, kwargs)
+    if (
+        slices is None
+        or named is None
+        or context.gate
+        or context.alone
+        or context.mirrors
+        or context.layerwise
+        or context.shortcuts is None
+    ):
+        return _in_any_state(func, args, kwargs)
+    key = tuple(parts)
+    shortcut = context.shortcuts.get(key)
+    if shortcut is None:
+        return _run(func, args, kwargs, False, partial(_remember, context.shortcuts, key))
+    result = shortcut(func, tensors, slices, dict(zip(kwargs, named)) if kwargs else kwargs)
+    return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+
+
+def _remember(known: dict[tuple, Callable], key: tuple, step: Any, result: Any) -> None:
+    if hasattr(step, "again") and (shortcut := step.again(result)) is not None:
+        if len(known) >= shortcuts.MOST:
+            known.clear()
+        known[key] = shortcut
+
+
+def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
     if not forward_grad_enabled():
         custom_functions.refuse_unguarded(args)
     tensors = tensors_in((args, kwargs) if kwargs else args)
@@ -71,8 +116,8 @@ def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
     return result
 
 
-def _run(func: Callable, args: tuple, kwargs: dict, is_layerwise: bool) -> Any:
-    step, result = None, NotImplemented
+def _run(func: Callable, args: tuple, kwargs: dict, is_layerwise: bool, after_step: Callable | None = None) -> Any:
+    result = NotImplemented
     if func in HANDLERS:
         handler: Any = layerwise.grad if is_layerwise and func is torch.autograd.grad else HANDLERS[func]
         result = handler(func, *args, **kwargs)
@@ -80,39 +125,53 @@ def _run(func: Callable, args: tuple, kwargs: dict, is_layerwise: bool) -> Any:
         step = describe(func, args, kwargs)
         if step is not None:
             result = layerwise.run(step, func, args, kwargs) if is_layerwise else step.run()
-    if result is NotImplemented:
-        result = on_whole(func, args, kwargs)
-    elif func in shapes.MAY_VIEW:
-        return _as_view_or_copy(step, func, args, kwargs, result)
+            if after_step is not None and result is not NotImplemented:
+                after_step(step, result)
+    if result is not NotImplemented:
+        return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+    result = on_whole(func, args, kwargs)
     return _cast(func, args, kwargs, result) if func in pointwise.CASTS else result
 
 
-def _as_view_or_copy(step: Any, func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
+def _finish(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
+    return (_as_view_or_copy if func in shapes.MAY_VIEW else _cast)(func, args, kwargs, result)
+
+
+def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
     """A result shares its operand's memory exactly if it would on one device, and then it remembers how."""
     x = args[0] if args else next(t for t in tensors_in(kwargs))
     if not isinstance(x, ShardedTensor) or result is x:
         return result
-    if isinstance(step, Reshaped):
+    if func in shapes.RESHAPES:
         if not is_alias(result.local, x.local):
             return result
-        if x.lineage is not None and x.lineage.calls and func in shapes.MAY_COPY:
+        if func in shapes.MAY_COPY and not _lies_as_the_whole(x):
             blank = blank_like(x, None)
-            if not is_alias(blank.reshape(step.shape), blank):
+            if not is_alias(blank.reshape(result.sizes), blank):
                 return result.clone()
-        note_view(result, x, torch.Tensor.reshape, (step.shape,), {}, None)
+        note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
     elif func in shapes.DETACHES:
         result.make_view(x.as_lineage())
     else:
-        others = {name: value for name, value in kwargs.items() if value is not x}
+        others = kwargs and {name: value for name, value in kwargs.items() if value is not x}
         for piece, view in enumerate(result) if isinstance(result, tuple) else [(None, result)]:  # type: ignore[list-item]
             if is_alias(view.local, x.local):
                 note_view(view, x, func, args[1:], others, piece)
     return result
 
 
+def _lies_as_the_whole(x: Any) -> bool:
+    """Whether the slice is known to be contiguous, or to be viewed in another shape, exactly where the whole is."""
+    if not isinstance(x, ShardedTensor) or x.lineage is None:
+        return isinstance(x, ShardedTensor)
+    root, calls = x.lineage
+    has_strides = min(root.sharding.cut.counts) > 1 and min(x.sharding.cut.counts) > 1  # one element has none
+    return not calls or (has_strides and all(call[0] in shapes.LEAVE_NO_GAPS for call in calls))
+
+
 def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
     x = args[0] if args else None
-    if result is x and func is torch.Tensor.contiguous and (isinstance(x, WholeView) or x.lineage):
+    if result is x and func is torch.Tensor.contiguous and not _lies_as_the_whole(x):
         layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
         return x if blank_like(x, None).is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:

@@ -62,11 +62,10 @@ class Geometry(NamedTuple):
 
 def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tuple, kwargs: dict, piece: Any) -> None:
     """`view` is `func(of, *args, **kwargs)`, or that result's item `piece`."""
-    lineage = of.lineage or Lineage.starting_at(of)
-    calls = lineage.calls
+    root, calls = of.lineage or Lineage.starting_at(of)
     if len(calls) >= _MOST_CALLS:  # as when a weight is set to a view of itself in every step
         calls = ((Tensor.as_strided, Geometry.of(blank_like(of, None)), {}, None),)
-    view.make_view(Lineage(lineage.root, (*calls, (func, args, kwargs, piece))))
+    view.make_view(tuple.__new__(Lineage, (root, (*calls, (func, args, kwargs, piece)))))
 
 
 def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:

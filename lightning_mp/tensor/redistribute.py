@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct
-from lightning_mp._compat.dispatch import in_fake_mode
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode
 from lightning_mp._compat.recomputation import is_recorded, unrecorded
 from lightning_mp.comm import ops
+from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_gradient
 
@@ -39,6 +40,28 @@ def redistribute(
     if tracked(local):
         return _differentiably(local, source, target, tag, order, overwrite)
     return _move(local, source, target, tag, order, overwrite)
+
+
+def summed(terms: Tensor, group: Group, tag: str, overwrite: bool = False) -> Tensor:
+    """From `Partial` to `Replicate`, without gradient."""
+    if not in_dispatch_mode():
+        return _summed(terms, group, tag, overwrite)
+    overwrite = overwrite and not is_recorded() and not in_fake_mode()  # a recomputation may be handed `terms` again
+    with unrecorded():
+        return _summed(terms, group, tag, overwrite)
+
+
+def _summed(terms: Tensor, group: Group, tag: str, overwrite: bool) -> Tensor:
+    if overwrite and terms.is_contiguous():
+        ops.all_reduce_(terms, group.handle, tag)
+        return terms
+    return ops.all_reduce(terms, group.handle, tag)
+
+
+def as_gradient(grad: Any) -> Tensor:
+    """An ordinary, dense one. A hook or a custom function may have returned a sharded or a sparse tensor."""
+    grad = grad.gathered() if hasattr(grad, "gathered") else grad
+    return grad if grad.layout == torch.strided else grad.to_dense()
 
 
 def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor | None:
@@ -69,10 +92,7 @@ class _Redistribute(Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         if grad is not None:
             source, target, tag = ctx.route
-            if hasattr(grad, "gathered"):  # a hook or a custom function has returned a sharded tensor
-                grad = grad.gathered()
-            grad = grad if grad.layout == torch.strided else grad.to_dense()
-            grad = redistribute(grad, of_gradient(target), of_gradient(source), f"gradient of {tag}")
+            grad = redistribute(as_gradient(grad), of_gradient(target), of_gradient(source), f"gradient of {tag}")
         return grad, None, None, None, None, None
 
 
@@ -103,7 +123,10 @@ def _have_own_samples(source: Placement, target: Placement) -> bool:
 def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool) -> Tensor:
     if not isinstance(source, (Partial, Shard)):
         return target.take(local) if isinstance(target, Shard) else local
-    overwrite = overwrite and not is_recorded() and not in_fake_mode()  # a recomputation may be handed `local` again
+    if isinstance(source, Partial) and not isinstance(target, Shard):
+        with unrecorded():
+            local = local.detach() if local.requires_grad else local
+        return summed(local, source.group, tag, overwrite)
     with unrecorded():
         local = local.detach() if local.requires_grad else local
         if isinstance(source, Shard) and isinstance(target, Shard):
@@ -111,13 +134,9 @@ def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: 
         if isinstance(source, Shard):
             parts = ops.all_gather(local, source.elements(local.shape), source.group.handle, tag)
             return _join(parts, local.shape, source, order)
-        if isinstance(target, Shard):
-            own = ops.reduce_scatter(_by_rank(local, target), target.elements(local.shape), source.group.handle, tag)
-            return own.view(target.shape_of(local.shape, target.group.rank)).detach()
-        if overwrite and local.is_contiguous():
-            ops.all_reduce_(local, source.group.handle, tag)
-            return local
-        return ops.all_reduce(local, source.group.handle, tag)
+        assert isinstance(target, Shard)
+        own = ops.reduce_scatter(_by_rank(local, target), target.elements(local.shape), source.group.handle, tag)
+        return own.view(target.shape_of(local.shape, target.group.rank)).detach()
 
 
 def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor:

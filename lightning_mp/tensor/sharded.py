@@ -95,10 +95,9 @@ class Lineage(NamedTuple):
     @classmethod
     def starting_at(cls, tensor: "ShardedTensor", gradient_of: Tensor | None = None) -> "Lineage":
         local: Any = tensor.local
-        flags = isinstance(tensor if gradient_of is None else gradient_of, ShardedParameter), gradient_of is not None
-        return cls(
-            Root(tensor.sharding, local.shape, local.stride(), local.storage_offset(), *flags, tensor.number), ()
-        )
+        flags = type(tensor if gradient_of is None else gradient_of) is ShardedParameter, gradient_of is not None
+        root = tensor.sharding, local.shape, local.stride(), local.storage_offset(), *flags, tensor.number
+        return tuple.__new__(cls, (tuple.__new__(Root, root), ()))  # most views come here, and it spares two calls
 
 
 class ShardedTensor(Proxy):
@@ -152,6 +151,8 @@ class ShardedTensor(Proxy):
         elif self.context.alone is not None:
             self.context.alone.set_gradient(self, value)
         else:
+            if value is None and self.context.gradient_memory is not None:
+                self.context.gradient_memory.keep(self.local)
             self.local.grad = None if value is None else own_part(value, self.sharding)
             self.last_grad = self.own_grad = None
             note_assignment(self, "grad", value)
@@ -191,6 +192,9 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
     hooks: tuple[dict | None, dict | None] = (None, None)  # the user's: on its gradient, and after accumulating it
     copies: tuple[weakref.ref, ...] = ()  # deep ones follow it to a new cut, so that averaging needs no collective
+
+
+SHARDED_TYPES = (ShardedTensor, ShardedParameter)  # `isinstance` is slow for a tensor of another class
 
 
 class WholeView(Proxy):
@@ -293,24 +297,32 @@ def proxy(cls: type[Any], local: Tensor, shape: Any, context: Context | None, dt
     tensor = without_storage(cls, shape, dtype or local.dtype, local.device)
     tensor.local, tensor.sizes, tensor.context = local, torch.Size(shape), context
     if context is not None:
-        context.live[id(tensor)] = tensor
+        context.live.add(tensor)
     return tensor
 
 
 def wrap(
     local: Tensor, sharding: Shard, cls: type[ShardedTensor] = ShardedTensor, label: str = Proxy.label
 ) -> ShardedTensor:
-    context = context_of(sharding.group)
-    tensor = proxy(cls, local, sharding.shape_of(local.shape), context)
-    tensor.sharding, tensor.label, tensor.number = sharding, label, context.made
-    context.made += 1
+    sizes = torch.Size(sharding.shape_of(local.shape))
+    return wrap_sized(local, sharding, sizes, context_of(sharding.group), label, cls)
+
+
+def wrap_sized(
+    local: Tensor, sharding: Shard, sizes: torch.Size, context: Context, label: str, cls: type = ShardedTensor
+) -> ShardedTensor:
+    """`wrap`, for a caller that knows the rest. Nearly every call on a sharded tensor comes here."""
+    tensor, number = without_storage(cls, sizes, local.dtype, local.device), context.made
+    vars(tensor).update(local=local, sizes=sizes, context=context, sharding=sharding, label=label, number=number)
+    context.live.add(tensor)
+    context.made = number + 1
     return tensor
 
 
 def renew(tensor: ShardedTensor) -> None:
     """It has other memory now, and so counts as a new tensor."""
     context = tensor.context
-    context.live[id(tensor)] = context.live.pop(id(tensor))
+    context.live.add(tensor)
     tensor.is_noted, tensor.number = False, context.made
     context.made += 1
 
@@ -326,7 +338,7 @@ def lazy_tensor(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> L
 
 
 def sharding_of(tensor: Any) -> Shard | None:
-    return tensor.sharding if isinstance(tensor, ShardedTensor) else None
+    return tensor.sharding if type(tensor) in SHARDED_TYPES else None
 
 
 @breaks_the_graph  # Dynamo would find no slice, and go on with the whole

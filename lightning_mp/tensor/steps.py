@@ -4,6 +4,7 @@ A rule reads only shapes and arguments. It returns None for what it does not und
 `NotImplemented` for cuts that it cannot serve. Either way the call then runs on gathered tensors.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -18,12 +19,15 @@ from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.geometry import nowhere
 from lightning_mp.tensor.placement import Copied, Shard
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, to_local, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, to_local, wrap, wrap_sized
+from lightning_mp.tensor.shortcuts import Shortcut
 
 Axes = Sequence[int | None]
 
 
 class Step(Protocol):
+    """Most also have `again(result)`, which after `run` gives a shortcut for like calls, or None."""
+
     def run(self) -> Any: ...
 
 
@@ -119,6 +123,8 @@ class Aligned:
     across: Callable[[ShardedTensor], Any] | None = None  # serves a first operand that is cut along a mixed axis
     in_place: bool = False
     is_loss: bool = False
+    is_repeatable: bool = False  # `compute` holds no tensor, and would serve any call with the same signature
+    _lead: tuple[int, Shard] | None = None  # once it has run on nothing but slices: whose label and cut the result has
 
     def axes_of(self, index: int) -> Axes:
         return range(-self.operands[index].ndim, 0) if self.axes is None else self.axes[index]
@@ -144,12 +150,46 @@ class Aligned:
             if any(size == 0 or cut.size % size for size in sizes):
                 return NotImplemented
             parts = [self._part(i, size, target, lead) for i, size in enumerate(sizes)]
+        if all(
+            part is getattr(t, "local", t) and (part is not t or not t.requires_grad)
+            for part, t in zip(parts, operands)
+        ):
+            self._lead = index, Shard(group, target, cut)
         result = (self.compute or self.call.on)(parts, Shard(group, target, cut))
         if result is parts[index]:
             if self.in_place:
                 note_edit(lead)
             return lead
         return map_tensors(lambda out: wrap(out, Shard(group, out.ndim + target, cut), label=lead.label), result)
+
+    def again(self, result: Any) -> Shortcut | None:
+        tensors, compute, in_place = self.call.tensors(), self.compute, self.in_place
+        if (
+            self._lead is None
+            or not isinstance(result, ShardedTensor)
+            or list(map(id, tensors)) != list(map(id, self.operands))
+        ):
+            return None
+        if compute is not None and (not self.is_repeatable or len(set(map(id, tensors))) < len(tensors)):
+            return None
+        (index, aligned), sharding, sizes, local_shape = self._lead, result.sharding, result.sizes, result.local.shape
+
+        def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> Any:
+            lead = tensors[index]
+            out = (
+                func(*args, **kwargs)
+                if compute is None
+                else compute([getattr(t, "local", t) for t in tensors], aligned)
+            )
+            if out is lead.local:
+                if in_place:
+                    note_edit(lead)
+                return lead
+            if out.shape != local_shape:  # it depends on values, as that of `x[mask]` does
+                return wrap(out, sharding, label=lead.label)
+            return wrap_sized(out, sharding, sizes, lead.context, lead.label)
+
+        return shortcut
 
     def _part(self, index: int, size: int, target: int, lead: ShardedTensor) -> Tensor:
         operand, (group, _, cut) = self.operands[index], lead.sharding
@@ -183,6 +223,19 @@ class Reshaped:
         sharding = Shard(group, *found)
         return wrap(x.local.reshape(sharding.shape_of(self.shape, group.rank)), sharding, label=x.label)
 
+    def again(self, result: Any) -> Shortcut:
+        return _on_the_slice(Tensor.reshape, tuple(result.local.shape), result)
+
+
+def _on_the_slice(function: Callable, argument: Any, result: ShardedTensor) -> Shortcut:
+    sharding, sizes = result.sharding, result.sizes
+
+    def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> ShardedTensor:
+        x = tensors[0]
+        return wrap_sized(function(x.local, argument), sharding, sizes, x.context, x.label)
+
+    return shortcut
+
 
 @dataclass(slots=True)
 class Indexed:
@@ -193,6 +246,7 @@ class Indexed:
 
     tensor: Tensor
     index: list[Any]
+    _local_index: tuple = ()
 
     def run(self) -> Any:
         x = self.tensor
@@ -209,7 +263,11 @@ class Indexed:
             index[place] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
             cut = cuts.between(cut, span.start, span.stop)
         axis = sum(item is None or isinstance(item, slice) for item in index[:place])
-        return wrap(x.local[tuple(index)], Shard(group, axis, cut), label=x.label)
+        self._local_index = tuple(index)
+        return wrap(x.local[self._local_index], Shard(group, axis, cut), label=x.label)
+
+    def again(self, result: Any) -> Shortcut:
+        return _on_the_slice(operator.getitem, self._local_index, result)
 
 
 @dataclass(slots=True)
@@ -232,6 +290,17 @@ class Split:
         parts = x.local.split([piece.counts[group.rank] for piece in pieces], axis)
         return tuple(wrap(local, Shard(group, axis, piece), label=x.label) for local, piece in zip(parts, pieces))
 
+    def again(self, result: Any) -> Shortcut:
+        axis, lengths = self.axis, [piece.local.shape[self.axis] for piece in result]
+        pieces = [(piece.sharding, piece.sizes) for piece in result]
+
+        def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> tuple:
+            x = tensors[0]
+            parts = x.local.split_with_sizes(lengths, axis)
+            return tuple([wrap_sized(local, *piece, x.context, x.label) for local, piece in zip(parts, pieces)])
+
+        return shortcut
+
 
 @dataclass(slots=True)
 class Joined:
@@ -249,6 +318,9 @@ class Joined:
         sharding = tensors[0].sharding._replace(cut=cuts.joined(*(t.sharding.cut for t in tensors)))
         order = labels.combined([t.label for t in tensors])  # ranks must join the same, in the same order
         return wrap(torch.cat([t.local for t in tensors], self.axis), sharding, label=f"joined tensors ({order})")
+
+    def again(self, result: Any) -> Shortcut | None:
+        return self.elsewhere.again(result)
 
 
 @dataclass(slots=True)

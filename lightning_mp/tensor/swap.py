@@ -19,7 +19,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
         vars(each).update(fields)
         vars(each).pop("is_noted", None)
         if fields.get("context") is not None:
-            fields["context"].live[id(each)] = each
+            fields["context"].live.add(each)
 
 
 def _take_fields(tensor: Tensor) -> dict[str, Any]:
@@ -27,6 +27,6 @@ def _take_fields(tensor: Tensor) -> dict[str, Any]:
     if not isinstance(tensor, Proxy):
         return {}
     if tensor.context is not None:
-        tensor.context.live.pop(id(tensor), None)
+        tensor.context.live.discard(tensor)
     names = [name for cls in type(tensor).__mro__ if issubclass(cls, Proxy) for name in cls.__annotations__]
     return {name: vars(tensor).pop(name) for name in names if name in vars(tensor)}

@@ -7,7 +7,6 @@ import torch
 from ranks import alone
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.cut import even
 from lightning_mp.tensor.placement import Copied, Partial, Shard
@@ -32,7 +31,9 @@ def forked(test):
 def test_an_operator_declares_what_it_writes_and_the_shape_of_its_result(name):
     group = Group.fake(2)
     arguments = (torch.randn(6), *ARGUMENTS[name], group.handle, "test")
-    checks = torch.library.opcheck(getattr(ops, name), arguments, test_utils=("test_schema", "test_faketensor"))
+    checks = torch.library.opcheck(
+        getattr(torch.ops.lightning_mp, name).default, arguments, test_utils=("test_schema", "test_faketensor")
+    )
     assert set(checks.values()) == {"SUCCESS"}
 
 
@@ -56,12 +57,12 @@ def test_tracing_sees_the_collectives_of_both_passes_and_sends_nothing():
 @forked
 def test_the_compiler_neither_drops_nor_merges_a_collective():
     group = Group.fake(2)
-    handle = group.handle
+    handle, all_reduce = group.handle, torch.ops.lightning_mp.all_reduce
 
     @torch.compile(backend="aot_eager", fullgraph=True)
     def function(x):
-        ops.all_reduce(x, handle, "unused")
-        return ops.all_reduce(x, handle, "test") + ops.all_reduce(x, handle, "test")
+        all_reduce(x, handle, "unused")
+        return all_reduce(x, handle, "test") + all_reduce(x, handle, "test")
 
     x = torch.randn(3)
     torch.testing.assert_close(function(x), 4 * x)

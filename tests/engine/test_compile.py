@@ -100,10 +100,17 @@ def check(build, compile=net, data=None, mesh=(2,), options=(), flags=(), backen
     def scenario(lab):
         task, counting, marks = build(), Counting(backend), []
         compiled = compile(task, backend=counting, **{"fullgraph": True, **settings}) if lab.mp else None
-        mark = LambdaCallback(on_train_batch_end=lambda t, *_: lab.mp and marks.append(t.strategy._mesh.model.collectives))
+        mark = LambdaCallback(
+            on_train_batch_end=lambda t, *_: lab.mp and marks.append(t.strategy._mesh.model.collectives)
+        )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            result = lab.fit(task if compiled is None else compiled, data or tokens(steps=3), callbacks=[mark], **{"limit_val_batches": 0, **dict(flags)})
+            result = lab.fit(
+                task if compiled is None else compiled,
+                data or tokens(steps=3),
+                callbacks=[mark],
+                **{"limit_val_batches": 0, **dict(flags)},
+            )
         result["module"] = task.state_dict()
         left_out = [str(each.message) for each in caught if "uncompiled" in str(each.message)]
         return result, counting.runs, counting.graphs, marks and marks[-1] - marks[-2], left_out
@@ -356,7 +363,10 @@ def test_a_compiled_optimizer(optimizer, mesh):
         task.update = lambda: step(task.optimizers().optimizer)
 
     options = {"shard_optimizer": len(mesh) > 1}
-    assert check(build, compile, vectors(), mesh, options, tolerance=1e-6, fullgraph=False)[1:] == (2 * (mesh[0] > 1), [])
+    assert check(build, compile, vectors(), mesh, options, tolerance=1e-6, fullgraph=False)[1:] == (
+        2 * (mesh[0] > 1),
+        [],
+    )
 
 
 @pytest.mark.parametrize("call", [lambda block, x: block(x), recomputed], ids=["plain", "recomputed"])

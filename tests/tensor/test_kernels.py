@@ -238,7 +238,9 @@ def test_hugging_face_with_flex_attention(flex_backward, monkeypatch):
     def scenario(lab):
         config = AutoConfig.for_model("llama", vocab_size=53, num_hidden_layers=1, **GROUPED, **ENDS)
         model = AutoModelForCausalLM.from_config(config, attn_implementation="flex_attention" if lab.mp else "sdpa")
-        with torch.compiler.set_stance("force_eager"):  # transformers asks Inductor, which has no backward pass on a CPU
+        with torch.compiler.set_stance(
+            "force_eager"
+        ):  # transformers asks Inductor, which has no backward pass on a CPU
             result = lab.fit(Task(model.train(), language), tokens(steps=2), limit_val_batches=0)
         assert not lab.mp or all(c.paired for c in lab.last.strategy.plan.choices if "_proj" in c.layer.name)
         return result

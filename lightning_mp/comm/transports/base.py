@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -36,6 +37,16 @@ class Transport(ABC):
 
     @abstractmethod
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None: ...
+
+    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> list[bytes]:
+        """Every rank's. `counts` says how many each has, which is at least one."""
+        everything = torch.empty(sum(counts), dtype=torch.uint8, device="cpu")
+        self.all_gather(header, torch.frombuffer(bytearray(mine), dtype=torch.uint8), everything, counts)
+        raw = everything.numpy().tobytes()
+        return [raw[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+    def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:
+        self.broadcast(header, torch.frombuffer(buffer, dtype=torch.uint8), source)
 
     def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
         """Unless a transport knows better, each rank gets all ranks' terms of its share, and adds them up."""

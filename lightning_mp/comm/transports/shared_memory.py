@@ -18,6 +18,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
 from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait
 
@@ -109,8 +110,11 @@ class SharedMemory(Transport):
         return self._finish_pending
 
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
+        self._broadcast(header, tensor.data_ptr(), tensor.nbytes, source)
+
+    def _broadcast(self, header: bytes, address: int, total: int, source: int) -> None:
         self._finish_pending()
-        address, total, sends = tensor.data_ptr(), tensor.nbytes, source == self._rank
+        sends = source == self._rank
         for start in range(0, total or 1, self._slot_bytes):
             length = min(total - start, self._slot_bytes)
             slots = self._exchange(header, address + start, length if sends else 0)
@@ -120,6 +124,17 @@ class SharedMemory(Transport):
     def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
         self._finish_pending()
         self._all_gather(header, tensor.data_ptr(), out.data_ptr(), [n * tensor.element_size() for n in counts])
+
+    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> list[bytes]:
+        """Several of these are part of every step, and tensors would take longer to make than the round takes."""
+        if max(counts) > self._slot_bytes:
+            return super().gather_bytes(header, mine, counts)
+        self._finish_pending()
+        slots = self._exchange(header, bytes(mine), len(mine))
+        return list(map(ctypes.string_at, slots, counts))
+
+    def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:
+        self._broadcast(header, ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer), source)
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
         """A slot has one lane for each receiver."""
@@ -170,12 +185,12 @@ class SharedMemory(Transport):
             finish, self._pending = self._pending, None
             finish()
 
-    def _exchange(self, header: bytes, address: int, length: int) -> list[int]:
+    def _exchange(self, header: bytes, address: int | bytes, length: int) -> list[int]:
         """One round. Returns the addresses of all ranks' slots."""
         self._post(header, address, length)
         return self._addresses[self._wait(header)]
 
-    def _post(self, header: bytes, address: int, length: int) -> None:
+    def _post(self, header: bytes, address: int | bytes, length: int) -> None:
         self._round += 1
         side = self._round & 1
         if length:
@@ -187,7 +202,7 @@ class SharedMemory(Transport):
         side = self._round & 1
         for peer in self._peers:
             if self._posted[peer][0] < self._round:
-                self._wait_for(peer, header)
+                profiling.timed("waiting", self._wait_for, peer, header)
             theirs = self._headers[side][peer].tobytes()
             if theirs != header:
                 self._health.out_of_step(header, theirs)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp._compat.distributed import all_gather_single, reduce_scatter_single
+from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
 from lightning_mp.comm.store import is_timeout
 from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait
@@ -109,7 +110,7 @@ class TorchDistributed(Transport):
             except RuntimeError as error:
                 self._lost(header, error)
 
-        return wait
+        return (lambda: profiling.timed("waiting", wait)) if blocks_host else wait
 
     def _lost(self, header: bytes, error: RuntimeError) -> NoReturn:
         tag = described(header)

@@ -15,6 +15,7 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import run_patches
 from lightning_mp._compat.trainer.internals import running_hook
 from lightning_mp._compat.trainer.namespaces import namespace_of
+from lightning_mp.comm import profiling
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.loaders import warn_of_equal_streams
 from lightning_mp.engine.loop import Goal, Loop
@@ -24,6 +25,8 @@ from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.hooks import keep_agreement_in_hooks
 from lightning_mp.integrations.trainer.signals import Signals
 from lightning_mp.integrations.trainer.writers import write_once
+
+_SILENT_PROFILERS = {"PassThroughProfiler", "PyTorchProfiler", "AdvancedProfiler"}
 
 
 class TrainerLoop(Loop):
@@ -63,6 +66,11 @@ class TrainerCall:
         patches.on_undo(self.signals.remove)
         holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *trainer.callbacks]  # type: ignore[attr-defined]
         patches.enter(counting_once(replicas, holders, has_copies))
+        # torch's profiler hears of the spans by itself, and cProfile cannot be started twice.
+        profiler = trainer.profiler  # type: ignore[attr-defined]
+        if _SILENT_PROFILERS.isdisjoint(cls.__name__ for cls in type(profiler).__mro__):
+            profiling.listeners.append(listener := profiler.profile)
+            patches.on_undo(profiling.listeners.remove, listener)
         run_patches.before_training_batches(patches, trainer, self.signals.act)
         run_patches.count_replicas(patches, trainer, replicas.size)
         if has_copies:

@@ -19,7 +19,14 @@ from lightning_mp.parallel.reshard import reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.context import find_context
-from lightning_mp.tensor.sharded import LazyTensor, ShardedTensor, full_tensor, local_tensor, sharding_of
+from lightning_mp.tensor.sharded import (
+    LazyTensor,
+    ShardedParameter,
+    ShardedTensor,
+    full_tensor,
+    local_tensor,
+    sharding_of,
+)
 
 _INDEPENDENT = (*updates.ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
 
@@ -55,6 +62,8 @@ class ShardedOptimizer:
             optimizer.state = self._state = DividedState(optimizer, mesh, self._is_mine)  # type: ignore[assignment]
         if type(optimizer) in updates.ELEMENTWISE or self.divided:
             replace_list_group(self._patches, optimizer, self._list_group)
+        if type(optimizer) in _INDEPENDENT and mesh.model.size > 1:
+            self._patches.wrap(optimizer, "zero_grad", lambda torchs: partial(self._zero_grad, torchs))
 
     def release(self) -> None:
         """Give every replica all the state, and leave the optimizer alone from now on."""
@@ -92,10 +101,20 @@ class ShardedOptimizer:
                 self._state.take_edits()
                 self.optimizer.state = self._state.own  # type: ignore[assignment]
             group = {**group, "params": list(filter(self._is_mine, group["params"]))}
-        result = list_group(self.optimizer, group, *lists, **named)
-        if type(self.optimizer) in updates.ELEMENTWISE and not group.get("differentiable"):
-            updates.prepare(self.optimizer, group, lists)
+        if type(self.optimizer) not in updates.ELEMENTWISE or group.get("differentiable"):
+            return list_group(self.optimizer, group, *lists, **named)
+        result = updates.list_slices(self.optimizer, group, lists, named)
+        updates.prepare(self.optimizer, group, lists)
         return result
+
+    def _zero_grad(self, zero_grad: Callable, set_to_none: bool = True) -> None:
+        """torch would ask for each gradient first, and so have a sharded tensor made of it."""
+        context = find_context(self._mesh.model)
+        if set_to_none and context is not None and not (context.gate or context.alone):
+            for parameter in parameters_of(self.optimizer):
+                if type(parameter) is ShardedParameter and parameter.local.grad is not None:
+                    parameter.grad = None
+        zero_grad(set_to_none)
 
     @breaks_the_graph
     def _after_step(self, *_: Any) -> None:

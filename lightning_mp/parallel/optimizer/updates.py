@@ -8,7 +8,8 @@ from torch import Tensor, optim
 from torch.optim.adam import adam
 
 from lightning_mp._compat.dynamo import in_compiled_function
-from lightning_mp.tensor.sharded import local_tensor, sharding_of
+from lightning_mp._compat.optimizers import list_group
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, local_tensor, sharding_of
 
 # Their `step` asks `_init_group` for lists of parameters, gradients and state, and treats each parameter on its own.
 ELEMENTWISE = (
@@ -24,23 +25,60 @@ _ADAMS_PASSED_ON = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupl
 _ADAMS_KNOWN = {*_ADAMS_PASSED_ON, "betas", "fused", "foreach", "capturable", "differentiable"}
 
 
+def list_slices(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]], named: dict) -> Any:
+    """Fill the lists as torch does, with slices in place of sharded tensors. The first has the parameters."""
+    states, of_slices = optimizer.state, _states_of_slices(optimizer.state, group["params"])
+    if of_slices is not None:  # torch then never meets a sharded tensor
+        optimizer.state = of_slices  # type: ignore[assignment]
+        try:
+            return list_group(optimizer, {**group, "params": list(of_slices)}, *lists, **named)
+        finally:
+            optimizer.state = states
+    result, full = list_group(optimizer, group, *lists, **named), [each for each in lists if each]
+    _refill(full, [_as_slices(items) for items in zip(*full, strict=True)])
+    return result
+
+
+def _as_slices(items: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    sharding = sharding_of(items[0])
+    lie_alike = sharding and all(sharding_of(item) == sharding or item.ndim == 0 for item in items)
+    return tuple(map(local_tensor, items)) if lie_alike else items
+
+
+def _states_of_slices(states: Any, parameters: Sequence[Any]) -> dict[Tensor, dict] | None:
+    """For the parameters with a gradient. None if one has no state yet, or anything is not as usual."""
+    found: dict[Tensor, dict] = {}
+    for parameter in parameters:
+        is_sharded = type(parameter) is ShardedParameter
+        if is_sharded and (parameter.own_grad is not None or parameter.context.mirrors):
+            return None
+        local = parameter.local if is_sharded else parameter
+        if (grad := local.grad) is None:
+            continue
+        state = states.get(parameter)
+        if not state or type(grad) is not Tensor or local in found:
+            return None
+        found[local] = own = dict(state) if is_sharded else state
+        for name, value in state.items() if is_sharded else ():
+            if type(value) is ShardedTensor and value.sharding == parameter.sharding:
+                own[name] = value.local
+            elif isinstance(value, Tensor) and value.ndim:
+                return None
+    return found
+
+
 def prepare(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]]) -> None:
-    """Replace sharded tensors by their slices. The first list has the parameters, and the others line up with it."""
+    """Where the user has chosen no kernel, or one that passes over the tensors many times."""
+    if group.get("fused") or in_compiled_function():
+        return
     full = [each for each in lists if each]
-    rows = []
-    for items in zip(*full, strict=True):
-        sharding = sharding_of(items[0])
-        if sharding and all(sharding_of(item) == sharding or item.ndim == 0 for item in items):
-            items = tuple(map(local_tensor, items))
-        rows.append(items)
+    rows = list(zip(*full, strict=True))
     precise = (t.dtype in (torch.float32, torch.float64) and _is_flat(t) for items in rows for t in items)
-    if in_compiled_function():  # the compiler makes the kernel
-        pass
-    elif leaves_kernel_open(optimizer, group) and all(precise):  # so that only the last bits can change
+    if leaves_kernel_open(optimizer, group) and all(precise):  # so that only the last bits can change
         _refill(full, rows)
         _fused_adam(group, lists)
         rows = []
-    elif not group.get("fused"):
+    else:
         rows = [piece for items in rows for piece in _pieces(items)]
     _refill(full, rows)
 

@@ -129,7 +129,7 @@ class Names:
             record.holders.clear()
             record.dropped_by.clear()
         self._kept.clear()
-        for tensor in self._context.live.values():
+        for tensor in self._context.live:
             tensor.is_noted = False
 
     @contextmanager
@@ -143,7 +143,7 @@ class Names:
         yield
         for record in held:
             self._kept[record.name] = record, record.find()
-        for tensor in self._context.live.values():
+        for tensor in self._context.live:
             if tensor.is_noted:
                 self._note(tensor)
 
@@ -212,13 +212,12 @@ class Names:
 
     def _note_new_tensors(self) -> list[Any]:
         found = []
-        for reference in reversed(self._context.live.valuerefs()):
-            if (tensor := reference()) is not None:
-                if tensor.is_noted:
-                    break
-                tensor.is_noted = True
-                found.append(tensor)
-                self._note(tensor)
+        for tensor in reversed(self._context.live):
+            if tensor.is_noted:
+                break
+            tensor.is_noted = True
+            found.append(tensor)
+            self._note(tensor)
         return found[::-1]
 
     def _note(self, tensor: Any) -> None:

@@ -194,7 +194,7 @@ class Reader:
         names, record = self._gate.names, record_of(tensor)
         if names.is_owned(tensor):
             self.refuse_edit(tensor.label)
-        sharing = [each for each in tensor.context.live.values() if record_of(each) is record]
+        sharing = [each for each in tensor.context.live if record_of(each) is record]
         with unobserved(), torch.inference_mode(False), torch.no_grad():
             root = self._fetch_root(tensor)
             values = [self._within(root, each).data for each in sharing]

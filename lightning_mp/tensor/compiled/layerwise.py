@@ -39,7 +39,9 @@ def _pair_layers(graph: fx.Graph, sharded: set[fx.Node]) -> set[fx.Node]:
     """Use `Hidden` values where only pointwise calls lie between two layers. Returns the nodes that have to do so."""
 
     def is_layer(node: fx.Node) -> bool:
-        return node.target is F.linear and len(node.args) > 1 and node.args[1] in sharded and node.args[0] not in sharded
+        return (
+            node.target is F.linear and len(node.args) > 1 and node.args[1] in sharded and node.args[0] not in sharded
+        )
 
     def is_pointwise(node: fx.Node) -> bool:
         known = METHODS if node.op == "call_method" else (*FUNCTIONS, *_ARITHMETIC)

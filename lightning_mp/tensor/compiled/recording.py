@@ -20,7 +20,6 @@ from lightning_mp.tensor.sharded import (
     memory_order,
 )
 
-
 # These call the user's code, which is then compiled as it would be on one device.
 _CALLING = ("_compat", "integrations", "engine", "tensor.alone.patches", "tensor.alone.gate")
 _CALLING += ("parallel.feed_forward", "parallel.optimizer")

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor import products
 from lightning_mp.tensor.placement import Copied, Partial, Shard
 from lightning_mp.tensor.redistribute import redistribute, with_mean_gradient
 from lightning_mp.tensor.rules.dense import Dense, Lookup
@@ -54,7 +54,7 @@ def column(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
 def column_product(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (all samples, this rank's out)"""
     x = samples.spread(full_tensor(step.x, weight.label), Copied(samples.group), f"the input of {weight.label}")
-    return F.linear(x, step.as_linear(_slice(weight)), _slice(step.bias) if has_own_bias(step, weight) else None)
+    return _product(step, weight, x, _slice(step.bias) if has_own_bias(step, weight) else None)
 
 
 def row(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
@@ -64,7 +64,7 @@ def row(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
 
 def row_product(step: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
     """(all samples, this rank's in) -> (own samples, out)"""
-    y = F.linear(x, step.as_linear(_slice(weight)))
+    y = _product(step, weight, x, None)
     return step.with_bias(samples.own(y, Partial(samples.group), f"the output of {weight.label}"), weight.label)
 
 
@@ -84,6 +84,11 @@ def lookup(step: Lookup, table: ShardedTensor) -> Tensor:
     samples = Samples.of(indices, table)
     everyones = samples.spread(indices, Copied(samples.group), tag).squeeze(1)
     return samples.own(*step.on_slice(everyones, _slice(table), table.sharding), tag)
+
+
+def _product(step: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    group = weight.sharding.group
+    return products.local(x, step.as_linear(local_tensor(weight)), bias, group, losses=group.size)
 
 
 def _slice(weight: Tensor | None) -> Tensor:

@@ -40,7 +40,7 @@ def _attention(
 
     def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         q, k, v = parts[:3]
-        mask = None if attn_mask is None else parts[3]
+        mask = parts[3] if len(parts) > 3 else None
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
         if dropout_p and q.is_cpu:
             return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
@@ -49,7 +49,8 @@ def _attention(
         with own_stream(q.device, sharding.group.rank):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
-    return Attention(call, operands, [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands], compute)
+    axes = [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands]
+    return Attention(call, operands, axes, compute, is_repeatable=True)
 
 
 class Attention(Aligned):

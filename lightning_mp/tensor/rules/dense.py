@@ -1,101 +1,22 @@
 """Products with a sharded weight, lookups in a sharded table, and products of activations."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct
-from lightning_mp._compat.dispatch import in_fake_mode
-from lightning_mp.comm import ops
-from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.tensor.context import context_of
-from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard
+from lightning_mp.tensor import products
+from lightning_mp.tensor.placement import Partial, Replicate, Shard
+from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute, tracked
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, to_local, wrap
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, sharding_of, to_local, wrap, wrap_sized
+from lightning_mp.tensor.shortcuts import Shortcut
 from lightning_mp.tensor.steps import Aligned, Call, kept, rule
-
-
-class _Column(Function):
-    """Forward: x (..., in) · weight (out, in)ᵀ, and a tap of x for other layers that read it.
-
-    Backward: the input's gradient, with that of the tap, is summed over the ranks while the weight's is computed.
-    `group` is None where x is itself a tap. Both cases save the same tensors, as recomputation requires.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group | None, tag: str) -> Any:
-        ctx.group, ctx.tag, ctx.shape = group, tag, x.shape
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return F.linear(x, weight, bias).detach(), None if group is None else x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, tap_grad: Tensor | None) -> Any:
-        group, tag = ctx.group, f"gradient of the input of {ctx.tag}"
-        if grad is None:
-            dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
-            return dx, None, None, None, None
-        x, weight = ctx.saved_tensors
-        rows, (out, width) = math.prod(ctx.shape[:-1]), weight.shape
-        grad = grad.reshape(rows, out)
-        dx = grad @ weight.conj() if tap_grad is None else tap_grad.reshape(rows, width).addmm(grad, weight.conj())
-        overlaps = group is not None and not torch.is_grad_enabled()
-        if overlaps:
-            finish = _start_sum(dx, group, tag)
-        elif group is not None:  # this pass is itself being differentiated
-            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=True)
-            x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
-        dw = db = None
-        if x is not None:  # in the weight's own memory order, so that it becomes `.grad` without a copy
-            x = x.reshape(rows, width).conj()
-            dw = grad.t() @ x if weight.is_contiguous() else (x.t() @ grad).t()
-        if ctx.needs_input_grad[2]:
-            db = grad.sum(0)
-        if overlaps:
-            dx = finish([] if dw is None else [dw])
-        return dx.view(ctx.shape), dw, db, None, None
-
-
-_column = direct(_Column)
-
-
-def _start_sum(terms: Tensor, group: Group, tag: str) -> Callable[[list[Tensor]], Tensor]:
-    """The result takes what was computed meanwhile, and returns the sum. It may overwrite `terms`."""
-    if in_fake_mode():
-        ticket = ops.start_all_reduce(terms, group.handle, tag)
-        return lambda meanwhile: ops.wait(ticket, terms.shape, meanwhile, group.handle)
-    ops.start_all_reduce_(terms, group.handle, tag)
-    return lambda _: ops.wait_(terms, group.handle) or terms
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
-
-
-def autocast_to(tensor: Any, dtype: torch.dtype | None) -> Any:
-    cast = dtype is not None and tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if cast else tensor
-
-
-def _shared_input_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: str, dtype: Any) -> Tensor:
-    if not tracked(x):
-        return F.linear(x, weight, bias)
-    weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
-    taps, kind = context_of(group).taps, (Copied(group), weight.dtype)
-    tap = taps.find(x, kind)
-    if tap is not None:
-        return _column(tap, weight, bias, None, tag)[0]
-    y, tap = _column(autocast_to(x, dtype), weight, bias, group, tag)
-    taps.leave(x, kind, tap)
-    return y
 
 
 @dataclass(slots=True)
@@ -133,7 +54,7 @@ class Dense:
         (group, _, cut), name, matrix = weight.sharding, weight.label, self.as_linear(weight.local)
         x = full_tensor(self.x, name)
         bias = None if self.bias is None else to_local(self.bias, Shard(group, 0, cut), f"the bias of {name}")
-        y = _shared_input_linear(x, matrix, bias, group, name, autocast_dtype(matrix))
+        y = products.column(x, matrix, bias, group, name)
         features = Shard(group, y.ndim - 1, cut)
         if weight.gathers_output or not cut.spread:
             return redistribute(y, features, Replicate(group), f"the output of {name}")
@@ -143,13 +64,36 @@ class Dense:
         """An input that is sharded by features gives a partial sum."""
         (group, _, cut), name = weight.sharding, weight.label
         x = to_local(self.x, Shard(group, self.x.ndim - 1, cut), f"the input of {name}")
-        y = F.linear(x, self.as_linear(weight.local))
-        y = redistribute(y, Partial(group), Replicate(group), f"the output of {name}", overwrite=True)
-        return self.with_bias(y, name)
+        return self.with_bias(products.row(x, self.as_linear(weight.local), group, f"the output of {name}"), name)
+
+    def again(self, result: Any) -> Shortcut | None:
+        """For the layers of a pair, whose operands lie as they are needed."""
+        weight: Any = self.weight
+        if self.call.func is not F.linear or self.call.kwargs or not isinstance(weight, ShardedTensor):
+            return None
+        group, axis, cut = weight.sharding
+        if axis == 1:
+            fits = sharding_of(self.x) == Shard(group, self.x.ndim - 1, cut) and not isinstance(self.bias, Proxy)
+            return _row_again if fits else None
+        fits = not isinstance(self.x, Proxy) and (self.bias is None or sharding_of(self.bias) == weight.sharding)
+        return partial(_column_again, result.sharding, result.sizes) if fits and isinstance(result, Proxy) else None  # type: ignore[attr-defined]
 
     def with_bias(self, y: Tensor, tag: str) -> Tensor:
         """It is added in place, to an output with all the features."""
         return y if self.bias is None else y.add_(autocast_to(full_tensor(self.bias, tag), autocast_dtype(y)))
+
+
+def _column_again(features: Shard, sizes: torch.Size, func: Callable, tensors: list, args: list, _: dict) -> Tensor:
+    weight, group = tensors[1], features.group
+    y = products.column(args[0], args[1], args[2] if len(args) > 2 else None, group, weight.label)
+    if weight.gathers_output:
+        return redistribute(y, features, Replicate(group), f"the output of {weight.label}")
+    return wrap_sized(y, features, sizes, weight.context, f"the output of {weight.label}")
+
+
+def _row_again(func: Callable, tensors: list, args: list, _: dict) -> Tensor:
+    y = products.row(args[0], args[1], tensors[1].sharding.group, f"the output of {tensors[1].label}")
+    return y if len(tensors) == 2 else y.add_(autocast_to(tensors[2], autocast_dtype(y)))
 
 
 def _dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis: int) -> Dense | None:

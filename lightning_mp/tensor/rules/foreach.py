@@ -74,7 +74,11 @@ def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any
     result = dtype or parts[0].dtype.to_real()
     norms = list(func(parts, ord, dtype=torch.float32 if result in HALVES else dtype))
     # By name, since a list that was made from a set has another order on each rank.
-    names = {i: f"{t.label} {t.ndim if in_fake_mode() else t.shape}" for i, t in enumerate(tensors) if isinstance(t, ShardedTensor)}
+    names = {
+        i: f"{t.label} {t.ndim if in_fake_mode() else t.shape}"
+        for i, t in enumerate(tensors)
+        if isinstance(t, ShardedTensor)
+    }
     places = sorted(names, key=names.__getitem__)
     tag = f"the norms of sharded tensors ({labels.combined([names[i] for i in places])})"
     mine = torch.stack([norms[i] for i in places])

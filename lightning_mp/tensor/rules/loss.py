@@ -8,8 +8,8 @@ from torch import Tensor
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.rules.dense import autocast_dtype
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import Aligned, Call, rule
 

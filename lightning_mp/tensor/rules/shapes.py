@@ -28,6 +28,7 @@ _PERMUTATIONS = "transpose swapaxes swapdims permute movedim moveaxis t T mT"
 _SPLITS = "split split_with_sizes chunk tensor_split"
 VIEWS = frozenset(functions(f"{_RESHAPES} {_PERMUTATIONS} {_SPLITS} detach"))  # those that data cannot steer
 MAY_VIEW = VIEWS | frozenset(functions("expand broadcast_to __getitem__ narrow select"))
+RESHAPES, LEAVE_NO_GAPS = frozenset(functions(_RESHAPES)), frozenset(functions(f"reshape {_PERMUTATIONS}"))
 MAY_COPY, DETACHES = frozenset(functions("reshape flatten")), frozenset(functions("detach"))
 
 
@@ -57,7 +58,7 @@ def _expand(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
     def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         return parts[0].expand(sharding.shape_of(shape, sharding.group.rank))
 
-    return Aligned(call, [x], None, compute)
+    return Aligned(call, [x], None, compute, is_repeatable=True)
 
 
 @rule("expand_as")
@@ -126,7 +127,9 @@ def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | 
 
 @rule("select")
 def _select(call: Call, x: Tensor, dim: int, index: int) -> Step | None:
-    return _getitem(call, x, (slice(None),) * range(x.ndim)[dim] + (index if type(index) in _POSITIONS else int(index),))
+    return _getitem(
+        call, x, (slice(None),) * range(x.ndim)[dim] + (index if type(index) in _POSITIONS else int(index),)
+    )
 
 
 @rule(_SPLITS)
@@ -159,7 +162,12 @@ def _cat(call: Call, tensors: list[Tensor], dim: int = 0, *, axis: int | None = 
     if any(t.ndim != ndim for t in full) or any(each != others[0] for each in others):
         return None
     skipped = [torch.empty(0, dtype=t.dtype, device=t.device) for t in tensors if t.shape == (0,)]  # they set a dtype
-    aligned = Aligned(call, full, [kept(ndim, dim)] * len(full), lambda parts, _: torch.cat(skipped + parts, dim))
+    aligned = Aligned(
+        call,
+        full,
+        [kept(ndim, dim)] * len(full),
+        (lambda parts, _: torch.cat(skipped + parts, dim)) if skipped else None,
+    )
     return None if any(t.dtype != full[0].dtype for t in skipped) and ndim == 1 else Joined(aligned, dim % ndim)
 
 

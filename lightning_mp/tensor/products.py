@@ -1,0 +1,155 @@
+"""The products of a sharded linear layer, on slices, each with its collective as one node of autograd's graph."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.dispatch import any_autocast, in_fake_mode
+from lightning_mp.comm import ops
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.placement import Copied, Partial, Replicate
+from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, with_mean_gradient
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    if not any_autocast():
+        return None
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
+def autocast_to(tensor: Any, dtype: torch.dtype | None) -> Any:
+    cast = dtype is not None and tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if cast else tensor
+
+
+def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: str) -> Tensor:
+    """For a replicated `x`. The layers that read it share one sum of its gradient."""
+    if not x.requires_grad or not torch.is_grad_enabled():
+        return local(x, weight, bias, group)
+    if (dtype := autocast_dtype(weight)) is not None:
+        weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
+    taps, kind = context_of(group).taps, (Copied(group), weight.dtype)
+    tap = taps.find(x, kind)
+    if tap is not None:
+        return _linear(tap, weight, bias, group, 1, None)
+    y, tap = _column(autocast_to(x, dtype), weight, bias, group, tag)
+    taps.leave(x, kind, tap)
+    return y
+
+
+def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
+    """The sum of all ranks' products."""
+    if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad):
+        return summed(F.linear(x, weight), group, tag, overwrite=True)
+    if (dtype := autocast_dtype(weight)) is not None:
+        x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
+    return _linear(x, weight, None, group, 1, tag)
+
+
+def local(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, losses: int = 1) -> Tensor:
+    """`F.linear`, with no collective. The weight gets the mean gradient of that many `losses`."""
+    if not torch.is_grad_enabled() or not weight.requires_grad:
+        return F.linear(x, weight, bias)
+    if (dtype := autocast_dtype(weight)) is not None:
+        x, weight, bias = autocast_to(x, dtype), autocast_to(weight, dtype), autocast_to(bias, dtype)
+    return _linear(x, weight, bias, group, losses, None)
+
+
+class _Linear(Function):
+    """x (..., in) · weight (out, in)ᵀ. With a `tag` the ranks' results are summed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, losses: int, tag: str | None
+    ) -> Tensor:
+        _save(ctx, x, weight, group, losses, tag)
+        y = F.linear(x, weight, bias)
+        return (y if tag is None else summed(y, group, tag, overwrite=True)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None, None, None, None
+        (x, weight), (shape, group, losses, tag) = ctx.saved_tensors, ctx.layer
+        grad = as_gradient(grad)
+        if torch.is_grad_enabled():  # this pass is itself being differentiated
+            weight = weight if losses == 1 else with_mean_gradient(weight, losses)
+            grad = grad if tag is None else redistribute(grad, Replicate(group), Copied(group), f"gradient of {tag}")
+        grad = _matrix(grad)
+        dx = grad.mm(weight.conj()).view(shape) if ctx.needs_input_grad[0] else None
+        return dx, *_of_parameters(ctx, grad, x, weight), None, None, None
+
+
+class _Column(Function):
+    """Forward: the product, and a tap of x for the other layers that read it.
+
+    Backward: the input's gradient, with that of the tap, is summed over the ranks while the weight's is computed.
+    It saves the same tensors as `_Linear`, which a recomputation may use in its place.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: str) -> Any:
+        _save(ctx, x, weight, group, 1, tag)
+        return F.linear(x, weight, bias).detach(), x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, tap_grad: Tensor | None) -> Any:
+        shape, group, _, name = ctx.layer
+        tag = f"gradient of the input of {name}"
+        if grad is None:
+            dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
+            return dx, None, None, None, None
+        (x, weight), grad = ctx.saved_tensors, _matrix(grad)
+        dx = grad.mm(weight.conj()) if tap_grad is None else _matrix(tap_grad).addmm(grad, weight.conj())
+        if torch.is_grad_enabled():  # this pass is itself being differentiated
+            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=True)
+            x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
+            return dx.view(shape), *_of_parameters(ctx, grad, x, weight), None, None
+        finish = _start_sum(dx, group, tag)
+        dw, db = _of_parameters(ctx, grad, x, weight)
+        return finish(dw).view(shape), dw, db, None, None
+
+
+_linear, _column = direct(_Linear), direct(_Column)
+
+
+def _save(ctx: Any, x: Tensor, weight: Tensor, group: Group, losses: int, tag: str | None) -> None:
+    ctx.layer = x.shape, group, losses, tag
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    shape = tensor.shape
+    return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), shape[-1])
+
+
+def _of_parameters(ctx: Any, grad: Tensor, x: Tensor | None, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the weight and the bias. `grad` is that of the product, as a matrix."""
+    db = grad.sum(0) if ctx.needs_input_grad[2] else None
+    if x is None:
+        return None, db
+    _, group, losses, _ = ctx.layer
+    x = _matrix(x).conj()
+    grad = grad if losses == 1 else grad / losses
+    if not weight.is_contiguous():  # in the weight's own memory order, so that it becomes `.grad` without a copy
+        return x.t().mm(grad).t(), db
+    memory = context_of(group).gradient_memory
+    return grad.t().mm(x) if memory is None else memory.product(grad.t(), x, weight, ctx), db
+
+
+def _start_sum(terms: Tensor, group: Group, tag: str) -> Callable[[Tensor | None], Tensor]:
+    """The result takes what was computed meanwhile, and returns the sum. It may overwrite `terms`."""
+    if in_fake_mode():
+        ticket = ops.start_all_reduce(terms, group.handle, tag)
+        return lambda meanwhile: ops.wait(ticket, terms.shape, [] if meanwhile is None else [meanwhile], group.handle)
+    ops.start_all_reduce_(terms, group.handle, tag)
+    return lambda _: ops.wait_(terms, group.handle) or terms
