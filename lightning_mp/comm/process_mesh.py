@@ -19,6 +19,7 @@ from lightning_mp.comm.network import gloo_follows_nccl
 from lightning_mp.comm.store import limit_waiting
 from lightning_mp.comm.transports import shared_memory
 from lightning_mp.comm.transports.base import Transport
+from lightning_mp.comm.transports.gloo import Gloo
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 from lightning_mp.comm.watchdog import Watchdog
 
@@ -156,12 +157,13 @@ class ProcessMesh(Mesh):
             return
         name = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
         self._named[name], store = group, dist.PrefixStore(name, self._job.store)
+        devices: Transport
         if self.device is None:
-            host = devices = TorchDistributed(process_group, self.health, store)
+            host = devices = Gloo(process_group, self.health, store)
         else:  # a visit to the store for each collective would hold the devices up
             with gloo_follows_nccl():
-                host = TorchDistributed(new_group("gloo"), self.health, store)
-            devices = TorchDistributed(process_group, self.health, None)
+                host = Gloo(new_group("gloo"), self.health, store)
+            devices = TorchDistributed(process_group, self.health)
         group.connect(self.health, process_group, host)
         faster = self._attach(group, members) if self._use_shared_memory else None
         group.connect(self.health, process_group, faster or host, devices, self.device, within)

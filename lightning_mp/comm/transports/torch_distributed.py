@@ -1,4 +1,4 @@
-"""The transport on torch.distributed, for GPUs and between hosts."""
+"""The transport on torch.distributed, for GPUs."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -12,10 +12,10 @@ from lightning_mp._compat.distributed import all_gather_single, reduce_scatter_s
 from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
 from lightning_mp.comm.store import is_timeout
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait
+from lightning_mp.comm.transports.base import HALVES, Counts, Transport, Wait
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     """Backends lack some dtypes, and none is needed to move data."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
@@ -28,34 +28,20 @@ def _ends_soon(work: dist.Work) -> bool:
 
 
 class TorchDistributed(Transport):
-    """gloo or NCCL. With a `store`, headers are compared there before any data moves."""
+    """As NCCL needs it, which compares no headers. `gloo.py` adds that."""
 
-    _KEYS = 256  # further than a rank can run ahead of its peers
+    blocks_host = False  # NCCL's `wait` only makes the stream wait
 
-    def __init__(self, group: dist.ProcessGroup, health: Health, store: dist.Store | None) -> None:
-        self.group, self._health, self._store = group, health, store
+    def __init__(self, group: dist.ProcessGroup, health: Health) -> None:
+        self.group, self._health = group, health
         self._rank, self._size = group.rank(), group.size()
-        self._count = 0
-        self._agreed = [b""] * self._KEYS
 
     def close(self) -> None:
         """Let go of the process group, which a traceback would otherwise keep alive through this object."""
         vars(self).pop("group", None)
 
     def meet(self, header: bytes) -> None:
-        """The first rank to arrive writes its header, and the others compare theirs with it. Nobody waits."""
-        if self._store is None:
-            return
-        slot, mine = self._count % self._KEYS, b"%s%d" % (header, self._count)
-        self._count += 1
-        try:
-            first = self._store.compare_set(str(slot), self._agreed[slot], mine)  # type: ignore[arg-type]
-        except RuntimeError as error:
-            self._health.lose_store(error)
-            self._health.fail(self._health.why_aborted(described(header)))
-        if first != mine:
-            self._health.out_of_step(header, first[:HEADER_BYTES])
-        self._agreed[slot] = mine
+        pass
 
     def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
         if tensor.dtype not in HALVES or not tensor.is_cpu:
@@ -70,34 +56,36 @@ class TorchDistributed(Transport):
         return wait_and_round
 
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
-        self._start(header, dist.broadcast, _bytes(tensor), dist.get_global_rank(self.group, source))()
+        self._start(header, dist.broadcast, as_bytes(tensor), dist.get_global_rank(self.group, source))()
 
     def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
         most = max(counts)
         if min(counts) == most:
-            self._start(header, all_gather_single, _bytes(out), _bytes(tensor))()
+            self._start(header, all_gather_single, as_bytes(out), as_bytes(tensor))()
             return
         mine, padded = tensor.new_zeros(most), tensor.new_empty(self._size, most)
         mine[: tensor.numel()] = tensor.reshape(-1)
-        self._start(header, all_gather_single, _bytes(padded), _bytes(mine))()
+        self._start(header, all_gather_single, as_bytes(padded), as_bytes(mine))()
         torch.cat([row[:count] for row, count in zip(padded, counts)], out=out)
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
         width = tensor.element_size()
         sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
-        self._start(header, dist.all_to_all_single, _bytes(out), _bytes(tensor), received, sent)()
+        self._start(header, dist.all_to_all_single, as_bytes(out), as_bytes(tensor), received, sent)()
 
     def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
-        is_gloo = self._store is not None  # its own is an all-reduce, which sends twice as much
-        if is_gloo or min(counts) < max(counts):  # NCCL's needs equal shares
+        if min(counts) < max(counts):  # NCCL's needs equal shares
             super().reduce_scatter(header, tensor, out, counts)
         else:
             self._start(header, reduce_scatter_single, out, tensor.view(-1))()
 
     def _start(self, header: bytes, collective: Callable, tensor: Tensor, *args: object) -> Wait:
         self.meet(header)
+        return self._launch(header, collective, tensor, *args)
+
+    def _launch(self, header: bytes, collective: Callable, tensor: Tensor, *args: object) -> Wait:
         work = collective(tensor, *args, group=self.group, async_op=True)
-        blocks_host = self._store is not None or tensor.is_cpu  # NCCL's `wait` only makes the stream wait
+        blocks_host = self.blocks_host or tensor.is_cpu
 
         def wait() -> None:
             try:
