@@ -22,7 +22,7 @@ from gpu_check.llama import Llama, Shape
 from gpu_check.steps import ALONE, step
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.transports.torch_distributed import TorchDistributed
+from lightning_mp.comm.transports.gloo import Gloo
 
 RANKS = 8
 _WARM_UP, _TIMED = 4, 8  # steps
@@ -132,8 +132,8 @@ def ours(lab: Lab) -> str:
     strategy = HybridParallelStrategy(process_group_backend="fake", shared_memory=False, min_shard_size=0)
     module = _Measured(_blank_llama(_size(lab)[0]))
     with (  # the hosts' messages expect answers, so the peers are taken to say what this rank says
-        patch.object(Group, "gather_objects", lambda group, value, what: [value] * group.size),
-        patch.object(TorchDistributed, "meet", lambda *_: None),
+        patch.object(Group, "_gather_bytes", lambda group, mine, *_: [bytes(mine)] * group.size),
+        patch.multiple(Gloo, _visit_store=lambda *_: None, _is_small=lambda *_: False),
     ):
         return _measure(lab, module, _among_fake_peers(lab, strategy))
 

@@ -44,7 +44,7 @@ class Meeting:
 
     def __init__(self, builder: VariableBuilder, value: Tensor) -> None:
         self._builder, self._tx, self.value = builder, builder.tx, value
-        self.fake_mode = self._tx.fake_mode
+        self.fake_mode: Any = self._tx.fake_mode
         self._part: tuple | None = None
 
     def _source(self, path: str) -> Any:
@@ -64,7 +64,7 @@ class Meeting:
         self._part = source, {"tensor_dict": node.meta.get("tensor_dict", {}), "example_value": example_of(node)}
         return example_of(node)
 
-    def as_input(self, fake: Tensor) -> Any:
+    def as_input(self, fake: Any) -> Any:
         """Make the value an input of the graph, which Dynamo takes for an ordinary tensor such as `fake`."""
         tx, source = self._tx, self._builder.source
         proxy = tx.output.root_tracer.create_graph_input("sharded", type(fake), fake, source=source)

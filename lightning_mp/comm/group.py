@@ -32,8 +32,8 @@ _SPANS["broadcast_buffer"] = "broadcast"
 
 
 @lru_cache(maxsize=4096)
-def _header(tag: str, shape: object, dtype: torch.dtype | None, history: int) -> bytes:
-    text = (tag if dtype is None else f"{tag} {shape} {str(dtype).removeprefix('torch.')}").encode()
+def _header(tag: str, shape: object, dtype: torch.dtype, history: int) -> bytes:
+    text = (tag if shape is None else f"{tag} {shape} {str(dtype).removeprefix('torch.')}").encode()
     return b"%s#%08x" % (text[: HEADER_BYTES - 9].ljust(HEADER_BYTES - 9), zlib.crc32(text, history))
 
 
@@ -278,7 +278,7 @@ class Group:
         tag = labels.filled_in(tag) + thread
         for group in self._within:
             group.meet(tag)
-        header = _header(tag, shape, None if tensor is None else tensor.dtype, self._history)
+        header = _header(tag, shape, torch.uint8 if tensor is None else tensor.dtype, self._history)
         if self.device is not None:
             self.position += 1
             self.recent.append((self.position, header))

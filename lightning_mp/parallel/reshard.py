@@ -86,7 +86,7 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
         vars(tensor).pop("last_grad", None)
 
     def others() -> list[Any]:
-        live = [] if context is None else context.live
+        live: Iterable[Any] = [] if context is None else context.live
         return [t for t in live if id(t) not in spared and _sharding(t) and _sharding(t).group is group]
 
     if others():

@@ -30,7 +30,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     pointwise,
     shapes,
 )
-from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, WholeView, refuse_tracing
+from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, refuse_tracing
 from lightning_mp.tensor.steps import HANDLERS, RULES, describe
 
 _UNFINISHED = shapes.MAY_VIEW | pointwise.CASTS
@@ -46,7 +46,8 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
         or not (forward_grad_enabled() or torch.is_inference_mode_enabled())
     ):
         return _in_any_state(func, args, kwargs)
-    parts, tensors = [func, len(args), *kwargs], list[Any]()
+    parts: list[Any] = [func, len(args), *kwargs]
+    tensors: list[Any] = []
     slices = shortcuts.signature(args, parts, tensors)
     named = shortcuts.signature(kwargs.values(), parts, tensors) if kwargs else ()
     for tensor in tensors:

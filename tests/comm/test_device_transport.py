@@ -41,13 +41,13 @@ def impatient(monkeypatch):
 
 def record_transports():
     """Lists the collectives over torch.distributed from now on, each with whether it is the devices'."""
-    calls, start = [], TorchDistributed._start
+    calls, start = [], TorchDistributed._launch
 
     def recording(transport, header, *args):
-        calls.append((described(header), transport._store is None))
+        calls.append((described(header), not transport.blocks_host))
         return start(transport, header, *args)
 
-    TorchDistributed._start = recording
+    TorchDistributed._launch = recording
     return calls
 
 
@@ -113,13 +113,13 @@ def test_tensors_of_another_card_are_staged():
     """ "cpu:0" stands for this rank's card, since moving a tensor there copies it."""
 
     def work(mesh):
-        group, me, addresses, start = mesh.model, mesh.model.rank, [], TorchDistributed._start
+        group, me, addresses, start = mesh.model, mesh.model.rank, [], TorchDistributed._launch
 
         def recording(transport, header, collective, *args):
             addresses.extend(arg.data_ptr() for arg in args if isinstance(arg, torch.Tensor))
             return start(transport, header, collective, *args)
 
-        TorchDistributed._start = recording
+        TorchDistributed._launch = recording
         summed, sent, part, pair = tensors = [torch.full((2,), me + 1.0) for _ in range(4)]
         group.all_reduce(summed, "test")
         group.broadcast(sent, 1, "test")
@@ -151,10 +151,10 @@ def queue_as_nccl_does():
     It ends once all ranks have queued one of the same size, whatever that is for.
     """
     counts = defaultdict(count)
-    aborted, start, abort = threading.Event(), TorchDistributed._start, watchdog.abort
+    aborted, start, abort = threading.Event(), TorchDistributed._launch, watchdog.abort
 
     def queued(transport, header, collective, *args):
-        if transport._store is not None:
+        if transport.blocks_host:
             return start(transport, header, collective, *args)
         group, store = transport.group, dist.distributed_c10d._get_default_store()
         key = f"{group.group_name} {next(counts[group])} {collective is dist.all_to_all_single or args[0].nbytes}"
@@ -167,7 +167,7 @@ def queue_as_nccl_does():
 
         return read
 
-    TorchDistributed._start, watchdog.abort = queued, lambda *args: (abort(*args), aborted.set())
+    TorchDistributed._launch, watchdog.abort = queued, lambda *args: (abort(*args), aborted.set())
 
 
 def troubled(mesh, trouble, mode="automatic", **flags):

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.app.networks import GPT
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.transports.gloo import Gloo
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
 
 
@@ -24,7 +25,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.events, start = [], TorchDistributed._start
+        self.events, start = [], TorchDistributed._launch
 
         def recording(transport, header, collective, *args):
             assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
@@ -32,7 +33,7 @@ class Recorder(TorchDispatchMode):
             wait = start(transport, header, collective, *args)
             return lambda: (self.events.append(f"wait {described(header)}"), wait())[1]
 
-        TorchDistributed._start = recording
+        TorchDistributed._launch = recording
         self.callback = LambdaCallback(on_train_batch_start=self.begin, on_train_batch_end=self.end)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -67,7 +68,8 @@ def test_the_backward_sum_overlaps_the_weights_gradient():
     assert events[start + 1] == "product" and events[start + 2].startswith("wait gradient of the input")
 
 
-def test_averaging_overlaps_the_backward_pass():
+def test_averaging_overlaps_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(Gloo, "_is_small", lambda *_: False)  # as buckets of the usual size are not
     events = steady_step(Lab(1, 2, shared_memory=False, bucket_cap_mb=0.001), Task(mlp(nn.Linear(23, 23))))
     last_product = max(i for i, event in enumerate(events) if event == "product")
     assert any(event.startswith("start averaging") for event in events[:last_product])
@@ -99,8 +101,8 @@ def test_one_rank_of_an_eight_by_eight_mesh():
 
         os.environ.update(LOCAL_RANK="0", NODE_RANK="0", WORLD_SIZE="64")
         dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
-        Group.gather_objects = lambda group, value, what: [value] * group.size  # the fake group moves no data
-        TorchDistributed.meet = lambda *_: None
+        Group._gather_bytes = lambda group, mine, *_: [bytes(mine)] * group.size  # the fake group moves no data
+        Gloo._visit_store = Gloo._is_small = lambda *_: False
         recorder, module, held = Recorder(), language_model(64, 8), []
         look = LambdaCallback(on_train_end=lambda *_: held.append(local_tensor(module.net.blocks[0].up.weight).shape))
         strategy = HybridParallelStrategy(shared_memory=False, min_shard_size=0, keep_sharded=True)

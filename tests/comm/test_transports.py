@@ -3,6 +3,7 @@ import torch
 from lab import Task, matches_one_device, mlp
 from ranks import on_mesh, segments
 
+from lightning_mp.comm.health import RankError
 from lightning_mp.comm.transports import shared_memory
 
 both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
@@ -45,6 +46,37 @@ def test_uneven_gathers_broadcasts_and_objects(shared):
             assert group.broadcast_object(["y" * size, me], 1, "test") == ["y" * size, 1]
 
     on_mesh(3, work, shared_memory=shared)
+
+
+def steady_rounds(group, rounds=6):
+    for _ in range(rounds):
+        assert group.all_reduce(torch.ones(5), "first").tolist() == [group.size] * 5
+        assert group.gather_objects(group.rank, "second") == list(range(group.size))
+
+
+def test_gloo_spares_a_steady_step_the_store_and_survives_a_change():
+    def work(mesh):
+        group = mesh.model
+        steady_rounds(group)
+        visits = group.host._visits
+        steady_rounds(group)
+        assert group.host._visits == visits
+        for size in (9, 600_003):
+            assert group.all_reduce(torch.ones(size), "first").tolist() == [3] * size
+            steady_rounds(group)
+        assert group.broadcast_object(group.rank, 2, "third") == 2
+
+    on_mesh(3, work, shared_memory=False)
+
+
+@pytest.mark.parametrize("size", [5, 9, 600_003])
+def test_a_rank_that_leaves_a_steady_step_over_gloo_is_named(size):
+    def work(mesh):
+        steady_rounds(mesh.model)
+        with pytest.raises(RankError, match="another at '(first|odd)"):
+            mesh.model.all_reduce(*((torch.ones(size), "odd") if mesh.model.rank else (torch.ones(5), "first")))
+
+    on_mesh(2, work, shared_memory=False)
 
 
 def test_gradients_flow_through_all_gather_between_the_replicas_of_a_mesh():

@@ -204,7 +204,7 @@ def outcome(call, values, shardings, axis):
 def try_all(group, calls, trials):
     chance, compared = random.Random(0), set()
     for number, call in enumerate(calls):
-        for _ in range(trials):
+        for trial in range(trials):
             shape, axis = [chance.choice([1, 2, 3, 4, 6, 7, 12]) for _ in range(3)], chance.randrange(-3, 3)
             values, first = [torch.rand(shape) * 0.8 + 0.1 for _ in range(2)], some_sharding(chance, group, shape)
             shardings = first, chance.choice([None, first, first, some_sharding(chance, group, shape)])
@@ -213,6 +213,8 @@ def try_all(group, calls, trials):
                 compared.add(number)
                 case = f"{call.__qualname__}, line {call.__code__.co_firstlineno}: {shape} {axis} {shardings}"
                 try:
+                    if trial % 2:  # the call that counts then takes the shortcuts that this one leaves
+                        outcome(call, values[::-1], shardings, axis)
                     got = outcome(call, values, shardings, axis)
                     torch.testing.assert_close(got, want, equal_nan=True)
                 except Exception as error:

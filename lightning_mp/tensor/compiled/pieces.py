@@ -53,7 +53,7 @@ def _compile_stretch(module: fx.GraphModule, nodes: list[fx.Node], backend: dyna
         return dynamo.call_nested(compiled, *args)
 
     with module.graph.inserting_before(nodes[-1].next):
-        call = fx.Proxy(module.graph.call_function(stretch, tuple(operands)))
+        call: Any = fx.Proxy(module.graph.call_function(stretch, tuple(operands)))
         for place, node in enumerate(results):
             node.replace_all_uses_with(call[place].node)
     for node in reversed(nodes):

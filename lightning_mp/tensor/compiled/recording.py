@@ -21,8 +21,15 @@ from lightning_mp.tensor.sharded import (
 )
 
 # These call the user's code, which is then compiled as it would be on one device.
-_CALLING = ("_compat", "integrations", "engine", "tensor.alone.patches", "tensor.alone.gate")
-_CALLING += ("parallel.feed_forward", "parallel.optimizer")
+_CALLING = (
+    "_compat",
+    "integrations",
+    "engine",
+    "tensor.alone.patches",
+    "tensor.alone.gate",
+    "parallel.feed_forward",
+    "parallel.optimizer",
+)
 
 
 @TORCH_PATCHES.installs

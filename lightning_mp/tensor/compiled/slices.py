@@ -91,7 +91,7 @@ class OnSlices:
         placeholders, output = inputs_of(module), graph.output_node()
         sharded = [placeholders[each.place] for each in self._inputs]
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-            entered = fx.Proxy(graph.call_function(enter))
+            entered: Any = fx.Proxy(graph.call_function(enter))
             for number, node in enumerate(sharded):
                 whole = entered[number].node
                 whole.meta["example_value"] = node.meta["example_value"]
@@ -103,7 +103,7 @@ class OnSlices:
         examples = [dynamo.example_of(node) if isinstance(node, fx.Node) else None for node in results]
         self._views = [place for place, each in enumerate(examples) if isinstance(each, Tensor) and is_view(each)]
         with graph.inserting_before(output):
-            left = fx.Proxy(graph.call_function(leave, tuple(results)))
+            left: Any = fx.Proxy(graph.call_function(leave, tuple(results)))
             output.args = (tuple(left[place].node for place in range(len(results) + len(self._views))),)
         module.recompile()
 
@@ -181,9 +181,9 @@ class _Trace:
             base = tensor.base
             as_whole_view = _fixed((tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device))
         viewed = None
-        if base.lineage is not None and (number := self._numbers.get(base.lineage.root.number)) is not None:
-            is_dynamic = any(isinstance(size, torch.SymInt) for size in self.tensors[number].shape)
-            viewed = None if is_dynamic else (number, _fixed(base.lineage.calls))
+        if base.lineage is not None and (source := self._numbers.get(base.lineage.root.number)) is not None:
+            is_dynamic = any(isinstance(size, torch.SymInt) for size in self.tensors[source].shape)
+            viewed = None if is_dynamic else (source, _fixed(base.lineage.calls))
         return _Output(base.sharding._replace(group=base.sharding.group.real), tensor.label, viewed, as_whole_view)
 
 
