@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
+# pip would make its bytecode on one core, and for the packages' own tests too. Some of their files are not Python 3.
+PIP := $(BIN)/pip install -q --no-compile
+COMPILE := -$(BIN)/python -m compileall -qq -j0 -x '/tests?/' $(VENV)/lib
 # The tests that need no second process, and the main ones of those that do.
 QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/test_ops.py tests/comm/test_transports.py \
 	tests/tensor/test_cut.py tests/tensor/test_redistribute.py tests/tensor/test_rules.py tests/tensor/test_layerwise.py \
@@ -30,10 +33,12 @@ bench: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e .
+	$(PIP) "$(TORCH)"
+	$(PIP) -e .
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install -q -e ".[dev]"
+	$(PIP) -e ".[dev]"
+	$(COMPILE)
 	touch $@

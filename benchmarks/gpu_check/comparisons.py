@@ -294,6 +294,15 @@ def transformers_llama(lab: Lab) -> Results:
     return results | _named("saved", changes(load_file(lab.folder / "model.safetensors"), before))
 
 
+@step("compiled blocks", FLOAT32, grids=[PAIR], gpu_only=True, seconds=120, last=True)
+def compiled_blocks(lab: Lab) -> Results:
+    """Against eager code on one device."""
+    net = Llama(Shape(depth=2))
+    for block in () if lab.alone else net.blocks:
+        block.compile(fullgraph=True)
+    return lab.fit(Task(net))
+
+
 @step("compiled flex_attention", FLOAT32, grids=[PAIR], gpu_only=True, seconds=120, last=True)
 def compiled_flex_attention(lab: Lab) -> Results:
     """torch has no backward pass for it on a CPU."""

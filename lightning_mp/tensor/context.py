@@ -22,7 +22,7 @@ class Context:
     def __init__(self) -> None:
         self._patches = TORCH_PATCHES.hold()
         self.live = Live()
-        self.shortcuts: dict[tuple, Callable] | None = {}  # by the signature of a call
+        self.shortcuts: dict[tuple, Callable] = {}  # by the signature of a call
         self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open

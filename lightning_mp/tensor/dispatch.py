@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_mp._compat.autograd import forward_grad_enabled
-from lightning_mp._compat.dispatch import in_forward_ad, in_transform
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
@@ -39,12 +39,8 @@ _UNFINISHED = shapes.MAY_VIEW | pointwise.CASTS
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     """Takes a shortcut if nothing is special about the moment, and leaves one for the next such call."""
     kwargs = kwargs or {}
-    if (
-        func not in RULES
-        or in_transform()
-        or in_forward_ad()
-        or not (forward_grad_enabled() or torch.is_inference_mode_enabled())
-    ):
+    is_watched = in_dispatch_mode() or in_transform() or in_forward_ad()  # a recomputation must repeat every operation
+    if is_watched or func not in RULES or not (forward_grad_enabled() or torch.is_inference_mode_enabled()):
         return _in_any_state(func, args, kwargs)
     parts: list[Any] = [func, len(args), *kwargs]
     tensors: list[Any] = []
@@ -56,29 +52,14 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
             break
     else:
         return _in_any_state(func, args, kwargs)
-    if (
-        slices is None
-        or named is None
-        or context.gate
-        or context.alone
-        or context.mirrors
-        or context.layerwise
-        or context.shortcuts is None
-    ):
+    if slices is None or named is None or context.gate or context.alone or context.mirrors or context.layerwise:
         return _in_any_state(func, args, kwargs)
     key = tuple(parts)
     shortcut = context.shortcuts.get(key)
     if shortcut is None:
-        return _run(func, args, kwargs, False, partial(_remember, context.shortcuts, key))
+        return _run(func, args, kwargs, False, partial(shortcuts.remember, context.shortcuts, key, tensors))
     result = shortcut(func, tensors, slices, dict(zip(kwargs, named)) if kwargs else kwargs)
     return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
-
-
-def _remember(known: dict[tuple, Callable], key: tuple, step: Any, result: Any) -> None:
-    if hasattr(step, "again") and (shortcut := step.again(result)) is not None:
-        if len(known) >= shortcuts.MOST:
-            known.clear()
-        known[key] = shortcut
 
 
 def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:

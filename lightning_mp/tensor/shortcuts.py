@@ -15,8 +15,18 @@ from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor
 # It takes the call's function, its tensors, and its arguments with slices in place of the sharded tensors.
 Shortcut = Callable[[Callable, list[Any], list[Any], dict[str, Any]], Any]
 
-MOST = 4096  # for a mesh; lengths that change in every step must not make them grow
+_MOST = 4096  # for a mesh; lengths that change in every step must not make them grow
 _EXACT = frozenset({int, type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.Size})
+
+
+def remember(known: dict[tuple, Shortcut], key: tuple, tensors: list[Any], step: Any, result: Any) -> None:
+    """After `step` has given `result`. A rule may have read a tensor of integers as an axis, a size or a bound."""
+    if len(tensors) > 1 and any(each.numel() == 1 and not each.is_floating_point() for each in tensors):
+        return
+    if hasattr(step, "again") and (shortcut := step.again(result)) is not None:
+        if len(known) >= _MOST:
+            known.clear()
+        known[key] = shortcut
 
 
 def signature(values: Any, key: list[Any], tensors: list[Any]) -> list[Any] | None:

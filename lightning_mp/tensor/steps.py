@@ -275,6 +275,7 @@ class Split:
     tensor: Tensor
     axis: int
     sizes: list[int]
+    is_fixed: bool  # no tensor's values have decided the sizes
 
     def run(self) -> Any:
         x = self.tensor
@@ -290,7 +291,9 @@ class Split:
         parts = x.local.split([piece.counts[group.rank] for piece in pieces], axis)
         return tuple(wrap(local, Shard(group, axis, piece), label=x.label) for local, piece in zip(parts, pieces))
 
-    def again(self, result: Any) -> Shortcut:
+    def again(self, result: Any) -> Shortcut | None:
+        if not self.is_fixed:
+            return None
         axis, lengths = self.axis, [piece.local.shape[self.axis] for piece in result]
         pieces = [(piece.sharding, piece.sizes) for piece in result]
 

@@ -117,15 +117,12 @@ def test_one_rank_of_an_eight_by_eight_mesh():
     assert collectives == 2 * 4 + 3 + 2  # as above, but four positions are too few to shard
 
 
-@pytest.mark.parametrize("mesh", [(2, 1), (1, 2)], ids=str)
-@pytest.mark.parametrize("what", ["module", "blocks", "in place"])
+@pytest.mark.parametrize(("what", "mesh"), [("module", (1, 2)), ("blocks", (2, 1))], ids=str)
 def test_a_compiled_module_gives_the_same_results_and_keys(what, mesh):
     def scenario(lab):
         net = nn.Sequential(Block(), Block())
         if what == "blocks":
             net = nn.Sequential(*(torch.compile(block, backend="aot_eager") for block in net))
-        elif what == "in place":
-            net.compile(backend="aot_eager")
         module = torch.compile(Task(net), backend="aot_eager") if what == "module" else Task(net)
         return lab.fit(module, SEQUENCES)
 

@@ -139,8 +139,18 @@ def test_like_blocks_share_a_graph_and_send_what_eager_ones_do():
     assert check(build, blocks, options={"shared_memory": False}) == (1, check(build, eager)[1], [])
 
 
-def test_inductor_compiles_a_whole_model_with_dropout():
-    assert check(gpt(p=0.2), backend="inductor") == (1, 7, [])
+def test_inductor_keeps_the_collectives_and_the_masks():
+    """It takes long, so the model is tiny. `BACKEND=inductor` gives it the other tests too."""
+
+    def build():
+        return Task(
+            pair(
+                lambda s, x: F.dropout(s.down(F.dropout(s.up(x * s.scale), 0.2)), 0.2),
+                scale=nn.Parameter(torch.ones(10)),
+            )
+        )
+
+    assert check(build, data=vectors(), backend="inductor") == (1, 2, [])
 
 
 def test_a_module_with_its_loss_takes_any_length_and_validates():

@@ -230,6 +230,21 @@ def test_rules_match_whole_tensors(table, ranks):
     assert len(compared) >= len(TABLES[table]) - 12 * (table == "elementwise")  # a few have no derivative
 
 
+def test_a_shortcut_does_not_outlive_the_values_of_a_tensor():
+    def call(x, n):
+        size, edges = torch.tensor(n), torch.tensor([1, n])
+        moved = x.narrow(1, size, 1), x.select(0, size), x[:, :size], x.reshape(size * 2, -1), x[x[:, 0] < 6 * n]
+        return *moved, *x.tensor_split(edges, 1), F.pad(x, (0, size - 1)), x.softmax(size - 1)
+
+    def work(mesh):
+        whole, sharding = torch.arange(24.0).view(4, 6), Shard(mesh.model, 1, even(6, 2))
+        for n in (1, 2):
+            got = call(wrap(sharding.take(whole).clone(), sharding), n)
+            torch.testing.assert_close(list(map(full_tensor, got)), list(call(whole, n)))
+
+    on_mesh(2, work)
+
+
 def test_every_rule_is_tried():
     def work(mesh):
         seen, describe = set(), dispatch.describe

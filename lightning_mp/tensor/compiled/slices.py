@@ -155,7 +155,7 @@ class _Trace:
         self.edits, self.draws = Counter[str](), False
         self._context = context_of(next(iter(groups.values())))
         self._context.edits, self._context.before_drawing = self.edits, self._note_draw
-        self._context.taps.shares_leaves, self._context.shortcuts = True, None
+        self._context.taps.shares_leaves = True
         self.tensors: list[ShardedTensor] = []
         for number, (each, local) in enumerate(zip(inputs, slices)):
             sharding = each.sharding._replace(group=groups[each.sharding.group])

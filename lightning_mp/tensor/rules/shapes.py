@@ -136,7 +136,8 @@ def _select(call: Call, x: Tensor, dim: int, index: int) -> Step | None:
 def _split(call: Call, x: Tensor, how: Any = None, dim: int = 0, **kwargs: Any) -> Split | None:
     pieces = call.func(probe(x.shape), *call.args[1:], **call.kwargs)
     sizes = [piece.shape[dim] for piece in pieces]
-    return Split(x, dim % x.ndim, sizes) if sum(sizes) == x.shape[dim] and "axis" not in kwargs else None
+    understood = sum(sizes) == x.shape[dim] and "axis" not in kwargs
+    return Split(x, dim % x.ndim, sizes, is_fixed=len(call.tensors()) == 1) if understood else None
 
 
 @rule("unbind")
