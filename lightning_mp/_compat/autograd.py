@@ -44,6 +44,15 @@ def accumulating_leaf(node: Any, place: int) -> Any:
     return accumulator.variable if is_reached else None
 
 
+def has_node_hooks(node: Any) -> bool:
+    """Whether Python code has put any on the node itself. A node's hooks of one kind share a dict."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -177,6 +177,17 @@ def call_nested(compiled: Callable, *args: Any) -> Any:
         switch(before)
 
 
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Nothing is compiled inside, also where a caller is, as a compiled optimizer's step is of its closure."""
+    callback = _frames.set_eval_frame(None)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _frames.set_eval_frame(callback)
+
+
 def in_compiled_function() -> bool:
     """Whether a caller was given to `torch.compile`, so that Dynamo looks at each function that is called."""
     return bool(_frames.get_eval_frame_callback())

@@ -18,8 +18,9 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places, profiling
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
+from lightning_mp.engine.drift import Drift
 from lightning_mp.engine.hyperparameters import Hyperparameters
-from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, broadcast_packed, is_plain
+from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import mirrors
@@ -35,7 +36,8 @@ class _Report(NamedTuple):
     edits: int
     draws: int
     state_after_draws: int  # at the end of the step
-    has_run_compiled: bool
+    compiled_tolerance: float
+    gradient_norm: float | None
     hyperparameters: int  # that the updates have used
     has_newcomers: bool
     news: Any  # for the caller of the meeting
@@ -56,13 +58,16 @@ class Agreement:
         self.edit_places: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
         self._state_after_draws = 0
+        self._is_compiled = False  # on any rank, at the last meeting
+        may_drift = random_state is not None and self._gate.mesh.is_deterministic
+        self._drift = Drift(module, self._group, newcomers) if may_drift else None
         self._last_change: str | None = None  # the hook that last changed hyperparameters on some ranks only
 
     def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         """To the sharded tensors and the optimizers, until `patches` end."""
         self._hyperparameters = Hyperparameters(patches, optimizers)
         context = self._context
-        patches.set(context, "has_run_compiled", False)
+        patches.set(context, "compiled_tolerance", 0.0)
         patches.set(context, "is_in_hook", False)
         patches.set(context, "edits", self._edits)
         patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
@@ -79,22 +84,13 @@ class Agreement:
         if self._draws and self._random is not None:
             self._state_after_draws = zlib.crc32(self._random.torchs()[-1])
 
+    def after_backward(self) -> None:
+        if self._drift is not None and (self._is_compiled or self._context.compiled_tolerance):
+            self._drift.after_backward()
+
     def before_end(self) -> None:
-        if any(self._gate.gather_in_replica(self._context.has_run_compiled, "the end of a run")):
-            self._undo_drift()
-
-    def _undo_drift(self) -> None:
-        """A compiler may fuse each rank's kernels otherwise, so an update need not give whole weights the same bits.
-
-        On accelerators, and under `layerwise`, their gradients are averaged over all ranks anyway.
-        """
-        if self._random is None or not self._gate.mesh.is_deterministic:
-            return
-        weights = self._newcomers.whole_and_trained()
-        if len(set(self._group.gather_objects(zlib.crc32(" ".join(weights).encode()), "listing the weights"))) == 1:
-            broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
-        else:
-            broadcast_common(self._module, self._group)
+        if self._drift is not None and any(self._gate.gather_in_replica(self._context.compiled_tolerance, "the end")):
+            self._drift.undo()
 
     @contextmanager
     def _realign(self, random_states_differ: bool) -> Iterator[None]:
@@ -177,26 +173,28 @@ class Agreement:
     def _meet(self, tag: str, has_newcomers: bool = False, news: Any = None) -> list[Any]:
         """Returns the `news` of all ranks."""
         digest = 0 if self._random is None else self._random.digest()
-        edited, draws, self._draws = sum(map(_checksum, self._edits.items())), self._draws, 0
-        drawing, used = (
-            (draws, self._state_after_draws, self._context.has_run_compiled),
-            self._hyperparameters.take_used(),
+        mine = _Report(
+            random_state=digest,
+            has_drawn=digest != self._digest,
+            edits=sum(map(_checksum, self._edits.items())),
+            draws=self._draws,
+            state_after_draws=self._state_after_draws,
+            compiled_tolerance=self._context.compiled_tolerance,
+            gradient_norm=None if self._drift is None else self._drift.take_norm(),
+            hyperparameters=self._hyperparameters.take_used(),
+            has_newcomers=has_newcomers,
+            news=news,
         )
-        mine = _Report(digest, digest != self._digest, edited, *drawing, used, has_newcomers, news)
-        first, *others = (
-            _Report(*each)
-            for each in profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
-        )
+        self._draws = 0
+        told = profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
+        first, *others = everyones = [_Report(*each) for each in told]
+        tolerance = max(each.compiled_tolerance for each in everyones)
+        self._is_compiled = tolerance > 0
         if any(other.edits != first.edits for other in others):
             self._refuse_edits()
         self._edits.clear()
         self.edit_places.clear()
-        # A graph notes its draws at its end, and the ranks may break their graphs at other places.
-        is_compiled = any(each.has_run_compiled for each in (first, *others))
-        may_differ = [
-            other for other in others if other.state_after_draws != first.state_after_draws or not is_compiled
-        ]
-        if any(other.draws != first.draws for other in may_differ):
+        if not all(self._have_drawn_alike(first, other) for other in others):
             self._group.health.fail(
                 "In the last step, some ranks drew random numbers that the others did not, so dropout or other noise "
                 "on sharded tensors differed between them. Give the code that runs on some ranks only a "
@@ -210,11 +208,17 @@ class Agreement:
             self._random.share(self._group, tag)
             self._parted |= any(other.has_drawn for other in differing)
         self._digest = first.random_state
-        if any(each.has_newcomers for each in (first, *others)):
+        if any(each.has_newcomers for each in everyones):
             self._newcomers.share_in_replica(self._group)
-        if is_compiled and first.hyperparameters:  # there has been an update
-            self._undo_drift()
-        return [each.news for each in (first, *others)]
+        if self._drift is not None and self._is_compiled:
+            self._drift.compare([each.gradient_norm for each in everyones], tolerance)
+            if first.hyperparameters:  # there has been an update
+                self._drift.undo()
+        return [each.news for each in everyones]
+
+    def _have_drawn_alike(self, first: _Report, other: _Report) -> bool:
+        """A graph notes its draws at its end, and the ranks may break their graphs at other places."""
+        return first.draws == other.draws or (self._is_compiled and first.state_after_draws == other.state_after_draws)
 
     def _refuse_edits(self) -> None:
         mine = self._edits, self.edit_places

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.dynamo import draw_as_eager_code
+from lightning_mp._compat.dynamo import draw_as_eager_code, eagerly
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import profiling
 from lightning_mp.comm.mesh import Mesh
@@ -268,11 +268,12 @@ class Engine:
             meanwhile.on_undo(self._gradient_memory.let_go)
             self._gradient_memory.idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
             if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
-                meanwhile.enter(torch.compiler.set_stance("force_eager"))
+                meanwhile.enter(eagerly())
             with self._steady(within_replica=not self._is_tracing), reducing:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
+                self.agreement.after_backward()
             mirrors.settle(self._context)
 
     def no_sync(self) -> AbstractContextManager:
@@ -319,7 +320,7 @@ class Engine:
     @contextmanager
     def _tracing(self, training: bool) -> Iterator[Tracer]:
         updates = self._loop.updates
-        with self._planning.tracing(training) as tracer:
+        with eagerly(), self._planning.tracing(training) as tracer:
             yield tracer
         # A training step's graph may live until the optimizer has stepped. After another step, no update need pass.
         self._reshard_after = updates if training else updates - 1

@@ -36,7 +36,9 @@ class Context:
         self.before_drawing: Callable[[Group], None] | None = None
 
         self.is_in_hook = False  # of the user's, where the ranks meet before each draw
-        self.has_run_compiled = False  # a graph, whose kernels may round otherwise on each rank
+        self.compiled_tolerance = (
+            0.0  # how far compiled kernels may have taken the ranks' results apart, if any has run
+        )
 
         self.is_training = False  # in the backward pass of a training step
         # For code on some ranks only: see `alone/gate.py`. While the ranks are together, the first two are None.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.autograd import accumulating_leaf
+from lightning_mp._compat.autograd import accumulating_leaf, has_node_hooks
 from lightning_mp._compat.dispatch import in_dispatch_mode
 from lightning_mp._compat.tensors import hooks_of, storage_users
 
@@ -42,7 +42,7 @@ class GradientMemory:
         if grad is None and _is_free(spare := self._spares.pop(id(leaf), None)) and _fits(spare, weight):
             return torch.mm(left, right, out=spare)
         is_unwatched = all(self.idle_hooks.issuperset(hooks.values()) for hooks in hooks_of(leaf) if hooks)
-        if is_unwatched and _fits(grad, weight):
+        if is_unwatched and _fits(grad, weight) and not has_node_hooks(node.next_functions[1][0]):
             grad.addmm_(left, right)
             return None
         return left.mm(right)

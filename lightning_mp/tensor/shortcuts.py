@@ -30,7 +30,7 @@ def remember(known: dict[tuple, Shortcut], key: tuple, tensors: list[Any], step:
 
 
 def signature(values: Any, key: list[Any], tensors: list[Any]) -> list[Any] | None:
-    """Adds to `key` all that a rule may read of `values`, and to `tensors` those among them.
+    """Adds to `key` all of `values` that a shortcut depends on, and to `tensors` those among them.
 
     Returns the values with slices in place of the sharded tensors, or None if one is of another kind.
     """

@@ -235,6 +235,28 @@ def test_whole_weights_do_not_drift_when_the_ranks_kernels_round_otherwise():
     check(layers, compile, vectors())
 
 
+def test_ranks_with_different_losses_get_an_error():
+    def work():
+        task, lab = layers(), Lab(2)
+        net(task, backend=BACKEND)
+        task.loss = lambda net, batch: regression(net, batch) * (1 + 1e-3 * rank() * task.global_step)
+        lab.trainer().fit(task, lab.loader(vectors(steps=6)))
+
+    assert all("different gradients" in error for error in errors(2, work))
+
+
+def test_a_compiled_step_of_the_optimizer_runs_the_closure():
+    def compile(task, **options):
+        def optimizer(parameters):
+            made = sgd(parameters)
+            made.step = torch.compile(made.step, **options)
+            return made
+
+        task.make_optimizer = optimizer
+
+    check(layers, compile, vectors(), fullgraph=False)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

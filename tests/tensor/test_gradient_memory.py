@@ -91,6 +91,14 @@ def test_hooks_ties_and_inner_passes_see_what_one_device_shows(mesh):
         layers = {"up": nn.Linear(10, 23), "down": nn.Linear(23, 10), "head": nn.Linear(10, 5)}
         net = Net(forward, norm=nn.LayerNorm(10), **layers)
         net.up.weight.register_hook(lambda grad: grad * 0.5)
-        return lab.fit(Task(net), vectors(steps=6), accumulate_grad_batches=3)
+        nodes = []
+
+        def hook_the_node(*_):
+            nodes[:] = [torch.autograd.graph.get_gradient_edge(local_tensor(net.head.weight)).node]
+            nodes.append(nodes[0].register_prehook(lambda grads: (grads[0] * 2,)))
+
+        task = Task(net)
+        task.on_before_backward, task.on_after_backward = hook_the_node, lambda: nodes.pop().remove()
+        return lab.fit(task, vectors(steps=6), accumulate_grad_batches=3)
 
     matches_one_device(scenario, *mesh)

@@ -24,6 +24,7 @@ class ShardedBackend:
         places = [place for place, each in enumerate(inputs) if isinstance(each, Proxy)]
         if not places:  # the code has only asked for their shapes, or passed them on
             return self._backend(module, inputs)
+        graphs.add_rules_for_primitives()
         eager = graphs.for_eager_use(module)
         if any(inputs[place].context.layerwise for place in places):
             return around_layers(eager, places, self._backend)
@@ -50,5 +51,4 @@ def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *ar
         if on_slices.edits_inputs:
             return eager(*args)
         return context.gate.run(partial(_run, on_slices, eager, places, name, *args), name, args)
-    context.has_run_compiled = True
     return on_slices(args, context)

@@ -33,8 +33,15 @@ def _subgraphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     return (each for each in module.modules() if isinstance(each, fx.GraphModule))
 
 
-def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
+def examples_in(module: fx.GraphModule) -> Iterator[Any]:
+    return (dynamo.example_of(node) for each in _subgraphs(module) for node in each.graph.nodes)
+
+
+def add_rules_for_primitives() -> None:
     RULES.update(dict.fromkeys(dynamo.pointwise_primitives(), RULES[torch.addcmul]))
+
+
+def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
     twin = dynamo.copy_of(module)
     for each in _subgraphs(twin):
         for node in list(each.graph.nodes):

@@ -18,7 +18,8 @@ from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp._compat.tensors import is_view
 from lightning_mp.comm import labels
 from lightning_mp.comm.group import Group, TracedGroup
-from lightning_mp.tensor.compiled.graphs import inputs_of
+from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor.compiled.graphs import examples_in, inputs_of
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.placement import Shard
@@ -59,6 +60,7 @@ class OnSlices:
         self.edits_inputs = self.draws = False
         self._given: Sequence[Any] = ()  # the sharded inputs of the current call
         self._trace: _Trace | None = None
+        self._tolerance = 2e-2 if any(getattr(each, "dtype", None) in HALVES for each in examples_in(module)) else 1e-4
         self._rewrite(module)
         slices = [each.local if place in places else each for place, each in enumerate(inputs)]
         try:
@@ -119,6 +121,7 @@ class OnSlices:
             self._given = before
         if (node := compiled_node([*results, *slices] if self.edits_inputs else results, since)) is not None:
             node.register_prehook(lambda _: labels.use(names))
+        context.compiled_tolerance = max(context.compiled_tolerance, self._tolerance)
         if context.edits is not None:
             for label, count in self._edits.items():
                 context.edits[label.translate(names)] += count
