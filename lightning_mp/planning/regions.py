@@ -23,13 +23,15 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
     """Also returns the weights that are best kept whole, with the reasons."""
     flow = Flow(trace, ranks, closed)
     regions = _regions(flow, ranks)
-    narrow = set()  # with fewer heads of keys than ranks, keys and values stay whole and the queries still split
+    narrow = set()  # with fewer heads of keys than ranks, keys and values are whole and the queries still split
     for region in regions:
         widths = {port: len(flow.ports[port]) for port in region.ports if port not in flow.sinks}
         if region.obstacle and len(widths) < len(region.ports):
             widest = max(widths.values(), default=0)
             narrow |= {port for port, width in widths.items() if width < widest}
     before = [region for region in regions if not narrow.isdisjoint(region.ports)]
+    # The weights of several heads are still worth dividing, and then their outputs are gathered.
+    single = {port for port in narrow if len(np.unique(flow.sets[flow.ports[port].start : flow.ports[port].stop])) == 1}
     if narrow:
         flow = Flow(trace, ranks, {*closed, *narrow})
         regions = _regions(flow, ranks)
@@ -37,7 +39,7 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
     whole: dict[str, str] = {}
     for region in before:
         if not spread.isdisjoint(region.ports):
-            whole |= {port[0]: "it has fewer heads than there are ranks" for port in region.ports if port in narrow}
+            whole |= {port[0]: "it has fewer heads than there are ranks" for port in region.ports if port in single}
     for region in regions:
         if region.obstacle and region.exits and all(each.why == READ_BY_EVERY_HEAD for each in region.exits):
             whole |= {weight: "every head reads all its outputs" for weight, _ in set(region.ports) - flow.sinks}

@@ -85,6 +85,15 @@ def test_hugging_face_families(name):
     assert (collectives, share > 0.8) == (family.collectives, True)
 
 
+def test_two_key_heads_on_three_ranks_are_divided_and_gathered():
+    def scenario(lab):
+        result = lab.fit(build("mistral", 1), tokens(steps=2))
+        assert not lab.mp or "replicate" not in dict(lab.last.strategy.plan).values()
+        return result
+
+    matches_one_device(scenario, 3, tolerance=1e-5)
+
+
 def test_lora_with_recomputation_on_a_hybrid_mesh():
     import peft
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
