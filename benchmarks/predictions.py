@@ -24,10 +24,10 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=7)
     turns = parser.parse_args().turns
     print("| workload | model | data | layerwise | recommended | its time ÷ fastest |\n" + "| --- " * 6 + "|")
-    for name, work in WORKLOADS.items():
+    for name in ("small", "wide", "gpt", "tall", "conv"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:  # this process must start no threads
             predicted = pool.submit(predict, name).result()
-        results = race(work, {mode: CONTENDERS[mode] for mode in ("model", "data", "layerwise")}, turns)
+        results = race(WORKLOADS[name], {mode: CONTENDERS[mode] for mode in ("model", "data", "layerwise")}, turns)
         measured = {mode: statistics.median(result.milliseconds) for mode, result in results.items()}
         cells = [f"{predicted[m]:.0f} / {ms:.0f} ({predicted[m] / ms - 1:+.0%})" for m, ms in measured.items()]
         best = min(predicted, key=predicted.__getitem__)
