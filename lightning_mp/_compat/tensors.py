@@ -15,7 +15,6 @@ GRADIENT_ATTRIBUTES = ("grad", "_grad")
 VIEW_REPLAYS = ("_view_func", "_view_func_unsafe", "_rev_view_func_unsafe")  # methods that make a view once more
 _HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _make_wrapper: Any = Tensor._make_wrapper_subclass
-_guard_memory = torch._C._set_throw_on_mutable_data_ptr
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
@@ -35,7 +34,7 @@ def version_or_zero(tensor: Tensor) -> int:
 def without_storage(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor of a subclass. C++ that asks for its memory gets an error, not a null pointer."""
     tensor: Any = _make_wrapper(cls, shape, dtype=dtype, device=device)
-    _guard_memory(tensor)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 

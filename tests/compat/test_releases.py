@@ -66,7 +66,7 @@ BREAKAGES = {
     "the refusal of `data_ptr`": lambda: setattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda _: None),
     "a storage's count of users": lambda: setattr(torch._C, "_storage_Use_Count", lambda _: 2),
     "the patch of autograd.Function": lambda: setattr(custom_functions, "replace_function_apply", lambda *_: None),
-    "the patch of torch.func": lambda: setattr(bypasses, "_gathering", passing_through),
+    "the patch of torch.func": lambda: setattr(bypasses, "gathering", passing_through),
     "selective checkpointing": lambda: setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0),
     "dropout": lambda: setattr(torch._VF, "dropout", lambda x, p, train: x * (torch.rand_like(x) >= p) / (1 - p)),
 }

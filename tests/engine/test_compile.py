@@ -203,7 +203,8 @@ def test_ranks_that_run_other_blocks_of_one_graph_get_an_error():
 
         def swap(trainer, *_):
             if rank() == 1:
-                task.net.blocks = task.net.blocks[::-1]
+                first, second = task.net.blocks
+                task.net.call = lambda block, x: (second if block is first else first)(x)
 
         lab = Lab(2)
         lab.trainer(callbacks=[LambdaCallback(on_train_batch_end=swap)]).fit(task, lab.loader(tokens()))
