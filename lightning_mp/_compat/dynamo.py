@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.tensors import version_or_zero
 
 _Function = TypeVar("_Function", bound=Callable)
 Backend = Callable[[fx.GraphModule, list[Any]], Callable]
@@ -206,7 +207,7 @@ def count_edits(tensor: Tensor) -> int:
     """It rises with each edit. While a backend traces, that includes those through `.data`."""
     if isinstance(tensor, FunctionalTensor):
         return torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
-    return 0 if tensor.is_inference() else tensor._version
+    return version_or_zero(tensor)
 
 
 @contextmanager

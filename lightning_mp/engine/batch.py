@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.transports.base import as_bytes
 from lightning_mp.engine.module_state import is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.tensor.sharded import memory_order
@@ -21,11 +22,6 @@ from lightning_mp.tensor.sharded import memory_order
 _INLINE_BYTES = 4096  # smaller tensors of the host travel inside the pickle
 _INLINE_PICKLE_BYTES = 1 << 20  # a larger pickle travels on its own, which spares copies of it
 _ALIGNMENT = 64
-
-
-def _raw(tensor: Tensor) -> Tensor:
-    """The bytes of a tensor without gaps, in the order of its memory."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -82,7 +78,7 @@ class _Packer(pickle.Pickler):
         order = memory_order(value, -1) or tuple(range(value.ndim))
         dense = value.detach().resolve_conj().resolve_neg().permute(order).contiguous()
         self.exact &= dense.data_ptr() == value.data_ptr() and dense.data_ptr() % _ALIGNMENT == 0
-        inline = _raw(dense).numpy().tobytes() if dense.is_cpu and dense.nbytes <= _INLINE_BYTES else None
+        inline = as_bytes(dense).numpy().tobytes() if dense.is_cpu and dense.nbytes <= _INLINE_BYTES else None
         if inline is None:
             self.large.append(dense)
         return tuple(value.shape), order, value.dtype, value.requires_grad, value.is_cpu, inline
@@ -106,15 +102,15 @@ class _Unpacker(pickle.Unpickler):
         pinned = is_cpu and device.type == "cuda"
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu" if is_cpu else device, pin_memory=pinned)
         if inline:
-            _raw(tensor).copy_(torch.frombuffer(bytearray(inline), dtype=torch.uint8))
+            as_bytes(tensor).copy_(torch.frombuffer(bytearray(inline), dtype=torch.uint8))
         elif inline is None:
-            self._receive(_raw(tensor))
+            self._receive(as_bytes(tensor))
         self._tensors.append(tensor.requires_grad_(requires_grad))
         return self._tensors[-1]
 
     def _receive(self, raw: Tensor) -> None:
         if self._large is not None:
-            raw.copy_(_raw(next(self._large)))
+            raw.copy_(as_bytes(next(self._large)))
         else:
             self._broadcast.group.broadcast(raw, 0, "broadcasting the batch")
 
@@ -130,7 +126,7 @@ def fingerprint(batch: Any) -> int | None:
         return None
     digest = hashlib.sha1(file.getbuffer(), usedforsecurity=False)
     for tensor in packer.large:
-        digest.update(_raw(tensor).cpu().numpy().data)
+        digest.update(as_bytes(tensor).cpu().numpy().data)
     return int.from_bytes(digest.digest()[:8])
 
 
@@ -177,6 +173,6 @@ class BatchBroadcast:
         if not inline:
             self.group.broadcast_buffer(file.getbuffer(), 0, tag)
         for tensor in packer.large:
-            self.group.broadcast(_raw(tensor), 0, tag)
+            self.group.broadcast(as_bytes(tensor), 0, tag)
         file.seek(0)
         return batch if packer.exact else _Unpacker(file, self, iter(packer.large)).load()

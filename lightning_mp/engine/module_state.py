@@ -174,16 +174,15 @@ def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
         else:
             kinds[tensor.dtype, tensor.device].append(tensor.data)
     for alike in kinds.values():
-        flat = torch.cat([tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in alike])
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
         group.broadcast(flat, 0, tag)
         if group.rank == 0:
             continue
         with torch.inference_mode():  # in which a buffer may have been made
             for tensor, value in zip(alike, flat.split([each.numel() for each in alike])):
-                if tensor.is_contiguous() or all(
-                    step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape)
-                ):
-                    tensor.copy_(value.view(tensor.shape))  # an expanded one takes no copy
+                is_expanded = any(size > 1 and not stride for stride, size in zip(tensor.stride(), tensor.shape))
+                if not is_expanded:
+                    tensor.copy_(value.view(tensor.shape))
 
 
 class Look(NamedTuple):

@@ -36,9 +36,7 @@ class Context:
         self.before_drawing: Callable[[Group], None] | None = None
 
         self.is_in_hook = False  # of the user's, where the ranks meet before each draw
-        self.compiled_tolerance = (
-            0.0  # how far compiled kernels may have taken the ranks' results apart, if any has run
-        )
+        self.compiled_tolerance = 0.0  # how far the compiled kernels that have run may take the ranks' results apart
 
         self.is_training = False  # in the backward pass of a training step
         # For code on some ranks only: see `alone/gate.py`. While the ranks are together, the first two are None.

@@ -15,7 +15,7 @@ from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Copied, Partial, Replicate
-from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, with_mean_gradient
+from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, tracked, with_mean_gradient
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -32,7 +32,7 @@ def autocast_to(tensor: Any, dtype: torch.dtype | None) -> Any:
 
 def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: str) -> Tensor:
     """For a replicated `x`. The layers that read it share one sum of its gradient."""
-    if not x.requires_grad or not torch.is_grad_enabled():
+    if not tracked(x):
         return local(x, weight, bias, group)
     if (dtype := autocast_dtype(weight)) is not None:
         weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
@@ -47,7 +47,7 @@ def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: st
 
 def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
     """The sum of all ranks' products."""
-    if not torch.is_grad_enabled() or not (x.requires_grad or weight.requires_grad):
+    if not (tracked(x) or tracked(weight)):
         return summed(F.linear(x, weight), group, tag, overwrite=True)
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
@@ -56,7 +56,7 @@ def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
 
 def local(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, losses: int = 1) -> Tensor:
     """`F.linear`, with no collective. The weight gets the mean gradient of that many `losses`."""
-    if not torch.is_grad_enabled() or not weight.requires_grad:
+    if not tracked(weight):
         return F.linear(x, weight, bias)
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight, bias = autocast_to(x, dtype), autocast_to(weight, dtype), autocast_to(bias, dtype)

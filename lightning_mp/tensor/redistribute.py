@@ -123,10 +123,6 @@ def _have_own_samples(source: Placement, target: Placement) -> bool:
 def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool) -> Tensor:
     if not isinstance(source, (Partial, Shard)):
         return target.take(local) if isinstance(target, Shard) else local
-    if isinstance(source, Partial) and not isinstance(target, Shard):
-        with unrecorded():
-            local = local.detach() if local.requires_grad else local
-        return summed(local, source.group, tag, overwrite)
     with unrecorded():
         local = local.detach() if local.requires_grad else local
         if isinstance(source, Shard) and isinstance(target, Shard):
@@ -134,9 +130,10 @@ def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: 
         if isinstance(source, Shard):
             parts = ops.all_gather(local, source.elements(local.shape), source.group.handle, tag)
             return _join(parts, local.shape, source, order)
-        assert isinstance(target, Shard)
-        own = ops.reduce_scatter(_by_rank(local, target), target.elements(local.shape), source.group.handle, tag)
-        return own.view(target.shape_of(local.shape, target.group.rank)).detach()
+        if isinstance(target, Shard):
+            own = ops.reduce_scatter(_by_rank(local, target), target.elements(local.shape), source.group.handle, tag)
+            return own.view(target.shape_of(local.shape, target.group.rank)).detach()
+    return summed(local, source.group, tag, overwrite)
 
 
 def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor:

@@ -13,6 +13,11 @@ Wait = Callable[[], None]
 Counts = Sequence[Sequence[int]]  # [sender][receiver], in elements
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Those of a tensor without gaps, in the order of its memory. Backends lack some dtypes, and none is needed."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 class Transport(ABC):
     """Moves contiguous tensors. `header` describes the collective; ranks whose headers differ get a `RankError`."""
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.comm.health import Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Transport, Wait
-from lightning_mp.comm.transports.torch_distributed import TorchDistributed, as_bytes
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Transport, Wait, as_bytes
+from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 
 _KEYS = 256  # of the store; further than a rank can run ahead of its peers
 _MOST_RANKS, _SMALL_BYTES = 8, 256 << 10  # for messages; the bytes are those of all ranks

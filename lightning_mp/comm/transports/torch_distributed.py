@@ -12,12 +12,7 @@ from lightning_mp._compat.distributed import all_gather_single, reduce_scatter_s
 from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
 from lightning_mp.comm.store import is_timeout
-from lightning_mp.comm.transports.base import HALVES, Counts, Transport, Wait
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """Backends lack some dtypes, and none is needed to move data."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+from lightning_mp.comm.transports.base import HALVES, Counts, Transport, Wait, as_bytes
 
 
 def _ends_soon(work: dist.Work) -> bool:
