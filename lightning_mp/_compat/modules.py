@@ -34,9 +34,19 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     return found
 
 
-def is_compiled(module: nn.Module) -> bool:
-    marks = ("_compiler_ctx", "_compiled_call_impl", "_orig_mod")
-    return any(getattr(module, name, None) is not None for name in marks)
+def named_buffers(root: nn.Module) -> list[tuple[str, Any]]:
+    """Those of `root.buffers()`. One that has several names may get another of them than torch would give it."""
+    modules, seen, found = [("", root)], {id(root), id(None)}, []
+    for path, module in modules:
+        for name, buffer in module._buffers.items():
+            if id(buffer) not in seen:
+                seen.add(id(buffer))
+                found.append((path + name, buffer))
+        for name, child in module._modules.items():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append((f"{path}{name}.", child))  # type: ignore[arg-type]
+    return found
 
 
 def has_hooks(module: nn.Module) -> bool:

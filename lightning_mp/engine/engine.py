@@ -86,6 +86,7 @@ class Engine:
         self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer)
         self._reducer: Reducer | None = None
         self._gradient_memory = GradientMemory()
+        self._updates_at_backward: int | None = None  # at the last backward pass
         self._buffers_are_due = True
 
         # Ranks that work on the same samples get the first one's batches and random state.
@@ -264,9 +265,7 @@ class Engine:
             self.check_gradients()
             if self._context is not None:
                 meanwhile.set(self._context, "is_training", True)
-            meanwhile.set(self._gradient_memory, "is_active", True)
-            meanwhile.on_undo(self._gradient_memory.let_go)
-            self._gradient_memory.idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
+            self._use_gradient_memory(meanwhile)
             if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
                 meanwhile.enter(eagerly())
             with self._steady(within_replica=not self._is_tracing), reducing:
@@ -275,6 +274,14 @@ class Engine:
                 self.mesh.model.compare_queued("the end of a backward pass")
                 self.agreement.after_backward()
             mirrors.settle(self._context)
+
+    def _use_gradient_memory(self, meanwhile: Patches) -> None:
+        memory, updates = self._gradient_memory, self._loop.updates
+        meanwhile.set(memory, "is_active", True)
+        meanwhile.on_undo(memory.let_go)
+        memory.idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
+        memory.accumulates |= updates == self._updates_at_backward
+        self._updates_at_backward = updates
 
     def no_sync(self) -> AbstractContextManager:
         """Backward passes inside only accumulate."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mp._compat.modules import all_modules, own_buffers, own_parameters
+from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers, own_parameters
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.random_state import GENERATORS
@@ -157,7 +157,7 @@ def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
 
 
 def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in sorted(module.named_buffers(), key=lambda pair: pair[0]) if is_plain(each)}
+    return {name: each for name, each in sorted(named_buffers(module), key=lambda pair: pair[0]) if is_plain(each)}
 
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:

@@ -9,15 +9,35 @@ from typing import IO
 import numpy as np
 import torch
 
+from lightning_mp._compat.generators import raw_state
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
+class _Libraries:
+    """Python's and numpy's states at one time. Most steps draw from neither, so these are seldom read."""
+
+    def __init__(self) -> None:
+        self.raw, python, numpy = raw_state(), random.getstate(), np.random.get_state(legacy=False)
+        self.pickled = pickle.dumps((python, numpy), pickle.HIGHEST_PROTOCOL)
+        fields = [hash(python[1]), python[2], *numpy.pop("state").values(), *numpy.values()]
+        self.digest = zlib.crc32(b" ".join(map(_as_bytes, fields)))
+
+
+def _as_bytes(field: object) -> bytes:
+    return field.tobytes() if isinstance(field, np.ndarray) else str(field).encode()
+
+
 class RandomState:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._last = device, _Libraries()
+
+    def _libraries(self) -> _Libraries:
+        if self._last.raw is None or self._last.raw != raw_state():
+            self._last = _Libraries()
+        return self._last
 
     def torchs(self) -> list[bytes]:
         """The CPU's state, and then the accelerator's."""
@@ -28,27 +48,25 @@ class RandomState:
             return [state.numpy().tobytes() for state in states]
 
     def dump(self) -> bytes:
-        state = self.torchs(), random.getstate(), np.random.get_state(legacy=False)
-        return pickle.dumps(state, pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps((self.torchs(), self._libraries().pickled), pickle.HIGHEST_PROTOCOL)
 
     def restore(self, file: IO[bytes]) -> None:
-        raw, python, numpy = pickle.load(file)
+        raw, libraries = pickle.load(file)
         states = [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in raw]
         torch.set_rng_state(states[0])
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(states[1], self._device)
+        if libraries == self._libraries().pickled:
+            return
+        python, numpy = pickle.loads(libraries)
         random.setstate(python)
         if numpy["bit_generator"] == "MT19937":  # numpy reads the key word by word, and much faster from a list
             numpy["state"]["key"] = numpy["state"]["key"].tolist()
         np.random.set_state(numpy)
 
     def digest(self) -> int:
-        """A checksum, the same in every process. It is taken several times a step, so it does without pickling."""
-        _, words, spare_normal = random.getstate()
-        numpy = np.random.get_state(legacy=False)
-        fields = [hash(words), spare_normal, *numpy.pop("state").values(), *numpy.values()]
-        raw = [each.tobytes() if isinstance(each, np.ndarray) else str(each).encode() for each in fields]
-        return zlib.crc32(b" ".join(self.torchs() + raw))
+        """A checksum, the same in every process."""
+        return zlib.crc32(b"".join(self.torchs()), self._libraries().digest)
 
     def share(self, group: Group, tag: str) -> None:
         """Collective. Every rank takes the first one's."""

@@ -18,8 +18,13 @@ class GradientMemory:
 
     def __init__(self) -> None:
         self.is_active = False  # in a backward pass of the engine's
+        self.accumulates = False  # the run has made several backward passes for one update
         self.idle_hooks: set[Any] = set()  # which need not hear of the gradients of that pass
         self._spares: dict[int, Tensor] = {}  # by the weight
+
+    def serves(self, weight: Tensor) -> bool:
+        """Whether `product` can spare this weight anything."""
+        return weight.nbytes >= LEAST_BYTES and weight.is_leaf and (self.accumulates or weight.is_cpu)
 
     def keep(self, weight: Tensor) -> None:
         """The weight's gradient is about to be cleared. A GPU's allocator keeps its memory by itself."""

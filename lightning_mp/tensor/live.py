@@ -16,11 +16,10 @@ class Live:
 
     def add(self, tensor: Any) -> None:
         """As the newest."""
-        refs, key = self._refs, id(tensor)
-        if refs.pop(key, None) is None and len(refs) >= self._sweep_at:
-            refs = self._refs = {key: each for key, each in refs.items() if each() is not None}
-            self._sweep_at = max(_FEWEST_SWEPT, 2 * len(refs))
-        refs[key] = ref(tensor)
+        key = id(tensor)
+        if self._refs.pop(key, None) is None and len(self._refs) >= self._sweep_at:
+            self._sweep()
+        self._refs[key] = ref(tensor)
 
     def discard(self, tensor: Any) -> None:
         self._refs.pop(id(tensor), None)
@@ -29,4 +28,13 @@ class Live:
         return (tensor for each in list(self._refs.values()) if (tensor := each()) is not None)
 
     def __reversed__(self) -> Iterator[Any]:
-        return (tensor for each in reversed(list(self._refs.values())) if (tensor := each()) is not None)
+        """Nothing may be added meanwhile. The dead that it passes are dropped, since it is asked again and again."""
+        for key in reversed(list(self._refs)):
+            if (tensor := self._refs[key]()) is None:
+                del self._refs[key]
+            else:
+                yield tensor
+
+    def _sweep(self) -> None:
+        self._refs = {key: each for key, each in self._refs.items() if each() is not None}
+        self._sweep_at = max(_FEWEST_SWEPT, 2 * len(self._refs))

@@ -1,7 +1,8 @@
-"""The products of a sharded linear layer, on slices, each with its collective as one node of autograd's graph."""
+"""The products of a sharded linear layer, on slices, with their collectives and their gradients."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct
-from lightning_mp._compat.dispatch import any_autocast, in_fake_mode
+from lightning_mp._compat.autograd import direct, packs_saved_tensors
+from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fake_mode
+from lightning_mp._compat.tensors import base_of
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import context_of
@@ -39,7 +41,7 @@ def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: st
     taps, kind = context_of(group).taps, (Copied(group), weight.dtype)
     tap = taps.find(x, kind)
     if tap is not None:
-        return _linear(tap, weight, bias, group, 1, None)
+        return F.linear(tap, weight, bias) if _is_torchs(weight, group) else _linear(tap, weight, bias, group, 1, None)
     y, tap = _column(autocast_to(x, dtype), weight, bias, group, tag)
     taps.leave(x, kind, tap)
     return y
@@ -51,12 +53,36 @@ def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
         return summed(F.linear(x, weight), group, tag, overwrite=True)
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
-    return _linear(x, weight, None, group, 1, tag)
+    if not _is_torchs(weight, group):
+        return _linear(x, weight, None, group, 1, tag)
+    y = F.linear(x, weight).contiguous()
+    ops.all_reduce_(y.data, group.handle, tag)  # autograd need not know: each term's gradient is that of the sum
+    product: Any = y if base_of(y) is None else base_of(y)  # an edit of a view would take its own node out of the graph
+    product.grad_fn.register_prehook(partial(_before_row_backward, group, tag))
+    return y
+
+
+def _before_row_backward(group: Group, tag: str, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    return None if grads[0] is None else (_of_terms(grads[0], group, tag),)
+
+
+def _of_terms(grad: Tensor, group: Group, tag: str) -> Tensor:
+    """The gradient of a sum over the ranks, as that of this rank's term."""
+    grad = as_gradient(grad)
+    if torch.is_grad_enabled():  # this pass is itself being differentiated
+        return redistribute(grad, Replicate(group), Copied(group), f"gradient of {tag}")
+    return grad
+
+
+def _is_torchs(weight: Tensor, group: Group) -> bool:
+    """Whether the product is left to torch's own nodes, which cost the host less than `_Linear`."""
+    memory = context_of(group).gradient_memory
+    return not (in_dispatch_mode() or packs_saved_tensors() or (memory is not None and memory.serves(weight)))
 
 
 def local(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, losses: int = 1) -> Tensor:
     """`F.linear`, with no collective. The weight gets the mean gradient of that many `losses`."""
-    if not tracked(weight):
+    if not tracked(weight) or (losses == 1 and _is_torchs(weight, group)):
         return F.linear(x, weight, bias)
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight, bias = autocast_to(x, dtype), autocast_to(weight, dtype), autocast_to(bias, dtype)
@@ -79,11 +105,8 @@ class _Linear(Function):
         if grad is None:
             return None, None, None, None, None, None
         (x, weight), (shape, group, losses, tag) = ctx.saved_tensors, ctx.layer
-        grad = as_gradient(grad)
-        if torch.is_grad_enabled():  # this pass is itself being differentiated
-            weight = weight if losses == 1 else with_mean_gradient(weight, losses)
-            grad = grad if tag is None else redistribute(grad, Replicate(group), Copied(group), f"gradient of {tag}")
-        grad = _matrix(grad)
+        weight = weight if losses == 1 else with_mean_gradient(weight, losses)  # if this pass is differentiated too
+        grad = _matrix(as_gradient(grad) if tag is None else _of_terms(grad, group, tag))
         dx = grad.mm(weight.conj()).view(shape) if ctx.needs_input_grad[0] else None
         return dx, *_of_parameters(ctx, grad, x, weight), None, None, None
 

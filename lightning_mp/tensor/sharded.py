@@ -313,7 +313,8 @@ def wrap_sized(
 ) -> ShardedTensor:
     """`wrap`, for a caller that knows the rest. Nearly every call on a sharded tensor comes here."""
     tensor, number = without_storage(cls, sizes, local.dtype, local.device), context.made
-    vars(tensor).update(local=local, sizes=sizes, context=context, sharding=sharding, label=label, number=number)
+    tensor.local, tensor.sizes, tensor.context = local, sizes, context
+    tensor.sharding, tensor.label, tensor.number = sharding, label, number
     context.live.add(tensor)
     context.made = number + 1
     return tensor

@@ -71,9 +71,10 @@ def test_modules_and_operators():
     net = nn.Sequential(nn.BatchNorm1d(2))
     assert list(modules.own_children(net)) == ["0"] and list(modules.own_parameters(net[0])) == ["weight", "bias"]
     assert "running_mean" in modules.own_buffers(net[0]) and hasattr(nn.init, modules.TRUNCATED_NORMAL)
+    assert dict(modules.named_buffers(net)) == dict(net.named_buffers())
     compiled = torch.compile(net)
-    assert modules.is_compiled(compiled) and next(iter(compiled.state_dict())).startswith(modules.COMPILED_PREFIX)
-    assert modules.EXAMPLE_INPUT in vars(Task(net)) and not modules.is_compiled(net)
+    assert next(iter(compiled.state_dict())).startswith(modules.COMPILED_PREFIX)
+    assert modules.EXAMPLE_INPUT in vars(Task(net))
     assert operators.edits_operands(torch.ops.aten.add_.Tensor) and len(operators.on_lists(["add"])) == 6
     assert operators.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
 

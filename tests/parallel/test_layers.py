@@ -183,8 +183,16 @@ def random_network(seed):
     return Net(forward, layers=layers, last=nn.Linear(sum(widths[-2:]), 5)), plan if seed % 2 else None
 
 
+@pytest.fixture(params=[0, 115 * 8, 1 << 17], ids=["own nodes", "both", "torch's nodes"])
+def with_either_kind_of_product(request, monkeypatch):
+    """Which nodes a product gets depends on the size of its slice, and so may differ between the ranks."""
+    monkeypatch.setattr("lightning_mp.tensor.gradient_memory.LEAST_BYTES", request.param)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_randomly_composed_networks(ranks):
+def test_randomly_composed_networks(ranks, monkeypatch):
+    monkeypatch.setattr("lightning_mp.tensor.gradient_memory.LEAST_BYTES", 20 * 8)  # so that some products use it
+
     def scenario(lab):
         found = []
         for seed in range(20):
@@ -230,7 +238,7 @@ def test_layers_are_replaced_during_the_run_and_ordinary_afterwards():
     Lab(2).run(scenario)
 
 
-def test_second_derivatives():
+def test_second_derivatives(with_either_kind_of_product):
     def loss(net, batch):
         with torch.enable_grad():
             x = batch[0].clone().requires_grad_()

@@ -29,6 +29,7 @@ FOLDER = "/dev/shm"
 _CONTROL_BYTES = 64 + 2 * HEADER_BYTES  # a cache line for the round's number, and a header for each slot
 _SLOT_BYTES = 256 << 10  # small enough to stay in the cache between the copy and the sum
 _SEGMENT_BYTES = 8 << 20  # Docker's /dev/shm has 64 MB in all
+_MOST_VIEWS = 64
 _YIELD_SECONDS, _SLEEP_SECONDS, _CHECK_SECONDS = 0.05, 1e-4, 0.5
 
 
@@ -77,7 +78,7 @@ class SharedMemory(Transport):
         data = torch.frombuffer(memory, dtype=torch.uint8, offset=self._size * _CONTROL_BYTES)
         self._slots = data.view(2, self._size, self._slot_bytes)
         self._addresses = [[slot.data_ptr() for slot in side] for side in self._slots]
-        self._typed: dict[torch.dtype, list[list[Tensor]]] = {}
+        self._views: dict[tuple, tuple[Tensor, ...]] = {}
         self._peers = [r for r in ranks if r != rank]
         self._round = 0
         self._pending: Wait | None = None
@@ -85,7 +86,7 @@ class SharedMemory(Transport):
     def close(self) -> None:
         """The segment is unmapped with the last view of it."""
         self._file.close()
-        self._posted, self._headers, self._addresses, self._typed, self._pending = [], [], [], {}, None
+        self._posted, self._headers, self._addresses, self._views, self._pending = [], [], [], {}, None
         self._slots = torch.empty(0)
 
     def meet(self, header: bytes) -> None:
@@ -95,15 +96,14 @@ class SharedMemory(Transport):
     def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
         """Posts the first round at once, so that a rank that is ahead can work while the others catch up."""
         self._finish_pending()
-        flat, width = tensor.view(-1), tensor.element_size()
-        total, step = flat.numel(), self._slot_bytes // width
-        self._post(header, flat.data_ptr(), min(total, step) * width)
+        fits = tensor.nbytes <= self._slot_bytes
+        first, *rest = [tensor] if fits else tensor.view(-1).split(self._slot_bytes // tensor.element_size())
+        self._post(header, first.data_ptr(), first.nbytes)
 
         def finish() -> None:
-            for start in range(0, total or 1, step):
-                part = flat[start : start + step] if total > step else flat
-                if start:
-                    self._post(header, part.data_ptr(), part.numel() * width)
+            self._add(header, first, self._wait(header))
+            for part in rest:
+                self._post(header, part.data_ptr(), part.nbytes)
                 self._add(header, part, self._wait(header))
 
         self._pending = finish
@@ -160,12 +160,11 @@ class SharedMemory(Transport):
 
     def _add(self, header: bytes, part: Tensor, side: int) -> None:
         """Sum the slots into `part`, to the same bits on every rank."""
-        if part.dtype not in self._typed:
-            self._typed[part.dtype] = [list(slots) for slots in self._slots.view(part.dtype)]
-        slots, count = self._typed[part.dtype][side], part.numel()
         if self._size == 2:  # a + b and b + a are the same
-            part.add_(slots[1 - self._rank][:count])
+            part.add_(self._slots_like(part, side)[1 - self._rank])
             return
+        part = part.view(-1)
+        slots, count = self._slots_like(part, side), part.numel()
         # Reading all of every slot grows with the square of the ranks, so large parts are summed by shares.
         shared = part.nbytes * self._size > _SLOT_BYTES
         edges = [count * r // self._size for r in range(self._size + 1)]
@@ -179,6 +178,16 @@ class SharedMemory(Transport):
             self._all_gather(
                 header, address + low * width, address, [(b - a) * width for a, b in zip(edges, edges[1:])]
             )
+
+    def _slots_like(self, part: Tensor, side: int) -> tuple[Tensor, ...]:
+        """Each rank's, with the part's shape and dtype. Making the views takes longer than a small sum."""
+        key = part.dtype, part.shape, side
+        if key not in self._views:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            typed = self._slots[side].view(part.dtype)
+            self._views[key] = typed[:, : part.numel()].view(self._size, *part.shape).unbind()
+        return self._views[key]
 
     def _finish_pending(self) -> None:
         if self._pending is not None:

@@ -67,7 +67,7 @@ class Dense:
         return self.with_bias(products.row(x, self.as_linear(weight.local), group, f"the output of {name}"), name)
 
     def again(self, result: Any) -> Shortcut | None:
-        """For the layers of a pair, whose operands lie as they are needed."""
+        """For a layer whose operands lie as they are needed."""
         weight: Any = self.weight
         if self.call.func is not F.linear or self.call.kwargs or not isinstance(weight, ShardedTensor):
             return None
@@ -76,7 +76,8 @@ class Dense:
             fits = sharding_of(self.x) == Shard(group, self.x.ndim - 1, cut) and not isinstance(self.bias, Proxy)
             return _row_again if fits else None
         fits = not isinstance(self.x, Proxy) and (self.bias is None or sharding_of(self.bias) == weight.sharding)
-        return partial(_column_again, result.sharding, result.sizes) if fits and isinstance(result, Proxy) else None  # type: ignore[attr-defined]
+        features = Shard(group, result.ndim - 1, cut)
+        return partial(_column_again, features, result.shape) if fits and cut.spread else None
 
     def with_bias(self, y: Tensor, tag: str) -> Tensor:
         """It is added in place, to an output with all the features."""
