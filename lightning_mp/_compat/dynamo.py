@@ -40,7 +40,7 @@ _frames: Any = torch._C._dynamo.eval_frame
 _PART = "lightning_mp_part"
 
 
-class Meeting:
+class Encounter:
     """Dynamo has met `value` while it records a graph."""
 
     def __init__(self, builder: VariableBuilder, value: Tensor) -> None:
@@ -81,18 +81,18 @@ class Meeting:
             output.compiler_fn = wrapper(output.compiler_fn)
 
 
-def on_meeting(patches: Patches, classes: Iterable[type], handler: Callable[[Meeting], Any]) -> None:
-    """`handler` returns the result of `Meeting.as_input`."""
+def on_encounter(patches: Patches, classes: Iterable[type], handler: Callable[[Encounter], Any]) -> None:
+    """`handler` returns the result of `Encounter.as_input`."""
     for with_numpy in (False, True):
         table = VariableBuilder._type_dispatch_impl(with_numpy)
         for cls in classes:
-            table[cls] = lambda builder, value: handler(Meeting(builder, value))
+            table[cls] = lambda builder, value: handler(Encounter(builder, value))
             patches.on_undo(table.pop, cls, None)
     patches.set(optimizer, "GradSource", AttrSource)  # the former's guards read `.grad` in C++, past a property
 
 
 def take_part_as_input(placeholder: fx.Node) -> None:
-    """For an input that `Meeting.as_input` has made, in a graph that is about to be handed to a backend."""
+    """For an input that `Encounter.as_input` has made, in a graph that is about to be handed to a backend."""
     placeholder._dynamo_source, meta = placeholder.meta[_PART]  # type: ignore[attr-defined]
     placeholder.meta.update(meta)
     placeholder.type = None

@@ -35,6 +35,7 @@ class _Report(NamedTuple):
     has_drawn: bool  # since the last meeting
     edits: int
     draws: int
+    drawers: int
     state_after_draws: int  # at the end of the step
     compiled_tolerance: float
     gradient_norm: float | None
@@ -57,6 +58,7 @@ class Agreement:
         self._parted = False  # in this hook, the ranks have drawn different random numbers
         self.edit_places: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
+        self._drawers = 0  # and of the graphs and eager calls that have
         self._state_after_draws = 0
         self._is_compiled = False  # on any rank, at the last meeting
         may_drift = random_state is not None and self._gate.mesh.is_deterministic
@@ -65,7 +67,7 @@ class Agreement:
 
     def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         """To the sharded tensors and the optimizers, until `patches` end."""
-        self._hyperparameters = Hyperparameters(patches, optimizers)
+        self._hyperparameters = Hyperparameters(patches, optimizers, self._after_update)
         context = self._context
         patches.set(context, "compiled_tolerance", 0.0)
         patches.set(context, "is_in_hook", False)
@@ -87,6 +89,10 @@ class Agreement:
     def after_backward(self) -> None:
         if self._drift is not None and (self._is_compiled or self._context.compiled_tolerance):
             self._drift.after_backward()
+
+    def _after_update(self) -> None:
+        if self._drift is not None and not self._drift.has_norm:  # the engine does not see a bare `loss.backward()`
+            self.after_backward()
 
     def before_end(self) -> None:
         if self._drift is not None and any(self._gate.gather_in_replica(self._context.compiled_tolerance, "the end")):
@@ -163,12 +169,13 @@ class Agreement:
             is_placed=True,
         )
 
-    def _before_drawing(self, group: Group) -> None:
+    def _before_drawing(self, group: Group, graph_size: int) -> None:
         """In a step the ranks must not wait for each other, so there they only compare afterwards."""
         if group is self._group and self._context.is_in_hook:
             self._meet("drawing random numbers for a sharded tensor")
         elif group is self._group and self._random is not None:
             self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
+            self._drawers = zlib.crc32(graph_size.to_bytes(8), self._drawers)
 
     def _meet(self, tag: str, has_newcomers: bool = False, news: Any = None) -> list[Any]:
         """Returns the `news` of all ranks."""
@@ -178,6 +185,7 @@ class Agreement:
             has_drawn=digest != self._digest,
             edits=sum(map(_checksum, self._edits.items())),
             draws=self._draws,
+            drawers=self._drawers,
             state_after_draws=self._state_after_draws,
             compiled_tolerance=self._context.compiled_tolerance,
             gradient_norm=None if self._drift is None else self._drift.take_norm(),
@@ -185,7 +193,7 @@ class Agreement:
             has_newcomers=has_newcomers,
             news=news,
         )
-        self._draws = 0
+        self._draws = self._drawers = 0
         told = profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
         first, *others = everyones = [_Report(*each) for each in told]
         tolerance = max(each.compiled_tolerance for each in everyones)
@@ -218,7 +226,9 @@ class Agreement:
 
     def _have_drawn_alike(self, first: _Report, other: _Report) -> bool:
         """A graph notes its draws at its end, and the ranks may break their graphs at other places."""
-        return first.draws == other.draws or (self._is_compiled and first.state_after_draws == other.state_after_draws)
+        if first.drawers == other.drawers or not self._is_compiled:
+            return first.draws == other.draws
+        return first.state_after_draws == other.state_after_draws
 
     def _refuse_edits(self) -> None:
         mine = self._edits, self.edit_places

@@ -26,6 +26,10 @@ class Drift:
         grads = [p.grad for p in self._newcomers.whole_and_trained().values() if is_plain(p.grad)]
         self._norm = torch.nn.utils.get_total_norm(grads).item()  # type: ignore[arg-type]
 
+    @property
+    def has_norm(self) -> bool:
+        return self._norm is not None
+
     def take_norm(self) -> float | None:
         """Of the whole weights' gradients, if there has been a backward pass since the last call."""
         norm, self._norm = self._norm, None

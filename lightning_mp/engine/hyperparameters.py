@@ -17,8 +17,8 @@ _COMPARED = ("lr", "weight_decay", "momentum", "betas", "eps")
 class Hyperparameters:
     """Checksums of them, which are the same in every process. Between two updates the ranks may differ."""
 
-    def __init__(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
-        self._optimizers, self._used = optimizers, 0
+    def __init__(self, patches: Patches, optimizers: Callable[[], Sequence[Any]], on_update: Callable) -> None:
+        self._optimizers, self._on_update, self._used = optimizers, on_update, 0
         patches.on_undo(register_optimizer_step_post_hook(self._note_update).remove)
 
     def present(self) -> int:
@@ -33,6 +33,7 @@ class Hyperparameters:
     def _note_update(self, optimizer: Any, *_: Any) -> None:
         if any(optimizer.param_groups is each.param_groups for each in self._optimizers()):  # also inside a wrapper
             self._used += _checksum(optimizer)
+            self._on_update()
 
 
 def _checksum(optimizer: Any) -> int:

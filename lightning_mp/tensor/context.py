@@ -33,7 +33,7 @@ class Context:
         # The engine sets these, to check that the ranks of a replica do the same.
         self.edits: Counter[str] | None = None  # those that took no collective, by the label of the tensor
         self.edit_places: dict[str, str | None] | None = None  # where the user first made those of weights
-        self.before_drawing: Callable[[Group], None] | None = None
+        self.before_drawing: Callable[[Group, int], None] | None = None  # with the size of the graph that does, or 0
 
         self.is_in_hook = False  # of the user's, where the ranks meet before each draw
         self.compiled_tolerance = 0.0  # how far the compiled kernels that have run may take the ranks' results apart

@@ -220,7 +220,10 @@ def test_a_rank_that_draws_alone_before_a_compiled_dropout_gets_an_error():
         def loss(net, batch):
             if rank() == 0 and task.global_step == 1:
                 torch.rand(1)
-            return next_word(net, batch)
+            value = next_word(net, batch)
+            if rank() == 1 and task.global_step == 1:  # so that the step ends in equal states
+                torch.rand(1)
+            return value
 
         task.loss = loss
         lab.trainer().fit(task, lab.loader(tokens()))
@@ -236,9 +239,17 @@ def test_whole_weights_do_not_drift_when_the_ranks_kernels_round_otherwise():
     check(layers, compile, vectors())
 
 
-def test_ranks_with_different_losses_get_an_error():
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_ranks_with_different_losses_get_an_error(is_automatic):
+    def by_hand(task, batch):
+        task.loss(task.net, batch).backward()
+        task.optimizers().step()
+        task.optimizers().zero_grad()
+
     def work():
         task, lab = layers(), Lab(2)
+        if not is_automatic:
+            task.automatic_optimization, type(task).training_step = False, by_hand
         net(task, backend=BACKEND)
         task.loss = lambda net, batch: regression(net, batch) * (1 + 1e-3 * rank() * task.global_step)
         lab.trainer().fit(task, lab.loader(vectors(steps=6)))

@@ -34,32 +34,32 @@ _CALLING = (
 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
-    dynamo.on_meeting(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
+    dynamo.on_encounter(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
     for name, module in list(sys.modules.items()):
         if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):  # that one has networks
             dynamo.start_no_graph_in(module, nor_beneath=not name.removeprefix("lightning_mp.").startswith(_CALLING))
 
 
-def _as_ordinary(meeting: dynamo.Meeting) -> Any:
-    value: Any = meeting.value
-    meeting.guard(dynamo.SAME_TYPE, "")
-    meeting.guard(dynamo.EQUAL, "context.layerwise")
-    local = meeting.part("local")
+def _as_ordinary(encounter: dynamo.Encounter) -> Any:
+    value: Any = encounter.value
+    encounter.guard(dynamo.SAME_TYPE, "")
+    encounter.guard(dynamo.EQUAL, "context.layerwise")
+    local = encounter.part("local")
     if isinstance(value, WholeView):
-        meeting.guard(dynamo.EQUAL, "sizes", "dtype")
+        encounter.guard(dynamo.EQUAL, "sizes", "dtype")
         shape, order = value.sizes, memory_order(blank_like(value, None), -1)
     else:
-        meeting.guard(dynamo.SAME_OBJECT, "sharding.group", "sharding.cut")
-        meeting.guard(dynamo.EQUAL, "sharding.axis", "gathers_output")
+        encounter.guard(dynamo.SAME_OBJECT, "sharding.group", "sharding.cut")
+        encounter.guard(dynamo.EQUAL, "sharding.axis", "gathers_output")
         axis = value.sharding.axis
         for size in local.shape if isinstance(value, nn.Parameter) else [local.shape[axis]]:
             int(size)  # it is no symbol from now on
         shape, order = value.sharding.shape_of(local.shape), memory_order(value.local, axis)
-    with meeting.fake_mode, outside_transforms():
+    with encounter.fake_mode, outside_transforms():
         fake = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=value.dtype, device=local.device)
         fake = _in_the_role_of(value, fake)
-    meeting.wrap_backend(ShardedBackend)
-    return meeting.as_input(fake)
+    encounter.wrap_backend(ShardedBackend)
+    return encounter.as_input(fake)
 
 
 def _in_the_role_of(value: Tensor, fake: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from lightning_mp._compat.autograd import compiled_node, next_node_number
 from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp._compat.tensors import is_view
 from lightning_mp.comm import labels
-from lightning_mp.comm.group import Group, TracedGroup
+from lightning_mp.comm.group import TracedGroup
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.compiled.graphs import examples_in, inputs_of
 from lightning_mp.tensor.context import Context, context_of
@@ -61,6 +61,7 @@ class OnSlices:
         self._given: Sequence[Any] = ()  # the sharded inputs of the current call
         self._trace: _Trace | None = None
         self._tolerance = 2e-2 if any(getattr(each, "dtype", None) in HALVES for each in examples_in(module)) else 1e-4
+        self._size = len(module.graph.nodes)
         self._rewrite(module)
         slices = [each.local if place in places else each for place, each in enumerate(inputs)]
         try:
@@ -126,7 +127,7 @@ class OnSlices:
             for label, count in self._edits.items():
                 context.edits[label.translate(names)] += count
         if self.draws and context.before_drawing is not None:
-            context.before_drawing(given[0].sharding.group)
+            context.before_drawing(given[0].sharding.group, self._size)
         return self._with_sharded_tensors(list(results), given, names)
 
     def _with_sharded_tensors(self, results: list, given: Sequence[ShardedTensor], names: dict[int, str]) -> list:
@@ -167,7 +168,7 @@ class _Trace:
         self._numbers = {tensor.number: number for number, tensor in enumerate(self.tensors)}
         self._slices = [(local, dynamo.count_edits(local)) for local in slices]
 
-    def _note_draw(self, _: Group) -> None:
+    def _note_draw(self, *_: object) -> None:
         self.draws = True
 
     def has_edited_inputs(self) -> bool:

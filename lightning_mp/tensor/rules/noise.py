@@ -23,7 +23,7 @@ def drawn(
     """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
     before_drawing = context_of(sharding.group).before_drawing
     if before_drawing is not None:  # the ranks' random states may have parted
-        before_drawing(sharding.group)
+        before_drawing(sharding.group, 0)
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
     make = torch.empty_permuted if strides is None else torch.empty_strided
     shape = sharding.shape_of(local.shape)
