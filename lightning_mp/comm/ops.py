@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_function_mode, in_transform
 from lightning_mp._compat.operators import keep_in_order
-from lightning_mp._compat.tensors import is_zero_tensor, storage_id
+from lightning_mp._compat.tensors import is_batched, is_zero_tensor, storage_id
 from lightning_mp.comm.group import Group
 
 LIBRARY = torch.library.Library("lightning_mp", "DEF")
@@ -44,7 +44,7 @@ def _operator(signature: str, result_shape: Callable[..., Sequence[int]] | None 
             """The dispatcher costs more than a small collective, so it is left out where it has nobody to tell."""
             is_unseen = type(tensor) is Tensor and not (in_dispatch_mode() or in_function_mode() or in_transform())
             is_plain = is_unseen and not (tensor.is_conj() or tensor.is_neg() or is_zero_tensor(tensor))
-            return kernel(tensor, *args) if is_plain else operator(tensor, *args)
+            return kernel(tensor, *args) if is_plain and not is_batched(tensor) else operator(tensor, *args)
 
         return call
 

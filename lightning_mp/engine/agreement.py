@@ -18,7 +18,7 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places, profiling
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
-from lightning_mp.engine.drift import Drift
+from lightning_mp.engine.drift import Drift, Measure
 from lightning_mp.engine.hyperparameters import Hyperparameters
 from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, is_plain
 from lightning_mp.engine.random_state import RandomState
@@ -29,7 +29,7 @@ from lightning_mp.tensor.sketch import sketch
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others when they meet. The numbers are checksums."""
+    """What a rank tells the others when they meet. The integers are checksums."""
 
     random_state: int
     has_drawn: bool  # since the last meeting
@@ -38,7 +38,7 @@ class _Report(NamedTuple):
     drawers: int
     state_after_draws: int  # at the end of the step
     compiled_tolerance: float
-    gradient_norm: float | None
+    gradients: list[Measure]
     hyperparameters: int  # that the updates have used
     has_newcomers: bool
     news: Any  # for the caller of the meeting
@@ -58,7 +58,7 @@ class Agreement:
         self._parted = False  # in this hook, the ranks have drawn different random numbers
         self.edit_places: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
-        self._drawers = 0  # and of the graphs and eager calls that have
+        self._drawers = 0  # and one of the sizes of the graphs that have drawn
         self._state_after_draws = 0
         self._is_compiled = False  # on any rank, at the last meeting
         may_drift = random_state is not None and self._gate.mesh.is_deterministic
@@ -83,16 +83,19 @@ class Agreement:
             self._serving.share_module_state([each and Look(*each) for each in looks])
 
     def after_step(self) -> None:
-        if self._draws and self._random is not None:
+        if (self._draws or self._runs_compiled()) and self._random is not None:
             self._state_after_draws = zlib.crc32(self._random.torchs()[-1])
 
+    def _runs_compiled(self) -> bool:
+        return self._is_compiled or self._context.compiled_tolerance > 0
+
     def after_backward(self) -> None:
-        if self._drift is not None and (self._is_compiled or self._context.compiled_tolerance):
+        if self._drift is not None and self._runs_compiled():
             self._drift.after_backward()
 
     def _after_update(self) -> None:
-        if self._drift is not None and not self._drift.has_norm:  # the engine does not see a bare `loss.backward()`
-            self.after_backward()
+        if self._drift is not None and self._runs_compiled():
+            self._drift.after_update()
 
     def before_end(self) -> None:
         if self._drift is not None and any(self._gate.gather_in_replica(self._context.compiled_tolerance, "the end")):
@@ -188,7 +191,7 @@ class Agreement:
             drawers=self._drawers,
             state_after_draws=self._state_after_draws,
             compiled_tolerance=self._context.compiled_tolerance,
-            gradient_norm=None if self._drift is None else self._drift.take_norm(),
+            gradients=[] if self._drift is None else self._drift.take_measures(),
             hyperparameters=self._hyperparameters.take_used(),
             has_newcomers=has_newcomers,
             news=news,
@@ -219,9 +222,10 @@ class Agreement:
         if any(each.has_newcomers for each in everyones):
             self._newcomers.share_in_replica(self._group)
         if self._drift is not None and self._is_compiled:
-            self._drift.compare([each.gradient_norm for each in everyones], tolerance)
+            drew_apart = any(other.state_after_draws != first.state_after_draws for other in others)
+            self._drift.compare([each.gradients for each in everyones], tolerance, drew_apart)
             if first.hyperparameters:  # there has been an update
-                self._drift.undo()
+                self._drift.end_update()
         return [each.news for each in everyones]
 
     def _have_drawn_alike(self, first: _Report, other: _Report) -> bool:

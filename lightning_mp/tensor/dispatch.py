@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_mp._compat.autograd import forward_grad_enabled
-from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
@@ -125,12 +125,12 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
     if not isinstance(x, ShardedTensor) or result is x:
         return result
     if func in shapes.RESHAPES:
+        blank = _blank_if_unlike(x) if func in shapes.MAY_COPY else None
         if not is_alias(result.local, x.local):
             return result
-        if func in shapes.MAY_COPY and not _lies_as_the_whole(x):
-            blank = blank_like(x, None)
-            if not is_alias(blank.reshape(result.sizes), blank):
-                return result.clone()
+        if blank is not None and not is_alias(blank.reshape(result.sizes), blank):
+            x.context.made -= 1  # another rank's slice may have been copied at once, and it counts one tensor
+            return result.clone()
         note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
     elif func in shapes.DETACHES:
         result.make_view(x.as_lineage())
@@ -142,20 +142,28 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
     return result
 
 
-def _lies_as_the_whole(x: Any) -> bool:
-    """Whether the slice is known to be contiguous, or to be viewed in another shape, exactly where the whole is."""
-    if not isinstance(x, ShardedTensor) or x.lineage is None:
-        return isinstance(x, ShardedTensor)
-    root, calls = x.lineage
-    has_strides = min(root.sharding.cut.counts) > 1 and min(x.sharding.cut.counts) > 1  # one element has none
-    return not calls or (has_strides and all(call[0] in shapes.LEAVE_NO_GAPS for call in calls))
+def _blank_if_unlike(x: Any) -> torch.Tensor | None:
+    """`blank_like(x)`. None if the slice is contiguous, or can be viewed in another shape, exactly where the whole is.
+
+    An axis of one element has no stride to tell its place. Where only some ranks have such a slice, all ask another.
+    """
+    if not isinstance(x, ShardedTensor):
+        return blank_like(x, None)
+    root, calls = x.lineage or (x, ())
+    counts = root.sharding.cut.counts
+    if min(counts) <= 1 < max(counts) and not in_fake_mode():
+        return blank_like(x, "the order of a tensor's axes")
+    has_strides = min(counts) > 1 and min(x.sharding.cut.counts) > 1
+    is_alike = not calls or (has_strides and all(call[0] in shapes.LEAVE_NO_GAPS for call in calls))
+    return None if is_alike else blank_like(x, None)
 
 
 def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
-    x = args[0] if args else None
-    if result is x and func is torch.Tensor.contiguous and not _lies_as_the_whole(x):
+    x: Any = args[0] if args else None
+    blank = _blank_if_unlike(x) if func is torch.Tensor.contiguous else None
+    if blank is not None and result is x:
         layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
-        return x if blank_like(x, None).is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
+        return x if blank.is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
         refuse_tracing("it moves one to the meta device")
         return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide

@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct, packs_saved_tensors
 from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fake_mode
-from lightning_mp._compat.tensors import base_of
+from lightning_mp._compat.tensors import is_batched, unsafe_view
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import context_of
@@ -53,13 +53,12 @@ def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
         return summed(F.linear(x, weight), group, tag, overwrite=True)
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
-    if not _is_torchs(weight, group):
+    if x.ndim < 3 or not _is_torchs(weight, group):  # a matrix may get a sparse gradient, which no view passes on
         return _linear(x, weight, None, group, 1, tag)
-    y = F.linear(x, weight).contiguous()
+    y: Any = F.linear(x, weight).contiguous()
     ops.all_reduce_(y.data, group.handle, tag)  # autograd need not know: each term's gradient is that of the sum
-    product: Any = y if base_of(y) is None else base_of(y)  # an edit of a view would take its own node out of the graph
-    product.grad_fn.register_prehook(partial(_before_row_backward, group, tag))
-    return y
+    y.grad_fn.register_prehook(partial(_before_row_backward, group, tag))
+    return unsafe_view(y, y.shape)  # with another node, so that the user's edits and hooks leave that one alone
 
 
 def _before_row_backward(group: Group, tag: str, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
@@ -132,8 +131,8 @@ class _Column(Function):
             return dx, None, None, None, None
         (x, weight), grad = ctx.saved_tensors, _matrix(grad)
         dx = grad.mm(weight.conj()) if tap_grad is None else _matrix(tap_grad).addmm(grad, weight.conj())
-        if torch.is_grad_enabled():  # this pass is itself being differentiated
-            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=True)
+        if torch.is_grad_enabled() or is_batched(dx):  # this pass is itself being differentiated, or is many in one
+            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=not is_batched(dx))
             x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
             return dx.view(shape), *_of_parameters(ctx, grad, x, weight), None, None
         finish = _start_sum(dx, group, tag)

@@ -20,6 +20,7 @@ class Sketch(NamedTuple):
 
 @torch.no_grad()
 def sketch(user: str, tensor: Tensor) -> Sketch:
+    tensor = tensor.detach()  # from a tangent too
     x = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else torch.atleast_1d(tensor)
     with torch.autocast(x.device.type, enabled=False):
         if x.is_floating_point():  # a mask's infinities, or its huge numbers, would drown all else

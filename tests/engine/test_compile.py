@@ -1,5 +1,6 @@
 """`torch.compile` through a Trainer, against eager code on one device. A run's first step is always eager."""
 
+import itertools
 import os
 import warnings
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, pair, regression, sgd, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, errors, rank
+from ranks import alone, errors, rank, results
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -254,6 +255,44 @@ def test_ranks_with_different_losses_get_an_error(is_automatic):
         task.loss = lambda net, batch: regression(net, batch) * (1 + 1e-3 * rank() * task.global_step)
         lab.trainer().fit(task, lab.loader(vectors(steps=6)))
 
+    assert all("different gradients" in error for error in errors(2, work))
+
+
+def fit_in_single_precision(task, steps, **flags):
+    torch.set_default_dtype(torch.float32)
+    lab, data = Lab(2), [tuple(each.float() for each in batch) for batch in vectors(steps=steps)]
+    net(task.float(), backend=BACKEND)
+    lab.trainer(**{"precision": "32-true", "limit_val_batches": 0, **flags}).fit(task, lab.loader(data))
+
+
+def test_one_small_difference_of_the_gradients_is_forgiven_and_one_in_every_other_update_is_not():
+    def work():
+        for steps in ({2}, {2, 6, 10, 14}):
+            task = layers()
+            task.loss = lambda net, batch, task=task, steps=steps: (
+                regression(net, batch) * (1 + 5e-3 * rank() * (task.trainer.fit_loop.batch_idx in steps))
+            )
+            hook = LambdaCallback(on_before_optimizer_step=lambda *_: None)
+            try:
+                fit_in_single_precision(task, 18, accumulate_grad_batches=2, callbacks=[hook])
+            except RuntimeError as error:
+                return len(steps), "different gradients" in str(error)
+
+    assert results(2, work) == [(4, True)] * 2
+
+
+def test_another_mask_on_a_whole_tensor_gets_an_error_in_half_precision():
+    def loss(net, batch):
+        if rank() == 0 and next(steps) == 2:
+            torch.rand(1)
+        return F.mse_loss(F.dropout(net(batch[0]), 0.1), batch[1])
+
+    def work():
+        task = layers()
+        task.loss = loss
+        fit_in_single_precision(task, 5, precision="bf16-mixed")
+
+    steps = itertools.count()
     assert all("different gradients" in error for error in errors(2, work))
 
 

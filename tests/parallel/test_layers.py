@@ -12,6 +12,7 @@ from lab import Lab, Net, Task, matches_one_device, mlp, needs_jit, pair, regres
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -241,12 +242,40 @@ def test_layers_are_replaced_during_the_run_and_ordinary_afterwards():
 def test_second_derivatives(with_either_kind_of_product):
     def loss(net, batch):
         with torch.enable_grad():
-            x = batch[0].clone().requires_grad_()
-            (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+            x = batch[0][None].clone().requires_grad_()
+            (slope,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
         return regression(net, batch) + slope.square().mean()
 
     for options in ({}, {"layerwise": True}):
         matches_one_device(lambda lab: lab.fit(Task(mlp(), loss), inference_mode=False), 2, 2, **options)
+
+
+def test_gradients_in_a_batch_and_tangents():
+    def loss(net, batch):
+        with torch.enable_grad():
+            y = net(batch[0])
+            (slopes,) = torch.autograd.grad(y.sum(0), net[0].weight, torch.eye(5), True, True, is_grads_batched=True)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(net(forward_ad.make_dual(batch[0], batch[0].cos()))).tangent
+        return (y * batch[1]).mean() + slopes.square().mean() + tangent.square().mean()
+
+    matches_one_device(lambda lab: lab.fit(Task(mlp(), loss), limit_val_batches=0), 2)
+
+
+@pytest.mark.parametrize("copied", [torch.Tensor.contiguous, lambda q: q.flatten(1, 2)], ids=["contiguous", "flatten"])
+def test_all_ranks_copy_or_none_where_only_some_have_a_single_head(copied):
+    def forward(s, x):
+        q = s.q(x).view(2, -1, 3, 4).transpose(1, 2) * 2
+        copied(q).mul_(3)
+        y = F.scaled_dot_product_attention(*[torch.cat([q[..., 2:], q[..., :2]], -1)] * 3).transpose(1, 2) * 2
+        copied(y).mul_(3)
+        return s.head(s.mix((y + q.transpose(1, 2)).reshape(-1, 12)))
+
+    def scenario(lab):
+        net = Net(forward, q=nn.Linear(10, 12), mix=nn.Linear(12, 12), head=nn.Linear(12, 53))
+        return lab.fit(Task(net, lambda net, batch: F.cross_entropy(net(batch[0])[1:], batch[1][1:].argmax(1))))
+
+    matches_one_device(scenario, 2)
 
 
 def test_batch_norm_lazy_layers_and_dropout():

@@ -25,6 +25,9 @@ from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import Lineage, Proxy, ShardedTensor, WholeView, wrap
 
+# How far other kernels may take a result, relative to its size. The least is that of double precision.
+_TOLERANCES: dict[Any, float] = {**dict.fromkeys(HALVES, 2e-2), torch.float32: 1e-4, torch.complex64: 1e-4}
+
 
 class Untraceable(Exception):
     """The graph does something with a sharded tensor that needs its values, its memory or another rank's answer."""
@@ -60,7 +63,7 @@ class OnSlices:
         self.edits_inputs = self.draws = False
         self._given: Sequence[Any] = ()  # the sharded inputs of the current call
         self._trace: _Trace | None = None
-        self._tolerance = 2e-2 if any(getattr(each, "dtype", None) in HALVES for each in examples_in(module)) else 1e-4
+        self._tolerance = max(_TOLERANCES.get(getattr(each, "dtype", None), 1e-9) for each in examples_in(module))
         self._size = len(module.graph.nodes)
         self._rewrite(module)
         slices = [each.local if place in places else each for place, each in enumerate(inputs)]
