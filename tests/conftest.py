@@ -17,6 +17,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 import pytest
 import torch
 import torch._dynamo
+import torch._inductor.compile_fx
 import torch.export._trace
 from hypothesis import HealthCheck, settings
 
