@@ -26,7 +26,7 @@ from lightning_mp.tensor.sharded import (
 
 Order = tuple[int, ...] | None
 Kind = tuple[torch.dtype, bool, bool]  # and whether the tensor is a conjugate, and a negative
-_MOST_CALLS = 8
+_MOST_CALLS, _MOST_KINDS = 8, 4096
 
 
 def nowhere() -> str:
@@ -84,6 +84,27 @@ def order_of_root(root: ShardedTensor, tag: str | None) -> Order:
     if min(root.sharding.cut.counts) <= 1 and root.is_of_parameter():
         return None
     return memory_order(root.local, root.sharding.axis) if tag is None else agreed_order(root, tag)
+
+
+def strides_tell_order(tensor: ShardedTensor) -> bool:
+    """Whether every rank finds the same memory order in its own slice, as is usual even with one element.
+
+    It is collective. But a steady step trusts a kind of tensor for which that has always been so.
+    """
+    context, lineage = tensor.context, tensor.as_lineage()
+    if context.alone is not None or tensor.is_of_parameter():
+        return True
+    kind = tensor.label, tensor.sharding, lineage.root.sharding, torch.is_grad_enabled(), *(c[0] for c in lineage.calls)
+    known = context.orders_agree.get(kind)
+    if known is False or (known and context.is_steady):
+        return known
+    with unrecorded(), torch.no_grad():
+        root = root_of(tensor)
+    orders = root.sharding.group.gather_objects(order_of_root(root, None), "the order of a tensor's axes")
+    if len(context.orders_agree) >= _MOST_KINDS:
+        context.orders_agree.clear()
+    context.orders_agree[kind] = len(set(orders)) == 1
+    return context.orders_agree[kind]
 
 
 def blank_like(tensor: Proxy, tag: str | None) -> Tensor:

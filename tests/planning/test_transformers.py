@@ -4,7 +4,10 @@ import torch.nn.functional as F
 from blocks import SEQUENCES, Block
 from families import FAMILIES, build, collectives_a_block
 from lab import Lab, Net, Task, matches_one_device, tokens
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
+
+from lightning_mp.comm.group import Group
 
 
 @pytest.mark.parametrize("packing", ["blocks", "heads", "permuted", "interleaved"])
@@ -124,3 +127,22 @@ def test_generating_with_a_cache(name, monkeypatch):
         return lab.trainer().predict(task, lab.loader(tokens()))
 
     matches_one_device(scenario)
+
+
+def test_ranks_of_which_one_has_a_single_head_ask_each_other_nothing_in_a_steady_step():
+    def attend(net, x):
+        q, k, v = (y.unflatten(2, (3, 4)).transpose(1, 2) for y in net.qkv(x.view(12, 2, 5)).split(12, 2))
+        heads = F.scaled_dot_product_attention(q.contiguous(), k, v, is_causal=True)
+        return net.mix(heads.transpose(1, 2).reshape(12, 2, 12)).sum(1)
+
+    def scenario(lab):
+        steps, gather_objects = [], Group.gather_objects
+        Group.gather_objects = lambda group, value, tag: (
+            (steps and steps[-1].append(tag)) or gather_objects(group, value, tag)
+        )
+        counting = LambdaCallback(on_train_batch_start=lambda *_: steps.append([]))
+        task = Task(Net(attend, qkv=nn.Linear(5, 36), mix=nn.Linear(12, 5)))
+        lab.trainer(callbacks=[counting], limit_val_batches=0).fit(task, lab.loader())
+        return [any("order" in tag for tag in tags) for tags in steps]
+
+    assert Lab(2).run(scenario) == [[True, False, False, False]] * 2
