@@ -14,6 +14,7 @@ PARAMETER_FLAG = "_is_param"  # the attribute that makes a tensor of any class c
 GRADIENT_ATTRIBUTES = ("grad", "_grad")
 VIEW_REPLAYS = ("_view_func", "_view_func_unsafe", "_rev_view_func_unsafe")  # methods that make a view once more
 _HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_BATCH_LEVELS = 64
 _make_wrapper: Any = Tensor._make_wrapper_subclass
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -31,6 +32,22 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 def version_or_zero(tensor: Tensor) -> int:
     """A tensor of inference mode counts no versions."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def without_batch(tensor: Tensor) -> tuple[Tensor, int]:
+    """For one that `is_batched`: the batch as its first axis, and the level of that, for `with_batch`."""
+    unwrapped = ((torch._remove_batch_dim(tensor, level, 0, 0), level) for level in reversed(range(_BATCH_LEVELS)))
+    return next(pair for pair in unwrapped if len(pair[0]))  # a level that it lacks is expanded to no elements
+
+
+def with_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+def in_batched_call() -> bool:
+    """Whether `vectorize=True` or `is_grads_batched` is at work, under which nothing may draw random numbers."""
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting() > 0
 
 
 def without_storage(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:

@@ -57,7 +57,7 @@ class Drift:
                 self._refuse()
             if self._has_drawn_apart and max(of_sums) > min(_MANY * tolerance, _MOST_OF_SUMS) * norm:
                 self._refuse()
-            self._has_differed |= of_norms > tolerance * norm
+            self._has_differed |= of_norms > tolerance * norm or max(of_sums) > _MOST_OF_NORMS * norm
 
     def end_update(self) -> None:
         """Collective."""

@@ -110,7 +110,6 @@ class Engine:
         module, mesh, config = self.module, self.mesh, self.config
         if mesh.model.size > 1 or config.shard_optimizer:
             self._context = context = context_of(mesh.model)
-            context.orders_agree.clear()  # a rank that had no sharded tensor left has forgotten them
             context.layerwise = config.layerwise and mesh.model.size > 1
             mirrors.drop_unless_common(context, mesh.world)
         broadcast_weights(module, mesh.world)
@@ -266,7 +265,6 @@ class Engine:
             self.check_gradients()
             if self._context is not None:
                 meanwhile.set(self._context, "is_training", True)
-                meanwhile.set(self._context, "is_steady", not self._is_tracing)
             self._use_gradient_memory(meanwhile)
             if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
                 meanwhile.enter(eagerly())
@@ -347,14 +345,13 @@ class Engine:
             reducer.follows_any_backward = may_update
         if context is not None and self.agreement is not None:
             context.edit_places = self.agreement.edit_places
-            context.is_steady = training and not self._is_tracing
         try:
             with self._steady(within_replica=not self._is_tracing and not may_update):
                 yield
         finally:
             if context is not None:
                 context.taps.clear()
-                context.edit_places, context.is_steady = None, False
+                context.edit_places = None
             if self.agreement is not None:
                 self.agreement.after_step()
             if reducer is not None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import in_transform, without_torch_function
 from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp._compat.tensors import in_batched_call
 from lightning_mp.planning.discovery import Layer, layer_name
 from lightning_mp.planning.trace import (
     CUSTOM_FUNCTION,
@@ -144,7 +145,8 @@ class Tracer(SeesCustomFunctions):
                 self.compare(user, tensor)
 
     def compare(self, user: str, tensor: Tensor) -> None:
-        if self._compares and type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel()
+        if self._compares and is_plain and not in_batched_call():
             with unrecorded(), without_torch_function():
                 self.sketches.append(sketch(user, tensor))
 

@@ -27,8 +27,6 @@ class Context:
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
         self.taps = Taps()
-        self.orders_agree: dict[tuple, bool] = {}  # see `geometry.strides_tell_order`
-        self.is_steady = False  # in a training step after the first, or in its backward pass
         self.layerwise = False  # an ordinary tensor is then sharded by samples, and otherwise replicated
         # For each module that an engine has left sharded: the trace that its plan was made from.
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from lightning_mp._compat.autograd import forward_grad_enabled
-from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_forward_ad, in_transform
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
-from lightning_mp.tensor.geometry import blank_like, note_view, strides_tell_order
+from lightning_mp.tensor.geometry import blank_like, note_view
 from lightning_mp.tensor.layerwise import dispatch as layerwise
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
@@ -143,17 +143,13 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
 
 
 def _blank_if_unlike(x: Any) -> torch.Tensor | None:
-    """`blank_like(x)`. None if the slice is contiguous, or can be viewed in another shape, exactly where the whole is.
-
-    An axis of one element has no stride to tell its place. Where only some ranks have such a slice, they may ask.
-    """
+    """`blank_like(x)`. None if the slice is contiguous, or has a view of another shape, just where the whole does."""
     if not isinstance(x, ShardedTensor):
         return blank_like(x, None)
     root, calls = x.lineage or (x, ())
-    counts = root.sharding.cut.counts
-    if min(counts) <= 1 < max(counts) and not in_fake_mode():
-        return blank_like(x, None if strides_tell_order(x) else "the order of a tensor's axes")
-    has_strides = min(counts) > 1 and min(x.sharding.cut.counts) > 1
+    if min(root.sharding.cut.counts) <= 1:
+        return blank_like(x, None)
+    has_strides = min(x.sharding.cut.counts) > 1
     is_alike = not calls or (has_strides and all(call[0] in shapes.LEAVE_NO_GAPS for call in calls))
     return None if is_alike else blank_like(x, None)
 

@@ -5,7 +5,7 @@ done until somebody asks. The calls are then repeated on a whole tensor without 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ from lightning_mp.tensor.sharded import (
 
 Order = tuple[int, ...] | None
 Kind = tuple[torch.dtype, bool, bool]  # and whether the tensor is a conjugate, and a negative
-_MOST_CALLS, _MOST_KINDS = 8, 4096
+_MOST_CALLS = 8
 
 
 def nowhere() -> str:
@@ -86,25 +86,20 @@ def order_of_root(root: ShardedTensor, tag: str | None) -> Order:
     return memory_order(root.local, root.sharding.axis) if tag is None else agreed_order(root, tag)
 
 
-def strides_tell_order(tensor: ShardedTensor) -> bool:
-    """Whether every rank finds the same memory order in its own slice, as is usual even with one element.
+def keeping_order(result: Tensor, operands: Sequence[Any], axis: int) -> Tensor:
+    """For an elementwise result of slices that have one element along `axis`, as when a rank has a single head.
 
-    It is collective. But a steady step trusts a kind of tensor for which that has always been so.
+    The whole result would have its first operand's memory order. But such slices count as contiguous wherever that
+    axis lies, and torch then forgets where.
     """
-    context, lineage = tensor.context, tensor.as_lineage()
-    if context.alone is not None or tensor.is_of_parameter():
-        return True
-    kind = tensor.label, tensor.sharding, lineage.root.sharding, torch.is_grad_enabled(), *(c[0] for c in lineage.calls)
-    known = context.orders_agree.get(kind)
-    if known is False or (known and context.is_steady):
-        return known
-    with unrecorded(), torch.no_grad():
-        root = root_of(tensor)
-    orders = root.sharding.group.gather_objects(order_of_root(root, None), "the order of a tensor's axes")
-    if len(context.orders_agree) >= _MOST_KINDS:
-        context.orders_agree.clear()
-    context.orders_agree[kind] = len(set(orders)) == 1
-    return context.orders_agree[kind]
+    if not result.is_contiguous():
+        return result
+    first = next((each for each in operands if isinstance(each, Tensor) and each.shape == result.shape), None)
+    order = None if first is None or not first.is_contiguous() else memory_order(first, axis)
+    if order is None or memory_order(result, axis) == order:
+        return result
+    place = order.index(axis)
+    return result.squeeze(axis).unsqueeze(place).movedim(place, axis)
 
 
 def blank_like(tensor: Proxy, tag: str | None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct, packs_saved_tensors
-from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fake_mode
+from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fake_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_batched, unsafe_view
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
@@ -131,8 +131,11 @@ class _Column(Function):
             return dx, None, None, None, None
         (x, weight), grad = ctx.saved_tensors, _matrix(grad)
         dx = grad.mm(weight.conj()) if tap_grad is None else _matrix(tap_grad).addmm(grad, weight.conj())
-        if torch.is_grad_enabled() or is_batched(dx):  # this pass is itself being differentiated, or is many in one
-            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=not is_batched(dx))
+        is_transformed = (
+            is_batched(dx) or in_transform() or in_forward_ad()
+        )  # this pass is many in one, or has tangents
+        if torch.is_grad_enabled() or is_transformed:  # or it is itself being differentiated
+            dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=not is_transformed)
             x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
             return dx.view(shape), *_of_parameters(ctx, grad, x, weight), None, None
         finish = _start_sum(dx, group, tag)

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from lightning_mp._compat.autograd import direct
-from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_forward_ad
 from lightning_mp._compat.recomputation import is_recorded, unrecorded
+from lightning_mp._compat.tensors import is_batched, with_batch, without_batch
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import find_context
@@ -37,6 +38,14 @@ def redistribute(
 
     An all-gather lays its result out in `order`. With `overwrite`, an all-reduce may sum into `local`.
     """
+    if is_batched(local):
+        plain, level = without_batch(local)
+        source, target = (
+            each._replace(axis=each.axis + 1) if isinstance(each, Shard) else each for each in (source, target)
+        )
+        return with_batch(redistribute(plain, source, target, tag), level)
+    if in_forward_ad() and (dual := forward_ad.unpack_dual(local)).tangent is not None:
+        return forward_ad.make_dual(*(redistribute(each, source, target, tag, order) for each in dual))
     if tracked(local):
         return _differentiably(local, source, target, tag, order, overwrite)
     return _move(local, source, target, tag, order, overwrite)
@@ -165,7 +174,10 @@ def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Te
     sizes = shard.shape_of(shape)
     if order is None and lies_by_rank(sizes, shard):
         return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
-    whole = torch.empty_permuted(sizes, tuple(order or range(len(sizes))), dtype=parts.dtype, device=parts.device)
+    if order is None:
+        whole = parts.new_empty(sizes)  # under `vmap` it has the batch too
+    else:
+        whole = torch.empty_permuted(sizes, tuple(order), dtype=parts.dtype, device=parts.device)
     for rank, part in enumerate(parts.split_with_sizes(shard.elements(shape))):
         shard.cut.put(whole, shard.axis, rank, part.view(shard.shape_of(shape, rank)))
     return whole

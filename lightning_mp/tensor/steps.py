@@ -17,7 +17,7 @@ from lightning_mp.comm import labels
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.geometry import nowhere
+from lightning_mp.tensor.geometry import keeping_order, nowhere
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, to_local, wrap, wrap_sized
 from lightning_mp.tensor.shortcuts import Shortcut
@@ -160,7 +160,15 @@ class Aligned:
             if self.in_place:
                 note_edit(lead)
             return lead
+        if self._may_lose_order(lead.sharding) and isinstance(result, Tensor):
+            unspread = [part for part, t in zip(parts, operands) if t.ndim >= -target and t.shape[target] == cut.size]
+            result = keeping_order(result, unspread, result.ndim + target)
         return map_tensors(lambda out: wrap(out, Shard(group, out.ndim + target, cut), label=lead.label), result)
+
+    def _may_lose_order(self, sharding: Shard) -> bool:
+        is_elementwise = self.axes is None and "memory_format" not in self.call.kwargs
+        has_one = sharding.cut.counts[sharding.group.rank] == 1
+        return is_elementwise and has_one and self.call.func is not Tensor.contiguous
 
     def again(self, result: Any) -> Shortcut | None:
         tensors, compute, in_place = self.call.tensors(), self.compute, self.in_place
@@ -173,6 +181,7 @@ class Aligned:
         if compute is not None and (not self.is_repeatable or len(set(map(id, tensors))) < len(tensors)):
             return None
         (index, aligned), sharding, sizes, local_shape = self._lead, result.sharding, result.sizes, result.local.shape
+        may_lose_order = self._may_lose_order(sharding)
 
         def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> Any:
             lead = tensors[index]
@@ -185,6 +194,8 @@ class Aligned:
                 if in_place:
                     note_edit(lead)
                 return lead
+            if may_lose_order:
+                out = keeping_order(out, [getattr(t, "local", None) for t in tensors], sharding.axis)
             if out.shape != local_shape:  # it depends on values, as that of `x[mask]` does
                 return wrap(out, sharding, label=lead.label)
             return wrap_sized(out, sharding, sizes, lead.context, lead.label)

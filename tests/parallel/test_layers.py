@@ -338,3 +338,23 @@ def test_a_warning_says_why_nothing_was_sharded():
 
     said = Lab(2).run(scenario)[0]
     assert said.count("Nothing was sharded") == 1 and "fewer weights than min_shard_size" in said
+
+
+def test_batched_and_dual_gradients_can_be_part_of_the_loss():
+    def loss(net, batch):
+        x = batch[0][:2]
+        if not torch.is_grad_enabled():
+            return regression(net, batch)
+        jacobians = [torch.autograd.functional.jacobian(net, x, create_graph=True, vectorize=True)]
+        jacobians.append(torch.autograd.functional.jacobian(net, x, vectorize=True, strategy="forward-mode").detach())
+        y = net(x := x.clone().requires_grad_())
+        jacobians.append(torch.vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0])(torch.randn(3, 2, 5)))
+        with forward_ad.dual_level():
+            (grad,) = torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones(2, 5), batch[1][:2]))
+            jacobians.append(forward_ad.unpack_dual(grad).tangent)
+        return regression(net, batch) * sum(each.square().sum() for each in jacobians)
+
+    def scenario(lab):
+        return lab.fit(Task(nn.Sequential(nn.Linear(10, 13), nn.Softmax(1), nn.Linear(13, 10), mlp()), loss))
+
+    matches_one_device(scenario)

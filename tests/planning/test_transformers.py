@@ -4,10 +4,8 @@ import torch.nn.functional as F
 from blocks import SEQUENCES, Block
 from families import FAMILIES, build, collectives_a_block
 from lab import Lab, Net, Task, matches_one_device, tokens
-from lightning.pytorch.callbacks import LambdaCallback
+from ranks import rank
 from torch import nn
-
-from lightning_mp.comm.group import Group
 
 
 @pytest.mark.parametrize("packing", ["blocks", "heads", "permuted", "interleaved"])
@@ -129,20 +127,21 @@ def test_generating_with_a_cache(name, monkeypatch):
     matches_one_device(scenario)
 
 
-def test_ranks_of_which_one_has_a_single_head_ask_each_other_nothing_in_a_steady_step():
+@pytest.mark.parametrize(("heads", "is_compiled"), [(2, False), (3, False), (3, True)])
+def test_a_rank_with_a_single_head_knows_the_memory_order_without_asking(heads, is_compiled):
     def attend(net, x):
-        q, k, v = (y.unflatten(2, (3, 4)).transpose(1, 2) for y in net.qkv(x.view(12, 2, 5)).split(12, 2))
-        heads = F.scaled_dot_product_attention(q.contiguous(), k, v, is_causal=True)
-        return net.mix(heads.transpose(1, 2).reshape(12, 2, 12)).sum(1)
+        q, k, v = (y.unflatten(2, (heads, 4)).transpose(1, 2) for y in net.qkv(x).chunk(3, 2))
+        q = q.tanh() + q
+        q.contiguous().mul_(3)  # a copy, unless there is one token
+        if rank() == 0:
+            net.kept = q.detach().flatten(2)
+        mixed = F.scaled_dot_product_attention(F.dropout(q * 2, 0.3), F.dropout((k * 2).contiguous(), 0.3), v)
+        return net.mix(mixed.transpose(1, 2).flatten(2)).sum(1)
 
     def scenario(lab):
-        steps, gather_objects = [], Group.gather_objects
-        Group.gather_objects = lambda group, value, tag: (
-            (steps and steps[-1].append(tag)) or gather_objects(group, value, tag)
-        )
-        counting = LambdaCallback(on_train_batch_start=lambda *_: steps.append([]))
-        task = Task(Net(attend, qkv=nn.Linear(5, 36), mix=nn.Linear(12, 5)))
-        lab.trainer(callbacks=[counting], limit_val_batches=0).fit(task, lab.loader())
-        return [any("order" in tag for tag in tags) for tags in steps]
+        net = Net(attend, qkv=nn.Linear(5, 12 * heads), mix=nn.Linear(4 * heads, 5))
+        if is_compiled and lab.mp:
+            net.compile(backend="aot_eager", dynamic=False)
+        return lab.fit(Task(net), [(torch.randn(12, length, 5), torch.randn(12, 5)) for length in (1, 5, 5)])
 
-    assert Lab(2).run(scenario) == [[True, False, False, False]] * 2
+    matches_one_device(scenario)
