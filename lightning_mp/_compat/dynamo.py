@@ -29,8 +29,10 @@ Backend = Callable[[fx.GraphModule, list[Any]], Callable]
 
 CHECKPOINT = tag_activation_checkpoint  # the node that Dynamo makes of `torch.utils.checkpoint`
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of its subgraph
-READ_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]  # and of `.data`, which skips a property
-# And from torch 2.16, of an assignment to `.data`.
+# And those of attributes, which would skip a property or a rule. The transposes are from torch 2.16.
+ATTRIBUTES = {torch._C._autograd._get_data_attr: "data"}  # type: ignore[attr-defined]
+ATTRIBUTES |= {torch.ops.aten.numpy_T: "T", torch.ops.aten.mT: "mT"}
+# From torch 2.16, the node of an assignment to `.data`.
 SET_DATA = [getattr(torch.ops.aten, name) for name in ["shallow_copy_data_"] if hasattr(torch.ops.aten, name)]
 REGION = invoke_subgraph  # of a `nested_compile_region`
 PLAIN_TYPES = (Tensor, FakeTensor, FunctionalTensor)  # the last two stand for the first while a backend traces

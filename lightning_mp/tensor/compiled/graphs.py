@@ -45,8 +45,8 @@ def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
     twin = dynamo.copy_of(module)
     for each in _subgraphs(twin):
         for node in list(each.graph.nodes):
-            if node.target is dynamo.READ_DATA:
-                node.target, node.args = getattr, (*node.args, "data")
+            if node.op == "call_function" and node.target in dynamo.ATTRIBUTES:
+                node.target, node.args = getattr, (*node.args, dynamo.ATTRIBUTES[node.target])
             elif dynamo.enters_a_transform(node.target):
                 node.target = gathering(node.target)
             elif isinstance(size := dynamo.example_of(node), torch.SymInt) and size.node.expr.is_number:
