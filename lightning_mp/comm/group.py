@@ -20,7 +20,7 @@ from lightning_mp._compat.tensors import is_zero_tensor
 from lightning_mp.comm import labels, profiling
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
-from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait
+from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
@@ -28,17 +28,13 @@ _REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its devi
 # What profilers call the methods of a transport. The rest start or finish an all-reduce.
 _SPANS = {name: name for name in ("broadcast", "all_gather", "reduce_scatter", "all_to_all")}
 _SPANS |= dict.fromkeys(("meet", "_compare_on_host", "gather_bytes"), "comparing the ranks")
-_SPANS["broadcast_buffer"] = "broadcast"
+_SPANS |= {"broadcast_buffer": "broadcast", "start_all_gather": "all_gather", "start_reduce_scatter": "reduce_scatter"}
 
 
 @lru_cache(maxsize=4096)
 def _header(tag: str, shape: object, dtype: torch.dtype, history: int) -> bytes:
     text = (tag if shape is None else f"{tag} {shape} {str(dtype).removeprefix('torch.')}").encode()
     return b"%s#%08x" % (text[: HEADER_BYTES - 9].ljust(HEADER_BYTES - 9), zlib.crc32(text, history))
-
-
-def _done() -> None:
-    pass
 
 
 class Group:
@@ -60,6 +56,7 @@ class Group:
         self._callers = Callers()
         self._is_steady = False
         self.before_collective: Callable[[Group, str], None] | None = None  # a gate's, while it is open
+        self.serve_others: Callable[[Group, str], None] | None = None  # likewise in a step, if weights are divided
         self.connect(health)
 
     @classmethod
@@ -134,6 +131,8 @@ class Group:
             return
         if self.before_collective is not None:  # serving another rank changes whether anything is left to compare
             self.before_collective(self, tag)
+        if self.serve_others is not None:
+            self.serve_others(self, tag)
         if self._history or self.health.broken:
             self.barrier(tag)
 
@@ -156,7 +155,7 @@ class Group:
     def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
         """Sum a contiguous tensor in place. Call the result before using the tensor."""
         if self.size == 1:
-            return _done
+            return done
         self._count(tensor)
         staged = self._staged(tensor)
         transport, header = self._begin(tag, tuple(tensor.shape), staged)
@@ -183,25 +182,35 @@ class Group:
             if dense is not target and self.rank != source:
                 target.copy_(dense)
 
-    def all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
-        """All ranks' elements, one after the other. `counts` says how many each has."""
-        self._count(tensor)
+    def start_all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Callable[[], Tensor]:
+        """The result returns all ranks' elements, one after the other. `counts` says how many each has."""
         assert tensor.numel() == counts[self.rank]
-        staged = self._staged(_dense(tensor))
-        out = staged.new_empty(sum(counts))
-        transport, header = self._begin(tag, tuple(counts), staged)
-        self._guarded(transport.all_gather, header, staged, out, counts)
-        return out if self.device is None else out.to(tensor.device)
+        return self._start("all_gather", tensor, counts, sum(counts), tag)
+
+    def all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
+        return self.start_all_gather(tensor, counts, tag)()
+
+    def start_reduce_scatter(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Callable[[], Tensor]:
+        """The result returns this rank's share of the sum of all ranks' tensors. `counts` says how many each gets."""
+        assert tensor.numel() == sum(counts)
+        return self._start("reduce_scatter", tensor, counts, counts[self.rank], tag)
 
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
-        """This rank's share of the sum of all ranks' tensors. `counts` says how many elements each rank gets."""
+        return self.start_reduce_scatter(tensor, counts, tag)()
+
+    def _start(self, name: str, tensor: Tensor, counts: Sequence[int], length: int, tag: str) -> Callable[[], Tensor]:
         self._count(tensor)
-        assert tensor.numel() == sum(counts)
-        staged = self._staged(_dense(tensor))
-        out = staged.new_empty(counts[self.rank])
+        staged, device = self._staged(_dense(tensor)), tensor.device
+        out = staged.new_empty(length)
         transport, header = self._begin(tag, tuple(counts), staged)
-        self._guarded(transport.reduce_scatter, header, staged, out, counts)
-        return out if self.device is None else out.to(tensor.device)
+        wait = self._guarded(getattr(transport, f"start_{name}"), header, staged, out, counts)
+
+        def finish() -> Tensor:
+            if wait is not done:
+                self._guarded(wait, span=name)
+            return out if self.device is None else out.to(device)
+
+        return finish
 
     def all_to_all(self, tensor: Tensor, counts: Counts, tag: str) -> Tensor:
         """`tensor` holds the elements for each rank in turn, and the result those from each rank."""
@@ -272,6 +281,8 @@ class Group:
             raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
         if self.before_collective is not None:
             self.before_collective(self, tag)
+        if self.serve_others is not None:
+            self.serve_others(self, tag)
         thread = self._callers.tag()
         if thread is None:
             self.health.fail(SEVERAL_THREADS)
@@ -295,12 +306,12 @@ class Group:
         assert self.host is not None
         self.host.gather_bytes(header, b".", [1] * self.size)
 
-    def _guarded(self, function: Callable, *args: object) -> Any:
+    def _guarded(self, function: Callable, *args: object, span: str | None = None) -> Any:
         """Call the transport. If that fails, the ranks may be at different points of a collective."""
         if not self._callers.busy.acquire(blocking=False):
             self.health.fail(SEVERAL_THREADS)
         try:
-            return profiling.timed(_SPANS.get(function.__name__, "all_reduce"), function, *args)
+            return profiling.timed(span or _SPANS.get(function.__name__, "all_reduce"), function, *args)
         except BaseException:
             self.health.broken = True
             raise

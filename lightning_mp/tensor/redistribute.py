@@ -8,7 +8,7 @@
 The backward pass is the same function, from the target's gradient to the source's. So gradients of any order work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,19 @@ def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor |
     routes = [[count if rank == receiver else 0 for rank in range(len(counts))] for count in counts]
     parts = shard.group.all_to_all(local.detach(), routes, tag)
     return _join(parts, local.shape, shard, None) if shard.group.rank == receiver else None
+
+
+def start_all_gather(local: Tensor, shard: Shard, tag: str, order: Order) -> Callable[[], Tensor]:
+    """From `Shard` to `Replicate` in the background, without gradient. The result waits for the value."""
+    shape, wait = local.shape, shard.group.start_all_gather(local, shard.elements(local.shape), tag)
+    return lambda: _join(wait(), shape, shard, order)
+
+
+def start_reduce_scatter(terms: Tensor, shard: Shard, tag: str) -> Callable[[], Tensor]:
+    """Likewise from `Partial` to `Shard`."""
+    shape = shard.shape_of(terms.shape, shard.group.rank)
+    wait = shard.group.start_reduce_scatter(_by_rank(terms, shard), shard.elements(shape), tag)
+    return lambda: wait().view(shape).detach()
 
 
 def with_mean_gradient(local: Tensor, ranks: int) -> Tensor:

@@ -13,6 +13,10 @@ Wait = Callable[[], None]
 Counts = Sequence[Sequence[int]]  # [sender][receiver], in elements
 
 
+def done() -> None:
+    """The `Wait` of a collective that has ended."""
+
+
 def as_bytes(tensor: Tensor) -> Tensor:
     """Those of a tensor without gaps, in the order of its memory. Backends lack some dtypes, and none is needed."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -53,8 +57,15 @@ class Transport(ABC):
     def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:
         self.broadcast(header, torch.frombuffer(buffer, dtype=torch.uint8), source)
 
-    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
-        """Unless a transport knows better, each rank gets all ranks' terms of its share, and adds them up."""
-        terms = out.new_empty(len(counts), out.numel())
-        self.all_to_all(header, tensor, terms, [counts] * len(counts))
-        torch.sum(terms, 0, out=out)
+    @abstractmethod
+    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None: ...
+
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+        """In the background, for a transport that has one."""
+        self.all_gather(header, tensor, out, counts)
+        return done
+
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+        """Likewise."""
+        self.reduce_scatter(header, tensor, out, counts)
+        return done

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.comm.health import Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Transport, Wait, as_bytes
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Wait, as_bytes
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 
 _KEYS = 256  # of the store; further than a rank can run ahead of its peers
@@ -67,18 +67,20 @@ class Gloo(TorchDistributed):
 
         return self._start_message(header, as_bytes(tensor), add)
 
-    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         sizes = [count * tensor.element_size() for count in counts]
         if not self._is_small(max(sizes), tensor):
-            super().all_gather(header, tensor, out, counts)
-            return
+            return super().start_all_gather(header, tensor, out, counts)
 
         def join(everyones: list[Tensor]) -> None:
             torch.cat([each[:size] for each, size in zip(everyones, sizes)], out=as_bytes(out))
 
-        self._start_message(header, torch.nn.functional.pad(as_bytes(tensor), (0, max(sizes) - tensor.nbytes)), join)()
+        padded = torch.nn.functional.pad(as_bytes(tensor), (0, max(sizes) - tensor.nbytes))
+        return self._start_message(header, padded, join)
 
-    reduce_scatter = Transport.reduce_scatter  # gloo's own is an all-reduce, which sends twice as much
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+        """gloo's own is an all-reduce, which sends twice as much."""
+        return self._start_adding_terms(header, tensor, out, counts)
 
     def _is_small(self, size: int, tensor: Tensor) -> bool:
         most = _PAIR_BYTES if self._size == 2 else _SMALL_BYTES // self._size

@@ -151,6 +151,28 @@ class SharedMemory(Transport):
             for r, total in enumerate(received):
                 ctypes.memmove(targets[r] + start, slots[r] + self._rank * lane, _part(total, start, lane))
 
+    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        """A slot has one lane for each other rank, which adds its terms up straight from there."""
+        self._finish_pending()
+        width, flat = tensor.element_size(), tensor.view(-1)
+        lane, starts = self._slot_bytes // width // len(self._peers), list(accumulate(counts, initial=0))
+        lanes = self._slots.view(tensor.dtype)[..., : lane * len(self._peers)].unflatten(2, (len(self._peers), lane))
+        for start in range(0, max(counts) or 1, lane):
+            mine = self._addresses[~self._round & 1][self._rank]
+            for place, r in enumerate(self._peers):
+                source = flat.data_ptr() + (starts[r] + start) * width
+                ctypes.memmove(mine + place * lane * width, source, _part(counts[r], start, lane) * width)
+            self._post(header, 0, 0)
+            side, count = self._wait(header), _part(counts[self._rank], start, lane)
+            first, *others = (lanes[side, r, self._rank - (r < self._rank), :count] for r in self._peers)
+            own, part = flat[starts[self._rank] + start :][:count], out[start : start + count]
+            is_rounded_once = bool(others) and part.dtype in HALVES
+            total = own.float() + first if is_rounded_once else torch.add(own, first, out=part)
+            for term in others:
+                total += term
+            if is_rounded_once:
+                part.copy_(total)
+
     def _all_gather(self, header: bytes, source: int, target: int, totals: list[int]) -> None:
         targets, step = list(accumulate(totals, initial=target)), self._slot_bytes
         for start in range(0, max(totals) or 1, step):

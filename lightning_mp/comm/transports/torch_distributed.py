@@ -54,25 +54,48 @@ class TorchDistributed(Transport):
         self._start(header, dist.broadcast, as_bytes(tensor), dist.get_global_rank(self.group, source))()
 
     def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        self.start_all_gather(header, tensor, out, counts)()
+
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         most = max(counts)
         if min(counts) == most:
-            self._start(header, all_gather_single, as_bytes(out), as_bytes(tensor))()
-            return
+            return self._start(header, all_gather_single, as_bytes(out), as_bytes(tensor))
         mine, padded = tensor.new_zeros(most), tensor.new_empty(self._size, most)
         mine[: tensor.numel()] = tensor.reshape(-1)
-        self._start(header, all_gather_single, as_bytes(padded), as_bytes(mine))()
-        torch.cat([row[:count] for row, count in zip(padded, counts)], out=out)
+        wait = self._start(header, all_gather_single, as_bytes(padded), as_bytes(mine))
+
+        def wait_and_join() -> None:
+            wait()
+            torch.cat([row[:count] for row, count in zip(padded, counts)], out=out)
+
+        return wait_and_join
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
+        self._start_all_to_all(header, tensor, out, counts)()
+
+    def _start_all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> Wait:
         width = tensor.element_size()
         sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
-        self._start(header, dist.all_to_all_single, as_bytes(out), as_bytes(tensor), received, sent)()
+        return self._start(header, dist.all_to_all_single, as_bytes(out), as_bytes(tensor), received, sent)
 
     def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+        self.start_reduce_scatter(header, tensor, out, counts)()
+
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         if min(counts) < max(counts):  # NCCL's needs equal shares
-            super().reduce_scatter(header, tensor, out, counts)
-        else:
-            self._start(header, reduce_scatter_single, out, tensor.view(-1))()
+            return self._start_adding_terms(header, tensor, out, counts)
+        return self._start(header, reduce_scatter_single, out, tensor.view(-1))
+
+    def _start_adding_terms(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+        """A reduce-scatter in which each rank gets all ranks' terms of its share."""
+        terms = out.new_empty(len(counts), out.numel())
+        wait = self._start_all_to_all(header, tensor, terms, [counts] * len(counts))
+
+        def wait_and_add() -> None:
+            wait()
+            torch.sum(terms, 0, out=out)
+
+        return wait_and_add
 
     def _start(self, header: bytes, collective: Callable, tensor: Tensor, *args: object) -> Wait:
         self.meet(header)
