@@ -56,7 +56,7 @@ def test_no_rule_knows_of_the_layerwise_hybrid():
     assert not [file.name for file in FILES if file.parent.name == "rules" and "layerwise" in file.read_text()]
 
 
-PYTHONS = {"_replace", "_make", "_getframe", "_exit"}
+PYTHONS = {"_replace", "_make", "_fields", "_getframe", "_exit"}
 OTHER_LIBRARIES = {"_init_weights", "_is_hf_initialized", "_adjust_missing_and_unexpected_keys", "_move_adapter"}
 NO_NAMES = {
     "_target_",

@@ -7,6 +7,8 @@ min_shard_size: null
 layerwise: false
 shared_memory: true
 shard_optimizer: false
+shard_weights: false
+activation_checkpointing: false
 sharded_checkpoint: false
 keep_sharded: null
 timeout: null

@@ -53,6 +53,11 @@ def has_node_hooks(node: Any) -> bool:
     return False
 
 
+def saved_tensor_hooks() -> tuple[Callable, Callable] | None:
+    """Those that pack and unpack what autograd saves now, if any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def packs_saved_tensors() -> bool:
     """Whether hooks take what autograd saves, as a checkpoint's do in the forward pass and in the recomputation."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -225,6 +226,11 @@ def tracing_collectives() -> Iterator[None]:
 
     with functorch_config.patch(joint_custom_pass=never_recompute, enable_autograd_cache=False):
         yield
+
+
+def let_checkpoints_have_side_effects(patches: Patches) -> None:
+    """Those of the Python code in one, such as filling a KV cache, then happen once, in the forward pass."""
+    patches.enter(dynamo_config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
 
 
 def draw_as_eager_code(patches: Patches) -> None:

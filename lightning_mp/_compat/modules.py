@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from lightning_mp._compat.patches import Patches
 
@@ -15,6 +16,7 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
+PARAMETRIZATION_CACHE = vars(parametrize), ("_cache", "_cache_enabled")  # globals, which `parametrize.cached` sets
 CALL = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
 RESETS = ("reset_parameters", "_reset_parameters")  # the methods by which layers initialise themselves
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # the function behind `nn.init.trunc_normal_`
@@ -47,6 +49,13 @@ def named_buffers(root: nn.Module) -> list[tuple[str, Any]]:
                 seen.add(id(child))
                 modules.append((f"{path}{name}.", child))  # type: ignore[arg-type]
     return found
+
+
+def has_saved_buffers(module: nn.Module) -> bool:
+    """Whether any of its own is part of the state dict."""
+    return any(
+        each is not None and name not in module._non_persistent_buffers_set for name, each in module._buffers.items()
+    )
 
 
 def has_hooks(module: nn.Module) -> bool:

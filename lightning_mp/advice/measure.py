@@ -23,6 +23,7 @@ from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import FRESH_BYTES, Meter, Work
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.process_mesh import ProcessMesh
+from lightning_mp.parallel.host_memory import container_limit
 
 Probe = Callable[[], object]
 
@@ -34,11 +35,7 @@ _HELD_BY_AN_IDLE_RANK = 400e6
 def _memory(device: torch.device, ranks: int) -> float:
     if device.type != "cpu":
         return torch.get_device_module(device).get_device_properties(device).total_memory
-    total = psutil.virtual_memory().total
-    for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if limit.is_file() and limit.read_text().strip().isdigit():
-            total = min(total, int(limit.read_text()))
-    return total / ranks - _HELD_BY_AN_IDLE_RANK
+    return min(psutil.virtual_memory().total, container_limit()) / ranks - _HELD_BY_AN_IDLE_RANK
 
 
 def _timed(probes: dict[str, Probe], world: Group, device: torch.device) -> dict[str, float]:

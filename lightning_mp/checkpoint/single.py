@@ -42,7 +42,7 @@ def collector(mesh: Mesh) -> Any:
         if not isinstance(tensor, ShardedTensor):
             return full_tensor(tensor, "a checkpoint")
         local, sharding = tensor.local, tensor.sharding
-        if sharding.group is mesh.model and not Layout.of(tensor, mesh).is_saved_by_this_replica:
+        if (layout := Layout.of(tensor, mesh)).stored is not None and not layout.is_saved_by_this_group:
             return None
         key = (storage_id(local), local.storage_offset(), local.stride(), tensor.shape, sharding)
         if key not in done:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from glob import escape
@@ -59,6 +59,16 @@ def flag(name: str, value: Any) -> bool:
     return _FLAGS[str(_word(value)).lower()]
 
 
+def flag_or_globs(name: str, value: Any) -> bool | tuple[str, ...]:
+    if value is None or str(_word(value)).lower() in _FLAGS:
+        return value is not None and flag(name, value)
+    is_list = isinstance(value, Iterable) and not isinstance(value, (str, Mapping))
+    globs = list(value) if is_list else [value]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise ValueError(f"{name} must be true, false or globs of module names, as in ['net.layers.*'], not {value!r}.")
+    return tuple(glob.strip() for glob in globs) or False
+
+
 def one_of(name: str, value: Any, options: tuple[str, ...]) -> str | None:
     if _word(value) not in (None, *options):
         raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}.")
@@ -112,12 +122,14 @@ class Config:
     broadcast_buffers: bool
     timeout: timedelta = timedelta(minutes=30)
     given_plan: Plan | None = None  # it is followed as it is if it fits, and otherwise its styles are, as `plan`
+    shard_weights: bool = False
+    activation_checkpointing: bool | tuple[str, ...] = False  # or globs of module names
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Config":
         ours = defaultdict(lambda: None, {name: value for name, value in given.items() if _word(value) is not None})
         automatic = _word(ours["model_parallel_size"]) == "auto"
-        flags = dict.fromkeys(("layerwise", "shard_optimizer", "sharded_checkpoint"), False)
+        flags = dict.fromkeys(("layerwise", "shard_optimizer", "shard_weights", "sharded_checkpoint"), False)
         flags |= dict.fromkeys(("shared_memory", "broadcast_buffers"), True)
         plan = ours["plan"]
         if isinstance(plan, (str, os.PathLike)) and os.path.isfile(os.path.expanduser(plan)):
@@ -131,6 +143,7 @@ class Config:
             timeout=duration(ours["timeout"]),
             min_shard_size=whole_number("min_shard_size", ours["min_shard_size"], least=0),
             keep_sharded=None if _word(ours["keep_sharded"]) is None else flag("keep_sharded", ours["keep_sharded"]),
+            activation_checkpointing=flag_or_globs("activation_checkpointing", ours["activation_checkpointing"]),
             bucket_bytes=int(number("bucket_cap_mb", ours.get("bucket_cap_mb", 25)) * 2**20),
             **{name: flag(name, ours.get(name, default)) for name, default in flags.items()},
         )

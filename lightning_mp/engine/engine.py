@@ -14,6 +14,7 @@ for batch in loader:
 engine.close()
 """
 
+import gc
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -34,6 +35,7 @@ from lightning_mp.engine.loop import Goal, Loop
 from lightning_mp.engine.module_state import Newcomers, broadcast_attributes, broadcast_buffers, broadcast_weights
 from lightning_mp.engine.outputs import with_full_tensors
 from lightning_mp.engine.planning import Planning, report
+from lightning_mp.engine.recomputation.calls import Recomputation
 from lightning_mp.engine.serving import Serving
 from lightning_mp.engine.sharder import Sharder
 from lightning_mp.parallel import feed_forward, whole  # noqa: F401  (`whole` adds its patches)
@@ -47,9 +49,12 @@ from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.divided.division import Division
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.gradient_memory import GradientMemory
 
 _CPU = torch.device("cpu")
+_LEAST_DIVIDED = 1 << 14  # elements; a norm's weight or a bias would cost more time than it saves memory
 
 
 class Engine:
@@ -73,17 +78,21 @@ class Engine:
                 "Replicas would initialise lazy layers differently. Run one batch through the module first."
             )
         self._slices = mesh.model.size
+        self._divides_weights = config.shard_weights and mesh.data.size > 1
+        self._divides_state = config.shard_optimizer and not self._divides_weights
         if config.layerwise and goal is Goal.PREDICT and not (is_sharded(module) or materialise.has_meta(module)):
             self._slices = 1  # the ranks may have different numbers of batches, so they must not wait for each other
-        agreeing = mesh.world if self._trains else mesh.model
-        self._planning = Planning(module, mesh, config, agreeing, self._slices)
-        self._sharder = Sharder(module, mesh, agreeing)
+        agreeing = mesh.world if self._trains or self._divides_weights else mesh.model
+        traces = self._trains or not self._divides_weights  # a replica may have no batch to evaluate, and so to trace
+        self._planning = Planning(module, mesh, config, agreeing, self._slices, traces)
+        least = _LEAST_DIVIDED if config.min_shard_size is None else config.min_shard_size
+        self._sharder = Sharder(module, mesh, agreeing, least if self._divides_weights else None)
         self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
         self._reported: dict[str, str] | None = None if previous is None else previous._reported
 
         self.optimizers: ShardedOptimizers = ShardedOptimizers() if previous is None else previous.optimizers
         self.optimizer_may_draw = False  # random numbers, since it is not torch's own
-        self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer)
+        self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer or self._divides_weights)
         self._reducer: Reducer | None = None
         self._gradient_memory = GradientMemory()
         self._updates_at_backward: int | None = None  # at the last backward pass
@@ -95,6 +104,8 @@ class Engine:
         self.agreement: Agreement | None = None
         self.serving: Serving | None = None  # of code that only some ranks run
         self._context: Context | None = None
+        self._division: Division | None = None
+        self._recomputation: Recomputation | None = None
         self._patches = Patches()
         self._is_tracing = False  # the current step
         self._awaited: list[str] | None = None  # tensors that have no values until a checkpoint is loaded
@@ -108,28 +119,36 @@ class Engine:
     def start(self, loaded_later: Collection[str] = ()) -> None:
         """Shard rank 0's module. Tensors on the meta device get values, but for those that are `loaded_later`."""
         module, mesh, config = self.module, self.mesh, self.config
-        if mesh.model.size > 1 or config.shard_optimizer:
+        if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
             self._context = context = context_of(mesh.model)
             context.layerwise = config.layerwise and mesh.model.size > 1
             mirrors.drop_unless_common(context, mesh.world)
+            self._start_division(context)
         broadcast_weights(module, mesh.world)
         if not config.layerwise:
             broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
         if materialise.has_meta(module) and not mesh.is_fake:
             self._awaited = self._sharder.give_values(self.plan, loaded_later)
         self._sharder.apply(self.plan, [])
+        if self._context is not None and mesh.data.size > 1 and not self._divides_weights:
+            self._end_division(self._context)
 
         has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
         if self._trains and has_peers:
-            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes)
+            exchange = None if self._division is None else self._division.exchange
+            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes, exchange)
+            if self._division is not None:
+                self._patches.set(self._division, "on_gradient", self._reducer.notice_pass)
             self._patches.on_undo(self._reducer.detach)
         if self._trains and self._context is not None:
             self._patches.set(self._context, "gradient_memory", self._gradient_memory)
             self._patches.on_undo(self._gradient_memory.let_go)
         self._newcomers = Newcomers(module)
+        if self._division is not None:
+            self._division.set_weights(self._newcomers.divided())
         if mesh.world.size > 1:  # a device's thread and the host's would race each other to their collectives
             self._patches.enter(torch.autograd.set_multithreading_enabled(False))
-        divides = config.shard_optimizer and self._trains and mesh.data.size > 1
+        divides = self._division is not None or (self._divides_state and self._trains and mesh.data.size > 1)
         if self._slices > 1 or divides:
             self.serving = Serving(self._patches, module, mesh, lambda: self._loop.optimizers, divides)
         if self._slices > 1:
@@ -141,6 +160,26 @@ class Engine:
                 feed_forward.pair_layers(self._patches)
             else:
                 draw_as_eager_code(self._patches)
+        if self._trains and config.activation_checkpointing:
+            self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
+
+    def _start_division(self, context: Context) -> None:
+        if self._divides_weights and context.division is None:
+            context.division = Division(self.mesh)
+        if (division := context.division) is not None:
+            self._patches.set(division, "is_run", True)
+            self._patches.on_undo(division.set_weights, [])
+            self._division = division
+
+    def _end_division(self, context: Context) -> None:
+        """Collective. Unless tensors of another run are still divided."""
+        if any(map(is_divided, context.live)):
+            gc.collect()
+        if not self.mesh.world.any([any(map(is_divided, context.live))], "looking for divided tensors")[0]:
+            context.division = self._division = None
+        elif self._division is None:
+            context.division = Division(self.mesh)
+            self._start_division(context)
 
     def check_loaded(self, state: Mapping[str, Tensor]) -> None:
         """After loading the tensors that `start` has left without values."""
@@ -148,8 +187,11 @@ class Engine:
         if awaited is not None:
             materialise.check_loaded(self.module, awaited, state, self.mesh.world)
 
-    def close(self, keep_sharded: bool = False) -> None:
-        """The module and its optimizers become ordinary again, unless they are to stay sharded or a rank has failed."""
+    def close(self, keep_sharded: bool | None = False) -> None:
+        """The module and its optimizers become ordinary again, unless they are to stay sharded or a rank has failed.
+
+        With None they stay so only if a host lacks the memory.
+        """
         try:
             with self.together("the end of a run"):
                 self._close(keep_sharded)
@@ -157,13 +199,15 @@ class Engine:
             self._patches.undo()
             self.serving = self.agreement = None
 
-    def _close(self, keep_sharded: bool) -> None:
+    def _close(self, keep_sharded: bool | None) -> None:
         context, self._context = self._context, None
         if self._reducer is not None:
             self._reducer.detach()
         if context is not None:
             context.taps.clear()
             mirrors.settle(context)
+        if keep_sharded is None and context is not None and not self.mesh.health.broken:
+            keep_sharded = not self._sharder.hosts_have_room(self._loop.optimizers)
         if keep_sharded:
             self._planning.keep_for_later_runs()
         if self.mesh.health.broken:
@@ -189,6 +233,14 @@ class Engine:
         """Around code of the user's inside `together`."""
         return nullcontext() if self.serving is None else self.serving.gate.apart(tag)
 
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around an optimizer's step, with its closure."""
+        with self.together("an optimizer's step"):
+            yield
+            if self._division is not None:  # before the weights are used or saved
+                self._division.exchange.wait("the end of an optimizer's step")
+
     def check_gradients(self) -> None:
         """After code that may have changed them on some ranks only, and before they are used."""
         if self.serving is not None:
@@ -213,7 +265,7 @@ class Engine:
             self.beside(optimizer)
 
     def beside(self, optimizer: Any) -> ShardedOptimizer:
-        return self.optimizers.beside(optimizer, self.mesh, self.config.shard_optimizer)
+        return self.optimizers.beside(optimizer, self.mesh, self._divides_state)
 
     def _align_optimizers(self) -> None:
         optimizers = self._loop.optimizers
@@ -243,10 +295,14 @@ class Engine:
         if self._is_tracing and can_dry_run and self._planning.plan_ahead(partial(self._dry_step, function), args):
             self._reshard()
         self._share_buffers(training)
+        if training and self._division is not None:
+            self._division.set_weights(self._newcomers.divided())
 
         with ExitStack() as stack:
             tracer = stack.enter_context(self._tracing(training)) if self._is_tracing else None
             stack.enter_context(self._running(training))
+            if training:
+                stack.enter_context(self._exchanging("a training step"))
             output = with_full_tensors(function(*args))
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if tracer is not None and training and isinstance(loss, Tensor):
@@ -268,12 +324,18 @@ class Engine:
             self._use_gradient_memory(meanwhile)
             if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
                 meanwhile.enter(eagerly())
-            with self._steady(within_replica=not self._is_tracing), reducing:
+            with self._steady(within_replica=not self._is_tracing), self._exchanging("a backward pass"), reducing:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
                 self.agreement.after_backward()
             mirrors.settle(self._context)
+
+    def _exchanging(self, part: str) -> AbstractContextManager:
+        """Around a part of a training step, in which each replica uses the divided weights in its own way."""
+        if self._division is None or self._division.exchange.is_serving:
+            return nullcontext()
+        return self._division.exchange.serving(part)
 
     def _use_gradient_memory(self, meanwhile: Patches) -> None:
         memory, updates = self._gradient_memory, self._loop.updates
@@ -290,7 +352,7 @@ class Engine:
     def _agree(self, training: bool) -> None:
         """On what the user's code may have changed since the last step."""
         mirrors.settle(self._context)
-        has_newcomers = self.mesh.world.size > 1 and self._newcomers.look()
+        has_newcomers = (self.mesh.world.size > 1 or self._recomputation is not None) and self._newcomers.look()
         if self.agreement is not None and (training or self._broadcast is not None):
             self.agreement.before_step(has_newcomers)
         if training:
@@ -298,6 +360,8 @@ class Engine:
                 self.serving.gate.reader.warn_of_snapshots()
             self._newcomers.share_among_replicas(self.replicas, self.mesh.data)
             self._align_optimizers()
+            if self._recomputation is not None:
+                self._recomputation.before_step(has_newcomers)
             if self._context is not None and self._context.assigned:
                 self._sharder.rejoin(self._loop.optimizers)
 
@@ -345,10 +409,14 @@ class Engine:
             reducer.follows_any_backward = may_update
         if context is not None and self.agreement is not None:
             context.edit_places = self.agreement.edit_places
+        if self._recomputation is not None:
+            self._recomputation.is_active = training
         try:
             with self._steady(within_replica=not self._is_tracing and not may_update):
                 yield
         finally:
+            if self._recomputation is not None:
+                self._recomputation.is_active = False
             if context is not None:
                 context.taps.clear()
                 context.edit_places = None

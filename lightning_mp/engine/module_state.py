@@ -17,6 +17,7 @@ from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.random_state import GENERATORS
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
 _PACKED_BYTES = 1 << 20
@@ -112,6 +113,10 @@ class Newcomers:
         named: Any = ((name, ref()) for name, ref in self._by_name)
         return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
 
+    def divided(self) -> list[Any]:
+        """Likewise, the weights that the replicas divide."""
+        return [p for _, ref in self._by_name if is_divided(p := ref())]
+
     def is_known(self, parameter: nn.Parameter) -> bool:
         """Whether the ranks of the replica have had the same values of it."""
         return parameter in self._in_replica
@@ -132,7 +137,8 @@ class Newcomers:
             parameter = self._module.get_parameter(name)
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 group = same_slice if isinstance(parameter, ShardedTensor) else replicas
-                _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
+                if not is_divided(parameter):
+                    _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
                 self._everywhere[parameter] = None
                 self._waiting.remove(name)
 

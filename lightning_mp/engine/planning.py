@@ -30,14 +30,16 @@ _DRY_RUN_SECONDS = 60.0
 class Planning:
     """Its methods are collective over `agreeing`, the ranks that follow one plan. `ranks` is the number of slices."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh, config: Config, agreeing: Group, ranks: int) -> None:
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, config: Config, agreeing: Group, ranks: int, traces: bool = True
+    ) -> None:
         self._module, self._mesh, self._config, self._agreeing, self._ranks = module, mesh, config, agreeing, ranks
         self._trace = self._first_trace()
         given = config.given_plan
         fits = given is not None and given.fits(self._trace, ranks, config.layerwise)
         self._is_given = agreeing.broadcast_object(fits, 0, "planning")
         self.plan: Plan = self._agreed(given if self._is_given else self._make_plan())
-        self._traces_training = self._traces_evaluation = ranks > 1 and not mesh.is_fake
+        self._traces_training = self._traces_evaluation = traces and ranks > 1 and not mesh.is_fake
 
     def _first_trace(self) -> Trace:
         """A module that is still sharded from an earlier run keeps its cuts, unless it has changed."""

@@ -19,17 +19,23 @@ from lightning_mp.tensor.alone.operands import are_alike
 from lightning_mp.tensor.alone.patches import lead_to_gate
 from lightning_mp.tensor.alone.reader import NotKept
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import ShardedTensor
 
 
 class Serving:
-    """Collective, and so are its methods. It opens a gate, which `patches` end. `divides` is for ZeRO's state."""
+    """Collective, and so are its methods. It opens a gate, which `patches` end.
+
+    `divides` says that the replicas divide weights or the optimizer's state.
+    """
 
     def __init__(
         self, patches: Patches, module: nn.Module, mesh: Mesh, optimizers: Callable[[], Sequence[Any]], divides: bool
     ) -> None:
         self._module, self._mesh, self._optimizers = module, mesh, optimizers
         self._context = context_of(mesh.model)
+        if self._context.division is not None:
+            patches.set(self._context.division, "is_run", True)
         outer = self._context.gate  # of the run in whose hook this one is
         if outer is not None:
             patches.enter(outer.together("the start of a run"))
@@ -80,10 +86,10 @@ class Serving:
         if not self.gate.gradients_may_differ:
             return
         differing, place = self._differing_gradients()
-        self.gate.gradients_may_differ = False
+        self.gate.gradients_may_differ = self.gate.is_in_replica  # whose backward pass will be its own
         if differing:
             self._mesh.health.fail(
-                f"The ranks of one replica have different gradients of {differing[0]}, since some of them ran a "
+                f"The ranks that share {differing[0]} have different gradients of it, since some of them ran a "
                 f"backward pass or cleared gradients alone{places.aside(place)}. Use `torch.autograd.grad` there, "
                 "or do it where Lightning clears the gradients afterwards, as at the end of a batch or an epoch.",
                 is_placed=True,
@@ -110,6 +116,11 @@ class Serving:
         names = [
             name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in everyones)
         ]
+        if self._context.division is not None and not self.gate.is_in_replica:
+            divided = {name: mine[0][name] for name, p in self._module.named_parameters() if is_divided(p)}
+            told = self._mesh.world.gather_objects((divided, reader.gradient_place), "comparing the gradients")
+            names += [name for name in divided if any(each.get(name) != divided[name] for each, _ in told)]
+            their_places += tuple(place for _, place in told)
         return names, next(filter(None, their_places), None)
 
     def make_whole(self, leftovers: list[Tensor]) -> None:

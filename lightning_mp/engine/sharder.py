@@ -15,15 +15,17 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.parallel import aliases
 from lightning_mp.parallel.deferred import materialise
+from lightning_mp.parallel.host_memory import lack_of_room
 from lightning_mp.parallel.linear import show_cuts
 from lightning_mp.parallel.optimizer.order import parameters_of
 from lightning_mp.parallel.optimizer.sharded import follow_parameter
 from lightning_mp.parallel.reshard import reshard_with_copies, unshard
-from lightning_mp.planning.discovery import can_shard
+from lightning_mp.planning.discovery import can_shard, divisible, layer_name
 from lightning_mp.planning.plan import Plan
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import find_context
+from lightning_mp.tensor.divided.shares import divided
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor, sharding_of
 
@@ -44,8 +46,9 @@ def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
 class Sharder:
     """Its methods are collective over `agreeing`, the ranks that follow one plan."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh, agreeing: Group) -> None:
-        self._module, self._mesh, self._agreeing = module, mesh, agreeing
+    def __init__(self, module: nn.Module, mesh: Mesh, agreeing: Group, least_divided: int | None = None) -> None:
+        """The replicas divide the weights that have `least_divided` elements or more."""
+        self._module, self._mesh, self._agreeing, self._least_divided = module, mesh, agreeing, least_divided
         live = () if (context := find_context(mesh.model)) is None else context.live
         self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # of other runs
         self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
@@ -53,12 +56,18 @@ class Sharder:
     def _targets(self, plan: Plan) -> dict[str, _Target]:
         """For the layers that still have the shape that they were planned with."""
         shapes = {name: p.shape for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
-        return {
+        targets = {
             name: _Target(Shard(self._mesh.model, axis, cut), choice.layer.name, not choice.paired)
             for name, (axis, cut, choice) in plan.cuts().items()
             if shapes.get(choice.layer.weight) == choice.layer.shape
             and shapes.get(name) in (choice.layer.shape, (cut.size,))
         }
+        if self._least_divided is not None:
+            for name, parameter in divisible(self._module).items():
+                target = targets.get(name, _Target(None, layer_name(name)))
+                if parameter.numel() >= max(self._least_divided, 1):
+                    targets[name] = target._replace(sharding=divided(target.sharding, parameter.shape, self._mesh))
+        return targets
 
     def give_values(self, plan: Plan, loaded_later: Collection[str]) -> list[str]:
         """To the tensors on the meta device, but for those that are `loaded_later`. Returns the names of those."""
@@ -100,12 +109,26 @@ class Sharder:
                 follow_parameter(optimizer, parameter)
             show_cuts(self._module)
 
-    def unshard(self, optimizers: Sequence[Optimizer], take_own: Callable[[list], None]) -> None:
+    def _owned(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
         owned: list[torch.Tensor] = list(_by_name(self._module).values())
         for optimizer in optimizers:
             states, parameters = getattr(optimizer, "state", {}), parameters_of(optimizer)
             places = {id(parameter): place for place, parameter in enumerate(parameters)}
             owned += tensors_in([states[key] for key in sorted(states, key=lambda key: places.get(id(key), -1))])
-        unshard(owned, self._mesh.model, set(self._older), take_own)
+        return owned
+
+    def hosts_have_room(self, optimizers: Sequence[Optimizer]) -> bool:
+        """For every rank's whole module and optimizers. It warns if not."""
+        lack = lack_of_room(self._owned(optimizers), self._mesh.world)
+        if lack is not None:
+            rank_zero_warn(
+                f"The module stays sharded: whole copies for all ranks of a host would take {lack[0] / 1e9:.3g} GB "
+                f"more, and {lack[1] / 1e9:.3g} GB are free. From here on use it on all ranks, or save it with "
+                "`trainer.save_checkpoint` or `lightning_mp.save_weights`. keep_sharded=False makes it whole anyway."
+            )
+        return lack is None
+
+    def unshard(self, optimizers: Sequence[Optimizer], take_own: Callable[[list], None]) -> None:
+        unshard(self._owned(optimizers), self._mesh.model, set(self._older), take_own)
         show_cuts(self._module)
         recheck_parameters(self._module)

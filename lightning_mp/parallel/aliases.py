@@ -12,6 +12,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.parallel.reshard import has_views, reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
 
 
@@ -56,6 +57,7 @@ def rejoin(parameters: Iterable[nn.Parameter], group: Group) -> Iterator[nn.Para
     assigned.clear()
     tensors = [{field: source() for field, source in each.items()} for _, each in sources]
     living = [[field for field, tensor in each.items() if tensor is not None] for each in tensors]
+    group = group.of_mesh.mesh().world if any(is_divided(p) for p, _ in sources) else group
     everyones = group.gather_objects(living, "looking for shared memory") if sources else []
     for (parameter, _), found, *fields in zip(sources, tensors, *everyones):
         common = sorted(set(fields[0]).intersection(*fields))

@@ -20,6 +20,7 @@ from lightning_mp._compat.modules import CALL, is_called_as_usual, is_only_wrapp
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import is_recomputed
 from lightning_mp.parallel.deferred.tensor import Deferred
+from lightning_mp.tensor.divided.shares import cut_in_replica
 from lightning_mp.tensor.layerwise.hidden import FUNCTIONS, METHODS, Hidden
 from lightning_mp.tensor.sharded import ShardedParameter
 
@@ -153,6 +154,8 @@ def _follow(value: Any, path: Path) -> Any:
 def _describe_value(value: Any, callers: tuple[int, ...]) -> str | None:
     if isinstance(value, nn.Module):
         return _describe(value, callers)
+    if type(value) is ShardedParameter and cut_in_replica(value) is None:
+        return "a tensor"
     if type(value) is ShardedParameter:
         return value.label if value.gathers_output else f"{value.label}, {_PAIRED}"
     if type(value) in (Tensor, nn.Parameter, Deferred):

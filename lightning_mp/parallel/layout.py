@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.divided.shares import is_divided, parted
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.sharded import full_tensor, local_tensor, sharding_of
 
@@ -25,19 +26,23 @@ class Layout:
 
     mesh: Mesh
     model: Replicate | Shard
-    data: Replicate | Owned
+    data: Replicate | Shard | Owned  # a `Shard` is one of the replica's slice
+    stored: Shard | None = None  # the two together
 
     @classmethod
     def of(cls, tensor: Tensor, mesh: Mesh) -> "Layout":
         """A tensor that is sharded in no way of this mesh counts as replicated: any rank can gather it."""
         sharding = sharding_of(tensor)
         if sharding is not None and sharding.group is mesh.model:
-            return cls(mesh, sharding, Replicate(mesh.data))
+            return cls(mesh, sharding, Replicate(mesh.data), sharding)
+        if sharding is not None and sharding.group.of_mesh is mesh.model.of_mesh and is_divided(tensor):
+            in_replica, shares = parted(sharding)
+            return cls(mesh, in_replica or Replicate(mesh.model), shares or Replicate(mesh.data), sharding)
         if sharding is not None and sharding.group is mesh.world:  # as `over_world` gives
             cut, size = sharding.cut, mesh.model.size
             if len(replicas := np.unique(cut.pattern // size)) == 1:
                 within = Cut(cut.pattern % size, size, cut.block, cut.tiles)
-                return cls(mesh, Shard(mesh.model, sharding.axis, within), Owned(int(replicas[0])))
+                return cls(mesh, Shard(mesh.model, sharding.axis, within), Owned(int(replicas[0])), sharding)
         return cls(mesh, Replicate(mesh.model), Replicate(mesh.data))
 
     def over_world(self, length: int) -> Shard:
@@ -49,27 +54,32 @@ class Layout:
         _, axis, cut = self.model
         return Shard(world, axis, Cut(cut.pattern + first, world.size, cut.block, cut.tiles))
 
-    def reduction_group(self, layerwise: bool) -> Group:
+    def reduction_group(self, layerwise: bool) -> Group | None:
         """The ranks that hold the same part, and whose gradients of it may differ.
 
         Those of one replica differ if each has its own samples. On accelerators they may too, since kernels there need
         not be deterministic, and the copies of a weight would drift apart.
         """
+        if isinstance(self.data, Shard):  # its gradient is the mean over the replicas already
+            return self.mesh.model if isinstance(self.model, Replicate) else None
         differ_in_replica = layerwise or not self.mesh.is_deterministic
         return self.mesh.world if isinstance(self.model, Replicate) and differ_in_replica else self.mesh.data
 
     @property
-    def is_saved_by_this_replica(self) -> bool:
-        return self.mesh.data.rank == (self.data.rank if isinstance(self.data, Owned) else 0)
+    def is_saved_by_this_group(self) -> bool:
+        """Whether the ranks with which this one shares the tensor are the first such."""
+        mesh = self.mesh
+        is_first_copy = mesh.data.rank == 0 or not isinstance(self.data, Replicate)
+        return is_first_copy and (self.stored is None or self.stored.group is not mesh.data or mesh.model.rank == 0)
 
     def chunks(self, tensor: Tensor) -> list[tuple[list[int], Tensor]]:
         """The offsets and values that this rank saves. Over all ranks, each element is in one chunk."""
-        if isinstance(self.model, Replicate):
+        if self.stored is None:
             value = full_tensor(tensor, "a checkpoint").detach()
             return [([0] * value.ndim, value)] if self.mesh.world.rank == 0 else []
-        group, axis, cut = self.model
+        group, axis, cut = self.stored
         ranges = cut.ranges[group.rank]
-        if not ranges or not self.is_saved_by_this_replica:
+        if not ranges or not self.is_saved_by_this_group:
             return []
         parts = local_tensor(tensor).detach().split([stop - start for start, stop in ranges], axis)
         offsets = [[start if each == axis else 0 for each in range(tensor.ndim)] for start, _ in ranges]

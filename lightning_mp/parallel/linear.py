@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_mp._compat.modules import own_parameters
-from lightning_mp.tensor.sharded import sharding_of
+from lightning_mp.tensor.divided.shares import cut_in_replica
 
 
 class _ParallelLinear(nn.Linear):
@@ -13,7 +13,7 @@ class _ParallelLinear(nn.Linear):
     stands_in = False  # for a user's nn.Linear, as opposed to a layer that the user built from this class
 
     def extra_repr(self) -> str:
-        sharding = sharding_of(self.weight)
+        sharding = cut_in_replica(self.weight)
         part = "" if sharding is None else f", slice={sharding.cut.ranges[sharding.group.rank]}"
         return super().extra_repr() + part
 
@@ -45,7 +45,7 @@ def show_cuts(root: nn.Module, shown: bool = True) -> None:
     for module in root.modules():
         swapped = type(module) in (ColumnParallelLinear, RowParallelLinear) and module.stands_in
         if type(module) is nn.Linear or swapped:
-            sharding = sharding_of(own_parameters(module).get("weight")) if shown else None
+            sharding = cut_in_replica(own_parameters(module).get("weight")) if shown else None
             module.__class__ = (ColumnParallelLinear, RowParallelLinear)[sharding.axis] if sharding else nn.Linear
             vars(module).pop("stands_in", None)
             if sharding:

@@ -14,6 +14,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.transports.base import Wait
 from lightning_mp.parallel.layout import Layout
+from lightning_mp.tensor.divided.exchange import Exchange
 from lightning_mp.tensor.sharded import Proxy, full_tensor, local_tensor
 
 _PACKED_BYTES = 64 << 10  # over shared memory, a larger gradient is quicker summed where it is
@@ -63,8 +64,11 @@ class Reducer:
     Buckets leave in a fixed order. A parameter that no rank used keeps no gradient, as on one device.
     """
 
-    def __init__(self, module: nn.Module, mesh: Mesh, layerwise: bool, bucket_bytes: int) -> None:
-        """Collective."""
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, layerwise: bool, bucket_bytes: int, exchange: Exchange | None = None
+    ) -> None:
+        """Collective. The `exchange` averages the gradients of divided weights."""
+        self._exchange = exchange
         self._module, self._mesh, self._layerwise, self._bucket_bytes = module, mesh, layerwise, bucket_bytes
         # Layers that were made from a set have another order on each rank.
         names = mesh.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
@@ -95,7 +99,7 @@ class Reducer:
         self._slices = slices
         for parameter, leaf in zip(reversed(parameters), reversed(slices)):  # the order in which gradients arrive
             group = Layout.of(parameter, self._mesh).reduction_group(self._layerwise)
-            if group.size == 1:
+            if group is None or group.size == 1:
                 continue
             self._leaves.append((leaf, group))
             wanted = leaf.requires_grad
@@ -163,23 +167,33 @@ class Reducer:
             if bucket not in self._again:
                 self._again.append(bucket)
 
-    def _accumulated(self, leaf: Tensor) -> None:
-        if self._buckets is None and self.follows_any_backward and not self.blocked:
-            self._begin()
+    def notice_pass(self) -> None:
+        """From a hook on a gradient."""
+        if self._buckets is None and self.follows_any_backward:
+            if not self.blocked:
+                self._begin()
             after_backward_pass(self._finish)
+
+    def _accumulated(self, leaf: Tensor) -> None:
+        self.notice_pass()
         if self._buckets is None or id(leaf) in self._ready or id(leaf) not in self._bucket_of:
             return
         self._ready.add(id(leaf))
         self._bucket_of[id(leaf)].waiting -= 1
         for bucket in self._buckets[self._started :]:
             # A group that also carries the layers' collectives has to wait, or its ranks might disagree on the order.
-            if bucket.waiting or bucket.group is not self._mesh.data:
+            if bucket.waiting or bucket.group is not self._mesh.data or self._exchange is not None:
                 break
             bucket.start()
             self._started += 1
 
     def _finish(self) -> None:
         buckets, self._buckets = self._buckets, None
+        if self._exchange is not None and buckets is None:  # under `no_sync` the replicas need not meet
+            self._exchange.finish_reductions()
+        elif self._exchange is not None:
+            self._exchange.wait("averaging gradients")
+            self._exchange.accumulating.clear()
         if not buckets:
             return
         for bucket in buckets[self._started :] + self._again:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.tensors import storage_users
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor import heap
 from lightning_mp.tensor.context import find_context
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import (
@@ -25,6 +27,8 @@ from lightning_mp.tensor.sharded import (
     wrap,
 )
 from lightning_mp.tensor.swap import become
+
+_LARGE_BYTES = 1 << 20
 
 
 def resharded(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> Tensor:
@@ -85,22 +89,36 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
     for tensor in owned:
         vars(tensor).pop("last_grad", None)
 
+    def is_of_groups(tensor: Tensor) -> bool:
+        return _sharding(tensor).group is group or is_divided(tensor)
+
     def others() -> list[Any]:
         live: Iterable[Any] = [] if context is None else context.live
-        return [t for t in live if id(t) not in spared and _sharding(t) and _sharding(t).group is group]
+        return [t for t in live if id(t) not in spared and _sharding(t) and is_of_groups(t)]
 
     if others():
         gc.collect()
     found = others()
     marks = [_mark(tensor) for tensor in found]
-    counts = group.gather_objects(Counter(marks), "finding the sharded tensors that remain")
-    common = [t for t, mark in zip(found, marks) if all(count[mark] == counts[0][mark] for count in counts)]
+    tag, mine = "finding the sharded tensors that remain", Counter(marks)
+    in_replica = group.gather_objects(mine, tag)
+    everywhere = (
+        [] if context is None or context.division is None else context.division.mesh.world.gather_objects(mine, tag)
+    )
+    common = [
+        tensor
+        for tensor, mark in zip(found, marks)
+        if all(count[mark] == mine[mark] for count in (everywhere if is_divided(tensor) else in_replica))
+    ]
     shared = set(map(id, common))
     take_own([tensor for tensor in found if id(tensor) not in shared])
     for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _mark(t))):
         reshard(tensor, None)
     for tensor in owned:
+        is_large = isinstance(tensor, ShardedTensor) and tensor.nbytes > _LARGE_BYTES
         reshard(tensor, None, cpu)
+        if is_large:  # a whole tensor does not fit into the gaps that the slices leave
+            heap.release()
 
 
 def _sharding(tensor: Tensor) -> Any:

@@ -101,6 +101,18 @@ def must_stay_whole(root: nn.Module) -> dict[int, str]:
     return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
 
 
+def divisible(root: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that the replicas can divide, by name."""
+    pinned = set(must_stay_whole(root))
+    for module in root.modules():
+        is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
+        if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
+            pinned.update(map(id, module.parameters()))
+    named = ((name, p) for name, p in root.named_parameters() if can_shard(p) and id(p) not in pinned)
+    return {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+
+
 def _overlapping(root: nn.Module) -> set[int]:
     """Ids of distinct tensors that share memory. Slicing one of them would part them."""
     attributes = (value for module in root.modules() for value in vars(module).values())

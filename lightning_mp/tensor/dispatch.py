@@ -12,6 +12,8 @@ from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.divided import dispatch as divided
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like, note_view
 from lightning_mp.tensor.layerwise import dispatch as layerwise
@@ -54,6 +56,8 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
         return _in_any_state(func, args, kwargs)
     if slices is None or named is None or context.gate or context.alone or context.mirrors or context.layerwise:
         return _in_any_state(func, args, kwargs)
+    if context.division is not None and any(map(is_divided, tensors)):
+        return _in_any_state(func, args, kwargs)
     key = tuple(parts)
     shortcut = context.shortcuts.get(key)
     if shortcut is None:
@@ -71,6 +75,8 @@ def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
         if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
             if (context.gate or context.alone) and alone.needs_decision(func, args):
                 return _run_at_the_gate(context, func, args, kwargs)
+            if context.division is not None and any(map(is_divided, tensors)):
+                return divided.run(func, args, kwargs, tensors, partial(_run_mirrored, func, args, kwargs, tensors))
             if context.mirrors:
                 return _run_mirrored(func, args, kwargs, tensors)
             is_layerwise = is_layerwise or context.layerwise
@@ -90,7 +96,7 @@ def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, any(tensor.context.layerwise for tensor in sharded))
+    result = _run(func, args, kwargs, any(t.context.layerwise and not is_divided(t) for t in sharded))
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:

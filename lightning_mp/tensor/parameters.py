@@ -44,14 +44,14 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     become(old, new)
     leaf = local_tensor(new)
     if leaf.requires_grad:
-        leaf.register_hook(_refuse_old_graph)
+        leaf.register_hook(refuse_old_graph)
     if sharding is not None:
         adopt_hooks(old, *hooks)
     else:
         set_hooks(old, hooks)
 
 
-def _refuse_old_graph(_: Tensor) -> NoReturn:
+def refuse_old_graph(_: Tensor) -> NoReturn:
     raise RuntimeError(
         "This backward pass goes through a graph from before the weights were resharded, so its gradient is lost. "
         "Detach tensors that are kept from one optimizer step or Trainer call to the next."
@@ -104,6 +104,8 @@ def assign_data(target: Any, value: Tensor) -> None:
 
 
 def _assign_slice(target: ShardedTensor, value: Any) -> None:
+    if target.context.division is not None:
+        target.context.division.before_edit([target], (value,), "setting .data of")
     part = own_part(value.detach(), target.sharding)
     changed = (part.dtype, part.device) != (target.dtype, target.device)
     target.local.data = part

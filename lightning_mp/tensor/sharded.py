@@ -153,6 +153,10 @@ class ShardedTensor(Proxy):
         else:
             if value is None and self.context.gradient_memory is not None:
                 self.context.gradient_memory.keep(self.local)
+            if value is not None and self.context.division is not None:
+                self.context.division.before_edit([self], (value,), "setting .grad of")
+            elif self.local.grad is not None and self.context.division is not None:
+                self.context.division.before_clearing(self)
             self.local.grad = None if value is None else own_part(value, self.sharding)
             self.last_grad = self.own_grad = None
             note_assignment(self, "grad", value)
@@ -174,6 +178,9 @@ class ShardedTensor(Proxy):
         if self.context.alone is not None:
             memo[id(self)] = ordinary(self, full_tensor(self.detach()))
             return memo[id(self)]
+        if (division := self.context.division) is not None and (twin := division.copy_in_step(self)) is not None:
+            memo[id(self)] = twin
+            return twin
         local = copy.deepcopy(local_tensor(self).data, memo)
         twin = memo[id(self)] = wrap(local, self.sharding, type(self), self.label)
         twin.requires_grad, twin.gathers_output = self.requires_grad, self.gathers_output
@@ -374,6 +381,8 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     order = memory_order(tensor.local, axis)
     if min(cut.counts) > 1 or tensor.ndim == 1 or tensor.context.alone is not None:
         return order
+    if tensor.context.division is not None and tensor.context.division.must_gather(tensor):
+        return None  # the other replicas cannot be asked
     if tensor.context.gate is not None:
         return tensor.context.gate.run(partial(agreed_order, tensor, tag), tag, tensor)
     return group.broadcast_object(order, cut.counts.index(max(cut.counts)), tag)
@@ -382,6 +391,8 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
 def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
     if tensor.context.alone is not None:
         return tensor.context.alone.whole(tensor, order)
+    if tensor.context.division is not None and tensor.context.division.must_gather(tensor):
+        return tensor.context.division.whole(tensor, tag, order)
     local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
     if not tensor.context.layerwise:
         return redistribute(local, tensor.sharding, Replicate(group), tag, order)
@@ -421,4 +432,7 @@ def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     """This rank's part, to be kept: it does not hold a whole tensor's memory."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return local_tensor(tensor)
-    return sharding.take(full_tensor(tensor.detach(), "resharding")).clone(memory_format=torch.contiguous_format)
+    part = sharding.take(full_tensor(tensor.detach(), "resharding"))
+    return part.clone(
+        memory_format=torch.preserve_format if part.ndim > 3 else torch.contiguous_format
+    )  # channels last

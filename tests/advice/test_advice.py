@@ -170,3 +170,16 @@ def test_auto_refuses_to_give_its_rank_before_it_has_chosen():
     early = LambdaCallback(setup=lambda trainer, *_, **__: trainer.strategy.data_parallel_rank)
     found = errors(2, lambda: Lab(2, model_parallel_size="auto").fit(Task(mlp()), callbacks=[early]))
     assert all("train_dataloader" in error for error in found)
+
+
+def test_auto_works_with_the_settings_that_save_memory(monkeypatch):
+    monkeypatch.setattr(auto, "measure", lambda *_: Machine.of(SLOW_LINK))
+
+    def scenario(lab, size):
+        net = nn.Sequential(*(nn.Sequential(nn.Linear(10, 23), nn.Linear(23, 10)) for _ in range(2)), mlp())
+        trainer = lab.trainer({"model_parallel_size": size}, limit_val_batches=0)
+        trainer.fit(Task(net), DataLoader(TensorDataset(*vectors()[0]), 6))
+        return trainer.strategy.model_parallel_size, net.state_dict()
+
+    chosen = Lab(2, shard_weights=True, activation_checkpointing=True).run(lambda lab: scenario(lab, "auto"))
+    assert_same(chosen, Lab(2).run(lambda lab: scenario(lab, chosen[0][0])))

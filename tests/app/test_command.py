@@ -35,10 +35,10 @@ def metrics(folder):
 def test_a_sweep_runs_each_mode_once_and_all_agree():
     shown = command("--multirun", "parallelism=model,data", "hydra.sweep.dir=sweep", *SHORT)
     assert shown.count("are sharded over 2 ranks") == 1
-    for number, (mode, ranks) in enumerate([("hybrid", 4), ("layerwise", 2), ("auto", 2)], 2):
+    for number, (mode, ranks) in enumerate([("hybrid", 4), ("layerwise", 2), ("auto", 2), ("fsdp", 2)], 2):
         script(ranks, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
     folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
-    assert [path.name for path in folders] == list("01234") and [path.name for path in Path().iterdir()] == ["sweep"]
+    assert [path.name for path in folders] == list("012345") and [path.name for path in Path().iterdir()] == ["sweep"]
     text = read_text(None, 20)
     for folder in folders:
         assert metrics(folder) == pytest.approx(metrics(folders[0]), rel=2e-3)

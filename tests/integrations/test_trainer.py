@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 from pathlib import Path
 
 import lightning as L
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mp import local_tensor
+from lightning_mp.parallel import host_memory
 
 
 def fit_with(callback, **flags):
@@ -227,3 +229,20 @@ def test_a_long_run_keeps_copies_identical_and_memory_flat():
     for weights, memory in found:
         assert all(torch.equal(weights[name], found[0][0][name]) for name in weights)
         assert len(memory) == 4 and memory[-1] - memory[0] < 1 << 20
+
+
+@pytest.mark.parametrize("asked", [None, False])
+def test_a_module_that_a_host_cannot_hold_for_all_its_ranks_stays_sharded(asked):
+    def scenario(lab):
+        if rank() == 1:
+            host_memory.container_limit = lambda: 0
+        task = Task(mlp())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = lab.fit(task, options={"keep_sharded": asked})
+        stays = bool(lab.mp) and asked is None
+        assert (type(task.net[1].weight) is not torch.nn.Parameter) == stays
+        assert any("stays sharded" in str(each.message) for each in caught) == (stays and rank() == 0)
+        return found["weights"], found["optimizer"], lab.last.test(task, lab.loader(), verbose=False)
+
+    matches_one_device(scenario, 2, 2, shard_weights=True)

@@ -42,7 +42,7 @@ def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine, agreed: C
     names = {"on_exception", *_BEFORE_AN_UPDATE, *(name for _, name in watched)}
     run_patches.around_hooks(patches, trainer, names, around_hook)
     run_patches.around_training(patches, trainer, engine.together, engine.apart)
-    patches.wrap(trainer.strategy, "optimizer_step", partial(_inside, partial(engine.together, "an optimizer's step")))
+    patches.wrap(trainer.strategy, "optimizer_step", partial(_inside, engine.updating))
 
 
 def _inside(context: Callable[[], AbstractContextManager], function: Callable) -> Callable:

@@ -40,6 +40,11 @@ class TrainerLoop(Loop):
     updates = property(lambda self: self._trainer.global_step)  # type: ignore[assignment]
     is_manual = property(lambda self: not self._trainer.lightning_module.automatic_optimization)  # type: ignore[assignment]
 
+    def without_logging(self) -> Patches:
+        patches = Patches()
+        patches.set(self._trainer.lightning_module, "log", lambda *args, **kwargs: None)
+        return patches
+
     def prepare_dry_run(self) -> None:
         trainer = self._trainer
         trainer.loggers = [namespace_of(trainer).DummyLogger() for _ in trainer.loggers]

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
@@ -54,9 +54,11 @@ class HybridParallelStrategy(DDPStrategy):
         layerwise: Every rank gets its own samples, and only the sharded layers work on the whole group's.
         shared_memory: CPU ranks of one host communicate through shared memory.
         shard_optimizer: Replicas divide the optimizer's state among them.
+        shard_weights: Replicas divide the weights, their gradients and the optimizer's state among them (FSDP).
+        activation_checkpointing: True recomputes the repeated blocks in the backward pass. Or globs of module names.
         sharded_checkpoint: Each rank writes its own part of a checkpoint, into a folder.
         keep_sharded: Whether the module stays sharded after a Trainer call. By default only one built on the meta
-            device does.
+            device does, or one that is too large for its host.
         timeout: How long a rank waits for the others, in seconds or as a timedelta. By default 30 minutes.
         start_method: "popen", "spawn", "fork" or "forkserver". By default "popen", but "fork" in a notebook and
             "spawn" in a Hydra sweep.
@@ -75,6 +77,8 @@ class HybridParallelStrategy(DDPStrategy):
         layerwise: bool = False,
         shared_memory: bool = True,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
+        activation_checkpointing: bool | str | Sequence[str] = False,
         sharded_checkpoint: bool = False,
         keep_sharded: bool | None = None,
         timeout: float | timedelta | None = None,
@@ -278,7 +282,8 @@ class HybridParallelStrategy(DDPStrategy):
         call, self._call = self._call, None
         if call is not None:
             call.close()
-            call.engine.close(self.keeps_sharded)
+            is_open = self._config.keep_sharded is None and self._start_method == "popen"  # spawned ranks return it
+            call.engine.close(self.keeps_sharded or (None if is_open else False))
         # A module that is still on the meta device has failed to start, and moving it would hide the cause.
         if self.lightning_module is None or not materialise.has_meta(self.lightning_module):
             sync = self._layer_sync

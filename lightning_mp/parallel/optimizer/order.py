@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_mp._compat.optimizers import takes_state_dict_hooks, takes_step_hooks
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.divided.shares import is_divided
 
 Groups = list[list[str]]  # the names in each parameter group of one optimizer
 Places = dict[int, int]  # a parameter's id -> its place among all of an optimizer's
@@ -155,7 +156,9 @@ def _refuse_to_load(*_: Any) -> None:
 
 def _refuse_division_by_rank(optimizer: Any, mesh: Mesh) -> None:
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
-    if isinstance(optimizer, zero) and optimizer.world_size > mesh.data.size:
+    if isinstance(optimizer, zero) and (
+        optimizer.world_size > mesh.data.size or any(map(is_divided, parameters_of(optimizer)))
+    ):
         raise ValueError(
             "ZeroRedundancyOptimizer gives each parameter to one rank, which holds only a slice of it. Use the plain "
             "optimizer, and shard_optimizer=True to divide its state among the replicas."

@@ -9,7 +9,7 @@ from torch import Tensor, nn, optim
 
 from lightning_mp._compat.dynamo import breaks_the_graph, is_recording, refuse_to_record
 from lightning_mp._compat.notices import rank_zero_warn
-from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group
+from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group, takes_step_hooks
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.parallel.optimizer import updates
@@ -58,11 +58,14 @@ class ShardedOptimizer:
         self._loads = [0] * mesh.data.size
         self._patches = Patches()
         first_after_step(self._patches, optimizer, self._after_step)
+        self._was_in_step = False
+        if self._division() is not None and takes_step_hooks(optimizer):
+            self._patches.on_undo(optimizer.register_step_pre_hook(self._before_step).remove)
         if self.divided:
             optimizer.state = self._state = DividedState(optimizer, mesh, self._is_mine)  # type: ignore[assignment]
         if type(optimizer) in updates.ELEMENTWISE or self.divided:
             replace_list_group(self._patches, optimizer, self._list_group)
-        if type(optimizer) in _INDEPENDENT and mesh.model.size > 1:
+        if type(optimizer) in _INDEPENDENT and (mesh.model.size > 1 or self._division() is not None):
             self._patches.wrap(optimizer, "zero_grad", lambda torchs: partial(self._zero_grad, torchs))
 
     def release(self) -> None:
@@ -95,7 +98,8 @@ class ShardedOptimizer:
             refuse_to_record("Listing the slices that an optimizer updates")
         context = find_context(self._mesh.model)
         if context is not None and context.gate is not None:  # the slices are about to change, without its knowing
-            (self._mesh.world if self.divided else self._mesh.model).barrier("an optimizer's step")
+            is_divided = self.divided or context.division is not None
+            (self._mesh.world if is_divided else self._mesh.model).barrier("an optimizer's step")
         if self.divided:
             if self.optimizer.state is not self._state.own:
                 self._state.take_edits()
@@ -116,6 +120,30 @@ class ShardedOptimizer:
                     parameter.grad = None
         zero_grad(set_to_none)
 
+    def _division(self) -> Any:
+        context = find_context(self._mesh.model)
+        return None if context is None else context.division
+
+    @breaks_the_graph
+    def _before_step(self, _: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        """In manual optimization an update lies inside a step. Unlike its closure, it is common to all replicas."""
+        division = self._division()
+        self._was_in_step = division is not None and division.leave_step("an optimizer's step")
+        if not self._was_in_step:
+            return None
+
+        def in_step(closure: Callable) -> Any:
+            division.exchange.switch(True)
+            result = closure()
+            division.leave_step("the end of an optimizer's closure")
+            self._was_in_step = True
+            return result
+
+        def wrapped(value: Any) -> Any:
+            return partial(in_step, value) if callable(value) else value
+
+        return (args[0], *map(wrapped, args[1:])), {key: wrapped(value) for key, value in kwargs.items()}
+
     @breaks_the_graph
     def _after_step(self, *_: Any) -> None:
         if self.divided:
@@ -123,6 +151,8 @@ class ShardedOptimizer:
             self._send_updates()
             self._state.after_update()
         mirrors.settle(find_context(self._mesh.model))
+        if self._was_in_step:
+            self._division().exchange.switch(True)
 
     def _send_updates(self) -> None:
         for parameter in parameters_of(self.optimizer):

@@ -22,14 +22,14 @@ from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor
 from lightning_mp.tensor.steps import HANDLERS, Composite, describe
 
-_AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _EDITING_OPERATORS = {f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor div".split()}  # noqa: SIM905
 
 
 def needs_decision(func: Callable, args: tuple) -> bool:
     """A question about a tensor needs none, or else its handler asks for one."""
     if func in HANDLERS:
-        return func in _AUTOGRAD or works_on_lists(name_of(func))
+        return func in AUTOGRAD or works_on_lists(name_of(func))
     return func not in shapes.DETACHES or not (args and isinstance(args[0], ShardedTensor))
 
 
@@ -44,7 +44,7 @@ def edited_by(func: Callable, args: tuple, kwargs: dict) -> list[Any]:
 
 
 def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
-    if func in _AUTOGRAD:
+    if func in AUTOGRAD:
         return Turn.GRADIENT
     targets = edited_by(func, args, kwargs)
     if not targets:
@@ -54,7 +54,7 @@ def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
 
 
 def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
-    if func in _AUTOGRAD:
+    if func in AUTOGRAD:
         return _differentiate(reader, func, args, kwargs)
     if targets := edited_by(func, args, kwargs):
         for target in targets:
@@ -65,7 +65,7 @@ def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
         return func(*args, **kwargs)
     if works_on_lists(name_of(func)) and args and len(args[0]) > 1:
         return _one_at_a_time(func, args, kwargs)
-    if func in pointwise.CASTS and _changes_nothing(func, args, kwargs):
+    if func in pointwise.CASTS and changes_nothing(func, args, kwargs):
         return args[0]
     step = None if in_transform() or in_forward_ad() else describe(func, args, kwargs)
     if isinstance(step, Composite) and step.verbatim:
@@ -90,7 +90,7 @@ def _one_at_a_time(func: Callable, args: tuple, kwargs: dict) -> Any:
     return args[0] if name_of(func).endswith("_") else tuple(result[0] for result in results)
 
 
-def _changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:
+def changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:
     """As when a module is moved to the device that it is on."""
     x = args[0] if args else None
     is_plain = isinstance(x, ShardedTensor) and len(tensors_in((args, kwargs))) == 1

@@ -9,6 +9,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.alone.names import Record
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.divided.transfers import start_gathering
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import gather, lies_by_rank
 
@@ -37,6 +38,17 @@ def send_named(
     mirrors.flush(local)
     with group.steady():  # on all ranks alike, though one may be inside a step and another not
         return send_slices(local, record.sharding, members.index(receiver), order, tag)
+
+
+def gather_named(record: Record | None, dtype: torch.dtype | None, everyone: Group) -> Tensor | None:
+    """Collective. Each replica's slice of a divided tensor, or None if a rank lacks its share."""
+    local = None if record is None else record.find()
+    if everyone.any([local is None], "looking for a divided tensor")[0]:
+        return None
+    assert record is not None and local is not None
+    mirrors.flush(local)
+    with everyone.of_mesh.mesh().data.steady():
+        return start_gathering(local, record.sharding, dtype, record.label)()
 
 
 def send_slices(local: Tensor, shard: Shard, receiver: int, order: tuple[int, ...] | None, tag: str) -> Tensor | None:

@@ -6,7 +6,8 @@ The gate is in one of three states:
 - *together*: the ranks are known to do the same, as in a training step. They compute on their slices and ask nothing.
 - *alone*: for one call, this rank fetches whole tensors from the others, which wait at the roll call.
 
-One decision covers a whole call of a module, so a forward pass costs one roll call.
+One decision covers a whole call of a module, so a forward pass costs one roll call. It is taken for each replica. So
+where the replicas divide the weights, each weight that such a call uses is an errand for all ranks.
 """
 
 import secrets
@@ -16,6 +17,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
@@ -24,7 +26,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.roll_call import Answer, Turn, going_alone, going_in_any_order, going_together
 from lightning_mp.tensor.alone import answers
-from lightning_mp.tensor.alone.fetch import send_named
+from lightning_mp.tensor.alone.fetch import gather_named, send_named
 from lightning_mp.tensor.alone.names import Names, Owned
 from lightning_mp.tensor.alone.operands import sharded_in
 from lightning_mp.tensor.alone.reader import Reader
@@ -39,13 +41,13 @@ _WAITING = (
 
 
 class Gate:
-    """Collective. `group` is the replica, or all ranks if the optimizer's state is divided. It starts as *together*."""
+    """Collective. `group` is the replica, or all ranks if the replicas divide anything. It starts as *together*."""
 
     def __init__(self, mesh: Mesh, group: Group, root: nn.Module, owned: Owned) -> None:
         self.mesh, self._group, self._root, self._context = mesh, group, root, context_of(mesh.model)
         self.names = Names(self._context, owned, mesh.model, self._members)
         self.reader = Reader(self)
-        self.errands: dict[str, Callable] = {"sending": self._send}
+        self.errands: dict[str, Callable] = {"sending": self._send, "gathering": self._gather}
         # The engine sets these. `realign(whether the ranks' states differ)` is around a module that runs together.
         self.state: Callable[[], int] = lambda: 0
         self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
@@ -59,7 +61,7 @@ class Gate:
         self._callers = set(places.stack())  # the frames from here outwards may differ from rank to rank
         self._token = group.broadcast_object(secrets.token_hex(4), 0, "the start of a run")
         self._roll_calls = self._openings = 0
-        self._is_ended = False
+        self._is_ended = self.is_in_replica = False
         self.names.start_over()
 
     # The states
@@ -68,19 +70,27 @@ class Gate:
     def is_together(self) -> bool:
         return self._is_ended or (self._context.gate is not self and self._context.alone is not self.reader)
 
+    @property
+    def are_all_together(self) -> bool:
+        return self.is_together and not self.is_in_replica
+
+    @property
+    def is_in_module_call(self) -> bool:
+        return self._module_call is not None
+
     def open(self) -> None:
         """At the end of code that the ranks have run together."""
-        self.name_new_tensors()
+        self.name_new_tensors(self.is_in_replica)
         self._set(is_open=True)
         self.was_open = True
 
-    def name_new_tensors(self) -> None:
+    def name_new_tensors(self, in_replica: bool = False) -> None:
         self._openings += 1
         with unobserved():
-            self.names.name_new_tensors(f"{self._token}.{self._roll_calls}.{self._openings}")
+            self.names.name_new_tensors(f"{self._token}.{self._roll_calls}.{self._openings}", in_replica)
 
-    def close(self) -> None:
-        self._set()
+    def close(self, in_replica: bool = False) -> None:
+        self._set(in_replica=in_replica)
         self._context.made = 0
 
     def end(self) -> None:
@@ -91,14 +101,19 @@ class Gate:
         # Without cycles the context ends at once, and so do its patches.
         del self.reader, self.names, self.errands, self.state, self.realign
 
-    def _set(self, is_open: bool = False, is_alone: bool = False) -> None:
+    def _set(self, is_open: bool = False, is_alone: bool = False, in_replica: bool = False) -> None:
+        """`in_replica` says that the ranks are together there, and the other replicas anywhere."""
+        self.is_in_replica = in_replica and self._context.division is not None
+        if self._context.division is not None:
+            self._context.division.gate = self if in_replica else None
         self._context.gate, self._context.alone = self if is_open else None, self.reader if is_alone else None
         for group in (self.mesh.model, self.mesh.data, self.mesh.world):
-            group.before_collective = self._before_collective if is_open or is_alone else None
+            waits = is_open or is_alone or (self.is_in_replica and group is not self.mesh.model)
+            group.before_collective = self._before_collective if waits else None
 
     @contextmanager
     def _meanwhile(self, is_alone: bool = False) -> Iterator[None]:
-        before = self._context.gate is self, self._context.alone is self.reader
+        before = self._context.gate is self, self._context.alone is self.reader, self.is_in_replica
         self._set(is_alone=is_alone)
         try:
             yield
@@ -116,11 +131,14 @@ class Gate:
     @contextmanager
     def _closed(self, tag: str, group: Group) -> Iterator[None]:
         self.wait(tag, self._members(group))
-        self.close()
+        self.close(in_replica=group is not self._group)
         try:
             yield
         finally:
             self.open()
+
+    def in_replica(self, tag: str) -> AbstractContextManager:
+        return self.together(tag, self.mesh.model)
 
     @contextmanager
     def apart(self, tag: str, ends_in_a_meeting: bool = False) -> Iterator[None]:
@@ -131,13 +149,15 @@ class Gate:
         if not self.is_together or self._is_cut_off():
             yield
             return
-        self.open()
-        try:
-            yield
-            if not ends_in_a_meeting or self._group is not self.mesh.model:
-                self.wait(f"the end of {tag}", self._members(self._group))
-        finally:
-            self.close()
+        division = self._context.division
+        with nullcontext() if division is None else division.outside_step(f"the start of {tag}"):
+            self.open()
+            try:
+                yield
+                if not ends_in_a_meeting or self._group is not self.mesh.model:
+                    self.wait_for_all(f"the end of {tag}")
+            finally:
+                self.close()
 
     # Calls
 
@@ -149,7 +169,7 @@ class Gate:
                 return function()
         is_together = self._decide(name, operands, turn) if call is None else self._decide_for_module(call, operands)
         if is_together:
-            self.close()
+            self.close(in_replica=call is not None or self._widest_group(operands) is not self._group)
         else:
             self._set(is_alone=True)
         if call is not None:
@@ -184,7 +204,8 @@ class Gate:
             self._set(is_open=True)
 
     def _decide(self, name: str, operands: Any, turn: Turn) -> bool:
-        with_values = not self._context.layerwise  # there a rank's values are its own, and the rules know it
+        # Under layerwise a rank's values are its own, and the rules for a replica's slices know it.
+        with_values = not self._context.layerwise or self._widest_group(operands) is not self.mesh.model
         is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
         start = Answer(turn, self._members(self._widest_group(operands)), name, self._place(), is_apart=is_apart)
         return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
@@ -224,6 +245,9 @@ class Gate:
         everyones = self._roll_call(lambda: Answer(Turn.WAIT, tuple(among), tag, news=(value,)), tag)[1]
         return [everyones[rank].news[1][0] for rank in among]
 
+    def wait_for_all(self, tag: str, value: Any = None) -> list[Any]:
+        return self.wait(tag, self._members(self._group), value)
+
     def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
         """`ranks` are numbered as torch.distributed does."""
         first = self.mesh.world.rank - self._group.rank
@@ -251,6 +275,13 @@ class Gate:
         members = () if record is None else self._members(record.sharding.group)
         return send_named(record, members, receiver, order, self._group)
 
+    def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
+        """This replica's slice of a divided tensor, or None if a rank lacks its share."""
+        return self.summon("gathering", name, dtype)
+
+    def _gather(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
+        return gather_named(self.names.find(name), dtype, self._group)
+
     def _before_collective(self, group: Group, tag: str) -> None:
         if len(among := self._members(group)) > 1:
             self.wait(tag, among)
@@ -258,12 +289,16 @@ class Gate:
     def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, list[Answer]]:
         """Whether this rank goes on together with the others, or the result of its errand. And the last answers."""
         group, replica, mine = self._group, self._members(self.mesh.model), None
+        if self.is_in_replica:  # or what it has made so far would stay without a name
+            self.name_new_tensors(in_replica=True)
         with self._meanwhile(), unobserved():
             while True:
                 mine = mine or answer()
                 told = (int(mine.turn), *mine[1:-1], (self.names.news(), mine.news))
                 everyones = [Answer(*each) for each in group.gather_objects(told, "a roll call")]
                 self._roll_calls, self._openings = self._roll_calls + 1, 0
+                if self._context.division is not None:  # a replica's own backward pass is averaged with no other
+                    self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in everyones)
                 if self.names.hear([each.news[0] for each in everyones]):
                     mine = None
                 elif errands := dict.fromkeys(each.what for each in everyones if each.turn == Turn.ERRAND):

@@ -80,7 +80,7 @@ class Names:
         self._idle: set[str] = set()  # kept ones that may have lost their last holder
         self._gradients: list[tuple[str, str]] = []
         self._unknown: list[str] = []
-        self._stamp, self._made = "", 0
+        self._stamp, self._common_stamp, self._made = "", "", 0  # the latest of this replica, and of all ranks
         self._unconfirmed: list[Record] = []  # named by order since the last roll call
 
     def find(self, name: str) -> Record | None:
@@ -91,9 +91,10 @@ class Names:
         records = _records(base_of(tensor))
         return is_gradient(tensor) or any(_records(base_of(each)) is records for _, each in self._owned_slices())
 
-    def name_new_tensors(self, stamp: str) -> None:
+    def name_new_tensors(self, stamp: str, in_replica: bool) -> None:
         """At the end of code that the ranks have run together. `stamp` is the same on all, and never comes again."""
         context, self._stamp = self._context, stamp
+        self._common_stamp = self._common_stamp if in_replica else stamp
         made, context.made = context.made, 0
         self._made = hash((self._made, made))
         paths: dict[tuple, tuple[str, ShardedTensor]] | None = None
@@ -105,7 +106,8 @@ class Names:
                     paths = {(id(_records(each)), _key(each)): (path, each) for path, each in self._owned_slices()}
                 if found := paths.get((id(_records(base)), _key(base))):
                     # Replicas that lack a part of the divided state make new stand-ins for it after each update.
-                    path = f"{found[0]} {stamp}" if root.sharding.group is self._model else found[0]
+                    is_stand_in = root.sharding.group is not self._model and context.division is None
+                    path = found[0] if is_stand_in else f"{found[0]} {self._stamp_for(base)}"
                     self._add(path, found[1], is_owned=True)
                 elif (name := f"{stamp}.{root.number}") not in self._by_name:
                     self._unconfirmed.append(self._add(name, base))
@@ -114,8 +116,12 @@ class Names:
     def note_gradient(self, weight: ShardedTensor, gradient: ShardedTensor) -> None:
         """Only this rank may have asked for it. The others learn its name at the next roll call."""
         if (of_weight := record_of(weight)) is not None:
-            record = record_of(gradient) or self._add(f"the gradient of {of_weight.name} {self._stamp}", gradient)
+            name = f"the gradient of {of_weight.name} {self._stamp_for(weight)}"
+            record = record_of(gradient) or self._add(name, gradient)
             self._gradients.append((record.name, of_weight.name))
+
+    def _stamp_for(self, tensor: ShardedTensor) -> str:
+        return self._stamp if tensor.sharding.group is self._model else self._common_stamp
 
     def forget_holder(self, tensor: Any) -> None:
         """It is about to become an ordinary tensor."""
@@ -158,8 +164,8 @@ class Names:
     def hear(self, everyones: Sequence[tuple]) -> bool:
         """Returns whether names had to be withdrawn, in any replica."""
         told, replica = [News(*each) for each in everyones], self._members(self._model)
-        for rank in replica:
-            for name, of_weight in told[rank].gradients:
+        for rank, news in enumerate(told):
+            for name, of_weight in news.gradients:
                 self._keep_gradient(name, of_weight, rank)
         for rank, news in enumerate(told):
             self._unknown += [name for name in news.dropped if name not in self._kept]
@@ -174,10 +180,16 @@ class Names:
         if len({told[rank].made for rank in replica}) > 1:  # then equal numbers may mean different tensors
             for record in unconfirmed:
                 self._withdraw(record)
-        return any(news.made != told[rank - rank % len(replica)].made for rank, news in enumerate(told))
+        replicas_differ = self._context.division is not None and len({news.made for news in told}) > 1
+        for record in unconfirmed if replicas_differ else ():
+            if record.sharding.group is not self._model:
+                self._withdraw(record)
+        return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in enumerate(told))
 
     def _keep_gradient(self, name: str, of_weight: str, holder: int) -> None:
         weight = self._by_name[of_weight].leaf() if of_weight in self._by_name else None
+        if weight is not None and holder not in self._members(weight.sharding.group):
+            return
         if name not in self._kept and weight is not None and weight.local.grad is not None:
             self._add(name, weight.wrapped_gradient())
         if name in self._kept:

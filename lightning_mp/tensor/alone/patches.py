@@ -43,8 +43,14 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
         return run()
 
     def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if not gate.is_together and not _is_called_by_a_transport():
-            gate.wait_for_ranks(f"torch.distributed's {name}", dist.get_process_group_ranks(group))
+        exchange = None if context.division is None else context.division.exchange
+        is_serving = exchange is not None and exchange.is_serving and not exchange.is_busy
+        if (is_serving or not gate.are_all_together) and not _is_called_by_a_transport():
+            tag, ranks, mesh = f"torch.distributed's {name}", dist.get_process_group_ranks(group), gate.mesh
+            if not gate.are_all_together:
+                gate.wait_for_ranks(tag, ranks)
+            elif exchange and set(ranks).issuperset(range(mesh.model.rank, mesh.world.size, mesh.model.size)):
+                exchange.wait(tag)
         return run(group, *args, **kwargs)
 
     def new_group() -> None:
@@ -52,7 +58,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
             gate.wait_for_ranks("torch.distributed's new_group", range(gate.mesh.world.size))
 
     before_new_groups(patches, new_group)
-    if gate.mesh.model.size > 1:
+    if gate.mesh.model.size > 1 or context.division is not None:
         around_module_calls(patches, calling)
         around_backward_passes(patches, backward)
     around_collectives(patches, collective)

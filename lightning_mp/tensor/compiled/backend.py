@@ -10,9 +10,11 @@ from torch import fx
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.tensor.compiled import graphs
+from lightning_mp.tensor.compiled.divided import around_gathers
 from lightning_mp.tensor.compiled.layerwise import around_layers
 from lightning_mp.tensor.compiled.pieces import in_pieces
 from lightning_mp.tensor.compiled.slices import OnSlices, Untraceable
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import Proxy, WholeView
 
 
@@ -26,6 +28,10 @@ class ShardedBackend:
             return self._backend(module, inputs)
         graphs.add_rules_for_primitives()
         eager = graphs.for_eager_use(module)
+        name = f"compiled code ({zlib.crc32(eager.code.encode()):x})"
+        if any(map(is_divided, inputs)):
+            in_stretches = around_gathers(graphs.for_eager_use(module), inputs, self._backend)
+            return partial(_run_divided, in_stretches, eager, places, name)
         if any(inputs[place].context.layerwise for place in places):
             return around_layers(eager, places, self._backend)
         views = [node for node, each in zip(graphs.inputs_of(eager), inputs) if isinstance(each, WholeView)]
@@ -38,8 +44,14 @@ class ShardedBackend:
             targets = [node.target for node in eager.graph.nodes if node.name == error.node and node.op != "output"]
             alike = {node for node in eager.graph.nodes if node.target in targets}
             return in_pieces(eager, alike, self._backend) if alike else eager
-        name = f"compiled code ({zlib.crc32(eager.code.encode()):x})"
         return partial(_run, on_slices, eager, places, name)
+
+
+def _run_divided(in_stretches: Callable, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
+    context = args[places[0]].context
+    if context.gate is not None and context.gate.is_in_module_call:
+        return context.gate.run(partial(_run_divided, in_stretches, eager, places, name, *args), name, args)
+    return (eager if context.gate or context.alone or context.mirrors else in_stretches)(*args)
 
 
 def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *args: Any) -> Any:

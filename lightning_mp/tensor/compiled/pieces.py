@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection
-from itertools import count, groupby
+from itertools import accumulate, count, groupby
 from typing import Any
 
 import torch
@@ -13,8 +13,17 @@ from lightning_mp._compat import dynamo
 _numbers = count()
 
 
-def in_pieces(module: fx.GraphModule, eager: Collection[fx.Node], backend: dynamo.Backend) -> fx.GraphModule:
-    """Changes `module`. Each stretch goes through Dynamo anew, when it first runs."""
+def in_pieces(
+    module: fx.GraphModule,
+    eager: Collection[fx.Node],
+    backend: dynamo.Backend,
+    starts: Collection[fx.Node] = (),
+    caller_for: Callable[[list[fx.Node]], Callable] = lambda _: dynamo.call_nested,
+) -> fx.GraphModule:
+    """Changes `module`. Each stretch goes through Dynamo anew, when it first runs. Further ones begin at `starts`.
+
+    `caller_for(a stretch's operands)` gives the function that is called with the compiled stretch and their values.
+    """
 
     def is_eager(node: fx.Node) -> bool:
         unpacks = node.target is operator.getitem and isinstance(dynamo.example_of(node.args[0]), (tuple, list))  # type: ignore[arg-type]
@@ -22,8 +31,10 @@ def in_pieces(module: fx.GraphModule, eager: Collection[fx.Node], backend: dynam
         return node in eager or sets_a_mode or (unpacks and node.args[0] in eager)
 
     work = [node for node in module.graph.nodes if node.op.startswith("call_")]
-    for stretch in [list(nodes) for stays, nodes in groupby(work, is_eager) if not stays]:
-        _compile_stretch(module, stretch, backend)
+    parts = dict(zip(work, accumulate(node in starts for node in work)))
+    grouped = groupby(work, lambda node: (is_eager(node), parts[node]))
+    for stretch in [list(nodes) for (stays, _), nodes in grouped if not stays]:
+        _compile_stretch(module, stretch, backend, caller_for)
     module.recompile()
     return module
 
@@ -38,7 +49,9 @@ def _as_function(module: fx.GraphModule) -> Callable:
     return call
 
 
-def _compile_stretch(module: fx.GraphModule, nodes: list[fx.Node], backend: dynamo.Backend) -> None:
+def _compile_stretch(
+    module: fx.GraphModule, nodes: list[fx.Node], backend: dynamo.Backend, caller_for: Callable
+) -> None:
     piece, copies, inside = fx.Graph(), dict[fx.Node, fx.Node](), set(nodes)
     needed = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
     operands = [each for each in needed if each.op != "get_attr"]
@@ -48,9 +61,10 @@ def _compile_stretch(module: fx.GraphModule, nodes: list[fx.Node], backend: dyna
     results = [node for node in nodes if not inside.issuperset(node.users)]
     piece.output(tuple(copies[node] for node in results))
     compiled = torch.compile(_as_function(fx.GraphModule(module, piece)), backend=backend)
+    caller = caller_for(operands)
 
     def stretch(*args: Any) -> Any:
-        return dynamo.call_nested(compiled, *args)
+        return caller(compiled, *args)
 
     with module.graph.inserting_before(nodes[-1].next):
         call: Any = fx.Proxy(module.graph.call_function(stretch, tuple(operands)))

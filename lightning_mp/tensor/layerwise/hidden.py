@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.tensor import fused_dropout
+from lightning_mp.tensor.divided.shares import is_divided
+from lightning_mp.tensor.divided.uses import Gathering
 from lightning_mp.tensor.layerwise import layers
 from lightning_mp.tensor.layerwise.layers import Samples
 from lightning_mp.tensor.placement import Shard
@@ -96,6 +98,12 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
         return weight.context.gate.run(partial(_linear, input, weight, bias), "linear", weight)
     if weight.context.alone is not None:
         return None
+    if is_divided(weight) or is_divided(bias):
+        with Gathering() as gathering:
+            operands = [
+                gathering.use(t) if isinstance(t, ShardedTensor) and is_divided(t) else t for t in (weight, bias)
+            ]
+            return None if is_divided(operands[1]) else _linear(input, *operands)
     if weight.sharding.axis == 0:
         step = describe(F.linear, (input.own_samples(), weight, bias), {})
         return _column(step, weight, input.block) if isinstance(step, Dense) else None

@@ -60,24 +60,32 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _one_group(tensors: Sequence[Tensor]) -> Any:
+def _groups(tensors: Sequence[Tensor]) -> list[Any]:
+    """In the same order on all ranks. There are none if a tensor has no slice to work on."""
     groups = {t.sharding.group if isinstance(t, ShardedTensor) else None for t in tensors if isinstance(t, Proxy)}
-    return groups.pop() if len(groups) == 1 else None
+    return [] if None in groups else sorted(groups, key=lambda group: group.handle)  # type: ignore[union-attr]
 
 
 def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
-    """One collective for all the tensors."""
-    group = _one_group(tensors)
-    if group is None or ord <= 0 or any(map(tracked, tensors)) or len({(t.dtype, t.device) for t in tensors}) > 1:
+    """One collective for all the tensors of a group."""
+    groups = _groups(tensors)
+    if not groups or ord <= 0 or any(map(tracked, tensors)) or len({(t.dtype, t.device) for t in tensors}) > 1:
         return NotImplemented
     parts = [part if (part := _local(t)).numel() else part.new_zeros(1) for t in tensors]
     result = dtype or parts[0].dtype.to_real()
     norms = list(func(parts, ord, dtype=torch.float32 if result in HALVES else dtype))
+    for group in groups:
+        _combine_norms(norms, tensors, group, ord)
+    return tuple(norm.to(result) for norm in norms)
+
+
+def _combine_norms(norms: list[Tensor], tensors: Sequence[Tensor], group: Any, ord: float) -> None:
+    """Replaces the norms of the slices by those of the whole, for the tensors of this group."""
     # By name, since a list that was made from a set has another order on each rank.
     names = {
         i: f"{t.label} {t.ndim if in_fake_mode() else t.shape}"
         for i, t in enumerate(tensors)
-        if isinstance(t, ShardedTensor)
+        if isinstance(t, ShardedTensor) and t.sharding.group is group
     }
     places = sorted(names, key=names.__getitem__)
     tag = f"the norms of sharded tensors ({labels.combined([names[i] for i in places])})"
@@ -85,16 +93,16 @@ def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any
     everyones = ops.all_gather(mine, [len(places)] * group.size, group.handle, tag)
     for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
         norms[i] = norm
-    return tuple(norm.to(result) for norm in norms)
 
 
 def _unscale(func: Callable, grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
     """An overflow in any slice makes every rank skip the step."""
-    group = _one_group(grads)
-    if group is None:
+    groups = _groups(grads)
+    if not groups:
         return NotImplemented
     func([_local(grad) for grad in grads], found_inf, inverse_scale)
-    ops.all_reduce_(found_inf, group.handle, "the gradient scaler's check for overflow")
+    for group in groups:
+        ops.all_reduce_(found_inf, group.handle, "the gradient scaler's check for overflow")
     found_inf.clamp_(max=1)
     return None
 

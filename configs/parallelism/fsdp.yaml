@@ -1,0 +1,6 @@
+# Data parallelism in which the replicas divide the weights, their gradients and the optimizer's state.
+defaults:
+  - data
+  - _self_
+
+shard_weights: true

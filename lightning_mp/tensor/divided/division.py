@@ -1,0 +1,179 @@
+"""Says whether a call on a divided tensor is common to all replicas, and finds the way to the others' shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from lightning_mp._compat.tensors import storage_id
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor.alone.names import is_gradient, record_of
+from lightning_mp.tensor.alone.operands import are_alike, fingerprint
+from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.divided import uses
+from lightning_mp.tensor.divided.exchange import Exchange
+from lightning_mp.tensor.divided.schedule import Kind, Transfer
+from lightning_mp.tensor.divided.shares import is_divided
+from lightning_mp.tensor.divided.transfers import start_gathering
+from lightning_mp.tensor.geometry import root_of
+from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor, local_tensor, ordinary
+
+
+def _is_replicas_own(tensor: Any) -> bool:
+    return isinstance(tensor, (ShardedTensor, WholeView)) and not is_divided(tensor)
+
+
+class Division:
+    """The part of a `Context` that exists while the replicas divide its weights."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.exchange, self.graph = mesh, Exchange(mesh), uses.Graph()
+        self.is_run = False  # an engine runs, or a gate is open
+        self.gate: Any = None  # while a call is together in this replica, and the others are anywhere
+        self.on_gradient: Callable[[], None] = lambda: None  # the reducer's, for a pass that it has not been told of
+        self._is_agreed = False  # the current call
+        self._weights: list[tuple[ShardedTensor, Tensor, int]] = []  # each with its share and that one's storage
+        self._numbers: dict[int, int] = {}  # by that storage
+
+    def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
+        """The module's, before each step. All replicas must give the same, in one order."""
+        same = len(weights) == len(self._weights) and all(
+            new is old and new.local is local for new, (old, local, _) in zip(weights, self._weights)
+        )
+        self._weights = [(weight, weight.local, storage_id(weight.local)) for weight in weights]
+        self._numbers = {storage: number for number, (*_, storage) in enumerate(self._weights)}
+        self.exchange.forget()
+        if not same:
+            self.exchange.set_weights(weights)
+
+    # Whose call it is
+
+    @property
+    def is_own(self) -> bool:
+        """Whether other replicas may be making other calls, or this one on other values."""
+        return not self._is_agreed and (self.exchange.is_serving or self.gate is not None or not self.is_run)
+
+    @contextmanager
+    def agreed(self) -> Iterator[None]:
+        before, self._is_agreed = self._is_agreed, True
+        try:
+            yield
+        finally:
+            self._is_agreed = before
+
+    @contextmanager
+    def outside_step(self, tag: str) -> Iterator[None]:
+        """Collective. Around a hook or an update inside a step."""
+        was_serving = self.leave_step(tag)
+        try:
+            yield
+        finally:
+            self.exchange.switch(was_serving)
+
+    def leave_step(self, tag: str) -> bool:
+        """Collective. Returns whether it was in one."""
+        was_serving = self.exchange.is_serving
+        if was_serving:
+            self.exchange.wait(tag)
+            self.exchange.switch(False)
+            self.exchange.forget()
+        return was_serving
+
+    def all_do(self, what: str, operands: Any, may_go_on: bool = False) -> bool:
+        """Wait until all replicas do `what`, and return whether on the same operands. See `Exchange.wait`."""
+        values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if _is_replicas_own(t) else t, operands))
+        if self.gate is None:
+            return self.exchange.wait(what, values, may_go_on)
+        everyones = self.gate.wait_for_all(what, values)[self.mesh.model.rank :: self.mesh.model.size]
+        return all(are_alike(everyones[0], each) for each in everyones)
+
+    def before_edit(self, targets: Sequence[Any], operands: Any, how: str) -> None:
+        if not (targets := list(filter(is_divided, targets))):
+            return
+        may_differ = self.is_own or (not self._is_agreed and any(map(_is_replicas_own, tensors_in(operands))))
+        if may_differ and not self.all_do(f"{how} {targets[0].label}", operands):
+            self._refuse_edit(targets[0].label)
+        self.exchange.edits.update(target.label for target in targets)
+        self.exchange.forget()
+
+    def before_clearing(self, weight: ShardedTensor) -> None:
+        if is_divided(weight):
+            self.exchange.edits[f"the gradient of {weight.label}"] += 1
+
+    def is_accumulating(self, tensor: Any) -> bool:
+        """Whether it is a gradient that DDP would not have averaged yet."""
+        if not self.exchange.accumulating or not is_gradient(tensor):
+            return False
+        transfer = self.transfer_of(root_of(tensor))
+        return transfer is not None and transfer.number in self.exchange.accumulating
+
+    def _refuse_edit(self, label: str) -> NoReturn:
+        self.mesh.health.fail(
+            f"The replicas edited {label} with different values. With shard_weights=True they have only one copy of "
+            "it. Average the values over `strategy.data_parallel_group` first. A replica gets a copy of its own from "
+            "`copy.deepcopy` or `.clone()` inside a training step."
+        )
+
+    # The way to the other shares
+
+    def transfer_of(self, root: ShardedTensor, dtype: torch.dtype | None = None) -> Transfer | None:
+        """For a weight of the module or its gradient, which a replica can ask for during a step."""
+        local, kind = root.local, Kind.WEIGHT
+        if root.lineage is not None and root.lineage.root.is_gradient:
+            grads = ((number, each.grad) for number, (_, each, _) in enumerate(self._weights))
+            found = (number for number, grad in grads if grad is not None and storage_id(grad) == storage_id(local))
+            number, kind = next(found, None), Kind.GRADIENT
+        else:
+            number = self._numbers.get(storage_id(local))
+            if number is None or storage_id(self._weights[number][1]) != storage_id(local):  # `.data` has been set
+                found = (n for n, (_, each, _) in enumerate(self._weights) if storage_id(each) == storage_id(local))
+                number = next(found, None)
+        if number is None or (self._weights[number][0].sharding, self._weights[number][1].shape) != (
+            root.sharding,
+            local.shape,
+        ):
+            return None
+        return Transfer(kind, number, dtype)
+
+    def gathered(self, root: ShardedTensor, dtype: torch.dtype | None, keep: bool = True) -> Tensor:
+        """The replica's slice of a tensor that is no view, without gradient, to be read only."""
+        if root.context.gate is not None:  # in `autograd.grad`, which the gate does not see
+            with root.context.gate.in_replica(f"gathering {root.label}"):
+                return self.gathered(root, dtype)
+        if self.exchange.is_serving and (transfer := self.transfer_of(root, dtype)) is not None:
+            return self.exchange.gathered(transfer, keep)
+        if self.gate is not None and (record := record_of(root)) is not None:
+            value = self.gate.gather_from_replicas(record.name, dtype)
+            if value is not None:
+                return value
+        return start_gathering(local_tensor(root), root.sharding, dtype, root.label)()
+
+    def accumulate(self, tensor: ShardedTensor, gradient: Tensor) -> bool:
+        """Of the replica's slice. Returns whether it is averaged, as only those of a step are under DDP."""
+        transfer = self.transfer_of(tensor) if self.exchange.is_serving else None
+        if transfer is None or self._weights[transfer.number][0] is not tensor:
+            return False
+        self.on_gradient()
+        self.exchange.reduce(transfer.number, gradient)
+        return True
+
+    # For `sharded.py`
+
+    def must_gather(self, tensor: ShardedTensor) -> bool:
+        """Whether a plain all-gather will not do: the others may not be there, or the gradient is this replica's."""
+        return is_divided(tensor) and (self.is_own or tracked(tensor))
+
+    def whole(self, tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
+        """In place of that all-gather."""
+        value = full_tensor(uses.in_replica(tensor, keep=False), tag)
+        layout = order or tuple(range(value.ndim))
+        return torch.empty_permuted(value.shape, layout, dtype=value.dtype, device=value.device).copy_(value)
+
+    def copy_in_step(self, tensor: Any) -> Tensor | None:
+        """A deep copy that is made there is the replica's own, which may train it. Any other stays divided."""
+        if not (self.exchange.is_serving and is_divided(tensor)):
+            return None
+        return ordinary(tensor, uses.in_replica(tensor.detach()).clone())
