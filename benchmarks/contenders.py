@@ -95,9 +95,11 @@ CONTENDERS = {
     "bound": Contender(_bound, connected=False),
     "model": ours(),
     "data": ours(model_parallel_size=1),
+    "fsdp": ours(model_parallel_size=1, shard_weights=True),
     "layerwise": ours(layerwise=True),
     "model, gloo": ours(shared_memory=False),
     "data, gloo": ours(model_parallel_size=1, shared_memory=False),
+    "fsdp, gloo": ours(model_parallel_size=1, shard_weights=True, shared_memory=False),
     "layerwise, gloo": ours(layerwise=True, shared_memory=False),
 }
 COMPILED = {

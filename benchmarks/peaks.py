@@ -1,0 +1,90 @@
+"""Peak memory with each way to save it, in the bytes that torch's allocator hands out."""
+
+import argparse
+from itertools import accumulate
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import LlamaConfig, LlamaForCausalLM
+from turns import QUIET, enter_rank, on_ranks
+
+from lightning_mp import HybridParallelStrategy
+
+# A Llama's blocks, width, MLP width and vocabulary, and the samples and tokens of a global batch.
+MODELS = {
+    "long": (4, 128, 384, 256, 2, 1024),
+    "words": (2, 64, 192, 32_000, 2, 256),
+    "heavy": (8, 512, 1536, 256, 4, 8),
+}
+RUNS: list[tuple[str, dict[str, Any]]] = [
+    ("words", {}),
+    ("long", {}),
+    ("long", {"activation_checkpointing": True}),
+    ("heavy", {}),
+    ("heavy", {"model_parallel_size": 1, "shard_optimizer": True}),
+    ("heavy", {"model_parallel_size": 1, "shard_weights": True}),
+    ("heavy", {"model_parallel_size": 2, "shard_weights": True}),
+]
+_STEPS = 4
+
+
+class LanguageModel(L.LightningModule):
+    def __init__(self, blocks: int, width: int, hidden: int, vocabulary: int) -> None:
+        super().__init__()
+        sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
+        self.net = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, num_attention_heads=4))
+
+    def on_train_batch_start(self, batch: Tensor, index: int) -> None:
+        with torch.profiler.record_function("a step begins"):
+            pass
+
+    def training_step(self, tokens: Tensor) -> Tensor:
+        return self.net(tokens, labels=tokens, use_cache=False).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), fused=True)
+
+
+def _rank(rank: int, ranks: int, port: int, name: str, options: dict, results: Any) -> None:
+    enter_rank(rank, ranks, port)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    *sizes, samples, length = MODELS[name]
+    strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **options) if ranks > 1 else "auto"
+    samples //= ranks // options.get("model_parallel_size", ranks)
+    flags = {"max_epochs": 1, "use_distributed_sampler": False, **QUIET}
+    trainer = L.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, **flags)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        batches: Any = [torch.randint(sizes[-1], (samples, length)) for _ in range(_STEPS)]
+        trainer.fit(LanguageModel(*sizes), DataLoader(batches, batch_size=None))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    held = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
+    first, second, *_ = (place for place, event in enumerate(events) if event.name() == "a step begins")
+    results.put((max(held[first:second]), max(held[second:])))
+    trainer.strategy.barrier()
+
+
+def peaks(name: str, ranks: int, options: dict) -> list[int]:
+    """The largest rank's, in the first step and afterwards."""
+    return [max(each) for each in zip(*on_ranks(ranks, _rank, name, options))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    args = parser.parse_args()
+    alone = {name: max(peaks(name, 1, {})) for name in args.models}
+    print("| model | settings | one process, MiB | first step ÷ that | later steps ÷ that |\n" + "| --- " * 5 + "|")
+    for name, options in RUNS:
+        if name in alone:
+            first, later = (peak / alone[name] for peak in peaks(name, args.ranks, options))
+            settings = ", ".join(f"`{key}={value}`" for key, value in options.items())
+            print(f"| {name} | {settings} | {alone[name] / 2**20:.1f} | {first:.3f} | {later:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
