@@ -17,8 +17,9 @@ QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/te
 demo: $(VENV)/.installed
 	$(BIN)/lightning-mp $(ARGS)
 
-test: lint
-	$(BIN)/pytest -q -n 2 $(ARGS)
+# mypy uses one core, so it runs beside the tests.
+test: $(VENV)/.installed-dev
+	$(MAKE) lint & $(BIN)/pytest -q -n 2 $(ARGS); tests=$$?; wait $$! && exit $$tests
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 $(QUICK) $(ARGS)

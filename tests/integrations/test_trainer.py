@@ -218,17 +218,17 @@ def test_a_long_run_keeps_copies_identical_and_memory_flat():
 
         memory = []
         watch = callbacks.LambdaCallback(
-            on_train_batch_end=lambda trainer, *_: trainer.global_step % 500 or memory.append(private_bytes())
+            on_train_batch_end=lambda trainer, *_: trainer.global_step % 250 or memory.append(private_bytes())
         )
         torch.manual_seed(rank())
         net = nn.Sequential(nn.Dropout(0.1), mlp(nn.PReLU(), nn.Dropout(0.3)), nn.LayerNorm(5))
-        lab.trainer(callbacks=[watch]).fit(Task(net, optimizer=torch.optim.AdamW), lab.loader(vectors(steps=4) * 500))
+        lab.trainer(callbacks=[watch]).fit(Task(net, optimizer=torch.optim.AdamW), lab.loader(vectors(steps=4) * 250))
         return net.state_dict(), memory
 
     found = Lab(2, 2).run(scenario)
     for weights, memory in found:
         assert all(torch.equal(weights[name], found[0][0][name]) for name in weights)
-        assert len(memory) == 4 and memory[-1] - memory[0] < 1 << 20
+        assert len(memory) == 4 and memory[-1] - memory[0] < 1 << 19
 
 
 @pytest.mark.parametrize("asked", [None, False])

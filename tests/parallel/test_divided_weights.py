@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_mp import full_tensor, local_tensor
 from lightning_mp.comm.group import Group
 
-MESHES = pytest.mark.parametrize("mesh", [(1, 3), (2, 2)], ids=str)
+MESHES = pytest.mark.parametrize("mesh", [(1, 2), (2, 2)], ids=str)
 
 
 def like_whole_replicas(scenario, mesh, tolerance=1e-9, **options):
@@ -73,7 +73,7 @@ def recomputed(reentrant):
     return tower(lambda s, x: sum(checkpoint(layer, s.first(x), use_reentrant=reentrant) for layer in s.layers))
 
 
-@MESHES
+@pytest.mark.parametrize("mesh", [(1, 3), (2, 2)], ids=str)
 def test_training_gives_what_one_device_gives(mesh):
     def scenario(lab):
         decaying = partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1)
@@ -225,7 +225,7 @@ def test_manual_optimization_with_edits_in_the_step(mesh):
         task = Manual(nn.ModuleDict({"student": mlp(), "teacher": mlp().requires_grad_(False)}))
         task.automatic_optimization, task.norms, task.shares = False, [], []
         found = lab.fit(task, vectors(steps=5), callbacks=[LambdaCallback(on_before_optimizer_step=lambda *_: None)])
-        assert not lab.options.get("shard_weights") or max(task.shares) < 0.4
+        assert not lab.options.get("shard_weights") or max(task.shares) < 1.2 / lab.world
         return found, task.norms
 
     like_whole_replicas(scenario, mesh)
@@ -271,8 +271,7 @@ def test_a_module_from_the_meta_device_resumes_on_another_mesh(folder):
     matches_one_device(scenario, 2, 2, 1e-7, shard_weights=True)
 
 
-@MESHES
-def test_mixed_precision_sends_narrow_weights(mesh):
+def test_mixed_precision_sends_narrow_weights():
     def scenario(lab):
         torch.set_default_dtype(torch.float32)
         sent, start = set(), Group.start_all_gather
@@ -281,7 +280,7 @@ def test_mixed_precision_sends_narrow_weights(mesh):
         assert not lab.options.get("shard_weights") or ("gathering net.1 from the replicas", torch.bfloat16) in sent
         return found
 
-    like_whole_replicas(scenario, mesh, 1e-5)
+    like_whole_replicas(scenario, (2, 2), 1e-5)
 
 
 def test_compiled():

@@ -27,12 +27,14 @@ _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "lightning", "lightnin
 _LIBRARIES = (_LIBRARIES | {"lightning_mp"}) - {"__main__"}
 _DEPTH, _MOST_ITEMS = 6, 10_000  # beyond them lie datasets and the like
 _SMALL_BYTES = 64 << 10
-_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _SETTINGS: list[tuple[Callable, Callable]] = [
     (random.getstate, random.setstate),
     (np.random.get_state, np.random.set_state),
     (torch.get_default_dtype, torch.set_default_dtype),
-    *((getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")) for name in _ATTENTION_KERNELS),
+    (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),  # the kernels for attention, on a CPU too
+    (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
 ]
 _GENERATORS: dict[type, tuple[Callable, Callable]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),

@@ -78,7 +78,7 @@ def _check_early_use(func: Callable, label: str, is_edit: bool) -> None:
     cause = "With shard_weights=True it is the replicas' mean from the first backward pass on, and not each one's own."
     if not is_edit:
         warnings.warn(f"A gradient is read while it accumulates. {cause} {_LATER}", stacklevel=1)
-    elif name_of(func).removeprefix("_foreach").strip("_") not in _SCALINGS:
+    elif name_of(func).strip("_").removeprefix("foreach_") not in _SCALINGS:
         raise RuntimeError(f"{name_of(func)} edits {label} while that accumulates. {cause} {_LATER}")
 
 
