@@ -54,13 +54,8 @@ def has_node_hooks(node: Any) -> bool:
 
 
 def saved_tensor_hooks() -> tuple[Callable, Callable] | None:
-    """Those that pack and unpack what autograd saves now, if any."""
+    """Those that pack and unpack what autograd saves now, if any. A checkpoint has some in both its runs."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def packs_saved_tensors() -> bool:
-    """Whether hooks take what autograd saves, as a checkpoint's do in the forward pass and in the recomputation."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def in_backward_pass() -> bool:

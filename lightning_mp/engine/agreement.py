@@ -23,7 +23,7 @@ from lightning_mp.engine.hyperparameters import Hyperparameters
 from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
-from lightning_mp.tensor import mirrors
+from lightning_mp.tensor import edits, mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.sketch import sketch
 
@@ -135,13 +135,13 @@ class Agreement:
             finally:
                 self._context.is_in_hook = False
             changes = self._newcomers.versions() - versions, self._hyperparameters.present() - rates
-            edits, rates_changes = map(set, zip(*self._meet(f"the end of {name}", news=changes)))
+            edited, rates_changes = map(set, zip(*self._meet(f"the end of {name}", news=changes)))
         where = f"{name}{places.aside(place)}"
         if len(rates_changes) > 1:
             self._last_change = where
         if self._parted:
             broadcast_common(self._module, self._group, with_gradients=True)
-        elif len(edits) > 1 or not is_frequent:
+        elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
             self._compare_whole_weights(where)
         mirrors.check_all(self._context)
@@ -186,7 +186,7 @@ class Agreement:
         mine = _Report(
             random_state=digest,
             has_drawn=digest != self._digest,
-            edits=sum(map(_checksum, self._edits.items())),
+            edits=edits.checksum(self._edits),
             draws=self._draws,
             drawers=self._drawers,
             state_after_draws=self._state_after_draws,
@@ -237,8 +237,7 @@ class Agreement:
     def _refuse_edits(self) -> None:
         mine = self._edits, self.edit_places
         everyones, where = zip(*self._group.gather_objects(mine, "comparing the edits of sharded tensors"))
-        label = min(label for each in everyones for label in each if len({e[label] for e in everyones}) > 1)
-        counts = [each[label] for each in everyones]
+        label, counts = edits.first_difference(everyones)
         place = where[counts.index(max(counts))].get(label)
         self._group.health.fail(
             f"The ranks of one replica edited {label} {counts} times{places.aside(place)}. It is sharded, so an "
@@ -246,7 +245,3 @@ class Agreement:
             "To divide an optimizer's work among the ranks, use shard_optimizer=True.",
             is_placed=place is not None,
         )
-
-
-def _checksum(item: tuple[str, int]) -> int:
-    return zlib.crc32(item[0].encode(), item[1])

@@ -14,7 +14,6 @@ for batch in loader:
 engine.close()
 """
 
-import gc
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -30,6 +29,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.agreement import Agreement
 from lightning_mp.engine.batch import BatchBroadcast
 from lightning_mp.engine.config import Config
+from lightning_mp.engine.dividing import division_for_leftovers, join_division
 from lightning_mp.engine.loaders import Loaders
 from lightning_mp.engine.loop import Goal, Loop
 from lightning_mp.engine.module_state import Newcomers, broadcast_attributes, broadcast_buffers, broadcast_weights
@@ -50,7 +50,6 @@ from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.divided.division import Division
-from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.gradient_memory import GradientMemory
 
 _CPU = torch.device("cpu")
@@ -123,7 +122,7 @@ class Engine:
             self._context = context = context_of(mesh.model)
             context.layerwise = config.layerwise and mesh.model.size > 1
             mirrors.drop_unless_common(context, mesh.world)
-            self._start_division(context)
+            self._division = join_division(self._patches, context, mesh, self._divides_weights)
         broadcast_weights(module, mesh.world)
         if not config.layerwise:
             broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
@@ -131,7 +130,7 @@ class Engine:
             self._awaited = self._sharder.give_values(self.plan, loaded_later)
         self._sharder.apply(self.plan, [])
         if self._context is not None and mesh.data.size > 1 and not self._divides_weights:
-            self._end_division(self._context)
+            self._division = division_for_leftovers(self._patches, self._context, mesh)
 
         has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
         if self._trains and has_peers:
@@ -162,24 +161,6 @@ class Engine:
                 draw_as_eager_code(self._patches)
         if self._trains and config.activation_checkpointing:
             self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
-
-    def _start_division(self, context: Context) -> None:
-        if self._divides_weights and context.division is None:
-            context.division = Division(self.mesh)
-        if (division := context.division) is not None:
-            self._patches.set(division, "is_run", True)
-            self._patches.on_undo(division.set_weights, [])
-            self._division = division
-
-    def _end_division(self, context: Context) -> None:
-        """Collective. Unless tensors of another run are still divided."""
-        if any(map(is_divided, context.live)):
-            gc.collect()
-        if not self.mesh.world.any([any(map(is_divided, context.live))], "looking for divided tensors")[0]:
-            context.division = self._division = None
-        elif self._division is None:
-            context.division = Division(self.mesh)
-            self._start_division(context)
 
     def check_loaded(self, state: Mapping[str, Tensor]) -> None:
         """After loading the tensors that `start` has left without values."""

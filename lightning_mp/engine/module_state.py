@@ -1,6 +1,5 @@
 """Gives the ranks rank 0's module: at the start, and for what is added to it later."""
 
-import random
 import weakref
 import zlib
 from collections import defaultdict
@@ -8,7 +7,6 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -154,12 +152,8 @@ def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
 
 
 def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = group.broadcast_object(generator.bit_generator.state, 0, tag)
-    elif isinstance(generator, random.Random):
-        generator.setstate(group.broadcast_object(generator.getstate(), 0, tag))
-    else:
-        generator.set_state(group.broadcast_object(generator.get_state(), 0, tag))
+    get, put = GENERATORS[type(generator)]
+    put(generator, group.broadcast_object(get(generator), 0, tag))
 
 
 def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:

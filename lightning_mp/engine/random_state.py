@@ -4,6 +4,7 @@ import io
 import pickle
 import random
 import zlib
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -13,7 +14,13 @@ from lightning_mp._compat.generators import raw_state
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# How to read and how to set the state of each kind that a user may make.
+GENERATORS: dict[type, tuple[Callable, Callable]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
+}
 
 
 class _Libraries:

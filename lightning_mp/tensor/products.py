@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct, packs_saved_tensors
+from lightning_mp._compat.autograd import direct, saved_tensor_hooks
 from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fake_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_batched, unsafe_view
 from lightning_mp.comm import ops
@@ -76,7 +76,7 @@ def _of_terms(grad: Tensor, group: Group, tag: str) -> Tensor:
 def _is_torchs(weight: Tensor, group: Group) -> bool:
     """Whether the product is left to torch's own nodes, which cost the host less than `_Linear`."""
     memory = context_of(group).gradient_memory
-    return not (in_dispatch_mode() or packs_saved_tensors() or (memory is not None and memory.serves(weight)))
+    return not (in_dispatch_mode() or saved_tensor_hooks() or (memory is not None and memory.serves(weight)))
 
 
 def local(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, losses: int = 1) -> Tensor:
@@ -131,10 +131,8 @@ class _Column(Function):
             return dx, None, None, None, None
         (x, weight), grad = ctx.saved_tensors, _matrix(grad)
         dx = grad.mm(weight.conj()) if tap_grad is None else _matrix(tap_grad).addmm(grad, weight.conj())
-        is_transformed = (
-            is_batched(dx) or in_transform() or in_forward_ad()
-        )  # this pass is many in one, or has tangents
-        if torch.is_grad_enabled() or is_transformed:  # or it is itself being differentiated
+        is_transformed = is_batched(dx) or in_transform() or in_forward_ad()  # many passes in one, or tangents
+        if torch.is_grad_enabled() or is_transformed:  # or this pass is itself being differentiated
             dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=not is_transformed)
             x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
             return dx.view(shape), *_of_parameters(ctx, grad, x, weight), None, None

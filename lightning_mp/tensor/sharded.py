@@ -433,6 +433,5 @@ def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return local_tensor(tensor)
     part = sharding.take(full_tensor(tensor.detach(), "resharding"))
-    return part.clone(
-        memory_format=torch.preserve_format if part.ndim > 3 else torch.contiguous_format
-    )  # channels last
+    is_image = part.ndim > 3  # which may have its channels last
+    return part.clone(memory_format=torch.preserve_format if is_image else torch.contiguous_format)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.backends import cuda
 
 from lightning_mp._compat.modules import PARAMETRIZATION_CACHE, all_modules, own_buffers, own_parameters
+from lightning_mp.engine.random_state import GENERATORS
 
 _MAPPINGS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, deque, set)
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), ModuleType, torch.dtype, torch.device, torch.Size})
@@ -36,12 +37,6 @@ _SETTINGS: list[tuple[Callable, Callable]] = [
     (cuda.math_sdp_enabled, cuda.enable_math_sdp),
     (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
 ]
-_GENERATORS: dict[type, tuple[Callable, Callable]] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
-}
 
 
 def _contents(container: Any) -> list:
@@ -134,8 +129,8 @@ class Snapshot:
                 self._containers.append((value, inner := _contents(value), is_own))
         elif isinstance(value, Tensor):
             self._note_tensor(value)
-        elif kind in _GENERATORS:
-            self._note_setting(*(partial(each, value) for each in _GENERATORS[kind]))
+        elif kind in GENERATORS:
+            self._note_setting(*(partial(each, value) for each in GENERATORS[kind]))
         else:
             inner = self._parts_of(value)
             is_own &= not isinstance(value, nn.Module)

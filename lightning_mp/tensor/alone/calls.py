@@ -55,7 +55,7 @@ def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
 
 def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in AUTOGRAD:
-        return _differentiate(reader, func, args, kwargs)
+        return differentiate(reader.in_graph, full_tensor, func, args, kwargs)
     if targets := edited_by(func, args, kwargs):
         for target in targets:
             if isinstance(target, (ShardedTensor, WholeView)):  # it may have shared its memory with an earlier one
@@ -75,12 +75,13 @@ def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
     return on_whole(func, args, kwargs)
 
 
-def _differentiate(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
+def differentiate(in_graph: Callable, whole: Callable, func: Callable, args: tuple, kwargs: dict) -> Any:
+    """One of `AUTOGRAD`, with `in_graph(t)` for each tensor that it is asked about, and then `whole(t)` for all."""
     if func is torch.autograd.grad:
-        args = (args[0], map_tensors(reader.in_graph, args[1]), *args[2:])
+        args = (args[0], map_tensors(in_graph, args[1]), *args[2:])
     elif kwargs.get("inputs"):
-        kwargs = kwargs | {"inputs": map_tensors(reader.in_graph, kwargs["inputs"])}
-    args, kwargs = map_tensors(full_tensor, (args, kwargs))
+        kwargs = kwargs | {"inputs": map_tensors(in_graph, kwargs["inputs"])}
+    args, kwargs = map_tensors(whole, (args, kwargs))
     return func(*args, **kwargs)
 
 

@@ -204,10 +204,11 @@ class Gate:
             self._set(is_open=True)
 
     def _decide(self, name: str, operands: Any, turn: Turn) -> bool:
+        group = self._widest_group(operands)
         # Under layerwise a rank's values are its own, and the rules for a replica's slices know it.
-        with_values = not self._context.layerwise or self._widest_group(operands) is not self.mesh.model
+        with_values = not self._context.layerwise or group is not self.mesh.model
         is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
-        start = Answer(turn, self._members(self._widest_group(operands)), name, self._place(), is_apart=is_apart)
+        start = Answer(turn, self._members(group), name, self._place(), is_apart=is_apart)
         return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
 
     def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:

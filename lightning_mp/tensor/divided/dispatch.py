@@ -9,18 +9,18 @@ from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias
-from lightning_mp.tensor.alone.calls import AUTOGRAD, changes_nothing, edited_by, needs_decision
+from lightning_mp.tensor.alone.calls import AUTOGRAD, changes_nothing, differentiate, edited_by, needs_decision
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.divided import uses
 from lightning_mp.tensor.divided.division import Division
 from lightning_mp.tensor.divided.schedule import Kind
-from lightning_mp.tensor.divided.shares import is_divided
+from lightning_mp.tensor.divided.shares import is_divided, is_replicas_own
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor
+from lightning_mp.tensor.sharded import Proxy, WholeView, full_tensor
 from lightning_mp.tensor.steps import describe, functions
 
 # Autocast narrows their operands on every device, so the shares are narrowed before they travel.
@@ -45,21 +45,22 @@ def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_sha
     if func in _LAYERS:
         return on_gathered(func, args, kwargs)
     if func in AUTOGRAD:
-        return _differentiate(func, args, kwargs)
+        return differentiate(_if_divided(uses.in_graph), _if_divided(full_tensor), func, args, kwargs)
     for tensor in divided:
         division.graph.note(tensor)
     if not needs_decision(func, args):
         return on_shares()
     if func in pointwise.CASTS and func is not Tensor.clone and changes_nothing(func, args, kwargs):
         return args[0]
+    edited = edited_by(func, args, kwargs)
     if early := [each for each in divided if division.is_accumulating(each)]:
-        _check_early_use(func, early[0].label, any(map(division.is_accumulating, edited_by(func, args, kwargs))))
-    if targets := list(filter(is_divided, edited_by(func, args, kwargs))):
+        _check_early_use(func, early[0].label, any(map(division.is_accumulating, edited)))
+    if targets := list(filter(is_divided, edited)):
         division.before_edit(targets, (args, kwargs), f"{name_of(func)} of")
         with division.agreed():
             return on_shares()
     is_tracked = any(map(tracked, tensors))
-    if any(isinstance(each, (ShardedTensor, WholeView)) and not is_divided(each) for each in tensors):
+    if any(map(is_replicas_own, tensors)):
         return on_gathered(func, args, kwargs)  # that one is this replica's own, and no gate has compared its values
     if not is_tracked and not division.is_own:
         return on_shares()
@@ -93,16 +94,8 @@ def _is_common(division: Division, func: Callable, operands: Any, divided: list[
     return division.all_do(f"{name_of(func)} of {divided[0].label}", operands, may_go_on=None not in transfers)
 
 
-def _differentiate(func: Callable, args: tuple, kwargs: dict) -> Any:
-    def in_graph(tensor: Any) -> Tensor:
-        return uses.in_graph(tensor) if is_divided(tensor) else tensor
-
-    if func is torch.autograd.grad:
-        args = (args[0], map_tensors(in_graph, args[1]), *args[2:])
-    elif kwargs.get("inputs"):
-        kwargs = kwargs | {"inputs": map_tensors(in_graph, kwargs["inputs"])}
-    args, kwargs = map_tensors(lambda t: full_tensor(t) if is_divided(t) else t, (args, kwargs))
-    return func(*args, **kwargs)
+def _if_divided(function: Callable) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: function(tensor) if is_divided(tensor) else tensor
 
 
 def on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:

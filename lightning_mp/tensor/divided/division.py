@@ -15,15 +15,11 @@ from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.divided import uses
 from lightning_mp.tensor.divided.exchange import Exchange
 from lightning_mp.tensor.divided.schedule import Kind, Transfer
-from lightning_mp.tensor.divided.shares import is_divided
+from lightning_mp.tensor.divided.shares import is_divided, is_replicas_own
 from lightning_mp.tensor.divided.transfers import start_gathering
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.redistribute import tracked
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor, local_tensor, ordinary
-
-
-def _is_replicas_own(tensor: Any) -> bool:
-    return isinstance(tensor, (ShardedTensor, WholeView)) and not is_divided(tensor)
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, local_tensor, ordinary
 
 
 class Division:
@@ -35,16 +31,16 @@ class Division:
         self.gate: Any = None  # while a call is together in this replica, and the others are anywhere
         self.on_gradient: Callable[[], None] = lambda: None  # the reducer's, for a pass that it has not been told of
         self._is_agreed = False  # the current call
-        self._weights: list[tuple[ShardedTensor, Tensor, int]] = []  # each with its share and that one's storage
-        self._numbers: dict[int, int] = {}  # by that storage
+        self._weights: list[tuple[ShardedTensor, Tensor]] = []  # each with its share
+        self._numbers: dict[int, int] = {}  # by the share's storage
 
     def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
         """The module's, before each step. All replicas must give the same, in one order."""
         same = len(weights) == len(self._weights) and all(
-            new is old and new.local is local for new, (old, local, _) in zip(weights, self._weights)
+            new is old and new.local is local for new, (old, local) in zip(weights, self._weights)
         )
-        self._weights = [(weight, weight.local, storage_id(weight.local)) for weight in weights]
-        self._numbers = {storage: number for number, (*_, storage) in enumerate(self._weights)}
+        self._weights = [(weight, weight.local) for weight in weights]
+        self._numbers = {storage_id(weight.local): number for number, weight in enumerate(weights)}
         self.exchange.forget()
         if not same:
             self.exchange.set_weights(weights)
@@ -84,7 +80,7 @@ class Division:
 
     def all_do(self, what: str, operands: Any, may_go_on: bool = False) -> bool:
         """Wait until all replicas do `what`, and return whether on the same operands. See `Exchange.wait`."""
-        values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if _is_replicas_own(t) else t, operands))
+        values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if is_replicas_own(t) else t, operands))
         if self.gate is None:
             return self.exchange.wait(what, values, may_go_on)
         everyones = self.gate.wait_for_all(what, values)[self.mesh.model.rank :: self.mesh.model.size]
@@ -93,7 +89,7 @@ class Division:
     def before_edit(self, targets: Sequence[Any], operands: Any, how: str) -> None:
         if not (targets := list(filter(is_divided, targets))):
             return
-        may_differ = self.is_own or (not self._is_agreed and any(map(_is_replicas_own, tensors_in(operands))))
+        may_differ = self.is_own or (not self._is_agreed and any(map(is_replicas_own, tensors_in(operands))))
         if may_differ and not self.all_do(f"{how} {targets[0].label}", operands):
             self._refuse_edit(targets[0].label)
         self.exchange.edits.update(target.label for target in targets)
@@ -122,14 +118,14 @@ class Division:
     def transfer_of(self, root: ShardedTensor, dtype: torch.dtype | None = None) -> Transfer | None:
         """For a weight of the module or its gradient, which a replica can ask for during a step."""
         local, kind = root.local, Kind.WEIGHT
-        if root.lineage is not None and root.lineage.root.is_gradient:
-            grads = ((number, each.grad) for number, (_, each, _) in enumerate(self._weights))
+        if is_gradient(root):
+            grads = ((number, each.grad) for number, (_, each) in enumerate(self._weights))
             found = (number for number, grad in grads if grad is not None and storage_id(grad) == storage_id(local))
             number, kind = next(found, None), Kind.GRADIENT
         else:
             number = self._numbers.get(storage_id(local))
             if number is None or storage_id(self._weights[number][1]) != storage_id(local):  # `.data` has been set
-                found = (n for n, (_, each, _) in enumerate(self._weights) if storage_id(each) == storage_id(local))
+                found = (n for n, (_, each) in enumerate(self._weights) if storage_id(each) == storage_id(local))
                 number = next(found, None)
         if number is None or (self._weights[number][0].sharding, self._weights[number][1].shape) != (
             root.sharding,

@@ -8,7 +8,6 @@ through without asking, and so ahead of need. One that skips a part catches up. 
 the schedule first, with zeros for the gradients that it has not got, and then asks.
 """
 
-import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from lightning_mp._compat.dispatch import without_torch_function
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor import edits
 from lightning_mp.tensor.alone.operands import Fingerprint, are_alike
 from lightning_mp.tensor.divided.schedule import Forecasts, Kind, Schedule, Transfer
 from lightning_mp.tensor.divided.transfers import start_averaging, start_gathering
@@ -80,8 +80,7 @@ class Exchange:
     @contextmanager
     def serving(self, part: str) -> Iterator[None]:
         """Collective. Around a part of a step, at whose end the replicas wait for each other."""
-        before, stretch = self.is_serving, self._stretch
-        self._stretch = (part, 0)
+        stretch, self._stretch = self._stretch, (part, 0)
         self._start_stretch()
         self.switch(True)
         try:
@@ -91,7 +90,7 @@ class Exchange:
             self.forget()
             raise
         finally:
-            self.switch(before)
+            self.switch(False)
             self._stretch = stretch
             self._start_stretch()
 
@@ -165,7 +164,7 @@ class Exchange:
         with self._working():
             self._finish_schedule()
             while True:
-                mine = _Waiting(tag, values, may_go_on, self._has_followed, self._reduced, self._checksum())
+                mine = _Waiting(tag, values, may_go_on, self._has_followed, self._reduced, edits.checksum(self.edits))
                 if (everyones := self._roll_call(tuple(mine), None, None)[0]) is None:
                     continue
                 if all(each.tag == tag for each in everyones):
@@ -188,14 +187,11 @@ class Exchange:
         listed = ", ".join(f"replica {tags.index(tag)} is at '{tag}'" for tag in dict.fromkeys(tags))
         self._mesh.health.fail(f"The replicas are out of step: {listed}. {_OUT_OF_STEP}")
 
-    def _checksum(self) -> int:
-        return sum(zlib.crc32(label.encode(), count) for label, count in self.edits.items())
-
     def _refuse_edits(self) -> None:
         everyones = self._group.gather_objects(self.edits, "comparing the edits of divided tensors")
-        label = min(label for each in everyones for label in each if len({e[label] for e in everyones}) > 1)
+        label, counts = edits.first_difference(everyones)
         self._mesh.health.fail(
-            f"The replicas edited {label} {[each[label] for each in everyones]} times. Each has only a share of it, so "
+            f"The replicas edited {label} {counts} times. Each has only a share of it, so "
             "all must make every edit. An optimizer need not divide its work among them: shard_weights=True does "
             "that, as shard_optimizer=True would."
         )

@@ -10,7 +10,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import SHARDED_TYPES, WholeView, sharding_of
+from lightning_mp.tensor.sharded import SHARDED_TYPES, ShardedTensor, WholeView, sharding_of
 
 
 def divided(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
@@ -60,3 +60,8 @@ def is_divided(tensor: Any) -> bool:
     if type(base) not in SHARDED_TYPES or (division := base.context.division) is None:
         return False
     return base.sharding.group is not division.mesh.model
+
+
+def is_replicas_own(tensor: Any) -> bool:
+    """Whether it is sharded within a replica only, so that the others may have other values of it."""
+    return isinstance(tensor, (ShardedTensor, WholeView)) and not is_divided(tensor)

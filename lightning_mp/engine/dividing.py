@@ -1,0 +1,29 @@
+"""Which `Division` a run has. It belongs to the mesh's context, since divided tensors may outlive their run."""
+
+import gc
+
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor.context import Context
+from lightning_mp.tensor.divided.division import Division
+from lightning_mp.tensor.divided.shares import is_divided
+
+
+def join_division(patches: Patches, context: Context, mesh: Mesh, is_needed: bool) -> Division | None:
+    """The context's, for a run that ends with `patches`. It is made if it `is_needed`."""
+    if is_needed and context.division is None:
+        context.division = Division(mesh)
+    if (division := context.division) is not None:
+        patches.set(division, "is_run", True)
+        patches.on_undo(division.set_weights, [])
+    return division
+
+
+def division_for_leftovers(patches: Patches, context: Context, mesh: Mesh) -> Division | None:
+    """Collective, in a run that divides nothing. It ends the division, unless some rank still has a divided tensor."""
+    if any(map(is_divided, context.live)):
+        gc.collect()
+    if not mesh.world.any([any(map(is_divided, context.live))], "looking for divided tensors")[0]:
+        context.division = None
+        return None
+    return context.division or join_division(patches, context, mesh, is_needed=True)
