@@ -22,7 +22,9 @@ MODELS = {
 RUNS: list[tuple[str, dict[str, Any]]] = [
     ("words", {}),
     ("long", {}),
+    ("long", {"sequence_parallel": True}),
     ("long", {"activation_checkpointing": True}),
+    ("long", {"sequence_parallel": True, "activation_checkpointing": True}),
     ("heavy", {}),
     ("heavy", {"model_parallel_size": 1, "shard_optimizer": True}),
     ("heavy", {"model_parallel_size": 1, "shard_weights": True}),

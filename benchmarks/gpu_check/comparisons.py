@@ -159,6 +159,17 @@ def shard_optimizer(lab: Lab) -> Results:
     return _resumed(lab, shard_optimizer=True)
 
 
+@step("shard_weights", FLOAT32, grids=[SQUARE])
+def shard_weights(lab: Lab) -> Results:
+    return _resumed(lab, shard_weights=True)
+
+
+@step("sequence_parallel and activation_checkpointing", BFLOAT16, grids=[PAIR])
+def fewer_activations(lab: Lab) -> Results:
+    options = {"sequence_parallel": True, "activation_checkpointing": True}
+    return lab.fit(Task(Llama(Shape(depth=2), dropout=0.2)), options=options, precision="bf16-mixed")
+
+
 def _on_meta(lab: Lab) -> Task:
     with torch.device("cpu" if lab.alone else "meta"):
         return Task(Llama())

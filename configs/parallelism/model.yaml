@@ -8,6 +8,7 @@ layerwise: false
 shared_memory: true
 shard_optimizer: false
 shard_weights: false
+sequence_parallel: null
 activation_checkpointing: false
 sharded_checkpoint: false
 keep_sharded: null

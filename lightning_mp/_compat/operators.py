@@ -35,9 +35,22 @@ def edits_operands(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
+def chunk_size(options: Any, input: Tensor, classes: int) -> int:
+    """The rows for which `F.linear_cross_entropy` would have logits at a time."""
+    sizes = {"num_batches": input.shape[0], "in_features": input.shape[1], "num_classes": classes}
+    return options._adjust(**sizes, dtype=input.dtype, device=input.device).batch_chunk_size
+
+
 def keep_in_order(library: torch.library.Library, name: str) -> None:
     """A compiler must neither drop nor merge the calls of this operator, nor move one past another."""
     library._register_effectful_op(f"{library.ns}::{name}", EffectType.ORDERED)
+
+
+def temporary_library(patches: Patches, namespace: str) -> torch.library.Library:
+    """For further kernels of existing operators, which end with `patches`."""
+    library = torch.library.Library(namespace, "IMPL")
+    patches.on_undo(library._destroy)
+    return library
 
 
 def fuse_attention_on_meta(patches: Patches) -> None:

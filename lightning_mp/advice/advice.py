@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from lightning_mp.advice.dry_run import MeshShape
 from lightning_mp.advice.estimate import Estimate, badness
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
@@ -26,7 +25,8 @@ def size_text(count: float) -> str:
 
 
 def _mesh_text(mesh: Estimate) -> str:
-    return f"{mesh.mode} ({mesh.data_parallel_size}×{mesh.model_parallel_size})"
+    text = f"{mesh.mode} ({mesh.data_parallel_size}×{mesh.model_parallel_size})"
+    return f"{text} with {' and '.join(mesh.options)}" if mesh.options else text
 
 
 def _layer_table(plan: Plan) -> list[str]:
@@ -40,12 +40,15 @@ def _layer_table(plan: Plan) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Advice:
-    """Print it. `grids` has an estimate for each mesh, and `best` is the fastest that fits, or else the smallest."""
+    """Print it. `grids` has an estimate for each mesh, and `best` is the fastest that fits, or else the smallest.
+
+    If none fits as it is, further estimates follow, each with the `options` that its mesh would need.
+    """
 
     grids: Sequence[Estimate]
     _machine: Machine
     _notes: Sequence[str]
-    _predict: Callable[[MeshShape, int], Estimate]
+    _predict: Callable[..., Estimate]
 
     @property
     def best(self) -> Estimate:
@@ -54,14 +57,14 @@ class Advice:
     @property
     def why(self) -> str:
         best, *others = sorted(self.grids, key=badness)
+        room = f"{size_text(self._machine.usable_memory)} a rank ({size_text(self._machine.memory)} less a reserve)"
         if not best.fits:
             return (
-                f"No mesh fits into {size_text(self._machine.memory)} a rank; {_mesh_text(best)} needs least, "
-                f"{size_text(best.memory)}. Use more devices, a smaller batch, shard_optimizer or "
-                "activation checkpointing."
+                f"No mesh fits into {room}; {_mesh_text(best)} needs least, {size_text(best.memory)}. Use more "
+                "devices, or a smaller batch with accumulate_grad_batches."
             )
         if not others or not others[0].fits:
-            return f"{_mesh_text(best)} is the only mesh that fits into {size_text(self._machine.memory)} a rank."
+            return f"{_mesh_text(best)} is the only mesh that fits into {room}."
         gain = badness(others[0])[1] / badness(best)[1]
         return (
             f"{_mesh_text(best)} is predicted to be the fastest mesh that fits: {gain:.2f} times as fast as "
@@ -71,9 +74,10 @@ class Advice:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those of `HybridParallelStrategy` that select `best`."""
+        """Those of `HybridParallelStrategy` that select `best`, beside the ones that `advise` was given."""
         layerwise = {"layerwise": True} if self.best.mode == "layerwise" else {}
-        return {"model_parallel_size": self.best.model_parallel_size, **layerwise}
+        options = dict.fromkeys(self.best.options, True)
+        return {"model_parallel_size": self.best.model_parallel_size, **layerwise, **options}
 
     @property
     def overrides(self) -> list[str]:
@@ -84,6 +88,7 @@ class Advice:
             n for n in range(1, devices + 1) if devices % n == 0 and devices / n <= max(self._machine.node_size, 1)
         )
         words = [f"parallelism={best.mode}", f"parallelism.model_parallel_size={best.model_parallel_size}"]
+        words += [f"parallelism.{name}=true" for name in best.options]
         words.append(f"trainer.devices={devices // nodes}")
         if nodes > 1:
             words.append(f"trainer.num_nodes={nodes}")
@@ -109,19 +114,19 @@ class Advice:
         pairs = {}
         for mesh in bests.values():
             samples = mesh.global_batch_size // mesh.layout.parts
-            pairs[_mesh_text(mesh)] = [self._predict(mesh.layout, n) for n in (samples, 4 * samples)]
+            pairs[_mesh_text(mesh)] = [self._predict(mesh.layout, n, mesh.options) for n in (samples, 4 * samples)]
         draw(pairs, path)
 
     def _mesh_table(self) -> list[str]:
-        held = ("weights", "gradients", "optimizer", "activations", "memory")
+        held = ("weights", "gradients", "optimizer", "activations", "peak")
         rows = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
         for mesh in self.grids:
             sizes = (mesh.bytes_sent, mesh.weights, mesh.gradients, mesh.optimizer_state, mesh.activations, mesh.memory)
             counts = (str(mesh.global_batch_size), str(mesh.collectives))
-            remark = "" if mesh.fits else "does not fit"
-            if mesh.fits and mesh is self.best:
-                remark = "<- best"
-            rows.append([_mesh_text(mesh), *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
+            name, _, options = _mesh_text(mesh).partition(" with ")
+            verdict = "does not fit" if not mesh.fits else "<- best" if mesh is self.best else ""
+            remark = f"{verdict} with {options}".strip() if options else verdict
+            rows.append([name, *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
         return table(rows)
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.estimate import Estimate, badness, estimate
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
+from lightning_mp.advice.remedies import remedy
 from lightning_mp.engine.config import Config, count
 
 
@@ -26,8 +28,13 @@ def advise(
     min_shard_size: int | None = None,
     shared_memory: bool = True,
     shard_optimizer: bool = False,
+    shard_weights: bool = False,
+    sequence_parallel: bool | None = None,
+    activation_checkpointing: bool | str | Sequence[str] = False,
 ) -> Advice:
     """Predict traffic, memory and step time on every mesh of `devices`. It trains nothing and leaves `module` as it is.
+
+    If no mesh fits, it also finds the options with which each would.
 
     Args:
         module: A LightningModule or any other module. It may be on the meta device.
@@ -36,7 +43,8 @@ def advise(
         link: "pcie", "nvlink", "infiniband", "ethernet", or all the figures of such a link. By default this machine
             is measured.
         precision: As the Trainer's.
-        plan, min_shard_size, shared_memory, shard_optimizer: As the strategy's.
+        plan, min_shard_size, shared_memory, shard_optimizer, shard_weights, sequence_parallel,
+            activation_checkpointing: As the strategy's.
     """
     config = Config.read(
         {
@@ -44,6 +52,9 @@ def advise(
             "min_shard_size": min_shard_size,
             "shared_memory": shared_memory,
             "shard_optimizer": shard_optimizer,
+            "shard_weights": shard_weights,
+            "sequence_parallel": sequence_parallel,
+            "activation_checkpointing": activation_checkpointing,
         }
     )
     devices, known = count("devices", devices), None if link is None else Machine.of(link)
@@ -59,11 +70,7 @@ def divisors(number: int) -> list[int]:
 
 def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, is_global: bool) -> Advice:
     """`is_global` says whether the batch is divided among the replicas, or each gets one like it."""
-
-    def predict(layout: MeshShape, samples: int) -> Estimate:
-        step = dry_runs.step(layout, samples, machine.shares_memory)
-        return estimate(step, layout, samples, machine, dry_runs.precision, dry_runs.config.shard_optimizer)
-
+    predict = partial(estimate, dry_runs, machine)
     estimates: list[Estimate] = []
     for layout in layouts:
         samples, left = divmod(dry_runs.batch_size, layout.parts if is_global else 1)
@@ -74,4 +81,8 @@ def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, i
             estimates.append(predict(layout, samples))
     if not estimates:
         raise ValueError(f"No mesh divides a batch of {dry_runs.batch_size}. Use a multiple of the number of devices.")
+    for plain in [] if any(each.fits for each in estimates) else list(estimates):
+        with_options = partial(predict, plain.layout, plain.global_batch_size // plain.layout.parts)
+        if (found := remedy(plain, dry_runs.config, machine.usable_memory, with_options)).memory < plain.memory:
+            estimates.append(found)
     return Advice(estimates, machine, list(dry_runs.notes.values()), predict)

@@ -17,21 +17,26 @@ from torch import Tensor, nn
 from lightning_mp._compat.operators import fuse_attention_on_meta
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer.internals import optimizers_in
-from lightning_mp.advice.meter import Meter, Work
+from lightning_mp.advice.autocast import autocast_on_meta
+from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.meter import Footprint, Meter, Work
+from lightning_mp.advice.update import Update, update_by
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.engine.config import Config
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.loop import Loop
 from lightning_mp.engine.random_state import RandomState
-from lightning_mp.parallel.optimizer import updates
 from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.planner import make_plan
+from lightning_mp.planning.sequence import between_layers
 from lightning_mp.planning.trace import Trace
 from lightning_mp.planning.tracer import Tracer
-from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+_MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+Options = tuple[str, ...]  # flags of the strategy that are switched on, beyond those that the user has given
 
 
 class MeshShape(NamedTuple):
@@ -46,17 +51,17 @@ class MeshShape(NamedTuple):
 
 
 @dataclass
-class Step:
-    """What the first rank does and holds. Sizes are in bytes."""
+class Passes:
+    """What the first rank does and holds in the forward and backward passes. Sizes are in bytes."""
 
     plan: Plan
-    passes: Work
-    update: Work
+    work: Work
     mesh: Mesh  # its groups have counted their traffic
     weights: int
     gradients: int
-    optimizer: list[int]  # for each parameter
-    activations: int
+    activations: int  # what the forward pass leaves for the backward pass
+    forward_peak: int  # beside the weights
+    backward_peak: int  # likewise, with the new gradients
     batch: int
 
 
@@ -81,17 +86,22 @@ class DryRuns:
     def __init__(self, module: nn.Module, batch: Any, config: Config, precision: str) -> None:
         self._module, self._batch, self.config, self.precision = module, batch, config, precision
         self._meter, self._traces = Meter(), dict[int, Trace]()
-        self._steps: dict[tuple, Step] = {}
+        self._steps: dict[tuple, tuple[Passes, Update]] = {}
         self._loss: Callable[[nn.Module, Any], Any] | None = None
         self.batch_size = batch_size_of(batch)
         self.notes: dict[str, str] = {}
 
-    def step(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
+    def step(self, layout: MeshShape, samples: int, machine: Machine, options: Options) -> tuple[Passes, Update]:
         """`samples` are those of one part of the batch."""
-        key = (layout, samples, shares_memory)
+        on: dict[str, Any] = {name: True for name in options if name != "shard_optimizer"}  # that changes no pass
+        key = (layout, samples, machine, *on)
         if key not in self._steps:
             with _harmless():
-                self._steps[key] = self._run(*key)
+                with Patches() as patches:
+                    if self.precision in _MIXED:
+                        autocast_on_meta(patches, _MIXED[self.precision], machine.is_cpu)
+                    module, passes = self._run(layout, samples, machine.shares_memory, replace(self.config, **on))
+                self._steps[key] = passes, self._update(module)
         return self._steps[key]
 
     def _blank(self, tensor: Tensor, samples: int | None = None) -> Tensor:
@@ -128,65 +138,46 @@ class DryRuns:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
         return self._traces[samples]
 
-    def _run(self, layout: MeshShape, samples: int, shares_memory: bool) -> Step:
-        config, meter = self.config, self._meter
-        plan = make_plan(self._trace(samples), layout.model_size, config.plan, config.min_shard_size, layout.layerwise)
+    def _run(self, layout: MeshShape, samples: int, shares_memory: bool, config: Config) -> tuple[nn.Module, Passes]:
+        trace, meter = self._trace(samples), self._meter
+        plan = make_plan(trace, layout.model_size, config.plan, config.min_shard_size, layout.layerwise)
+        if config.sequence_parallel:
+            plan = replace(plan, by_tokens=between_layers(plan, trace))
         mesh = Mesh.fake(layout.model_size, layout.data_size, shares_memory)
         module, batch = self._copies(samples)
         engine = Engine(module, mesh, replace(config, given_plan=plan, layerwise=layout.layerwise), Loop())
         engine.start()
-        for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
-            group.become_fake(shares_memory)
-        weights = [local_tensor(p) for p in module.parameters()]
-        saved = {id(t.untyped_storage()): (t.untyped_storage(), 0) for t in weights}
-
-        def keep(tensor: Tensor) -> Tensor:
-            storage = local_tensor(tensor).untyped_storage()
-            saved.setdefault(id(storage), (storage, storage.nbytes()))
-            return tensor
-
         assert self._loss is not None
-        passes = meter.work = Work()
         with Patches() as patches:
             patches.on_undo(engine.close, True)
             fuse_attention_on_meta(patches)
-            with meter:
-                with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            for _ in range(2 if config.shard_weights else 1):  # from the second step on, weights are gathered ahead
+                module.zero_grad()
+                for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
+                    group.become_fake(shares_memory)
+                passes, footprint = meter.work, meter.footprint = Work(), Footprint()
+                with meter:
                     loss = engine.step(self._loss, (module, batch), training=True)
-                with engine.backward():
-                    loss.backward()
-        meter.work = Work()
-        state = self._update(module)
-        return Step(
-            *(plan, passes, meter.work, mesh),
+                    activations, forward_peak = footprint.held, footprint.take_peak()
+                    with engine.backward():
+                        loss.backward()
+        weights = [local_tensor(p) for p in module.parameters()]
+        return module, Passes(
+            *(engine.plan, passes, mesh),
             weights=sum(t.nbytes for t in chain(weights, module.buffers())),
             gradients=sum(t.nbytes for t in weights if t.grad is not None),
-            optimizer=state,
-            activations=sum(size for _, size in saved.values()),
+            activations=activations,
+            forward_peak=forward_peak,
+            backward_peak=footprint.take_peak(),
             batch=sum(t.nbytes for t in _leaves(batch)),
         )
 
-    def _update(self, module: Any) -> list[int]:
-        """Returns the bytes of each parameter's state."""
+    def _update(self, module: Any) -> Update:
         try:
-            optimizers = optimizers_in(module.configure_optimizers())
-            return [size for optimizer in optimizers for size in self._state_after_a_step(optimizer)]
+            return update_by(optimizers_in(module.configure_optimizers()), self._meter)
         except Exception:
             self.notes["optimizer"] = "The optimizer is taken to be AdamW."
-            self._meter.work = Work()
-            return self._state_after_a_step(torch.optim.AdamW(module.parameters()))
-
-    def _state_after_a_step(self, optimizer: Any) -> list[int]:
-        for group in optimizer.param_groups:
-            group["params"] = [
-                local_tensor(p) if type(optimizer) in updates.ELEMENTWISE else p for p in group["params"]
-            ]
-        before = self._meter.work.bytes
-        with self._meter:
-            optimizer.step()
-        if all(updates.leaves_kernel_open(optimizer, group) for group in optimizer.param_groups):
-            self._meter.work.fusable_bytes += self._meter.work.bytes - before
-        return [sum(local_tensor(t).nbytes for t in tensors_in(state)) for state in optimizer.state.values()]
+            return update_by([torch.optim.AdamW(module.parameters())], self._meter)
 
 
 @contextmanager

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from lightning_mp.advice.dry_run import MeshShape, Step
+from lightning_mp.advice.dry_run import DryRuns, MeshShape, Options, Passes
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import Work
+from lightning_mp.advice.update import Update
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.fake import FakeTransport
 from lightning_mp.planning.plan import Plan
 
 _LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
 _SPARED_BY_FUSING = 2 / 3  # Adam then reads four tensors and writes three, in place of some twenty passes
-_USABLE_MEMORY = 0.9  # the rest is for temporaries and fragmentation
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,13 @@ class Estimate:
     gradients: int
     optimizer_state: int
     activations: int
-    memory: int
+    memory: int  # the most at any moment
     fits: bool
     compute_seconds: float
     exchange_seconds: float
     seconds: float
     plan: Plan = field(repr=False, compare=False)
+    options: Options = ()
 
     @property
     def layout(self) -> MeshShape:
@@ -52,14 +53,14 @@ def _transport(group: Group) -> FakeTransport:
     return group.host
 
 
-def _seconds(group: Group, spans_nodes: bool, machine: Machine, narrowing: float = 1) -> float:
+def _seconds(group: Group, spans_nodes: bool, machine: Machine) -> float:
     """Rings for the volume, trees for the latency."""
     latency = machine.network_latency if spans_nodes else machine.latency
     bandwidth = machine.network_bandwidth if spans_nodes else machine.bandwidth
     others, sent = group.size - 1, _transport(group).sent
     scattered = 2 * sent["all_reduce"] + sent["all_to_all"] + sent["reduce_scatter"]
     volume = scattered * others / group.size + sent["all_gather"] * others
-    return _transport(group).calls * latency * others.bit_length() + narrowing * volume / bandwidth
+    return _transport(group).calls * latency * others.bit_length() + volume / bandwidth
 
 
 def _kernel_seconds(passes: Work, machine: Machine, precision: str) -> float:
@@ -69,7 +70,7 @@ def _kernel_seconds(passes: Work, machine: Machine, precision: str) -> float:
         products *= machine.flops / machine.half_flops
     elif "64" in precision:
         products *= 2
-    seconds = products + _narrowing(precision) * passes.bytes / machine.memory_bandwidth
+    seconds = products + passes.bytes / machine.memory_bandwidth
     seconds += passes.costly_elements / (machine.costly_rate or math.inf)
     return seconds + passes.fresh_bytes / (machine.fresh_bandwidth or math.inf)
 
@@ -80,9 +81,10 @@ def _update_seconds(update: Work, machine: Machine, precision: str) -> float:
     return (update.bytes - spared) / machine.memory_bandwidth
 
 
-def _narrowing(precision: str) -> float:
-    """The real size of an activation over its size in the dry run, since the meta device has no autocast."""
-    return 0.5 if "mixed" in precision else 1
+def _peak(step: Passes, update: Update, machine: Machine, sharers: int) -> int:
+    """Beside the weights and the optimizer's state. Lightning clears the gradients only after the forward pass."""
+    in_update = update.temporaries + (0 if machine.is_cpu else update.listed // sharers)
+    return step.batch + max(step.gradients + step.forward_peak, step.backward_peak, step.gradients + in_update)
 
 
 def _mode(layout: MeshShape) -> str:
@@ -94,21 +96,25 @@ def _mode(layout: MeshShape) -> str:
     return "model" if replicas == 1 else "hybrid"
 
 
-def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, precision: str, divided: bool) -> Estimate:
-    """`divided` says that the replicas share the optimizer's state."""
-    ranks, replicas, layerwise = layout
+def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: int, options: Options = ()) -> Estimate:
+    """`samples` are those of one part of the batch."""
+    step, update = dry_runs.step(layout, samples, machine, options)
+    (ranks, replicas, layerwise), precision = layout, dry_runs.precision
+    state_is_divided, weights_are_divided = (
+        getattr(dry_runs.config, name) or name in options for name in ("shard_optimizer", "shard_weights")
+    )
     model, data, world = step.mesh.model, step.mesh.data, step.mesh.world
     if world is model or world is data:  # it must not count twice
         world = Group.fake(1)
-    narrowing, sharers = _narrowing(precision), replicas if divided else 1
+    sharers = replicas if state_is_divided and not weights_are_divided else 1
 
-    kernels = _kernel_seconds(step.passes, machine, precision)
-    host = (step.passes.operations + _LOOP_OPERATIONS) * machine.operation_seconds
+    kernels = _kernel_seconds(step.work, machine, precision)
+    host = (step.work.operations + _LOOP_OPERATIONS) * machine.operation_seconds
     passes = kernels + host if machine.is_cpu else max(kernels, host)  # a GPU works while its host queues more
-    compute = passes + _update_seconds(step.update, machine, precision) / sharers
+    compute = passes + _update_seconds(update.work, machine, precision) / sharers
 
     many_nodes = ranks * replicas > machine.node_size
-    within = _seconds(model, ranks > machine.node_size, machine, narrowing)
+    within = _seconds(model, ranks > machine.node_size, machine)
     if ranks > 1 and not layerwise:
         within += step.batch / machine.bandwidth
     averaging = _seconds(data, many_nodes, machine)
@@ -118,9 +124,8 @@ def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, prec
     if sharers > 1:
         exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
-    state = max([sum(step.optimizer) // sharers, *step.optimizer])  # one replica has all the state of a parameter
-    activations = int(narrowing * step.activations)
-    memory = step.weights + step.gradients + state + activations
+    state = max([sum(update.state) // sharers, *update.state])  # one replica has all the state of a parameter
+    memory = step.weights + state + _peak(step, update, machine, sharers)
     return Estimate(
         mode=_mode(layout),
         model_parallel_size=ranks,
@@ -128,15 +133,16 @@ def estimate(step: Step, layout: MeshShape, samples: int, machine: Machine, prec
         global_batch_size=samples * layout.parts,
         collectives=model.collectives + data.collectives + world.collectives,
         elements_sent=model.elements + data.elements + world.elements,
-        bytes_sent=int(narrowing * model.bytes) + data.bytes + world.bytes,
+        bytes_sent=model.bytes + data.bytes + world.bytes,
         weights=step.weights,
         gradients=step.gradients,
         optimizer_state=state,
-        activations=activations,
+        activations=step.activations,
         memory=memory,
-        fits=memory <= _USABLE_MEMORY * machine.memory,
+        fits=memory <= machine.usable_memory,
         compute_seconds=compute,
         exchange_seconds=exchange,
         seconds=compute + exchange,
         plan=step.plan,
+        options=options,
     )

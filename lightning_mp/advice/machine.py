@@ -11,6 +11,7 @@ from lightning_mp._compat.checkout import CONFIGS
 from lightning_mp.engine.config import number, one_of
 
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
+_RESERVE = 0.1  # of a rank's memory, for the kernels' own workspaces and for fragmentation
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Machine:
     is_cpu: bool = False  # its cores do the collectives too, so none is hidden behind the backward pass
     shares_memory: bool = False
     is_measured: bool = False
+
+    @property
+    def usable_memory(self) -> float:
+        return (1 - _RESERVE) * self.memory
 
     @classmethod
     def of(cls, link: "str | Mapping[str, Any] | Machine") -> "Machine":

@@ -1,6 +1,7 @@
-"""Counts the work of a model that runs on the meta device."""
+"""Counts the work and the memory of a model that runs on the meta device."""
 
 import re
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,15 +31,41 @@ class Work:
     operations: float = 0
 
 
+class Footprint:
+    """The bytes of the tensors that have been made, for as long as they live."""
+
+    def __init__(self) -> None:
+        self.held = self._peak = 0
+
+    def add(self, results: list[Tensor], operands: list[Tensor]) -> None:
+        known = {id(each.untyped_storage()) for each in operands if each.layout == torch.strided}
+        for storage in [each.untyped_storage() for each in results if each.layout == torch.strided]:
+            if id(storage) not in known:
+                known.add(id(storage))
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes()).atexit = False
+        self._peak = max(self._peak, self.held)
+
+    def _free(self, size: int) -> None:
+        self.held -= size
+
+    def take_peak(self) -> int:
+        """The most since the last call."""
+        peak, self._peak = self._peak, self.held
+        return peak
+
+
 class Meter(MetaKernels):
     def __init__(self) -> None:
         super().__init__()
-        self.work = Work()
+        self.work, self.footprint = Work(), Footprint()
 
-    def __torch_dispatch__(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().__torch_dispatch__(*args, **kwargs)
+    def __torch_dispatch__(self, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         if result is not NotImplemented:
             self.work.operations += 1
+            if not func.is_view:
+                self.footprint.add(tensors_in(result), tensors_in((args, kwargs)))
         return result
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:

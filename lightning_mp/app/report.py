@@ -21,6 +21,9 @@ def run(job: Job) -> None:
         min_shard_size=settings.min_shard_size,
         shared_memory=settings.shared_memory,
         shard_optimizer=settings.shard_optimizer,
+        shard_weights=settings.shard_weights,
+        sequence_parallel=settings.sequence_parallel,
+        activation_checkpointing=settings.activation_checkpointing,
     )
     print(advice)
     for name, write in ((config["report"]["json"], advice.write_json), (config["report"]["picture"], advice.plot)):

@@ -22,12 +22,14 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 
-from lightning_mp.checkpoint import index, parts, single, storage
+from lightning_mp.checkpoint import gathering, index, parts, single, storage
 from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.parallel.layout import Layout
+from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor
 
 FORMAT_VERSION = 1
@@ -89,7 +91,7 @@ def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_optio
         share.add_rest(replaced(checkpoint, share.set_aside))
     else:
         share = _Share(mesh)
-        rest = replaced(with_whole_objects(checkpoint, single.collector(mesh)), share.set_aside)
+        rest = replaced(with_whole_objects(checkpoint, gathering.collector(mesh)), share.set_aside)
         _check_labels(share.labels, mesh.model)
         if mesh.world.rank == 0:
             share.add_rest(rest)
@@ -182,11 +184,13 @@ def remove(path: Any) -> None:
 
 
 def verify(path: Any, ranks: Group) -> None:
-    """Collective. Each rank checks its share of the entries, and all raise if any is damaged."""
+    """Collective. Each rank checks a share of the files, on the same mesh its own. All raise if one is damaged."""
     problem = None
     try:
         reader = parts.Reader(path)
-        for key in list(reader.index.storage_data)[ranks.rank :: ranks.size]:
+        places = reader.index.storage_data
+        mine = sorted(parts.sizes(places), key=lambda name: (len(name), name))[ranks.rank :: ranks.size]
+        for key in [key for key, place in places.items() if place.relative_path in mine]:
             with reader.checked(key):
                 pass
     except (OSError, RuntimeError) as error:
@@ -196,26 +200,36 @@ def verify(path: Any, ranks: Group) -> None:
             raise problem or found
 
 
+def _read(reader: parts.Reader, key: str, part: Shard | None) -> Tensor:
+    """A whole tensor, or this rank's `part` from the chunks that have some of it."""
+    described = reader.index.state_dict_metadata[key]
+    if len(described.chunks) == 1 and part is None:
+        return reader.load(MetadataIndex(key, described.chunks[0].offsets))
+    shape = described.size if part is None else part.shape_of(described.size, part.group.rank)
+    value = torch.empty(shape, dtype=described.properties.dtype, device="cpu")
+    for chunk in described.chunks:
+        block = [slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes)]
+        within = None
+        if part is not None:
+            (group, axis, cut), span = part, block[part.axis]
+            block[axis] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
+            within = Shard(group, axis, cuts.between(cut, span.start, span.stop))
+        if (target := value[tuple(block)]).numel():
+            found = reader.load(MetadataIndex(key, chunk.offsets))
+            target.copy_(found if within is None else within.take(found))
+    return value
+
+
 def load(path: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
     """The ordinary checkpoint. With `lazy`, large tensors are read, and checked, when they are used."""
     reader = parts.Reader(path)
     tensors = reader.index.state_dict_metadata
 
-    def read(key: str) -> Tensor:
-        described = tensors[key]
-        if len(described.chunks) == 1:
-            return reader.load(MetadataIndex(key, described.chunks[0].offsets))
-        value = torch.empty(described.size, dtype=described.properties.dtype, device="cpu")
-        for chunk in described.chunks:
-            block = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes))
-            value[block] = reader.load(MetadataIndex(key, chunk.offsets))
-        return value
-
     def bring_back(tensor: Tensor, place: Path) -> Tensor:
         if not tensor.is_meta or _key(place) not in tensors:
             return tensor
-        later = partial(read, _key(place))
-        return lazy_tensor(path, later, tensor) if lazy and tensor.nbytes >= single.LAZY_BYTES else later()
+        later = partial(_read, reader, _key(place))
+        return lazy_tensor(path, later, tensor) if lazy and tensor.nbytes >= single.LAZY_BYTES else later(None)
 
     if _REST not in tensors:
         raise ValueError(f"{path} was not written by lightning_mp. Convert it with the tool that wrote it.")

@@ -10,7 +10,10 @@ from typing import Any
 import fsspec
 from torch import Tensor
 
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import lazy_tensor
+
+Read = Callable[[Shard | None], Tensor]  # gives a whole tensor, or this rank's part of it
 
 
 def _place(path: Any) -> str:
@@ -23,25 +26,26 @@ def _place(path: Any) -> str:
 class _Source:
     """Reads one tensor. It lives as long as the tensor that needs it."""
 
-    def __init__(self, place: str, read: Callable[[], Tensor]) -> None:
+    def __init__(self, place: str, read: Read) -> None:
         self.place, self._read = place, read
 
-    def __call__(self) -> Tensor:
-        return self._read()
+    def __call__(self, part: Shard | None = None) -> Tensor:
+        return self._read(part)
 
     def move_to_memory(self) -> None:
-        self._read = self._read().clone  # each use gets a copy of its own, as it does from the file
+        value = self._read(None)
+        self._read = lambda part: (value if part is None else part.take(value)).clone()  # as the file gives a copy
         _on_storage.discard(self)
 
 
 _on_storage: weakref.WeakSet[_Source] = weakref.WeakSet()
 
 
-def tensor(path: Any, read: Callable[[], Tensor], like: Tensor) -> Tensor:
+def tensor(path: Any, read: Read, like: Tensor) -> Tensor:
     """A tensor whose value `read` gets from the checkpoint at `path`."""
     source = _Source(_place(path), read)
     _on_storage.add(source)
-    return lazy_tensor(source, like.shape, like.dtype)
+    return lazy_tensor(source, like.shape, like.dtype, read_part=source)
 
 
 def rescue(*paths: Any) -> None:

@@ -13,15 +13,13 @@ from typing import Any
 
 import fsspec
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_mp._compat.tensors import storage_id
 from lightning_mp.checkpoint import lazy, storage
-from lightning_mp.checkpoint.walk import replaced, with_whole_objects
+from lightning_mp.checkpoint.gathering import Stream
+from lightning_mp.checkpoint.walk import replaced
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.parallel.layout import Layout
-from lightning_mp.tensor.redistribute import gather
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, ordinary
+from lightning_mp.tensor.placement import Shard
 
 LAZY_BYTES = 1 << 16  # smaller tensors are read at once
 
@@ -34,35 +32,21 @@ def local_path(path: Any) -> Path:
     return Path(fsspec.core.url_to_fs(str(path))[1])
 
 
-def collector(mesh: Mesh) -> Any:
-    """A function that gives rank 0 a tensor's whole value, and the other ranks None. Ties stay ties."""
-    done: dict[tuple, Tensor | None] = {}
-
-    def to_rank_zero(tensor: Tensor, _: object = None) -> Tensor | None:
-        if not isinstance(tensor, ShardedTensor):
-            return full_tensor(tensor, "a checkpoint")
-        local, sharding = tensor.local, tensor.sharding
-        if (layout := Layout.of(tensor, mesh)).stored is not None and not layout.is_saved_by_this_group:
-            return None
-        key = (storage_id(local), local.storage_offset(), local.stride(), tensor.shape, sharding)
-        if key not in done:
-            value = gather(local, sharding, f"saving {tensor.label} in a checkpoint")
-            done[key] = None if value is None else value.cpu()
-        value = done[key]
-        return ordinary(tensor, value) if value is not None and isinstance(tensor, nn.Parameter) else value
-
-    return to_rank_zero
-
-
-def collected(checkpoint: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
-    """Collective. Only rank 0's result is complete."""
-    to_rank_zero = collector(mesh)
-    return replaced(with_whole_objects(checkpoint, to_rank_zero), to_rank_zero)
-
-
 def save(checkpoint: dict[str, Any], path: Any) -> None:
     with storage.replacing(*fsspec.core.url_to_fs(str(path))) as file:
         torch.save(checkpoint, file)
+
+
+def save_from_slices(checkpoint: dict[str, Any], path: Any, mesh: Mesh) -> None:
+    """Collective. Rank 0 writes the file."""
+    stream = Stream(checkpoint, mesh)
+    with failing_together(mesh, path):
+        try:
+            if mesh.world.rank == 0:
+                with storage.replacing(*fsspec.core.url_to_fs(str(path))) as file:
+                    stream.write(file)
+        finally:
+            stream.finish()
 
 
 @contextmanager
@@ -113,8 +97,8 @@ def load_lazily(path: Any, weights_only: bool | None) -> Any:
     return replaced(torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True), later)
 
 
-def _read_mapped(mapped: Tensor) -> Tensor:
-    value, storage = mapped.clone(), mapped.untyped_storage()
+def _read_mapped(mapped: Tensor, part: Shard | None) -> Tensor:
+    value, storage = (mapped if part is None else part.take(mapped)).clone(), mapped.untyped_storage()
     start = (storage.data_ptr() + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE  # only whole pages can go
     length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if sys.platform == "linux" and length > 0 and sys.byteorder == "little":  # unedited pages come back from the file

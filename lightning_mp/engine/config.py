@@ -124,12 +124,14 @@ class Config:
     given_plan: Plan | None = None  # it is followed as it is if it fits, and otherwise its styles are, as `plan`
     shard_weights: bool = False
     activation_checkpointing: bool | tuple[str, ...] = False  # or globs of module names
+    sequence_parallel: bool = False
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Config":
         ours = defaultdict(lambda: None, {name: value for name, value in given.items() if _word(value) is not None})
         automatic = _word(ours["model_parallel_size"]) == "auto"
-        flags = dict.fromkeys(("layerwise", "shard_optimizer", "shard_weights", "sharded_checkpoint"), False)
+        off = ("layerwise", "shard_optimizer", "shard_weights", "sequence_parallel", "sharded_checkpoint")
+        flags = dict.fromkeys(off, False)
         flags |= dict.fromkeys(("shared_memory", "broadcast_buffers"), True)
         plan = ours["plan"]
         if isinstance(plan, (str, os.PathLike)) and os.path.isfile(os.path.expanduser(plan)):

@@ -14,7 +14,7 @@ for batch in loader:
 engine.close()
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -121,6 +121,7 @@ class Engine:
         if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
             self._context = context = context_of(mesh.model)
             context.layerwise = config.layerwise and mesh.model.size > 1
+            self._patches.set(context, "by_tokens", frozenset())
             mirrors.drop_unless_common(context, mesh.world)
             self._division = join_division(self._patches, context, mesh, self._divides_weights)
         broadcast_weights(module, mesh.world)
@@ -128,7 +129,7 @@ class Engine:
             broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
         if materialise.has_meta(module) and not mesh.is_fake:
             self._awaited = self._sharder.give_values(self.plan, loaded_later)
-        self._sharder.apply(self.plan, [])
+        self._follow_plan([])
         if self._context is not None and mesh.data.size > 1 and not self._divides_weights:
             self._division = division_for_leftovers(self._patches, self._context, mesh)
 
@@ -162,6 +163,14 @@ class Engine:
         if self._trains and config.activation_checkpointing:
             self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
 
+    def shard_alike(self, copies: Sequence[nn.Module]) -> None:
+        """Deep copies of the module get rank 0's values, and follow its cuts. Not so if some ranks lack them."""
+        if self._context is None or len(set(self.mesh.world.gather_objects(len(copies), "counting copies"))) > 1:
+            return
+        for each in copies:
+            broadcast_weights(each, self.mesh.world)
+            self._sharder.add_copy(each)
+
     def check_loaded(self, state: Mapping[str, Tensor]) -> None:
         """After loading the tensors that `start` has left without values."""
         awaited, self._awaited = self._awaited, None
@@ -185,7 +194,7 @@ class Engine:
         if self._reducer is not None:
             self._reducer.detach()
         if context is not None:
-            context.taps.clear()
+            context.clear_taps()
             mirrors.settle(context)
         if keep_sharded is None and context is not None and not self.mesh.health.broken:
             keep_sharded = not self._sharder.hosts_have_room(self._loop.optimizers)
@@ -356,7 +365,12 @@ class Engine:
         if self._reducer is not None:
             self._reducer.detach()
         with nullcontext() if self.serving is None else self.serving.resharding():
-            self._sharder.apply(self.plan, self._loop.optimizers if self._trains else [])
+            self._follow_plan(self._loop.optimizers if self._trains else [])
+
+    def _follow_plan(self, optimizers: Sequence[Any]) -> None:
+        self._sharder.apply(self.plan, optimizers)
+        if self._context is not None:
+            self._context.by_tokens = self.plan.by_tokens or frozenset()
 
     def _dry_step(self, function: Callable, *args: Any) -> None:
         self._loop.prepare_dry_run()
@@ -399,7 +413,7 @@ class Engine:
             if self._recomputation is not None:
                 self._recomputation.is_active = False
             if context is not None:
-                context.taps.clear()
+                context.clear_taps()
                 context.edit_places = None
             if self.agreement is not None:
                 self.agreement.after_step()

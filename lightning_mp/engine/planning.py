@@ -8,6 +8,7 @@ to run, and then the plan changes once more. A plan that the user gives back tak
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,7 @@ from lightning_mp.engine.config import Config
 from lightning_mp.planning.dry_run import trace_ahead
 from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.planner import MIN_SHARD_SIZE, make_plan
+from lightning_mp.planning.sequence import between_layers
 from lightning_mp.planning.trace import Trace, guess
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor.context import find_context
@@ -38,7 +40,8 @@ class Planning:
         given = config.given_plan
         fits = given is not None and given.fits(self._trace, ranks, config.layerwise)
         self._is_given = agreeing.broadcast_object(fits, 0, "planning")
-        self.plan: Plan = self._agreed(given if self._is_given else self._make_plan())
+        self._divides_tokens = config.sequence_parallel and ranks > 1 and not config.layerwise
+        self.plan: Plan = self._agreed(self._make_plan())
         self._traces_training = self._traces_evaluation = traces and ranks > 1 and not mesh.is_fake
 
     def _first_trace(self) -> Trace:
@@ -55,8 +58,18 @@ class Planning:
             context.traces[self._module] = self._trace
 
     def _make_plan(self) -> Plan:
-        config = self._config
-        return make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
+        config, plan = self._config, self._config.given_plan
+        if plan is None or not self._is_given:
+            plan = make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
+        if not self._divides_tokens:
+            return plan if plan.by_tokens is None else replace(plan, by_tokens=None)
+        if plan.by_tokens is not None and self._trace.is_guess:
+            return plan
+        return replace(plan, by_tokens=between_layers(plan, self._trace))
+
+    def _needs_traces(self) -> bool:
+        """A plan's file does not say which outputs are divided by tokens."""
+        return not self._is_given or self._divides_tokens
 
     def _agreed(self, plan: Plan | None) -> Any:
         return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
@@ -67,7 +80,7 @@ class Planning:
 
     def plan_ahead(self, step: Callable, args: tuple) -> bool:
         """From a dry run of `step(*args)` on the first rank. Returns whether there is a new plan."""
-        if self._is_given:
+        if not self._needs_traces():
             return False
         plan = None
         if self._agreeing.rank == 0 and self._may_shard_anything():
@@ -95,7 +108,7 @@ class Planning:
         if not layerwise:
             check_agreement(tracer.sketches, self._mesh.model)
         self._trace = tracer.trace
-        if not self._is_given:
+        if self._needs_traces():
             self.plan = self._agreed(self._make_plan())
         self._traces_evaluation = False
         if training:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -43,6 +43,14 @@ def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
     return dict(sorted(module.named_parameters(), key=lambda pair: pair[0]))
 
 
+def _cut_alike(copy: nn.Module, originals: dict[str, Any]) -> None:
+    for name, twin in _by_name(copy).items():
+        original = originals.get(name)
+        if original is not None and can_shard(twin) and twin.shape == original.shape:
+            label, gathers_output = getattr(original, "label", name), getattr(original, "gathers_output", False)
+            reshard_with_copies(twin, sharding_of(original), label, gathers_output)
+
+
 class Sharder:
     """Its methods are collective over `agreeing`, the ranks that follow one plan."""
 
@@ -52,6 +60,7 @@ class Sharder:
         live = () if (context := find_context(mesh.model)) is None else context.live
         self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # of other runs
         self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
+        self._copies: list[nn.Module] = []
 
     def _targets(self, plan: Plan) -> dict[str, _Target]:
         """For the layers that still have the shape that they were planned with."""
@@ -97,8 +106,16 @@ class Sharder:
                     follow_parameter(optimizer, parameter)
             if can_shard(parameter) and (name in moving or id(parameter) not in self._holders):
                 self._holders[id(parameter)] = aliases.holders(parameter)
+        for each in self._copies:
+            _cut_alike(each, parameters)
         show_cuts(self._module)
         recheck_parameters(self._module)
+        heap.release()
+
+    def add_copy(self, copy: nn.Module) -> None:
+        """A deep copy of the module, which from now on is cut as that is."""
+        self._copies.append(copy)
+        _cut_alike(copy, _by_name(self._module))
         heap.release()
 
     def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
@@ -119,7 +136,8 @@ class Sharder:
 
     def hosts_have_room(self, optimizers: Sequence[Optimizer]) -> bool:
         """For every rank's whole module and optimizers. It warns if not."""
-        lack = lack_of_room(self._owned(optimizers), self._mesh.world)
+        copied = [parameter for each in self._copies for parameter in each.parameters()]
+        lack = lack_of_room([*self._owned(optimizers), *copied], self._mesh.world)
         if lack is not None:
             rank_zero_warn(
                 f"The module stays sharded: whole copies for all ranks of a host would take {lack[0] / 1e9:.3g} GB "

@@ -49,6 +49,7 @@ class Plan(Mapping[str, str]):
     parameters: int
     given_whole: Sequence[GivenWhole] = ()
     layerwise: bool = False
+    by_tokens: frozenset[str] | None = None  # under sequence parallelism, the row layers that divide their outputs so
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -124,6 +125,11 @@ class Plan(Mapping[str, str]):
             if why != CUSTOM_FUNCTION
         ]
         notes = [*_custom_function_notes(self.given_whole), *notes[:_MOST_LINES]]
+        if self.by_tokens is not None:
+            names = ", ".join(sorted(set(map(_pattern, self.by_tokens)))[:4])
+            notes.append(
+                f"  divided by tokens: the outputs of {names or 'no layer, since none leads to a column layer'}"
+            )
         return "\n".join([f"{head} ({self.sharded_share:.1%} of the weights)", *table(rows), *notes])
 
 

@@ -26,7 +26,9 @@ class Context:
         self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
-        self.taps = Taps()
+        self.taps = Taps(256)
+        self.gathered_taps = Taps(4)  # of tensors that are sharded by tokens; each holds memory of its own
+        self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers whose outputs are sharded so
         self.layerwise = False  # an ordinary tensor is then sharded by samples, and otherwise replicated
         self.division: Any = None  # while the replicas divide weights: see `divided/division.py`
         # For each module that an engine has left sharded: the trace that its plan was made from.
@@ -45,6 +47,10 @@ class Context:
         self.alone: Any = None  # this rank's `Reader`, while it is alone
         self.made = 0  # the tensors that are no views, since the ranks last came together
         self.index_of_optimizer: Callable[[Any], int | None] = lambda _: None
+
+    def clear_taps(self) -> None:
+        self.taps.clear()
+        self.gathered_taps.clear()
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self

@@ -131,13 +131,14 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
     if not isinstance(x, ShardedTensor) or result is x:
         return result
     if func in shapes.RESHAPES:
-        blank = _blank_if_unlike(x) if func in shapes.MAY_COPY else None
-        if not is_alias(result.local, x.local):
-            return result
-        if blank is not None and not is_alias(blank.reshape(result.sizes), blank):
+        blank, is_view = _blank_if_unlike(x) if func in shapes.MAY_COPY else None, is_alias(result.local, x.local)
+        if is_view and blank is not None and not is_alias(blank.reshape(result.sizes), blank):
             x.context.made -= 1  # another rank's slice may have been copied at once, and it counts one tensor
-            return result.clone()
-        note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
+            result = result.clone()
+        elif is_view:
+            note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
+        if len(result.sizes) == 2:
+            result.reshaped_from = x.sizes
     elif func in shapes.DETACHES:
         result.make_view(x.as_lineage())
     else:

@@ -123,6 +123,8 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
 
     def to_whole(given: Tensor) -> Tensor:
         if isinstance(given, LazyTensor):
+            if func is Tensor.copy_ and given is not args[0]:  # so that the checkpoint does not hold a second copy
+                return given.read()
             become(given, given.read())
         if not isinstance(given, (ShardedTensor, WholeView)):
             return given

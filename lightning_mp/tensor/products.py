@@ -19,8 +19,12 @@ from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Copied, Partial, Replicate
 from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, tracked, with_mean_gradient
 
+meta_autocast: torch.dtype | None = None  # while a dry run imitates it: see `advice/autocast.py`
+
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    if meta_autocast is not None and tensor.is_meta:
+        return meta_autocast
     if not any_autocast():
         return None
     device = tensor.device.type
@@ -105,9 +109,9 @@ class _Linear(Function):
             return None, None, None, None, None, None
         (x, weight), (shape, group, losses, tag) = ctx.saved_tensors, ctx.layer
         weight = weight if losses == 1 else with_mean_gradient(weight, losses)  # if this pass is differentiated too
-        grad = _matrix(as_gradient(grad) if tag is None else _of_terms(grad, group, tag))
+        grad = as_matrix(as_gradient(grad) if tag is None else _of_terms(grad, group, tag))
         dx = grad.mm(weight.conj()).view(shape) if ctx.needs_input_grad[0] else None
-        return dx, *_of_parameters(ctx, grad, x, weight), None, None, None
+        return dx, *of_parameters(ctx, grad, x, weight), None, None, None
 
 
 class _Column(Function):
@@ -129,15 +133,15 @@ class _Column(Function):
         if grad is None:
             dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
             return dx, None, None, None, None
-        (x, weight), grad = ctx.saved_tensors, _matrix(grad)
-        dx = grad.mm(weight.conj()) if tap_grad is None else _matrix(tap_grad).addmm(grad, weight.conj())
+        (x, weight), grad = ctx.saved_tensors, as_matrix(grad)
+        dx = grad.mm(weight.conj()) if tap_grad is None else as_matrix(tap_grad).addmm(grad, weight.conj())
         is_transformed = is_batched(dx) or in_transform() or in_forward_ad()  # many passes in one, or tangents
         if torch.is_grad_enabled() or is_transformed:  # or this pass is itself being differentiated
             dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=not is_transformed)
             x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
-            return dx.view(shape), *_of_parameters(ctx, grad, x, weight), None, None
+            return dx.view(shape), *of_parameters(ctx, grad, x, weight), None, None
         finish = _start_sum(dx, group, tag)
-        dw, db = _of_parameters(ctx, grad, x, weight)
+        dw, db = of_parameters(ctx, grad, x, weight)
         return finish(dw).view(shape), dw, db, None, None
 
 
@@ -150,18 +154,18 @@ def _save(ctx: Any, x: Tensor, weight: Tensor, group: Group, losses: int, tag: s
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
 
 
-def _matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     shape = tensor.shape
     return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), shape[-1])
 
 
-def _of_parameters(ctx: Any, grad: Tensor, x: Tensor | None, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def of_parameters(ctx: Any, grad: Tensor, x: Tensor | None, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the weight and the bias. `grad` is that of the product, as a matrix."""
     db = grad.sum(0) if ctx.needs_input_grad[2] else None
     if x is None:
         return None, db
     _, group, losses, _ = ctx.layer
-    x = _matrix(x).conj()
+    x = as_matrix(x).conj()
     grad = grad if losses == 1 else grad / losses
     if not weight.is_contiguous():  # in the weight's own memory order, so that it becomes `.grad` without a copy
         return x.t().mm(grad).t(), db

@@ -24,7 +24,7 @@ from lightning_mp._compat.tensors import (
 from lightning_mp.comm import places
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import heap, mirrors
-from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.context import TORCH_PATCHES, Context, context_of
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked, with_mean_gradient
 
@@ -106,6 +106,7 @@ class ShardedTensor(Proxy):
     sharding: Shard
     lineage: Lineage | None = None
     gathers_output: bool = False  # for the weight of a column layer that feeds no row layer
+    reshaped_from: tuple[int, ...] = ()  # for a matrix; unlike its lineage, that is the same on all ranks
     last_grad: Tensor | None = None  # optimizers ask for it several times a step
     own_grad: Tensor | None = None  # whole, from a backward pass that this rank made alone
     number: int = 0  # how many tensors the ranks had made before it, since they last came together
@@ -115,6 +116,11 @@ class ShardedTensor(Proxy):
     requires_grad = property(  # type: ignore[assignment]
         lambda self: self.local.requires_grad, lambda self, flag: self.local.requires_grad_(flag)
     )
+
+    @property
+    def scatters_output(self) -> bool:
+        """For the weight of a row layer under sequence parallelism."""
+        return self.label in self.context.by_tokens
 
     def as_lineage(self) -> Lineage:
         """The lineage of a tensor that is this one in all but its place in the graph."""
@@ -227,7 +233,7 @@ class WholeView(Proxy):
         return self.kind[2]
 
     def cached_base(self) -> Tensor | None:
-        if self.cache is not None and self.cache[0] == count_edits(self.local) and _trusts_version(self.local):
+        if self.cache is not None and self.cache[0] == count_edits(self.local) and trusts_version(self.local):
             return self.cache[1]
         return None
 
@@ -261,7 +267,7 @@ def distrust_version(local: Tensor) -> None:
         vars(local.untyped_storage())[_UNVERSIONED] = True
 
 
-def _trusts_version(local: Tensor) -> bool:
+def trusts_version(local: Tensor) -> bool:
     return in_fake_mode() or _UNVERSIONED not in vars(local.untyped_storage())
 
 
@@ -269,6 +275,8 @@ class LazyTensor(Proxy):
     """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
 
     read: Callable[[], Tensor]
+    read_part: Callable[[Shard], Tensor]  # this rank's, in memory of its own
+    patches: Any  # without them, `parameter.data = this` would leave the parameter without memory
     requires_grad = False
 
     def detach(self) -> Tensor:
@@ -335,13 +343,18 @@ def renew(tensor: ShardedTensor) -> None:
     context.made += 1
 
 
-def lazy_tensor(read: Callable[[], Tensor], shape: Any, dtype: torch.dtype) -> LazyTensor:
+def lazy_tensor(
+    read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, read_part: Callable[[Shard], Tensor] | None = None
+) -> LazyTensor:
+    """Without `read_part`, a rank reads all of it to take its part."""
+
     def read_in_a_tidy_heap() -> Tensor:
         heap.release()
         return read()
 
     tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape, None)
-    tensor.read = read_in_a_tidy_heap
+    tensor.read, tensor.patches = read_in_a_tidy_heap, TORCH_PATCHES.hold() if read_part else None
+    tensor.read_part = read_part or (lambda part: own_part(read_in_a_tidy_heap(), part))
     return tensor
 
 
@@ -420,6 +433,8 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str) -> Tensor:
     """This rank's local tensor for any tensor under `target`, differentiably, to be read only."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == target:
         return tensor.local
+    if isinstance(tensor, LazyTensor) and isinstance(target, Shard):
+        return tensor.read_part(target)
     source = Replicate(target.group)
     if isinstance(tensor, Proxy) or not tracked(tensor):
         return redistribute(full_tensor(tensor, tag), source, target, tag)
@@ -432,6 +447,8 @@ def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     """This rank's part, to be kept: it does not hold a whole tensor's memory."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return local_tensor(tensor)
+    is_image = tensor.ndim > 3  # which may have its channels last
+    if isinstance(tensor, LazyTensor):
+        return tensor.read_part(sharding) if is_image else tensor.read_part(sharding).contiguous()
     part = sharding.take(full_tensor(tensor.detach(), "resharding"))
-    is_image = part.ndim > 3  # which may have its channels last
     return part.clone(memory_format=torch.preserve_format if is_image else torch.contiguous_format)

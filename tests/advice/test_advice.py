@@ -183,3 +183,39 @@ def test_auto_works_with_the_settings_that_save_memory(monkeypatch):
 
     chosen = Lab(2, shard_weights=True, activation_checkpointing=True).run(lambda lab: scenario(lab, "auto"))
     assert_same(chosen, Lab(2).run(lambda lab: scenario(lab, chosen[0][0])))
+
+
+def test_if_no_mesh_fits_the_advice_names_the_cheapest_options_that_do():
+    def advice(memory):
+        with torch.device("meta"):
+            net = nn.Sequential(*(nn.Sequential(nn.LayerNorm(256), *mlp_of(256)) for _ in range(6)))
+        return advise(net, torch.empty(2, 2048, 256), 2, link={**SLOW_LINK, "memory": memory})
+
+    def mlp_of(width):
+        return nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+
+    roomy = advice(1e12)
+    assert not any(mesh.options for mesh in roomy.grids)
+    least = min(mesh.memory for mesh in roomy.grids)
+    tight, tighter, hopeless = advice(0.97 * least / 0.9), advice(0.6 * least / 0.9), advice(1e6)
+    assert tight.best.fits and tight.best.options and "activation_checkpointing" not in tight.best.options
+    assert tighter.best.fits and tighter.arguments["activation_checkpointing"]
+    assert "with activation_checkpointing" in tighter.why or "and activation_checkpointing" in tighter.why
+    assert "parallelism.activation_checkpointing=true" in tighter.overrides
+    assert not hopeless.best.fits and "less a reserve" in hopeless.why
+
+
+def test_auto_names_the_options_that_would_fit(monkeypatch):
+    def scenario(lab):
+        net = nn.Sequential(
+            nn.Linear(10, 5), *(nn.Sequential(nn.Linear(5, 99), nn.Tanh(), nn.Linear(99, 5)) for _ in "abcd")
+        )
+        data = TensorDataset(torch.randn(2000, 10), torch.randn(2000, 5))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            lab.trainer({"model_parallel_size": "auto"}).fit(Task(net), DataLoader(data, 2000))
+        return [str(each.message) for each in caught if "No mesh" in str(each.message)]
+
+    monkeypatch.setattr(auto, "measure", lambda *_: Machine.of({**SLOW_LINK, "memory": 5e6}))
+    (warning,) = Lab(2).run(scenario)[0]
+    assert "activation_checkpointing=True" in warning

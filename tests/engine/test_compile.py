@@ -506,3 +506,10 @@ def test_flex_attention_in_a_graph(backend):
 
     torch.set_default_dtype(torch.float32)
     matches_one_device(scenario, tolerance=1e-5)
+
+
+def test_sequence_parallelism_at_several_lengths():
+    data = [batch for length in (17, 17, 14, 14) for batch in tokens(length=length, steps=1)]
+    settings = {"data": data, "options": {"sequence_parallel": True}}
+    _, collectives, left_out = check(gpt(depth=2, p=0.1), blocks, **settings)
+    assert not left_out and collectives <= check(gpt(depth=2, p=0.1), eager, **settings)[1]

@@ -113,6 +113,12 @@ PRODUCTS = [
     lambda x, y, d: F.cross_entropy(x, classes(x), ignore_index=0, reduction="none", label_smoothing=0.1),
     lambda x, y, d: F.cross_entropy(x, y.softmax(1)),
 ]
+if hasattr(F, "linear_cross_entropy"):
+    CHUNKS = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=3, chunking_method=None)
+    PRODUCTS += [
+        lambda x, y, d: F.linear_cross_entropy(x[0], matrix(y), torch.arange(len(x[0])), label_smoothing=0.1),
+        lambda x, y, d: F.linear_cross_entropy(y[0], matrix(x), torch.arange(len(x[0])), options=CHUNKS),
+    ]
 OTHERS = [
     lambda x, y, d: (x + y[0], y[:, :1] * x, x - y[0, 0, 0], torch.add(x, y, alpha=3), y.div(x, rounding_mode="floor")),
     lambda x, y, d: (torch.where(x > 0.5, y, 0.0), x.where(y > 0.5, y), F.prelu(x - 0.5, y[0, :, 0])),
@@ -197,7 +203,7 @@ def outcome(call, values, shardings, axis):
             raise
         return None
     for sharding in filter(None, shardings):
-        context_of(sharding.group).taps.clear()
+        context_of(sharding.group).clear_taps()
     return [t.detach() for t in (*results, *grads)]
 
 

@@ -7,6 +7,7 @@ from lightning.fabric import connector
 from lightning.fabric.utilities import data, distributed, imports, optimizer
 from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import _configure_optimizers
+from torch.optim.swa_utils import AveragedModel
 
 from lightning_mp._compat.trainer.namespaces import namespace_of
 
@@ -36,6 +37,13 @@ def trainer_of(module: Any) -> Any:
 
 def running_hook(module: Any) -> str | None:
     return module._current_fx_name
+
+
+def averaged_copies(trainer: Any) -> list[Any]:
+    """The copies of the module in which its callbacks average the weights."""
+    kinds = namespace_of(trainer).averaging_callbacks
+    models = [getattr(each, "_average_model", None) for each in trainer.callbacks if isinstance(each, kinds)]
+    return [each.module if isinstance(each, AveragedModel) else each for each in models if each is not None]
 
 
 def training_loader(trainer: Trainer) -> Any:

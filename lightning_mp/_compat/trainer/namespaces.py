@@ -32,6 +32,7 @@ class Namespace:
         self.StrategyRegistry = find("strategies.StrategyRegistry")
         self.ThroughputMonitor = find("callbacks.ThroughputMonitor")
         self.TorchCheckpointIO = find("plugins.io.TorchCheckpointIO")
+        self.averaging_callbacks = find("callbacks.WeightAveraging"), find("callbacks.StochasticWeightAveraging")
         self.is_overridden = find("utilities.model_helpers.is_overridden")
         self.calls: Any = import_module(f"{name}.trainer.call")
         self.saving: Any = import_module(f"{name}.core.saving")

@@ -89,19 +89,17 @@ class Gloo(TorchDistributed):
     def _start_message(self, header: bytes, payload: Tensor, use: Callable[[list[Tensor]], None]) -> Wait:
         self._agree(header, len(payload))
         receive = self._send(header, payload)
+        self._pending = message = lambda: use(receive())
+        return lambda: self._finish_message() if self._pending is message else None
 
-        def finish() -> None:
-            if self._pending is finish:
-                self._pending = None
-                use(receive())
-
-        self._pending = finish
-        return finish
+    def _finish_message(self) -> None:
+        message, self._pending = self._pending, None
+        if message is not None:
+            message()
 
     def _agree(self, header: bytes, size: int | None) -> None:
         """On return, the ranks can start this collective. It is a message of `size`, or else none."""
-        if self._pending is not None:
-            self._pending()
+        self._finish_message()
         expected = self._forecast.advance(header, size)
         if expected is None:
             self._visit_store(header)

@@ -1,6 +1,7 @@
 """`model_parallel_size="auto"`: the mesh is chosen once the module and its loader exist, and kept in checkpoints."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -80,6 +81,10 @@ class AutoMesh:
             advice = compare(dry_runs, layouts, machine, self.global_batch is not None)
         except ValueError as error:
             raise ValueError(f"model_parallel_size='auto': {error} Or give model_parallel_size as a number.") from error
+        if advice.best.options and advice.best.fits:
+            asked = ", ".join(f"{name}={value}" for name, value in advice.arguments.items())
+            rank_zero_warn(f"No mesh is predicted to fit as the strategy is set. One does with {asked}.")
+        advice = replace(advice, grids=[mesh for mesh in advice.grids if not mesh.options])
         best = advice.best
         changed = (
             f" The checkpoint had {self._replicas} replicas, which these devices cannot form." if self._replicas else ""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.trainer.internals import after_queued_writes, trainer_of
 from lightning_mp._compat.trainer.namespaces import namespace_of
-from lightning_mp.checkpoint import folder, lazy, single, storage
+from lightning_mp.checkpoint import folder, gathering, lazy, single, storage
 from lightning_mp.parallel.deferred.materialise import has_meta
 from lightning_mp.parallel.reshard import is_sharded
 
@@ -44,12 +44,16 @@ class Checkpoints:
                 mesh.drain("saving a checkpoint")
             folder.save(checkpoint, filepath, mesh, storage_options)
             return
+        # Lightning's own writer returns normally after a PermissionError, and may copy over the earlier file.
+        is_ours = self._has_default_io() and storage_options is None
+        if mesh is not None and mesh.world.broadcast_object(is_ours, 0, "saving a checkpoint"):
+            single.save_from_slices(checkpoint, filepath, mesh)
+            return
         if mesh is not None:
-            checkpoint = single.collected(checkpoint, mesh)
+            checkpoint = gathering.collected(checkpoint, mesh)
             mesh.drain("saving a checkpoint")
         with single.failing_together(mesh, filepath):
-            # Lightning's own writer returns normally after a PermissionError, and may copy over the earlier file.
-            if strategy.is_global_zero and self._has_default_io() and storage_options is None:
+            if strategy.is_global_zero and is_ours:
                 single.save(checkpoint, filepath)
             elif strategy.is_global_zero:
                 strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
@@ -87,9 +91,9 @@ class Checkpoints:
             self._strategy.remove_checkpoint(old)
 
     def load(self, path: Any, weights_only: bool | None, lightnings: Callable) -> dict[str, Any]:
-        """A module that may be too large for one device gets tensors that are read one at a time."""
+        """A module that is sharded, or is about to be, gets tensors that are read when they are used."""
         module, mesh, self.last_loaded = self._strategy.lightning_module, self._strategy._mesh, str(path)
-        lazily = module is not None and (has_meta(module) or is_sharded(module))
+        lazily = module is not None and (has_meta(module) or is_sharded(module) or self._will_shard())
         if self._is_our_folder(path):
             if lazily and mesh is not None:  # a tensor may be read on some ranks only, or never
                 folder.verify(path, mesh.world)
@@ -102,6 +106,12 @@ class Checkpoints:
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise ValueError(f"{path} is no Lightning checkpoint. For bare weights use `load_weights`.")
         return checkpoint
+
+    def _will_shard(self) -> bool:
+        mesh, config = self._strategy._mesh, self._strategy._config
+        if mesh is None or mesh.world.size == 1 or self._strategy._call is not None:
+            return False
+        return mesh.model.size > 1 or config.is_auto or config.shard_weights or config.shard_optimizer
 
     def _has_lost_a_part(self) -> bool:
         """Then nothing can be saved. Lightning takes the save for done, so what it does next is left out too."""

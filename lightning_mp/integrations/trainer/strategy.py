@@ -27,7 +27,7 @@ from lightning_mp.engine import probes
 from lightning_mp.engine.config import Config, duration, one_of
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.random_state import RandomState
-from lightning_mp.integrations.trainer import collectives, launch, namespaces, old_pickles, whole_call
+from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, old_pickles, whole_call
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
@@ -55,6 +55,7 @@ class HybridParallelStrategy(DDPStrategy):
         shared_memory: CPU ranks of one host communicate through shared memory.
         shard_optimizer: Replicas divide the optimizer's state among them.
         shard_weights: Replicas divide the weights, their gradients and the optimizer's state among them (FSDP).
+        sequence_parallel: What lies between a row layer and the next column layer works on a share of the tokens.
         activation_checkpointing: True recomputes the repeated blocks in the backward pass. Or globs of module names.
         sharded_checkpoint: Each rank writes its own part of a checkpoint, into a folder.
         keep_sharded: Whether the module stays sharded after a Trainer call. By default only one built on the meta
@@ -78,6 +79,7 @@ class HybridParallelStrategy(DDPStrategy):
         shared_memory: bool = True,
         shard_optimizer: bool = False,
         shard_weights: bool = False,
+        sequence_parallel: bool | None = None,
         activation_checkpointing: bool | str | Sequence[str] = False,
         sharded_checkpoint: bool = False,
         keep_sharded: bool | None = None,
@@ -252,6 +254,7 @@ class HybridParallelStrategy(DDPStrategy):
         engine = Engine(module, self._mesh, self._config, loop, goal, self.root_device, previous=self._engine)
         engine.start(loaded_later)
         self._engine, self._call = engine, TrainerCall(trainer, engine, self._checkpoints)
+        averaging.shard_copies(trainer, engine)
         self._call.watch_hooks()
         return self._call
 

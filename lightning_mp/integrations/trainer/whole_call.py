@@ -10,7 +10,7 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.integrations.trainer import apart, resuming
+from lightning_mp.integrations.trainer import apart, averaging, resuming
 
 
 def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -24,6 +24,7 @@ def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
         with Patches() as patches:
             strategy._habits.watch_collectives(patches, mesh_with_shared_samples)
             apart.serve_outside_runs(patches, trainer, lambda: strategy._usable_mesh() if not strategy._call else None)
+            averaging.wait_for_values(patches, trainer)
             return with_room(resuming.run_trainer_call, trainer, call, *args, **kwargs)
     except RankError as error:  # its cause is in the user's code, or on another rank
         raise error.with_traceback(places.users_traceback(error.__traceback__)) from None

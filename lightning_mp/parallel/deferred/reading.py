@@ -30,8 +30,9 @@ def refusal(function: str, operands: Sequence[Tensor]) -> str | None:
         return None
     return (
         f"`{function}` cannot read a layer's {name}: it is on the meta device and has no values until the Trainer has "
-        "started. Do this later, for example in `on_fit_start`, or build the module in memory, as callbacks that copy "
-        "it in `setup` require. In place of `load_from_checkpoint`, build the module and call `load_weights`."
+        "started. Do this later, for example in `on_fit_start`, or build the module in memory, as a callback of yours "
+        "that copies it in `setup` requires. In place of `load_from_checkpoint`, build the module and call "
+        "`load_weights`."
     )
 
 

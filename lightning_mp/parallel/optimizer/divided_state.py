@@ -21,12 +21,12 @@ from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, shar
 State = dict[Any, dict[str, Any]]
 
 
-def placed(value: Any, parameter: Tensor | None) -> Any:
+def placed(value: Any, parameter: Tensor | None, device: torch.device | None = None) -> Any:
     """An item of a parameter's state, cut as the parameter is. Collective if it is sharded in another way."""
     if not isinstance(value, Tensor) or parameter is None:
         return value
     sharding = sharding_of(parameter) if value.shape == parameter.shape else None
-    result = resharded(value, sharding) if sharding or isinstance(value, Proxy) else value
+    result = resharded(value, sharding, device) if sharding or isinstance(value, Proxy) else value
     if isinstance(result, ShardedTensor):
         result.label = parameter.label  # type: ignore[attr-defined]
     return result

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 
 from lightning_mp._compat.dynamo import breaks_the_graph, is_recording, refuse_to_record
@@ -69,10 +70,10 @@ class ShardedOptimizer:
             self._patches.wrap(optimizer, "zero_grad", lambda torchs: partial(self._zero_grad, torchs))
 
     def release(self) -> None:
-        """Give every replica all the state, and leave the optimizer alone from now on."""
+        """Give every replica all the state, in the host's memory, and leave the optimizer alone from now on."""
         if self.divided:
-            states = self._state.everything().items()
-            whole_state = {p: {key: placed(value, p) for key, value in state.items()} for p, state in states}
+            states, cpu = self._state.everything().items(), torch.device("cpu")
+            whole_state = {p: {key: placed(value, p, cpu) for key, value in state.items()} for p, state in states}
             self.optimizer.state = defaultdict(dict, whole_state)
         self._patches.undo()
         self.divided = False

@@ -50,7 +50,7 @@ def _as_ordinary(encounter: dynamo.Encounter) -> Any:
         shape, order = value.sizes, memory_order(blank_like(value, None), -1)
     else:
         encounter.guard(dynamo.SAME_OBJECT, "sharding.group", "sharding.cut")
-        encounter.guard(dynamo.EQUAL, "sharding.axis", "gathers_output")
+        encounter.guard(dynamo.EQUAL, "sharding.axis", "gathers_output", "scatters_output")
         axis = value.sharding.axis
         for size in local.shape if isinstance(value, nn.Parameter) else [local.shape[axis]]:
             int(size)  # it is no symbol from now on

@@ -42,6 +42,11 @@ class _Input(NamedTuple):
     cls: type[ShardedTensor]
     sharding: Shard
     gathers_output: bool
+    scatters_output: bool
+
+    @staticmethod
+    def of(tensor: ShardedTensor, place: int) -> "_Input":
+        return _Input(place, type(tensor), tensor.sharding, tensor.gathers_output, tensor.scatters_output)
 
 
 class _Output(NamedTuple):
@@ -57,7 +62,7 @@ class OnSlices:
     """`places` are those of the sharded tensors among the `inputs`."""
 
     def __init__(self, module: fx.GraphModule, inputs: list[Any], places: list[int], backend: dynamo.Backend) -> None:
-        self._inputs = [_Input(i, type(inputs[i]), inputs[i].sharding, inputs[i].gathers_output) for i in places]
+        self._inputs = [_Input.of(inputs[place], place) for place in places]
         self._outputs: dict[int, _Output | int] = {}  # by their places; an int is the number of an input
         self._edits = Counter[str]()
         self.edits_inputs = self.draws = False
@@ -162,7 +167,8 @@ class _Trace:
         self.edits, self.draws = Counter[str](), False
         self._context = context_of(next(iter(groups.values())))
         self._context.edits, self._context.before_drawing = self.edits, self._note_draw
-        self._context.taps.shares_leaves = True
+        self._context.taps.shares_leaves = self._context.gathered_taps.shares_leaves = True
+        self._context.by_tokens = frozenset(labels.placeholder(n) for n, t in enumerate(inputs) if t.scatters_output)
         self.tensors: list[ShardedTensor] = []
         for number, (each, local) in enumerate(zip(inputs, slices)):
             sharding = each.sharding._replace(group=groups[each.sharding.group])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.tensor import products
+from lightning_mp.tensor import products, sequence
 from lightning_mp.tensor.placement import Partial, Replicate, Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute, tracked
@@ -50,11 +50,14 @@ class Dense:
         return self._column(weight) if weight.sharding.axis == self.out_axis else self._row(weight)
 
     def _column(self, weight: ShardedTensor) -> Tensor:
-        """A replicated input gives an output that is sharded by features."""
+        """An input that is replicated, or sharded by tokens, gives an output that is sharded by features."""
         (group, _, cut), name, matrix = weight.sharding, weight.label, self.as_linear(weight.local)
-        x = full_tensor(self.x, name)
+        x: Any = self.x if sequence.is_by_tokens(self.x, group) else full_tensor(self.x, name)
         bias = None if self.bias is None else to_local(self.bias, Shard(group, 0, cut), f"the bias of {name}")
-        y = products.column(x, matrix, bias, group, name)
+        if isinstance(x, ShardedTensor):
+            y = sequence.column(x, matrix, bias, name)
+        else:
+            y = products.column(x, matrix, bias, group, name)
         features = Shard(group, y.ndim - 1, cut)
         if weight.gathers_output or not cut.spread:
             return redistribute(y, features, Replicate(group), f"the output of {name}")
@@ -64,7 +67,11 @@ class Dense:
         """An input that is sharded by features gives a partial sum."""
         (group, _, cut), name = weight.sharding, weight.label
         x = to_local(self.x, Shard(group, self.x.ndim - 1, cut), f"the input of {name}")
-        return self.with_bias(products.row(x, self.as_linear(weight.local), group, f"the output of {name}"), name)
+        matrix = self.as_linear(weight.local)
+        scatters = weight.scatters_output and (tracked(x) or tracked(matrix))  # without a graph it would save nothing
+        if scatters and (tokens := sequence.shares_of(self.x, group)) is not None:
+            return sequence.row(x, matrix, self.bias, tokens, name)
+        return self.with_bias(products.row(x, matrix, group, f"the output of {name}"), name)
 
     def again(self, result: Any) -> Shortcut | None:
         """For a layer whose operands lie as they are needed."""
@@ -93,6 +100,8 @@ def _column_again(features: Shard, sizes: torch.Size, func: Callable, tensors: l
 
 
 def _row_again(func: Callable, tensors: list, args: list, _: dict) -> Tensor:
+    if tensors[1].scatters_output:
+        return Dense(Call(func, tuple(tensors), {}), tensors[0], tensors[1], (*tensors, None)[2], 0).run()
     y = products.row(args[0], args[1], tensors[1].sharding.group, f"the output of {tensors[1].label}")
     return y if len(tensors) == 2 else y.add_(autocast_to(tensors[2], autocast_dtype(y)))
 

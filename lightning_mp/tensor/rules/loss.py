@@ -3,15 +3,18 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from lightning_mp._compat.operators import chunk_size
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor
-from lightning_mp.tensor.steps import Aligned, Call, rule
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
+from lightning_mp.tensor.steps import Aligned, Call, Composite, by_its_body, rule
 
 
 @rule("cross_entropy")
@@ -47,6 +50,52 @@ def _cross_entropy(
         return loss if autocast_dtype(loss) else loss.to(logits.dtype)
 
     return Aligned(call, [input], [[None] * input.ndim], across=across, is_loss=True) if understood else None
+
+
+@rule("linear_cross_entropy")
+def _linear_cross_entropy(
+    call: Call,
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Composite | None:
+    """With `options` torch would give the head to a kernel. Like that, this keeps the logits of one chunk at a time."""
+    is_chunked = options is not None and not label_smoothing and target.dtype == torch.int64 and linear_weight.ndim == 2
+    if not is_chunked:
+        return by_its_body(call, *call.args, **call.kwargs)
+    if (
+        input.ndim != 2
+        or target.shape != input.shape[:1]
+        or not len(target)
+        or reduction not in ("none", "sum", "mean")
+    ):
+        return None
+    ignored = -100 if ignore_index is None else ignore_index
+    rows = chunk_size(options, input, len(linear_weight))
+
+    def losses_of(x: Tensor, classes: Tensor, _: Tensor) -> Tensor:
+        logits = F.linear(x, linear_weight, linear_bias)
+        return F.cross_entropy(logits, classes, weight, ignore_index=ignored, reduction="none")
+
+    def run() -> Tensor:
+        classes, watched = full_tensor(target), local_tensor(linear_weight)  # the checkpoint notices an edit of that
+        chunks = zip(full_tensor(input, "linear_cross_entropy").split(rows), classes.split(rows))
+        flags: Any = {"use_reentrant": False, "preserve_rng_state": False}
+        losses = torch.cat([checkpoint(losses_of, *chunk, watched, **flags) for chunk in chunks])
+        if reduction != "mean":
+            return losses if reduction == "none" else losses.sum()
+        valid = classes != ignored
+        counted = valid if weight is None else full_tensor(weight)[classes.masked_fill(~valid, 0)] * valid
+        return (losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)) / counted.sum()).to(losses.dtype)
+
+    return Composite(run)
 
 
 def _losses(

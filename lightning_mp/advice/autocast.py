@@ -1,0 +1,37 @@
+"""Autocast for the meta device, which has none. It covers the operators that decide a step's memory and traffic."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_mp._compat.operators import FUSED_ATTENTION, temporary_library
+from lightning_mp._compat.patches import Patches
+from lightning_mp.tensor import products
+from lightning_mp.tensor.containers import map_tensors
+
+_aten = torch.ops.aten
+_KEY = "AutogradMeta"  # above autograd, as autocast is, so that the casts are saved and differentiated
+_NARROWED = (
+    *(_aten.linear, _aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution),
+    *(_aten.scaled_dot_product_attention, FUSED_ATTENTION),
+)
+_WIDENED = (_aten.cross_entropy_loss, _aten.nll_loss, _aten.mse_loss, _aten.binary_cross_entropy_with_logits)
+_WIDENED_ON_A_GPU = (_aten.layer_norm, _aten.group_norm, _aten.softmax, _aten.log_softmax)
+
+
+def autocast_on_meta(patches: Patches, dtype: torch.dtype, as_on_a_cpu: bool) -> None:
+    library = temporary_library(patches, "aten")
+    widened = _WIDENED if as_on_a_cpu else _WIDENED + _WIDENED_ON_A_GPU
+    for packet, target in (dict.fromkeys(_NARROWED, dtype) | dict.fromkeys(widened, torch.float32)).items():
+        operator = getattr(packet, "int", None) or packet.default
+        library.impl(operator, _casting(torch.library.get_kernel(operator, _KEY), target), _KEY, with_keyset=True)
+    patches.set(products, "meta_autocast", dtype)
+
+
+def _casting(kernel: Any, dtype: torch.dtype) -> Callable:
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors(lambda tensor: products.autocast_to(tensor, dtype), (args, kwargs))
+        return kernel.call_boxed(keys, *args, **kwargs)
+
+    return call

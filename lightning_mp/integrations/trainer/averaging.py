@@ -1,0 +1,42 @@
+"""Shards the copy of the module that Lightning's callbacks for weight averaging make before it is sharded."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer.internals import averaged_copies
+from lightning_mp._compat.trainer.namespaces import namespace_of
+from lightning_mp.engine.engine import Engine
+from lightning_mp.parallel.deferred.materialise import has_meta
+
+_postponed: weakref.WeakKeyDictionary[Trainer, list[Callable]] = weakref.WeakKeyDictionary()
+
+
+def wait_for_values(patches: Patches, trainer: Trainer) -> None:
+    """A module on the meta device has nothing to copy yet, so those callbacks are set up once it is sharded."""
+
+    def postponing(lightnings: Callable) -> Callable:
+        def setup(callback: Any, trainer: Trainer, pl_module: Any, stage: str) -> None:
+            if trainer in _postponed and has_meta(pl_module):
+                _postponed[trainer].append(partial(lightnings, callback, trainer, pl_module, stage))
+            else:
+                lightnings(callback, trainer, pl_module, stage)
+
+        return setup
+
+    _postponed[trainer] = []
+    patches.on_undo(_postponed.pop, trainer, None)
+    for cls in namespace_of(trainer).averaging_callbacks:
+        patches.wrap(cls, "setup", postponing)
+
+
+def shard_copies(trainer: Trainer, engine: Engine) -> None:
+    """Collective, when the engine has started."""
+    with engine.together("setting up weight averaging"):
+        for setup in _postponed.pop(trainer, ()):
+            setup()
+        engine.shard_alike(averaged_copies(trainer))
