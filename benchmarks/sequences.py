@@ -1,4 +1,4 @@
-"""What `sequence_parallel` does to a step's time, which sets its default."""
+"""What `sequence_parallel` does to a step's time, and so why it is off by default."""
 
 from dataclasses import replace
 from functools import partial

@@ -8,7 +8,7 @@ layerwise: false
 shared_memory: true
 shard_optimizer: false
 shard_weights: false
-sequence_parallel: null
+sequence_parallel: false
 activation_checkpointing: false
 sharded_checkpoint: false
 keep_sharded: null

@@ -29,7 +29,7 @@ def advise(
     shared_memory: bool = True,
     shard_optimizer: bool = False,
     shard_weights: bool = False,
-    sequence_parallel: bool | None = None,
+    sequence_parallel: bool = False,
     activation_checkpointing: bool | str | Sequence[str] = False,
 ) -> Advice:
     """Predict traffic, memory and step time on every mesh of `devices`. It trains nothing and leaves `module` as it is.

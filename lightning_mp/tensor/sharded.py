@@ -157,7 +157,7 @@ class ShardedTensor(Proxy):
         elif self.context.alone is not None:
             self.context.alone.set_gradient(self, value)
         else:
-            if value is None and self.context.gradient_memory is not None:
+            if value is None and self.context.gradient_memory is not None and self.context.division is None:
                 self.context.gradient_memory.keep(self.local)
             if value is not None and self.context.division is not None:
                 self.context.division.before_edit([self], (value,), "setting .grad of")

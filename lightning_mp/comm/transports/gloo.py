@@ -69,6 +69,11 @@ class Gloo(TorchDistributed):
 
     def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         sizes = [count * tensor.element_size() for count in counts]
+        if self._size == 2 and max(sizes) > _SMALL_BYTES:
+            parts = out.split_with_sizes(list(counts))
+            wait = self._start_swap(header, tensor, parts[1 - self._rank])
+            parts[self._rank].copy_(tensor.view(-1))
+            return wait
         if not self._is_small(max(sizes), tensor):
             return super().start_all_gather(header, tensor, out, counts)
 
@@ -80,7 +85,21 @@ class Gloo(TorchDistributed):
 
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         """gloo's own is an all-reduce, which sends twice as much."""
-        return self._start_adding_terms(header, tensor, out, counts)
+        if self._size > 2:
+            return self._start_adding_terms(header, tensor, out, counts)
+        parts = tensor.view(-1).split_with_sizes(list(counts))
+        wait = self._start_swap(header, parts[1 - self._rank], out)
+
+        def wait_and_add() -> None:
+            wait()
+            out.add_(parts[self._rank])
+
+        return wait_and_add
+
+    def _start_swap(self, header: bytes, sent: Tensor, received: Tensor) -> Wait:
+        """Between two ranks, with no copy on either."""
+        sizes = ([each.nbytes * (rank != self._rank) for rank in range(2)] for each in (received, sent))
+        return self._start(header, dist.all_to_all_single, as_bytes(received), as_bytes(sent), *sizes)
 
     def _is_small(self, size: int, tensor: Tensor) -> bool:
         most = _PAIR_BYTES if self._size == 2 else _SMALL_BYTES // self._size

@@ -79,7 +79,7 @@ class HybridParallelStrategy(DDPStrategy):
         shared_memory: bool = True,
         shard_optimizer: bool = False,
         shard_weights: bool = False,
-        sequence_parallel: bool | None = None,
+        sequence_parallel: bool = False,
         activation_checkpointing: bool | str | Sequence[str] = False,
         sharded_checkpoint: bool = False,
         keep_sharded: bool | None = None,
