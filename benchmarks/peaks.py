@@ -1,7 +1,9 @@
 """Peak memory with each way to save it, in the bytes that torch's allocator hands out."""
 
 import argparse
+from dataclasses import replace
 from itertools import accumulate
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import lightning as L
@@ -11,7 +13,8 @@ from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 from turns import QUIET, enter_rank, on_ranks
 
-from lightning_mp import HybridParallelStrategy
+from lightning_mp import HybridParallelStrategy, advise
+from lightning_mp.advice.machine import Machine
 
 # A Llama's blocks, width, MLP width and vocabulary, and the samples and tokens of a global batch.
 MODELS = {
@@ -25,12 +28,15 @@ RUNS: list[tuple[str, dict[str, Any]]] = [
     ("long", {"sequence_parallel": True}),
     ("long", {"activation_checkpointing": True}),
     ("long", {"sequence_parallel": True, "activation_checkpointing": True}),
+    ("long", {"precision": "bf16-mixed"}),
+    ("long", {"precision": "bf16-mixed", "sequence_parallel": True}),
     ("heavy", {}),
     ("heavy", {"model_parallel_size": 1, "shard_optimizer": True}),
     ("heavy", {"model_parallel_size": 1, "shard_weights": True}),
     ("heavy", {"model_parallel_size": 2, "shard_weights": True}),
+    ("heavy", {"precision": "bf16-mixed", "model_parallel_size": 2, "shard_weights": True}),
 ]
-_STEPS = 4
+_STEPS, _MARK = 4, "a phase begins"
 
 
 class LanguageModel(L.LightningModule):
@@ -40,7 +46,7 @@ class LanguageModel(L.LightningModule):
         self.net = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, num_attention_heads=4))
 
     def on_train_batch_start(self, batch: Tensor, index: int) -> None:
-        with torch.profiler.record_function("a step begins"):
+        with torch.profiler.record_function(_MARK):
             pass
 
     def training_step(self, tokens: Tensor) -> Tensor:
@@ -55,23 +61,35 @@ def _rank(rank: int, ranks: int, port: int, name: str, options: dict, results: A
     torch.set_num_threads(1)
     torch.manual_seed(0)
     *sizes, samples, length = MODELS[name]
-    strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **options) if ranks > 1 else "auto"
+    ours = {key: value for key, value in options.items() if key != "precision"}
+    strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **ours) if ranks > 1 else "auto"
     samples //= ranks // options.get("model_parallel_size", ranks)
-    flags = {"max_epochs": 1, "use_distributed_sampler": False, **QUIET}
+    flags = {"max_epochs": 1, "use_distributed_sampler": False, "precision": options.get("precision"), **QUIET}
     trainer = L.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, **flags)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         batches: Any = [torch.randint(sizes[-1], (samples, length)) for _ in range(_STEPS)]
         trainer.fit(LanguageModel(*sizes), DataLoader(batches, batch_size=None))
+        with torch.profiler.record_function(_MARK), TemporaryDirectory() as folder:
+            trainer.save_checkpoint(f"{folder}/last.ckpt")
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     held = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
-    first, second, *_ = (place for place, event in enumerate(events) if event.name() == "a step begins")
-    results.put((max(held[first:second]), max(held[second:])))
+    first, second, *_, end = (place for place, event in enumerate(events) if event.name() == _MARK)
+    results.put((max(held[first:second]), max(held[second:end]), max(held[end:])))
     trainer.strategy.barrier()
 
 
 def peaks(name: str, ranks: int, options: dict) -> list[int]:
-    """The largest rank's, in the first step and afterwards."""
+    """The largest rank's, in the first step, in the others, and while the one file is saved."""
     return [max(each) for each in zip(*on_ranks(ranks, _rank, name, options))]
+
+
+def _predict(rank: int, _: int, __: int, ranks: int, name: str, options: dict, results: Any) -> None:
+    *sizes, samples, length = MODELS[name]
+    given = {key: value for key, value in options.items() if key != "model_parallel_size"}
+    cpus: Any = replace(Machine.of("pcie"), is_cpu=True, shares_memory=True)  # the rates do not matter here
+    batch = torch.zeros(samples, length, dtype=torch.int64)
+    grids = advise(LanguageModel(*sizes), batch, ranks, link=cpus, min_shard_size=0, **given).grids
+    results.put(next(g.memory for g in grids if g.model_parallel_size == options.get("model_parallel_size", ranks)))
 
 
 def main() -> None:
@@ -80,12 +98,14 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
     alone = {name: max(peaks(name, 1, {})) for name in args.models}
-    print("| model | settings | one process, MiB | first step ÷ that | later steps ÷ that |\n" + "| --- " * 5 + "|")
+    print("| model | settings | one process, MiB | first step | later steps | saving | `advise` |")
+    print("| --- " * 7 + "|")
     for name, options in RUNS:
         if name in alone:
-            first, later = (peak / alone[name] for peak in peaks(name, args.ranks, options))
+            found = [*peaks(name, args.ranks, options), *on_ranks(1, _predict, args.ranks, name, options)]
+            shares = " | ".join(f"{peak / alone[name]:.3f}" for peak in found)
             settings = ", ".join(f"`{key}={value}`" for key, value in options.items())
-            print(f"| {name} | {settings} | {alone[name] / 2**20:.1f} | {first:.3f} | {later:.3f} |", flush=True)
+            print(f"| {name} | {settings} | {alone[name] / 2**20:.1f} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from lightning_mp._compat.operators import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD, UNSAFE_VIEW, edits_operands
+from lightning_mp._compat.operators import (
+    FUSED_ATTENTION,
+    FUSED_ATTENTION_BACKWARD,
+    READ_SCALAR,
+    UNSAFE_VIEW,
+    edits_operands,
+)
 from lightning_mp.planning.without_values import MetaKernels
 from lightning_mp.tensor.containers import tensors_in
 
@@ -17,6 +23,8 @@ _aten = torch.ops.aten
 _PRODUCTS_OF_ATTENTION = {FUSED_ATTENTION: 2, FUSED_ATTENTION_BACKWARD: 5}
 _CONVOLUTIONS = (_aten.convolution, _aten.convolution_backward)
 _COSTLY = re.compile(r"gelu|silu|mish|elu|softplus|(tanh|sigmoid|exp|log|erf|sin|cos)_?$|_(log_)?softmax$|max_pool")
+# Backward passes do these in place, on a temporary of their own, unless a dispatch mode is watching.
+_IN_PLACE_IF_UNWATCHED = (_aten.scatter_add, _aten.scatter, _aten.index_put, _aten.index_add)
 FRESH_BYTES = 32 << 20
 
 
@@ -37,14 +45,15 @@ class Footprint:
     def __init__(self) -> None:
         self.held = self._peak = 0
 
-    def add(self, results: list[Tensor], operands: list[Tensor]) -> None:
+    def add(self, results: list[Tensor], operands: list[Tensor], is_peak: bool) -> None:
+        """Without `is_peak` the results count only from the next call on, when an operand may have gone."""
         known = {id(each.untyped_storage()) for each in operands if each.layout == torch.strided}
         for storage in [each.untyped_storage() for each in results if each.layout == torch.strided]:
             if id(storage) not in known:
                 known.add(id(storage))
                 self.held += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes()).atexit = False
-        self._peak = max(self._peak, self.held)
+        self._peak = max(self._peak, self.held * is_peak)
 
     def _free(self, size: int) -> None:
         self.held -= size
@@ -56,16 +65,24 @@ class Footprint:
 
 
 class Meter(MetaKernels):
+    """A check with `all()` comes out true here, as it mostly does. Models then make no mask that they could spare."""
+
     def __init__(self) -> None:
         super().__init__()
         self.work, self.footprint = Work(), Footprint()
+        self._check: Tensor | None = None  # the last result of `all()`
 
     def __torch_dispatch__(self, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func.overloadpacket is READ_SCALAR and args[0] is self._check:
+            return True
         result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is _aten.all.default and isinstance(result, Tensor) and result.is_meta:
+            self._check = result
         if result is not NotImplemented:
             self.work.operations += 1
             if not func.is_view:
-                self.footprint.add(tensors_in(result), tensors_in((args, kwargs)))
+                is_peak = torch.is_grad_enabled() or func.overloadpacket not in _IN_PLACE_IF_UNWATCHED
+                self.footprint.add(tensors_in(result), tensors_in((args, kwargs)), is_peak)
         return result
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
