@@ -1,6 +1,7 @@
 """The mesh of ranks: replicas × tensor-parallel ranks."""
 
 import weakref
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -46,6 +47,16 @@ class Mesh:
 
     def watch(self) -> None:
         """From now on, abort the devices' collectives if a rank fails or the ranks disagree."""
+
+    def steady(self, within_replica: bool) -> AbstractContextManager:
+        """Devices queue their collectives at once. The hosts must compare them before their results count."""
+        if self.device is None:
+            return nullcontext()
+        stack = ExitStack()
+        for group in (self.model, self.data, self.world):
+            if within_replica or group is not self.model:
+                stack.enter_context(group.steady())
+        return stack
 
     def drain(self, tag: str) -> None:
         """Collective. Returns once all that was queued on the devices has run, and none of it was aborted."""

@@ -94,7 +94,6 @@ class Engine:
         self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer or self._divides_weights)
         self._reducer: Reducer | None = None
         self._gradient_memory = GradientMemory()
-        self._updates_at_backward: int | None = None  # at the last backward pass
         self._buffers_are_due = True
 
         # Ranks that work on the same samples get the first one's batches and random state.
@@ -311,10 +310,11 @@ class Engine:
             self.check_gradients()
             if self._context is not None:
                 meanwhile.set(self._context, "is_training", True)
-            self._use_gradient_memory(meanwhile)
+            idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
+            meanwhile.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
             if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
                 meanwhile.enter(eagerly())
-            with self._steady(within_replica=not self._is_tracing), self._exchanging("a backward pass"), reducing:
+            with self.mesh.steady(within_replica=not self._is_tracing), self._exchanging("a backward pass"), reducing:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
@@ -326,14 +326,6 @@ class Engine:
         if self._division is None or self._division.exchange.is_serving:
             return nullcontext()
         return self._division.exchange.serving(part)
-
-    def _use_gradient_memory(self, meanwhile: Patches) -> None:
-        memory, updates = self._gradient_memory, self._loop.updates
-        meanwhile.set(memory, "is_active", True)
-        meanwhile.on_undo(memory.let_go)
-        memory.idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
-        memory.accumulates |= updates == self._updates_at_backward
-        self._updates_at_backward = updates
 
     def no_sync(self) -> AbstractContextManager:
         """Backward passes inside only accumulate."""
@@ -407,7 +399,7 @@ class Engine:
         if self._recomputation is not None:
             self._recomputation.is_active = training
         try:
-            with self._steady(within_replica=not self._is_tracing and not may_update):
+            with self.mesh.steady(within_replica=not self._is_tracing and not may_update):
                 yield
         finally:
             if self._recomputation is not None:
@@ -419,14 +411,3 @@ class Engine:
                 self.agreement.after_step()
             if reducer is not None:
                 reducer.follows_any_backward = False
-
-    def _steady(self, within_replica: bool) -> AbstractContextManager:
-        """Devices queue their collectives at once. The hosts must compare them before their results count."""
-        mesh = self.mesh
-        if mesh.device is None:
-            return nullcontext()
-        stack = ExitStack()
-        for group in (mesh.model, mesh.data, mesh.world):
-            if within_replica or group is not mesh.model:
-                stack.enter_context(group.steady())
-        return stack

@@ -1,6 +1,8 @@
 """Spares a large weight's gradient its fresh memory, which a CPU has to map page by page while the product runs."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +23,17 @@ class GradientMemory:
         self.accumulates = False  # the run has made several backward passes for one update
         self.idle_hooks: set[Any] = set()  # which need not hear of the gradients of that pass
         self._spares: dict[int, Tensor] = {}  # by the weight
+        self._updates: int | None = None  # that the run had made at the last backward pass
+
+    @contextmanager
+    def backward_pass(self, updates: int, idle_hooks: set[Callable]) -> Iterator[None]:
+        self.accumulates |= updates == self._updates
+        was_active, self.is_active, self._updates, self.idle_hooks = self.is_active, True, updates, idle_hooks
+        try:
+            yield
+        finally:
+            self.is_active = was_active
+            self.let_go()
 
     def serves(self, weight: Tensor) -> bool:
         """Whether `product` can spare this weight anything."""

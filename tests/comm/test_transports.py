@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from lab import Task, matches_one_device, mlp
@@ -46,6 +49,21 @@ def test_uneven_gathers_broadcasts_and_objects(shared):
             assert group.broadcast_object(["y" * size, me], 1, "test") == ["y" * size, 1]
 
     on_mesh(3, work, shared_memory=shared)
+
+
+def test_a_pair_over_gloo_swaps_uneven_parts_and_leaves_no_garbage():
+    def work(mesh):
+        group, me = mesh.model, mesh.model.rank
+        gc.disable()
+        for counts in ([70_001, 3], [0, 70_001], [5, 2]):
+            want = torch.cat([values(r, n) for r, n in enumerate(counts)])
+            assert torch.equal(group.all_gather(values(me, counts[me]), counts, "test"), want)
+            want = (values(0, sum(counts)) + values(1, sum(counts))).split(counts)[me]
+            assert torch.equal(group.reduce_scatter(values(me, sum(counts)), counts, "test"), want)
+        total = weakref.ref(group.all_reduce(torch.ones(5), "test"))
+        assert total() is None
+
+    on_mesh(2, work, shared_memory=False)
 
 
 def steady_rounds(group, rounds=6):

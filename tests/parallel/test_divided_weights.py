@@ -283,7 +283,9 @@ def test_mixed_precision_sends_narrow_weights():
     like_whole_replicas(scenario, (2, 2), 1e-5)
 
 
-def test_compiled():
+def test_compiled_in_pieces_that_each_gather_a_few_weights(monkeypatch):
+    monkeypatch.setattr("lightning_mp.tensor.compiled.divided._LEAST_BYTES", 0)
+
     def scenario(lab):
         runs = []
 
@@ -299,7 +301,7 @@ def test_compiled():
         if lab.mp:
             task.net.compile(backend=backend, fullgraph=True)
         found = lab.fit(task)
-        assert len(runs) >= 7 or not lab.mp
+        assert len(runs) >= 21 or not lab.mp
         return found
 
     matches_one_device(scenario, 2, 2, shard_weights=True)

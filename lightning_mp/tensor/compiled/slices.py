@@ -7,7 +7,7 @@ the rules run once, while it is traced. The backend sees only their work on the 
 import traceback
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx
@@ -39,14 +39,14 @@ class Untraceable(Exception):
 
 class _Input(NamedTuple):
     place: int  # among the graph's inputs
-    cls: type[ShardedTensor]
+    kind: type[ShardedTensor]
     sharding: Shard
     gathers_output: bool
     scatters_output: bool
 
-    @staticmethod
-    def of(tensor: ShardedTensor, place: int) -> "_Input":
-        return _Input(place, type(tensor), tensor.sharding, tensor.gathers_output, tensor.scatters_output)
+    @classmethod
+    def of(cls, tensor: ShardedTensor, place: int) -> Self:
+        return cls(place, type(tensor), tensor.sharding, tensor.gathers_output, tensor.scatters_output)
 
 
 class _Output(NamedTuple):
@@ -172,7 +172,7 @@ class _Trace:
         self.tensors: list[ShardedTensor] = []
         for number, (each, local) in enumerate(zip(inputs, slices)):
             sharding = each.sharding._replace(group=groups[each.sharding.group])
-            self.tensors.append(wrap(local, sharding, each.cls, labels.placeholder(number)))
+            self.tensors.append(wrap(local, sharding, each.kind, labels.placeholder(number)))
             self.tensors[-1].gathers_output = each.gathers_output
         self._numbers = {tensor.number: number for number, tensor in enumerate(self.tensors)}
         self._slices = [(local, dynamo.count_edits(local)) for local in slices]

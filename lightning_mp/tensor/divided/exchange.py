@@ -64,6 +64,7 @@ class Exchange:
     def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
         """All replicas must give the same, in one order. A transfer names a weight by its place."""
         self._weights, self._forecasts = weights, Forecasts(self._schedule_of)
+        self.accumulating.clear()
         self._window = int(_WINDOW * sum(map(self._size_of, range(len(weights)))))
         self.total_bytes = sum(weight.nbytes for weight in weights)
 
