@@ -15,8 +15,9 @@ from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.random_state import GENERATORS
-from lightning_mp.tensor.divided.shares import is_divided
-from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
+from lightning_mp.tensor.alone.names import base_of
+from lightning_mp.tensor.divided.shares import is_divided, is_replicas_own
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 _PACKED_BYTES = 1 << 20
 
@@ -162,7 +163,21 @@ def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
     """The first rank's, as DDP sends them before a step. All ranks must have the same ones."""
-    broadcast_packed(_whole_buffers(module).values(), group, "sending the first rank's buffers")
+    named, tag = sorted(named_buffers(module), key=lambda pair: pair[0]), "sending the first rank's buffers"
+    buffers = [each for _, each in named if is_plain(each) or _is_of_one_replica(each)]
+    small = [each for each in buffers if each.nbytes <= _PACKED_BYTES]
+    for together in (*([each] for each in buffers if each.nbytes > _PACKED_BYTES), small):
+        wholes = [each if is_plain(each) else full_tensor(each.data, tag) for each in together]
+        broadcast_packed(wholes, group, tag)
+        for buffer, whole in zip(together, wholes):
+            if buffer is not whole and group.rank:
+                with torch.inference_mode():  # in which it may have been made
+                    buffer.data.copy_(whole)
+
+
+def _is_of_one_replica(buffer: Any) -> bool:
+    """Whether it is sharded, and may differ between the replicas: a step has assigned an activation to it, say."""
+    return is_replicas_own(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.layerwise
 
 
 def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:

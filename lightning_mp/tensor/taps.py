@@ -5,14 +5,21 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_mp._compat.tensors import version_of
+from lightning_mp._compat.tensors import has_storage, version_of
 
 
 class _Tap(NamedTuple):
     source: weakref.ref
-    version: int  # of the source
+    state: tuple  # of the source
     number: int  # how many taps had been left before it
     value: Any
+
+
+def _state_of(tensor: Tensor) -> tuple:
+    """Besides edits, `detach_` and setting `.data` make it another tensor, and they count no version."""
+    local = getattr(tensor, "local", tensor)
+    memory = (local.untyped_storage(), local.storage_offset(), local.stride()) if has_storage(local) else None
+    return version_of(local), local.grad_fn, local.shape, memory
 
 
 class Taps:
@@ -30,7 +37,7 @@ class Taps:
 
     def find(self, tensor: Tensor, kind: object) -> Any:
         tap = self._taps.get((id(tensor), kind))
-        if tap is None or tap.source() is not tensor or tap.version != version_of(tensor) or self._is_old(tap):
+        if tap is None or tap.source() is not tensor or tap.state != _state_of(tensor) or self._is_old(tap):
             return None
         return tap.value
 
@@ -42,7 +49,7 @@ class Taps:
         if self._count % self._kept == 0:
             for old in [old for old, tap in list(taps.items()) if self._is_old(tap)]:
                 taps.pop(old, None)
-        taps[key] = _Tap(weakref.ref(tensor, lambda _: taps.pop(key, None)), version_of(tensor), self._count, value)
+        taps[key] = _Tap(weakref.ref(tensor, lambda _: taps.pop(key, None)), _state_of(tensor), self._count, value)
         return value
 
     def clear(self) -> None:

@@ -60,6 +60,18 @@ def edits_between_readers(block, x):
     return x + block.down(first.tanh() * block.up(x))
 
 
+def becomes_another(block, x):
+    """Between the layers that read it, in ways that count no version."""
+    y = x * 1
+    first = block.gate(y).detach()
+    y.data = y.data * 2
+    second = block.up(y).detach()
+    y.detach_().requires_grad_(x.requires_grad)
+    third, z = block.up(y), x * 1
+    block.gate(z)
+    return x + block.down((first * second + third).tanh() * block.up(z.transpose_(0, 1)).transpose(0, 1))
+
+
 def hooks(block, x):
     if x.requires_grad:
         x.register_hook(lambda grad: grad / (1 + grad.norm()))
@@ -74,6 +86,7 @@ BETWEEN = {
     "has no rule": lambda block, x: x + F.avg_pool1d(x.mT, 3, 1, 1).mT,
     "hooks": hooks,
     "edits between readers": edits_between_readers,
+    "becomes another": becomes_another,
 }
 
 
@@ -126,6 +139,22 @@ def recomputed(reentrant):
 )
 def test_other_backward_passes(make):
     trains(make, mesh=(2,), limit_val_batches=0)
+
+
+def test_a_buffer_that_is_made_of_hidden_states_is_sent_as_under_ddp_and_they_can_be_broadcast():
+    class Averaging(Task):
+        def training_step(self, batch):
+            hidden = self.net.blocks[0](batch[0])
+            self.mean = 0.5 * self.mean + hidden.detach().mean(0)
+            first = self.trainer.strategy.broadcast(hidden.detach())
+            return F.mse_loss(self.net.blocks[1](hidden + self.mean), first)
+
+    def scenario(lab):
+        task = Averaging(Net(None, blocks=nn.ModuleList([Block(), Block()])))
+        task.register_buffer("mean", torch.zeros(14, 12))
+        return lab.fit(task, vectors((14, 12), (14, 12)), limit_val_batches=0)["weights"]
+
+    assert_same(Lab(2, 2, sequence_parallel=True).run(scenario)[0], Lab(1, 2).run(scenario)[0])
 
 
 def test_with_the_other_options():

@@ -26,6 +26,7 @@ from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.engine import probes
 from lightning_mp.engine.config import Config, duration, one_of
 from lightning_mp.engine.engine import Engine
+from lightning_mp.engine.outputs import with_full_tensors
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, old_pickles, whole_call
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
@@ -373,7 +374,9 @@ class HybridParallelStrategy(DDPStrategy):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self._mesh is None:
             return super().broadcast(obj, src)
-        return obj if self._is_failing() else self._mesh.world.broadcast_object(obj, src, "strategy.broadcast")
+        if self._is_failing():
+            return obj
+        return self._mesh.world.broadcast_object(with_full_tensors(obj), src, "strategy.broadcast")
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._mesh is None or self._is_failing():

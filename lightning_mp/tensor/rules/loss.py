@@ -85,7 +85,7 @@ def _linear_cross_entropy(
         return F.cross_entropy(logits, classes, weight, ignore_index=ignored, reduction="none")
 
     def run() -> Tensor:
-        classes, watched = full_tensor(target), local_tensor(linear_weight)  # the checkpoint notices an edit of that
+        classes, watched = full_tensor(target).clone(), local_tensor(linear_weight)  # the checkpoint sees its edits
         chunks = zip(full_tensor(input, "linear_cross_entropy").split(rows), classes.split(rows))
         flags: Any = {"use_reentrant": False, "preserve_rng_state": False}
         losses = torch.cat([checkpoint(losses_of, *chunk, watched, **flags) for chunk in chunks])
