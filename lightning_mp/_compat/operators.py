@@ -54,13 +54,17 @@ def temporary_library(patches: Patches, namespace: str) -> torch.library.Library
     return library
 
 
-def fuse_attention_on_meta(patches: Patches) -> None:
-    """The meta device would compute attention step by step, and keep a square matrix that no real device does."""
+def fuse_attention_on_meta(patches: Patches, as_on_a_cpu: bool) -> None:
+    """The meta device would compute attention step by step, and keep a square matrix that no real device does.
+
+    Only a CPU has no fused kernel with dropout.
+    """
     original: Callable = F.scaled_dot_product_attention
 
     def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         tensors = [each for each in (query, key, value, *args, *kwargs.values()) if isinstance(each, Tensor)]
-        if torch.overrides.has_torch_function(tensors) or query.ndim != 4:
+        drops = as_on_a_cpu and kwargs.get("dropout_p", args[1] if len(args) > 1 else 0)
+        if torch.overrides.has_torch_function(tensors) or query.ndim != 4 or drops:
             return original(query, key, value, *args, **kwargs)
         return FUSED_ATTENTION(query, key, value)[0]
 

@@ -7,13 +7,14 @@ import torch
 
 from lightning_mp._compat.operators import FUSED_ATTENTION, temporary_library
 from lightning_mp._compat.patches import Patches
-from lightning_mp.tensor import products
-from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor import imitation, products
+from lightning_mp.tensor.containers import map_tensors, tensors_in
 
 _aten = torch.ops.aten
 _KEY = "AutogradMeta"  # above autograd, as autocast is, so that the casts are saved and differentiated
 _NARROWED = (
-    *(_aten.linear, _aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution),
+    *(_aten.linear, _aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.prelu, _aten.convolution),
+    *(getattr(_aten, f"{kind}{dimensions}d") for kind in ("conv", "conv_transpose") for dimensions in (1, 2, 3)),
     *(_aten.scaled_dot_product_attention, FUSED_ATTENTION),
 )
 _WIDENED = (_aten.cross_entropy_loss, _aten.nll_loss, _aten.mse_loss, _aten.binary_cross_entropy_with_logits)
@@ -24,14 +25,18 @@ def autocast_on_meta(patches: Patches, dtype: torch.dtype, as_on_a_cpu: bool) ->
     library = temporary_library(patches, "aten")
     widened = _WIDENED if as_on_a_cpu else _WIDENED + _WIDENED_ON_A_GPU
     for packet, target in (dict.fromkeys(_NARROWED, dtype) | dict.fromkeys(widened, torch.float32)).items():
-        operator = getattr(packet, "int", None) or packet.default
+        operator = getattr(packet, next(name for name in ("int", "input", "default") if name in packet.overloads()))
         library.impl(operator, _casting(torch.library.get_kernel(operator, _KEY), target), _KEY, with_keyset=True)
-    patches.set(products, "meta_autocast", dtype)
+    patches.set(imitation, "autocast", dtype)
 
 
 def _casting(kernel: Any, dtype: torch.dtype) -> Callable:
     def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_tensors(lambda tensor: products.autocast_to(tensor, dtype), (args, kwargs))
-        return kernel.call_boxed(keys, *args, **kwargs)
+        dtypes = {each.dtype for each in tensors_in((args, kwargs)) if each.is_floating_point()}
+        may_be_backward = len(dtypes) == 1 and not torch.is_grad_enabled()  # which autocast leaves alone
+        if imitation.autocast is not None and not may_be_backward:
+            args, kwargs = map_tensors(lambda tensor: products.autocast_to(tensor, dtype), (args, kwargs))
+        with imitation.without_autocast():
+            return kernel.call_boxed(keys, *args, **kwargs)
 
     return call

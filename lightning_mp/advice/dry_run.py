@@ -5,8 +5,9 @@ import inspect
 import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.sequence import between_layers
 from lightning_mp.planning.trace import Trace
 from lightning_mp.planning.tracer import Tracer
+from lightning_mp.tensor import imitation
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -97,12 +99,22 @@ class DryRuns:
         key = (layout, samples, machine, *on)
         if key not in self._steps:
             with _harmless():
-                with Patches() as patches:
-                    if self.precision in _MIXED:
-                        autocast_on_meta(patches, _MIXED[self.precision], machine.is_cpu)
-                    module, passes = self._run(layout, samples, machine.shares_memory, replace(self.config, **on))
+                module, passes = self._run_in_precision(layout, samples, machine, replace(self.config, **on))
                 self._steps[key] = passes, self._update(module)
         return self._steps[key]
+
+    def _run_in_precision(
+        self, layout: MeshShape, samples: int, machine: Machine, config: Config
+    ) -> tuple[nn.Module, Passes]:
+        run = partial(self._run, self._trace(samples), layout, samples, machine, config)
+        if self.precision not in _MIXED or "autocast" in self.notes:
+            return run()
+        with suppress(RuntimeError, ValueError), Patches() as patches:  # an operator may meet two dtypes
+            autocast_on_meta(patches, _MIXED[self.precision], machine.is_cpu)
+            return run()
+        result = run()
+        self.notes["autocast"] = "Autocast cannot be imitated for this model, so activations count as float32."
+        return result
 
     def _blank(self, tensor: Tensor, samples: int | None = None) -> Tensor:
         shape = (samples, *tensor.shape[1:]) if samples and tensor.shape[:1] == (self.batch_size,) else tensor.shape
@@ -138,23 +150,26 @@ class DryRuns:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
         return self._traces[samples]
 
-    def _run(self, layout: MeshShape, samples: int, shares_memory: bool, config: Config) -> tuple[nn.Module, Passes]:
-        trace, meter = self._trace(samples), self._meter
+    def _run(
+        self, trace: Trace, layout: MeshShape, samples: int, machine: Machine, config: Config
+    ) -> tuple[nn.Module, Passes]:
+        meter = self._meter
         plan = make_plan(trace, layout.model_size, config.plan, config.min_shard_size, layout.layerwise)
         if config.sequence_parallel:
             plan = replace(plan, by_tokens=between_layers(plan, trace))
-        mesh = Mesh.fake(layout.model_size, layout.data_size, shares_memory)
+        mesh = Mesh.fake(layout.model_size, layout.data_size, machine.shares_memory)
         module, batch = self._copies(samples)
         engine = Engine(module, mesh, replace(config, given_plan=plan, layerwise=layout.layerwise), Loop())
         engine.start()
         assert self._loss is not None
         with Patches() as patches:
             patches.on_undo(engine.close, True)
-            fuse_attention_on_meta(patches)
+            patches.set(imitation, "is_cpu", machine.is_cpu)
+            fuse_attention_on_meta(patches, machine.is_cpu)
             for _ in range(2 if config.shard_weights else 1):  # from the second step on, weights are gathered ahead
                 module.zero_grad()
                 for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
-                    group.become_fake(shares_memory)
+                    group.become_fake(machine.shares_memory)
                 passes, footprint = meter.work, meter.footprint = Work(), Footprint()
                 with meter:
                     loss = engine.step(self._loss, (module, batch), training=True)

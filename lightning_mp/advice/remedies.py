@@ -25,14 +25,17 @@ def remedy(plain: Estimate, config: Config, room: float, predict: Callable[[Opti
     stored: dict[Options, int] = {}
     activations: dict[Options, int] = {}
 
-    def attempt(way: tuple[Options, Options]) -> Estimate:
-        found = predict(way[0] + way[1])
+    def attempt(way: tuple[Options, Options]) -> Estimate | None:
+        try:
+            found = predict(way[0] + way[1])
+        except RuntimeError:  # not every model can be recomputed, say
+            return None
         stored[way[0]], activations[way[1]] = found.weights + found.gradients + found.optimizer_state, found.activations
         return found
 
-    smallest = attempt(ways[-1])
+    smallest = next(filter(None, map(attempt, reversed(ways))), plain)
     for way in ways if smallest.fits else ():
         may_fit = stored.get(way[0], 0) + activations.get(way[1], 0) <= room  # which spares most dry runs
-        if may_fit and (found := attempt(way)).fits:
+        if may_fit and (found := attempt(way)) is not None and found.fits:
             return found
     return smallest

@@ -1,10 +1,12 @@
 """The default checkpoint: the one file that one device would write."""
 
+import copy
 import ctypes
 import mmap
 import pickle
 import sys
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,10 +17,12 @@ import fsspec
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.tensors import storage_id, storage_users
 from lightning_mp.checkpoint import lazy, storage
 from lightning_mp.checkpoint.gathering import Stream
 from lightning_mp.checkpoint.walk import replaced
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor.geometry import Geometry
 from lightning_mp.tensor.placement import Shard
 
 LAZY_BYTES = 1 << 16  # smaller tensors are read at once
@@ -88,13 +92,28 @@ def load_lazily(path: Any, weights_only: bool | None) -> Any:
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
     if not zipfile.is_zipfile(file):
         return torch.load(file, map_location="cpu", weights_only=weights_only)
+    mapped = torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True)
+    copies: dict[int, Any] = {}
+    for twins in _large_by_storage(mapped):
+        first = twins[0]
+        is_one_tensor = all(Geometry.of(each) == Geometry.of(first) and each.dtype == first.dtype for each in twins)
+        if is_one_tensor and storage_users(first) == len(twins) + 1:  # or edits of one would have to reach the others
+            copies |= dict.fromkeys(map(id, twins), lazy.tensor(path, partial(_read_mapped, first), first))
+    return copy.deepcopy(mapped, copies)  # all else leaves the file, and keeps its ties
 
-    def later(tensor: Tensor, _: object) -> Tensor:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.nbytes < LAZY_BYTES:
-            return tensor.clone() if type(tensor) is Tensor else tensor
-        return lazy.tensor(path, partial(_read_mapped, tensor), tensor)
 
-    return replaced(torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True), later)
+def _large_by_storage(checkpoint: Any) -> list[list[Tensor]]:
+    """Those of its tensors that are large and have nothing to them but their values."""
+    found: dict[int, dict[int, Tensor]] = defaultdict(dict)
+
+    def note(tensor: Tensor, _: object) -> Tensor:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_cpu and not vars(tensor)
+        if is_plain and not (tensor.requires_grad or tensor.is_quantized) and tensor.nbytes >= LAZY_BYTES:
+            found[storage_id(tensor)][id(tensor)] = tensor
+        return tensor
+
+    replaced(checkpoint, note)
+    return [list(each.values()) for each in found.values()]
 
 
 def _read_mapped(mapped: Tensor, part: Shard | None) -> Tensor:

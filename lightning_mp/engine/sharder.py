@@ -127,7 +127,7 @@ class Sharder:
             show_cuts(self._module)
 
     def _owned(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
-        owned: list[torch.Tensor] = list(_by_name(self._module).values())
+        owned: list[torch.Tensor] = [p for each in (self._module, *self._copies) for p in _by_name(each).values()]
         for optimizer in optimizers:
             states, parameters = getattr(optimizer, "state", {}), parameters_of(optimizer)
             places = {id(parameter): place for place, parameter in enumerate(parameters)}
@@ -136,8 +136,7 @@ class Sharder:
 
     def hosts_have_room(self, optimizers: Sequence[Optimizer]) -> bool:
         """For every rank's whole module and optimizers. It warns if not."""
-        copied = [parameter for each in self._copies for parameter in each.parameters()]
-        lack = lack_of_room([*self._owned(optimizers), *copied], self._mesh.world)
+        lack = lack_of_room(self._owned(optimizers), self._mesh.world)
         if lack is not None:
             rank_zero_warn(
                 f"The module stays sharded: whole copies for all ranks of a host would take {lack[0] / 1e9:.3g} GB "

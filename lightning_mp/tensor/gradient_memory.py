@@ -23,6 +23,7 @@ class GradientMemory:
         self.accumulates = False  # the run has made several backward passes for one update
         self.idle_hooks: set[Any] = set()  # which need not hear of the gradients of that pass
         self._spares: dict[int, Tensor] = {}  # by the weight
+        self._served: set[int] = set()  # the weights whose gradients have come from `product`
         self._updates: int | None = None  # that the run had made at the last backward pass
 
     @contextmanager
@@ -42,7 +43,7 @@ class GradientMemory:
     def keep(self, weight: Tensor) -> None:
         """The weight's gradient is about to be cleared. A GPU's allocator keeps its memory by itself."""
         grad = weight.grad
-        if type(grad) is Tensor and grad.is_cpu and grad.layout == torch.strided and grad.nbytes >= LEAST_BYTES:
+        if id(weight) in self._served and type(grad) is Tensor and grad.is_cpu and grad.layout == torch.strided:
             self._spares[id(weight)] = grad.detach()
 
     def let_go(self) -> None:
@@ -57,6 +58,7 @@ class GradientMemory:
         if leaf is None or type(left) is not Tensor or type(right) is not Tensor or torch.is_autocast_enabled("cpu"):
             return left.mm(right)
         grad = leaf.grad
+        self._served.add(id(leaf))
         if grad is None and _is_free(spare := self._spares.pop(id(leaf), None)) and _fits(spare, weight):
             return torch.mm(left, right, out=spare)
         is_unwatched = all(self.idle_hooks.issuperset(hooks.values()) for hooks in hooks_of(leaf) if hooks)

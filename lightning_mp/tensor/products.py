@@ -15,16 +15,15 @@ from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fak
 from lightning_mp._compat.tensors import is_batched, unsafe_view
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor import imitation
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Copied, Partial, Replicate
 from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, tracked, with_mean_gradient
 
-meta_autocast: torch.dtype | None = None  # while a dry run imitates it: see `advice/autocast.py`
-
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    if meta_autocast is not None and tensor.is_meta:
-        return meta_autocast
+    if imitation.autocast is not None and tensor.is_meta:
+        return imitation.autocast
     if not any_autocast():
         return None
     device = tensor.device.type

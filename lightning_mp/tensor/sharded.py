@@ -157,7 +157,7 @@ class ShardedTensor(Proxy):
         elif self.context.alone is not None:
             self.context.alone.set_gradient(self, value)
         else:
-            if value is None and self.context.gradient_memory is not None and self.context.division is None:
+            if value is None and self.context.gradient_memory is not None:
                 self.context.gradient_memory.keep(self.local)
             if value is not None and self.context.division is not None:
                 self.context.division.before_edit([self], (value,), "setting .grad of")
@@ -277,7 +277,8 @@ class LazyTensor(Proxy):
     read: Callable[[], Tensor]
     read_part: Callable[[Shard], Tensor]  # this rank's, in memory of its own
     patches: Any  # without them, `parameter.data = this` would leave the parameter without memory
-    requires_grad = False
+
+    requires_grad = property(lambda self: False, lambda self, flag: self.requires_grad_(flag))  # type: ignore[assignment]
 
     def detach(self) -> Tensor:
         return self

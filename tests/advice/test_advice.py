@@ -9,7 +9,7 @@ import pytest
 import torch
 from blocks import SEQUENCES, Block
 from families import build
-from lab import Lab, Task, assert_same, mlp, tokens, vectors
+from lab import Lab, Net, Task, assert_same, mlp, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors
 from torch import nn
@@ -219,3 +219,25 @@ def test_auto_names_the_options_that_would_fit(monkeypatch):
     monkeypatch.setattr(auto, "measure", lambda *_: Machine.of({**SLOW_LINK, "memory": 5e6}))
     (warning,) = Lab(2).run(scenario)[0]
     assert "activation_checkpointing=True" in warning
+
+
+def test_mixed_precision_halves_a_convolutions_activations_and_any_model_gets_advice():
+    torch.set_default_dtype(torch.float32)
+    net = nn.Sequential(nn.Conv1d(4, 32, 3), nn.ReLU(), nn.Conv1d(32, 32, 3), nn.PReLU())
+    full, mixed = (advise(net, torch.empty(8, 4, 999), 1, link="pcie", precision=each) for each in (32, "bf16-mixed"))
+    assert mixed.best.activations == pytest.approx(full.best.activations / 2, rel=0.1)
+    recurrent = nn.Sequential(nn.Linear(4, 8), nn.GRU(8, 8))
+    assert "cannot be imitated" in str(advise(recurrent, torch.empty(3, 2, 4), 1, link="pcie", precision="bf16-mixed"))
+
+
+def test_an_option_that_the_model_does_not_allow_is_not_advised():
+    def in_place(net, x):
+        x = net.first(x)
+        for block in net.blocks:
+            x += block(x)
+        return x
+
+    blocks = nn.ModuleList(nn.Sequential(nn.Tanh(), nn.Linear(8, 8)) for _ in range(3))
+    net = Net(in_place, first=nn.Linear(8, 8), blocks=blocks)
+    advice = advise(net, torch.empty(2, 8), 2, link={**SLOW_LINK, "memory": 100}, min_shard_size=0)
+    assert {name for mesh in advice.grids for name in mesh.options} == {"shard_weights"}

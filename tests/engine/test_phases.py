@@ -111,6 +111,27 @@ def test_averaged_weights_are_sharded_and_resume(kind, on_meta):
     matches_one_device(scenario, 2, 2, shard_weights=True)
 
 
+def test_what_a_module_keeps_of_a_checkpoint_is_as_on_one_device():
+    class Keeping(Task):
+        def on_save_checkpoint(self, checkpoint):
+            tied, viewed = torch.ones(200, 200), torch.ones(200, 200)
+            learned = [torch.ones(n, requires_grad=True) for n in (3, 9999)]
+            checkpoint["kept"] = [tied, tied.detach(), viewed, viewed[0], *learned, torch.ones(9999), torch.ones(9999)]
+
+        def on_load_checkpoint(self, checkpoint):
+            self.kept = kept = checkpoint["kept"]
+            kept[0].add_(1), kept[2].add_(2), kept[6].requires_grad_()
+            kept[7].requires_grad = True
+            sum(each.square().sum() for each in kept[4:]).backward()
+
+    def scenario(lab):
+        lab.fit(Keeping(mlp()))
+        lab.fit(task := Keeping(mlp()), ckpt_path=lab.folder / "end.ckpt", max_epochs=2)
+        return [each.detach() for each in task.kept], [each.grad for each in task.kept[4:]]
+
+    matches_one_device(scenario)
+
+
 def llama(**sizes):
     task = build("llama", 3)
     config = task.net.config.__class__(vocab_size=53, num_hidden_layers=3, num_attention_heads=4, **sizes)
@@ -125,10 +146,11 @@ LONG, HEAVY = ({"hidden_size": 32, "intermediate_size": 96}, 48), ({"hidden_size
     ("model", "size", "precision", "options"),
     [
         (LONG, 2, "bf16-mixed", {}),
+        (({**LONG[0], "attention_dropout": 0.1}, 48), 2, "32-true", {}),
         (LONG, 2, "32-true", {"sequence_parallel": True, "activation_checkpointing": True}),
         (HEAVY, 1, "bf16-mixed", {"shard_weights": True}),
     ],
-    ids=["mixed precision", "divided and recomputed", "divided weights"],
+    ids=["mixed precision", "dropout", "divided and recomputed", "divided weights"],
 )
 def test_advice_is_right_about_memory(model, size, precision, options):
     data = tokens(length=model[1], steps=3)

@@ -30,7 +30,9 @@ def wait_for_values(patches: Patches, trainer: Trainer) -> None:
 
     _postponed[trainer] = []
     patches.on_undo(_postponed.pop, trainer, None)
-    for cls in namespace_of(trainer).averaging_callbacks:
+    kinds = namespace_of(trainer).averaging_callbacks
+    subclasses = [type(each) for each in trainer.callbacks if isinstance(each, kinds)]  # type: ignore[attr-defined]
+    for cls in dict.fromkeys((*kinds, *subclasses)):
         patches.wrap(cls, "setup", postponing)
 
 

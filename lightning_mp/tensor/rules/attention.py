@@ -12,7 +12,9 @@ from torch import Tensor
 
 from lightning_mp._compat.operators import safe_softmax
 from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor import imitation
 from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropped
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, refuse_tracing
@@ -42,7 +44,7 @@ def _attention(
         q, k, v = parts[:3]
         mask = parts[3] if len(parts) > 3 else None
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
-        if dropout_p and q.is_cpu:
+        if dropout_p and (q.is_cpu or (q.is_meta and imitation.is_cpu)):
             return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
         if not dropout_p or q.is_meta:
             return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
@@ -81,9 +83,8 @@ def _with_one_devices_dropout(
     sharding: Shard,
 ) -> Tensor:
     """What torch computes on CPU when there is dropout, with this rank's part of the same mask."""
-    cast = torch.is_autocast_enabled("cpu") and q.dtype != torch.float64
-    dtype = torch.get_autocast_dtype("cpu") if cast else q.dtype
-    with torch.autocast("cpu", enabled=False):
+    dtype = q.dtype if q.dtype == torch.float64 else autocast_dtype(q) or q.dtype
+    with torch.autocast("cpu", enabled=False), imitation.without_autocast():
         q, k, v = (t.to(dtype).float() if dtype in HALVES else t for t in (q, k, v))
         if grouped:
             k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))

@@ -13,8 +13,18 @@ from lightning_mp._compat.dispatch import without_subclasses
 from lightning_mp._compat.tensors import can_take_data
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, WholeView, full_tensor, to_local, wrap
+from lightning_mp.tensor.sharded import (
+    LazyTensor,
+    Proxy,
+    ShardedParameter,
+    ShardedTensor,
+    WholeView,
+    full_tensor,
+    to_local,
+    wrap,
+)
 from lightning_mp.tensor.steps import functions, handles
+from lightning_mp.tensor.swap import become
 
 # What a proxy can answer by itself.
 _QUESTIONS = frozenset(
@@ -71,6 +81,8 @@ def _share_memory(func: Callable, x: Proxy) -> Any:
 
 def graph_tensor(tensor: Tensor) -> Tensor:
     """The tensor that stands for this one in autograd's graph."""
+    if isinstance(tensor, LazyTensor):
+        become(tensor, tensor.read())
     if isinstance(tensor, WholeView):
         raise RuntimeError(
             f"Cannot follow the gradient of this view of {tensor.label}, which is sharded. Use its `.clone()`."
