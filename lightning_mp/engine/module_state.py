@@ -162,7 +162,7 @@ def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
-    """The first rank's, as DDP sends them before a step. All ranks must have the same ones."""
+    """The first replica's, as DDP sends them before a step. All ranks must have the same ones."""
     named, tag = sorted(named_buffers(module), key=lambda pair: pair[0]), "sending the first rank's buffers"
     buffers = [each for _, each in named if is_plain(each) or _is_of_one_replica(each)]
     small = [each for each in buffers if each.nbytes <= _PACKED_BYTES]
@@ -224,7 +224,9 @@ class ModuleState:
             broadcast_common(self._module, self._replica, skip=set(self._module.parameters()))
         elif buffers != {0}:
             with self._replica.steady():
-                broadcast_buffers(self._module, self._replica)
+                broadcast_packed(
+                    _whole_buffers(self._module).values(), self._replica, "sending the first rank's buffers"
+                )
         if any(each is None or each.modes_have_changed for each in everyones):
             broadcast_modes(self._module, self._replica)
             self._modes = self._present_modes()

@@ -10,7 +10,7 @@ the schedule first, with zeros for the gradients that it has not got, and then a
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,7 @@ class Exchange:
         self.edits = Counter[str]()  # by the tensor's label, since the replicas last waited for each other
         self.accumulating: set[int] = set()  # the weights whose `.grad` would under DDP still be this replica's own
         self._weights: Sequence[ShardedTensor] = ()
+        self._sizes: list[int] = []  # the bytes of each one's slice
         self._window = self.total_bytes = 0
         self._forecasts = Forecasts(self._schedule_of)
         self._stretch = ("", 0)
@@ -65,16 +66,13 @@ class Exchange:
         """All replicas must give the same, in one order. A transfer names a weight by its place."""
         self._weights, self._forecasts = weights, Forecasts(self._schedule_of)
         self.accumulating.clear()
-        self._window = int(_WINDOW * sum(map(self._size_of, range(len(weights)))))
+        self._sizes = [weight.nbytes * self._group.size // weight.sharding.group.size for weight in weights]
+        self._window = int(_WINDOW * sum(self._sizes))
         self.total_bytes = sum(weight.nbytes for weight in weights)
-
-    def _size_of(self, number: int) -> int:
-        weight = self._weights[number]
-        return weight.nbytes * self._group.size // weight.sharding.group.size
 
     def _schedule_of(self, transfers: Sequence[Transfer]) -> Schedule:
         is_in_background = not self._group.shares_memory(self._weights[0].local)
-        return Schedule(transfers, self._size_of, self._window if is_in_background else 0)
+        return Schedule(transfers, self._sizes.__getitem__, self._window if is_in_background else 0)
 
     # Stretches
 
@@ -146,10 +144,10 @@ class Exchange:
 
     def finish_reductions(self, but_for: int = -1) -> None:
         """`but_for` the latest, of up to that many bytes and at least one."""
-        left = sum(self._size_of(number) for number, _ in self._reductions)
+        left = sum(self._sizes[number] for number, _ in self._reductions)
         while len(self._reductions) > (but_for >= 0) and left > but_for:
             number, wait = self._reductions.popleft()
-            local, left = self._weights[number].local, left - self._size_of(number)
+            local, left = self._weights[number].local, left - self._sizes[number]
             with self._working():
                 if local.grad is None:
                     local.grad = wait()
@@ -199,14 +197,17 @@ class Exchange:
 
     # Making the transfers
 
+    def _working(self) -> AbstractContextManager:
+        return nullcontext() if self.is_busy else self._busy()
+
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        before, self.is_busy = self.is_busy, True
+    def _busy(self) -> Iterator[None]:
+        self.is_busy = True
         try:
             with torch.inference_mode(False), torch.no_grad(), without_torch_function(), unrecorded():
                 yield
         finally:
-            self.is_busy = before
+            self.is_busy = False
 
     def _need(self, transfer: Transfer, gradient: Tensor | None) -> Any:
         with self._working():
