@@ -154,18 +154,20 @@ class SharedMemory(Transport):
     def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
         """A slot has one lane for each other rank, which adds its terms up straight from there."""
         self._finish_pending()
-        width, flat = tensor.element_size(), tensor.view(-1)
+        width, address = tensor.element_size(), tensor.data_ptr()
         lane, starts = self._slot_bytes // width // len(self._peers), list(accumulate(counts, initial=0))
-        lanes = self._slots.view(tensor.dtype)[..., : lane * len(self._peers)].unflatten(2, (len(self._peers), lane))
+        terms = tensor.view(-1).narrow(0, starts[self._rank], counts[self._rank])
+        parts = zip(terms.split(lane), out.split(lane)) if counts[self._rank] > lane else iter([(terms, out)])
         for start in range(0, max(counts) or 1, lane):
             mine = self._addresses[~self._round & 1][self._rank]
             for place, r in enumerate(self._peers):
-                source = flat.data_ptr() + (starts[r] + start) * width
+                source = address + (starts[r] + start) * width
                 ctypes.memmove(mine + place * lane * width, source, _part(counts[r], start, lane) * width)
             self._post(header, 0, 0)
             side, count = self._wait(header), _part(counts[self._rank], start, lane)
-            first, *others = (lanes[side, r, self._rank - (r < self._rank), :count] for r in self._peers)
-            own, part = flat[starts[self._rank] + start :][:count], out[start : start + count]
+            if not count:
+                continue
+            (own, part), (first, *others) = next(parts), self._own_lanes(tensor.dtype, lane, count, side)
             is_rounded_once = bool(others) and part.dtype in HALVES
             total = own.float() + first if is_rounded_once else torch.add(own, first, out=part)
             for term in others:
@@ -205,11 +207,25 @@ class SharedMemory(Transport):
         """Each rank's, with the part's shape and dtype. Making the views takes longer than a small sum."""
         key = part.dtype, part.shape, side
         if key not in self._views:
-            if len(self._views) >= _MOST_VIEWS:
-                self._views.clear()
-            typed = self._slots[side].view(part.dtype)
+            typed = self._typed_for_views(part.dtype, side)
             self._views[key] = typed[:, : part.numel()].view(self._size, *part.shape).unbind()
         return self._views[key]
+
+    def _own_lanes(self, dtype: torch.dtype, lane: int, count: int, side: int) -> tuple[Tensor, ...]:
+        """What each peer has posted for this rank in a reduce-scatter."""
+        key = dtype, count, side
+        if key not in self._views:
+            typed = self._typed_for_views(dtype, side)
+            self._views[key] = tuple(
+                typed[r].narrow(0, (self._rank - (r < self._rank)) * lane, count) for r in self._peers
+            )
+        return self._views[key]
+
+    def _typed_for_views(self, dtype: torch.dtype, side: int) -> Tensor:
+        """The slots. It makes room for one more entry among the views."""
+        if len(self._views) >= _MOST_VIEWS:
+            self._views.clear()
+        return self._slots[side].view(dtype)
 
     def _finish_pending(self) -> None:
         if self._pending is not None:

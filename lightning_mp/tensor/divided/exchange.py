@@ -204,7 +204,13 @@ class Exchange:
     def _busy(self) -> Iterator[None]:
         self.is_busy = True
         try:
-            with torch.inference_mode(False), torch.no_grad(), without_torch_function(), unrecorded():
+            inferring = torch.is_inference_mode_enabled()
+            with (
+                torch.inference_mode(False) if inferring else nullcontext(),
+                torch.set_grad_enabled(False),
+                without_torch_function(),
+                unrecorded(),
+            ):
                 yield
         finally:
             self.is_busy = False
