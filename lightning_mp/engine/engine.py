@@ -285,7 +285,7 @@ class Engine:
             self._reshard()
         self._share_buffers(training)
         if training and self._division is not None:
-            self._division.set_weights(self._newcomers.divided())
+            self._division.before_training_step(self._newcomers.divided())
 
         with ExitStack() as stack:
             tracer = stack.enter_context(self._tracing(training)) if self._is_tracing else None

@@ -39,6 +39,8 @@ def test_uneven_gathers_broadcasts_and_objects(shared):
             counts = [size, 0, size // 2 + 3]
             want = torch.cat([values(r, n) for r, n in enumerate(counts)])
             assert torch.equal(group.all_gather(values(me, counts[me]), counts, "test"), want)
+            want = sum(values(r, sum(counts)) for r in range(3)).split(counts)[me]
+            torch.testing.assert_close(group.reduce_scatter(values(me, sum(counts)), counts, "test"), want)
             table = [[(size + a) // (b + 1) for b in range(3)] for a in range(3)]
             want = torch.cat([values(r, sum(row)).split(row)[me] for r, row in enumerate(table)])
             assert torch.equal(group.all_to_all(values(me, sum(table[me])), table, "test"), want)

@@ -9,7 +9,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.alone.names import Record
 from lightning_mp.tensor.context import context_of
-from lightning_mp.tensor.divided.transfers import start_gathering
+from lightning_mp.tensor.divided.transfers import Route
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import gather, lies_by_rank
 
@@ -48,7 +48,7 @@ def gather_named(record: Record | None, dtype: torch.dtype | None, everyone: Gro
     assert record is not None and local is not None
     mirrors.flush(local)
     with everyone.of_mesh.mesh().data.steady():
-        return start_gathering(local, record.sharding, dtype, record.label)()
+        return Route(local.shape, record.sharding, record.label).start_gathering(local, dtype)()
 
 
 def send_slices(local: Tensor, shard: Shard, receiver: int, order: tuple[int, ...] | None, tag: str) -> Tensor | None:

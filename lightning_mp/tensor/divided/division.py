@@ -16,7 +16,7 @@ from lightning_mp.tensor.divided import uses
 from lightning_mp.tensor.divided.exchange import Exchange
 from lightning_mp.tensor.divided.schedule import Kind, Transfer
 from lightning_mp.tensor.divided.shares import is_divided, is_replicas_own
-from lightning_mp.tensor.divided.transfers import start_gathering
+from lightning_mp.tensor.divided.transfers import Route
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, local_tensor, ordinary
@@ -33,6 +33,8 @@ class Division:
         self._is_agreed = False  # the current call
         self._weights: list[tuple[ShardedTensor, Tensor]] = []  # each with its share
         self._numbers: dict[int, int] = {}  # by the share's storage
+        self._of_weights: dict[int, int] = {}  # and by the weight
+        self._stand_ins: list[Tensor] = []  # held, so that the steps need not make them anew
 
     def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
         """The module's, before each step. All replicas must give the same, in one order."""
@@ -40,10 +42,17 @@ class Division:
             new is old and new.local is local for new, (old, local) in zip(weights, self._weights)
         )
         self._weights = [(weight, weight.local) for weight in weights]
+        self._of_weights = {id(weight): number for number, weight in enumerate(weights)}
         self._numbers = {storage_id(weight.local): number for number, weight in enumerate(weights)}
         self.exchange.forget()
         if not same:
             self.exchange.set_weights(weights)
+            self._stand_ins = []
+
+    def before_training_step(self, weights: Sequence[ShardedTensor]) -> None:
+        self.set_weights(weights)
+        if not self._stand_ins:
+            self._stand_ins = [self.graph.stand_in(weight) for weight in weights if weight.requires_grad]
 
     # Whose call it is
 
@@ -117,7 +126,9 @@ class Division:
 
     def transfer_of(self, root: ShardedTensor, dtype: torch.dtype | None = None) -> Transfer | None:
         """For a weight of the module or its gradient, which a replica can ask for during a step."""
-        local, kind = root.local, Kind.WEIGHT
+        local, kind, number = root.local, Kind.WEIGHT, self._of_weights.get(id(root))
+        if number is not None and self._weights[number][1] is local:
+            return Transfer(kind, number, dtype)
         if is_gradient(root):
             grads = ((number, each.grad) for number, (_, each) in enumerate(self._weights))
             found = (number for number, grad in grads if grad is not None and storage_id(grad) == storage_id(local))
@@ -145,7 +156,7 @@ class Division:
             value = self.gate.gather_from_replicas(record.name, dtype)
             if value is not None:
                 return value
-        return start_gathering(local_tensor(root), root.sharding, dtype, root.label)()
+        return Route(root.local.shape, root.sharding, root.label).start_gathering(local_tensor(root), dtype)()
 
     def accumulate(self, tensor: ShardedTensor, gradient: Tensor) -> bool:
         """Of the replica's slice. Returns whether it is averaged, as only those of a step are under DDP."""

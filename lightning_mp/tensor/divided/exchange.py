@@ -23,7 +23,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor import edits
 from lightning_mp.tensor.alone.operands import Fingerprint, are_alike
 from lightning_mp.tensor.divided.schedule import Forecasts, Kind, Schedule, Transfer
-from lightning_mp.tensor.divided.transfers import start_averaging, start_gathering
+from lightning_mp.tensor.divided.transfers import Route
 from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
 # This share of the weights may be on its way to a replica. As much may be kept after use, and be on its way back.
@@ -54,6 +54,7 @@ class Exchange:
         self.edits = Counter[str]()  # by the tensor's label, since the replicas last waited for each other
         self.accumulating: set[int] = set()  # the weights whose `.grad` would under DDP still be this replica's own
         self._weights: Sequence[ShardedTensor] = ()
+        self._routes: list[Route] = []
         self._sizes: list[int] = []  # the bytes of each one's slice
         self._window = self.total_bytes = 0
         self._forecasts = Forecasts(self._schedule_of)
@@ -66,13 +67,16 @@ class Exchange:
         """All replicas must give the same, in one order. A transfer names a weight by its place."""
         self._weights, self._forecasts = weights, Forecasts(self._schedule_of)
         self.accumulating.clear()
+        self._routes = [Route(weight.local.shape, weight.sharding, weight.label) for weight in weights]
         self._sizes = [weight.nbytes * self._group.size // weight.sharding.group.size for weight in weights]
         self._window = int(_WINDOW * sum(self._sizes))
         self.total_bytes = sum(weight.nbytes for weight in weights)
 
+    def _is_in_background(self) -> bool:
+        return not self._group.shares_memory(self._weights[0].local)
+
     def _schedule_of(self, transfers: Sequence[Transfer]) -> Schedule:
-        is_in_background = not self._group.shares_memory(self._weights[0].local)
-        return Schedule(transfers, self._sizes.__getitem__, self._window if is_in_background else 0)
+        return Schedule(transfers, self._sizes.__getitem__, self._window if self._is_in_background() else 0)
 
     # Stretches
 
@@ -126,7 +130,8 @@ class Exchange:
         else:
             self._kept_bytes -= value.nbytes
         if keep and transfer.kind == Kind.WEIGHT:
-            while self._kept and self._kept_bytes + value.nbytes > self._window:
+            room = self._window if self._is_in_background() else 3 * self._window  # then nothing else is on its way
+            while self._kept and self._kept_bytes + value.nbytes > room:
                 self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
             self._kept[transfer] = value
             self._kept_bytes += value.nbytes
@@ -261,13 +266,14 @@ class Exchange:
 
     def _start_gathering(self, transfer: Transfer) -> Callable[[], Tensor]:
         weight = self._weights[transfer.number]
-        local, label = local_tensor(weight), weight.label
+        local, route = local_tensor(weight), self._routes[transfer.number]
         if transfer.kind == Kind.GRADIENT:
             self.finish_reductions()
-            local, label = torch.zeros_like(local) if local.grad is None else local.grad, f"the gradient of {label}"
-        return start_gathering(local, weight.sharding, transfer.dtype, label)
+            local = torch.zeros_like(local) if local.grad is None else local.grad
+            route = Route(local.shape, weight.sharding, f"the gradient of {weight.label}")
+        return route.start_gathering(local, transfer.dtype)
 
     def _start_reducing(self, number: int, gradient: Tensor | None) -> None:
         weight = self._weights[number]
-        self._reductions.append((number, start_averaging(gradient, weight.local, weight.sharding, weight.label)))
-        self.finish_reductions(but_for=-1 if self._group.shares_memory(weight.local) else self._window)
+        self._reductions.append((number, self._routes[number].start_averaging(gradient, weight.local)))
+        self.finish_reductions(but_for=self._window if self._is_in_background() else -1)

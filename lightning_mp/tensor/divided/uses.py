@@ -48,7 +48,7 @@ class Graph:
         return leaf
 
     def stand_in(self, tensor: ShardedTensor) -> Tensor:
-        """It lives as long as a graph that leads to it."""
+        """It lives as long as a graph that leads to it, or whoever else holds it."""
         local = tensor.local
         stand_in = self._stand_ins.get(key := (id(local), local.dtype, local.device))
         if stand_in is None:
