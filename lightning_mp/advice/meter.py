@@ -53,7 +53,8 @@ class Footprint:
                 known.add(id(storage))
                 self.held += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes()).atexit = False
-        self._peak = max(self._peak, self.held * is_peak)
+        if is_peak:
+            self._peak = max(self._peak, self.held)
 
     def _free(self, size: int) -> None:
         self.held -= size

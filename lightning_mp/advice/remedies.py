@@ -11,11 +11,13 @@ from lightning_mp.engine.config import Config
 def _ways(layout: MeshShape, config: Config) -> list[tuple[Options, Options]]:
     """Pairs of options that are still off, for what is stored and for the activations. The cheaper come first."""
     stored: list[Options] = [()]
+    divided, recomputed = stored.copy(), stored.copy()
     if layout.data_size > 1 and not config.shard_weights:
         stored += [("shard_weights",)] if config.shard_optimizer else [("shard_optimizer",), ("shard_weights",)]
-    may_divide = layout.model_size > 1 and not layout.layerwise and not config.sequence_parallel
-    divided = [(), ("sequence_parallel",)][: 1 + may_divide]
-    recomputed = [(), ("activation_checkpointing",)][: 1 + (not config.activation_checkpointing)]
+    if layout.model_size > 1 and not layout.layerwise and not config.sequence_parallel:
+        divided.append(("sequence_parallel",))
+    if not config.activation_checkpointing:
+        recomputed.append(("activation_checkpointing",))
     return [(weights, tokens + again) for again, weights, tokens in product(recomputed, stored, divided)]
 
 
@@ -34,7 +36,9 @@ def remedy(plain: Estimate, config: Config, room: float, predict: Callable[[Opti
         return found
 
     smallest = next(filter(None, map(attempt, reversed(ways))), plain)
-    for way in ways if smallest.fits else ():
+    if not smallest.fits:
+        return smallest
+    for way in ways:
         may_fit = stored.get(way[0], 0) + activations.get(way[1], 0) <= room  # which spares most dry runs
         if may_fit and (found := attempt(way)) is not None and found.fits:
             return found

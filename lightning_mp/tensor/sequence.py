@@ -38,7 +38,7 @@ def shares_of(x: Tensor, group: Group) -> Shard | None:
     if len(sizes) == len(leading):
         return Shard(group, axis, cut)
     folded = cuts.reshaped(cut, axis, tuple(map(int, sizes)), (int(leading[0]),))
-    return folded and Shard(group, *folded)
+    return None if folded is None else Shard(group, *folded)
 
 
 def _unfolded(x: Tensor) -> Sequence[int]:
