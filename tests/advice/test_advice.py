@@ -52,8 +52,8 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name):
+@pytest.mark.parametrize(("name", "divided"), [*((name, False) for name in MODELS), ("block", True)])
+def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name, divided):
     make, data = MODELS[name]
 
     def scenario(lab):
@@ -66,12 +66,11 @@ def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name):
         lab.trainer(callbacks=[LambdaCallback(on_train_batch_end=mark)]).fit(make(), lab.loader(data))
         return tuple(marks[-1] - marks[-2])
 
-    grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0, precision="64-true").grids
+    grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0, precision="64-true", shard_weights=divided).grids
     assert [mesh.mode for mesh in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
     for mesh in grids:
-        lab = Lab(
-            mesh.model_parallel_size, mesh.data_parallel_size, layerwise=mesh.mode == "layerwise", shared_memory=False
-        )
+        options = {"layerwise": mesh.mode == "layerwise", "shared_memory": False, "shard_weights": divided}
+        lab = Lab(mesh.model_parallel_size, mesh.data_parallel_size, **options)
         assert lab.run(scenario)[0] == (mesh.collectives, mesh.elements_sent, mesh.bytes_sent), mesh
 
 
