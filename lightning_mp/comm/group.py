@@ -26,7 +26,7 @@ from lightning_mp.comm.transports.fake import FakeTransport
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
 _REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
 # What profilers call the methods of a transport. The rest start or finish an all-reduce.
-_SPANS = {name: name for name in ("broadcast", "all_gather", "reduce_scatter", "all_to_all")}
+_SPANS = {name: name for name in ("broadcast", "all_to_all")}
 _SPANS |= dict.fromkeys(("meet", "_compare_on_host", "gather_bytes"), "comparing the ranks")
 _SPANS |= {"broadcast_buffer": "broadcast", "start_all_gather": "all_gather", "start_reduce_scatter": "reduce_scatter"}
 

@@ -42,7 +42,12 @@ class Transport(ABC):
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None: ...
 
     @abstractmethod
-    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None: ...
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+        """A transport that has no background does it all at once, and returns `done`."""
+
+    @abstractmethod
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+        """Likewise."""
 
     @abstractmethod
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None: ...
@@ -50,22 +55,9 @@ class Transport(ABC):
     def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> list[bytes]:
         """Every rank's. `counts` says how many each has, which is at least one."""
         everything = torch.empty(sum(counts), dtype=torch.uint8, device="cpu")
-        self.all_gather(header, torch.frombuffer(bytearray(mine), dtype=torch.uint8), everything, counts)
+        self.start_all_gather(header, torch.frombuffer(bytearray(mine), dtype=torch.uint8), everything, counts)()
         raw = everything.numpy().tobytes()
         return [raw[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
     def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:
         self.broadcast(header, torch.frombuffer(buffer, dtype=torch.uint8), source)
-
-    @abstractmethod
-    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None: ...
-
-    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        """In the background, for a transport that has one."""
-        self.all_gather(header, tensor, out, counts)
-        return done
-
-    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        """Likewise."""
-        self.reduce_scatter(header, tensor, out, counts)
-        return done

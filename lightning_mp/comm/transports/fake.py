@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_mp.comm.transports.base import Counts, Transport, Wait
+from lightning_mp.comm.transports.base import Counts, Transport, Wait, done
 
 
 class FakeTransport(Transport):
@@ -31,18 +31,20 @@ class FakeTransport(Transport):
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
         self._count("broadcast", tensor)
 
-    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         self._count("all_gather", tensor)
         _fill(out, counts, tensor)
+        return done
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
         self._count("all_to_all", tensor)
         _fill(out, [row[0] for row in counts], tensor)
 
-    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         self._count("reduce_scatter", tensor)
         if not out.is_meta:
             out.copy_(tensor.view(-1)[: counts[0]] * self._size)
+        return done
 
     def _count(self, kind: str, tensor: Tensor) -> None:
         self.calls += 1

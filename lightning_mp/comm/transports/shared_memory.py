@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait, done
 
 if sys.platform != "win32":
     import fcntl
@@ -121,9 +121,10 @@ class SharedMemory(Transport):
             if not sends:
                 ctypes.memmove(address + start, slots[source], length)
 
-    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         self._finish_pending()
         self._all_gather(header, tensor.data_ptr(), out.data_ptr(), [n * tensor.element_size() for n in counts])
+        return done
 
     def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> list[bytes]:
         """Several of these are part of every step, and tensors would take longer to make than the round takes."""
@@ -151,7 +152,7 @@ class SharedMemory(Transport):
             for r, total in enumerate(received):
                 ctypes.memmove(targets[r] + start, slots[r] + self._rank * lane, _part(total, start, lane))
 
-    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         """A slot has one lane for each other rank, which adds its terms up straight from there."""
         self._finish_pending()
         width, address = tensor.element_size(), tensor.data_ptr()
@@ -174,6 +175,7 @@ class SharedMemory(Transport):
                 total += term
             if is_rounded_once:
                 part.copy_(total)
+        return done
 
     def _all_gather(self, header: bytes, source: int, target: int, totals: list[int]) -> None:
         targets, step = list(accumulate(totals, initial=target)), self._slot_bytes

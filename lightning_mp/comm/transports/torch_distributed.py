@@ -53,9 +53,6 @@ class TorchDistributed(Transport):
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
         self._start(header, dist.broadcast, as_bytes(tensor), dist.get_global_rank(self.group, source))()
 
-    def all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
-        self.start_all_gather(header, tensor, out, counts)()
-
     def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         most = max(counts)
         if min(counts) == most:
@@ -77,9 +74,6 @@ class TorchDistributed(Transport):
         width = tensor.element_size()
         sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
         return self._start(header, dist.all_to_all_single, as_bytes(out), as_bytes(tensor), received, sent)
-
-    def reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> None:
-        self.start_reduce_scatter(header, tensor, out, counts)()
 
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         if min(counts) < max(counts):  # NCCL's needs equal shares
