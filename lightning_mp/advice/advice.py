@@ -24,9 +24,16 @@ def size_text(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def _mesh_name(mesh: Estimate) -> str:
+    return f"{mesh.mode} ({mesh.data_parallel_size}×{mesh.model_parallel_size})"
+
+
+def _options_text(mesh: Estimate) -> str:
+    return f" with {' and '.join(mesh.options)}" if mesh.options else ""
+
+
 def _mesh_text(mesh: Estimate) -> str:
-    text = f"{mesh.mode} ({mesh.data_parallel_size}×{mesh.model_parallel_size})"
-    return f"{text} with {' and '.join(mesh.options)}" if mesh.options else text
+    return _mesh_name(mesh) + _options_text(mesh)
 
 
 def _layer_table(plan: Plan) -> list[str]:
@@ -123,10 +130,9 @@ class Advice:
         for mesh in self.grids:
             sizes = (mesh.bytes_sent, mesh.weights, mesh.gradients, mesh.optimizer_state, mesh.activations, mesh.memory)
             counts = (str(mesh.global_batch_size), str(mesh.collectives))
-            name, _, options = _mesh_text(mesh).partition(" with ")
             verdict = "does not fit" if not mesh.fits else "<- best" if mesh is self.best else ""
-            remark = f"{verdict} with {options}".strip() if options else verdict
-            rows.append([name, *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
+            remark = (verdict + _options_text(mesh)).strip()
+            rows.append([_mesh_name(mesh), *counts, *map(size_text, sizes), f"{1000 * mesh.seconds:,.1f}", remark])
         return table(rows)
 
     def __repr__(self) -> str:

@@ -81,8 +81,9 @@ def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, i
             estimates.append(predict(layout, samples))
     if not estimates:
         raise ValueError(f"No mesh divides a batch of {dry_runs.batch_size}. Use a multiple of the number of devices.")
-    for plain in [] if any(each.fits for each in estimates) else list(estimates):
-        with_options = partial(predict, plain.layout, plain.global_batch_size // plain.layout.parts)
-        if (found := remedy(plain, dry_runs.config, machine.usable_memory, with_options)).memory < plain.memory:
-            estimates.append(found)
+    if not any(each.fits for each in estimates):
+        for plain in list(estimates):
+            with_options = partial(predict, plain.layout, plain.global_batch_size // plain.layout.parts)
+            if (found := remedy(plain, dry_runs.config, machine.usable_memory, with_options)).memory < plain.memory:
+                estimates.append(found)
     return Advice(estimates, machine, list(dry_runs.notes.values()), predict)

@@ -170,7 +170,6 @@ class DryRuns:
                 module.zero_grad()
                 for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
                     group.become_fake(machine.shares_memory)
-                    group.collectives = group.elements = group.bytes = 0
                 passes, footprint = meter.work, meter.footprint = Work(), Footprint()
                 with meter:
                     loss = engine.step(self._loss, (module, batch), training=True)

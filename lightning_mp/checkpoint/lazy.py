@@ -8,10 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 import fsspec
+import torch
 from torch import Tensor
 
+from lightning_mp.tensor import heap
+from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import lazy_tensor
+from lightning_mp.tensor.sharded import LazyTensor, own_part, proxy
 
 Read = Callable[[Shard | None], Tensor]  # gives a whole tensor, or this rank's part of it
 
@@ -21,6 +24,21 @@ def _place(path: Any) -> str:
     if fsspec.utils.get_protocol(str(path)) == "file":
         path = os.path.realpath(fsspec.core.url_to_fs(str(path))[1])
     return f"{str(path).rstrip('/')}/"
+
+
+def lazy_tensor(
+    read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, read_part: Callable[[Shard], Tensor] | None = None
+) -> LazyTensor:
+    """Without `read_part`, a rank reads all of it to take its part."""
+
+    def read_in_a_tidy_heap() -> Tensor:
+        heap.release()
+        return read()
+
+    tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape, None)
+    tensor.read, tensor.patches = read_in_a_tidy_heap, TORCH_PATCHES.hold() if read_part else None
+    tensor.read_part = read_part or (lambda part: own_part(read_in_a_tidy_heap(), part))
+    return tensor
 
 
 class _Source:

@@ -14,8 +14,9 @@ from torch import Tensor
 from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp._compat.modules import EXTRA_STATE
 from lightning_mp.checkpoint import folder, single
+from lightning_mp.checkpoint.lazy import lazy_tensor
 from lightning_mp.parallel.deferred.edit_log import Lazy
-from lightning_mp.tensor.sharded import LazyTensor, full_tensor, lazy_tensor
+from lightning_mp.tensor.sharded import LazyTensor, full_tensor
 
 # In the order in which `from_pretrained` looks. The gap takes a variant, such as ".fp16".
 _NAMES = (

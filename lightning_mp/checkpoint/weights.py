@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.notices import rank_zero_warn, some
 from lightning_mp.checkpoint import adapters, pretrained
+from lightning_mp.checkpoint.lazy import lazy_tensor
 from lightning_mp.checkpoint.matching import Match, best_match, extra_state_keys
 from lightning_mp.checkpoint.sources import Source
 from lightning_mp.parallel.deferred import building
 from lightning_mp.parallel.deferred import tensor as deferred
-from lightning_mp.tensor.sharded import lazy_tensor
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True) -> None:

@@ -71,7 +71,8 @@ class Group:
         return group
 
     def become_fake(self, shared_memory: bool = False) -> None:
-        """From now on no other rank hears of its collectives."""
+        """From now on no other rank hears of its collectives, and they are counted afresh."""
+        self.collectives = self.elements = self.bytes = 0
         # In a fork, destroying a connection might wait for threads that it lacks.
         self._real = self.health, self.process_group, self.host, self._devices, self.in_flight.copy()
         transport, self._callers = FakeTransport(self.size, shared_memory), Callers()

@@ -20,6 +20,7 @@ from lightning_mp.tensor.divided.shares import is_divided, is_replicas_own
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 _PACKED_BYTES = 1 << 20
+_SENDING_BUFFERS = "sending the first rank's buffers"
 
 
 def is_plain(value: Any) -> bool:
@@ -163,12 +164,12 @@ def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
     """The first replica's, as DDP sends them before a step. All ranks must have the same ones."""
-    named, tag = sorted(named_buffers(module), key=lambda pair: pair[0]), "sending the first rank's buffers"
+    named = sorted(named_buffers(module), key=lambda pair: pair[0])
     buffers = [each for _, each in named if is_plain(each) or _is_of_one_replica(each)]
     small = [each for each in buffers if each.nbytes <= _PACKED_BYTES]
     for together in (*([each] for each in buffers if each.nbytes > _PACKED_BYTES), small):
-        wholes = [each if is_plain(each) else full_tensor(each.data, tag) for each in together]
-        broadcast_packed(wholes, group, tag)
+        wholes = [each if is_plain(each) else full_tensor(each.data, _SENDING_BUFFERS) for each in together]
+        broadcast_packed(wholes, group, _SENDING_BUFFERS)
         for buffer, whole in zip(together, wholes):
             if buffer is not whole and group.rank:
                 with torch.inference_mode():  # in which it may have been made
@@ -224,9 +225,7 @@ class ModuleState:
             broadcast_common(self._module, self._replica, skip=set(self._module.parameters()))
         elif buffers != {0}:
             with self._replica.steady():
-                broadcast_packed(
-                    _whole_buffers(self._module).values(), self._replica, "sending the first rank's buffers"
-                )
+                broadcast_packed(_whole_buffers(self._module).values(), self._replica, _SENDING_BUFFERS)
         if any(each is None or each.modes_have_changed for each in everyones):
             broadcast_modes(self._module, self._replica)
             self._modes = self._present_modes()

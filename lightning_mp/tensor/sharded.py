@@ -23,8 +23,8 @@ from lightning_mp._compat.tensors import (
 )
 from lightning_mp.comm import places
 from lightning_mp.comm.roll_call import Turn
-from lightning_mp.tensor import heap, mirrors
-from lightning_mp.tensor.context import TORCH_PATCHES, Context, context_of
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked, with_mean_gradient
 
@@ -344,21 +344,6 @@ def renew(tensor: ShardedTensor) -> None:
     context.made += 1
 
 
-def lazy_tensor(
-    read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, read_part: Callable[[Shard], Tensor] | None = None
-) -> LazyTensor:
-    """Without `read_part`, a rank reads all of it to take its part."""
-
-    def read_in_a_tidy_heap() -> Tensor:
-        heap.release()
-        return read()
-
-    tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape, None)
-    tensor.read, tensor.patches = read_in_a_tidy_heap, TORCH_PATCHES.hold() if read_part else None
-    tensor.read_part = read_part or (lambda part: own_part(read_in_a_tidy_heap(), part))
-    return tensor
-
-
 def sharding_of(tensor: Any) -> Shard | None:
     return tensor.sharding if type(tensor) in SHARDED_TYPES else None
 
@@ -450,6 +435,7 @@ def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
         return local_tensor(tensor)
     is_image = tensor.ndim > 3  # which may have its channels last
     if isinstance(tensor, LazyTensor):
-        return tensor.read_part(sharding) if is_image else tensor.read_part(sharding).contiguous()
+        part = tensor.read_part(sharding)
+        return part if is_image else part.contiguous()
     part = sharding.take(full_tensor(tensor.detach(), "resharding"))
     return part.clone(memory_format=torch.preserve_format if is_image else torch.contiguous_format)
