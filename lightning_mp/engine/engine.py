@@ -120,7 +120,6 @@ class Engine:
         if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
             self._context = context = context_of(mesh.model)
             context.layerwise = config.layerwise and mesh.model.size > 1
-            self._patches.set(context, "by_tokens", frozenset())
             mirrors.drop_unless_common(context, mesh.world)
             self._division = join_division(self._patches, context, mesh, self._divides_weights)
         broadcast_weights(module, mesh.world)
@@ -362,7 +361,7 @@ class Engine:
     def _follow_plan(self, optimizers: Sequence[Any]) -> None:
         self._sharder.apply(self.plan, optimizers)
         if self._context is not None:
-            self._context.by_tokens = self.plan.by_tokens or frozenset()
+            self._patches.set(self._context, "by_tokens", self.plan.by_tokens or frozenset())
 
     def _dry_step(self, function: Callable, *args: Any) -> None:
         self._loop.prepare_dry_run()

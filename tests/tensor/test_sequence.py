@@ -219,3 +219,11 @@ def test_linear_cross_entropy_does_not_gather_the_head(rows):
         return result
 
     matches_one_device(scenario, 3, sequence_parallel=True)
+
+
+def test_tokens_are_divided_only_during_the_run():
+    def scenario(lab):
+        lab.fit(task := Task(stack()), LENGTHS[2:3])
+        return type(task.net(LENGTHS[2][0])) is torch.Tensor
+
+    assert Lab(2, sequence_parallel=True, keep_sharded=True).run(scenario) == [True] * 2
