@@ -16,6 +16,7 @@ def join_division(patches: Patches, context: Context, mesh: Mesh, is_needed: boo
     if (division := context.division) is not None:
         patches.set(division, "is_run", True)
         patches.on_undo(division.set_weights, [])
+        patches.on_undo(division.exchange.edits.clear)  # in the next run, other ranks may have a new division
     return division
 
 

@@ -1,6 +1,7 @@
 """`shard_weights`: against one device, and rank by rank against the same mesh with whole replicas."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -368,3 +369,18 @@ def test_a_weight_that_changes_before_the_backward_pass_is_refused_as_on_one_dev
         return y
 
     assert_refused(lambda lab: lab.fit(Task(pair(editing))), "modified by an inplace operation")
+
+
+def test_a_run_leaves_no_edits_to_the_next_though_one_replica_keeps_its_context():
+    def scenario(lab):
+        kept = []
+
+        def keep(trainer, task):
+            if lab.mp and lab.replica == 1:
+                kept.append(task.net.up.weight.context)
+
+        lab.fit(Task(pair(lambda s, x: s.down(s.up(x)))), callbacks=[LambdaCallback(on_train_start=keep)])
+        gc.collect()
+        return lab.fit(Task(mlp()))
+
+    matches_one_device(scenario, 1, 2, shard_weights=True)
