@@ -23,6 +23,11 @@ def node_class(function: type[Function]) -> type:
     return function._backward_cls
 
 
+def run_after(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number first."""
+    node._set_sequence_nr(max(number - 1, 0))
+
+
 def compiled_node(tensors: Sequence[Any], since: int) -> Any:
     """The node that runs the backward pass of a compiled graph, or None. `since` is `next_node_number()` before it."""
     nodes = [tensor.grad_fn for tensor in tensors if isinstance(tensor, torch.Tensor)]

@@ -13,9 +13,11 @@ from lightning_mp._compat.patches import Patches
 _aten = torch.ops.aten
 
 safe_softmax = torch._safe_softmax  # a row that is masked altogether gives zeros
+grouped_mm = torch._grouped_mm  # behind `F.grouped_mm`
 foreach_norm = torch._foreach_norm
 check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_  # the gradient scaler's
 UNSAFE_VIEW = _aten._unsafe_view  # a reshape of a fresh result, which torch does not call a view
+GROUPED_MM = _aten._grouped_mm
 READ_SCALAR = _aten._local_scalar_dense  # behind `item()` and `bool()`
 FUSED_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu
 FUSED_ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import flop_registry
 from lightning_mp._compat.operators import (
     FUSED_ATTENTION,
     FUSED_ATTENTION_BACKWARD,
+    GROUPED_MM,
     READ_SCALAR,
     UNSAFE_VIEW,
     edits_operands,
@@ -97,6 +98,9 @@ class Meter(MetaKernels):
             work.convolution_flops += flop_registry[packet](*args, **kwargs, out_val=result)
         elif packet in _PRODUCTS_OF_ATTENTION:
             work.flops += 2 * _PRODUCTS_OF_ATTENTION[packet] * operands[0].numel() * operands[2].shape[-2]
+        elif packet is GROUPED_MM:  # each row, or each column, belongs to one group
+            (a, b), is_batched = operands[:2], operands[0].ndim == operands[1].ndim == 3
+            work.flops += 2 * a.shape[-2] * a.shape[-1] * b.shape[-1] * (len(a) if is_batched else 1)
         elif packet in flop_registry:
             work.flops += flop_registry[packet](*args, **kwargs, out_val=result)
         elif packet in (_aten.embedding, _aten.index_select, _aten.gather):

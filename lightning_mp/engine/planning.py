@@ -95,7 +95,7 @@ class Planning:
 
     def _may_shard_anything(self) -> bool:
         least = MIN_SHARD_SIZE if self._config.min_shard_size is None else self._config.min_shard_size
-        has_large = any(len(shape) == 2 and math.prod(shape) >= least for shape in self._trace.shardable.values())
+        has_large = any(len(shape) >= 2 and math.prod(shape) >= least for shape in self._trace.shardable.values())
         return has_large or self.plan.sharded_share > 0
 
     @contextmanager

@@ -106,7 +106,7 @@ class Serving:
         if self.gate.gradients_may_differ:
             for name in self._differing_gradients()[0]:
                 if isinstance(parameter := self._module.get_parameter(name), ShardedTensor):
-                    parameter.local.grad = None
+                    parameter.local.grad = parameter.sparse_grad = None
 
     def _differing_gradients(self) -> tuple[list[str], str | None]:
         reader = self.gate.reader

@@ -20,9 +20,10 @@ from lightning_mp.parallel.linear import show_cuts
 from lightning_mp.parallel.optimizer.order import parameters_of
 from lightning_mp.parallel.optimizer.sharded import follow_parameter
 from lightning_mp.parallel.reshard import reshard_with_copies, unshard
+from lightning_mp.parallel.sparse_mean import sparse_tables
 from lightning_mp.planning.discovery import can_shard, divisible, layer_name
 from lightning_mp.planning.plan import Plan
-from lightning_mp.tensor import heap
+from lightning_mp.tensor import heap, sparse
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.divided.shares import divided
@@ -96,11 +97,14 @@ class Sharder:
                 "of them or their gradient is kept somewhere. That costs only speed. Keep a `.clone()` instead, if "
                 "that serves."
             )
+        tables = sparse_tables(self._module)
         for name, parameter in parameters.items():
             if name in pinned:
                 continue
             if name in planned or isinstance(parameter, ShardedTensor):
                 reshard_with_copies(parameter, *targets[name])
+            if id(parameter) in tables and isinstance(parameter, ShardedTensor) and not plan.layerwise:
+                sparse.allow(parameter)
             if name in moving:
                 for optimizer in optimizers:
                     follow_parameter(optimizer, parameter)

@@ -13,7 +13,9 @@ from lightning_mp._compat.autograd import after_backward_pass
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.transports.base import Wait
+from lightning_mp.parallel import sparse_mean
 from lightning_mp.parallel.layout import Layout
+from lightning_mp.tensor import sparse
 from lightning_mp.tensor.divided.exchange import Exchange
 from lightning_mp.tensor.sharded import Proxy, full_tensor, local_tensor
 
@@ -76,6 +78,7 @@ class Reducer:
         self.follows_any_backward = False  # in manual optimization, `loss.backward()` may be called directly
         self._slices: list[Tensor] = []  # of all the parameters
         self._leaves: list[tuple[Tensor, Group]] = []  # those that have somebody to be averaged with
+        self._tables: list[tuple[Tensor, Group]] = []  # parameters with sparse gradients, which go into no bucket
         self._handles: list[RemovableHandle] = []
         self._hooks: set[Callable] = set()
         self._bucketings: dict[tuple[bool, ...], list[_Bucket]] = {}  # by which leaves need a gradient
@@ -96,12 +99,15 @@ class Reducer:
         if len(slices) == len(self._slices) and all(new is old for new, old in zip(slices, self._slices)):
             return
         self.detach()
-        self._slices = slices
+        self._slices, tables = slices, sparse_mean.sparse_tables(self._module)
         for parameter, leaf in zip(reversed(parameters), reversed(slices)):  # the order in which gradients arrive
             group = Layout.of(parameter, self._mesh).reduction_group(self._layerwise)
             if group is None or group.size == 1:
                 continue
-            self._leaves.append((leaf, group))
+            if sparse.is_allowed(parameter) or (id(parameter) in tables and parameter is leaf):
+                self._tables.append((parameter, group))
+            else:
+                self._leaves.append((leaf, group))
             wanted = leaf.requires_grad
             leaf.requires_grad_()
             self._hooks.add(arriving := unserializable_hook(partial(self._arriving, id(leaf))))
@@ -113,7 +119,7 @@ class Reducer:
         for handle in self._handles:
             handle.remove()
         self._handles, self._slices, self._leaves, self._bucketings, self._bucket_of = [], [], [], {}, {}
-        self._hooks = set()
+        self._hooks, self._tables = set(), []
 
     def idle_hooks(self) -> set[Callable]:
         """Those of its hooks that the next backward pass need not run."""
@@ -194,7 +200,7 @@ class Reducer:
         elif self._exchange is not None:
             self._exchange.wait("averaging gradients")
             self._exchange.accumulating.clear()
-        if not buckets:
+        if buckets is None:
             return
         for bucket in buckets[self._started :] + self._again:
             bucket.start()
@@ -216,3 +222,6 @@ class Reducer:
                     if leaf.grad is None and counts[missing[id(leaf)]]:
                         leaf.grad = torch.empty_like(leaf, requires_grad=False).copy_(mean)
                 bucket.unclaimed = []
+        for table, group in self._tables:
+            if table.requires_grad:
+                sparse_mean.average(table, group)

@@ -32,11 +32,23 @@ _LARGE_BYTES = 1 << 20
 
 
 def resharded(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> Tensor:
-    """The same values, without gradient, cut as `sharding` says or else whole."""
-    if sharding is not None:
+    """The same values, without gradient, cut as `sharding` says or else whole. A sparse tensor is always whole."""
+    if sharding is not None and not tensor.is_sparse:
         label = tensor.label if isinstance(tensor, ShardedTensor) else ShardedTensor.label
-        return wrap(own_part(tensor, sharding).detach().to(device), sharding, label=label)
+        return wrap(_new_slice(tensor, sharding).detach().to(device), sharding, label=label)
     return full_tensor(tensor, "making it whole").detach().to(device)
+
+
+def _new_slice(tensor: Tensor, sharding: Shard) -> Tensor:
+    """A large stack of matrices that is cut within them is never whole: they take their new cut one at a time."""
+    old = sharding_of(tensor)
+    is_stack = tensor.ndim == 3 and tensor.nbytes > _LARGE_BYTES * max(len(tensor), 1) and not is_divided(tensor)
+    if not is_stack or old is None or old == sharding or 0 in (old.axis, sharding.axis):
+        return own_part(tensor, sharding)
+    local = local_tensor(tensor).new_empty(sharding.shape_of(tensor.shape, sharding.group.rank))
+    for target, matrix in zip(local.split(1), local_tensor(tensor).detach().split(1)):
+        target.copy_(own_part(wrap(matrix, old, label=tensor.label), sharding))  # type: ignore[attr-defined]
+    return local
 
 
 @torch.inference_mode(False)

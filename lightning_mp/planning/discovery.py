@@ -1,9 +1,9 @@
-"""The dense layers and tables of a module, as far as its structure shows them."""
+"""The dense layers, convolutions and tables of a module, as far as its structure shows them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,20 @@ from torch import Tensor, nn
 from lightning_mp._compat.modules import COMPILED_PREFIX, own_parameters
 from lightning_mp.parallel.deferred.tensor import Deferred
 from lightning_mp.parallel.linear import requested_style
+from lightning_mp.tensor.cut import Cut, aligned, even, widened
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
+
+COMPUTED = "its weight is computed (a parametrization or pruning)"
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`weight` and `bias` are names from `named_parameters()`, so tied layers have the same ones."""
+    """`weight` and `bias` are names from `named_parameters()`, so tied layers have the same ones.
+
+    A weight with further axes is a convolution's, or a stack of matrices, such as those of all experts.
+    """
 
     name: str
     weight: str
@@ -28,9 +36,30 @@ class Layer:
     aliases: tuple[str, ...] = ()  # the names that a glob may match
     requested: str | None = None
     obstacle: str | None = None  # why it cannot be sharded
+    groups: int | None = None  # for a convolution
+    by_features: bool = False  # a table that no cut by vocabulary serves
 
     def axis(self, style: str) -> int | None:
         return {"column": self.out_axis, "row": self.in_axis}.get(style)
+
+    def takes(self, style: str) -> bool:
+        return style == "replicate" or not (self.obstacle or (self.by_features and style == "row"))
+
+    def is_cut_by_groups(self, ranks: int) -> bool:
+        return self.groups is not None and self.groups >= max(ranks, 2)
+
+    def cut(self, axis: int, ranks: int) -> Cut:
+        """For a layer without a partner."""
+        if axis == 0 and self.groups is not None and self.is_cut_by_groups(ranks):
+            return widened(even(self.groups, ranks), self.shape[0] // self.groups)
+        return aligned(self.shape[axis], ranks)
+
+
+class _Weight(NamedTuple):
+    attribute: str
+    bias: Tensor | None
+    in_axis: int
+    out_axis: int
 
 
 def can_shard(tensor: Any) -> TypeGuard[nn.Parameter]:
@@ -49,48 +78,68 @@ def find_layers(root: nn.Module, pinned: dict[int, str]) -> list[Layer]:
         paths.setdefault(module, []).append(path)
     layers = []
     for module, known_as in paths.items():
-        for attribute, bias, out_axis in _matrices(module):
+        for attribute, bias, in_axis, out_axis in _weights(module):
             own = [layer_name(f"{path}.{attribute}".lstrip(".")) for path in known_as]
-            aliases = tuple({*own, *known_as, *(name.replace(COMPILED_PREFIX, "") for name in own)})
-            weight, is_table = dict(own_parameters(module).items()).get(attribute), isinstance(module, nn.Embedding)
-            obstacle = _obstacle(module, weight, pinned)
+            weight = dict(own_parameters(module).items()).get(attribute)
             shape: tuple[int, ...]
             if weight is None or nn.parameter.is_lazy(weight):
                 key, shape = own[0], (getattr(module, "out_features", 0), getattr(module, "in_features", 0))
             else:
                 key, shape = names[id(weight)], tuple(weight.shape)
             shards_bias = can_shard(bias) and id(bias) not in pinned and bias.shape == (shape[out_axis],)
-            bias_name = names[id(bias)] if shards_bias else None
-            axes, style = (1 - out_axis, out_axis), requested_style(module)
-            layers.append(Layer(own[0], key, bias_name, shape, *axes, is_table, aliases, style, obstacle))
+            layer = Layer(
+                own[0],
+                key,
+                names[id(bias)] if shards_bias else None,
+                shape,
+                in_axis,
+                out_axis,
+                is_table=isinstance(module, _TABLES),
+                aliases=tuple({*own, *known_as, *(name.replace(COMPILED_PREFIX, "") for name in own)}),
+                requested=requested_style(module),
+                obstacle=_obstacle(module, weight, pinned),
+                groups=module.groups if isinstance(module, _CONVOLUTIONS) else None,
+                by_features=_is_by_features(module),
+            )
+            layers.append(layer)
     return layers
 
 
-def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor | None, int]]:
-    """The attribute of each matrix, its bias, and its axis of output features."""
+def _weights(module: nn.Module) -> Iterator[_Weight]:
     own = dict(own_parameters(module).items())  # a scripted module's table is no dict
     weight, bias = own.get("weight"), own.get("bias")
     if isinstance(module, nn.Linear):
-        yield "weight", bias, 0
-    elif isinstance(module, nn.Embedding):
-        yield "weight", None, 1
+        yield _Weight("weight", bias, 1, 0)
+    elif isinstance(module, _TABLES):
+        yield _Weight("weight", None, 0, 1)
+    elif isinstance(module, _CONVOLUTIONS):
+        yield _Weight("weight", bias, int(not module.transposed), int(module.transposed))
     elif isinstance(module, nn.MultiheadAttention):
         for attribute in ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"):
             if own.get(attribute) is not None:
-                yield attribute, own.get("in_proj_bias"), 0
+                yield _Weight(attribute, own.get("in_proj_bias"), 1, 0)
     elif can_shard(weight) and can_shard(bias) and (weight.ndim, bias.ndim) == (2, 1) and len(bias) in weight.shape:
-        yield "weight", bias, int(len(bias) == weight.shape[1])  # a dense layer of one's own
+        out_axis = int(len(bias) == weight.shape[1])
+        yield _Weight("weight", bias, 1 - out_axis, out_axis)  # a dense layer of one's own
+    else:  # stacks of matrices; a step shows whether they are, and which way round
+        stacks = (name for name, p in own.items() if can_shard(p) and p.ndim == 3 and min(p.shape) > 1)
+        yield from (_Weight(name, None, 2, 1) for name in stacks)
+
+
+def _is_by_features(module: nn.Module) -> bool:
+    is_special = isinstance(module, nn.Embedding) and (module.sparse or module.scale_grad_by_freq)
+    return is_special or isinstance(module, nn.EmbeddingBag)
 
 
 def _obstacle(module: nn.Module, weight: Tensor | None, pinned: dict[int, str]) -> str | None:
     if weight is None:
-        return "its weight is computed (a parametrization or pruning)"
+        return COMPUTED
     if not can_shard(weight):
         return f"its weight is a {type(weight).__name__}"
     if id(weight) in pinned:
         return pinned[id(weight)]
-    if isinstance(module, nn.Embedding) and (module.sparse or module.max_norm or module.scale_grad_by_freq):
-        return "it uses sparse, max_norm or scale_grad_by_freq"
+    if isinstance(module, _TABLES) and module.max_norm is not None:
+        return "max_norm rescales whole rows of it in each lookup"
     return None
 
 
@@ -105,7 +154,7 @@ def divisible(root: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters that the replicas can divide, by name."""
     pinned = set(must_stay_whole(root))
     for module in root.modules():
-        is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        is_table = isinstance(module, _TABLES)
         # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
         if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
             pinned.update(map(id, module.parameters()))

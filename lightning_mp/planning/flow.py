@@ -16,9 +16,11 @@ import numpy as np
 
 from lightning_mp.planning.trace import (
     AlignedCall,
+    ByGroupsCall,
     Event,
     IndexedCall,
     JoinedCall,
+    LookupCall,
     OpaqueCall,
     Operand,
     ReshapedCall,
@@ -31,6 +33,7 @@ from lightning_mp.planning.trace import (
 Port = tuple[str, int]  # a weight, and one of its axes
 
 READ_BY_EVERY_HEAD = "every head reads all of them"
+_MIXED = "it mixes all the features"
 _MOST_LABELS = 1 << 22
 
 
@@ -48,7 +51,7 @@ class Flow:
     """`closed` ports are not followed: their features count as whole."""
 
     def __init__(self, trace: Trace, ranks: int, closed: Collection[Port]) -> None:
-        self._closed, self._shapes = closed, {layer.weight: layer.shape for layer in trace.layers}
+        self._closed, self._layers, self._ranks = closed, {layer.weight: layer for layer in trace.layers}, ranks
         self._labels: dict[int | None, np.ndarray] = {}
         self._edges: list[tuple[np.ndarray, np.ndarray]] = []  # pairs of labels that are still to be joined
         self._folded: list[np.ndarray] = []  # labels that vary along several axes, which no cut can
@@ -77,7 +80,7 @@ class Flow:
     def _port(self, weight: str, side: Side) -> np.ndarray:
         port = (weight, side.axis)
         if port not in self.ports:
-            self._starts.append(self._starts[-1] + self._shapes[weight][side.axis])
+            self._starts.append(self._starts[-1] + self._layers[weight].shape[side.axis])
             self.ports[port] = range(*self._starts[-2:])
             self._order.append(port)
         return np.arange(side.span.start, side.span.stop, side.span.step, dtype=np.int32) + self.ports[port].start
@@ -85,7 +88,11 @@ class Flow:
     def _follow(self, event: Event) -> None:
         match event:
             case Use():
-                self._dense(event)
+                self._use(event)
+            case LookupCall(table, result) if table in self._layers and (table, 1) not in self._closed:
+                self._give([result], self._port(table, Side(1, range(result.shape[-1]))))
+            case ByGroupsCall():
+                self._by_groups(event)
             case AlignedCall():
                 self._aligned(event)
             case JoinedCall():
@@ -99,20 +106,53 @@ class Flow:
                     if number in self._labels:
                         self._exit(self._labels[number], name, why, math.prod(shape))
 
-    def _dense(self, use: Use) -> None:
-        labels, ndim = self._labels.get(use.x), len(use.x_shape)
-        result = [Value(use.y, (*use.x_shape[:-1], len(use.outputs.span)))]
-        if labels is not None and labels.size > labels.shape[-1]:
+    def _use(self, use: Use) -> None:
+        layer, x, y = self._layers[use.weight], Value(use.x, use.x_shape), Value(use.y, use.y_shape)
+        name = "linear" if layer.groups is None else "convolution"
+        if layer.groups is not None and layer.groups > 1:
+            by_groups = layer.is_cut_by_groups(self._ranks) and (use.weight, 0) not in self._closed
+            call = ByGroupsCall(name, x, y, len(x.shape) + use.x_axis, layer.groups)
+            self._by_groups(call, use.weight if by_groups else None)
+            return
+        labels = self._labels.get(use.x)
+        if labels is not None and any(use.x_axes[d] is not None for d in _varying(labels)):
             self.per_head.add(use.weight)
-            self._aligned(AlignedCall("linear", [Operand(use.x, use.x_shape, [*range(-ndim, -1), None])], result))
+            self._aligned(AlignedCall(name, [Operand(*x, use.x_axes)], [y]))
             return
         if labels is not None and (use.weight, use.inputs.axis) in self._closed:
-            self._exit(labels, "linear", "a layer that is not cut by rows reads them", math.prod(use.x_shape))
-        elif labels is not None:
+            self._exit(labels, name, "a layer that is not cut by rows reads them", math.prod(x.shape))
+        elif (features := self._along(x, len(x.shape) + use.x_axis, name)) is not None:
             self.sinks.add((use.weight, use.inputs.axis))
-            self._join(self._port(use.weight, use.inputs), labels)
+            port = self._port(use.weight, use.inputs)
+            self._join(port, features)
+            if len(port) >= use.multiple * self._ranks > self._ranks:
+                self._join(port, port[np.arange(len(port)) // use.multiple * use.multiple])
         if (use.weight, use.outputs.axis) not in self._closed:
-            self._give(result, self._port(use.weight, use.outputs))
+            self._give([y], self._port(use.weight, use.outputs).reshape(-1, *[1] * (-1 - use.y_axis)))
+
+    def _along(self, value: Value, axis: int, name: str) -> np.ndarray | None:
+        """One label for each index of the axis, in a call that mixes all others."""
+        labels = self._labels.get(value.number)
+        if labels is not None and labels.shape[axis] == 1:
+            self._exit(labels, name, _MIXED, math.prod(value.shape))
+            return None
+        return None if labels is None else self._mix(labels, [axis]).ravel()
+
+    def _by_groups(self, call: ByGroupsCall, weight: str | None = None) -> None:
+        """The first axis of a convolution's `weight` is cut by the same groups."""
+        name, x, y, axis, groups = call
+        runs = [] if (channels := self._along(x, axis, name)) is None else [channels.reshape(groups, -1)]
+        if weight is not None:
+            if runs:
+                self.sinks.add((weight, 0))
+            runs.append(self._port(weight, Side(0, range(self._layers[weight].shape[0]))).reshape(groups, -1))
+        if runs and groups == 1:
+            self._exit(runs[0], name, _MIXED, math.prod(x.shape))
+        elif runs:
+            for each in runs:
+                self._join(each, runs[0][:, :1])
+            labels = runs[0][:, 0].repeat(y.shape[axis] // groups)
+            self._give([y], labels.reshape(-1, *[1] * (len(y.shape) - 1 - axis)))
 
     def _aligned(self, call: AlignedCall) -> None:
         name, operands, results, *_ = call
@@ -123,7 +163,7 @@ class Flow:
                 continue
             kept: dict[Any, int] = {axes[d]: d for d in _varying(labels) if axes[d] is not None}
             if not kept or (lead is not None and not any(-a <= lead.ndim and lead.shape[a] > 1 for a in kept)):
-                why = READ_BY_EVERY_HEAD if lead is not None else "it mixes all the features"
+                why = READ_BY_EVERY_HEAD if lead is not None else _MIXED
                 self._exit(labels, name, why, 0 if call.reduces_slices else math.prod(shape), call.is_loss)
                 continue
             order = [kept[axis] for axis in sorted(kept)]

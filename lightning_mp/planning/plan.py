@@ -2,18 +2,16 @@
 
 import math
 import os
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from lightning_mp.planning.discovery import Layer
-from lightning_mp.planning.trace import CUSTOM_FUNCTION, Trace
+from lightning_mp.planning.printing import describe, pattern
+from lightning_mp.planning.trace import Trace
 from lightning_mp.tensor.cut import Cut
-
-_MOST_LINES = 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,14 @@ class GivenWhole(NamedTuple):
     layer: str
 
 
+class Other(NamedTuple):
+    """A parameter that is no layer's weight and no sharded bias, and why it stays whole."""
+
+    name: str
+    shape: tuple[int, ...]
+    why: str
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(Mapping[str, str]):
     """Maps each layer's name to "column", "row" or "replicate". Print it for the summary."""
@@ -50,6 +56,7 @@ class Plan(Mapping[str, str]):
     given_whole: Sequence[GivenWhole] = ()
     layerwise: bool = False
     by_tokens: frozenset[str] | None = None  # under sequence parallelism, the row layers that divide their outputs so
+    others: Sequence[Other] = ()
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -78,12 +85,13 @@ class Plan(Mapping[str, str]):
         """Whether it can serve as it is: for these ranks, and for the module that `trace` is of."""
         planned = {choice.layer.weight for choice in self.choices}
         obstructed = {layer.weight for layer in trace.layers if layer.obstacle}
+        is_same_size = self.parameters == trace.parameters  # older files list no convolutions and no experts
         shapes = {
             name: c.layer.shape if name == c.layer.weight else (cut.size,) for name, (_, cut, c) in self.cuts().items()
         }
         return (
             (self.ranks, self.layerwise) == (ranks, layerwise)
-            and all(layer.weight in planned for layer in trace.layers)
+            and (is_same_size or all(layer.weight in planned for layer in trace.layers))
             and all(name not in obstructed and trace.shardable.get(name) == shape for name, shape in shapes.items())
         )
 
@@ -105,60 +113,8 @@ class Plan(Mapping[str, str]):
         """A name, a choice and a count for the layers that differ only in their numbers, as repeated blocks do."""
         groups = defaultdict(list)
         for choice in self.choices:
-            groups[_pattern(choice.layer.name), choice.layer.shape, choice.style, _pattern(choice.why)].append(choice)
+            groups[pattern(choice.layer.name), choice.layer.shape, choice.style, pattern(choice.why)].append(choice)
         return [(key[0] if len(each) > 1 else each[0].layer.name, each[0], len(each)) for key, each in groups.items()]
 
     def __repr__(self) -> str:
-        sharded = sum(choice.axis is not None for choice in self.choices)
-        head = f"{sharded} of {len(self)} layers are sharded over {self.ranks} ranks"
-        rows = [
-            (counted(name, count), shape_text(choice.layer), choice.style, choice.why)
-            for name, choice, count in self.alike()
-        ]
-        if len(rows) > _MOST_LINES:  # what a user may want to change comes first
-            rows = sorted(rows, key=lambda row: row[2] != "replicate")
-            rows[_MOST_LINES:] = [(f"and {len(rows) - _MOST_LINES} more", "", "", "see strategy.plan.choices")]
-        gathers = Counter((_pattern(layer), function, why) for layer, function, why in self.gathers)
-        notes = [
-            f"  {function} gathers the output of {layer}: {why}"
-            for layer, function, why in gathers
-            if why != CUSTOM_FUNCTION
-        ]
-        notes = [*_custom_function_notes(self.given_whole), *notes[:_MOST_LINES]]
-        if self.by_tokens is not None:
-            names = ", ".join(sorted(set(map(_pattern, self.by_tokens)))[:4])
-            notes.append(
-                f"  divided by tokens: the outputs of {names or 'no layer, since none leads to a column layer'}"
-            )
-        return "\n".join([f"{head} ({self.sharded_share:.1%} of the weights)", *table(rows), *notes])
-
-
-def _custom_function_notes(given: Sequence[GivenWhole]) -> list[str]:
-    layers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for function, part, layer in given:
-        layers[function, part][_pattern(layer)] = None
-    notes = [f"  {function} gathers the {part} of {', '.join(names)}" for (function, part), names in layers.items()]
-    remedy = (
-        "  A custom autograd.Function gets whole tensors in every step: each rank does all its work, and holds whole "
-        "what it saves.\n  To divide that, use torch's own operations there, such as F.linear or "
-        "F.scaled_dot_product_attention. To spare the gathering, keep those layers whole with "
-        "`plan={'<name>': 'replicate'}`."
-    )
-    return [*notes[:_MOST_LINES], remedy] if notes else []
-
-
-def counted(name: str, count: int) -> str:
-    return name if count == 1 else f"{name} (×{count})"
-
-
-def shape_text(layer: Layer) -> str:
-    return f"{layer.shape[layer.in_axis]}×{layer.shape[layer.out_axis]}"
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-
-
-def _pattern(text: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?=\.|$)", "*", text)
+        return describe(self)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_mp.planning.discovery import Layer
-from lightning_mp.planning.plan import Choice, GivenWhole, Plan
+from lightning_mp.planning.plan import Choice, GivenWhole, Other, Plan
 from lightning_mp.tensor.cut import Cut
 
 FORMAT_VERSION = 1
@@ -42,6 +42,7 @@ def write(plan: Plan, path: str | os.PathLike) -> None:
         "layers": layers,
         "gathers": plan.gathers,
         "given_whole": plan.given_whole,
+        "others": plan.others,
     }
     Path(path).write_text(json.dumps(content, indent=2) + "\n")
 
@@ -57,7 +58,9 @@ def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
             return {glob.escape(each["name"]): each["cut"] for each in layers}
         choices = [_choice(each, content["ranks"]) for each in layers]
         gathers, given_whole = map(tuple, content["gathers"]), [GivenWhole(*each) for each in content["given_whole"]]
-        return Plan(content["ranks"], choices, list(gathers), content["parameters"], given_whole, content["layerwise"])
+        others = [Other(name, tuple(shape), why) for name, shape, why in content.get("others", ())]
+        ranks, parameters, layerwise = content["ranks"], content["parameters"], content["layerwise"]
+        return Plan(ranks, choices, list(gathers), parameters, given_whole, layerwise, others=others)
     except (ValueError, TypeError, LookupError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"plan: cannot use {path}: {reason}. `strategy.plan.save(path)` writes a plan.") from None

@@ -3,15 +3,16 @@
 import difflib
 import fnmatch
 import math
+import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from lightning_mp.planning.discovery import Layer, layer_name
-from lightning_mp.planning.plan import Choice, GivenWhole, Plan
+from lightning_mp.planning.discovery import COMPUTED, Layer, layer_name
+from lightning_mp.planning.plan import Choice, GivenWhole, Other, Plan
 from lightning_mp.planning.regions import Region, choose, find_regions
 from lightning_mp.planning.trace import CUSTOM_FUNCTION, Trace, Use, plain_use
-from lightning_mp.planning.traffic import LATENCY, messages
-from lightning_mp.tensor.cut import aligned
+from lightning_mp.planning.traffic import LATENCY, messages, messages_by_groups
+from lightning_mp.tensor.rules.channels import LEAST_CHANNELS
 
 MIN_SHARD_SIZE = 65_536
 
@@ -20,15 +21,17 @@ def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | N
     """The axis that the user asks for, by weight. Of several globs that match a layer, the last counts."""
     layers = trace.layers
     # These may still turn out to be layers, when a step is traced.
-    matrices = [layer_name(name) for name, shape in trace.shardable.items() if len(shape) == 2]
+    matrices = [layer_name(name) for name, shape in trace.shardable.items() if len(shape) >= 2]
     styles = {layer: layer.requested for layer in layers if layer.requested and not layer.obstacle}
     for glob, style in overrides.items():
         matched = [layer for layer in layers if fnmatch.filter(layer.aliases, glob)]
-        usable = [layer for layer in matched if not layer.obstacle or style == "replicate"]
+        usable = [layer for layer in matched if layer.takes(style)]
         if not usable and (matched or not fnmatch.filter(matrices, glob)):
             names = [layer.name for layer in layers if not layer.obstacle]
             hint = f"Names include {difflib.get_close_matches(glob, names, 4, 0)}." if names else "There is none."
-            hint = f"{matched[0].name} stays whole: {matched[0].obstacle}." if matched else hint
+            if matched:
+                name, obstacle = matched[0].name, matched[0].obstacle
+                hint = f"{name} stays whole: {obstacle}." if obstacle else f'{name} can only be cut as a "column".'
             raise ValueError(f"plan: {glob!r} matches no shardable layer. {hint}")
         styles |= dict.fromkeys(usable, style)
     axes: dict[str, int | None] = {}
@@ -45,7 +48,9 @@ class _Planner:
         self.trace, self.ranks, self.least, self.layerwise = trace, ranks, least, layerwise
         self.forced = forced_axes(trace, overrides)
         self.layers: dict[str, Layer] = {}
-        for layer in sorted(trace.layers, key=lambda layer: (not layer.obstacle, not layer.is_table)):
+        for layer in sorted(
+            trace.layers, key=lambda layer: (not layer.obstacle, not layer.by_features, not layer.is_table)
+        ):
             self.layers.setdefault(layer.weight, layer)  # of tied layers, the one with the strictest needs
         self.uses: dict[str, list[Use]] = defaultdict(list)
         for use in trace.uses:
@@ -53,6 +58,7 @@ class _Planner:
         self.readers = Counter(use.x for use in trace.uses if self._is_large(use.weight))
         self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
+        closed -= {(table, 1) for table in self._tables_of_heads()}
         self.regions: list[Region] = []
         if ranks > 1 and layerwise:  # outside a feed-forward block, each layer gives the ranks their own samples back
             self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed)[0]))
@@ -64,31 +70,52 @@ class _Planner:
         blocks = {self.trace.blocks.get(weight) for weight, _ in region.ports}
         return len(blocks) == 1 and None not in blocks and not region.exits and not region.obstacle
 
+    def _tables_of_heads(self) -> list[str]:
+        """Those whose rows are as wide as no layer, such as a bias for each head. They may be cut as the heads are."""
+        widths = {len(side.span) for use in self.trace.uses for side in (use.inputs, use.outputs)}
+        tables = [w for w, layer in self.layers.items() if layer.is_table and not self.uses[w] and w not in self.forced]
+        return [w for w in tables if not self._obstacle(w) and self.layers[w].shape[1] not in widths]
+
+    def _obstacle(self, weight: str) -> str | None:
+        layer = self.layers[weight]
+        if layer.obstacle or self.ranks == 1:
+            return layer.obstacle or "there is one model-parallel rank"
+        is_plain = len(layer.shape) == 2 and not layer.by_features
+        return "layerwise=True shards only matrices and plain tables" if self.layerwise and not is_plain else None
+
     def _is_large(self, weight: str) -> bool:
         return weight in self.forced or math.prod(self.layers[weight].shape) >= self.least
 
     def _axes(self, weight: str) -> list[int]:
         """The cuts that are open to a weight, the one that wins a draw first."""
         layer = self.layers[weight]
-        if layer.obstacle or self.ranks == 1:
+        if self._obstacle(weight):
             return []
         if weight in self.forced:
             return [axis for axis in [self.forced[weight]] if axis is not None]
-        axes = [0] if layer.is_table or weight in self.trace.lookups else [layer.out_axis, layer.in_axis]
-        return [axis for axis in axes if layer.shape[axis] >= self.ranks]
+        if layer.is_table or weight in self.trace.lookups:
+            axes = [int(layer.by_features)]
+        elif layer.groups is not None and layer.groups > 1:
+            axes = [0] if layer.is_cut_by_groups(self.ranks) else [1]
+        else:
+            axes = [layer.out_axis, layer.in_axis]
+        least = self.ranks * (1 if layer.groups is None else LEAST_CHANNELS)
+        return [axis for axis in axes if layer.shape[axis] >= least and (weight, axis) not in self.trace.merged]
 
     def _cost(self, weight: str, axis: int | None, paired: bool, latency: int = LATENCY) -> float:
         layer = self.layers[weight]
         uses = self.uses[weight] or ([] if layer.is_table else [plain_use(layer, -1, -1)])
         if axis is None:
             return 0
-        sent = (m for use in uses for m in messages(use, axis, self.ranks, paired, self.readers[use.x] or 1))
+        if axis == 0 and layer.is_cut_by_groups(self.ranks):
+            sent = [m for use in uses for m in messages_by_groups(use, self.ranks, paired)]
+        else:
+            sent = [m for use in uses for m in messages(use, axis, self.ranks, paired, self.readers[use.x] or 1)]
         return sum(number * (elements + latency) for number, elements in sent)
 
     def _whole_because(self, weight: str) -> str | None:
-        layer = self.layers[weight]
-        if layer.obstacle or self.ranks == 1:
-            return layer.obstacle or "there is one model-parallel rank"
+        if obstacle := self._obstacle(weight):
+            return obstacle
         if weight in self.forced:
             return "`plan` says so" if self.forced[weight] is None else None
         if not self._is_large(weight):
@@ -97,7 +124,14 @@ class _Planner:
             return self.kept_whole[weight]
         if weight in self.trace.other_uses and not self.uses[weight] and weight not in self.trace.lookups:
             return f"its weight is read by {self.trace.other_uses[weight]}, not as a layer's"
-        return None if self._axes(weight) else "it is narrower than the ranks are many"
+        if self.least and self.layers[weight].groups is not None and not self._pays(weight):
+            return "its activations are larger than its weight, so a cut would send more than it saves"
+        return None if self._axes(weight) else "it is too narrow for so many ranks"
+
+    def _pays(self, weight: str) -> bool:
+        """Whether a convolution, with a partner, sends less than its gradient would take under data parallelism."""
+        sent = sum(min(math.prod(use.x_shape), math.prod(use.y_shape)) for use in self.uses[weight])
+        return sent <= math.prod(self.layers[weight].shape)
 
     def _alone(self, weight: str) -> int | None:
         if self._whole_because(weight):
@@ -125,27 +159,28 @@ class _Planner:
             region, axis = region_of.get(weight) or (None, self._alone(weight))
             traffic = round(self._cost(weight, axis, region is not None, 0))
             if layer.is_table and axis is not None:
-                traffic = self.trace.lookups[weight] // (self.ranks if axis else 1)
+                traffic = 0 if axis and region else self.trace.lookups[weight] // (self.ranks if axis else 1)
             if axis is None:
                 choices.append(Choice(layer, self._whole_because(weight) or ""))
             elif region is None:
-                why = "by vocabulary" if layer.is_table and axis == 0 else "the cheaper cut"
+                why = ("by features" if axis else "by vocabulary") if layer.is_table else "the cheaper cut"
+                why = "by groups" if axis == 0 and layer.is_cut_by_groups(self.ranks) else why
                 why = "`plan` says so" if weight in self.forced else why
                 obstacle = not self.trace.is_guess and not layer.is_table and obstacles.get((weight, layer.out_axis))
                 if obstacle and axis == layer.out_axis:
                     why += f"; its output is whole ({obstacle})"
-                choices.append(Choice(layer, why, axis, aligned(layer.shape[axis], self.ranks), traffic=traffic))
+                choices.append(Choice(layer, why, axis, layer.cut(axis, self.ranks), traffic=traffic))
             else:
                 side = axis == layer.out_axis
                 partners = names.get((region, not side), ())
-                why = (
-                    f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else "feeds the loss"
-                )
-                why = "by vocabulary" if layer.is_table else why
+                why = "feeds the loss" if any(each.is_loss for each in region.exits) else "by groups"
+                why = f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else why
+                why = "by vocabulary" if layer.is_table and axis == 0 else why
                 choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        return Plan(self.ranks, choices, gathers, self.trace.parameters, self._given_whole(choices), self.layerwise)
+        given_whole, others = self._given_whole(choices), list(_others(self.trace, choices))
+        return Plan(self.ranks, choices, gathers, self.trace.parameters, given_whole, self.layerwise, others=others)
 
     def _given_whole(self, choices: Sequence[Choice]) -> list[GivenWhole]:
         """What custom Functions take of the layers that are sharded."""
@@ -160,11 +195,31 @@ class _Planner:
         return list(dict.fromkeys(found))
 
 
+def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[Other]:
+    listed = {c.layer.weight for c in choices} | {c.layer.bias for c in choices if c.style == "column"}
+    computed = tuple(f"{layer.name}." for layer in trace.layers if layer.obstacle == COMPUTED)
+    reasons = {
+        name: f"it is read by {function}, not as a layer's weight" for name, function in trace.other_uses.items()
+    }
+    reasons |= {name: f"it is read by the custom function {function}" for function, name in trace.given_whole}
+    reasons |= dict.fromkeys(trace.lookups, "it is looked up, but is no embedding layer's weight")
+    unused = "no step has yet shown it to be a layer's weight" if trace.is_guess else "the step has not used it"
+    for name, shape in trace.shapes.items():
+        if name not in listed:
+            why = "a layer's weight is computed from it" if name.startswith(computed) else reasons.get(name, unused)
+            yield Other(name, shape, trace.obstacles.get(name, why))
+
+
 def _listed(names: Sequence[str], near: str) -> str:
-    """Siblings go by their last names."""
-    parent = near.rpartition(".")[0] + "."
-    short = [name if name.removeprefix(parent).isdigit() else name.removeprefix(parent) for name in names[:3]]
-    return ", ".join([*short, "..."] if len(names) > 3 else short)
+    """Without the modules that they have in common with `near`."""
+
+    def short(name: str) -> str:
+        parts = name.split(".")
+        rest = ".".join(parts[len(os.path.commonprefix([parts[:-1], near.split(".")[:-1]])) :])
+        return name if rest.isdigit() else rest
+
+    first = list(map(short, names[:3]))
+    return ", ".join([*first, "..."] if len(names) > 3 else first)
 
 
 def make_plan(

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class Side(NamedTuple):
 
 
 class Use(NamedTuple):
-    """One product with a weight. `x` and `y` number the input and the output."""
+    """One product with a weight. `x` and `y` number the input and the output. The rest is as in `steps.Reading`."""
 
     weight: str
     inputs: Side
@@ -31,11 +32,12 @@ class Use(NamedTuple):
     x: int
     x_shape: tuple[int, ...]
     y: int
+    y_shape: tuple[int, ...]
     needs_grad: bool
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.x_shape[:-1])
+    x_axes: Sequence[int | None] = (-2, None)
+    x_axis: int = -1
+    y_axis: int = -1
+    multiple: int = 1
 
 
 Shape = tuple[int, ...]
@@ -54,7 +56,7 @@ class Operand(NamedTuple):
     axes: Sequence[int | None]  # as in `steps.Aligned`
 
 
-# Each of these four is a call that the step of the same name describes (see `tensor/steps.py`).
+# Each of these five is a call that the step of the same name describes (see `tensor/steps.py`).
 class AlignedCall(NamedTuple):
     name: str
     operands: list[Operand]
@@ -83,6 +85,19 @@ class IndexedCall(NamedTuple):
     indices: list[list[Any]]  # for each result
 
 
+class ByGroupsCall(NamedTuple):
+    name: str
+    operand: Value
+    result: Value
+    axis: int
+    groups: int
+
+
+class LookupCall(NamedTuple):
+    table: str
+    result: Value
+
+
 class OpaqueCall(NamedTuple):
     """A call that takes its operands whole."""
 
@@ -91,7 +106,7 @@ class OpaqueCall(NamedTuple):
     why: str
 
 
-Event = Use | AlignedCall | JoinedCall | ReshapedCall | IndexedCall | OpaqueCall
+Event = Use | AlignedCall | JoinedCall | ReshapedCall | IndexedCall | ByGroupsCall | LookupCall | OpaqueCall
 NO_RULE = "no rule covers this call"
 CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
 
@@ -99,25 +114,34 @@ CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
 @dataclass
 class Trace:
     layers: list[Layer]
-    parameters: int
-    shardable: dict[str, Shape]  # every parameter that could be sharded, be it a known layer's or not
+    shapes: dict[str, Shape]  # of all parameters, be they a known layer's or not
+    obstacles: dict[str, str]  # why some of them cannot be sharded
     blocks: dict[str, int]  # of the parameters that are in a feed-forward block: its number
     is_guess: bool = True
     events: list[Event] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
     lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
+    merged: set[tuple[str, int]] = field(default_factory=set)  # a weight, and an axis that is lost before its use
     given_whole: list[tuple[str, str]] = field(default_factory=list)  # a custom Function, and a parameter that it got
 
     @classmethod
     def of(cls, root: nn.Module) -> "Trace":
         """An empty one."""
         pinned = must_stay_whole(root)
-        shardable = {
-            name: tuple(p.shape) for name, p in root.named_parameters() if can_shard(p) and id(p) not in pinned
-        }
-        parameters = sum(p.numel() for p in root.parameters() if not nn.parameter.is_lazy(p))
-        return cls(find_layers(root, pinned), parameters, shardable, find_blocks(root))
+        named = {name: p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
+        obstacles = {name: f"it is a {type(p).__name__}" for name, p in named.items() if not can_shard(p)}
+        obstacles |= {name: pinned[id(p)] for name, p in named.items() if id(p) in pinned}
+        shapes = {name: tuple(p.shape) for name, p in named.items()}
+        return cls(find_layers(root, pinned), shapes, obstacles, find_blocks(root))
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def shardable(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in self.shapes.items() if name not in self.obstacles}
 
     def add(self, use: Use) -> None:
         self.uses.append(use)
@@ -126,13 +150,14 @@ class Trace:
 
 def plain_use(layer: Layer, x: int, y: int, needs_grad: bool = True) -> Use:
     inputs, outputs = (Side(axis, range(layer.shape[axis])) for axis in (layer.in_axis, layer.out_axis))
-    return Use(layer.weight, inputs, outputs, x, (_USUAL_ROWS, len(inputs.span)), y, needs_grad)
+    x_shape, y_shape = ((_USUAL_ROWS, len(side.span)) for side in (inputs, outputs))
+    return Use(layer.weight, inputs, outputs, x, x_shape, y, y_shape, needs_grad)
 
 
 def guess(root: nn.Module) -> Trace:
     """Before any step: the layers of a Sequential feed one another, unless something with weights is in between."""
     trace, numbers = Trace.of(root), count()
-    dense = {layer.name: layer for layer in trace.layers if not layer.is_table and not layer.obstacle}
+    dense = {layer.name: layer for layer in trace.layers if not (layer.is_table or layer.obstacle or layer.shape[2:])}
     first = next((name for name, _ in root.named_parameters()), None)
     for path, module in root.named_modules():
         value, width = next(numbers), None

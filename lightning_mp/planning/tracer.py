@@ -1,11 +1,12 @@
-"""Watches a module run, and writes down what happens to the outputs of its dense layers."""
+"""Watches a module run, and writes down what happens to the outputs of its layers."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate, count
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,10 @@ from lightning_mp.planning.trace import (
     CUSTOM_FUNCTION,
     NO_RULE,
     AlignedCall,
+    ByGroupsCall,
     IndexedCall,
     JoinedCall,
+    LookupCall,
     OpaqueCall,
     Operand,
     ReshapedCall,
@@ -29,24 +32,34 @@ from lightning_mp.planning.trace import (
     Use,
     Value,
 )
+from lightning_mp.planning.weight_views import View, follow, indices_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.custom_functions import SeesCustomFunctions
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.rules.dense import Dense, Lookup
+from lightning_mp.tensor.rules.channels import ByGroups
+from lightning_mp.tensor.rules.contractions import Contraction, Grouped
+from lightning_mp.tensor.rules.convolution import Convolution
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.sketch import Sketch, sketch
-from lightning_mp.tensor.steps import HANDLERS, Aligned, Composite, Indexed, Joined, Reshaped, Split, describe
+from lightning_mp.tensor.steps import (
+    HANDLERS,
+    RULES,
+    Aligned,
+    Composite,
+    Indexed,
+    Joined,
+    Reading,
+    Reshaped,
+    Split,
+    describe,
+)
 
 MOST_EVENTS = 50_000  # a step that generates text repeats itself long before
 _READS = ("__setitem__", "item", "tolist", "numpy")  # they need the values, and return no tensor
-
-
-class _View(NamedTuple):
-    """A parameter, or a view or an elementwise function of it."""
-
-    parameter: str
-    sides: tuple[Side | None, ...]
+_PRODUCTS, _LOOKUPS = (Dense, Contraction, Grouped, Convolution), (Lookup, LookupByFeatures)
 
 
 class _Seen:
@@ -76,17 +89,14 @@ class Tracer(SeesCustomFunctions):
         self.trace, self.sketches, self._compares = Trace.of(root), list[Sketch](), compares
         self.trace.is_guess = False
         self._values, self._numbers = _Seen(), count()  # the number of each tensor that derives from a layer's output
-        self._views = _Seen()  # the `_View` of each that derives from a parameter
+        self._views = _Seen()  # the `View` of each that derives from a parameter
         for name, parameter in root.named_parameters():
             if name in self.trace.shardable:
-                self._views[parameter] = _View(name, tuple(Side(d, range(n)) for d, n in enumerate(parameter.shape)))
-        self._layers = {(layer.weight, layer.out_axis) for layer in self.trace.layers if not layer.is_table}
+                self._views[parameter] = View.of(name, parameter.shape)
         self._confirmed: set[str] = set()
-        self._weights = {layer.weight for layer in self.trace.layers}
-        self._dense: dict[str, int] = {}  # weight -> the place of its first dense layer in the trace
-        for index, layer in enumerate(self.trace.layers):
-            if not layer.is_table:
-                self._dense.setdefault(layer.weight, index)
+        self._places: dict[str, list[int]] = defaultdict(list)  # of each weight's layers in the trace
+        for place, layer in enumerate(self.trace.layers):
+            self._places[layer.weight].append(place)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -111,13 +121,15 @@ class Tracer(SeesCustomFunctions):
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if len(self.trace.events) > MOST_EVENTS or func in HANDLERS:
+        if len(self.trace.events) > MOST_EVENTS or (func in HANDLERS and func not in RULES):
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
         known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
         usual = known and not in_transform() and not any(t.is_nested for t in tensors)
         with unrecorded():
             step = describe(func, args, kwargs) if usual else None
+        if step is None and func in HANDLERS:
+            return func(*args, **kwargs)
         if isinstance(step, Composite) and step.verbatim:
             with self:
                 return step.run()
@@ -139,7 +151,7 @@ class Tracer(SeesCustomFunctions):
 
     def _sketch_operands(self, name: str, step: Any, tensors: list[Tensor]) -> None:
         user = next((t.label for t in tensors if isinstance(t, Proxy)), None)
-        if user is not None and isinstance(step, (Dense, Lookup, Aligned)):
+        if user is not None and isinstance(step, (*_PRODUCTS, *_LOOKUPS, Aligned, ByGroups)):
             unread = name == "baddbmm" or getattr(step, "in_place", False)  # the first operand may be `torch.empty`
             for tensor in tensors[unread:]:
                 self.compare(user, tensor)
@@ -151,13 +163,14 @@ class Tracer(SeesCustomFunctions):
                 self.sketches.append(sketch(user, tensor))
 
     def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
-        if isinstance(step, Lookup) and self._views[step.table] is not None:
-            self.trace.lookups[self._views[step.table].parameter] += results[0].numel()
+        if isinstance(step, _LOOKUPS) and self._views[step.table] is not None:
+            self._record_lookup(step, results[0])
             return
-        if isinstance(step, Dense):
-            if self._record_use(step, results[0]):
-                return
-            step = step.aligned()
+        if isinstance(step, _PRODUCTS) and any(self._record_use(each, results[0]) for each in step.readings()):
+            return
+        step = (
+            step.aligned() if isinstance(step, Dense) else step.by_groups() if isinstance(step, Convolution) else step
+        )
         self._follow_weights(name, step, tensors, results)
         if all(self._values[tensor] is None for tensor in tensors):
             return
@@ -169,7 +182,10 @@ class Tracer(SeesCustomFunctions):
         elif isinstance(step, Reshaped):
             self.trace.events.append(ReshapedCall(name, self._value(step.tensor), self._new(results)[0]))
         elif isinstance(step, (Indexed, Split)):
-            self.trace.events.append(IndexedCall(name, self._value(step.tensor), self._new(results), _indices(step)))
+            self.trace.events.append(IndexedCall(name, self._value(step.tensor), self._new(results), indices_of(step)))
+        elif isinstance(step, ByGroups):
+            operand, (result,) = self._value(step.x), self._new(results)
+            self.trace.events.append(ByGroupsCall(name, operand, result, step.axis, step.groups))
         else:
             self._record_opaque(name, tensors, NO_RULE)
             self._new(results)
@@ -192,59 +208,67 @@ class Tracer(SeesCustomFunctions):
         self._values[tensor] = number = next(self._numbers)
         return number
 
-    def _record_use(self, step: Dense, result: Tensor) -> bool:
-        view = self._views[step.weight]
-        if view is None or None in view.sides:
+    def _record_lookup(self, step: Lookup | LookupByFeatures, result: Tensor) -> None:
+        view, trace = self._views[step.table], self.trace
+        table, shape = view.parameter, trace.shardable[view.parameter]
+        trace.lookups[table] += result.numel()
+        if view != View.of(table, shape):
+            return
+        trace.events.append(LookupCall(table, self._new([result])[0]))
+        by_features = isinstance(step, LookupByFeatures)
+        if not self._places[table] and not (isinstance(step, LookupByFeatures) and step.is_sparse):
+            self._add_layer(table, bias=None, in_axis=0, out_axis=1, is_table=True, by_features=by_features)
+
+    def _record_use(self, reading: Reading, result: Tensor) -> bool:
+        view, x = self._views[reading.weight], reading.x
+        if view is None:
             return False
-        weight, inputs, outputs = view.parameter, view.sides[1 - step.out_axis], view.sides[step.out_axis]
+        weight, inputs, outputs = view.parameter, view.sides[reading.in_axis], view.sides[reading.out_axis]
+        if inputs is None and outputs is not None and reading.weight.shape == self.trace.shardable[weight]:
+            inputs = Side(reading.in_axis, range(reading.weight.shape[reading.in_axis]))  # as when it is standardised
+            self.trace.merged.add((weight, inputs.axis))
+        if inputs is None or outputs is None or inputs.axis == outputs.axis:
+            return False
         if weight not in self._confirmed:
-            self._confirm(weight, inputs.axis, outputs.axis, None if step.bias is None else self._views[step.bias])
-        x = self._values[step.x]
-        x = self._number(step.x) if x is None else x
-        needs_grad = step.x.requires_grad or not torch.is_grad_enabled()
-        self.trace.add(Use(weight, inputs, outputs, x, tuple(step.x.shape), self._number(result), needs_grad))
+            self._confirm(weight, inputs.axis, outputs.axis, reading)
+        number = self._number(x) if self._values[x] is None else self._values[x]
+        values = number, tuple(x.shape), self._number(result), tuple(result.shape)
+        needs_grad = x.requires_grad or not torch.is_grad_enabled()
+        axes = list(reading.x_axes), reading.x_axis, reading.y_axis
+        self.trace.add(Use(weight, inputs, outputs, *values, needs_grad, *axes, reading.multiple))
         return True
 
-    def _confirm(self, weight: str, in_axis: int, out_axis: int, bias: _View | None) -> None:
-        """The first use shows a matrix that the structure did not, or which way round a square one is."""
+    def _confirm(self, weight: str, in_axis: int, out_axis: int, reading: Reading) -> None:
+        """The first use shows a layer that the structure did not, or which way round its weight is."""
         self._confirmed.add(weight)
-        if (weight, out_axis) in self._layers:
+        layers, shapes = self.trace.layers, self.trace.shardable
+        places = [place for place in self._places[weight] if not layers[place].is_table]
+        found: Any = {"in_axis": in_axis, "out_axis": out_axis, "groups": reading.groups}
+        if any(found.items() <= vars(layers[place]).items() for place in places):
             return
-        shape, layers, name = self.trace.shardable[weight], self.trace.layers, layer_name(weight)
-        fits = bias is not None and self.trace.shardable[bias.parameter] == (shape[out_axis],)
-        found: Any = {"bias": bias.parameter if bias and fits else None, "in_axis": in_axis, "out_axis": out_axis}
-        if weight in self._dense:
-            layers[self._dense[weight]] = replace(layers[self._dense[weight]], **found)
-        elif weight not in self._weights:
-            layers.append(Layer(name, weight, shape=shape, aliases=(name,), **found))
+        bias = None if reading.bias is None else self._views[reading.bias]
+        found["bias"] = bias.parameter if bias and shapes[bias.parameter] == (shapes[weight][out_axis],) else None
+        if places:
+            layers[places[0]] = replace(layers[places[0]], **found)
+        elif not self._places[weight]:
+            self._add_layer(weight, **found)
+
+    def _add_layer(self, weight: str, **fields: Any) -> None:
+        name, layers = layer_name(weight), self.trace.layers
+        self._places[weight].append(len(layers))
+        layers.append(Layer(name, weight, shape=self.trace.shardable[weight], aliases=(name,), **fields))
 
     def _follow_weights(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
         weights = [t for t in tensors if self._views[t] is not None]
         if not weights:
             return
+        self.trace.other_uses |= {self._views[each].parameter: name for each in weights}
         source = max(weights, key=lambda t: t.numel())
-        parameter, sides = self._views[source]
-        self.trace.other_uses[parameter] = name
-        if any(self._values[t] is not None for t in tensors):
-            return
-        if isinstance(step, Aligned) and len(results) == 1 and results[0].numel() == source.numel():
-            axes = next((step.axes_of(i) for i, t in enumerate(step.operands) if t is source), ())
-            moved = dict(zip(axes, sides))
-            self._views[results[0]] = _View(parameter, tuple(moved.get(d) for d in range(-results[0].ndim, 0)))
-        elif isinstance(step, (Indexed, Split)):
-            for result, index in zip(results, _indices(step)):
-                if None not in index:
-                    kept = [(side, item) for side, item in zip(sides, index) if isinstance(item, slice)]
-                    self._views[result] = _View(parameter, tuple(s and Side(s.axis, s.span[i]) for s, i in kept))
+        # A router's choice may pick the experts.
+        if not any(self._values[t] is not None and t.is_floating_point() and t is not source for t in tensors):
+            for result, view in zip(results, follow(self._views[source], step, source, results)):
+                self._views[result] = view
 
 
 def _shape(tensor: Tensor) -> Shape:
     return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
-
-
-def _indices(step: Indexed | Split) -> list[list[Any]]:
-    """For each result, the index that takes it from the tensor."""
-    if isinstance(step, Indexed):
-        return [step.index]
-    edges, axes = list(accumulate(step.sizes, initial=0)), range(step.tensor.ndim)
-    return [[slice(a, b) if d == step.axis else slice(None) for d in axes] for a, b in zip(edges, edges[1:])]

@@ -1,5 +1,7 @@
 """What a dense layer sends in one step."""
 
+import math
+
 from lightning_mp.planning.trace import Use
 from lightning_mp.tensor.cut import aligned_sizes
 
@@ -25,9 +27,15 @@ def linear_traffic(style: str, batch_size: int, in_features: int, out_features: 
     return batch_size * (summed + max(aligned_sizes(int(stacked), int(ranks))))
 
 
+def messages_by_groups(use: Use, ranks: int, paired: bool) -> list[tuple[float, float]]:
+    """`messages` for a convolution of which each rank has whole groups. It sums nothing."""
+    inputs, outputs = math.prod(use.x_shape), math.prod(use.y_shape)
+    return [] if paired else [(1, outputs / ranks), (use.needs_grad, inputs / ranks)]
+
+
 def messages(use: Use, axis: int, ranks: int, paired: bool, readers: int) -> list[tuple[float, float]]:
     """The number of each collective of a use, and its elements. Column layers that read one input share its sum."""
-    inputs, outputs = use.rows * len(use.inputs.span), use.rows * len(use.outputs.span)
+    inputs, outputs = math.prod(use.x_shape), math.prod(use.y_shape)
     if axis == use.outputs.axis:
         return [(use.needs_grad / readers, inputs), (not paired, outputs / ranks)]
     return [(1, outputs), (use.needs_grad and not paired, inputs / ranks)]

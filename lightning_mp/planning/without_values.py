@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_mp._compat.dispatch import TorchDispatchMode
-from lightning_mp._compat.operators import UNSAFE_VIEW, edits_operands
+from lightning_mp._compat.operators import GROUPED_MM, UNSAFE_VIEW, edits_operands
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.sharded import Proxy
 
@@ -55,6 +55,8 @@ class MetaKernels(TorchDispatchMode):
         if key in self._known:
             known = self._known[key]
             return args[0] if known is None else torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+        if func.overloadpacket is GROUPED_MM:
+            return _grouped_product(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except (NotImplementedError, RuntimeError):
@@ -70,6 +72,12 @@ class MetaKernels(TorchDispatchMode):
             elif torch.Tag.pointwise in func.tags and result is args[0]:
                 self._known[key] = None
         return result
+
+
+def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """torch's own kernel for this device takes only half precision."""
+    groups = (len(offs),) if a.ndim == b.ndim == 2 else (len(a),) if a.ndim == b.ndim else ()
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
 
 
 def _as_real_mask(index: Tensor) -> Tensor:

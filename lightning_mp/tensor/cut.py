@@ -98,6 +98,8 @@ class Cut:
 
     def take(self, whole: Tensor, axis: int, rank: int) -> Tensor:
         """A rank's part of `whole`: a view where it can be one."""
+        if whole.is_sparse:
+            return whole.index_select(axis, torch.from_numpy(np.flatnonzero(self.owners == rank)).to(whole.device))
         start = self._starts[rank]
         if start is not None:
             return whole.narrow(axis, start, self.counts[rank])
@@ -233,6 +235,17 @@ def joined(*cuts: Cut) -> Cut:
 def coarsened(cut: Cut, factor: int) -> Cut | None:
     """The cut of groups of `factor` adjacent indices, if no group is divided."""
     return Cut(cut.pattern, cut.ranks, cut.block // int(factor), cut.tiles) if cut.block % factor == 0 else None
+
+
+@_cached
+def widened(cut: Cut, factor: int) -> Cut:
+    """With `factor` adjacent indices in place of each."""
+    return Cut(cut.pattern, cut.ranks, cut.block * int(factor), cut.tiles)
+
+
+@_cached
+def tiled(cut: Cut, times: int) -> Cut:
+    return Cut(cut.pattern, cut.ranks, cut.block, cut.tiles * int(times))
 
 
 @_cached

@@ -22,8 +22,12 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     attention,
     autograd,
     axes,
+    channels,
+    contractions,
+    convolution,
     dense,
     dropout,
+    filling,
     flex,
     foreach,
     loss,
@@ -31,6 +35,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     noise,
     pointwise,
     shapes,
+    tables,
 )
 from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, refuse_tracing
 from lightning_mp.tensor.steps import HANDLERS, RULES, describe

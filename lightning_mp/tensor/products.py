@@ -15,10 +15,11 @@ from lightning_mp._compat.dispatch import any_autocast, in_dispatch_mode, in_fak
 from lightning_mp._compat.tensors import is_batched, unsafe_view
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor import imitation
+from lightning_mp.tensor import imitation, joint_sums
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Copied, Partial, Replicate
 from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, tracked, with_mean_gradient
+from lightning_mp.tensor.sharded import memory_order
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
@@ -45,7 +46,9 @@ def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: st
     tap = taps.find(x, kind)
     if tap is not None:
         return F.linear(tap, weight, bias) if _is_torchs(weight, group) else _linear(tap, weight, bias, group, 1, None)
-    y, tap = _column(autocast_to(x, dtype), weight, bias, group, tag)
+    narrowed = autocast_to(x, dtype)
+    joint_sums.set_anchor(group)
+    y, tap = _column(narrowed, weight, bias, group, tag)
     taps.leave(x, kind, tap)
     return y
 
@@ -62,6 +65,15 @@ def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
     ops.all_reduce_(y.data, group.handle, tag)  # autograd need not know: each term's gradient is that of the sum
     y.grad_fn.register_prehook(partial(_before_row_backward, group, tag))
     return unsafe_view(y, y.shape)  # with another node, so that the user's edits and hooks leave that one alone
+
+
+def sum_in_order(terms: Tensor, group: Group, tag: str) -> Tensor:
+    """From `Partial` to `Replicate`, in the memory order of the `terms`, which it may overwrite."""
+    order = memory_order(terms, -1)
+    if order is None:
+        return redistribute(terms, Partial(group), Replicate(group), tag, overwrite=True)
+    total = redistribute(terms.permute(order), Partial(group), Replicate(group), f"{tag} {order}", overwrite=True)
+    return total.movedim(tuple(range(total.ndim)), order)
 
 
 def _before_row_backward(group: Group, tag: str, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
@@ -133,15 +145,21 @@ class _Column(Function):
             dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
             return dx, None, None, None, None
         (x, weight), grad = ctx.saved_tensors, as_matrix(grad)
-        dx = grad.mm(weight.conj()) if tap_grad is None else as_matrix(tap_grad).addmm(grad, weight.conj())
+        joint = joint_sums.beside((len(grad), shape[-1]), [grad] if tap_grad is None else [grad, tap_grad], group, tag)
+        out = None if joint is None else joint.own
+        if tap_grad is None:
+            dx = torch.mm(grad, weight.conj(), out=out)
+        else:
+            dx = torch.addmm(as_matrix(tap_grad), grad, weight.conj(), out=out)
         is_transformed = is_batched(dx) or in_transform() or in_forward_ad()  # many passes in one, or tangents
         if torch.is_grad_enabled() or is_transformed:  # or this pass is itself being differentiated
             dx = redistribute(dx, Partial(group), Replicate(group), tag, overwrite=not is_transformed)
             x = None if x is None else redistribute(x, Replicate(group), Copied(group), tag)
             return dx.view(shape), *of_parameters(ctx, grad, x, weight), None, None
-        finish = _start_sum(dx, group, tag)
+        finish = _start_sum(dx, group, tag) if joint is None else _start_sum(joint.flat, group, joint.tag)
         dw, db = of_parameters(ctx, grad, x, weight)
-        return finish(dw).view(shape), dw, db, None, None
+        total = finish(dw)
+        return (total if joint is None else joint.hand_out()).view(shape), dw, db, None, None
 
 
 _linear, _column = direct(_Linear), direct(_Column)

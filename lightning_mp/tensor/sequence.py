@@ -102,6 +102,7 @@ def column(x: ShardedTensor, weight: Tensor, bias: Tensor | None, name: str) -> 
     """This rank's features of all tokens. The layers that read `x` share its gathers, and the sum of its gradient."""
     dtype, taps = autocast_dtype(weight), x.context.gathered_taps
     weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
+    x.context.anchor = None  # this layer sums nothing, and an earlier one would keep the norms' gradients waiting
     shows_edits = trusts_version(x.local) and not x.context.mirrors
     if shows_edits and (tap := taps.find(x, weight.dtype)) is not None:
         return _linear(tap.share, weight, bias, tap.whole, tap.source)[0]

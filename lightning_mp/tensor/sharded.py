@@ -23,7 +23,7 @@ from lightning_mp._compat.tensors import (
 )
 from lightning_mp.comm import places
 from lightning_mp.comm.roll_call import Turn
-from lightning_mp.tensor import mirrors
+from lightning_mp.tensor import mirrors, sparse
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked, with_mean_gradient
@@ -109,6 +109,7 @@ class ShardedTensor(Proxy):
     reshaped_from: tuple[int, ...] = ()  # for a matrix; unlike its lineage, that is the same on all ranks
     last_grad: Tensor | None = None  # optimizers ask for it several times a step
     own_grad: Tensor | None = None  # whole, from a backward pass that this rank made alone
+    sparse_grad: Tensor | None = None  # whole on every rank: see `sparse.py`
     number: int = 0  # how many tensors the ranks had made before it, since they last came together
 
     is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
@@ -140,6 +141,11 @@ class ShardedTensor(Proxy):
         grad, context = self.local.grad, self.context
         if self.own_grad is not None:
             return self.own_grad
+        if self.sparse_grad is not None or (grad is not None and grad.is_sparse and sparse.is_allowed(self)):
+            sparse.settle(self)  # a hook may ask before that of `sparse.allow` has run
+            grad = self.local.grad
+            if grad is None:
+                return self.sparse_grad
         if grad is None:
             self.last_grad = None
         elif (guard := context.gate or context.alone) is not None:
@@ -163,6 +169,8 @@ class ShardedTensor(Proxy):
                 self.context.division.before_edit([self], (value,), "setting .grad of")
             elif self.local.grad is not None and self.context.division is not None:
                 self.context.division.before_clearing(self)
+            self.sparse_grad = value if value is not None and value.is_sparse else None
+            value = value if self.sparse_grad is None else None
             self.local.grad = None if value is None else own_part(value, self.sharding)
             self.last_grad = self.own_grad = None
             note_assignment(self, "grad", value)
@@ -415,8 +423,11 @@ def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
     return all_gather(tensor, tag, agreed_order(tensor, tag))
 
 
-def to_local(tensor: Tensor, target: Shard | Copied, tag: str) -> Tensor:
-    """This rank's local tensor for any tensor under `target`, differentiably, to be read only."""
+def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable | None = None) -> Tensor:
+    """This rank's local tensor for any tensor under `target`, differentiably, to be read only.
+
+    `jointly` is the function of `joint_sums.py` by which the gradient of an ordinary tensor is to travel.
+    """
     if isinstance(tensor, ShardedTensor) and tensor.sharding == target:
         return tensor.local
     if isinstance(tensor, LazyTensor) and isinstance(target, Shard):
@@ -425,8 +436,10 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str) -> Tensor:
     if isinstance(tensor, Proxy) or not tracked(tensor):
         return redistribute(full_tensor(tensor, tag), source, target, tag)
     taps, kind = context_of(target.group).taps, (target, tensor.dtype)
-    tap = taps.find(tensor, kind)
-    return taps.leave(tensor, kind, redistribute(tensor, source, target, tag)) if tap is None else tap
+    if (tap := taps.find(tensor, kind)) is not None:
+        return tap
+    tap = redistribute(tensor, source, target, tag) if jointly is None else jointly(tensor, target, tag)
+    return taps.leave(tensor, kind, tap)
 
 
 def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
@@ -437,5 +450,8 @@ def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     if isinstance(tensor, LazyTensor):
         part = tensor.read_part(sharding)
         return part if is_image else part.contiguous()
-    part = sharding.take(full_tensor(tensor.detach(), "resharding"))
-    return part.clone(memory_format=torch.preserve_format if is_image else torch.contiguous_format)
+    whole = full_tensor(tensor.detach(), "resharding")
+    part, order = sharding.take(whole), memory_order(whole, -1) if is_image else None
+    if order is None:
+        return part.clone(memory_format=torch.preserve_format if is_image else torch.contiguous_format)
+    return torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device).copy_(part)

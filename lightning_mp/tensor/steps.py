@@ -7,7 +7,7 @@ A rule reads only shapes and arguments. It returns None for what it does not und
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_mp._compat.dispatch import in_fake_mode, run_body
 from lightning_mp.comm import labels
 from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor import joint_sums
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.geometry import keeping_order, nowhere
@@ -29,6 +30,21 @@ class Step(Protocol):
     """Most also have `again(result)`, which after `run` gives a shortcut for like calls, or None."""
 
     def run(self) -> Any: ...
+
+
+class Reading(NamedTuple):
+    """A product, read as a layer. The steps of products give the planner their `readings()`, the likeliest first."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    in_axis: int  # of the weight
+    out_axis: int
+    x_axes: Axes  # as in `Aligned`
+    x_axis: int = -1  # that of the features, counted from the end
+    y_axis: int = -1
+    groups: int | None = None  # for a convolution
+    multiple: int = 1  # of features, which its kernel wants each slice to have
 
 
 @dataclass(slots=True)
@@ -147,7 +163,8 @@ class Aligned:
             sizes = [
                 t.shape[a.index(target)] if target in (a := self.axes_of(i)) else 1 for i, t in enumerate(operands)
             ]
-            if any(size == 0 or cut.size % size for size in sizes):
+            may_be_sparse = not self.in_place and any(t.is_sparse for t in operands)  # the result
+            if may_be_sparse or any(size == 0 or cut.size % size for size in sizes):
                 return NotImplemented
             parts = [self._part(i, size, target, lead) for i, size in enumerate(sizes)]
         if all(
@@ -208,14 +225,14 @@ class Aligned:
             return lead.local
         tag = f"an operand of {name_of(self.call.func)}"
         if size == 1:
-            return to_local(operand, Copied(group), tag)
+            return to_local(operand, Copied(group), tag, joint_sums.with_anchor)
         axis, repeats = self.axes_of(index).index(target), cut.size // size
         if repeats > 1 and self.compute is None:  # only grouped attention may have fewer; let torch refuse
             self.call.on([probe(t.shape).to(nowhere()) for t in self.operands])
         coarse = cut if repeats == 1 else cuts.coarsened(cut, repeats)
         if coarse is None:
             operand = full_tensor(operand, tag).repeat_interleave(repeats, axis)
-        return to_local(operand, Shard(group, axis, coarse or cut), tag)
+        return to_local(operand, Shard(group, axis, coarse or cut), tag, joint_sums.with_anchor)
 
 
 @dataclass(slots=True)

@@ -40,7 +40,7 @@ def follow_parameter(optimizer: optim.Optimizer, parameter: nn.Parameter) -> Non
         return
     for value in state.values():
         movable = isinstance(value, ShardedTensor) or (type(value) is Tensor and type(optimizer) in _INDEPENDENT)
-        if movable and value.shape == parameter.shape:
+        if movable and value.shape == parameter.shape and not value.is_sparse:
             reshard(value, sharding_of(parameter))
 
 
@@ -158,7 +158,7 @@ class ShardedOptimizer:
     def _send_updates(self) -> None:
         for parameter in parameters_of(self.optimizer):
             self._is_mine(parameter)
-            if local_tensor(parameter).grad is not None:
+            if local_tensor(parameter).grad is not None or getattr(parameter, "sparse_grad", None) is not None:
                 self._mesh.data.broadcast(local_tensor(parameter), self._owners[parameter], "sending updated weights")
 
     def state_dict(self) -> dict[str, Any]:

@@ -50,7 +50,9 @@ def _states_of_slices(states: Any, parameters: Sequence[Any]) -> dict[Tensor, di
     found: dict[Tensor, dict] = {}
     for parameter in parameters:
         is_sharded = type(parameter) is ShardedParameter
-        if is_sharded and (parameter.own_grad is not None or parameter.context.mirrors):
+        if is_sharded and (parameter.own_grad is not None or parameter.sparse_grad is not None):
+            return None
+        if is_sharded and parameter.context.mirrors:
             return None
         local = parameter.local if is_sharded else parameter
         if (grad := local.grad) is None:

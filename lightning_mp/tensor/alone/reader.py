@@ -173,7 +173,7 @@ class Reader:
     def set_gradient(self, tensor: ShardedTensor, value: Tensor | None) -> None:
         tensor.own_grad = value if not isinstance(value, (ShardedTensor, WholeView)) else value.gathered()
         if value is None:
-            tensor.local.grad = tensor.last_grad = None
+            tensor.local.grad = tensor.last_grad = tensor.sparse_grad = None
         self.gradient_place = places.users_place()
 
     def describe_gradients(self, module: nn.Module, with_values: bool) -> dict[str, Fingerprint]:
@@ -182,7 +182,8 @@ class Reader:
         for name, parameter in module.named_parameters():
             if isinstance(parameter, ShardedTensor):
                 is_own, is_set = parameter.own_grad is not None, parameter.local.grad is not None
-                found[name] = fingerprint(f"of rank {self._gate.mesh.world.rank}" if is_own else is_set)
+                known = is_set if parameter.sparse_grad is None else parameter.sparse_grad
+                found[name] = fingerprint(f"of rank {self._gate.mesh.world.rank}" if is_own else known)
             else:
                 found[name] = fingerprint(parameter.grad if with_values else parameter.grad is not None)
         return found

@@ -10,7 +10,8 @@ from lightning_mp.tensor.layerwise import layers
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.autograd import as_sharded, graph_tensor, seeds_of
-from lightning_mp.tensor.rules.dense import Dense, Lookup
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.tables import Lookup
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import Aligned, Composite, Step
 

@@ -10,7 +10,8 @@ from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import products
 from lightning_mp.tensor.placement import Copied, Partial, Shard
 from lightning_mp.tensor.redistribute import redistribute, with_mean_gradient
-from lightning_mp.tensor.rules.dense import Dense, Lookup
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.tables import Lookup
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor, sharding_of
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_mp._compat.dispatch import without_subclasses
 from lightning_mp._compat.tensors import can_take_data
+from lightning_mp.tensor import sparse
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import (
@@ -44,11 +45,11 @@ def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
 
 @handles(
     *functions("""
-        new_empty new_zeros new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad
-        _version record_stream is_leaf grad_fn output_nr __dlpack_device__
+        new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad _version record_stream
+        is_leaf grad_fn output_nr __dlpack_device__
     """)
 )
-def _ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+def ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Proxy) or (isinstance(x, WholeView) and func is Tensor.retain_grad):
         return NotImplemented
     like = x.local if x.dtype == x.local.dtype else x.local.new_empty(0, dtype=x.dtype)
@@ -90,11 +91,17 @@ def graph_tensor(tensor: Tensor) -> Tensor:
     return tensor.local if isinstance(tensor, ShardedTensor) else tensor
 
 
+def _as_whole(grad: Tensor, sharding: Shard, label: str) -> Tensor:
+    """From the gradient of a slice."""
+    label = f"the gradient of {label}"
+    return sparse.gathered(grad, sharding, label) if grad.is_sparse else wrap(grad, sharding, label=label)
+
+
 def on_slices(hook: Callable, sharding: Shard, label: Callable[[], str]) -> Callable[[Tensor | None], Tensor | None]:
     """A gradient hook for a slice, from one for the whole."""
 
     def relay(grad: Tensor | None) -> Tensor | None:
-        result = hook(None if grad is None else wrap(grad, sharding, label=f"the gradient of {label()}"))
+        result = hook(None if grad is None else _as_whole(grad, sharding, label()))
         return None if result is None else to_local(result, sharding, "the result of a hook")
 
     return torch.utils.hooks.unserializable_hook(relay)
@@ -180,5 +187,5 @@ def as_sharded(grads: Sequence[Any], inputs: Sequence[Any]) -> tuple:
     for place, (grad, x) in enumerate(zip(grads, inputs)):
         if grad is not None and isinstance(x, ShardedTensor):
             sharding = x.sharding._replace(axis=x.sharding.axis + grad.ndim - x.ndim)  # batched gradients have one more
-            found[place] = wrap(grad, sharding, label=f"the gradient of {x.label}")
+            found[place] = _as_whole(grad, sharding, x.label)
     return tuple(found)

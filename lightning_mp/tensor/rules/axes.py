@@ -23,7 +23,7 @@ def _listed(dim: Dims, ndim: int) -> list[int]:
     return [range(ndim)[d] for d in dims or range(ndim)]
 
 
-def _along(call: Call, x: Tensor, dims: Sequence[int]) -> Aligned:
+def along(call: Call, x: Tensor, dims: Sequence[int]) -> Aligned:
     """Further tensors, such as a norm's weight, span only the axes that are mixed."""
     operands = call.tensors()
     assert operands[0] is x
@@ -32,54 +32,54 @@ def _along(call: Call, x: Tensor, dims: Sequence[int]) -> Aligned:
 
 @rule("softmax log_softmax softmin cumsum cumprod logcumsumexp")
 def _scan(call: Call, x: Tensor, dim: int, *args: Any, dtype: Any = None, _stacklevel: int = 0) -> Aligned:
-    return _along(call, x, [dim])
+    return along(call, x, [dim])
 
 
 @rule("sort argsort")
 def _sort(call: Call, x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Aligned:
-    return _along(call, x, [dim])
+    return along(call, x, [dim])
 
 
 @rule("topk")
 def _topk(call: Call, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Aligned:
-    return _along(call, x, [dim])
+    return along(call, x, [dim])
 
 
 @rule("index_select")
 def _index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Aligned:
-    return _along(call, x, [dim])
+    return along(call, x, [dim])
 
 
 @rule("flip")
 def _flip(call: Call, x: Tensor, *listed: Any, dims: Dims = None) -> Aligned:
     if listed:  # as in `x.flip(0, 1)` or `x.flip([0, 1])`
         dims = listed[0] if len(listed) == 1 else listed
-    return _along(call, x, _listed(dims, x.ndim))
+    return along(call, x, _listed(dims, x.ndim))
 
 
 @rule("roll")
 def _roll(call: Call, x: Tensor, shifts: Any, dims: Dims = None) -> Aligned:
-    return _along(call, x, _listed(dims, x.ndim))
+    return along(call, x, _listed(dims, x.ndim))
 
 
 @rule("tril triu")
 def _triangle(call: Call, x: Tensor, diagonal: int = 0) -> Aligned:
-    return _along(call, x, [-2, -1])
+    return along(call, x, [-2, -1])
 
 
 @rule("pad")
 def _pad(call: Call, x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Aligned:
-    return _along(call, x, [-1 - i // 2 for i, amount in enumerate(pad) if amount or mode != "constant"])
+    return along(call, x, [-1 - i // 2 for i, amount in enumerate(pad) if amount or mode != "constant"])
 
 
 @rule("normalize")
 def _normalize(call: Call, x: Tensor, p: float = 2, dim: Dims = 1, eps: float = 0, out: None = None) -> Aligned:
-    return _along(call, x, _listed(dim, x.ndim))
+    return along(call, x, _listed(dim, x.ndim))
 
 
 @rule("layer_norm rms_norm")
 def _norm_layer(call: Call, x: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> Aligned:
-    return _along(call, x, range(-len(normalized_shape), 0))
+    return along(call, x, range(-len(normalized_shape), 0))
 
 
 def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, twice: Callable | None = None) -> Aligned:

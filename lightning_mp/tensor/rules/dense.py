@@ -1,6 +1,6 @@
-"""Products with a sharded weight, lookups in a sharded table, and products of activations."""
+"""Products with a sharded matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import products, sequence
-from lightning_mp.tensor.placement import Partial, Replicate, Shard
+from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute, tracked
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, sharding_of, to_local, wrap, wrap_sized
 from lightning_mp.tensor.shortcuts import Shortcut
-from lightning_mp.tensor.steps import Aligned, Call, kept, rule
+from lightning_mp.tensor.steps import Aligned, Call, Reading, kept, rule
 
 
 @dataclass(slots=True)
@@ -28,6 +27,9 @@ class Dense:
     weight: Tensor
     bias: Tensor | None
     out_axis: int
+
+    def readings(self) -> Iterator[Reading]:
+        yield Reading(self.x, self.weight, self.bias, 1 - self.out_axis, self.out_axis, kept(self.x.ndim, -1))
 
     def aligned(self) -> Aligned:
         """The view of it where the matrix is whole."""
@@ -106,7 +108,7 @@ def _row_again(func: Callable, tensors: list, args: list, _: dict) -> Tensor:
     return y if len(tensors) == 2 else y.add_(autocast_to(tensors[2], autocast_dtype(y)))
 
 
-def _dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis: int) -> Dense | None:
+def dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis: int) -> Dense | None:
     strided = isinstance(x, Proxy) or (x.layout == torch.strided and not x.is_nested)
     fits = strided and weight.ndim == 2 and x.shape[-1] == weight.shape[1 - out_axis]
     if not fits or (bias is not None and bias.shape != (weight.shape[out_axis],)):
@@ -116,92 +118,9 @@ def _dense(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, out_axis:
 
 @rule("linear")
 def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Dense | None:
-    return _dense(call, input, weight, bias, 0)
+    return dense(call, input, weight, bias, 0)
 
 
 @rule("addmm")
 def _addmm(call: Call, input: Tensor, mat1: Tensor, mat2: Tensor) -> Dense | None:
-    return _dense(call, mat1, mat2, input, 1) if mat1.ndim == 2 else None
-
-
-def _product_axes(a: Tensor, b: Tensor) -> list[list[int | None]]:
-    return [kept(a.ndim, -1), kept(b.ndim, -2)]
-
-
-@rule("matmul __matmul__ mm bmm")
-def _matmul(call: Call, a: Tensor, b: Tensor) -> Dense | Aligned | None:
-    if b.dtype in HALVES and a.shape == b.shape[::-1] and not (tracked(b) or isinstance(b, torch.nn.Parameter)):
-        return None  # a Gram matrix, as in Muon: iterations would amplify the rounding of each rank's term
-    if b.ndim == 2:
-        return _dense(call, a, b, None, 1)
-    return Aligned(call, [a, b], _product_axes(a, b)) if min(a.ndim, b.ndim) >= 2 else None
-
-
-@rule("baddbmm")
-def _baddbmm(call: Call, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Aligned:
-    def compute(parts: list[Tensor], _: Shard) -> Tensor:
-        return torch.baddbmm(*parts, beta=beta, alpha=alpha)
-
-    return Aligned(call, [input, batch1, batch2], [kept(input.ndim), *_product_axes(batch1, batch2)], compute)
-
-
-@rule("einsum")
-def _einsum(call: Call, equation: str, *operands: Any) -> Aligned | None:
-    operands = tuple(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
-    inputs, output = equation.replace(" ", "").replace("...", ".").split("->")
-    terms = inputs.split(",")
-    dots = [t.ndim - len(term) + 1 for term, t in zip(terms, operands, strict=True)]  # how many axes "..." covers
-
-    def names(term: str, count: int) -> list[Any]:
-        return [name for letter in term for name in (range(-count, 0) if letter == "." else letter)]
-
-    result = names(output, max((count for term, count in zip(terms, dots) if "." in term), default=0))
-    listed = [names(term, count) for term, count in zip(terms, dots)]
-    if any(len(set(each)) != t.ndim or len(each) != t.ndim for each, t in zip(listed, operands)):
-        return None
-    axes = [[result.index(name) - len(result) if name in result else None for name in each] for each in listed]
-    return Aligned(call, operands, axes)
-
-
-@dataclass(slots=True)
-class Lookup:
-    """Rows of a table (entries, features)."""
-
-    indices: Tensor
-    table: Tensor
-    padding: int | None
-
-    def run(self) -> Any:
-        table = self.table
-        if not isinstance(table, ShardedTensor) or not table.sharding.cut.complete:
-            return NotImplemented
-        tag = f"a lookup in {table.label}"
-        y, placement = self.on_slice(full_tensor(self.indices, tag), table.local, table.sharding)
-        return redistribute(y, placement, Replicate(placement.group), tag, overwrite=True)
-
-    def on_slice(self, indices: Tensor, local: Tensor, sharding: Shard) -> tuple[Tensor, Shard | Partial]:
-        """This rank's features of the result. Or, if the table is cut by entries, its term of the sum."""
-        (group, axis, cut), padding = sharding, self.padding
-        if axis == 1:
-            return F.embedding(indices, local, padding), Shard(group, indices.ndim, cut)
-        if padding is not None:
-            padding = cut.position(padding, group.rank) if cut.owner(padding) == group.rank else None
-        places = cut.positions(indices, group.rank)
-        y = F.embedding(places.clamp(min=0), local, padding)
-        return y.masked_fill((places < 0).unsqueeze(-1), 0), Partial(group)
-
-
-@rule("embedding")
-def _embedding(
-    call: Call,
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Lookup | None:
-    if call.func is not F.embedding or max_norm is not None or scale_grad_by_freq or sparse or weight.ndim != 2:
-        return None
-    return Lookup(input, weight, None if padding_idx is None else range(weight.shape[0])[padding_idx])
+    return dense(call, mat1, mat2, input, 1) if mat1.ndim == 2 else None

@@ -83,7 +83,7 @@ def _repeat_interleave(call: Call, x: Tensor, repeats: int, dim: int, *, output_
 
 
 @rule("__getitem__")
-def _getitem(call: Call, x: Tensor, index: Any) -> Step | None:
+def getitem(call: Call, x: Tensor, index: Any) -> Step | None:
     items = list(index) if isinstance(index, tuple) else [index]
     if not all(item is None or item is ... or type(item) in _POSITIONS for item in items):
         return _select_by_tensors(call, x, items)
@@ -122,14 +122,12 @@ def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | 
     probe(x.shape).narrow(dim, start, length)
     start = int(start) if isinstance(start, Tensor) else start
     start = start if start >= 0 else start + x.shape[dim]
-    return _getitem(call, x, (slice(None),) * (dim % x.ndim) + (slice(start, start + length),))
+    return getitem(call, x, (slice(None),) * (dim % x.ndim) + (slice(start, start + length),))
 
 
 @rule("select")
 def _select(call: Call, x: Tensor, dim: int, index: int) -> Step | None:
-    return _getitem(
-        call, x, (slice(None),) * range(x.ndim)[dim] + (index if type(index) in _POSITIONS else int(index),)
-    )
+    return getitem(call, x, (slice(None),) * range(x.ndim)[dim] + (index if type(index) in _POSITIONS else int(index),))
 
 
 @rule(_SPLITS)

@@ -1,0 +1,177 @@
+"""Lets the gradient of a whole tensor travel with that of a layer's input, in one all-reduce.
+
+A norm's weight that all heads share, or a single head of keys, gets a partial gradient on each rank. Its sum is not
+needed before the backward pass has reached the column layer before it, the *anchor*, which sums a gradient anyway. So
+one node of the graph hands the term in, and another, which autograd runs after the anchor, collects the sum. If the
+anchor has not taken the term by then, that node sums it, and so no order of the nodes can give a wrong result.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from lightning_mp._compat.autograd import direct, next_node_number, run_after
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_forward_ad, in_transform
+from lightning_mp._compat.tensors import is_batched
+from lightning_mp.comm import labels
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard, of_gradient
+from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed
+
+_MOST_PADDED = 1 << 14  # elements; beyond that, the zeros around a slice's gradient cost more than a collective
+
+
+@dataclass(eq=False)
+class Term:
+    group: Group
+    tag: str
+    value: Tensor | None = None  # this rank's while it waits, and then the sum
+
+
+class JointSum:
+    """The memory for one all-reduce of a layer's `own` gradient, which is yet to be written, and of the `terms`."""
+
+    def __init__(self, terms: Sequence[Any], shape: Sequence[int], tag: str) -> None:
+        sizes = [math.prod(shape), *(term.value.numel() for term in terms)]
+        self.flat = terms[0].value.new_empty(sum(sizes))
+        own, *self._parts = self.flat.split_with_sizes(sizes)
+        self.own, self._terms = own.view(shape), terms
+        self.tag = f"{tag}, with others ({labels.combined([term.tag for term in terms])})"
+        for term, part in zip(terms, self._parts):
+            part.view(term.value.shape).copy_(term.value)
+
+    def hand_out(self) -> Tensor:
+        """Once `flat` has been summed. Returns `own`. The terms get copies, since those may become a `.grad`."""
+        for term, part in zip(self._terms, self._parts):
+            term.value = part.view(term.value.shape).clone()
+        return self.own
+
+
+def beside(shape: Sequence[int], grads: Sequence[Tensor], group: Group, tag: str) -> JointSum | None:
+    """For an anchor's gradient of this shape, which is computed from `grads`. None if no term can travel with it."""
+    if not context_of(group).terms or not all(map(_can_be_joined, grads)):
+        return None
+    terms = _take_terms(group, grads[0])
+    return JointSum(terms, shape, tag) if terms else None
+
+
+def _take_terms(group: Group, like: Tensor) -> list[Term]:
+    """Those that are waiting, and can travel with `like`."""
+    waiting, kind = context_of(group).terms, (group, like.dtype, like.device)
+    found = [term for term in waiting if (term.group, term.value.dtype, term.value.device) == kind]
+    if found:
+        waiting[:] = [term for term in waiting if term not in found]
+    return found
+
+
+def set_anchor(group: Group) -> None:
+    """Just before the node is made that sums the gradient of a layer's input."""
+    context_of(group).anchor = next_node_number()
+
+
+def as_anchor(tensor: Tensor, target: Copied, tag: str) -> Tensor:
+    """`redistribute` from `Replicate`, for a layer's input."""
+    if not _is_plain():
+        return redistribute(tensor, Replicate(target.group), target, tag)
+    set_anchor(target.group)
+    return _anchor(tensor, target.group, f"gradient of {tag}")
+
+
+def with_anchor(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
+    """`redistribute` from `Replicate`, for a tensor whose gradient can wait for the last anchor."""
+    anchor = context_of(target.group).anchor
+    if anchor is None or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MOST_PADDED):
+        return redistribute(tensor, Replicate(target.group), target, tag)
+    term = Term(target.group, f"gradient of {tag}")
+    collected = _collect(tensor, term)
+    run_after(collected.grad_fn, anchor)
+    return _hand_in(collected, target, term)
+
+
+def _is_plain() -> bool:
+    return not (in_dispatch_mode() or in_fake_mode() or in_transform() or in_forward_ad())
+
+
+def _can_be_joined(grad: Tensor) -> bool:
+    """Not if this pass is itself being differentiated, or is many passes in one."""
+    return not torch.is_grad_enabled() and not is_batched(grad) and _is_plain()
+
+
+def _sum_with_terms(grad: Tensor, group: Group, tag: str) -> Tensor:
+    joint = beside(grad.shape, [grad], group, tag)
+    if joint is None:
+        return redistribute(grad, Partial(group), Replicate(group), tag)
+    joint.own.copy_(grad)
+    summed(joint.flat, group, joint.tag, overwrite=True)
+    return joint.hand_out()
+
+
+class _Anchor(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, tag: str) -> Tensor:
+        ctx.route = group, tag
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if grad is None else _sum_with_terms(as_gradient(grad), *ctx.route), None, None
+
+
+class _HandIn(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, target: Copied | Shard, term: Term) -> Tensor:
+        ctx.route = target, term
+        ctx.set_materialize_grads(False)
+        return (target.take(tensor) if isinstance(target, Shard) else tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        target, term = ctx.route
+        waiting, term.value = context_of(term.group).terms, None
+        if term in waiting:  # from a pass that has failed
+            waiting.remove(term)
+        if grad is None:
+            return None, None, None
+        value, group = as_gradient(grad), target.group
+        if not _can_be_joined(value):
+            return redistribute(value, of_gradient(target), Replicate(group), term.tag), None, None
+        if isinstance(target, Shard):
+            part, value = value, value.new_zeros(target.shape_of(value.shape))
+            target.cut.put(value, target.axis, group.rank, part)
+        term.value = value
+        waiting.append(term)
+        return value, None, None
+
+
+class _Collect(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, term: Term) -> Tensor:
+        ctx.term = term
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        term = ctx.term
+        if term.value is None:  # it has not waited
+            return grad, None
+        if term in context_of(term.group).terms:
+            first, *others = terms = _take_terms(term.group, term.value)  # in the same order on all ranks
+            if not others:
+                term.value = summed(term.value, term.group, term.tag)
+            else:
+                joint = JointSum(terms, (0,), first.tag)
+                summed(joint.flat, term.group, joint.tag, overwrite=True)
+                joint.hand_out()
+        total, term.value = term.value, None
+        return total, None
+
+
+_anchor, _hand_in, _collect = direct(_Anchor), direct(_HandIn), direct(_Collect)

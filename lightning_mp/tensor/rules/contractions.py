@@ -1,0 +1,175 @@
+"""Products of two tensors with any axes: batched and grouped matrix products, and `einsum`.
+
+Either factor may be a stack of matrices, such as the weights of all experts. Cut along an axis that the result keeps,
+it is a column layer. Cut along one that is summed, it is a row layer.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_mp._compat.operators import grouped_mm
+from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor import joint_sums
+from lightning_mp.tensor.placement import Copied, Shard
+from lightning_mp.tensor.products import autocast_dtype, autocast_to, sum_in_order
+from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.rules.dense import Dense, dense
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, to_local, wrap
+from lightning_mp.tensor.steps import Aligned, Axes, Call, Reading, kept, rule
+
+_ALIGNMENT = 16  # bytes, of which a grouped product wants its strides to be multiples
+
+
+@dataclass(slots=True)
+class Contraction(Aligned):
+    """The last two operands are the factors."""
+
+    summed: Sequence[tuple[int, int]] = ()  # an axis of each factor
+    multiply: Callable[[Tensor, Tensor], Tensor] | None = None  # if the call does more than that
+    finish: Callable[[Tensor], Tensor] | None = None  # and then the rest
+
+    def readings(self) -> Iterator[Reading]:
+        for of_weight in (1, 0):
+            x, weight = self.operands[-1 - of_weight], self.operands[of_weight - 2]
+            x_axes, weight_axes = self.axes_of(-1 - of_weight), self.axes_of(of_weight - 2)
+            shared = {axis for axis, size in zip(x_axes, x.shape) if size > 1}
+            free = [d for d, axis in enumerate(weight_axes) if axis is not None and axis not in shared]
+            inputs = {pair[of_weight]: pair[1 - of_weight] - x.ndim for pair in self.summed}
+            if free and inputs:
+                in_axis, out_axis = _features(list(inputs), weight), _features(free, weight)
+                y_axis: Any = weight_axes[out_axis]
+                yield Reading(x, weight, None, in_axis, out_axis, x_axes, inputs[in_axis], y_axis)
+
+    def run(self) -> Any:
+        factors: Any = self.operands[-2:]
+        sharded = [place for place in (0, 1) if isinstance(factors[place], ShardedTensor)]
+        if not sharded:
+            return Aligned.run(self)
+        place = max(sharded, key=lambda i: (isinstance(factors[i], ShardedParameter), factors[i].numel()))  # a weight
+        pair = next((pair for pair in self.summed if pair[place] == factors[place].sharding.axis), None)
+        if pair is not None:
+            return self._sum(factors[place], pair)
+        if len({self.axes_of(i - 2)[factors[i].sharding.axis] for i in sharded}) == 1:
+            return Aligned.run(self)
+        factors = [each if i == place else full_tensor(each, factors[place].label) for i, each in enumerate(factors)]
+        return Aligned(self.call, [*self.operands[:-2], *factors], self.axes, self.compute).run()
+
+    def _sum(self, lead: ShardedTensor, pair: tuple[int, int]) -> Any:
+        (group, _, cut), factors = lead.sharding, self.operands[-2:]
+        if min(cut.counts) < 2 or not lead.is_floating_point():  # torch would lay that rank's term out otherwise
+            return NotImplemented
+        parts = [to_local(t, Shard(group, d, cut), f"the input of {lead.label}") for t, d in zip(factors, pair)]
+        terms = self.call.on(parts) if self.multiply is None else self.multiply(*parts)
+        total = sum_in_order(terms, group, f"the output of {lead.label}")
+        return total if self.finish is None else self.finish(total)
+
+
+def _features(axes: list[int], weight: Tensor) -> int:
+    """Of several axes the outermost, which has the heads. But the first of a stack has the experts."""
+    return min(axes, key=lambda d: (weight.shape[d] == 1, d == 0, d))
+
+
+def _product_axes(a: Tensor, b: Tensor) -> list[Axes]:
+    return [kept(a.ndim, -1), kept(b.ndim, -2)]
+
+
+def _inner(a: Tensor, b: Tensor) -> list[tuple[int, int]]:
+    return [(a.ndim - 1, b.ndim - 2)] if a.shape[-1] == b.shape[-2] else []
+
+
+def _is_gram_in_half(a: Tensor, b: Tensor) -> bool:
+    """As in Muon, whose iterations would amplify the rounding of each rank's term."""
+    is_weight = tracked(b) or isinstance(b, torch.nn.Parameter)
+    return b.dtype in HALVES and not is_weight and a.shape == (*b.shape[:-2], *b.shape[:-3:-1])
+
+
+@rule("matmul __matmul__ mm bmm")
+def _matmul(call: Call, a: Tensor, b: Tensor) -> Dense | Aligned | None:
+    if b.ndim == 2:
+        return None if _is_gram_in_half(a, b) else dense(call, a, b, None, 1)
+    if min(a.ndim, b.ndim) < 2:
+        return None
+    return Contraction(call, [a, b], _product_axes(a, b), summed=[] if _is_gram_in_half(a, b) else _inner(a, b))
+
+
+@rule("baddbmm")
+def _baddbmm(call: Call, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Aligned:
+    def compute(parts: list[Tensor], _: Shard) -> Tensor:
+        return torch.baddbmm(*parts, beta=beta, alpha=alpha)
+
+    def finish(total: Tensor) -> Tensor:
+        addend = autocast_to(full_tensor(input, "baddbmm"), autocast_dtype(total))
+        return (total if alpha == 1 else total.mul_(alpha)).add_(addend, alpha=beta)
+
+    axes = [kept(input.ndim), *_product_axes(batch1, batch2)]
+    summed = _inner(batch1, batch2) if beta != 0 and not _is_gram_in_half(batch1, batch2) else []
+    return Contraction(call, [input, batch1, batch2], axes, compute, summed=summed, multiply=torch.bmm, finish=finish)
+
+
+@rule("einsum")
+def _einsum(call: Call, equation: str, *operands: Any) -> Aligned | None:
+    operands = tuple(operands[0]) if isinstance(operands[0], (list, tuple)) else operands
+    inputs, output = equation.replace(" ", "").replace("...", ".").split("->")
+    terms = inputs.split(",")
+    dots = [t.ndim - len(term) + 1 for term, t in zip(terms, operands, strict=True)]  # how many axes "..." covers
+
+    def names(term: str, count: int) -> list[Any]:
+        return [name for letter in term for name in (range(-count, 0) if letter == "." else letter)]
+
+    result = names(output, max((count for term, count in zip(terms, dots) if "." in term), default=0))
+    listed = [names(term, count) for term, count in zip(terms, dots)]
+    if any(len(set(each)) != t.ndim or len(each) != t.ndim for each, t in zip(listed, operands)):
+        return None
+    axes = [[result.index(name) - len(result) if name in result else None for name in each] for each in listed]
+    if len(operands) != 2:
+        return Aligned(call, operands, axes)
+    (a, b), (first, second) = operands, listed
+    pairs = [(d, second.index(name)) for d, name in enumerate(first) if name in second and name not in result]
+    return Contraction(call, operands, axes, summed=[(i, j) for i, j in pairs if a.shape[i] == b.shape[j]])
+
+
+@dataclass(slots=True)
+class Grouped:
+    """Runs of the rows of x (rows, in), each times its own matrix of the weight (groups, in, out)."""
+
+    x: Tensor
+    weight: Tensor
+    offsets: Tensor
+
+    def readings(self) -> Iterator[Reading]:
+        yield Reading(self.x, self.weight, None, 1, 2, [None, None], multiple=_ALIGNMENT // self.weight.itemsize)
+
+    def run(self) -> Any:
+        weight = self.weight
+        if not isinstance(weight, ShardedTensor) or weight.sharding.axis == 0 or not weight.sharding.cut.complete:
+            return NotImplemented
+        (group, axis, cut), name = weight.sharding, weight.label
+        multiple = _ALIGNMENT // weight.itemsize
+        kernel = partial(_padded, multiple) if any(count % multiple for count in cut.counts) else grouped_mm
+        offsets, features = full_tensor(self.offsets, name), Shard(group, 1, cut)
+        if axis == 1:
+            terms = kernel(to_local(self.x, features, f"the input of {name}"), weight.local, offsets)
+            return sum_in_order(terms, group, f"the output of {name}")
+        x = to_local(self.x, Copied(group), f"the input of {name}", joint_sums.as_anchor)
+        return wrap(kernel(x, weight.local, offsets), features, label=f"the output of {name}")
+
+
+def _padded(multiple: int, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    """For slices of any width. It copies the weight, so the planner avoids it where it can."""
+    inputs, outputs = weight.shape[1:]
+    weight = F.pad(weight, (0, -outputs % multiple, 0, -inputs % multiple)).contiguous()
+    return grouped_mm(F.pad(x, (0, -inputs % multiple)).contiguous(), weight, offsets)[:, :outputs]
+
+
+@rule(grouped_mm.__name__)
+def _grouped(
+    call: Call, input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Grouped | None:
+    fits = (input.ndim, mat2.ndim) == (2, 3) and input.shape[1] == mat2.shape[1]
+    return Grouped(input, mat2, offs) if fits and offs is not None and bias is None and out_dtype is None else None

@@ -1,0 +1,60 @@
+"""A tensor that is made blank and then filled piece by piece, as keys are from two parts, stays sharded."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lightning_mp.tensor.divided.shares import is_divided
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.rules.autograd import ask_the_slice
+from lightning_mp.tensor.rules.shapes import getitem
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor
+from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describe, functions, handles, rule
+
+_BLANKS = "new_empty new_zeros"
+
+
+@rule(_BLANKS)
+def _blank(call: Call, x: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Aligned | None:
+    """One that has the shape of an activation, but for one axis, is likely to be filled from that."""
+    shape = size if size is not None else sizes[0] if isinstance(sizes[0], (list, tuple)) else sizes
+    axes = [d if shape[d] == x.shape[d] else None for d in range(-x.ndim, 0)]
+    if len(shape) != x.ndim or x.ndim < 3 or axes.count(None) > 1:
+        return None
+
+    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
+        return call.func(parts[0], sharding.shape_of(shape, sharding.group.rank), dtype=dtype)
+
+    return Aligned(call, [x], [axes], compute)
+
+
+@handles(*functions(_BLANKS))
+def _new_tensor(func: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Otherwise it is an ordinary one, which takes no gather and no other rank."""
+    is_activation = isinstance(x, ShardedTensor) and not x.is_of_parameter() and not is_divided(x)
+    step = describe(func, (x, *args), kwargs) if is_activation and not (x.context.gate or x.context.alone) else None
+    result = NotImplemented if step is None else step.run()
+    return ask_the_slice(func, x, *args, **kwargs) if result is NotImplemented else result
+
+
+@rule("__setitem__")
+def _assign(call: Call, x: Tensor, index: Any, value: Any) -> Composite | None:
+    """As an edit of a view, if that has all of each rank's slice along the cut."""
+    view = getitem(call, x, index)
+    if not isinstance(view, Indexed) or not isinstance(value, Tensor) or not value.ndim:
+        return None
+    if value.ndim > sum(item is None or isinstance(item, slice) for item in view.index):
+        return None
+    if isinstance(x, Proxy):
+        if not isinstance(x, ShardedTensor) or isinstance(x, ShardedParameter) or is_divided(x):
+            return None
+        _, axis, cut = x.sharding
+        item = [item for item in view.index if item is not None][axis]
+        if not isinstance(item, slice) or item.indices(cut.size) != (0, cut.size, 1):
+            return None
+
+    def assign() -> None:
+        x[index].copy_(value)
+
+    return Composite(assign, verbatim=True)
