@@ -1,27 +1,23 @@
 """Peak memory with each way to save it, in the bytes that torch's allocator hands out."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import lightning as L
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from turns import QUIET, enter_rank, on_ranks
 
 from lightning_mp import HybridParallelStrategy, advise
 from lightning_mp.advice.machine import Machine
 
-# A Llama's blocks, width, MLP width and vocabulary, and the samples and tokens of a global batch.
-MODELS = {
-    "long": (4, 128, 384, 256, 2, 1024),
-    "words": (2, 64, 192, 32_000, 2, 256),
-    "heavy": (8, 512, 1536, 256, 4, 8),
-}
 RUNS: list[tuple[str, dict[str, Any]]] = [
     ("words", {}),
     ("long", {}),
@@ -35,40 +31,74 @@ RUNS: list[tuple[str, dict[str, Any]]] = [
     ("heavy", {"model_parallel_size": 1, "shard_weights": True}),
     ("heavy", {"model_parallel_size": 2, "shard_weights": True}),
     ("heavy", {"precision": "bf16-mixed", "model_parallel_size": 2, "shard_weights": True}),
+    ("experts", {}),
+    ("convs", {}),
 ]
 _STEPS, _MARK = 4, "a phase begins"
 
 
-class LanguageModel(L.LightningModule):
-    def __init__(self, blocks: int, width: int, hidden: int, vocabulary: int) -> None:
-        super().__init__()
-        sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
-        self.net = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=blocks, num_attention_heads=4))
-
+class _Marked(L.LightningModule):
     def on_train_batch_start(self, batch: Tensor, index: int) -> None:
         with torch.profiler.record_function(_MARK):
             pass
 
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), fused=True)
+
+
+class LanguageModel(_Marked):
+    def __init__(self, kind: str, blocks: int, width: int, hidden: int, vocabulary: int) -> None:
+        super().__init__()
+        sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
+        config = AutoConfig.for_model(
+            kind, **sizes, num_hidden_layers=blocks, num_attention_heads=4, num_key_value_heads=4
+        )
+        self.net = AutoModelForCausalLM.from_config(config)
+
+    def samples(self, *shape: int) -> Tensor:
+        return torch.randint(self.net.config.vocab_size, shape)
+
     def training_step(self, tokens: Tensor) -> Tensor:
         return self.net(tokens, labels=tokens, use_cache=False).loss
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), fused=True)
+
+class Convolutions(_Marked):
+    def __init__(self) -> None:
+        super().__init__()
+        stages = ((nn.Conv2d(256, 256, 3, padding=1), nn.GroupNorm(8, 256), nn.SiLU()) for _ in range(8))
+        self.net = nn.Sequential(*(layer for stage in stages for layer in stage))
+
+    def samples(self, *shape: int) -> Tensor:
+        return torch.randn(shape)
+
+    def training_step(self, images: Tensor) -> Tensor:
+        return self.net(images).square().mean()
+
+
+# Each with the shape of its global batch.
+MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
+    "long": (partial(LanguageModel, "llama", 4, 128, 384, 256), (2, 1024)),
+    "words": (partial(LanguageModel, "llama", 2, 64, 192, 32_000), (2, 256)),
+    "heavy": (partial(LanguageModel, "llama", 8, 512, 1536, 256), (4, 8)),
+    "experts": (partial(LanguageModel, "mixtral", 2, 256, 768, 256), (4, 8)),
+    "convs": (Convolutions, (4, 256, 4, 4)),
+}
 
 
 def _rank(rank: int, ranks: int, port: int, name: str, options: dict, results: Any) -> None:
     enter_rank(rank, ranks, port)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    *sizes, samples, length = MODELS[name]
+    build, (samples, *shape) = MODELS[name]
     ours = {key: value for key, value in options.items() if key != "precision"}
     strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **ours) if ranks > 1 else "auto"
     samples //= ranks // options.get("model_parallel_size", ranks)
     flags = {"max_epochs": 1, "use_distributed_sampler": False, "precision": options.get("precision"), **QUIET}
     trainer = L.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, **flags)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        batches: Any = [torch.randint(sizes[-1], (samples, length)) for _ in range(_STEPS)]
-        trainer.fit(LanguageModel(*sizes), DataLoader(batches, batch_size=None))
+        module = build()
+        batches: Any = [module.samples(samples, *shape) for _ in range(_STEPS)]
+        trainer.fit(module, DataLoader(batches, batch_size=None))
         with torch.profiler.record_function(_MARK), TemporaryDirectory() as folder:
             trainer.save_checkpoint(f"{folder}/last.ckpt")
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -84,11 +114,10 @@ def peaks(name: str, ranks: int, options: dict) -> list[int]:
 
 
 def _predict(rank: int, _: int, __: int, ranks: int, name: str, options: dict, results: Any) -> None:
-    *sizes, samples, length = MODELS[name]
+    module, shape = MODELS[name][0](), MODELS[name][1]
     given = {key: value for key, value in options.items() if key != "model_parallel_size"}
     cpus: Any = replace(Machine.of("pcie"), is_cpu=True, shares_memory=True)  # the rates do not matter here
-    batch = torch.zeros(samples, length, dtype=torch.int64)
-    grids = advise(LanguageModel(*sizes), batch, ranks, link=cpus, min_shard_size=0, **given).grids
+    grids = advise(module, module.samples(*shape), ranks, link=cpus, min_shard_size=0, **given).grids
     results.put(next(g.memory for g in grids if g.model_parallel_size == options.get("model_parallel_size", ranks)))
 
 

@@ -9,11 +9,17 @@ from pathlib import Path
 
 from contenders import COMPILED, CONTENDERS
 from turns import PEAK, Result, race
-from workloads import WORKLOADS, Classifier
+from workloads import WORKLOADS, Classifier, Workload
 
 _EVERYONE = {"peak": PEAK, **CONTENDERS, **COMPILED}
 _YARDSTICKS = ("peak", "bound")  # they train no model
 _COLUMNS = (*_YARDSTICKS, "one process", "DDP", "ModelParallelStrategy")
+
+
+def takes_part(contender: str, work: Workload) -> bool:
+    if not work.columns:  # stacked experts, which have no style of `ModelParallelStrategy` and no count of their flops
+        return contender not in (*COMPILED, *_YARDSTICKS, "ModelParallelStrategy")
+    return work.is_language or contender not in COMPILED
 
 
 def check_losses(workload: str, results: dict[str, Result]) -> None:
@@ -73,7 +79,7 @@ def main() -> None:
     Classifier.fused = None if args.default_adamw else True
     everything = {}
     for workload in args.workloads:
-        names = [name for name in args.contenders if name not in COMPILED or WORKLOADS[workload].is_language]
+        names = [name for name in args.contenders if takes_part(name, WORKLOADS[workload])]
         everything[workload] = race(WORKLOADS[workload], {name: _EVERYONE[name] for name in names}, args.turns)
         check_losses(workload, everything[workload])
         print(table(workload, everything[workload]), flush=True)

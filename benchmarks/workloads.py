@@ -18,7 +18,7 @@ class Workload:
     build: Callable[[], nn.Module]
     inputs: tuple[int, ...]  # the shape of the global batch
     classes: int
-    columns: tuple[str, ...]  # globs of layer names
+    columns: tuple[str, ...]  # globs of layer names; none if its styles do not cover the model
     rows: tuple[str, ...]
     steps: int  # in one turn
     is_language: bool = False  # a transformer, whose inputs are tokens
@@ -69,6 +69,24 @@ class Llama(nn.Module):
         return self.lm(tokens, use_cache=False).logits
 
 
+class Mixtral(nn.Module):
+    def __init__(self) -> None:
+        from transformers import MixtralConfig, MixtralForCausalLM
+
+        super().__init__()
+        sizes: dict[str, Any] = {
+            "hidden_size": 256,
+            "intermediate_size": 768,
+            "num_local_experts": 8,
+            "vocab_size": 256,
+        }
+        config = MixtralConfig(**sizes, num_hidden_layers=4, num_attention_heads=8, num_key_value_heads=2)
+        self.lm = MixtralForCausalLM(config)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.lm(tokens, use_cache=False).logits
+
+
 def _conv() -> nn.Module:
     stages = [nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.GELU(), nn.MaxPool2d(2)) for a, b in pairwise(_CHANNELS)]
     return nn.Sequential(nn.Sequential(*stages, nn.Flatten()), *mlp(4096, 4096, 1024, 10))
@@ -83,6 +101,7 @@ WORKLOADS = {
     "wide": Workload(lambda: mlp(1000, 4096, 4096, 4096, 500), (128, 1000), 500, *_PAIRS, steps=2),
     "gpt": Workload(_gpt, (4, 64), 256, *_BLOCKS, steps=3, is_language=True),
     "llama": Workload(lambda: Llama(4, 512, 1536, 8), (2, 256), 256, *_PROJECTIONS, steps=2, is_language=True),
+    "moe": Workload(Mixtral, (2, 256), 256, (), (), steps=3, is_language=True),
     "tall": Workload(lambda: mlp(256, 256, 256, 256, 10), (8192, 256), 10, *_PAIRS, steps=5),
     "conv": Workload(_conv, (64, 3, 32, 32), 10, ("1",), ("3",), steps=2),
     "thin": Workload(lambda: Llama(24, 32, 96, 4), (2, 4), 256, *_PROJECTIONS, 5, is_language=True, min_shard_size=0),

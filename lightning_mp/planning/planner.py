@@ -173,6 +173,7 @@ class _Planner:
             else:
                 side = axis == layer.out_axis
                 partners = names.get((region, not side), ())
+                partners = () if partners == (self.layers[weight].name,) else partners  # a head's own table
                 why = "feeds the loss" if any(each.is_loss for each in region.exits) else "by groups"
                 why = f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else why
                 why = "by vocabulary" if layer.is_table and axis == 0 else why

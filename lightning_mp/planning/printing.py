@@ -1,6 +1,7 @@
 """A plan as text: all the weights, the largest first, in lines that fit a terminal."""
 
 import math
+import os
 import re
 import textwrap
 from collections import Counter, defaultdict
@@ -13,7 +14,7 @@ from lightning_mp.planning.trace import CUSTOM_FUNCTION
 if TYPE_CHECKING:
     from lightning_mp.planning.plan import GivenWhole, Plan
 
-_WIDTH, _NAME_WIDTH, _LEAST_FOR_REASONS = 100, 40, 20
+_WIDTH, _NAME_WIDTH = 100, 44
 _MOST_ROWS, _MOST_NOTES = 12, 8
 _CUSTOM_FUNCTIONS = (
     "A custom autograd.Function gets whole tensors in every step: each rank does all its work, and holds whole what it "
@@ -37,9 +38,11 @@ def describe(plan: "Plan") -> str:
     rows = _largest_first([*_alike(list(_rows(plan)))])
     rows[_MOST_ROWS:] = _summed_up(rows[_MOST_ROWS:])
     total = max(plan.parameters, 1)
-    cells = [(counted(_short(r.name), r.number), r.shape, _share(r.weights / total), r.style) for r in rows]
-    lines = table([(*each, "|") for each in cells])
-    lines = [part for line, row in zip(lines, rows) for part in _wrapped(row.why, line[:-1], " " * (len(line) - 1))]
+    common = len(os.path.commonprefix([name.split(".")[:-1] for name in plan if len(name) > _NAME_WIDTH]))
+    cells = [
+        (counted(_short(r.name, common), r.number), r.shape, _share(r.weights / total), r.style, r.why) for r in rows
+    ]
+    lines = [part for line, row in zip(table(cells), rows) for part in _fitted(line, row.why)]
     notes = [part for note in _notes(plan) for part in _wrapped(note, "  ", "    ")]
     return "\n".join([f"{head} ({plan.sharded_share:.1%} of the weights)", *lines, *notes])
 
@@ -51,14 +54,14 @@ def _rows(plan: "Plan") -> Iterator[_Row]:
         layer = choice.layer
         weights = math.prod(layer.shape) * (layer.weight not in seen and choice.why != COMPUTED)
         weights += layer.shape[layer.out_axis] * (layer.bias in cuts and layer.bias not in seen)
-        why = choice.why if layer.weight not in seen else f"it shares its weight with another layer; {choice.why}"
+        why = choice.why if layer.weight not in seen else f"{choice.why} (tied)"
         seen |= {layer.weight, layer.bias}
         yield _Row(layer.name, shape_text(layer), choice.style, why, weights)
     for name, shape, why in plan.others:
         if len(shape) > 1:
             yield _Row(name, "×".join(map(str, shape)), "replicate", why, math.prod(shape))
     if vectors := [math.prod(shape) for _, shape, _ in plan.others if len(shape) <= 1]:
-        yield _Row("vectors", "", "replicate", "norms, biases and the like", sum(vectors), len(vectors))
+        yield _Row("vectors", "", "replicate", "such as norms", sum(vectors), len(vectors))
 
 
 def _alike(rows: Sequence[_Row]) -> Iterator[_Row]:
@@ -75,9 +78,7 @@ def _summed_up(rows: Sequence[_Row]) -> list[_Row]:
     """One for all that are sharded, and one for each reason to stay whole."""
     groups = defaultdict(list)
     for row in rows:
-        groups[(row.style, row.why) if row.style == "replicate" else ("sharded", "see strategy.plan.choices")].append(
-            row
-        )
+        groups[(row.style, row.why) if row.style == "replicate" else ("sharded", "see plan.choices")].append(row)
     totals = {key: (sum(row.weights for row in each), sum(row.number for row in each)) for key, each in groups.items()}
     summed = [each[0] if len(each) == 1 else _Row("others", "", *key, *totals[key]) for key, each in groups.items()]
     return _largest_first(summed)
@@ -91,17 +92,26 @@ def _share(share: float) -> str:
     return ("<0.1%" if 0 < share < 0.001 else f"{share:.1%}").rjust(6)
 
 
-def _short(name: str) -> str:
-    """Still a glob that matches the name."""
-    if len(name) <= _NAME_WIDTH:
-        return name
-    end = name[1 - _NAME_WIDTH :]
-    return "*" + (end[end.index(".") :] if "." in end else end).removeprefix(".*")
+def _short(name: str, common: int) -> str:
+    """Still a glob that matches the name. Its first `common` parts go first, and then those after the next one."""
+    parts = name.split(".")
+    first, *rest = parts[min(common, len(parts) - 1) :]
+    tries = [
+        parts,
+        ["*"] * bool(common) + [first, *rest],
+        *(["*" * bool(common) + first, "*", *rest[n:]] for n in range(1, len(rest))),
+    ]
+    globs = (re.sub(r"\*(\.\*)+", "*", ".".join(each)) for each in tries)
+    return next((glob for glob in globs if len(glob) <= _NAME_WIDTH), "*" + name[1 - _NAME_WIDTH :])
+
+
+def _fitted(line: str, why: str) -> list[str]:
+    """A reason that is too long for its row goes below it."""
+    return [line] if len(line) <= _WIDTH else [line.removesuffix(why).rstrip(), *_wrapped(why, " " * 6, " " * 6)]
 
 
 def _wrapped(text: str, first: str, others: str) -> list[str]:
-    width = max(_WIDTH, len(first) + _LEAST_FOR_REASONS)
-    return textwrap.wrap(text, width, initial_indent=first, subsequent_indent=others, break_on_hyphens=False) or [first]
+    return textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=others, break_on_hyphens=False)
 
 
 def _notes(plan: "Plan") -> Iterator[str]:
@@ -110,9 +120,9 @@ def _notes(plan: "Plan") -> Iterator[str]:
         (pattern(layer), function, why) for layer, function, why in plan.gathers if why != CUSTOM_FUNCTION
     )
     for (layer, function, why), _ in gathers.most_common(_MOST_NOTES):
-        yield f"{function} gathers the output of {_short(layer)}: {why}"
+        yield f"{function} gathers the output of {layer}: {why}"
     if len(gathers) > _MOST_NOTES:
-        yield f"and {len(gathers) - _MOST_NOTES} more gathers: see strategy.plan.gathers"
+        yield f"and {len(gathers) - _MOST_NOTES} more gathers: see plan.gathers"
     if plan.by_tokens is not None:
         names = ", ".join(sorted(set(map(pattern, plan.by_tokens)))[:4])
         yield f"divided by tokens: the outputs of {names or 'no layer, since none leads to a column layer'}"

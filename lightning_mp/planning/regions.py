@@ -10,6 +10,8 @@ from lightning_mp.planning.flow import READ_BY_EVERY_HEAD, Exit, Flow, Port, con
 from lightning_mp.planning.trace import Trace
 from lightning_mp.tensor.cut import Cut, aligned
 
+_FEW_HEADS = "it has fewer heads that stay apart than there are ranks"
+
 
 @dataclass(eq=False)
 class Region:
@@ -39,7 +41,7 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
     whole: dict[str, str] = {}
     for region in before:
         if not spread.isdisjoint(region.ports):
-            whole |= {port[0]: "it has fewer heads than there are ranks" for port in region.ports if port in single}
+            whole |= {port[0]: _FEW_HEADS for port in region.ports if port in single}
     for region in regions:
         if region.obstacle and region.exits and all(each.why == READ_BY_EVERY_HEAD for each in region.exits):
             whole |= {weight: "every head reads all its outputs" for weight, _ in set(region.ports) - flow.sinks}
@@ -66,7 +68,7 @@ def _regions(flow: Flow, ranks: int) -> list[Region]:
         else:
             region.cuts = dict(zip(region.ports, _deal([sets[port] for port in region.ports], flow, ranks)))
             if not all(cut.complete for cut in region.cuts.values()):
-                region.obstacle = "it has fewer heads than there are ranks"
+                region.obstacle = _FEW_HEADS
     return list(regions.values())
 
 

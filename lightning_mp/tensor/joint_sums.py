@@ -84,8 +84,10 @@ def as_anchor(tensor: Tensor, target: Copied, tag: str) -> Tensor:
 
 
 def with_anchor(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
-    """`redistribute` from `Replicate`, for a tensor whose gradient can wait for the last anchor."""
+    """`redistribute` from `Replicate`, for a tensor whose gradient can wait for the last anchor, if there is one."""
     anchor = context_of(target.group).anchor
+    if anchor is None and isinstance(target, Copied):
+        return as_anchor(tensor, target, tag)
     if anchor is None or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MOST_PADDED):
         return redistribute(tensor, Replicate(target.group), target, tag)
     term = Term(target.group, f"gradient of {tag}")

@@ -20,7 +20,7 @@ from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_tr
 from lightning_mp._compat.tensors import is_batched
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor import products
+from lightning_mp.tensor import joint_sums, products
 from lightning_mp.tensor.placement import Copied, Partial, Shard
 from lightning_mp.tensor.products import as_matrix, autocast_dtype, autocast_to, of_parameters
 from lightning_mp.tensor.redistribute import redistribute, start_all_gather, start_reduce_scatter, tracked
@@ -102,7 +102,7 @@ def column(x: ShardedTensor, weight: Tensor, bias: Tensor | None, name: str) -> 
     """This rank's features of all tokens. The layers that read `x` share its gathers, and the sum of its gradient."""
     dtype, taps = autocast_dtype(weight), x.context.gathered_taps
     weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
-    x.context.anchor = None  # this layer sums nothing, and an earlier one would keep the norms' gradients waiting
+    joint_sums.set_anchor(x.sharding.group)  # it takes no terms along, but an earlier one would keep them waiting
     shows_edits = trusts_version(x.local) and not x.context.mirrors
     if shows_edits and (tap := taps.find(x, weight.dtype)) is not None:
         return _linear(tap.share, weight, bias, tap.whole, tap.source)[0]

@@ -2,6 +2,7 @@
 
 import operator
 import random
+import re
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.rules import pointwise
+from lightning_mp.tensor.rules import filling, pointwise
 from lightning_mp.tensor.sharded import full_tensor, wrap
 from lightning_mp.tensor.steps import RULES, functions
 
@@ -52,6 +53,45 @@ def multi_head(x, y, d):
     width, weight = x.shape[2], y[0, :1].repeat(3 * x.shape[2], 1)
     options = (None, None, None, False, 0.0, weight[:width], None)
     return F.multi_head_attention_forward(x, x, x, width, 1, weight, *options)
+
+
+def grouped(x, weights):
+    """Its kernel wants half precision, so the values are whole numbers. test_experts.py has the gradients."""
+    ends = (torch.arange(1, len(weights) + 1) * len(x) // len(weights)).int()
+    x, weights = (t.detach().round().bfloat16().repeat_interleave(8, -1) for t in (x, weights))
+    return F.grouped_mm(x, weights.repeat_interleave(8, 1), offs=ends)
+
+
+def twice(x, d=1):
+    return x.repeat_interleave(2, d)
+
+
+def image(x):
+    """With its channels last."""
+    return torch.stack([x, x.sin()], 3).contiguous(memory_format=torch.channels_last)
+
+
+def transposed_3d(x, weight):
+    return F.conv_transpose3d(x, weight.transpose(0, 1), stride=2, output_padding=1)
+
+
+def normed(norm, x, y, **options):
+    mean, variance = torch.linspace(0, 1, x.shape[1]), torch.linspace(1, 2, x.shape[1])
+    return norm(x, mean, variance, y[0, :, 0], y[0, :, -1], **options), mean, variance
+
+
+def pooled(x, n):
+    names = [f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg", "adaptive_max")]
+    indexed = getattr(F, f"max_pool{n}d")(x, 1, 2, return_indices=True)
+    return *(getattr(F, name)(x, 1) for name in names), getattr(F, f"lp_pool{n}d")(x, 2, 1), *indexed
+
+
+def filled(x, y, d):
+    z, zeros = x.new_empty(*x.shape[:2], x.shape[2] + 1), x.new_zeros(size=x.shape, dtype=torch.float32)
+    z[..., 1:].copy_(x)
+    z[:, :, :1] = y[:1, :, :1]
+    zeros[:, 1:] = y[:, 1:]
+    return z, zeros, x.new_zeros(2, 3)
 
 
 # Each takes two tensors of one shape with three axes, and an axis.
@@ -112,6 +152,41 @@ PRODUCTS = [
     lambda x, y, d: F.cross_entropy(x, classes(x), y[0, :, 0].detach(), label_smoothing=0.2),
     lambda x, y, d: F.cross_entropy(x, classes(x), ignore_index=0, reduction="none", label_smoothing=0.1),
     lambda x, y, d: F.cross_entropy(x, y.softmax(1)),
+    lambda x, y, d: (torch.einsum("abc,abd->dc", x, y), torch.einsum("bc,adc->bad", x[0], y), y[:, :1] @ x.mT),
+    lambda x, y, d: (grouped(x[0], y.mT), grouped(y[0], x.mT)),
+    lambda x, y, d: (
+        F.embedding_bag(index(x, 1)[None], matrix(x), mode="max"),
+        F.embedding_bag(index(x, 1), matrix(x), torch.tensor([0, 1]), mode="sum", per_sample_weights=y[0, 0, [0] * 3]),
+        F.embedding(index(x, 1), matrix(x), scale_grad_by_freq=True),
+    ),
+    lambda x, y, d: x[0].detach().sparse_mask(full_tensor(y)[0].detach().to_sparse(1)).to_dense(),
+]
+CHANNELS = [
+    lambda x, y, d: (F.conv1d(x, y, y[:, 0, 0], padding=1), F.conv1d(y[0], x, padding="same", dilation=2)),
+    lambda x, y, d: (F.conv_transpose1d(x, y.transpose(0, 1), y[:, 0, 0], 2), F.conv_transpose1d(y.transpose(0, 1), x)),
+    lambda x, y, d: (
+        F.conv1d(x, y[0, :, None], y[0, :, 0], groups=x.shape[1]),
+        F.conv1d(twice(y), twice(x, 0), groups=2),
+    ),
+    lambda x, y, d: (F.conv1d(twice(y), x, groups=2), F.conv_transpose1d(y.transpose(0, 1), x, groups=2)),
+    lambda x, y, d: (F.conv2d(image(x), image(y), padding=1), F.conv_transpose2d(image(y).transpose(0, 1), image(x))),
+    lambda x, y, d: [f(x[..., None, None], y[:, :, :1, None, None]) for f in (F.conv3d, transposed_3d)],
+    lambda x, y, d: (
+        F.group_norm(x, 2, y[0, :, 0], y[0, :, -1]),
+        F.group_norm(image(x), 1),
+        F.group_norm(x, x.shape[1]),
+    ),
+    lambda x, y, d: (*normed(F.batch_norm, x, y, training=True), *normed(F.batch_norm, x, y), F.instance_norm(x)),
+    lambda x, y, d: (*normed(F.instance_norm, x, y), F.batch_norm(x, None, None, training=True)),
+    lambda x, y, d: (F.pixel_shuffle(twice(image(x)), 2), F.pixel_unshuffle(twice(image(x), 2), 2)),
+    lambda x, y, d: (F.interpolate(x, scale_factor=2), F.interpolate(image(x), (3, 5), mode="bicubic")),
+    lambda x, y, d: (F.dropout1d(x, 0.4), F.dropout2d(image(x) * 1, 0.4, inplace=True), F.dropout3d(image(x), 0.4)),
+    lambda x, y, d: (
+        F.dropout1d(x[0], 0.4),
+        F.dropout2d(image(x), 0.4, False),
+        F.dropout(F.conv2d(image(x), image(y))),
+    ),
+    lambda x, y, d: [pooled(x[..., None, None][(..., *[0] * (3 - n))], n) for n in (1, 2, 3)],
 ]
 if hasattr(F, "linear_cross_entropy"):
     CHUNKS = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=3, chunking_method=None)
@@ -131,6 +206,7 @@ OTHERS = [
     lambda x, y, d: [getattr(x.detach().clone(), n)() for n in ("normal_", "uniform_", "bernoulli_", "exponential_")],
     lambda x, y, d: [f(x.detach().clone()) for f in (torch.nn.init.kaiming_uniform_, torch.nn.init.normal_)],
     lambda x, y, d: (torch.nn.init.constant_(x.detach().clone(), 2), (x * 1).detach_(), (x * 1).fill_(2)),
+    filled,
     edited(lambda x, y, d: x.copy_(y[0])),
     edited(lambda x, y, d: x.select(d, 0).mul_(y.select(d, 0))),
     edited(lambda x, y, d: x.__setitem__((slice(None), slice(1)), y[:, :1])),
@@ -170,10 +246,17 @@ def elementwise(function):
 
 
 _NAMED = " ".join(f"{name} {name}_" for name in pointwise.NAMES)
-_OPERATORS = [f for f in RULES if name_of(f).startswith("__") and name_of(f) not in ("__getitem__", "__matmul__")]
+_OPERATORS = [f for f in RULES if name_of(f).startswith("__") and not re.search("item|matmul", name_of(f))]
 ELEMENTWISE = [elementwise(f) for f in (*functions(_NAMED), *_OPERATORS)]
 ELEMENTWISE += [elementwise(f) for f in (operator.pow, operator.ipow, operator.abs, operator.neg, operator.pos)]
-TABLES = {"shapes": SHAPES, "axes": AXES, "products": PRODUCTS, "others": OTHERS, "elementwise": ELEMENTWISE}
+TABLES = {
+    "shapes": SHAPES,
+    "axes": AXES,
+    "products": PRODUCTS,
+    "channels": CHANNELS,
+    "others": OTHERS,
+    "elementwise": ELEMENTWISE,
+}
 
 
 def some_sharding(chance, group, shape):
@@ -198,7 +281,7 @@ def outcome(call, values, shardings, axis):
         results = [full_tensor(t) for t in tensors_in(call(*operands, axis))]
         terms = [(t.double() * torch.randn(t.shape)).sum() for t in results if t.requires_grad]
         grads = torch.autograd.grad(sum(terms), leaves, materialize_grads=True) if terms else ()
-    except (RuntimeError, IndexError):
+    except (RuntimeError, IndexError, ValueError):
         if any(shardings):
             raise
         return None
@@ -255,6 +338,7 @@ def test_every_rule_is_tried():
     def work(mesh):
         seen, describe = set(), dispatch.describe
         dispatch.describe = lambda func, *args: seen.add(name_of(func)) or describe(func, *args)
+        filling.describe = dispatch.describe
         for table in TABLES.values():
             for call in table:
                 sharding = Shard(mesh.model, 1, even(4, 2))
@@ -265,10 +349,7 @@ def test_every_rule_is_tried():
                     seen.add(call.__qualname__)
         return seen
 
-    spelt_otherwise = {name_of(f) for f in _OPERATORS} | {
-        "__matmul__",
-        "cuda",
-    }  # torch passes them on as `add` and so on
+    spelt_otherwise = {name_of(f) for f in _OPERATORS} | {"__matmul__", "cuda"}  # torch passes them on as `add`, say
     assert {name_of(f) for f in RULES} - on_mesh(2, work)[0] - spelt_otherwise == {
         "flex_attention"
     }  # see test_kernels.py

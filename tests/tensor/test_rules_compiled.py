@@ -31,7 +31,7 @@ def compare(group, call, values, shardings, axis):
     got, left_out = compiled_outcome(call, values, shardings, axis)
     torch.testing.assert_close(got, want, equal_nan=True)
     assert group.collectives - counts[1] <= counts[1] - counts[0]
-    assert all("mutation on a view" in why for why in left_out)  # one that no cut describes
+    assert all("mutation on a view" in why for why in left_out), left_out  # one that no cut describes
 
 
 def try_all(group, calls):

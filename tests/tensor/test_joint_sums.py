@@ -1,0 +1,39 @@
+"""Gradients of whole tensors that travel with that of a layer's input."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ranks import on_mesh
+
+from lightning_mp.tensor.cut import even
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import full_tensor, wrap
+
+
+def gradients(group, how):
+    """A scale that all features share, one for each, and one of another dtype. Also returns the collectives."""
+    torch.manual_seed(0)
+    x, weight, shared, each = (torch.randn(shape, requires_grad=True) for shape in ((4, 3), (7, 3), (4, 1), (7,)))
+    narrow, seen = torch.full((), 2.0, dtype=torch.float32, requires_grad=True), []
+    sharding = group and Shard(group, 0, even(7, group.size))
+    cut = weight.detach() if group is None else wrap(sharding.take(weight.detach()), sharding)
+    hidden, scale = x.sin(), shared.exp()
+    y = F.linear(hidden, cut)
+    late = scale * hidden.sum(1, keepdim=True)
+    late.register_hook(seen.append)
+    loss = (full_tensor((y * late + each).tanh() * (narrow if how == "mixed" else 1)) * torch.randn(4, 7)).sum()
+    before, wanted = group and group.collectives, [shared, each] if how == "no anchor" else [x, shared, each, narrow]
+    grads = torch.autograd.grad(loss, wanted, create_graph=how == "twice", retain_graph=True, materialize_grads=True)
+    sent = group and group.collectives - before
+    again = torch.autograd.grad(sum(g.square().sum() for g in grads) if how == "twice" else loss, [x, shared, each])
+    return [t.detach() for t in (*grads, *again, seen[0])], sent
+
+
+@pytest.mark.parametrize(("how", "collectives"), [("plain", 1), ("no anchor", 1), ("mixed", 2), ("twice", 3)])
+def test_everybody_sees_the_whole_sums(how, collectives):
+    def work(mesh):
+        (got, sent), (want, _) = gradients(mesh.model, how), gradients(None, how)
+        torch.testing.assert_close(got, want)
+        assert sent == collectives
+
+    on_mesh(3, work)
