@@ -17,8 +17,8 @@ _COLUMNS = (*_YARDSTICKS, "one process", "DDP", "ModelParallelStrategy")
 
 
 def takes_part(contender: str, work: Workload) -> bool:
-    if not work.columns:  # stacked experts, which have no style of `ModelParallelStrategy` and no count of their flops
-        return contender not in (*COMPILED, *_YARDSTICKS, "ModelParallelStrategy")
+    if not work.columns:  # stacked experts: torch has no style and no count of flops for them; layerwise leaves them
+        return contender not in (*COMPILED, *_YARDSTICKS, "ModelParallelStrategy") and "layerwise" not in contender
     return work.is_language or contender not in COMPILED
 
 

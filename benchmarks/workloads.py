@@ -75,12 +75,12 @@ class Mixtral(nn.Module):
 
         super().__init__()
         sizes: dict[str, Any] = {
-            "hidden_size": 256,
-            "intermediate_size": 768,
+            "hidden_size": 512,
+            "intermediate_size": 1536,
             "num_local_experts": 8,
             "vocab_size": 256,
         }
-        config = MixtralConfig(**sizes, num_hidden_layers=4, num_attention_heads=8, num_key_value_heads=2)
+        config = MixtralConfig(**sizes, num_hidden_layers=2, num_attention_heads=8, num_key_value_heads=2)
         self.lm = MixtralForCausalLM(config)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ WORKLOADS = {
     "wide": Workload(lambda: mlp(1000, 4096, 4096, 4096, 500), (128, 1000), 500, *_PAIRS, steps=2),
     "gpt": Workload(_gpt, (4, 64), 256, *_BLOCKS, steps=3, is_language=True),
     "llama": Workload(lambda: Llama(4, 512, 1536, 8), (2, 256), 256, *_PROJECTIONS, steps=2, is_language=True),
-    "moe": Workload(Mixtral, (2, 256), 256, (), (), steps=3, is_language=True),
+    "moe": Workload(Mixtral, (2, 256), 256, (), (), steps=2, is_language=True),
     "tall": Workload(lambda: mlp(256, 256, 256, 256, 10), (8192, 256), 10, *_PAIRS, steps=5),
     "conv": Workload(_conv, (64, 3, 32, 32), 10, ("1",), ("3",), steps=2),
     "thin": Workload(lambda: Llama(24, 32, 96, 4), (2, 4), 256, *_PROJECTIONS, 5, is_language=True, min_shard_size=0),

@@ -110,8 +110,13 @@ class _Planner:
         if axis == 0 and layer.is_cut_by_groups(self.ranks):
             sent = [m for use in uses for m in messages_by_groups(use, self.ranks, paired)]
         else:
-            sent = [m for use in uses for m in messages(use, axis, self.ranks, paired, self.readers[use.x] or 1)]
+            sent = [m for use in uses for m in messages(use, axis, self.ranks, paired, self._readers(use))]
         return sum(number * (elements + latency) for number, elements in sent)
+
+    def _readers(self, use: Use) -> float:
+        """Those that share the cost of summing its input's gradient. A small layer adds nothing to a large one's."""
+        large = self.readers[use.x]
+        return (large or 1) if self._is_large(use.weight) else math.inf if large else 1
 
     def _whole_because(self, weight: str) -> str | None:
         if obstacle := self._obstacle(weight):

@@ -38,9 +38,10 @@ from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.custom_functions import SeesCustomFunctions
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules.channels import ByGroups
-from lightning_mp.tensor.rules.contractions import Contraction, Grouped
+from lightning_mp.tensor.rules.contractions import Contraction
 from lightning_mp.tensor.rules.convolution import Convolution
 from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.grouped import Grouped
 from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.sketch import Sketch, sketch

@@ -33,7 +33,7 @@ def messages_by_groups(use: Use, ranks: int, paired: bool) -> list[tuple[float, 
     return [] if paired else [(1, outputs / ranks), (use.needs_grad, inputs / ranks)]
 
 
-def messages(use: Use, axis: int, ranks: int, paired: bool, readers: int) -> list[tuple[float, float]]:
+def messages(use: Use, axis: int, ranks: int, paired: bool, readers: float) -> list[tuple[float, float]]:
     """The number of each collective of a use, and its elements. Column layers that read one input share its sum."""
     inputs, outputs = math.prod(use.x_shape), math.prod(use.y_shape)
     if axis == use.outputs.axis:

@@ -30,6 +30,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     filling,
     flex,
     foreach,
+    grouped,
     loss,
     memory,
     noise,

@@ -25,6 +25,7 @@ from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_gradient
 
 Order = Sequence[int] | None  # a tensor's axes from the outermost in memory to the innermost; None is their own order
+_LARGE = 1 << 20  # bytes
 
 
 def tracked(tensor: Tensor) -> bool:
@@ -75,6 +76,22 @@ def as_gradient(grad: Any) -> Tensor:
 
 def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor | None:
     """The whole tensor, without gradient, on one rank of the group. The others get None."""
+    if local.ndim > 2 and shard.axis and (whole_bytes := sum(shard.elements(local.shape)) * local.itemsize) > _LARGE:
+        return _gather_in_pieces(local, shard, tag, receiver, -(-whole_bytes // _LARGE))
+    return _gather(local, shard, tag, receiver)
+
+
+def _gather_in_pieces(local: Tensor, shard: Shard, tag: str, receiver: int, pieces: int) -> Tensor | None:
+    """A stack of all experts is so large that the receiver should not hold it twice."""
+    whole = local.new_empty(shard.shape_of(local.shape)) if shard.group.rank == receiver else None
+    for number, piece in enumerate(local.detach().chunk(pieces)):
+        value = _gather(piece, shard, tag, receiver)
+        if whole is not None and value is not None:
+            whole.chunk(pieces)[number].copy_(value)
+    return whole
+
+
+def _gather(local: Tensor, shard: Shard, tag: str, receiver: int) -> Tensor | None:
     counts = shard.elements(local.shape)
     routes = [[count if rank == receiver else 0 for rank in range(len(counts))] for count in counts]
     parts = shard.group.all_to_all(local.detach(), routes, tag)

@@ -119,6 +119,6 @@ def test_layerwise_keeps_them_whole_and_says_so():
 
 
 def test_the_advice_divides_their_memory():
-    task = Task(Experts("grouped", 4096)).float()
+    task = Task(nn.Sequential(*(Experts("grouped", 8192) for _ in range(2)))).float()
     grids = {g.mode: g for g in advise(task, tuple(t.float() for t in DATA[0]), 4, link="pcie").grids}
     assert grids["model"].memory < 0.5 * grids["data"].memory

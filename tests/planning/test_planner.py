@@ -86,6 +86,17 @@ def test_a_small_layer_is_sharded_only_with_its_partner():
     assert list(make_plan(guess(nn.Sequential(*net[:3])), 2, {}, 4000).values()) == ["column", "row"]
 
 
+def test_small_keys_and_values_do_not_keep_attention_from_being_split():
+    def attend(net, x):
+        q, k, v = (layer(x).unflatten(2, (-1, 4)).transpose(1, 2) for layer in (net.q, net.k, net.v))
+        return net.mix(F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2))
+
+    net = Net(attend, q=nn.Linear(32, 32), k=nn.Linear(32, 8), v=nn.Linear(32, 8), mix=nn.Linear(32, 32))
+    assert all(
+        choice.paired for choice in planned(net, torch.zeros(4, 256, 32, requires_grad=True), least=1024).choices
+    )
+
+
 def test_an_override_may_name_a_matrix_that_only_a_step_shows_to_be_a_layer():
     net = Net(lambda net, x: x @ net.matrix, matrix=nn.Parameter(torch.ones(10, 6)))
     assert not make_plan(guess(net), 2, {"matrix": "row"}, 0)

@@ -61,5 +61,6 @@ CALLS["others"] = [*CALLS["others"][:-1], some_elementwise]  # the last has a se
 
 
 @pytest.mark.parametrize("table", CALLS)
-def test_compiled_rules_match_eager_ones_and_send_no_more(table):
+def test_compiled_rules_match_eager_ones_and_send_no_more(table, monkeypatch):
+    monkeypatch.setattr("lightning_mp.tensor.joint_sums._is_plain", lambda: False)  # a graph sums each gradient apart
     on_mesh(2, lambda mesh: try_all(mesh.model, CALLS[table]))
