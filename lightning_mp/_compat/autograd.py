@@ -25,7 +25,7 @@ def node_class(function: type[Function]) -> type:
 
 def run_after(node: Any, number: int) -> None:
     """Of the nodes that are ready, autograd runs the one with the highest number first."""
-    node._set_sequence_nr(max(number - 1, 0))
+    node._set_sequence_nr(number - 1)
 
 
 def compiled_node(tensors: Sequence[Any], since: int) -> Any:

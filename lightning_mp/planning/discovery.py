@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.modules import COMPILED_PREFIX, own_parameters
 from lightning_mp.parallel.deferred.tensor import Deferred
 from lightning_mp.parallel.linear import requested_style
-from lightning_mp.tensor.cut import Cut, aligned, even, widened
+from lightning_mp.tensor.cut import Cut, aligned, even, tiled, widened
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
 
 COMPUTED = "its weight is computed (a parametrization or pruning)"
@@ -38,6 +38,7 @@ class Layer:
     obstacle: str | None = None  # why it cannot be sharded
     groups: int | None = None  # for a convolution
     by_features: bool = False  # a table that no cut by vocabulary serves
+    stacked: int = 1  # the matrices that lie one after the other along its first axis
 
     def axis(self, style: str) -> int | None:
         return {"column": self.out_axis, "row": self.in_axis}.get(style)
@@ -52,7 +53,8 @@ class Layer:
         """For a layer without a partner."""
         if axis == 0 and self.groups is not None and self.is_cut_by_groups(ranks):
             return widened(even(self.groups, ranks), self.shape[0] // self.groups)
-        return aligned(self.shape[axis], ranks)
+        times = self.stacked if axis == 0 else 1
+        return tiled(aligned(self.shape[axis] // times, ranks), times)
 
 
 class _Weight(NamedTuple):

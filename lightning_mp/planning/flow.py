@@ -59,7 +59,7 @@ class Flow:
         self.ports: dict[Port, range] = {}  # each with its labels
         self._order: list[Port] = []  # of the ports' labels
         self.sinks: set[Port] = set()  # input axes of layers that read another layer's features
-        self.per_head: set[str] = set()  # weights that are applied to each head
+        self.per_head: dict[str, str] = {}  # weights that are applied to each head, and those that made the heads
         self.exits: list[Exit] = []
         for event in trace.events:
             self._follow(event)
@@ -83,6 +83,9 @@ class Flow:
             self._starts.append(self._starts[-1] + self._layers[weight].shape[side.axis])
             self.ports[port] = range(*self._starts[-2:])
             self._order.append(port)
+            if side.stacked > 1:
+                matrices = np.arange(*self._starts[-2:], dtype=np.int32).reshape(side.stacked, -1)
+                self._join(matrices, matrices[:1])
         return np.arange(side.span.start, side.span.stop, side.span.step, dtype=np.int32) + self.ports[port].start
 
     def _follow(self, event: Event) -> None:
@@ -116,7 +119,7 @@ class Flow:
             return
         labels = self._labels.get(use.x)
         if labels is not None and any(use.x_axes[d] is not None for d in _varying(labels)):
-            self.per_head.add(use.weight)
+            self.per_head[use.weight] = self.port_of(labels.flat[0])[0]
             self._aligned(AlignedCall(name, [Operand(*x, use.x_axes)], [y]))
             return
         if labels is not None and (use.weight, use.inputs.axis) in self._closed:
@@ -177,6 +180,10 @@ class Flow:
                     moved = moved.repeat(lead.shape[axis] // moved.shape[axis], axis)
             self._join(lead, moved)
         if lead is not None:
+            shape = results[0].shape if results else ()
+            for axis in range(-min(lead.ndim, len(shape)), 0):  # only its keys or values may have had labels
+                if 1 < lead.shape[axis] < shape[axis]:
+                    lead = lead.repeat(shape[axis] // lead.shape[axis], axis)
             self._give(results, lead)
 
     def _joined(self, call: JoinedCall) -> None:

@@ -61,9 +61,9 @@ class _Planner:
         closed -= {(table, 1) for table in self._tables_of_heads()}
         self.regions: list[Region] = []
         if ranks > 1 and layerwise:  # outside a feed-forward block, each layer gives the ranks their own samples back
-            self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed)[0]))
+            self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed, self._is_large)[0]))
         elif ranks > 1:
-            self.regions, self.kept_whole = find_regions(trace, ranks, closed)
+            self.regions, self.kept_whole = find_regions(trace, ranks, closed, self._is_large)
         self.chosen = choose(self.regions, self._gain)
 
     def _is_in_one_block(self, region: Region) -> bool:
@@ -128,7 +128,7 @@ class _Planner:
         if weight in self.kept_whole:
             return self.kept_whole[weight]
         if weight in self.trace.other_uses and not self.uses[weight] and weight not in self.trace.lookups:
-            return f"its weight is read by {self.trace.other_uses[weight]}, not as a layer's"
+            return _read_by(self.trace.other_uses[weight])
         if self.least and self.layers[weight].groups is not None and not self._pays(weight):
             return "its activations are larger than its weight, so a cut would send more than it saves"
         return None if self._axes(weight) else "it is too narrow for so many ranks"
@@ -179,7 +179,8 @@ class _Planner:
                 side = axis == layer.out_axis
                 partners = names.get((region, not side), ())
                 partners = () if partners == (self.layers[weight].name,) else partners  # a head's own table
-                why = "feeds the loss" if any(each.is_loss for each in region.exits) else "by groups"
+                why = "feeds the loss" if any(each.is_loss for each in region.exits) else "feeds itself"
+                why = "by groups" if layer.is_cut_by_groups(self.ranks) else why
                 why = f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else why
                 why = "by vocabulary" if layer.is_table and axis == 0 else why
                 choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
@@ -201,12 +202,14 @@ class _Planner:
         return list(dict.fromkeys(found))
 
 
+def _read_by(function: str) -> str:
+    return f"it is read by {function}, in a way that no cut is known for"
+
+
 def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[Other]:
     listed = {c.layer.weight for c in choices} | {c.layer.bias for c in choices if c.style == "column"}
     computed = tuple(f"{layer.name}." for layer in trace.layers if layer.obstacle == COMPUTED)
-    reasons = {
-        name: f"it is read by {function}, not as a layer's weight" for name, function in trace.other_uses.items()
-    }
+    reasons = {name: _read_by(function) for name, function in trace.other_uses.items()}
     reasons |= {name: f"it is read by the custom function {function}" for function, name in trace.given_whole}
     reasons |= dict.fromkeys(trace.lookups, "it is looked up, but is no embedding layer's weight")
     unused = "no step has yet shown it to be a layer's weight" if trace.is_guess else "the step has not used it"

@@ -35,7 +35,7 @@ class _Row(NamedTuple):
 def describe(plan: "Plan") -> str:
     sharded = sum(choice.axis is not None for choice in plan.choices)
     head = f"{sharded} of {len(plan)} layers are sharded over {plan.ranks} ranks"
-    rows = _largest_first([*_alike(list(_rows(plan)))])
+    rows = _largest_first([*_alike(_with_the_rest(list(_rows(plan)), plan.parameters))])
     rows[_MOST_ROWS:] = _summed_up(rows[_MOST_ROWS:])
     total = max(plan.parameters, 1)
     common = len(os.path.commonprefix([name.split(".")[:-1] for name in plan if len(name) > _NAME_WIDTH]))
@@ -62,6 +62,13 @@ def _rows(plan: "Plan") -> Iterator[_Row]:
             yield _Row(name, "×".join(map(str, shape)), "replicate", why, math.prod(shape))
     if vectors := [math.prod(shape) for _, shape, _ in plan.others if len(shape) <= 1]:
         yield _Row("vectors", "", "replicate", "such as norms", sum(vectors), len(vectors))
+
+
+def _with_the_rest(rows: list[_Row], total: int) -> list[_Row]:
+    """A plan from an earlier release does not know all weights."""
+    rest = total - sum(row.weights for row in rows)
+    why = "the saved plan does not list them; a new one may shard them"
+    return [*rows, _Row("unlisted", "", "replicate", why, rest)] if rest > 0 else rows
 
 
 def _alike(rows: Sequence[_Row]) -> Iterator[_Row]:
@@ -96,11 +103,9 @@ def _short(name: str, common: int) -> str:
     """Still a glob that matches the name. Its first `common` parts go first, and then those after the next one."""
     parts = name.split(".")
     first, *rest = parts[min(common, len(parts) - 1) :]
-    tries = [
-        parts,
-        ["*"] * bool(common) + [first, *rest],
-        *(["*" * bool(common) + first, "*", *rest[n:]] for n in range(1, len(rest))),
-    ]
+    start = ["*"] * bool(common) + [first]
+    ends = (rest[n:] for n in range(1, len(rest)) if any(map(str.isidentifier, rest[n:])))
+    tries = [parts, [*start, *rest], *([*start, "*", *end] for end in ends)]
     globs = (re.sub(r"\*(\.\*)+", "*", ".".join(each)) for each in tries)
     return next((glob for glob in globs if len(glob) <= _NAME_WIDTH), "*" + name[1 - _NAME_WIDTH :])
 

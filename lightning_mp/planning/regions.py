@@ -21,7 +21,9 @@ class Region:
     obstacle: str | None = None
 
 
-def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[list[Region], dict[str, str]]:
+def find_regions(
+    trace: Trace, ranks: int, closed: Collection[Port], is_large: Callable[[str], bool]
+) -> tuple[list[Region], dict[str, str]]:
     """Also returns the weights that are best kept whole, with the reasons."""
     flow = Flow(trace, ranks, closed)
     regions = _regions(flow, ranks)
@@ -38,14 +40,15 @@ def find_regions(trace: Trace, ranks: int, closed: Collection[Port]) -> tuple[li
         flow = Flow(trace, ranks, {*closed, *narrow})
         regions = _regions(flow, ranks)
     spread = {port for region in regions if not region.obstacle for port in region.ports}
-    whole: dict[str, str] = {}
+    paired, whole = {weight for weight, _ in spread}, dict[str, str]()
     for region in before:
         if not spread.isdisjoint(region.ports):
             whole |= {port[0]: _FEW_HEADS for port in region.ports if port in single}
     for region in regions:
         if region.obstacle and region.exits and all(each.why == READ_BY_EVERY_HEAD for each in region.exits):
             whole |= {weight: "every head reads all its outputs" for weight, _ in set(region.ports) - flow.sinks}
-    return regions, whole | dict.fromkeys(flow.per_head, "it is applied to each head")
+    per_head = [weight for weight, source in flow.per_head.items() if is_large(source) or source in paired]
+    return regions, whole | dict.fromkeys(per_head, "it is applied to each head or slice of another layer's output")
 
 
 def _regions(flow: Flow, ranks: int) -> list[Region]:

@@ -21,6 +21,7 @@ class Side(NamedTuple):
 
     axis: int
     span: range
+    stacked: int = 1  # the axis has so many matrices one after the other, and the span is that within any of them
 
 
 class Use(NamedTuple):

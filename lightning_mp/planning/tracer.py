@@ -64,17 +64,17 @@ _PRODUCTS, _LOOKUPS = (Dense, Contraction, Grouped, Convolution), (Lookup, Looku
 
 
 class _Seen:
-    """Facts about tensors, which it does not keep alive."""
+    """Facts about tensors, which it does not keep alive. They end if a tensor gets another shape in place."""
 
     def __init__(self) -> None:
-        self._facts: dict[int, tuple[weakref.ref, Any]] = {}
+        self._facts: dict[int, tuple[weakref.ref, Shape, Any]] = {}
 
     def __getitem__(self, tensor: Tensor) -> Any:
-        ref, fact = self._facts.get(id(tensor), (None, None))
-        return fact if ref is not None and ref() is tensor else None
+        ref, shape, fact = self._facts.get(id(tensor), (None, None, None))
+        return fact if ref is not None and ref() is tensor and shape == _shape(tensor) else None
 
     def __setitem__(self, tensor: Tensor, fact: Any) -> None:
-        self._facts[id(tensor)] = (weakref.ref(tensor), fact)
+        self._facts[id(tensor)] = (weakref.ref(tensor), _shape(tensor), fact)
 
 
 def _were_together(tensors: list[Tensor]) -> bool:
@@ -231,7 +231,7 @@ class Tracer(SeesCustomFunctions):
         if inputs is None or outputs is None or inputs.axis == outputs.axis:
             return False
         if weight not in self._confirmed:
-            self._confirm(weight, inputs.axis, outputs.axis, reading)
+            self._confirm(weight, inputs, outputs, reading)
         number = self._number(x) if self._values[x] is None else self._values[x]
         values = number, tuple(x.shape), self._number(result), tuple(result.shape)
         needs_grad = x.requires_grad or not torch.is_grad_enabled()
@@ -239,16 +239,17 @@ class Tracer(SeesCustomFunctions):
         self.trace.add(Use(weight, inputs, outputs, *values, needs_grad, *axes, reading.multiple))
         return True
 
-    def _confirm(self, weight: str, in_axis: int, out_axis: int, reading: Reading) -> None:
+    def _confirm(self, weight: str, inputs: Side, outputs: Side, reading: Reading) -> None:
         """The first use shows a layer that the structure did not, or which way round its weight is."""
         self._confirmed.add(weight)
         layers, shapes = self.trace.layers, self.trace.shardable
         places = [place for place in self._places[weight] if not layers[place].is_table]
-        found: Any = {"in_axis": in_axis, "out_axis": out_axis, "groups": reading.groups}
+        stacked = max(inputs.stacked, outputs.stacked)
+        found: Any = {"in_axis": inputs.axis, "out_axis": outputs.axis, "groups": reading.groups, "stacked": stacked}
         if any(found.items() <= vars(layers[place]).items() for place in places):
             return
         bias = None if reading.bias is None else self._views[reading.bias]
-        found["bias"] = bias.parameter if bias and shapes[bias.parameter] == (shapes[weight][out_axis],) else None
+        found["bias"] = bias.parameter if bias and shapes[bias.parameter] == (shapes[weight][outputs.axis],) else None
         if places:
             layers[places[0]] = replace(layers[places[0]], **found)
         elif not self._places[weight]:

@@ -31,6 +31,8 @@ def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list
         is_picked = source.ndim > 2 and not any(t.is_floating_point() for t in step.operands if t is not source)
         if result.numel() == source.numel() or (is_picked and sum(axis is not None for axis in axes) > 1):
             return [View(parameter, tuple(moved.get(d) for d in range(-result.ndim, 0)))]
+    elif isinstance(step, Reshaped) and _unstacks(view, step.shape, source.shape):
+        return [View(parameter, (None, Side(0, range(step.shape[1]), step.shape[0]), sides[1]))]
     elif isinstance(step, Reshaped):
         kept = {place: side for place, side in zip(_places(source.shape), sides) if place[1] > 1}
         return [View(parameter, tuple(map(kept.get, _places(step.shape))))]
@@ -39,6 +41,12 @@ def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list
     elif isinstance(step, (Indexed, Split)):
         return [_indexed(view, index) for index in indices_of(step)]
     return []
+
+
+def _unstacks(view: View, new: Any, old: Any) -> bool:
+    """As when the matrices of all experts are stored as the rows of one."""
+    is_matrix = len(old) == 2 and view == View.of(view.parameter, old)
+    return is_matrix and len(new) == 3 and min(new) > 1 and new[2] == old[1]
 
 
 def _places(shape: Any) -> list[tuple[int, int]]:
@@ -50,7 +58,7 @@ def _indexed(view: View, index: list[Any]) -> View:
     old = iter(view.sides)
     pairs = [(None if item is None else next(old), item) for item in index]
     kept: list[Any] = [(side, item) for side, item in pairs if item is None or isinstance(item, slice)]
-    return View(view.parameter, tuple(side and Side(side.axis, side.span[item]) for side, item in kept))
+    return View(view.parameter, tuple(side and side._replace(span=side.span[item]) for side, item in kept))
 
 
 def indices_of(step: Indexed | Split) -> list[list[Any]]:

@@ -72,6 +72,7 @@ def _take_terms(group: Group, like: Tensor) -> list[Term]:
 
 def set_anchor(group: Group) -> None:
     """Just before the node is made that sums the gradient of a layer's input."""
+    _skip_a_number()  # the nodes that wait take it; in a tie with another node, the ranks might differ in their order
     context_of(group).anchor = next_node_number()
 
 
@@ -112,6 +113,12 @@ def _sum_with_terms(grad: Tensor, group: Group, tag: str) -> Tensor:
     joint.own.copy_(grad)
     summed(joint.flat, group, joint.tag, overwrite=True)
     return joint.hand_out()
+
+
+class _Nothing(Function):
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
 
 
 class _Anchor(Function):
@@ -176,4 +183,4 @@ class _Collect(Function):
         return total, None
 
 
-_anchor, _hand_in, _collect = direct(_Anchor), direct(_HandIn), direct(_Collect)
+_skip_a_number, _anchor, _hand_in, _collect = map(direct, (_Nothing, _Anchor, _HandIn, _Collect))

@@ -122,3 +122,19 @@ def test_the_advice_divides_their_memory():
     task = Task(nn.Sequential(*(Experts("grouped", 8192) for _ in range(2)))).float()
     grids = {g.mode: g for g in advise(task, tuple(t.float() for t in DATA[0]), 4, link="pcie").grids}
     assert grids["model"].memory < 0.5 * grids["data"].memory
+
+
+def test_experts_that_are_stored_as_the_rows_of_one_matrix():
+    def forward(net, x):
+        up, down = (weight.view(3, 7, 8) for weight in (net.up, net.down))
+        return sum((x @ up[e].T).relu() @ down[e] for e in range(3)) + (x @ net.stack[[0, 1, 1]]).sum(0)
+
+    def scenario(lab):
+        up, down, stack = (nn.Parameter(torch.randn(shape) / 3) for shape in ((21, 8), (21, 8), (2, 8, 8)))
+        result = lab.fit(Task(Net(forward, up=up, down=down, stack=stack)), DATA)
+        if lab.mp:
+            plan = lab.last.strategy.plan
+            assert plan.sharded_share == 1 and plan.cuts()["net.down"][1].owners.tolist() == [0, 0, 0, 0, 1, 1, 1] * 3
+        return result
+
+    matches_one_device(scenario)

@@ -103,3 +103,19 @@ def test_an_override_may_name_a_matrix_that_only_a_step_shows_to_be_a_layer():
     assert dict(planned(net, torch.zeros(4, 10), overrides={"matrix": "row"})) == {"matrix": "row"}
     with pytest.raises(ValueError, match="'other' matches no shardable layer"):
         make_plan(guess(net), 2, {"other": "row"}, 0)
+
+
+def test_heads_that_only_the_values_show():
+    def attend(net, x):
+        q, v = (layer(x).unflatten(2, (-1, 4)).transpose(1, 2) for layer in (net.q, net.v))
+        y = F.scaled_dot_product_attention(torch.fft.fft(q).real, v, v, enable_gqa=True)
+        return net.mix(y.transpose(1, 2).flatten(2).clone().unsqueeze_(0)[0] + y.transpose(1, 2).flatten(2))
+
+    net = Net(attend, q=nn.Linear(8, 16), v=nn.Linear(8, 8), mix=nn.Linear(16, 8))
+    assert choice_of(planned(net, torch.zeros(2, 5, 8)), "v").partners == ("mix",)
+
+
+def test_a_small_learned_query_keeps_no_layer_whole():
+    parts = {"query": nn.Parameter(torch.ones(3, 10)), "out": nn.Linear(10, 50)}
+    net = Net(lambda net, x: net.out((net.query @ x.mT).softmax(-1) @ x), **parts)
+    assert planned(net, torch.zeros(2, 6, 10), least=100)["out"] != "replicate"

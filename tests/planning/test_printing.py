@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from dataclasses import replace
 
 import peft
 import pytest
@@ -46,3 +47,8 @@ def test_every_weight_that_stays_whole_has_its_reason():
     assert "read by add" in reasons["places"] and "not used" in reasons["spare"] and "max_norm" in reasons["limited"]
     assert "read by gru" in reasons["memory.weight_ih_l0"]
     assert "computed from it" in reasons["normed.parametrizations.weight.original1"]
+
+
+def test_a_plan_from_an_earlier_release_shows_what_it_leaves_out():
+    plan = planned(Net(lambda net, x: net.out(x), out=nn.Linear(4, 4)), torch.zeros(2, 4))
+    assert rows_of(replace(plan, parameters=200))[0][:2] == ("unlisted", 90)

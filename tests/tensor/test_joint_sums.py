@@ -37,3 +37,19 @@ def test_everybody_sees_the_whole_sums(how, collectives):
         assert sent == collectives
 
     on_mesh(3, work)
+
+
+def test_a_node_that_one_rank_makes_does_not_change_their_order():
+    def work(mesh):
+        torch.manual_seed(0)
+        sharding, scale = Shard(mesh.model, 0, even(4, 2)), torch.ones((), dtype=torch.float32, requires_grad=True)
+        weight, x = wrap(sharding.take(torch.randn(4, 3)), sharding), torch.randn(5, 3, requires_grad=True)
+        inputs = x.sin(), x.cos()
+        first = F.linear(inputs[0], weight)
+        if mesh.model.rank == 0:
+            x.norm()
+        full_tensor(first + F.linear(inputs[1], weight) * scale).sum().backward()
+        return scale.grad.item()
+
+    first, second = on_mesh(2, work)
+    assert first == second

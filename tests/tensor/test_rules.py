@@ -87,11 +87,11 @@ def pooled(x, n):
 
 
 def filled(x, y, d):
-    z, zeros = x.new_empty(*x.shape[:2], x.shape[2] + 1), x.new_zeros(size=x.shape, dtype=torch.float32)
+    z, zeros = x.new_empty(*x.shape[:2], x.shape[2] + 1), torch.zeros_like(x)
     z[..., 1:].copy_(x)
     z[:, :, :1] = y[:1, :, :1]
     zeros[:, 1:] = y[:, 1:]
-    return z, zeros, x.new_zeros(2, 3)
+    return z, zeros, x.new_empty(size=(2, 3)).zero_()
 
 
 # Each takes two tensors of one shape with three axes, and an axis.

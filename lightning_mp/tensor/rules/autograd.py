@@ -45,8 +45,8 @@ def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
 
 @handles(
     *functions("""
-        new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad _version record_stream
-        is_leaf grad_fn output_nr __dlpack_device__
+        new_zeros new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad _version
+        record_stream is_leaf grad_fn output_nr __dlpack_device__
     """)
 )
 def ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:

@@ -10,26 +10,26 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.autograd import ask_the_slice
 from lightning_mp.tensor.rules.shapes import getitem
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor
-from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describe, functions, handles, rule
-
-_BLANKS = "new_empty new_zeros"
+from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describe, handles, kept, rule
 
 
-@rule(_BLANKS)
+@rule("new_empty")
 def _blank(call: Call, x: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Aligned | None:
-    """One that has the shape of an activation, but for one axis, is likely to be filled from that."""
+    """One with an activation's shape and more features is there to be filled from it.
+
+    Any other may be a buffer for the user's own collective, which each rank fills in its own way.
+    """
     shape = size if size is not None else sizes[0] if isinstance(sizes[0], (list, tuple)) else sizes
-    axes = [d if shape[d] == x.shape[d] else None for d in range(-x.ndim, 0)]
-    if len(shape) != x.ndim or x.ndim < 3 or axes.count(None) > 1:
+    if x.ndim < 3 or tuple(shape[:-1]) != x.shape[:-1] or shape[-1] <= x.shape[-1]:
         return None
 
     def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         return call.func(parts[0], sharding.shape_of(shape, sharding.group.rank), dtype=dtype)
 
-    return Aligned(call, [x], [axes], compute)
+    return Aligned(call, [x], [kept(x.ndim, -1)], compute)
 
 
-@handles(*functions(_BLANKS))
+@handles(Tensor.new_empty)
 def _new_tensor(func: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Otherwise it is an ordinary one, which takes no gather and no other rank."""
     is_activation = isinstance(x, ShardedTensor) and not x.is_of_parameter() and not is_divided(x)

@@ -109,12 +109,16 @@ def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | Non
     for item in items:
         if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8):
             used += item.ndim
-        elif isinstance(item, Tensor) or type(item) in _POSITIONS:
+        elif isinstance(item, Tensor) or type(item) in _POSITIONS or _is_list_of_positions(item):
             used += 1
         elif item is not None:
             return None
     operands = call.tensors()
     return Aligned(call, operands, [kept(x.ndim, *range(used)), *([None] * t.ndim for t in operands[1:])])
+
+
+def _is_list_of_positions(item: Any) -> bool:
+    return type(item) is list and all(type(each) is int for each in item)
 
 
 @rule("narrow")
