@@ -84,3 +84,8 @@ def storage_users(tensor: Tensor) -> int:
 
 def storage_at(reference: StorageWeakRef) -> UntypedStorage | None:
     return UntypedStorage._new_with_weak_ptr(reference.cdata)
+
+
+def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor, in which an index may occur several times."""
+    return sparse._indices(), sparse._values()

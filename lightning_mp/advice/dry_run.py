@@ -27,6 +27,7 @@ from lightning_mp.engine.config import Config
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.loop import Loop
 from lightning_mp.engine.random_state import RandomState
+from lightning_mp.parallel.sparse_mean import sparse_layers
 from lightning_mp.planning.plan import Plan
 from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.sequence import between_layers
@@ -125,7 +126,11 @@ class DryRuns:
     def _copies(self, samples: int) -> tuple[nn.Module, Any]:
         memo: dict[int, Any] = {id(t): self._blank(t) for t in chain(self._module.parameters(), self._module.buffers())}
         batch = apply_to_collection(self._batch, Tensor, self._blank, samples, allow_frozen=True)
-        return copy.deepcopy(self._module, memo), batch
+        module = copy.deepcopy(self._module, memo)
+        for table in sparse_layers(module):  # the meta device has no sparse kernels
+            table.sparse, table.scale_grad_by_freq = False, isinstance(table, nn.Embedding)  # which is cut alike
+            self.notes["sparse"] = "Sparse gradients count as dense ones."
+        return module, batch
 
     def _trace(self, samples: int) -> Trace:
         problems = []

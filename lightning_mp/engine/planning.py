@@ -116,7 +116,7 @@ class Planning:
 
 
 def _weights_seen(trace: Trace) -> int:
-    return len({use.weight for use in trace.uses} | trace.lookups.keys())
+    return len({use.weight for use in trace.uses} | trace.lookups.keys() | trace.foreign.keys())
 
 
 def report(plan: Plan) -> None:

@@ -17,6 +17,7 @@ from lightning_mp.parallel import sparse_mean
 from lightning_mp.parallel.layout import Layout
 from lightning_mp.tensor import sparse
 from lightning_mp.tensor.divided.exchange import Exchange
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import Proxy, full_tensor, local_tensor
 
 _PACKED_BYTES = 64 << 10  # over shared memory, a larger gradient is quicker summed where it is
@@ -104,10 +105,12 @@ class Reducer:
             group = Layout.of(parameter, self._mesh).reduction_group(self._layerwise)
             if group is None or group.size == 1:
                 continue
-            if sparse.is_allowed(parameter) or (id(parameter) in tables and parameter is leaf):
+            if sparse.is_allowed(parameter) or (id(parameter) in tables and not is_divided(parameter)):
                 self._tables.append((parameter, group))
             else:
                 self._leaves.append((leaf, group))
+                if parameter is not leaf:
+                    sparse.forbid(leaf)
             wanted = leaf.requires_grad
             leaf.requires_grad_()
             self._hooks.add(arriving := unserializable_hook(partial(self._arriving, id(leaf))))

@@ -9,10 +9,13 @@ from lightning_mp.tensor.sharded import local_tensor
 _TAG = "averaging sparse gradients"
 
 
+def sparse_layers(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [each for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)) and each.sparse]
+
+
 def sparse_tables(module: nn.Module) -> set[int]:
-    """The ids of the parameters for which their layers ask for sparse gradients."""
-    tables = (each for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)) and each.sparse)
-    return {id(parameter) for table in tables for parameter in table.parameters(recurse=False) if parameter.ndim == 2}
+    """The ids of their weights."""
+    return {id(p) for layer in sparse_layers(module) for p in layer.parameters(recurse=False) if p.ndim == 2}
 
 
 @torch.no_grad()

@@ -40,6 +40,11 @@ class Layer:
     by_features: bool = False  # a table that no cut by vocabulary serves
     stacked: int = 1  # the matrices that lie one after the other along its first axis
 
+    @property
+    def is_plain(self) -> bool:
+        """A matrix, or a table that can be cut either way."""
+        return len(self.shape) == 2 and not self.by_features
+
     def axis(self, style: str) -> int | None:
         return {"column": self.out_axis, "row": self.in_axis}.get(style)
 

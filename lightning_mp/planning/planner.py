@@ -35,8 +35,8 @@ def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | N
             raise ValueError(f"plan: {glob!r} matches no shardable layer. {hint}")
         styles |= dict.fromkeys(usable, style)
     axes: dict[str, int | None] = {}
-    for layer, style in styles.items():
-        if axes.setdefault(layer.weight, layer.axis(style)) != layer.axis(style):
+    for layer, style in sorted(styles.items(), key=lambda pair: not pair[0].is_plain):  # the others give way
+        if axes.setdefault(layer.weight, layer.axis(style)) != layer.axis(style) and layer.is_plain:
             raise ValueError(
                 f"plan: {layer.name} shares its weight with a layer that is given another cut. Name only one of them."
             )
@@ -80,8 +80,11 @@ class _Planner:
         layer = self.layers[weight]
         if layer.obstacle or self.ranks == 1:
             return layer.obstacle or "there is one model-parallel rank"
-        is_plain = len(layer.shape) == 2 and not layer.by_features
-        return "layerwise=True shards only matrices and plain tables" if self.layerwise and not is_plain else None
+        if layer.is_plain:
+            return None
+        if weight in self.trace.foreign:
+            return f"it meets a {self.trace.foreign[weight]}, which may compute in its own way"
+        return "layerwise=True shards only matrices and plain tables" if self.layerwise else None
 
     def _is_large(self, weight: str) -> bool:
         return weight in self.forced or math.prod(self.layers[weight].shape) >= self.least

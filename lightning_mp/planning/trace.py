@@ -123,6 +123,7 @@ class Trace:
     uses: list[Use] = field(default_factory=list)
     other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
     lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
+    foreign: dict[str, str] = field(default_factory=dict)  # weight -> a subclass of Tensor that took over a call on it
     merged: set[tuple[str, int]] = field(default_factory=set)  # a weight, and an axis that is lost before its use
     given_whole: list[tuple[str, str]] = field(default_factory=list)  # a custom Function, and a parameter that it got
 

@@ -36,7 +36,7 @@ from lightning_mp.planning.weight_views import View, follow, indices_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.custom_functions import SeesCustomFunctions
-from lightning_mp.tensor.fallback import name_of
+from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.rules.channels import ByGroups
 from lightning_mp.tensor.rules.contractions import Contraction
 from lightning_mp.tensor.rules.convolution import Convolution
@@ -60,6 +60,7 @@ from lightning_mp.tensor.steps import (
 
 MOST_EVENTS = 50_000  # a step that generates text repeats itself long before
 _READS = ("__setitem__", "item", "tolist", "numpy")  # they need the values, and return no tensor
+_DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 _PRODUCTS, _LOOKUPS = (Dense, Contraction, Grouped, Convolution), (Lookup, LookupByFeatures)
 
 
@@ -80,6 +81,11 @@ class _Seen:
 def _were_together(tensors: list[Tensor]) -> bool:
     """If not, the call has been compared at the gate, or was this rank's own."""
     return not any(t.context.gate or t.context.alone for t in tensors if isinstance(t, Proxy) and t.context)
+
+
+def _has_own_functions(kind: Any) -> bool:
+    handler = getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER)
+    return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, nn.Parameter))
 
 
 class Tracer(SeesCustomFunctions):
@@ -137,7 +143,8 @@ class Tracer(SeesCustomFunctions):
         sketched = len(self.sketches)
         if self._compares and step is not None:
             self._sketch_operands(name_of(func), step, tensors)
-        result = func(*args, **kwargs)
+        is_taken_over = known and self._note_foreign(tensors)
+        result = on_whole(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
         if len(self.sketches) > sketched and not _were_together(tensors):
             del self.sketches[sketched:]
         results = tensors_in(result)
@@ -149,6 +156,15 @@ class Tracer(SeesCustomFunctions):
         elif known and (results or name_of(func) in _READS):
             self._record(name_of(func), step, tensors, results)
         return result
+
+    def _note_foreign(self, tensors: list[Tensor]) -> bool:
+        """Whether a subclass would get this call on a weight before the rules do, and might go round them."""
+        kind = next((type(each) for each in tensors if _has_own_functions(type(each))), None)
+        if kind is None:
+            return False
+        weights = [self._views[each].parameter for each in tensors if self._views[each] is not None]
+        self.trace.foreign |= dict.fromkeys(weights, kind.__name__)
+        return any(not self.trace.layers[place].is_plain for weight in weights for place in self._places[weight])
 
     def _sketch_operands(self, name: str, step: Any, tensors: list[Tensor]) -> None:
         user = next((t.label for t in tensors if isinstance(t, Proxy)), None)
@@ -217,7 +233,10 @@ class Tracer(SeesCustomFunctions):
             return
         trace.events.append(LookupCall(table, self._new([result])[0]))
         by_features = isinstance(step, LookupByFeatures)
-        if not self._places[table] and not (isinstance(step, LookupByFeatures) and step.is_sparse):
+        for place in self._places[table] if by_features else ():
+            if (layer := trace.layers[place]).is_table and not layer.by_features:
+                trace.layers[place] = replace(layer, by_features=True)
+        if not self._places[table] and not getattr(step, "is_sparse", False):  # replicas would make its gradient dense
             self._add_layer(table, bias=None, in_axis=0, out_axis=1, is_table=True, by_features=by_features)
 
     def _record_use(self, reading: Reading, result: Tensor) -> bool:

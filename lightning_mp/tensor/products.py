@@ -18,7 +18,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.tensor import imitation, joint_sums
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Copied, Partial, Replicate
-from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed, tracked, with_mean_gradient
+from lightning_mp.tensor.redistribute import as_gradient, editable, redistribute, summed, tracked, with_mean_gradient
 from lightning_mp.tensor.sharded import memory_order
 
 
@@ -45,12 +45,13 @@ def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, tag: st
     taps, kind = context_of(group).taps, (Copied(group), weight.dtype)
     tap = taps.find(x, kind)
     if tap is not None:
-        return F.linear(tap, weight, bias) if _is_torchs(weight, group) else _linear(tap, weight, bias, group, 1, None)
+        is_torchs = _is_torchs(weight, group)
+        return F.linear(tap, weight, bias) if is_torchs else editable(_linear(tap, weight, bias, group, 1, None))
     narrowed = autocast_to(x, dtype)
     joint_sums.set_anchor(group)
     y, tap = _column(narrowed, weight, bias, group, tag)
     taps.leave(x, kind, tap)
-    return y
+    return editable(y)
 
 
 def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
@@ -60,7 +61,7 @@ def row(x: Tensor, weight: Tensor, group: Group, tag: str) -> Tensor:
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
     if x.ndim < 3 or not _is_torchs(weight, group):  # a matrix may get a sparse gradient, which no view passes on
-        return _linear(x, weight, None, group, 1, tag)
+        return editable(_linear(x, weight, None, group, 1, tag))
     y: Any = F.linear(x, weight).contiguous()
     ops.all_reduce_(y.data, group.handle, tag)  # autograd need not know: each term's gradient is that of the sum
     y.grad_fn.register_prehook(partial(_before_row_backward, group, tag))
@@ -100,7 +101,7 @@ def local(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, losses: 
         return F.linear(x, weight, bias)
     if (dtype := autocast_dtype(weight)) is not None:
         x, weight, bias = autocast_to(x, dtype), autocast_to(weight, dtype), autocast_to(bias, dtype)
-    return _linear(x, weight, bias, group, losses, None)
+    return editable(_linear(x, weight, bias, group, losses, None))
 
 
 class _Linear(Function):

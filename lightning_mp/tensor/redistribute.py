@@ -25,6 +25,7 @@ from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_gradient
 
 Order = Sequence[int] | None  # a tensor's axes from the outermost in memory to the innermost; None is their own order
+TAKES_SPARSE = "_lightning_mp_takes_sparse_gradients"  # an attribute of a slice: see `sparse.py`
 _LARGE = 1 << 20  # bytes
 
 
@@ -48,8 +49,14 @@ def redistribute(
     if in_forward_ad() and (dual := forward_ad.unpack_dual(local)).tangent is not None:
         return forward_ad.make_dual(*(redistribute(each, source, target, tag, order) for each in dual))
     if tracked(local):
-        return _differentiably(local, source, target, tag, order, overwrite)
+        moved = _differentiably(local, source, target, tag, order, overwrite)
+        return editable(moved) if isinstance(source, (Partial, Shard)) else moved
     return _move(local, source, target, tag, order, overwrite)
+
+
+def editable(result: Tensor) -> Tensor:
+    """For the result of a custom Function. A user's subclass has made it a view, which autograd lets nobody edit."""
+    return result if type(result) is Tensor or in_fake_mode() else result.clone()
 
 
 def summed(terms: Tensor, group: Group, tag: str, overwrite: bool = False) -> Tensor:
@@ -121,7 +128,7 @@ class _Redistribute(Function):
     def forward(
         ctx: Any, local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool
     ) -> Tensor:
-        ctx.route = source, target, tag
+        ctx.route, ctx.keeps_sparse = (source, target, tag), getattr(local, TAKES_SPARSE, False)
         # A missing gradient stays missing, since an optimizer would take zeros for one. But ranks with samples of their
         # own may differ in what is missing, and all must join the collective.
         ctx.set_materialize_grads(_have_own_samples(source, target))
@@ -131,7 +138,8 @@ class _Redistribute(Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         if grad is not None:
             source, target, tag = ctx.route
-            grad = redistribute(as_gradient(grad), of_gradient(target), of_gradient(source), f"gradient of {tag}")
+            grad = grad if ctx.keeps_sparse and grad.is_sparse else as_gradient(grad)
+            grad = redistribute(grad, of_gradient(target), of_gradient(source), f"gradient of {tag}")
         return grad, None, None, None, None, None
 
 

@@ -10,31 +10,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mp._compat.tensors import entries_of
 from lightning_mp.tensor.placement import Replicate, Shard
-from lightning_mp.tensor.redistribute import redistribute
-
-_ALLOWED = "_lightning_mp_takes_sparse_gradients"
+from lightning_mp.tensor.redistribute import TAKES_SPARSE, redistribute, tracked
 
 
 def gathered(local: Tensor, sharding: Shard, tag: str) -> Tensor:
     """From a sparse slice that is cut along a dense axis. All ranks' slices must have the same indices."""
-    local, of_values = local.coalesce(), sharding._replace(axis=sharding.axis - local.sparse_dim() + 1)
-    values = redistribute(local.values(), of_values, Replicate(sharding.group), tag)
-    shape = sharding.shape_of(local.shape)
-    return torch.sparse_coo_tensor(local.indices(), values, shape, is_coalesced=True, check_invariants=False)
+    local = local.coalesce() if tracked(local) else local  # only then have its values a gradient
+    indices, values = (local.indices(), local.values()) if local.is_coalesced() else entries_of(local)
+    of_values = sharding._replace(axis=sharding.axis - local.sparse_dim() + 1)
+    values, shape = redistribute(values, of_values, Replicate(sharding.group), tag), sharding.shape_of(local.shape)
+    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=local.is_coalesced(), check_invariants=False)
 
 
 def allow(table: Any) -> None:
-    """From now on this `ShardedParameter` takes sparse gradients, until it is cut anew."""
+    """From now on this `ShardedParameter` takes sparse gradients, until it is cut anew. Not after `forbid`."""
     local, owner = table.local, weakref.ref(table)
-    if not is_allowed(table) and table.sharding.axis == 1:
-        wanted, vars(local)[_ALLOWED] = local.requires_grad, True
+    if TAKES_SPARSE not in vars(local) and table.sharding.axis == 1:
+        wanted, vars(local)[TAKES_SPARSE] = local.requires_grad, True
         local.requires_grad_().register_post_accumulate_grad_hook(lambda _: settle(owner()))
         local.requires_grad_(wanted)
 
 
 def is_allowed(table: Any) -> bool:
-    return _ALLOWED in vars(getattr(table, "local", table))
+    return getattr(getattr(table, "local", None), TAKES_SPARSE, False)
+
+
+def forbid(local: Tensor) -> None:
+    """For a slice whose gradient the replicas average as a dense one."""
+    vars(local)[TAKES_SPARSE] = False
 
 
 def settle(table: Any) -> None:

@@ -100,3 +100,27 @@ def test_a_unet_of_diffusers():
         return result
 
     matches_one_device(scenario)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+class Wilful(torch.Tensor):
+    """It lets no other subclass have a say."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", [Marked, Wilful])
+def test_inputs_of_a_subclass(kind):
+    def scenario(lab):
+        layers = nn.Sequential(nn.Conv2d(6, 8, 1), nn.ReLU(True), nn.Conv2d(8, 6, 1), nn.ReLU(True))
+        layers.extend([nn.Linear(4, 6), nn.ReLU(True), nn.Linear(6, 4), nn.ReLU(True)])
+        net = Net(lambda net, x: net.layers(x.as_subclass(kind)).as_subclass(torch.Tensor), layers=layers)
+        return lab.fit(Task(net), IMAGES)
+
+    matches_one_device(scenario)

@@ -7,7 +7,7 @@ from lab import Net, Task, matches_one_device, tokens
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from lightning_mp import local_tensor
+from lightning_mp import advise, local_tensor
 from lightning_mp.planning.planner import make_plan
 from lightning_mp.planning.trace import guess
 
@@ -35,6 +35,7 @@ def dense(value):
     ("optimizer", "mp", "dp", "options"),
     [
         (lambda ps: torch.optim.SGD(ps, 0.05, momentum=0.9), 3, 1, {}),
+        (lambda ps: torch.optim.SGD(ps, 0.05, momentum=0.9), 1, 2, {"shard_optimizer": True}),
         (lambda ps: torch.optim.SparseAdam(list(ps), 0.05), 2, 2, {}),
         (lambda ps: torch.optim.Adagrad(ps, 0.05), 2, 2, {"shard_optimizer": True}),
         (lambda ps: torch.optim.SparseAdam(list(ps), 0.05), 1, 2, {}),
@@ -117,3 +118,22 @@ def test_layerwise_keeps_them_whole():
         return result["weights"]
 
     matches_one_device(scenario, layerwise=True)
+
+
+def test_they_stay_sparse_in_calls_without_a_rule_and_in_tables_that_do_not_declare_it():
+    def forward(net, x):
+        rows = torch.embedding(net.raw.weight, x, sparse=True) * F.embedding(x, net.plain.weight, sparse=True)
+        return (rows + net.narrow(x)).sum((1, 2))
+
+    def scenario(lab):
+        tables = {"raw": nn.Embedding(53, 4, sparse=True), "narrow": nn.Embedding(53, 1, sparse=True)}
+        task = Task(
+            Net(forward, plain=nn.Embedding(53, 4), **tables), loss, lambda ps: torch.optim.SparseAdam(list(ps))
+        )
+        return lab.fit(task, tokens(), options={"plan": {"net.raw": "column", "net.narrow": "column"}})
+
+    matches_one_device(scenario)
+
+
+def test_the_advice_takes_them():
+    assert advise(Task(recommender(), loss), tokens()[0], 2, link="pcie", min_shard_size=0).best.memory > 0

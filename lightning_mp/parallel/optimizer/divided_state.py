@@ -94,7 +94,7 @@ class DividedState(UserDict, dict):  # type: ignore[misc]
         self.take_edits()
         parameters, mesh = parameters_of(self._optimizer), self._mesh
         mine = {place: self.own[p] for place, p in enumerate(parameters) if p in self.own}
-        described = map_tensors(lambda t: _Elsewhere(t) if t.ndim or not t.is_cpu else t, mine)
+        described = map_tensors(_described, mine)
         found: dict[int, dict[str, Any]] = {}
         for replica, theirs in enumerate(mesh.data.gather_objects(described, "listing the optimizer's state")):
             for place, state in theirs.items():
@@ -131,6 +131,13 @@ class DividedState(UserDict, dict):  # type: ignore[misc]
                 self._given[parameter] = dict(shown)
             if not own:
                 self.own.pop(parameter, None)
+
+
+def _described(tensor: Tensor) -> Any:
+    """A sparse tensor cannot be sharded, so it travels."""
+    if tensor.is_sparse:
+        return tensor.cpu()
+    return _Elsewhere(tensor) if tensor.ndim or not tensor.is_cpu else tensor
 
 
 class _Elsewhere:

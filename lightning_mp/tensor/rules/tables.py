@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_mp.tensor import joint_sums, sparse
 from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, refuse_tracing, to_local, wrap
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, refuse_tracing, to_local, wrap
 from lightning_mp.tensor.steps import Call, rule
 
 
@@ -57,6 +57,8 @@ class LookupByFeatures:
             return NotImplemented
         if self.is_sparse and tracked(table):
             refuse_tracing("a lookup gives one a sparse gradient")
+            if isinstance(table, ShardedParameter):
+                sparse.allow(table)
             if not sparse.is_allowed(table):
                 return NotImplemented
         tag, copied = f"a lookup in {table.label}", Copied(table.sharding.group)
