@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from lightning_mp.planning.discovery import COMPUTED, Layer, layer_name
+from lightning_mp.planning.flow import Port
 from lightning_mp.planning.plan import Choice, GivenWhole, Other, Plan
 from lightning_mp.planning.regions import Region, choose, find_regions
 from lightning_mp.planning.trace import CUSTOM_FUNCTION, Trace, Use, plain_use
@@ -58,20 +59,28 @@ class _Planner:
         self.readers = Counter(use.x for use in trace.uses if self._is_large(use.weight))
         self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
-        closed -= {(table, 1) for table in self._tables_of_heads()}
         self.regions: list[Region] = []
         if ranks > 1 and layerwise:  # outside a feed-forward block, each layer gives the ranks their own samples back
             self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed, self._is_large)[0]))
         elif ranks > 1:
-            self.regions, self.kept_whole = find_regions(trace, ranks, closed, self._is_large)
+            self.regions, self.kept_whole = self._find_regions(closed)
         self.chosen = choose(self.regions, self._gain)
 
     def _is_in_one_block(self, region: Region) -> bool:
         blocks = {self.trace.blocks.get(weight) for weight, _ in region.ports}
         return len(blocks) == 1 and None not in blocks and not region.exits and not region.obstacle
 
-    def _tables_of_heads(self) -> list[str]:
-        """Those whose rows are as wide as no layer, such as a bias for each head. They may be cut as the heads are."""
+    def _find_regions(self, closed: set[Port]) -> tuple[list[Region], dict[str, str]]:
+        """A table whose features meet a layer's outputs, as a bias for each head does, is cut as those are."""
+        tables = {(table, 1) for table in self._narrow_tables()} & closed
+        found = find_regions(self.trace, self.ranks, closed - tables, self._is_large)
+        for region in found[0] if tables else ():
+            if any(axis == self.layers[w].out_axis for w, axis in region.ports if not self.layers[w].is_table):
+                closed = closed - tables.intersection(region.ports)
+        return found if closed.isdisjoint(tables) else find_regions(self.trace, self.ranks, closed, self._is_large)
+
+    def _narrow_tables(self) -> list[str]:
+        """Those whose rows are as wide as no layer, and so are no tokens' embeddings."""
         widths = {len(side.span) for use in self.trace.uses for side in (use.inputs, use.outputs)}
         tables = [w for w, layer in self.layers.items() if layer.is_table and not self.uses[w] and w not in self.forced]
         return [w for w in tables if not self._obstacle(w) and self.layers[w].shape[1] not in widths]

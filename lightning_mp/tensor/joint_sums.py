@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct, next_node_number, run_after
-from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_forward_ad, in_transform
+from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform
+from lightning_mp._compat.recomputation import is_recorded
 from lightning_mp._compat.tensors import is_batched
 from lightning_mp.comm import labels
 from lightning_mp.comm.group import Group
@@ -29,27 +30,41 @@ _MOST_PADDED = 1 << 14  # elements; beyond that, the zeros around a slice's grad
 
 @dataclass(eq=False)
 class Term:
-    group: Group
+    """The gradient of a whole tensor that was used under `target`."""
+
+    target: Copied | Shard
+    shape: torch.Size
     tag: str
     value: Tensor | None = None  # this rank's while it waits, and then the sum
+
+    def write(self, flat: Tensor) -> None:
+        target, value, whole = self.target, self.value, flat.view(self.shape)
+        assert value is not None
+        if isinstance(target, Shard):
+            target.cut.put(whole.zero_(), target.axis, target.group.rank, value)
+        else:
+            whole.copy_(value)
+
+    def alone(self, value: Tensor) -> Tensor:
+        return redistribute(value, of_gradient(self.target), Replicate(self.target.group), self.tag)
 
 
 class JointSum:
     """The memory for one all-reduce of a layer's `own` gradient, which is yet to be written, and of the `terms`."""
 
     def __init__(self, terms: Sequence[Any], shape: Sequence[int], tag: str) -> None:
-        sizes = [math.prod(shape), *(term.value.numel() for term in terms)]
+        sizes = [math.prod(shape), *(term.shape.numel() for term in terms)]
         self.flat = terms[0].value.new_empty(sum(sizes))
         own, *self._parts = self.flat.split_with_sizes(sizes)
         self.own, self._terms = own.view(shape), terms
         self.tag = f"{tag}, with others ({labels.combined([term.tag for term in terms])})"
         for term, part in zip(terms, self._parts):
-            part.view(term.value.shape).copy_(term.value)
+            term.write(part)
 
     def hand_out(self) -> Tensor:
         """Once `flat` has been summed. Returns `own`. The terms get copies, since those may become a `.grad`."""
         for term, part in zip(self._terms, self._parts):
-            term.value = part.view(term.value.shape).clone()
+            term.value = part.view(term.shape).clone()
         return self.own
 
 
@@ -64,7 +79,7 @@ def beside(shape: Sequence[int], grads: Sequence[Tensor], group: Group, tag: str
 def _take_terms(group: Group, like: Tensor) -> list[Term]:
     """Those that are waiting, and can travel with `like`."""
     waiting, kind = context_of(group).terms, (group, like.dtype, like.device)
-    found = [term for term in waiting if (term.group, term.value.dtype, term.value.device) == kind]
+    found = [term for term in waiting if (term.target.group, term.value.dtype, term.value.device) == kind]
     if found:
         waiting[:] = [term for term in waiting if term not in found]
     return found
@@ -91,14 +106,14 @@ def with_anchor(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
         return as_anchor(tensor, target, tag)
     if anchor is None or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MOST_PADDED):
         return redistribute(tensor, Replicate(target.group), target, tag)
-    term = Term(target.group, f"gradient of {tag}")
+    term = Term(target, tensor.shape, f"gradient of {tag}")
     collected = _collect(tensor, term)
     run_after(collected.grad_fn, anchor)
-    return _hand_in(collected, target, term)
+    return _hand_in(collected, term)
 
 
 def _is_plain() -> bool:
-    return not (in_dispatch_mode() or in_fake_mode() or in_transform() or in_forward_ad())
+    return not (is_recorded() or in_fake_mode() or in_transform() or in_forward_ad())
 
 
 def _can_be_joined(grad: Tensor) -> bool:
@@ -135,28 +150,25 @@ class _Anchor(Function):
 
 class _HandIn(Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, target: Copied | Shard, term: Term) -> Tensor:
-        ctx.route = target, term
+    def forward(ctx: Any, tensor: Tensor, term: Term) -> Tensor:
+        ctx.term = term
         ctx.set_materialize_grads(False)
-        return (target.take(tensor) if isinstance(target, Shard) else tensor).detach()
+        return (term.target.take(tensor) if isinstance(term.target, Shard) else tensor).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        target, term = ctx.route
-        waiting, term.value = context_of(term.group).terms, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        term = ctx.term
+        waiting, term.value = context_of(term.target.group).terms, None
         if term in waiting:  # from a pass that has failed
             waiting.remove(term)
         if grad is None:
-            return None, None, None
-        value, group = as_gradient(grad), target.group
-        if not _can_be_joined(value):
-            return redistribute(value, of_gradient(target), Replicate(group), term.tag), None, None
-        if isinstance(target, Shard):
-            part, value = value, value.new_zeros(target.shape_of(value.shape))
-            target.cut.put(value, target.axis, group.rank, part)
-        term.value = value
+            return None, None
+        grad = as_gradient(grad)
+        if not _can_be_joined(grad):
+            return term.alone(grad), None
+        term.value = grad
         waiting.append(term)
-        return value, None, None
+        return grad.new_zeros(()).expand(term.shape), None  # it only keeps the place
 
 
 class _Collect(Function):
@@ -168,16 +180,16 @@ class _Collect(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        term = ctx.term
+        term, group = ctx.term, ctx.term.target.group
         if term.value is None:  # it has not waited
             return grad, None
-        if term in context_of(term.group).terms:
-            first, *others = terms = _take_terms(term.group, term.value)  # in the same order on all ranks
-            if not others:
-                term.value = summed(term.value, term.group, term.tag)
+        if term in context_of(group).terms:
+            terms = _take_terms(group, term.value)  # in the same order on all ranks
+            if len(terms) == 1:
+                term.value = term.alone(term.value)
             else:
-                joint = JointSum(terms, (0,), first.tag)
-                summed(joint.flat, term.group, joint.tag, overwrite=True)
+                joint = JointSum(terms, (0,), terms[0].tag)
+                summed(joint.flat, group, joint.tag, overwrite=True)
                 joint.hand_out()
         total, term.value = term.value, None
         return total, None

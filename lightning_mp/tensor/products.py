@@ -146,7 +146,9 @@ class _Column(Function):
             dx = None if tap_grad is None else redistribute(tap_grad, Partial(group), Replicate(group), tag)
             return dx, None, None, None, None
         (x, weight), grad = ctx.saved_tensors, as_matrix(grad)
-        joint = joint_sums.beside((len(grad), shape[-1]), [grad] if tap_grad is None else [grad, tap_grad], group, tag)
+        joint = joint_sums.beside(
+            (grad.shape[0], shape[-1]), [grad] if tap_grad is None else [grad, tap_grad], group, tag
+        )
         out = None if joint is None else joint.own
         if tap_grad is None:
             dx = torch.mm(grad, weight.conj(), out=out)

@@ -508,7 +508,8 @@ def test_flex_attention_in_a_graph(backend):
     matches_one_device(scenario, tolerance=1e-5)
 
 
-def test_sequence_parallelism_at_several_lengths():
+def test_sequence_parallelism_at_several_lengths(monkeypatch):
+    monkeypatch.setattr("lightning_mp.tensor.joint_sums._is_plain", lambda: False)  # a graph sums each gradient apart
     data = [batch for length in (17, 17, 14, 14) for batch in tokens(length=length, steps=1)]
     settings = {"data": data, "options": {"sequence_parallel": True}}
     _, collectives, left_out = check(gpt(depth=2, p=0.1), blocks, **settings)

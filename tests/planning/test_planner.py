@@ -119,3 +119,8 @@ def test_a_small_learned_query_keeps_no_layer_whole():
     parts = {"query": nn.Parameter(torch.ones(3, 10)), "out": nn.Linear(10, 50)}
     net = Net(lambda net, x: net.out((net.query @ x.mT).softmax(-1) @ x), **parts)
     assert planned(net, torch.zeros(2, 6, 10), least=100)["out"] != "replicate"
+
+
+def test_a_table_that_only_feeds_a_layer_is_cut_by_vocabulary():
+    net = nn.Sequential(nn.Embedding(30, 6), nn.Flatten(), nn.Linear(24, 50))
+    assert choice_of(planned(net, torch.zeros(2, 4, dtype=torch.long)), "0").why == "by vocabulary"

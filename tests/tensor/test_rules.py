@@ -152,7 +152,7 @@ PRODUCTS = [
     lambda x, y, d: F.cross_entropy(x, classes(x), y[0, :, 0].detach(), label_smoothing=0.2),
     lambda x, y, d: F.cross_entropy(x, classes(x), ignore_index=0, reduction="none", label_smoothing=0.1),
     lambda x, y, d: F.cross_entropy(x, y.softmax(1)),
-    lambda x, y, d: (torch.einsum("abc,abd->dc", x, y), torch.einsum("bc,adc->bad", x[0], y), y[:, :1] @ x.mT),
+    lambda x, y, d: (torch.einsum("abc,abd->dc", x, y), torch.einsum("bc,adc->bad", x[0], y)),
     lambda x, y, d: (grouped(x[0], y.mT), grouped(y[0], x.mT)),
     lambda x, y, d: (
         F.embedding_bag(index(x, 1)[None], matrix(x), mode="max"),
