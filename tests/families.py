@@ -12,6 +12,7 @@ transformers.AutoModel, transformers.PreTrainedModel  # noqa: B018  (imported on
 
 SIZES = {"hidden_size": 32, "intermediate_size": 54, "num_attention_heads": 4, "max_position_embeddings": 16}
 GROUPED = {**SIZES, "num_key_value_heads": 2, "head_dim": 8}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 6}
 ENDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
@@ -69,6 +70,7 @@ FAMILIES = {
     "falcon": decoder(6, hidden_size=32, num_attention_heads=4),
     "gpt_bigcode": decoder(7, n_embd=32, n_head=4, n_positions=8),
     "mixtral": decoder(6, **GROUPED, num_local_experts=3, experts_implementation="batched_mm"),
+    "deepseek_v3": decoder(8, **SIZES, **LATENT, num_key_value_heads=4, first_k_dense_replace=3),
     "bert": encoder(**SIZES),
     "distilbert": encoder(dim=32, hidden_dim=54, n_heads=4, max_position_embeddings=8),
     "modernbert": encoder(**SIZES, cls_token_id=1, sep_token_id=2),

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.dispatch import in_transform, without_torch_function
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import in_batched_call
+from lightning_mp.parallel.deferred.tensor import Deferred
 from lightning_mp.planning.discovery import Layer, layer_name
 from lightning_mp.planning.trace import (
     CUSTOM_FUNCTION,
@@ -35,7 +36,7 @@ from lightning_mp.planning.trace import (
 from lightning_mp.planning.weight_views import View, follow, indices_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
-from lightning_mp.tensor.custom_functions import SeesCustomFunctions
+from lightning_mp.tensor.custom_functions import SeesCustomFunctions, StandIn
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.rules.channels import ByGroups
 from lightning_mp.tensor.rules.contractions import Contraction
@@ -85,7 +86,7 @@ def _were_together(tensors: list[Tensor]) -> bool:
 
 def _has_own_functions(kind: Any) -> bool:
     handler = getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER)
-    return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, nn.Parameter))
+    return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, Deferred, StandIn, nn.Parameter))
 
 
 class Tracer(SeesCustomFunctions):

@@ -44,7 +44,7 @@ class Experts(nn.Module):
 
 
 def fit(lab, *args, options=(), **kwargs):
-    """It also checks that the experts are paired, and sharded when the first step begins."""
+    """It also checks that the experts are sharded from the start, and in every step."""
     is_grouped = args[0] == "grouped"
     torch.set_default_dtype(torch.float32 if is_grouped else torch.float64)
     task, data = Task(Experts(*args, **kwargs)), [tuple(t.to(torch.get_default_dtype()) for t in each) for each in DATA]
@@ -52,7 +52,10 @@ def fit(lab, *args, options=(), **kwargs):
     def check(*_):
         assert not lab.mp or all(local_tensor(w).numel() < w.numel() for w in (task.net.up, task.net.down))
 
-    flags = {"precision": "32-true" if is_grouped else "64-true", "callbacks": LambdaCallback(on_train_start=check)}
+    flags = {
+        "precision": "32-true" if is_grouped else "64-true",
+        "callbacks": LambdaCallback(on_train_start=check, on_after_backward=check),
+    }
     return lab.fit(task, data, options=options, **flags)
 
 

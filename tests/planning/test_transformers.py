@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import SEQUENCES, Block
-from families import FAMILIES, build, collectives_a_block
+from families import FAMILIES, build, collectives_a_block, language
 from lab import Lab, Net, Task, matches_one_device, tokens
 from ranks import rank
 from torch import nn
@@ -145,3 +145,15 @@ def test_a_rank_with_a_single_head_knows_the_memory_order_without_asking(heads, 
         return lab.fit(Task(net), [(torch.randn(12, length, 5), torch.randn(12, 5)) for length in (1, 5, 5)])
 
     matches_one_device(scenario)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+def test_the_dry_run_pairs_experts_and_latent_attention(name):
+    def scenario(lab):
+        task, plans = build(name, 1), []
+        task.loss = lambda *args: plans.append(lab.last.strategy.plan) or language(*args)
+        lab.trainer().fit(task, lab.loader(tokens(steps=1)))
+        return plans[0].sharded_share, plans[0].gathers
+
+    share, gathers = Lab(2).run(scenario)[0]
+    assert share > 0.95 and not gathers

@@ -15,12 +15,12 @@ from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describ
 
 @rule("new_empty")
 def _blank(call: Call, x: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Aligned | None:
-    """One with an activation's shape and more features is there to be filled from it.
+    """One with an activation's shape and other features is there to be filled from it.
 
     Any other may be a buffer for the user's own collective, which each rank fills in its own way.
     """
     shape = size if size is not None else sizes[0] if isinstance(sizes[0], (list, tuple)) else sizes
-    if x.ndim < 3 or tuple(shape[:-1]) != x.shape[:-1] or shape[-1] <= x.shape[-1]:
+    if x.ndim < 3 or tuple(shape[:-1]) != x.shape[:-1] or shape[-1] == x.shape[-1]:
         return None
 
     def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
