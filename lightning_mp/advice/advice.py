@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ class Advice:
     _machine: Machine
     _notes: Sequence[str]
     _predict: Callable[..., Estimate]
+    _given: Mapping[str, Any] = field(default_factory=dict)  # to `advise`, where that is not the default
 
     @property
     def best(self) -> Estimate:
@@ -65,7 +66,9 @@ class Advice:
     @property
     def why(self) -> str:
         best, *others = sorted(self.grids, key=badness)
-        room = f"{size_text(self._machine.usable_memory)} a rank ({size_text(self._machine.memory)} less a reserve)"
+        usable, total = self._machine.usable_memory, self._machine.memory
+        reserve = f"a reserve of {size_text(total - usable)} for workspaces and fragmentation"
+        room = f"{size_text(usable)} a rank ({size_text(total)} less {reserve})"
         if not best.fits:
             return (
                 f"No mesh fits into {room}; {_mesh_text(best)} needs least, {size_text(best.memory)}. Use more "
@@ -90,17 +93,28 @@ class Advice:
     @property
     def overrides(self) -> list[str]:
         """Those of the `lightning-mp` command that select `best`."""
-        best = self.best
-        devices = best.model_parallel_size * best.data_parallel_size
-        nodes = next(
-            n for n in range(1, devices + 1) if devices % n == 0 and devices / n <= max(self._machine.node_size, 1)
-        )
+        best, (devices, nodes) = self.best, self._devices_and_nodes()
         words = [f"parallelism={best.mode}", f"parallelism.model_parallel_size={best.model_parallel_size}"]
         words += [f"parallelism.{name}=true" for name in best.options]
-        words.append(f"trainer.devices={devices // nodes}")
+        words.append(f"trainer.devices={devices}")
         if nodes > 1:
             words.append(f"trainer.num_nodes={nodes}")
         return words
+
+    def _devices_and_nodes(self) -> tuple[int, int]:
+        ranks = self.best.model_parallel_size * self.best.data_parallel_size
+        nodes = next(n for n in range(1, ranks + 1) if ranks % n == 0 and ranks / n <= max(self._machine.node_size, 1))
+        return ranks // nodes, nodes
+
+    def _trainer_text(self) -> str:
+        """With all that the prediction rests on."""
+        (devices, nodes), given = self._devices_and_nodes(), dict(self._given)
+        flags = {"devices": devices, "num_nodes": nodes, "precision": given.pop("precision", "32-true")}
+        shown = ", ".join(
+            f"{name}={value!r}" for name, value in flags.items() if value not in (1, "32-true") or name == "devices"
+        )
+        arguments = ", ".join(f"{name}={value!r}" for name, value in (given | self.arguments).items())
+        return f"Trainer({shown}, strategy=HybridParallelStrategy({arguments}))"
 
     def _shown_plan(self) -> Plan:
         """That of the best mesh that shards anything."""
@@ -108,7 +122,7 @@ class Advice:
 
     def write_json(self, path: str | os.PathLike) -> None:
         def plain(mesh: Estimate) -> dict[str, Any]:
-            return {field.name: getattr(mesh, field.name) for field in fields(mesh) if field.name != "plan"}
+            return {each.name: getattr(mesh, each.name) for each in fields(mesh) if each.name != "plan"}
 
         layers = [plan_file.summary(choice) for choice in self._shown_plan().choices]
         best = plain(self.best) | {"why": self.why, "arguments": self.arguments, "overrides": self.overrides}
@@ -139,7 +153,6 @@ class Advice:
     def __repr__(self) -> str:
         plan = self._shown_plan()
         source = "this machine's measured rates" if self._machine.is_measured else "the link's figures"
-        arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
         lines = [
             f"Layers, on {plan.ranks} ranks:",
             *_layer_table(plan),
@@ -149,7 +162,6 @@ class Advice:
             "",
             *self._notes,
             self.why,
-            f"  HybridParallelStrategy({arguments})",
-            f"  lightning-mp {' '.join(self.overrides)}",
+            f"  {self._trainer_text()}",
         ]
         return "\n".join(lines)

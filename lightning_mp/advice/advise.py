@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -46,22 +47,23 @@ def advise(
         plan, min_shard_size, shared_memory, shard_optimizer, shard_weights, sequence_parallel,
             activation_checkpointing: As the strategy's.
     """
-    config = Config.read(
-        {
-            "plan": plan,
-            "min_shard_size": min_shard_size,
-            "shared_memory": shared_memory,
-            "shard_optimizer": shard_optimizer,
-            "shard_weights": shard_weights,
-            "sequence_parallel": sequence_parallel,
-            "activation_checkpointing": activation_checkpointing,
-        }
-    )
+    options = {
+        "plan": plan,
+        "min_shard_size": min_shard_size,
+        "shared_memory": shared_memory,
+        "shard_optimizer": shard_optimizer,
+        "shard_weights": shard_weights,
+        "sequence_parallel": sequence_parallel,
+        "activation_checkpointing": activation_checkpointing,
+    }
+    config, usual = Config.read(options), Config.read({})
+    given = {name: value for name, value in options.items() if getattr(config, name) != getattr(usual, name)}
     devices, known = count("devices", devices), None if link is None else Machine.of(link)
     dry_runs = DryRuns(module, batch, config, precision_name(precision))
     layouts = [MeshShape(size, devices // size, False) for size in divisors(devices)]
     layouts += [layout._replace(layerwise=True) for layout in layouts[1:]]
-    return compare(dry_runs, layouts, known or measure_here(devices, config.shared_memory), is_global=True)
+    advice = compare(dry_runs, layouts, known or measure_here(devices, config.shared_memory), is_global=True)
+    return replace(advice, _given=given | {"precision": dry_runs.precision})
 
 
 def divisors(number: int) -> list[int]:

@@ -1,8 +1,10 @@
 """One job of the command: its checked settings, and what each of its processes does."""
 
 import json
+import math
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,18 +12,21 @@ from typing import Any
 import lightning as L
 import torch
 from hydra.utils import instantiate
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
-from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from lightning_mp.app.next_byte import NextByte
-from lightning_mp.app.text import Text
-from lightning_mp.engine.config import count, number, one_of
+from lightning_mp.app.arguments import drop_defaults
+from lightning_mp.app.next_byte import ByteTask
+from lightning_mp.app.own import OwnTask, is_own
+from lightning_mp.app.pretrained import Pretrained, PretrainedTask
+from lightning_mp.app.room import check_room
+from lightning_mp.app.task import Task, absolute
+from lightning_mp.engine.config import count, one_of
 from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
 from lightning_mp.planning.planner import forced_axes
 from lightning_mp.planning.trace import Trace
 
 _SAVE_EVERY = 500  # steps
+_DIVERGED = "Lower the learning rate, or clip with ++trainer.gradient_clip_val=1."
 
 
 def _devices(trainer: dict[str, Any], parallelism: str) -> int | list[int]:
@@ -33,98 +38,143 @@ def _devices(trainer: dict[str, Any], parallelism: str) -> int | list[int]:
     return (trainer["accelerator"] != "cpu" and torch.cuda.device_count()) or (4 if parallelism == "hybrid" else 2)
 
 
+def _task(config: dict[str, Any], model: str, overrides: Sequence[str]) -> Task:
+    if config["model"].get("_target_") == f"{Pretrained.__module__}.{Pretrained.__name__}":
+        return PretrainedTask(config)
+    if not is_own(config):
+        return ByteTask(config)
+    drop_defaults(config, model, overrides)
+    return OwnTask(config)
+
+
 @dataclass(frozen=True)
 class Job:
     config: dict[str, Any]
+    task: Task
     folder: Path
 
     @classmethod
-    def read(cls, config: dict[str, Any], parallelism: str, folder: Path) -> "Job":
-        """Numbers and words as people write them, in their plain form."""
-        trainer, data, model = config["trainer"], config["data"], config["model"]
+    def read(cls, config: dict[str, Any], choices: Mapping[str, str], overrides: Sequence[str], folder: Path) -> "Job":
+        """Numbers and words as people write them, in their plain form. `choices` are those of Hydra's groups."""
+        trainer = config["trainer"]
         config["action"] = one_of("action", config["action"], ("fit", "test", "plan")) or "fit"
-        config["seed"] = count("seed", config["seed"], least=0)
-        config["learning_rate"] = number("learning_rate", config["learning_rate"])
-        data["batch_size"] = count("data.batch_size", data["batch_size"])
-        trainer["devices"] = _devices(trainer, parallelism)
+        config["seed"], config["ckpt_path"] = count("seed", config["seed"], least=0), absolute(config["ckpt_path"])
+        trainer["devices"] = _devices(trainer, choices["parallelism"])
+        trainer["num_nodes"] = count("trainer.num_nodes", trainer["num_nodes"])
         if trainer["accelerator"] == "auto" and not torch.cuda.device_count():
             trainer["accelerator"] = "cpu"  # Apple's GPU cannot be shared among processes
-        trainer |= {name: count(f"trainer.{name}", trainer[name]) for name in ("num_nodes", "max_steps")}
-        if str(model["_target_"]).startswith("lightning_mp."):
-            model |= {name: count(f"model.{name}", size) for name, size in model.items() if name != "_target_"}
-        for section, key in ((config, "ckpt_path"), (data, "path")):
-            path = section[key] if section[key] is None else str(section[key])
-            section[key] = path and (path if "://" in path else os.path.abspath(os.path.expanduser(path)))
-        return cls(config, folder)
+        return cls(config, _task(config, choices.get("model", ""), overrides), folder)
 
     @property
     def devices(self) -> int:
         asked = self.config["trainer"]["devices"]
         return len(asked) if isinstance(asked, list) else asked
 
-    def module(self) -> NextByte:
-        return NextByte(instantiate(self.config["model"]), self.config["learning_rate"])
-
-    def text(self) -> Text:
-        data = self.config["data"]
-        return Text(data["path"], self.config["model"]["context"], data["batch_size"], self.config["seed"])
-
     def strategy(self) -> HybridParallelStrategy:
         strategy = instantiate(self.config["parallelism"], _convert_="all")
-        strategy._auto.global_batch = self.config["data"]["batch_size"]
+        strategy._auto.global_batch = self.task.global_batch
         return strategy
 
     def trainer(self) -> L.Trainer:
-        flags = self.config["trainer"]
-        saver = ModelCheckpoint(
-            self.folder / "checkpoints", "last", every_n_train_steps=_SAVE_EVERY, enable_version_counter=False
-        )
-        bars = [TQDMProgressBar(refresh_rate=10)] if flags["enable_progress_bar"] else []
+        """The user's callbacks join the command's own."""
+        flags, namespace = instantiate(self.config["trainer"], _convert_="all"), self.task.namespace
+        kinds, given = namespace.callbacks, flags.pop("callbacks", None) or []
+        callbacks = [*given] if isinstance(given, list) else [given]
+        if flags.get("enable_checkpointing", True):
+            options = {"every_n_train_steps": _SAVE_EVERY, "enable_version_counter": False}
+            callbacks.append(kinds.ModelCheckpoint(self.folder / "checkpoints", "last", **options))
+        if flags["enable_progress_bar"] and not any(isinstance(each, kinds.ProgressBar) for each in callbacks):
+            callbacks.append(kinds.TQDMProgressBar(refresh_rate=1 if self.task.has_weights else 10))
+        steps = flags.get("max_steps", -1)
         usual = {
             "strategy": self.strategy(),
-            "logger": CSVLogger(self.folder, name=None, version=""),
-            "callbacks": [saver, *bars],
-            "log_every_n_steps": min(10, flags["max_steps"]),
+            "logger": namespace.loggers.CSVLogger(self.folder, name=None, version=""),
+            "callbacks": [kinds.LambdaCallback(on_train_batch_end=_stop_if_diverged), *callbacks],
+            "log_every_n_steps": min(10, steps) if steps > 0 else 10,
             "default_root_dir": self.folder,
-            "use_distributed_sampler": False,
             "enable_model_summary": False,
         }
-        return L.Trainer(**usual | flags)
+        return namespace.Trainer(**usual | flags)
 
     def check(self) -> None:
-        """Raise for whatever can be known to be wrong before any process starts."""
-        path, size = self.config["ckpt_path"], self.config["data"]["batch_size"]
-        if path is None and self.config["action"] == "test":
+        """Raise for whatever can be known to be wrong before any process starts. What is quick comes first."""
+        path, action = self.config["ckpt_path"], self.config["action"]
+        if path is None and action == "test" and not self.task.has_weights:
             raise ValueError("action=test needs ckpt_path=<a run's folder>/checkpoints/last.ckpt.")
         if path is not None and "://" not in path and not os.path.exists(path):
             raise FileNotFoundError(
                 f"ckpt_path: {path} does not exist. A run keeps checkpoints/last.ckpt in its folder."
             )
-        self.text()
-        with torch.device("meta"):
-            forced_axes(Trace.of(self.module()), self.strategy()._config.plan)
-        if self.config["action"] == "plan":
-            return
+        strategy = self.strategy()
+        if action != "plan":
+            self._check_room(strategy, None)
+            strategy = self._check_mesh()
+        self.task.prepare()
+        if (outline := self.task.outline()) is not None:
+            forced_axes(Trace.of(outline), strategy._config.plan)
+            if action != "plan":
+                self._check_room(strategy, outline)
+
+    def _check_mesh(self) -> HybridParallelStrategy:
         strategy: Any = self.trainer().strategy
-        if not strategy._config.is_auto and size % strategy.data_parallel_size:
+        size = self.task.global_batch
+        if not strategy._config.is_auto and size is not None and size % strategy.data_parallel_size:
             raise ValueError(
                 f"data.batch_size={size} is the global batch, and {strategy.data_parallel_size} replicas do not "
                 f"divide it. Use a multiple of {strategy.data_parallel_size}."
             )
+        return strategy
+
+    def _check_room(self, strategy: HybridParallelStrategy, outline: Any) -> None:
+        if self.config["trainer"]["accelerator"] != "cpu" or "LOCAL_RANK" in os.environ:  # a launcher's are running
+            return
+        config, nodes = strategy._config, self.config["trainer"]["num_nodes"]
+        is_divided = outline is None or config.is_auto or config.shard_weights or config.layerwise
+        copies = (1 if is_divided else strategy.data_parallel_size) / nodes
+        check_room(self.devices, outline, copies, self.config["action"] == "fit")
 
     def run(self) -> None:
         """One rank's work."""
         quieten()
         L.seed_everything(self.config["seed"], verbose=False)
-        module, text, trainer, path = self.module(), self.text(), self.trainer(), self.config["ckpt_path"]
+        task, path = self.task, self.config["ckpt_path"]
+        module, data, trainer, metrics = task.module(), task.data(), self.trainer(), dict[str, float]()
         if self.config["action"] == "fit":
-            trainer.fit(module, text, ckpt_path=path, weights_only=True)
-            trainer.save_checkpoint(self.folder / "checkpoints" / "last.ckpt", weights_only=False)
+            metrics = task.before_fit(lambda: self._test_untrained(trainer, module, data))
+            trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=True)
             path = None
-        metrics = trainer.test(module, text, ckpt_path=path, weights_only=True)[0]
+            if self.task.global_batch is None:  # the user's own, which may have no test
+                metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+            trainer.save_checkpoint(self.folder / "checkpoints" / "last.ckpt", weights_only=False)
+        if self.config["action"] == "test" or task.can_test(module, data):
+            metrics |= self._test(trainer, module, data, path)
+        task.finish(module, metrics, self.folder)
         if trainer.is_global_zero:
             (self.folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
             print(f"The results are in {self.folder}")
+
+    def _test_untrained(self, trainer: Any, module: Any, data: Any) -> tuple[Any, dict[str, float]]:
+        if trainer.strategy._config.is_auto:  # a module that a test has left sharded would keep its mesh in `fit`
+            with torch.random.fork_rng([]):
+                trainer, module = self.trainer(), self.task.module()
+        return module, self._test(trainer, module, data, None)
+
+    def _test(self, trainer: Any, module: Any, data: Any, path: str | None) -> dict[str, float]:
+        verbose = not self.task.has_weights  # such a task reports in its own way
+        results = trainer.test(module, datamodule=data, ckpt_path=path, weights_only=True, verbose=verbose)
+        metrics = {name: value for each in results for name, value in each.items()}
+        for name, value in metrics.items():
+            if "loss" in name and not math.isfinite(value):
+                raise FloatingPointError(f"{name} is {value}, so the model is of no use. {_DIVERGED}")
+        return metrics
+
+
+def _stop_if_diverged(trainer: Any, _: Any, outputs: Any, *__: Any) -> None:
+    """It runs before a checkpoint is saved. A gradient scaler skips such steps, and they pass."""
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+    if isinstance(loss, torch.Tensor) and not has_scaler and not loss.isfinite().all():
+        raise FloatingPointError(f"The loss became {loss.sum().item()} in step {trainer.global_step}. {_DIVERGED}")
 
 
 def quieten() -> None:
@@ -133,3 +183,4 @@ def quieten() -> None:
     warnings.filterwarnings("ignore", "Experiment logs directory")
     warnings.filterwarnings("ignore", ".*The dirpath has changed")
     warnings.filterwarnings("ignore", ".*LeafSpec")
+    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft corrects it by itself

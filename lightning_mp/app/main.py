@@ -12,26 +12,35 @@ from hydra.errors import InstantiationException
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_mp.app import report, workers
+from lightning_mp.app import arguments, report, workers
 from lightning_mp.app.job import Job, quieten
 
-_BAD_INPUT = (ValueError, TypeError, OSError, ImportError, InstantiationException, MisconfigurationException)
+_BAD_INPUT = (ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError, workers.JobError)
+
+
+def main() -> None:
+    sys.argv[1:] = arguments.quoted(sys.argv[1:])
+    sys.path.append(os.getcwd())  # for a `_target_` of the user's
+    _run_job()
 
 
 @hydra.main(config_path="pkg://lightning_mp.configs", config_name="config", version_base="1.3")
-def main(config: DictConfig) -> None:
-    runtime = HydraConfig.get().runtime
-    plain: Any = OmegaConf.to_container(config, resolve=True)
+def _run_job(config: DictConfig) -> None:
+    runtime, overrides = HydraConfig.get().runtime, list(HydraConfig.get().overrides.task)
     quieten()
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)  # the ranks will say it
+    for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("httpx", "httpx2", "hydra.utils"):  # Hydra would show each request to the hub, and errors twice
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        job = Job.read(plain, runtime.choices["parallelism"], Path(runtime.output_dir))
+        plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        job = Job.read(plain, runtime.choices, overrides, Path(runtime.output_dir))
         job.check()
         if job.config["action"] == "plan":
-            report.run(job)
+            report.run(job, overrides)
         else:
             workers.run(job)
-    except (*_BAD_INPUT, workers.JobError) as error:
+    except (*_BAD_INPUT, InstantiationException, MisconfigurationException) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
         sys.exit(f"lightning-mp: {workers.explain(error)}")

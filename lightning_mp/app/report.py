@@ -1,19 +1,21 @@
 """`action=plan`: compares the meshes and trains nothing."""
 
-import torch
+import shlex
+from collections.abc import Sequence
 
 from lightning_mp.advice.advise import advise
+from lightning_mp.app.arguments import key_of
 from lightning_mp.app.job import Job
 
+_OF_THE_PLAN = ("action", "link", "report")
+_OF_THE_MESH = ("parallelism.data_parallel_size", "parallelism.layerwise", "trainer.num_nodes")
 
-def run(job: Job) -> None:
-    config, settings = job.config, job.strategy()._config
-    with torch.device("meta"):
-        module = job.module()
-    windows = job.text().training
+
+def run(job: Job, overrides: Sequence[str]) -> None:
+    config, settings, module = job.config, job.strategy()._config, job.task.for_advice()
     advice = advise(
         module,
-        windows[torch.arange(config["data"]["batch_size"]) % len(windows)].long(),
+        job.task.example(module),
         devices=job.devices * config["trainer"]["num_nodes"],
         link=config["link"] or None,
         precision=config["trainer"]["precision"],
@@ -26,6 +28,14 @@ def run(job: Job) -> None:
         activation_checkpointing=settings.activation_checkpointing,
     )
     print(advice)
+    best = advice.overrides + ["parallelism.shard_weights=true"] * ("parallelism=fsdp" in overrides)
+    replaced = {*map(key_of, best), *_OF_THE_MESH}
+    kept = [
+        each for each in overrides if key_of(each) not in replaced and key_of(each).split(".")[0] not in _OF_THE_PLAN
+    ]
+    print(f"  lightning-mp {shlex.join([*kept, *best])}")
+    if job.task.global_batch is None and (replicas := advice.best.layout.parts) > 1:
+        print(f"Your loader's batch counts as the global one here. Divide it by the {replicas} replicas.")
     for name, write in ((config["report"]["json"], advice.write_json), (config["report"]["picture"], advice.plot)):
         if name:
             write(job.folder / name)

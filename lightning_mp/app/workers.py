@@ -2,7 +2,10 @@
 
 import os
 import signal
+import site
+import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 import torch.multiprocessing as mp
@@ -12,6 +15,8 @@ from lightning_mp.app.job import Job
 from lightning_mp.comm.health import RankError
 
 _GRACE_SECONDS = 5
+_FOLDERS = (sys.prefix, sys.base_prefix, site.getusersitepackages(), Path(__file__).parents[1])
+_LIBRARIES = tuple(os.path.join(os.path.realpath(each), "") for each in _FOLDERS)
 
 
 class JobError(Exception):
@@ -19,10 +24,17 @@ class JobError(Exception):
 
 
 def explain(error: BaseException) -> str:
-    """Hydra wraps what a constructor raises."""
+    """Hydra wraps what a constructor raises. An error from the user's own code says where that was."""
     while type(error).__name__ == "InstantiationException" and error.__cause__ is not None:
         error = error.__cause__
-    return str(error)
+    text = str(error) if " " in str(error) and not isinstance(error, LookupError) else repr(error)
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if _is_users(each.filename)]
+    is_theirs = frames and not isinstance(error, RankError)
+    return f"{text} ({frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name})" if is_theirs else text
+
+
+def _is_users(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.realpath(path).startswith(_LIBRARIES)
 
 
 def _work(rank: int, job: Job, port: str, failures: Any) -> None:

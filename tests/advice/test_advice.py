@@ -201,7 +201,7 @@ def test_if_no_mesh_fits_the_advice_names_the_cheapest_options_that_do():
     assert tighter.best.fits and tighter.arguments["activation_checkpointing"]
     assert "with activation_checkpointing" in tighter.why or "and activation_checkpointing" in tighter.why
     assert "parallelism.activation_checkpointing=true" in tighter.overrides
-    assert not hopeless.best.fits and "less a reserve" in hopeless.why
+    assert not hopeless.best.fits and "less a reserve of" in hopeless.why
 
 
 def test_auto_names_the_options_that_would_fit(monkeypatch):

@@ -14,10 +14,12 @@ from ranks import alone, finished, python, script
 
 import lightning_mp
 from lightning_mp.advice.machine import Machine
+from lightning_mp.app.arguments import quoted
+from lightning_mp.app.corpus import Corpus
 from lightning_mp.app.job import Job
-from lightning_mp.app.text import read_text
 
 MAIN = Path(lightning_mp.__file__).with_name("__main__.py")
+ROOT, OWN = Path(__file__).parents[2], "examples.own_module"
 SHORT = ["trainer.max_steps=60", "trainer.enable_progress_bar=false"]
 
 
@@ -39,16 +41,16 @@ def test_a_sweep_runs_each_mode_once_and_all_agree():
         script(ranks, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
     folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
     assert [path.name for path in folders] == list("012345") and [path.name for path in Path().iterdir()] == ["sweep"]
-    text = read_text(None, 20)
+    text = (manual := Corpus(None, b"", True)).read(0, len(manual))
     for folder in folders:
         assert metrics(folder) == pytest.approx(metrics(folders[0]), rel=2e-3)
-        assert metrics(folder)["test_accuracy"] > 1.2 * (text == ord(" ")).double().mean()
+        assert metrics(folder)["test_accuracy"] > 1.2 * text.count(b" ") / len(text)
         assert (folder / "checkpoints" / "last.ckpt").is_file() and "train_loss" in (folder / "metrics.csv").read_text()
 
 
 def test_a_gpt_resumes_on_another_mesh_and_is_tested():
-    Path("my text.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 99)
-    gpt = ["model=gpt", "model.depth=1", "model.context=8", "data.path='my text.txt'", "data.batch_size='4'"]
+    Path("mein [Tëxt], 1.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 99)
+    gpt = ["model=gpt", "model.depth=1", "model.context=8", "data.path=mein [Tëxt], 1.txt", "data.batch_size='4'"]
     script(2, MAIN, *gpt, "trainer.max_steps=12", "hydra.run.dir=unbroken")
     script(2, MAIN, *gpt, "trainer.max_steps=5", "hydra.run.dir=first", "parallelism.sharded_checkpoint=true")
     script(
@@ -65,9 +67,41 @@ def test_a_gpt_resumes_on_another_mesh_and_is_tested():
         assert metrics(folder)["test_loss"] == pytest.approx(metrics("unbroken")["test_loss"], rel=1e-3)
 
 
+def test_a_module_and_data_of_ones_own_fit_test_and_plan(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    own = [f"model._target_={OWN}.Classifier", f"data._target_={OWN}.Rings", "+model.width=256", SHORT[1]]
+    script(2, MAIN, *own, "+trainer.max_epochs=3", "data.batch_size=32", "hydra.run.dir=fit")
+    script(
+        2, MAIN, *own, "action=test", "parallelism=data", "ckpt_path=fit/checkpoints/last.ckpt", "hydra.run.dir=test"
+    )
+    assert metrics("test") == pytest.approx(metrics("fit")) and metrics("fit")["test_accuracy"] > 0.9
+    shown = script(1, MAIN, *own, "action=plan", "link=pcie", "parallelism.min_shard_size=0", "hydra.run.dir=plan")
+    assert f"lightning-mp {' '.join(own)} " in shown and "HybridParallelStrategy(min_shard_size=0, " in shown
+
+
+def test_a_loss_that_becomes_nan_ends_the_run():
+    with pytest.raises(AssertionError, match="The loss became nan in step"):
+        script(1, MAIN, "learning_rate=1e30", "trainer.devices=1", "hydra.run.dir=run", *SHORT)
+    assert not Path("run/checkpoints").exists()
+
+
+def test_the_help_names_the_actions_and_groups():
+    shown = command("--help")
+    groups = [path.stem for path in (ROOT / "configs").glob("*/[!_]*.yaml")]
+    assert all(word in shown for word in ("action=plan", "model._target_", *groups)) and "_target_: " not in shown
+
+
+def test_only_what_hydra_would_misread_is_quoted():
+    Path("a,b").touch()
+    left = ["trainer.devices=[0,1]", "data.path='é'", "ckpt_path=null", "+model.sizes={a:1}", "data.path=${oc.env:X}"]
+    assert quoted(left) == left
+    assert quoted(["data.path=[x]", "+data.root=é's"]) == ["data.path='[x]'", "+data.root='é\\'s'"]
+    assert quoted(["-m", "data.path=é,c", "data.path=a,b"])[1:] == ["data.path='é','c'", "data.path='a,b'"]
+
+
 def test_plan_trains_nothing():
     shown = script(1, MAIN, "action=plan", "hydra.run.dir=run")
-    assert "net.hidden" in shown and "lightning-mp parallelism=" in shown
+    assert "net.hidden" in shown and "lightning-mp parallelism=" in shown and "Trainer(devices=2, " in shown
     assert (
         json.loads(Path("run/plan.json").read_text())["machine"]["is_measured"] and not Path("run/checkpoints").exists()
     )
@@ -96,14 +130,24 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
         ("ckpt_path=missing.ckpt", "does not exist"),
         ("action=test", "needs ckpt_path"),
         ("action=train", "action must be one of"),
+        ("trainer.devices=100000", "trainer.devices=100000 needs at least"),
+        ("model=pretrained", "needs model.name="),
+        ("model=pretrained model.name=.", r"cannot use \.: .* a folder from"),
+        ("model._target_=nowhere.Module", "cannot import nowhere.Module"),
+        ("model._target_=torch.nn.Linear", "is no LightningModule"),
+        (f"model._target_={OWN}.Classifier", "has no train_dataloader"),
+        (f"model._target_={OWN}.Classifier data.path=x", "data.path is an argument for a LightningDataModule"),
+        (f"model._target_={OWN}.Classifier learning_rate=1", "is for the built-in models"),
+        (f"model._target_={OWN}.Classifier model.hidden=500", "Its arguments are width, rate"),
     ],
 )
-def test_bad_input_is_refused_before_any_process_starts(words, said):
+def test_bad_input_is_refused_before_any_process_starts(words, said, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
     Path("empty.txt").touch(), Path("short.txt").write_text("Too short.")
     with initialize_config_module("lightning_mp.configs", version_base="1.3"):
         config = OmegaConf.to_container(compose("config", words.split()))
     with pytest.raises(Exception, match=said):
-        Job.read(config, "model", Path()).check()
+        Job.read(config, {"parallelism": "model", "model": "mlp"}, words.split(), Path()).check()
 
 
 @pytest.mark.parametrize("link", ["pcie", "nvlink", "infiniband", "ethernet"])

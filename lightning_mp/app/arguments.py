@@ -1,0 +1,67 @@
+"""The command line, before and after Hydra has read it."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from lightning_mp._compat.checkout import CONFIGS
+
+_TEXTS = re.compile(r"data\.path|ckpt_path|model\.(name|prompt)|hydra\.(run|sweep)\.dir|report\.\w+")
+_SIMPLE = re.compile(r"[\w/.-]*", re.ASCII)
+
+
+def quoted(words: Sequence[str]) -> list[str]:
+    """Hydra's grammar has no accents, and its own meaning for brackets and commas. Paths and prompts may have them."""
+    is_sweep = not {"-m", "--multirun"}.isdisjoint(words)
+    return [_quoted(word, is_sweep) for word in words]
+
+
+def _quoted(word: str, is_sweep: bool) -> str:
+    key, _, value = word.partition("=")
+    if word.startswith("-") or _SIMPLE.fullmatch(value) or value.startswith(("'", '"')) or "${" in value:
+        return word
+    is_text = _TEXTS.fullmatch(key.lstrip("+")) is not None
+    exists = os.path.exists(os.path.expanduser(value))
+    if not (exists or is_text or not value.isascii()) or (not exists and not is_text and _is_valid(word)):
+        return word
+    values = value.split(",") if is_sweep and not exists else [value]
+    return f"{key}={','.join(QuotedString(each, Quote.single).with_quotes() for each in values)}"
+
+
+def _is_valid(word: str) -> bool:
+    try:
+        OverridesParser.create().parse_override(word)
+    except HydraException:
+        return False
+    return True
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def drop_defaults(config: dict[str, Any], model: str, overrides: Sequence[str]) -> None:
+    """Those of the built-in models and their data, which a module of the user's would otherwise get as arguments."""
+    defaults, given = _read("config.yaml"), set(map(key_of, overrides))
+    of_model = _read(f"model/{model}.yaml")
+    for section, values in (of_model if "model" in of_model else {"model": of_model}).items():
+        defaults[section] = defaults.get(section, {}) | values if isinstance(values, dict) else values
+    keys = [(section, key) for section in ("model", "data") for key in defaults[section] if key != "_target_"]
+    if not {"max_epochs", "max_time"}.isdisjoint(config["trainer"]):
+        keys.append(("trainer", "max_steps"))
+    for section, key in keys:
+        if f"{section}.{key}" not in given and config[section].get(key, ...) == defaults[section][key]:
+            del config[section][key]
+    if "learning_rate" in given and not any("learning_rate}" in each for each in overrides):
+        raise ValueError("learning_rate is for the built-in models. Give your module's own, as ++model.<name>=<value>.")
+
+
+def _read(name: str) -> dict[str, Any]:
+    """Nothing for a file of the user's."""
+    return yaml.safe_load((CONFIGS / name).read_text()) if (CONFIGS / name).is_file() else {}

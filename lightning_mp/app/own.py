@@ -1,0 +1,126 @@
+"""The command's task for a LightningModule of the user's, by `model._target_`."""
+
+import inspect
+import sys
+from types import ModuleType
+from typing import Any
+
+import lightning.pytorch
+import torch
+from hydra.utils import get_object, instantiate
+from torch import nn
+
+from lightning_mp.app.task import Task
+
+_NEWER, _OLDER = "lightning.pytorch", "pytorch_lightning"
+
+
+def _bases(name: str) -> tuple[type, ...]:
+    """That class in both of Lightning's namespaces, as far as the user's code has imported them."""
+    return tuple(getattr(sys.modules[each], name) for each in (_NEWER, _OLDER) if each in sys.modules)
+
+
+def target_of(section: str, config: dict[str, Any]) -> Any:
+    name = config[section].get("_target_")
+    try:
+        return get_object(str(name))
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or str(error).partition("\n")[0]
+        raise ImportError(
+            f"{section}._target_: cannot import {name} ({cause}). Write it as <module>.<class>, for a module that is "
+            "installed or lies in the current folder."
+        ) from error
+
+
+def is_own(config: dict[str, Any]) -> bool:
+    """Any other target is a network for the command's own module, and takes a `context`."""
+    target = target_of("model", config)
+    if isinstance(target, type) and issubclass(target, _bases("LightningModule")):
+        return True
+    if not callable(target):
+        raise TypeError(f"model._target_: {config['model']['_target_']} is no class. Give that of a LightningModule.")
+    parameters = inspect.signature(target).parameters.values()
+    takes_context = any(each.name == "context" or each.kind is each.VAR_KEYWORD for each in parameters)
+    if isinstance(target, type) and not (issubclass(target, nn.Module) and takes_context):
+        raise TypeError(f"model._target_: {target.__name__} is no LightningModule. Wrap it in one.")
+    return not isinstance(target, type) and (not takes_context or config["data"].get("_target_") is not None)
+
+
+class OwnTask(Task):
+    """Its module and its data get their sections' other keys as arguments, and run as under a Trainer of the user's."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        data = config["data"]
+        if data.get("_target_") is None and (keys := sorted(data.keys() - {"_target_"})):
+            raise ValueError(f"data.{keys[0]} is an argument for a LightningDataModule. Name one with data._target_.")
+
+    @property
+    def namespace(self) -> ModuleType:
+        target = target_of("model", self.config)
+        is_older = isinstance(target, type) and not issubclass(target, lightning.pytorch.LightningModule)
+        return sys.modules[_OLDER if is_older else _NEWER]
+
+    def _has_data(self) -> bool:
+        return self.config["data"].get("_target_") is not None
+
+    def prepare(self) -> None:
+        for section in ("model", "data") if self._has_data() else ("model",):
+            arguments = {key: value for key, value in self.config[section].items() if not key.startswith("_")}
+            target = target_of(section, self.config)
+            try:
+                inspect.signature(target).bind(*self.config[section].get("_args_", ()), **arguments)
+            except TypeError as error:
+                known = ", ".join(inspect.signature(target).parameters) or "none"
+                raise TypeError(
+                    f"{self.config[section]['_target_']}: {error}. Its arguments are {known}; give them as "
+                    f"++{section}.<name>=<value>."
+                ) from None
+        target, hook = target_of("model", self.config), "test" if self.config["action"] == "test" else "train"
+        if isinstance(target, type) and not self._has_data() and not _defines(target, f"{hook}_dataloader"):
+            raise ValueError(
+                f"{target.__name__} has no {hook}_dataloader. Name a LightningDataModule with data._target_."
+            )
+
+    def _build(self, section: str, kind: str) -> Any:
+        built = instantiate(self.config[section], _convert_="all")
+        if not isinstance(built, _bases(kind)):
+            raise TypeError(f"{section}._target_ gives a {type(built).__name__}, and not a {kind}.")
+        return built
+
+    def module(self) -> Any:
+        return self._build("model", "LightningModule")
+
+    def data(self) -> Any:
+        return self._build("data", "LightningDataModule") if self._has_data() else None
+
+    def outline(self) -> None:
+        return None
+
+    def for_advice(self) -> Any:
+        """Without memory, unless it reads values while it is built."""
+        try:
+            with torch.device("meta"):
+                return self._configured()
+        except Exception:
+            return self._configured()
+
+    def _configured(self) -> Any:
+        module = self.module()
+        module.configure_model()
+        return module
+
+    def example(self, module: Any) -> Any:
+        source = self.data() or module
+        source.prepare_data()
+        source.setup("fit")
+        return next(iter(source.train_dataloader()))
+
+    def can_test(self, module: Any, data: Any) -> bool:
+        has_loader = any(_defines(type(each), "test_dataloader") for each in (module, data) if each is not None)
+        return has_loader and _defines(type(module), "test_step")
+
+
+def _defines(kind: type, hook: str) -> bool:
+    bases = (*_bases("LightningModule"), *_bases("LightningDataModule"))
+    return all(getattr(kind, hook, None) is not getattr(base, hook, ...) for base in bases)

@@ -1,0 +1,60 @@
+"""The command's text files."""
+
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from lightning_mp.app import corpus
+from lightning_mp.app.corpus import Corpus
+
+
+def whole(path, needs_text=True):
+    found = Corpus(str(path), b"|", needs_text)
+    return found.read(0, len(found))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
+def test_it_is_the_same_wherever_the_pieces_end(size, monkeypatch):
+    monkeypatch.setattr(corpus, "_PIECE_BYTES", size)
+    Path("texts/.git").mkdir(parents=True), Path("texts/.git/index").write_bytes(b"\xff"), Path("texts/0.txt").touch()
+    Path("texts/a.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf\r\nBoxkämpfer\r\n".encode())
+    Path("texts/b.JSONL").write_text('{"id": 1, "text": "jagen\\r\\n"}\r\n\n{"text": ""}\n{"text": "\\u20ac"}')
+    Path("texts/c.md").write_text("quer")
+    want, found = "Zwölf\nBoxkämpfer\n|jagen\n|€|quer".encode(), Corpus(str(Path("texts").absolute()), b"|", True)
+    assert len(found) == len(want) and all(found.read(i, i + 5) == want[i : i + 5] for i in range(len(want)))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("a.txt", b"fine\n" * 9000 + "déjà".encode("latin-1"), "a.txt, line 9001: the byte 0xe9 is not UTF-8"),
+        ("a.txt", "é".encode()[:1], "a.txt, line 1: the byte 0xc3"),
+        ("a.txt", "text".encode("utf-16"), "a.txt, line 1: the byte 0xff"),
+        ("a.jsonl", b'{"text": "a"}\n' * 2000 + b"{'text': 'b'}", "a.jsonl, line 2001, column 2: this is not JSON"),
+        ("a.jsonl", b'\n{"body": "a"}', "a.jsonl, line 2: there is no field \"text\", only 'body'"),
+        ("a.jsonl", b'{"text": null}', 'a.jsonl, line 1: the field "text" is null'),
+        ("a.json", json.dumps([{"text": "a"}], indent=2).encode(), "a.json, line 1, column 2: this is not JSON"),
+    ],
+)
+def test_a_fault_is_named_with_its_place(name, content, said):
+    Path(name).write_bytes(content)
+    with pytest.raises(ValueError, match=said):
+        whole(name)
+
+
+def test_a_model_of_bytes_takes_any_file():
+    Path("binary").write_bytes(content := bytes(range(256)))
+    with pytest.warns(match="line 2: the byte 0x80"):
+        assert whole("binary", needs_text=False) == content
+
+
+def test_a_large_file_is_never_in_memory():
+    Path("large.txt").write_bytes(b"no line ends here " * 2_000_000)
+    tracemalloc.start()
+    try:
+        assert Corpus("large.txt", b"", True).read(18_000_000, 18_000_007) == b"no line"
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
