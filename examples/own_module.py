@@ -39,7 +39,7 @@ class Rings(L.LightningDataModule):
     def _loader(self, samples: int, seed: int, shuffle: bool) -> DataLoader:
         points = torch.randn(samples, 2, generator=torch.Generator().manual_seed(seed))
         classes = torch.bucketize(points.norm(dim=1), torch.tensor([0.9, 1.5]))
-        return DataLoader(TensorDataset(points, classes), self.batch_size, shuffle)
+        return DataLoader(TensorDataset(points, classes), batch_size=self.batch_size, shuffle=shuffle)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader(2048, 0, shuffle=True)

@@ -60,6 +60,7 @@ PYTHONS = {"_replace", "_make", "_fields", "_getframe", "_exit"}
 OTHER_LIBRARIES = {"_init_weights", "_is_hf_initialized", "_adjust_missing_and_unexpected_keys", "_move_adapter"}
 NO_NAMES = {
     "_target_",
+    "_args_",
     "_gpu",
     "_compat",
     "_Function",

@@ -76,10 +76,10 @@ class OwnTask(Task):
                     f"{self.config[section]['_target_']}: {error}. Its arguments are {known}; give them as "
                     f"++{section}.<name>=<value>."
                 ) from None
-        target, hook = target_of("model", self.config), "test" if self.config["action"] == "test" else "train"
-        if isinstance(target, type) and not self._has_data() and not _defines(target, f"{hook}_dataloader"):
+        target, hook = target_of("model", self.config), "test_dataloader" if self.config["action"] == "test" else "train_dataloader"
+        if isinstance(target, type) and not self._has_data() and not _defines(target, hook):
             raise ValueError(
-                f"{target.__name__} has no {hook}_dataloader. Name a LightningDataModule with data._target_."
+                f"{target.__name__} has no {hook}. Name a LightningDataModule with data._target_."
             )
 
     def _build(self, section: str, kind: str) -> Any:

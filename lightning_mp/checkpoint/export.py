@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.notices import rank_zero_warn, some
 from lightning_mp.checkpoint import lazy, pretrained, single, storage
+from lightning_mp.checkpoint.gathering import takes_part
 from lightning_mp.checkpoint.sources import is_weight
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.alone.fetch import send_slices
@@ -43,8 +44,8 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
         return
     mesh = sharded.sharding.group.of_mesh.mesh()
     with single.failing_together(mesh, folder):
-        if mesh.data.rank == 0:
-            _write_together(write if mesh.world.rank == 0 else None, map(_on_first_rank, tensors.values()))
+        own = (each for each in tensors.values() if not isinstance(each, ShardedTensor) or takes_part(each, mesh))
+        _write_together(write if mesh.world.rank == 0 else None, map(_on_first_rank, own))
 
 
 def _write_together(write: Callable | None, values: Iterator[Any]) -> None:

@@ -26,7 +26,7 @@ def _identity(tensor: ShardedTensor) -> tuple:
     return storage_id(tensor.local), tensor.local.storage_offset(), tensor.local.stride(), tensor.shape, tensor.sharding
 
 
-def _takes_part(tensor: ShardedTensor, mesh: Mesh) -> bool:
+def takes_part(tensor: ShardedTensor, mesh: Mesh) -> bool:
     layout = Layout.of(tensor, mesh)
     return layout.stored is None or layout.is_saved_by_this_group
 
@@ -43,7 +43,7 @@ def collector(mesh: Mesh) -> Callable:
     def to_rank_zero(tensor: Tensor, _: object = None) -> Tensor | None:
         if not isinstance(tensor, ShardedTensor):
             return full_tensor(tensor, "a checkpoint")
-        if not _takes_part(tensor, mesh):
+        if not takes_part(tensor, mesh):
             return None
         if (key := _identity(tensor)) not in done:
             done[key] = _on_first_rank(tensor)
@@ -71,7 +71,7 @@ class Stream:
 
     def _set_aside(self, tensor: Any, _: object) -> Any:
         is_large = type(tensor) is ShardedTensor and tensor.dtype in LATE_DTYPES and tensor.nbytes >= _LATE_BYTES
-        if not is_large or not _takes_part(tensor, self._mesh):
+        if not is_large or not takes_part(tensor, self._mesh):
             return self._to_rank_zero(tensor)
         kind = tuple(tensor.sharding.group is group for group in (self._mesh.model, self._mesh.data))
         ask = partial(self._ask, kind, len(self._tensors[kind]))

@@ -28,7 +28,7 @@ def tuned(folder, ranks, *words, steps=8):
     shown = script(
         ranks, MAIN, *WORDS, f"trainer.devices={ranks}", f"trainer.max_steps={steps}", f"hydra.run.dir={folder}", *words
     )
-    assert "Held-out loss before" in shown and "Held-out loss after" in shown
+    assert ranks == 1 or ("Held-out loss before" in shown and "Held-out loss after" in shown)  # one starts its own
     return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/model")
 
 
