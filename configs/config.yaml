@@ -6,7 +6,8 @@ defaults:
 
 action: fit # fit, test or plan
 seed: 0
-ckpt_path: null # fit resumes from it, and test needs it
+ckpt_path: null # fit resumes from it, and test tests it
+trust_ckpt: false # true also loads one with arbitrary objects, as among a module's hyperparameters
 learning_rate: 0.002
 
 data:
@@ -38,7 +39,7 @@ hydra:
 
       Actions
         action=fit    train, test and save (the default); ckpt_path=<file> resumes
-        action=test   test the checkpoint at ckpt_path
+        action=test   test the checkpoint at ckpt_path, or a pretrained model as it is
         action=plan   predict the time and memory of each way to use the devices, and train nothing
 
       Groups
@@ -48,7 +49,7 @@ hydra:
 
       Common keys
         data.path         a text file, a folder of them, or JSON Lines with a "text" field
-        data.batch_size   over all replicas
+        data.batch_size   over all replicas; a LightningDataModule of your own takes it for one
         trainer.devices, trainer.max_steps, learning_rate, seed
         A key that is not in the config yet takes a plus, as in +trainer.accumulate_grad_batches=4.
 

@@ -3,6 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,7 +16,6 @@ from hydra.errors import HydraException
 from lightning_mp._compat.checkout import CONFIGS
 
 _TEXTS = re.compile(r"data\.path|ckpt_path|model\.(name|prompt)|hydra\.(run|sweep)\.dir|report\.\w+")
-_SIMPLE = re.compile(r"[\w/.-]*", re.ASCII)
 
 
 def quoted(words: Sequence[str]) -> list[str]:
@@ -24,22 +26,31 @@ def quoted(words: Sequence[str]) -> list[str]:
 
 def _quoted(word: str, is_sweep: bool) -> str:
     key, _, value = word.partition("=")
-    if word.startswith("-") or _SIMPLE.fullmatch(value) or value.startswith(("'", '"')) or "${" in value:
+    is_text, exists = _TEXTS.fullmatch(key.lstrip("+")), os.path.exists(os.path.expanduser(value))
+    if word.startswith("-") or not value or not (is_text or not value.isascii() or (exists and "/" in value)):
         return word
-    is_text = _TEXTS.fullmatch(key.lstrip("+")) is not None
-    exists = os.path.exists(os.path.expanduser(value))
-    if not (exists or is_text or not value.isascii()) or (not exists and not is_text and _is_valid(word)):
-        return word
+    with suppress(HydraException):
+        override = OverridesParser.create().parse_override(word)
+        if (is_sweep and not exists) if override.is_sweep_override() else isinstance(override.value(), str | None):
+            return word
+        if not is_text and not exists:
+            return word
     values = value.split(",") if is_sweep and not exists else [value]
     return f"{key}={','.join(QuotedString(each, Quote.single).with_quotes() for each in values)}"
 
 
-def _is_valid(word: str) -> bool:
-    try:
-        OverridesParser.create().parse_override(word)
-    except HydraException:
-        return False
-    return True
+def set_in_files(hydra: Any) -> list[str]:
+    """As overrides, what the user's own config files have set. `hydra` is Hydra's config."""
+    chosen = {f"{group}/{option}": group for group, option in hydra.runtime.choices.items()}
+    folders = [Path(source.path) for source in hydra.runtime.config_sources if source.schema == "file"]
+    found = []
+    for folder, (name, group) in product(folders, (chosen | {hydra.job.config_name: ""}).items()):
+        if (path := folder / f"{name.removesuffix('.yaml')}.yaml").is_file():
+            content = yaml.safe_load(text := path.read_text("utf-8")) or {}
+            for section, values in (content if not group or "@package _global_" in text else {group: content}).items():
+                items = values.items() if isinstance(values, dict) else [("", values)]
+                found += [f"{section}.{key}".rstrip(".") + f"={value}" for key, value in items]
+    return found
 
 
 def key_of(override: str) -> str:

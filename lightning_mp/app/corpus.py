@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from lightning_mp._compat.notices import rank_zero_warn
 
-_PIECE_BYTES, _PIECES_KEPT = 1 << 14, 512
+_PIECE_BYTES, _PIECES_KEPT = 1 << 16, 128
 _JSON_LINES = (".jsonl", ".ndjson")
 
 

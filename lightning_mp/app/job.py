@@ -1,11 +1,14 @@
 """One job of the command: its checked settings, and what each of its processes does."""
 
+import io
 import json
 import math
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +17,13 @@ import torch
 from hydra.utils import instantiate
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from lightning_mp.app.arguments import drop_defaults
+from lightning_mp.app.arguments import drop_defaults, key_of
 from lightning_mp.app.next_byte import ByteTask
 from lightning_mp.app.own import OwnTask, is_own
 from lightning_mp.app.pretrained import Pretrained, PretrainedTask
 from lightning_mp.app.room import check_room
 from lightning_mp.app.task import Task, absolute
-from lightning_mp.engine.config import count, one_of
+from lightning_mp.engine.config import count, flag, one_of
 from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
 from lightning_mp.planning.planner import forced_axes
 from lightning_mp.planning.trace import Trace
@@ -52,6 +55,7 @@ class Job:
     config: dict[str, Any]
     task: Task
     folder: Path
+    sets_rate: bool  # also in a run that it resumes
 
     @classmethod
     def read(cls, config: dict[str, Any], choices: Mapping[str, str], overrides: Sequence[str], folder: Path) -> "Job":
@@ -63,7 +67,9 @@ class Job:
         trainer["num_nodes"] = count("trainer.num_nodes", trainer["num_nodes"])
         if trainer["accelerator"] == "auto" and not torch.cuda.device_count():
             trainer["accelerator"] = "cpu"  # Apple's GPU cannot be shared among processes
-        return cls(config, _task(config, choices.get("model", ""), overrides), folder)
+        config["trust_ckpt"] = flag("trust_ckpt", config.get("trust_ckpt", False))
+        task = _task(config, choices.get("model", ""), overrides)
+        return cls(config, task, folder, "learning_rate" in map(key_of, overrides) and not isinstance(task, OwnTask))
 
     @property
     def devices(self) -> int:
@@ -79,7 +85,10 @@ class Job:
         """The user's callbacks join the command's own."""
         flags, namespace = instantiate(self.config["trainer"], _convert_="all"), self.task.namespace
         kinds, given = namespace.callbacks, flags.pop("callbacks", None) or []
-        callbacks = [*given] if isinstance(given, list) else [given]
+        callbacks = [*given.values()] if isinstance(given, dict) else [*given] if isinstance(given, list) else [given]
+        if self.sets_rate and self.config["ckpt_path"]:
+            callbacks.append(kinds.LambdaCallback(on_train_start=partial(_set_rate, self.config["learning_rate"])))
+        warnings.filterwarnings("ignore", category=namespace.utilities.warnings.PossibleUserWarning)
         if flags.get("enable_checkpointing", True):
             options = {"every_n_train_steps": _SAVE_EVERY, "enable_version_counter": False}
             callbacks.append(kinds.ModelCheckpoint(self.folder / "checkpoints", "last", **options))
@@ -136,15 +145,18 @@ class Job:
     def run(self) -> None:
         """One rank's work."""
         quieten()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+            sys.stdout.reconfigure(errors="backslashreplace")
         L.seed_everything(self.config["seed"], verbose=False)
         task, path = self.task, self.config["ckpt_path"]
         module, data, trainer, metrics = task.module(), task.data(), self.trainer(), dict[str, float]()
         if self.config["action"] == "fit":
             metrics = task.before_fit(lambda: self._test_untrained(trainer, module, data))
-            trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=True)
+            trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=not self.config["trust_ckpt"])
             path = None
-            if self.task.global_batch is None:  # the user's own, which may have no test
-                metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+            if isinstance(task, OwnTask):  # which may have no test
+                logged = trainer.callback_metrics.items()
+                metrics |= _checked({name: float(value) for name, value in logged if value.numel() == 1})
             trainer.save_checkpoint(self.folder / "checkpoints" / "last.ckpt", weights_only=False)
         if self.config["action"] == "test" or task.can_test(module, data):
             metrics |= self._test(trainer, module, data, path)
@@ -161,12 +173,24 @@ class Job:
 
     def _test(self, trainer: Any, module: Any, data: Any, path: str | None) -> dict[str, float]:
         verbose = not self.task.has_weights  # such a task reports in its own way
-        results = trainer.test(module, datamodule=data, ckpt_path=path, weights_only=True, verbose=verbose)
-        metrics = {name: value for each in results for name, value in each.items()}
-        for name, value in metrics.items():
-            if "loss" in name and not math.isfinite(value):
-                raise FloatingPointError(f"{name} is {value}, so the model is of no use. {_DIVERGED}")
-        return metrics
+        weights_only = not self.config["trust_ckpt"]
+        results = trainer.test(module, datamodule=data, ckpt_path=path, weights_only=weights_only, verbose=verbose)
+        return _checked({name: value for each in results for name, value in each.items()})
+
+
+def _checked(metrics: dict[str, float]) -> dict[str, float]:
+    for name, value in metrics.items():
+        if "loss" in name and not math.isfinite(value):
+            raise FloatingPointError(f"{name} is {value}, so the model is of no use. {_DIVERGED}")
+    return metrics
+
+
+def _set_rate(rate: float, trainer: Any, _: Any) -> None:
+    """In place of the checkpoint's, at the same point of a warm-up."""
+    for group in trainer.optimizers[0].param_groups:
+        group["lr"] *= rate / group.get("initial_lr", group["lr"])
+        if "initial_lr" in group:
+            group["initial_lr"] = rate
 
 
 def _stop_if_diverged(trainer: Any, _: Any, outputs: Any, *__: Any) -> None:

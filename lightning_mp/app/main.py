@@ -8,14 +8,10 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import InstantiationException
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_mp.app import arguments, report, workers
 from lightning_mp.app.job import Job, quieten
-
-_BAD_INPUT = (ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError, workers.JobError)
 
 
 def main() -> None:
@@ -34,13 +30,15 @@ def _run_job(config: DictConfig) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        job = Job.read(plain, runtime.choices, overrides, Path(runtime.output_dir))
+        job = Job.read(
+            plain, runtime.choices, [*overrides, *arguments.set_in_files(HydraConfig.get())], Path(runtime.output_dir)
+        )
         job.check()
         if job.config["action"] == "plan":
             report.run(job, overrides)
         else:
             workers.run(job)
-    except (*_BAD_INPUT, InstantiationException, MisconfigurationException) as error:
+    except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
         sys.exit(f"lightning-mp: {workers.explain(error)}")

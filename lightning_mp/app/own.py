@@ -43,7 +43,12 @@ def is_own(config: dict[str, Any]) -> bool:
     takes_context = any(each.name == "context" or each.kind is each.VAR_KEYWORD for each in parameters)
     if isinstance(target, type) and not (issubclass(target, nn.Module) and takes_context):
         raise TypeError(f"model._target_: {target.__name__} is no LightningModule. Wrap it in one.")
-    return not isinstance(target, type) and (not takes_context or config["data"].get("_target_") is not None)
+    if isinstance(target, type):
+        return False
+    if not takes_context or config["data"].get("_target_") is not None:
+        return True
+    with torch.device("meta"):  # only what the function returns can tell
+        return isinstance(instantiate(config["model"], _convert_="all"), _bases("LightningModule"))
 
 
 class OwnTask(Task):
@@ -76,11 +81,12 @@ class OwnTask(Task):
                     f"{self.config[section]['_target_']}: {error}. Its arguments are {known}; give them as "
                     f"++{section}.<name>=<value>."
                 ) from None
-        target, hook = target_of("model", self.config), "test_dataloader" if self.config["action"] == "test" else "train_dataloader"
+        target, hook = (
+            target_of("model", self.config),
+            "test_dataloader" if self.config["action"] == "test" else "train_dataloader",
+        )
         if isinstance(target, type) and not self._has_data() and not _defines(target, hook):
-            raise ValueError(
-                f"{target.__name__} has no {hook}. Name a LightningDataModule with data._target_."
-            )
+            raise ValueError(f"{target.__name__} has no {hook}. Name a LightningDataModule with data._target_.")
 
     def _build(self, section: str, kind: str) -> Any:
         built = instantiate(self.config[section], _convert_="all")
@@ -89,7 +95,10 @@ class OwnTask(Task):
         return built
 
     def module(self) -> Any:
-        return self._build("model", "LightningModule")
+        module = self._build("model", "LightningModule")
+        if not isinstance(module, self.namespace.LightningModule):
+            raise TypeError(f"For a module of {_OLDER}, model._target_ must be its class, and not a function.")
+        return module
 
     def data(self) -> Any:
         return self._build("data", "LightningDataModule") if self._has_data() else None
@@ -112,9 +121,11 @@ class OwnTask(Task):
 
     def example(self, module: Any) -> Any:
         source = self.data() or module
+        source.trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True)  # loaders may ask it
         source.prepare_data()
         source.setup("fit")
-        return next(iter(source.train_dataloader()))
+        batch, source.trainer = next(iter(source.train_dataloader())), None
+        return batch
 
     def can_test(self, module: Any, data: Any) -> bool:
         has_loader = any(_defines(type(each), "test_dataloader") for each in (module, data) if each is not None)

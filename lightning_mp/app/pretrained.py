@@ -48,13 +48,17 @@ class PretrainedTask(Task):
         context = count("model.context", given["context"], _LEAST_TOKENS)
         self._model = Pretrained(str(given["name"]), rank, context, None if prompt is None else str(prompt))
         self.global_batch = read_text_settings(config)
+        if "max_epochs" in config["trainer"]:
+            raise ValueError("model=pretrained draws its samples at random, and has no epochs. Use trainer.max_steps.")
         rate = config["learning_rate"]
-        self._rate = (_RATE_OF_LORA if rank else _RATE) if rate is None else number("learning_rate", rate)
+        self._rate = config["learning_rate"] = (
+            (_RATE_OF_LORA if rank else _RATE) if rate is None else number("learning_rate", rate)
+        )
 
     def prepare(self) -> None:
         needed = ["transformers", "safetensors", *["peft"] * bool(self._model.lora_rank)]
         if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-            raise ImportError(f"model=pretrained needs {' and '.join(missing)}: pip install 'lightning-mp[pretrained]'")
+            raise ImportError(f"model=pretrained needs {' and '.join(missing)}: pip install {' '.join(missing)}")
         path = self.config["data"]["path"]
         with self._naming_the_model():
             self._folder = self._fetch(_SETTINGS)

@@ -15,6 +15,10 @@ from lightning_mp.app.job import Job
 from lightning_mp.comm.health import RankError
 
 _GRACE_SECONDS = 5
+_TORCHS = {  # its errors that run over many lines, by some of their words
+    "Error(s) in loading state_dict": "it is of another model. Repeat that run's model keys, such as model.lora_rank.",
+    "Weights only load failed": "it holds objects that may run code. If it is your own, set trust_ckpt=true.",
+}
 _FOLDERS = (sys.prefix, sys.base_prefix, site.getusersitepackages(), Path(__file__).parents[1])
 _LIBRARIES = tuple(os.path.join(os.path.realpath(each), "") for each in _FOLDERS)
 
@@ -27,6 +31,8 @@ def explain(error: BaseException) -> str:
     """Hydra wraps what a constructor raises. An error from the user's own code says where that was."""
     while type(error).__name__ == "InstantiationException" and error.__cause__ is not None:
         error = error.__cause__
+    if known := next((remedy for words, remedy in _TORCHS.items() if words in str(error)), None):
+        return f"ckpt_path: {known}"
     text = str(error) if " " in str(error) and not isinstance(error, LookupError) else repr(error)
     frames = [each for each in traceback.extract_tb(error.__traceback__) if _is_users(each.filename)]
     is_theirs = frames and not isinstance(error, RankError)
@@ -43,7 +49,7 @@ def _work(rank: int, job: Job, port: str, failures: Any) -> None:
         job.run()
     except Exception as error:
         full = os.environ.get("HYDRA_FULL_ERROR") == "1"
-        failures.put((isinstance(error, RankError), (traceback.format_exc() if full else explain(error))[:4000]))
+        failures.put((2 * isinstance(error, RankError), (traceback.format_exc() if full else explain(error))[:4000]))
         raise SystemExit(1) from None
 
 
@@ -62,7 +68,8 @@ def run(job: Job) -> None:
         while not workers.join(grace_period=_GRACE_SECONDS):
             pass
     except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
-        causes = [(True, f"A rank ended: {error}")]
+        # A rank's own error comes first, then a signal, and then what the others have noticed.
+        causes = [(1 if getattr(error, "signal_name", None) else 3, f"A rank ended: {error}")]
         while not failures.empty():
             causes.append(failures.get())
         raise JobError(min(causes, key=lambda cause: cause[0])[1]) from None

@@ -79,6 +79,15 @@ def test_a_module_and_data_of_ones_own_fit_test_and_plan(monkeypatch):
     assert f"lightning-mp {' '.join(own)} " in shown and "HybridParallelStrategy(min_shard_size=0, " in shown
 
 
+def test_a_file_of_ones_own_counts_even_where_it_repeats_a_default(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    Path("conf/experiment").mkdir(parents=True)
+    content = {"model": {"_target_": f"{OWN}.Classifier"}, "data": {"_target_": f"{OWN}.Rings", "batch_size": 128}}
+    Path("conf/experiment/mine.yaml").write_text(f"# @package _global_\n{json.dumps(content)}")
+    script(1, MAIN, "--config-dir=conf", "+experiment=mine", "action=plan", "link=pcie", "hydra.run.dir=run")
+    assert json.loads(Path("run/plan.json").read_text())["recommendation"]["global_batch_size"] == 128
+
+
 def test_a_loss_that_becomes_nan_ends_the_run():
     with pytest.raises(AssertionError, match="The loss became nan in step"):
         script(1, MAIN, "learning_rate=1e30", "trainer.devices=1", "hydra.run.dir=run", *SHORT)
@@ -95,7 +104,11 @@ def test_only_what_hydra_would_misread_is_quoted():
     Path("a,b").touch()
     left = ["trainer.devices=[0,1]", "data.path='é'", "ckpt_path=null", "+model.sizes={a:1}", "data.path=${oc.env:X}"]
     assert quoted(left) == left
-    assert quoted(["data.path=[x]", "+data.root=é's"]) == ["data.path='[x]'", "+data.root='é\\'s'"]
+    assert quoted(["data.path=[x]", "ckpt_path=2024_01", "+data.root=é's"]) == [
+        "data.path='[x]'",
+        "ckpt_path='2024_01'",
+        "+data.root='é\\'s'",
+    ]
     assert quoted(["-m", "data.path=é,c", "data.path=a,b"])[1:] == ["data.path='é','c'", "data.path='a,b'"]
 
 

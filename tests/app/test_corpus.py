@@ -29,10 +29,10 @@ def test_it_is_the_same_wherever_the_pieces_end(size, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("a.txt", b"fine\n" * 9000 + "déjà".encode("latin-1"), "a.txt, line 9001: the byte 0xe9 is not UTF-8"),
+        ("a.txt", b"fine\n" * 19000 + "déjà".encode("latin-1"), "a.txt, line 19001: the byte 0xe9 is not UTF-8"),
         ("a.txt", "é".encode()[:1], "a.txt, line 1: the byte 0xc3"),
         ("a.txt", "text".encode("utf-16"), "a.txt, line 1: the byte 0xff"),
-        ("a.jsonl", b'{"text": "a"}\n' * 2000 + b"{'text': 'b'}", "a.jsonl, line 2001, column 2: this is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n' * 5000 + b"{'text': 'b'}", "a.jsonl, line 5001, column 2: this is not JSON"),
         ("a.jsonl", b'\n{"body": "a"}', "a.jsonl, line 2: there is no field \"text\", only 'body'"),
         ("a.jsonl", b'{"text": null}', 'a.jsonl, line 1: the field "text" is null'),
         ("a.json", json.dumps([{"text": "a"}], indent=2).encode(), "a.json, line 1, column 2: this is not JSON"),

@@ -51,9 +51,15 @@ def test_it_resumes_on_another_mesh():
     tuned("first", 2, "model.lora_rank=2", steps=3)
     got = tuned("second", 2, "model.lora_rank=2", "parallelism=fsdp", "ckpt_path=first/checkpoints/last.ckpt")
     torch.testing.assert_close(got.state_dict(), want.state_dict(), atol=1e-3, rtol=0)
+    still = tuned(
+        "still", 2, "model.lora_rank=2", "learning_rate=1e-12", "ckpt_path=second/checkpoints/last.ckpt", steps=12
+    )
+    torch.testing.assert_close(still.state_dict(), got.state_dict())
+    with pytest.raises(AssertionError, match="ckpt_path: it is of another model"):
+        script(1, MAIN, *WORDS, "trainer.devices=1", "action=test", "ckpt_path=first/checkpoints/last.ckpt")
 
 
 def test_a_missing_package_gets_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     shown = command(*WORDS, "model.lora_rank=2", status=1)
-    assert shown == "lightning-mp: model=pretrained needs peft: pip install 'lightning-mp[pretrained]'\n"
+    assert shown == "lightning-mp: model=pretrained needs peft: pip install peft\n"
