@@ -1,10 +1,6 @@
-"""One job of the command: its checked settings, and what each of its processes does."""
+"""One job of the command: its checked settings, and the Trainer that they describe."""
 
-import io
-import json
-import math
 import os
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +11,9 @@ from typing import Any
 import lightning as L
 import torch
 from hydra.utils import instantiate
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from lightning_mp.app.arguments import drop_defaults, key_of
+from lightning_mp.app.divergence import stop_if_diverged
 from lightning_mp.app.next_byte import ByteTask
 from lightning_mp.app.own import OwnTask, is_own
 from lightning_mp.app.pretrained import Pretrained, PretrainedTask
@@ -29,7 +25,6 @@ from lightning_mp.planning.planner import forced_axes
 from lightning_mp.planning.trace import Trace
 
 _SAVE_EVERY = 500  # steps
-_DIVERGED = "Lower the learning rate, or clip with ++trainer.gradient_clip_val=1."
 
 
 def _devices(trainer: dict[str, Any], parallelism: str) -> int | list[int]:
@@ -48,6 +43,14 @@ def _task(config: dict[str, Any], model: str, overrides: Sequence[str]) -> Task:
         return ByteTask(config)
     drop_defaults(config, model, overrides)
     return OwnTask(config)
+
+
+def _set_rate(rate: float, trainer: Any, _: Any) -> None:
+    """In place of the checkpoint's, at the same point of a warm-up."""
+    for group in trainer.optimizers[0].param_groups:
+        group["lr"] *= rate / group.get("initial_lr", group["lr"])
+        if "initial_lr" in group:
+            group["initial_lr"] = rate
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Job:
             trainer["accelerator"] = "cpu"  # Apple's GPU cannot be shared among processes
         config["trust_ckpt"] = flag("trust_ckpt", config.get("trust_ckpt", False))
         task = _task(config, choices.get("model", ""), overrides)
-        return cls(config, task, folder, "learning_rate" in map(key_of, overrides) and not isinstance(task, OwnTask))
+        return cls(config, task, folder, "learning_rate" in map(key_of, overrides) and task.takes_rate)
 
     @property
     def devices(self) -> int:
@@ -93,12 +96,12 @@ class Job:
             options = {"every_n_train_steps": _SAVE_EVERY, "enable_version_counter": False}
             callbacks.append(kinds.ModelCheckpoint(self.folder / "checkpoints", "last", **options))
         if flags["enable_progress_bar"] and not any(isinstance(each, kinds.ProgressBar) for each in callbacks):
-            callbacks.append(kinds.TQDMProgressBar(refresh_rate=1 if self.task.has_weights else 10))
+            callbacks.append(kinds.TQDMProgressBar(refresh_rate=self.task.steps_a_refresh))
         steps = flags.get("max_steps", -1)
         usual = {
             "strategy": self.strategy(),
             "logger": namespace.loggers.CSVLogger(self.folder, name=None, version=""),
-            "callbacks": [kinds.LambdaCallback(on_train_batch_end=_stop_if_diverged), *callbacks],
+            "callbacks": [kinds.LambdaCallback(on_train_batch_end=stop_if_diverged), *callbacks],
             "log_every_n_steps": min(10, steps) if steps > 0 else 10,
             "default_root_dir": self.folder,
             "enable_model_summary": False,
@@ -141,70 +144,3 @@ class Job:
         is_divided = outline is None or config.is_auto or config.shard_weights or config.layerwise
         copies = (1 if is_divided else strategy.data_parallel_size) / nodes
         check_room(self.devices, outline, copies, self.config["action"] == "fit")
-
-    def run(self) -> None:
-        """One rank's work."""
-        quieten()
-        if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
-            sys.stdout.reconfigure(errors="backslashreplace")
-        L.seed_everything(self.config["seed"], verbose=False)
-        task, path = self.task, self.config["ckpt_path"]
-        module, data, trainer, metrics = task.module(), task.data(), self.trainer(), dict[str, float]()
-        if self.config["action"] == "fit":
-            metrics = task.before_fit(lambda: self._test_untrained(trainer, module, data))
-            trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=not self.config["trust_ckpt"])
-            path = None
-            if isinstance(task, OwnTask):  # which may have no test
-                logged = trainer.callback_metrics.items()
-                metrics |= _checked({name: float(value) for name, value in logged if value.numel() == 1})
-            trainer.save_checkpoint(self.folder / "checkpoints" / "last.ckpt", weights_only=False)
-        if self.config["action"] == "test" or task.can_test(module, data):
-            metrics |= self._test(trainer, module, data, path)
-        task.finish(module, metrics, self.folder)
-        if trainer.is_global_zero:
-            (self.folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-            print(f"The results are in {self.folder}")
-
-    def _test_untrained(self, trainer: Any, module: Any, data: Any) -> tuple[Any, dict[str, float]]:
-        if trainer.strategy._config.is_auto:  # a module that a test has left sharded would keep its mesh in `fit`
-            with torch.random.fork_rng([]):
-                trainer, module = self.trainer(), self.task.module()
-        return module, self._test(trainer, module, data, None)
-
-    def _test(self, trainer: Any, module: Any, data: Any, path: str | None) -> dict[str, float]:
-        verbose = not self.task.has_weights  # such a task reports in its own way
-        weights_only = not self.config["trust_ckpt"]
-        results = trainer.test(module, datamodule=data, ckpt_path=path, weights_only=weights_only, verbose=verbose)
-        return _checked({name: value for each in results for name, value in each.items()})
-
-
-def _checked(metrics: dict[str, float]) -> dict[str, float]:
-    for name, value in metrics.items():
-        if "loss" in name and not math.isfinite(value):
-            raise FloatingPointError(f"{name} is {value}, so the model is of no use. {_DIVERGED}")
-    return metrics
-
-
-def _set_rate(rate: float, trainer: Any, _: Any) -> None:
-    """In place of the checkpoint's, at the same point of a warm-up."""
-    for group in trainer.optimizers[0].param_groups:
-        group["lr"] *= rate / group.get("initial_lr", group["lr"])
-        if "initial_lr" in group:
-            group["initial_lr"] = rate
-
-
-def _stop_if_diverged(trainer: Any, _: Any, outputs: Any, *__: Any) -> None:
-    """It runs before a checkpoint is saved. A gradient scaler skips such steps, and they pass."""
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-    has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-    if isinstance(loss, torch.Tensor) and not has_scaler and not loss.isfinite().all():
-        raise FloatingPointError(f"The loss became {loss.sum().item()} in step {trainer.global_step}. {_DIVERGED}")
-
-
-def quieten() -> None:
-    """Lightning's advice on loaders and folders is about choices that the command has made, not its user."""
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", "Experiment logs directory")
-    warnings.filterwarnings("ignore", ".*The dirpath has changed")
-    warnings.filterwarnings("ignore", ".*LeafSpec")
-    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft corrects it by itself

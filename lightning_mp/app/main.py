@@ -10,8 +10,8 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_mp.app import arguments, report, workers
-from lightning_mp.app.job import Job, quieten
+from lightning_mp.app import arguments, rank, report, workers
+from lightning_mp.app.job import Job
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
 @hydra.main(config_path="pkg://lightning_mp.configs", config_name="config", version_base="1.3")
 def _run_job(config: DictConfig) -> None:
     runtime, overrides = HydraConfig.get().runtime, list(HydraConfig.get().overrides.task)
-    quieten()
+    rank.quieten()
     for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
         logging.getLogger(name).setLevel(logging.WARNING)
     for name in ("httpx", "httpx2", "hydra.utils"):  # Hydra would show each request to the hub, and errors twice

@@ -54,6 +54,8 @@ def is_own(config: dict[str, Any]) -> bool:
 class OwnTask(Task):
     """Its module and its data get their sections' other keys as arguments, and run as under a Trainer of the user's."""
 
+    takes_rate = False
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         data = config["data"]
@@ -81,10 +83,8 @@ class OwnTask(Task):
                     f"{self.config[section]['_target_']}: {error}. Its arguments are {known}; give them as "
                     f"++{section}.<name>=<value>."
                 ) from None
-        target, hook = (
-            target_of("model", self.config),
-            "test_dataloader" if self.config["action"] == "test" else "train_dataloader",
-        )
+        target = target_of("model", self.config)
+        hook = "test_dataloader" if self.config["action"] == "test" else "train_dataloader"
         if isinstance(target, type) and not self._has_data() and not _defines(target, hook):
             raise ValueError(f"{target.__name__} has no {hook}. Name a LightningDataModule with data._target_.")
 
@@ -126,6 +126,10 @@ class OwnTask(Task):
         source.setup("fit")
         batch, source.trainer = next(iter(source.train_dataloader())), None
         return batch
+
+    def after_fit(self, trainer: Any) -> dict[str, float]:
+        """It may have no test."""
+        return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
 
     def can_test(self, module: Any, data: Any) -> bool:
         has_loader = any(_defines(type(each), "test_dataloader") for each in (module, data) if each is not None)

@@ -35,7 +35,7 @@ class Pretrained:
 
 
 class PretrainedTask(Task):
-    has_weights = True
+    has_weights, prints_results, steps_a_refresh = True, True, 1
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)

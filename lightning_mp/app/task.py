@@ -17,6 +17,9 @@ class Task(ABC):
 
     global_batch: int | None = None  # if its loader divides a fixed batch among the replicas
     has_weights = False  # before any training
+    takes_rate = True  # the key `learning_rate`
+    prints_results = False  # in place of Lightning's table
+    steps_a_refresh = 10  # of the progress bar
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -54,6 +57,10 @@ class Task(ABC):
 
     def before_fit(self, test: Callable[[], tuple[Any, dict[str, float]]]) -> dict[str, float]:
         """Metrics of the untrained model. `test` gives a module that it has tested, and the metrics."""
+        return {}
+
+    def after_fit(self, trainer: Any) -> dict[str, float]:
+        """Metrics of the training itself."""
         return {}
 
     def finish(self, module: Any, metrics: dict[str, float], folder: Path) -> None:  # noqa: B027

@@ -11,6 +11,7 @@ from typing import Any
 import torch.multiprocessing as mp
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
+from lightning_mp.app import rank
 from lightning_mp.app.job import Job
 from lightning_mp.comm.health import RankError
 
@@ -43,10 +44,10 @@ def _is_users(path: str) -> bool:
     return os.path.isfile(path) and not os.path.realpath(path).startswith(_LIBRARIES)
 
 
-def _work(rank: int, job: Job, port: str, failures: Any) -> None:
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=port)
+def _work(local_rank: int, job: Job, port: str, failures: Any) -> None:
+    os.environ.update(LOCAL_RANK=str(local_rank), MASTER_PORT=port)
     try:
-        job.run()
+        rank.run(job)
     except Exception as error:
         full = os.environ.get("HYDRA_FULL_ERROR") == "1"
         failures.put((2 * isinstance(error, RankError), (traceback.format_exc() if full else explain(error))[:4000]))
@@ -55,12 +56,10 @@ def _work(rank: int, job: Job, port: str, failures: Any) -> None:
 
 def run(job: Job) -> None:
     if job.trainer().strategy.cluster_environment.creates_processes_externally:  # type: ignore[attr-defined]
-        job.run()
+        rank.run(job)
         return
-    port, failures = (
-        os.environ.get("MASTER_PORT") or str(find_free_network_port()),
-        mp.get_context("spawn").SimpleQueue(),
-    )
+    port = os.environ.get("MASTER_PORT") or str(find_free_network_port())
+    failures = mp.get_context("spawn").SimpleQueue()
     workers = mp.start_processes(_work, (job, port, failures), job.devices, join=False)
     assert workers is not None
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

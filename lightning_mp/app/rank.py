@@ -1,0 +1,60 @@
+"""What each process of a job does: `action=fit` and `action=test`."""
+
+import io
+import json
+import sys
+import warnings
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from lightning_mp.app.divergence import finite
+from lightning_mp.app.job import Job
+
+
+def run(job: Job) -> None:
+    quieten()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    L.seed_everything(job.config["seed"], verbose=False)
+    module, data, trainer = job.task.module(), job.task.data(), job.trainer()
+    if job.config["action"] == "fit":
+        metrics = _fit(job, trainer, module, data)
+    else:
+        metrics = _test(job, trainer, module, data, job.config["ckpt_path"])
+    job.task.finish(module, metrics, job.folder)
+    if trainer.is_global_zero:
+        (job.folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+        print(f"The results are in {job.folder}")
+
+
+def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
+    metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
+    trainer.fit(module, datamodule=data, ckpt_path=job.config["ckpt_path"], weights_only=not job.config["trust_ckpt"])
+    metrics |= finite(job.task.after_fit(trainer))
+    trainer.save_checkpoint(job.folder / "checkpoints" / "last.ckpt", weights_only=False)
+    return metrics | _test(job, trainer, module, data) if job.task.can_test(module, data) else metrics
+
+
+def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any, dict[str, float]]:
+    if trainer.strategy._config.is_auto:  # a module that a test has left sharded would keep its mesh in `fit`
+        with torch.random.fork_rng([]):
+            trainer, module = job.trainer(), job.task.module()
+    return module, _test(job, trainer, module, data)
+
+
+def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
+    options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
+    results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
+    return finite({name: value for each in results for name, value in each.items()})
+
+
+def quieten() -> None:
+    """Lightning's advice on loaders and folders is about choices that the command has made, not its user."""
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", "Experiment logs directory")
+    warnings.filterwarnings("ignore", ".*The dirpath has changed")
+    warnings.filterwarnings("ignore", ".*LeafSpec")
+    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft corrects it by itself
