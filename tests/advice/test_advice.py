@@ -83,7 +83,8 @@ def test_small_batches_get_model_and_large_ones_data_parallelism():
     link = {**SLOW_LINK, "latency": 1e-3}
     few, many = (advise(wide(), torch.empty(size, 1000), 2, link=link) for size in (16, 65536))
     assert (few.best.mode, many.best.mode) == ("model", "data")
-    assert "parallelism=model parallelism.model_parallel_size=2 trainer.devices=2" in str(few)
+    assert few.overrides == ["parallelism=model", "parallelism.model_parallel_size=2", "trainer.devices=2"]
+    assert "Trainer(devices=2, strategy=HybridParallelStrategy(model_parallel_size=2" in str(few)
     assert few.best.optimizer_state == pytest.approx(2 * few.best.weights, rel=1e-3)
     assert few.best.weights == pytest.approx(8 * 4096 * 1500 / 2, rel=1e-2)
     pairs = {mesh.mode: [few._predict(mesh.layout, n) for n in (8, 32)] for mesh in few.grids[:2]}
