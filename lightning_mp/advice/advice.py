@@ -74,7 +74,9 @@ class Advice:
                 f"No mesh fits into {room}; {_mesh_text(best)} needs least, {size_text(best.memory)}. Use more "
                 "devices, or a smaller batch with accumulate_grad_batches."
             )
-        if not others or not others[0].fits:
+        if not others:
+            return f"{_mesh_text(best)} is the only mesh for these devices and this batch, and fits into {room}."
+        if not others[0].fits:
             return f"{_mesh_text(best)} is the only mesh that fits into {room}."
         gain = badness(others[0])[1] / badness(best)[1]
         return (

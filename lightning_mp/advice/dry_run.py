@@ -149,7 +149,7 @@ class DryRuns:
             cause = problems[0 if hasattr(self._module, "training_step") else -1]
             raise ValueError(
                 f"Cannot run {type(self._module).__name__} on this batch without a Trainer and without values "
-                f"({type(cause).__name__}: {cause}). Pass a batch that its `training_step` or its `forward` accepts."
+                f"({type(cause).__name__}: {cause}). Its `training_step`, or else its `forward`, must accept the batch."
             ) from cause
         if self._loss is not _training_step:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."

@@ -84,8 +84,18 @@ def _files(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise FileNotFoundError(f"data.path: {path} is no file or folder. Leave it out for Python's manual.")
-    found = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
-    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
+    return list(_files_in(path, {path.resolve()}))
+
+
+def _files_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Each once, however many links lead to it. Pipes and sockets are left out; a broken link fails when it is read."""
+    for path in sorted(each for each in folder.iterdir() if not each.name.startswith(".")):
+        if (real := Path(os.path.realpath(path))) not in seen:
+            seen.add(real)
+            if path.is_dir():
+                yield from _files_in(path, seen)
+            elif path.is_file() or not path.exists():
+                yield path
 
 
 def _checked(path: str, is_json: bool, end: bytes, needs_text: bool) -> Iterator[tuple[_Piece, int]]:

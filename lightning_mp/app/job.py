@@ -4,17 +4,19 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 from hydra.utils import instantiate
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from lightning_mp.app.arguments import drop_defaults, key_of
-from lightning_mp.app.divergence import stop_if_diverged
+from lightning_mp.app import rates
+from lightning_mp.app.arguments import key_of
+from lightning_mp.app.divergence import SAVE_EVERY, stop_if_diverged
 from lightning_mp.app.next_byte import ByteTask
+from lightning_mp.app.origins import drop_defaults
 from lightning_mp.app.own import OwnTask, is_own
 from lightning_mp.app.pretrained import Pretrained, PretrainedTask
 from lightning_mp.app.room import check_room
@@ -23,8 +25,6 @@ from lightning_mp.engine.config import count, flag, one_of
 from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
 from lightning_mp.planning.planner import forced_axes
 from lightning_mp.planning.trace import Trace
-
-_SAVE_EVERY = 500  # steps
 
 
 def _devices(trainer: dict[str, Any], parallelism: str) -> int | list[int]:
@@ -45,14 +45,6 @@ def _task(config: dict[str, Any], model: str, overrides: Sequence[str]) -> Task:
     return OwnTask(config)
 
 
-def _set_rate(rate: float, trainer: Any, _: Any) -> None:
-    """In place of the checkpoint's, at the same point of a warm-up."""
-    for group in trainer.optimizers[0].param_groups:
-        group["lr"] *= rate / group.get("initial_lr", group["lr"])
-        if "initial_lr" in group:
-            group["initial_lr"] = rate
-
-
 @dataclass(frozen=True)
 class Job:
     config: dict[str, Any]
@@ -63,6 +55,8 @@ class Job:
     @classmethod
     def read(cls, config: dict[str, Any], choices: Mapping[str, str], overrides: Sequence[str], folder: Path) -> "Job":
         """Numbers and words as people write them, in their plain form. `choices` are those of Hydra's groups."""
+        if not {"action", "trainer", "parallelism"} <= config.keys():
+            raise ValueError("Your config lacks the command's own keys. Begin it with `defaults: [config, _self_]`.")
         trainer = config["trainer"]
         config["action"] = one_of("action", config["action"], ("fit", "test", "plan")) or "fit"
         config["seed"], config["ckpt_path"] = count("seed", config["seed"], least=0), absolute(config["ckpt_path"])
@@ -72,7 +66,7 @@ class Job:
             trainer["accelerator"] = "cpu"  # Apple's GPU cannot be shared among processes
         config["trust_ckpt"] = flag("trust_ckpt", config.get("trust_ckpt", False))
         task = _task(config, choices.get("model", ""), overrides)
-        return cls(config, task, folder, "learning_rate" in map(key_of, overrides) and task.takes_rate)
+        return cls(config, task, folder, "learning_rate" in map(key_of, overrides) and task.is_built_in)
 
     @property
     def devices(self) -> int:
@@ -90,10 +84,13 @@ class Job:
         kinds, given = namespace.callbacks, flags.pop("callbacks", None) or []
         callbacks = [*given.values()] if isinstance(given, dict) else [*given] if isinstance(given, list) else [given]
         if self.sets_rate and self.config["ckpt_path"]:
-            callbacks.append(kinds.LambdaCallback(on_train_start=partial(_set_rate, self.config["learning_rate"])))
-        warnings.filterwarnings("ignore", category=namespace.utilities.warnings.PossibleUserWarning)
+            callbacks.append(kinds.LambdaCallback(**rates.setting(self.config["learning_rate"])))
+        if self.task.is_built_in:  # Lightning's advice would be about choices that the command has made
+            warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        elif self.config["ckpt_path"]:
+            callbacks.append(kinds.LambdaCallback(**rates.watching()))
         if flags.get("enable_checkpointing", True):
-            options = {"every_n_train_steps": _SAVE_EVERY, "enable_version_counter": False}
+            options = {"every_n_train_steps": SAVE_EVERY, "enable_version_counter": False}
             callbacks.append(kinds.ModelCheckpoint(self.folder / "checkpoints", "last", **options))
         if flags["enable_progress_bar"] and not any(isinstance(each, kinds.ProgressBar) for each in callbacks):
             callbacks.append(kinds.TQDMProgressBar(refresh_rate=self.task.steps_a_refresh))

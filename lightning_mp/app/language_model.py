@@ -1,5 +1,6 @@
 """A causal language model of transformers as a LightningModule, and its samples. Neither knows of sharding."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,8 @@ class LanguageModel(L.LightningModule):
 
     def on_test_end(self) -> None:
         prompt = torch.tensor([self.prompt], device=self.device)
-        options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
+        room = (getattr(self.net.config, "max_position_embeddings", None) or math.inf) - len(self.prompt)
+        options = {"max_new_tokens": max(min(_NEW_TOKENS, room), 1), "do_sample": False, "pad_token_id": 0}
         self.continued = self.net.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0].tolist()
 
     def configure_optimizers(self) -> Any:

@@ -8,31 +8,37 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_mp.app import arguments, rank, report, workers
+from lightning_mp.app import arguments, origins, rank, report, workers
 from lightning_mp.app.job import Job
+
+_failed: list[str] = []  # the numbers of a sweep's jobs
 
 
 def main() -> None:
     sys.argv[1:] = arguments.quoted(sys.argv[1:])
     sys.path.append(os.getcwd())  # for a `_target_` of the user's
+    _failed.clear()
     _run_job()
+    if _failed:
+        sys.exit(f"lightning-mp: {len(_failed)} of the sweep's jobs failed: {', '.join(_failed)}.")
 
 
-@hydra.main(config_path="pkg://lightning_mp.configs", config_name="config", version_base="1.3")
+@hydra.main(config_path=f"pkg://{origins.PACKAGE}", config_name="config", version_base="1.3")
 def _run_job(config: DictConfig) -> None:
-    runtime, overrides = HydraConfig.get().runtime, list(HydraConfig.get().overrides.task)
+    of_hydra = HydraConfig.get()
+    runtime = of_hydra.runtime
+    overrides: Any = OmegaConf.to_container(of_hydra.overrides.task)  # as they were typed
     rank.quieten()
-    for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
-        logging.getLogger(name).setLevel(logging.WARNING)
     for name in ("httpx", "httpx2", "hydra.utils"):  # Hydra would show each request to the hub, and errors twice
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        job = Job.read(
-            plain, runtime.choices, [*overrides, *arguments.set_in_files(HydraConfig.get())], Path(runtime.output_dir)
-        )
+        job = Job.read(plain, runtime.choices, origins.users_settings(of_hydra, overrides), Path(runtime.output_dir))
+        for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
+            logging.getLogger(name).setLevel(logging.WARNING)
         job.check()
         if job.config["action"] == "plan":
             report.run(job, overrides)
@@ -41,4 +47,9 @@ def _run_job(config: DictConfig) -> None:
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        sys.exit(f"lightning-mp: {workers.explain(error)}")
+        message = f"lightning-mp: {workers.explain(error)}"
+        is_sweep_here = of_hydra.mode == RunMode.MULTIRUN and runtime.choices["hydra/launcher"] == "basic"
+        if not (is_sweep_here and isinstance(error, workers.JobError)):
+            sys.exit(message)
+        print(message, file=sys.stderr)  # one rate may diverge and the next be good
+        _failed.append(f"#{of_hydra.job.num}")

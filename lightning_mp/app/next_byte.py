@@ -86,5 +86,5 @@ class ByteTask(Task):
         size = self.config["data"]["batch_size"]
         return Text(training, held_out, size, min(len(held_out), _TEST_BATCHES * size), self.config["seed"])
 
-    def example(self, module: Any) -> Tensor:
-        return torch.zeros(self.config["data"]["batch_size"], self._width, dtype=torch.int64)
+    def for_advice(self) -> tuple[Any, Tensor]:
+        return self.outline(), torch.zeros(self.config["data"]["batch_size"], self._width, dtype=torch.int64)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from hydra.utils import get_object, instantiate
 from torch import nn
 
 from lightning_mp.app.task import Task
+from lightning_mp.engine.config import count
 
 _NEWER, _OLDER = "lightning.pytorch", "pytorch_lightning"
 
@@ -54,11 +56,13 @@ def is_own(config: dict[str, Any]) -> bool:
 class OwnTask(Task):
     """Its module and its data get their sections' other keys as arguments, and run as under a Trainer of the user's."""
 
-    takes_rate = False
+    is_built_in = False
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
-        data = config["data"]
+        data, trainer = config["data"], config["trainer"]
+        if trainer.get("max_steps") is not None:
+            trainer["max_steps"] = count("trainer.max_steps", trainer["max_steps"], least=-1)
         if data.get("_target_") is None and (keys := sorted(data.keys() - {"_target_"})):
             raise ValueError(f"data.{keys[0]} is an argument for a LightningDataModule. Name one with data._target_.")
 
@@ -101,31 +105,27 @@ class OwnTask(Task):
         return module
 
     def data(self) -> Any:
-        return self._build("data", "LightningDataModule") if self._has_data() else None
+        data = self._build("data", "LightningDataModule") if self._has_data() else None
+        if data is not None and not isinstance(data, self.namespace.LightningDataModule):
+            raise TypeError(f"The module is of {self.namespace.__name__}, so take the data's base class from it too.")
+        return data
 
     def outline(self) -> None:
         return None
 
-    def for_advice(self) -> Any:
-        """Without memory, unless it reads values while it is built."""
-        try:
-            with torch.device("meta"):
-                return self._configured()
-        except Exception:
-            return self._configured()
-
-    def _configured(self) -> Any:
-        module = self.module()
-        module.configure_model()
-        return module
-
-    def example(self, module: Any) -> Any:
-        source = self.data() or module
-        source.trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True)  # loaders may ask it
-        source.prepare_data()
-        source.setup("fit")
-        batch, source.trainer = next(iter(source.train_dataloader())), None
-        return batch
+    def for_advice(self) -> tuple[Any, Any]:
+        """It goes through the hooks that a Trainer would call first."""
+        module, data = _without_memory(self.module), self.data()
+        trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True)  # hooks and loaders may ask it
+        trainer.datamodule = data
+        for each in [module] if data is None else [data, module]:
+            each.trainer = trainer
+            each.prepare_data()
+            each.setup("fit")
+        _without_memory(module.configure_model)
+        has_loader = data is not None and _defines(type(data), "train_dataloader")
+        batch, module.trainer = next(iter((data if has_loader else module).train_dataloader())), None
+        return module, batch
 
     def after_fit(self, trainer: Any) -> dict[str, float]:
         """It may have no test."""
@@ -139,3 +139,12 @@ class OwnTask(Task):
 def _defines(kind: type, hook: str) -> bool:
     bases = (*_bases("LightningModule"), *_bases("LightningDataModule"))
     return all(getattr(kind, hook, None) is not getattr(base, hook, ...) for base in bases)
+
+
+def _without_memory(build: Callable[[], Any]) -> Any:
+    """Unless it reads values."""
+    try:
+        with torch.device("meta"):
+            return build()
+    except Exception:
+        return build()

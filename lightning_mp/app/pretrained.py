@@ -50,6 +50,8 @@ class PretrainedTask(Task):
         self.global_batch = read_text_settings(config)
         if "max_epochs" in config["trainer"]:
             raise ValueError("model=pretrained draws its samples at random, and has no epochs. Use trainer.max_steps.")
+        if config["trainer"].get("limit_test_batches") == 0:
+            raise ValueError("model=pretrained reports the held-out loss, so trainer.limit_test_batches cannot be 0.")
         rate = config["learning_rate"]
         self._rate = config["learning_rate"] = (
             (_RATE_OF_LORA if rank else _RATE) if rate is None else number("learning_rate", rate)
@@ -69,6 +71,9 @@ class PretrainedTask(Task):
             return
         with self._naming_the_model():
             tokenizer = self._tokenizer()
+        prompt = len(tokenizer(self._model.prompt).input_ids) if self._model.prompt else 0
+        if positions is not None and prompt >= positions:
+            raise ValueError(f"model.prompt has {prompt} tokens, and the model only {positions} positions. Shorten it.")
         self._corpus = Corpus(path, (tokenizer.eos_token or "\n\n").encode(), needs_text=True)
         parts = [Passages(self._corpus, part, tokenizer, self._model.context) for part in parts_of(self._corpus)]
         length = min(len(each.tokens(0)) if len(each) else 0 for each in parts)
@@ -98,6 +103,8 @@ class PretrainedTask(Task):
         name = os.path.expanduser(self._model.name)
         if os.path.isdir(name):
             return os.path.abspath(name)
+        if name.startswith((".", "/")):
+            raise FileNotFoundError("there is no such folder")
         return snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
 
     def _tokenizer(self) -> Any:
@@ -151,8 +158,8 @@ class PretrainedTask(Task):
         tested = min(-(-len(held_out) // (BYTES_A_TOKEN * length)), _MOST_TESTED)
         return Text(training, held_out, config["data"]["batch_size"], tested, config["seed"])
 
-    def example(self, module: Any) -> torch.Tensor:
-        return torch.zeros(self.config["data"]["batch_size"], self._model.context, dtype=torch.int64)
+    def for_advice(self) -> tuple[Any, torch.Tensor]:
+        return self.outline(), torch.zeros(self.config["data"]["batch_size"], self._model.context, dtype=torch.int64)
 
     def before_fit(self, test: Callable[[], tuple[Any, dict[str, float]]]) -> dict[str, float]:
         module, metrics = test()

@@ -2,15 +2,15 @@
 
 import io
 import json
+import math
 import sys
 import warnings
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from lightning_mp.app.divergence import finite
+from lightning_mp.app.divergence import check_weights, checked
 from lightning_mp.app.job import Job
 
 
@@ -26,15 +26,17 @@ def run(job: Job) -> None:
         metrics = _test(job, trainer, module, data, job.config["ckpt_path"])
     job.task.finish(module, metrics, job.folder)
     if trainer.is_global_zero:
-        (job.folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+        stored = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        (job.folder / "metrics.json").write_text(json.dumps(stored, indent=2) + "\n")
         print(f"The results are in {job.folder}")
 
 
 def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
     metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
     trainer.fit(module, datamodule=data, ckpt_path=job.config["ckpt_path"], weights_only=not job.config["trust_ckpt"])
-    metrics |= finite(job.task.after_fit(trainer))
+    check_weights(trainer, module)
     trainer.save_checkpoint(job.folder / "checkpoints" / "last.ckpt", weights_only=False)
+    metrics |= checked(job.task.after_fit(trainer))
     return metrics | _test(job, trainer, module, data) if job.task.can_test(module, data) else metrics
 
 
@@ -48,12 +50,13 @@ def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any
 def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
     options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
     results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
-    return finite({name: value for each in results for name, value in each.items()})
+    return checked({name: value for each in results for name, value in each.items()})
 
 
 def quieten() -> None:
-    """Lightning's advice on loaders and folders is about choices that the command has made, not its user."""
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    """These are about choices that the command has made, not its user."""
+    warnings.filterwarnings("ignore", "The number of training batches")
+    warnings.filterwarnings("ignore", ".*while `Trainer.barebones=True.`")
     warnings.filterwarnings("ignore", "Experiment logs directory")
     warnings.filterwarnings("ignore", ".*The dirpath has changed")
     warnings.filterwarnings("ignore", ".*LeafSpec")

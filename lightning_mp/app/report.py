@@ -12,10 +12,9 @@ _OF_THE_MESH = ("parallelism.data_parallel_size", "parallelism.layerwise", "trai
 
 
 def run(job: Job, overrides: Sequence[str]) -> None:
-    config, settings, module = job.config, job.strategy()._config, job.task.for_advice()
+    config, settings = job.config, job.strategy()._config
     advice = advise(
-        module,
-        job.task.example(module),
+        *job.task.for_advice(),
         devices=job.devices * config["trainer"]["num_nodes"],
         link=config["link"] or None,
         precision=config["trainer"]["precision"],

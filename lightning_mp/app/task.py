@@ -9,6 +9,7 @@ from typing import Any
 import lightning.pytorch
 import torch
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.engine.config import count
 
 
@@ -17,7 +18,7 @@ class Task(ABC):
 
     global_batch: int | None = None  # if its loader divides a fixed batch among the replicas
     has_weights = False  # before any training
-    takes_rate = True  # the key `learning_rate`
+    is_built_in = True  # its module and loaders are the command's, and take the key `learning_rate`
     prints_results = False  # in place of Lightning's table
     steps_a_refresh = 10  # of the progress bar
 
@@ -41,16 +42,13 @@ class Task(ABC):
         """A LightningDataModule, or None if the module has its own loaders."""
 
     @abstractmethod
-    def example(self, module: Any) -> Any:
-        """A batch, for `action=plan`."""
+    def for_advice(self) -> tuple[Any, Any]:
+        """A module and a batch, for `action=plan`."""
 
     def outline(self) -> Any:
         """The module without memory, or None if that is not known to be quick and harmless."""
         with torch.device("meta"):
             return self.module()
-
-    def for_advice(self) -> Any:
-        return self.outline()
 
     def can_test(self, module: Any, data: Any) -> bool:
         return True
@@ -73,7 +71,7 @@ def read_text_settings(config: dict[str, Any]) -> int:
     if data.pop("_target_", None) is not None:
         raise ValueError("data._target_ needs a LightningModule of your own as model._target_. Use data.path here.")
     if unknown := sorted(data.keys() - {"path", "batch_size"}):
-        raise ValueError(f"data.{unknown[0]} means nothing for this model, whose data has a path and a batch_size.")
+        rank_zero_warn(f"data.{unknown[0]} means nothing for this model, whose data has a path and a batch_size.")
     data["path"], data["batch_size"] = absolute(data["path"]), count("data.batch_size", data["batch_size"])
     trainer["max_steps"] = count("trainer.max_steps", trainer["max_steps"])
     trainer.setdefault("use_distributed_sampler", False)

@@ -18,14 +18,15 @@ from lightning_mp.comm.health import RankError
 _GRACE_SECONDS = 5
 _TORCHS = {  # its errors that run over many lines, by some of their words
     "Error(s) in loading state_dict": "it is of another model. Repeat that run's model keys, such as model.lora_rank.",
-    "Weights only load failed": "it holds objects that may run code. If it is your own, set trust_ckpt=true.",
+    "Weights only load failed": "it is no checkpoint, or holds objects that may run code. If it is one of your own, "
+    "set trust_ckpt=true.",
 }
 _FOLDERS = (sys.prefix, sys.base_prefix, site.getusersitepackages(), Path(__file__).parents[1])
 _LIBRARIES = tuple(os.path.join(os.path.realpath(each), "") for each in _FOLDERS)
 
 
 class JobError(Exception):
-    """Its text is all that the user needs."""
+    """A job's ranks have failed. Its text is all that the user needs."""
 
 
 def explain(error: BaseException) -> str:
@@ -73,7 +74,7 @@ def run(job: Job) -> None:
             causes.append(failures.get())
         raise JobError(min(causes, key=lambda cause: cause[0])[1]) from None
     except KeyboardInterrupt:
-        raise JobError("Interrupted.") from None
+        raise InterruptedError("The run was interrupted.") from None
     finally:
         signal.signal(signal.SIGTERM, before)
         for process in workers.processes:

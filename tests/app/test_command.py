@@ -34,13 +34,15 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-def test_a_sweep_runs_each_mode_once_and_all_agree():
-    shown = command("--multirun", "parallelism=model,data", "hydra.sweep.dir=sweep", *SHORT)
-    assert shown.count("are sharded over 2 ranks") == 1
-    for number, (mode, ranks) in enumerate([("hybrid", 4), ("layerwise", 2), ("auto", 2), ("fsdp", 2)], 2):
-        script(ranks, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
-    folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
-    assert [path.name for path in folders] == list("012345") and [path.name for path in Path().iterdir()] == ["sweep"]
+def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree():
+    shown = command("--multirun", "learning_rate=1e30,0.002", "hydra.sweep.dir=sweep", *SHORT, status=1)
+    assert shown.count("are sharded over 2 ranks") == 2 and shown.count("The loss became nan in step") == 1
+    assert shown.endswith("jobs failed: #0.\n") and "Traceback" not in shown
+    assert not Path("sweep/0/checkpoints").exists()
+    for number, mode in enumerate(["data", "hybrid", "layerwise", "auto", "fsdp"], 2):
+        script(4 if mode == "hybrid" else 2, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
+    _, *folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
+    assert [path.name for path in folders] == list("123456") and [path.name for path in Path().iterdir()] == ["sweep"]
     text = (manual := Corpus(None, b"", True)).read(0, len(manual))
     for folder in folders:
         assert metrics(folder) == pytest.approx(metrics(folders[0]), rel=2e-3)
@@ -67,33 +69,6 @@ def test_a_gpt_resumes_on_another_mesh_and_is_tested():
         assert metrics(folder)["test_loss"] == pytest.approx(metrics("unbroken")["test_loss"], rel=1e-3)
 
 
-def test_a_module_and_data_of_ones_own_fit_test_and_plan(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    own = [f"model._target_={OWN}.Classifier", f"data._target_={OWN}.Rings", "+model.width=256", SHORT[1]]
-    script(2, MAIN, *own, "+trainer.max_epochs=3", "data.batch_size=32", "hydra.run.dir=fit")
-    script(
-        2, MAIN, *own, "action=test", "parallelism=data", "ckpt_path=fit/checkpoints/last.ckpt", "hydra.run.dir=test"
-    )
-    assert metrics("test") == pytest.approx(metrics("fit")) and metrics("fit")["test_accuracy"] > 0.9
-    shown = script(1, MAIN, *own, "action=plan", "link=pcie", "parallelism.min_shard_size=0", "hydra.run.dir=plan")
-    assert f"lightning-mp {' '.join(own)} " in shown and "HybridParallelStrategy(min_shard_size=0, " in shown
-
-
-def test_a_file_of_ones_own_counts_even_where_it_repeats_a_default(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    Path("conf/experiment").mkdir(parents=True)
-    content = {"model": {"_target_": f"{OWN}.Classifier"}, "data": {"_target_": f"{OWN}.Rings", "batch_size": 128}}
-    Path("conf/experiment/mine.yaml").write_text(f"# @package _global_\n{json.dumps(content)}")
-    script(1, MAIN, "--config-dir=conf", "+experiment=mine", "action=plan", "link=pcie", "hydra.run.dir=run")
-    assert json.loads(Path("run/plan.json").read_text())["recommendation"]["global_batch_size"] == 128
-
-
-def test_a_loss_that_becomes_nan_ends_the_run():
-    with pytest.raises(AssertionError, match="The loss became nan in step"):
-        script(1, MAIN, "learning_rate=1e30", "trainer.devices=1", "hydra.run.dir=run", *SHORT)
-    assert not Path("run/checkpoints").exists()
-
-
 def test_the_help_names_the_actions_and_groups():
     shown = command("--help")
     groups = [path.stem for path in (ROOT / "configs").glob("*/[!_]*.yaml")]
@@ -101,7 +76,8 @@ def test_the_help_names_the_actions_and_groups():
 
 
 def test_only_what_hydra_would_misread_is_quoted():
-    Path("a,b").touch()
+    Path("a,b").touch(), Path("x${y}").touch()
+    assert quoted(["data.path=x${y}", "model.prompt=def "]) == ["data.path='x\\${y}'", "model.prompt='def '"]
     left = ["trainer.devices=[0,1]", "data.path='é'", "ckpt_path=null", "+model.sizes={a:1}", "data.path=${oc.env:X}"]
     assert quoted(left) == left
     assert quoted(["data.path=[x]", "ckpt_path=2024_01", "+data.root=é's"]) == [
@@ -113,8 +89,9 @@ def test_only_what_hydra_would_misread_is_quoted():
 
 
 def test_plan_trains_nothing():
-    shown = script(1, MAIN, "action=plan", "hydra.run.dir=run")
-    assert "net.hidden" in shown and "lightning-mp parallelism=" in shown and "Trainer(devices=2, " in shown
+    shown = script(1, MAIN, "action=plan", "model.embedding=${.context}", "hydra.run.dir=run")
+    assert "net.hidden" in shown and "Trainer(devices=2, " in shown
+    assert "lightning-mp 'model.embedding=${.context}' parallelism=" in shown
     assert (
         json.loads(Path("run/plan.json").read_text())["machine"]["is_measured"] and not Path("run/checkpoints").exists()
     )
@@ -146,6 +123,9 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
         ("trainer.devices=100000", "trainer.devices=100000 needs at least"),
         ("model=pretrained", "needs model.name="),
         ("model=pretrained model.name=.", r"cannot use \.: .* a folder from"),
+        ("model=pretrained model.name=./typo", "there is no such folder"),
+        (f"model._target_={OWN}.Classifier trainer.max_steps=abc", "trainer.max_steps must be a whole number"),
+        ("~action", "lacks the command's own keys"),
         ("model._target_=nowhere.Module", "cannot import nowhere.Module"),
         ("model._target_=torch.nn.Linear", "is no LightningModule"),
         (f"model._target_={OWN}.Classifier", "has no train_dataloader"),

@@ -1,6 +1,7 @@
 """The command's text files."""
 
 import json
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -42,6 +43,12 @@ def test_a_fault_is_named_with_its_place(name, content, said):
     Path(name).write_bytes(content)
     with pytest.raises(ValueError, match=said):
         whole(name)
+
+
+def test_a_folder_gives_each_file_once_whatever_its_links_and_pipes():
+    Path("texts/v1").mkdir(parents=True), Path("texts/v1/a").write_text("one"), Path("texts/z").write_text("two")
+    Path("texts/latest").symlink_to("v1"), Path("texts/v1/up").symlink_to(".."), os.mkfifo("texts/pipe")
+    assert whole(Path("texts").absolute()) == b"one|two"
 
 
 def test_a_model_of_bytes_takes_any_file():

@@ -1,0 +1,38 @@
+"""The learning rate of a run that resumes. Lightning restores the checkpoint's, whatever the module asks for."""
+
+from functools import partial
+from typing import Any
+
+from lightning_mp._compat.notices import rank_zero_warn
+
+
+def setting(rate: float) -> dict[str, Any]:
+    """Hooks of a callback that puts `rate` in place of the checkpoint's, at the same point of a warm-up."""
+    return {"on_train_start": partial(_set, rate)}
+
+
+def _set(rate: float, trainer: Any, _: Any) -> None:
+    for group in trainer.optimizers[0].param_groups:
+        group["lr"] *= rate / group.get("initial_lr", group["lr"])
+        if "initial_lr" in group:
+            group["initial_lr"] = rate
+
+
+def watching() -> dict[str, Any]:
+    """Hooks of a callback that only warns, for a module whose schedulers the command does not know."""
+    asked: list[float] = []
+
+    def compare(trainer: Any, _: Any) -> None:
+        for own, restored in zip(asked, _base_rates(trainer)):
+            if own != restored:
+                rank_zero_warn(
+                    f"The run goes on with the checkpoint's learning rate, {restored:g}, and not with the module's, "
+                    f"{own:g}. To change it, set it in the module's `on_train_start`."
+                )
+
+    return {"on_fit_start": lambda trainer, _: asked.extend(_base_rates(trainer)), "on_train_start": compare}
+
+
+def _base_rates(trainer: Any) -> list[float]:
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]

@@ -1,0 +1,98 @@
+"""The command with a LightningModule, and with config files, of the user's."""
+
+import json
+import warnings
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from ranks import script
+from test_command import MAIN, OWN, SHORT, metrics
+
+from examples.own_module import Classifier
+
+RINGS = [f"data._target_={OWN}.Rings", SHORT[1]]
+
+
+class Manual(Classifier):
+    """It returns no loss and logs none."""
+
+    def __init__(self, rate=1e-3):
+        super().__init__(256, rate)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+        self.log("best_loss", torch.inf)
+
+    def test_step(self, batch):
+        self.log("of_one_replica", batch[0].mean())
+
+
+class Late(Classifier):
+    def __init__(self):
+        L.LightningModule.__init__(self)
+
+    def setup(self, stage):
+        self.net = torch.nn.Linear(2, self.trainer.datamodule.batch_size)
+
+
+def test_a_module_and_data_of_ones_own_fit_test_and_plan():
+    own = [f"model._target_={OWN}.Classifier", *RINGS, "+model.width=256"]
+    script(2, MAIN, *own, "+trainer.max_epochs=3", "data.batch_size=32", "hydra.run.dir=fit")
+    script(
+        2, MAIN, *own, "action=test", "parallelism=data", "ckpt_path=fit/checkpoints/last.ckpt", "hydra.run.dir=test"
+    )
+    assert metrics("test") == pytest.approx(metrics("fit")) and metrics("fit")["test_accuracy"] > 0.9
+    shown = script(1, MAIN, *own, "action=plan", "link=pcie", "parallelism.min_shard_size=0", "hydra.run.dir=plan")
+    assert f"lightning-mp {' '.join(own)} " in shown and "HybridParallelStrategy(min_shard_size=0, " in shown
+
+
+def planned_batch(*words):
+    script(1, MAIN, *words, "action=plan", "link=pcie", "hydra.run.dir=run")
+    return json.loads(Path("run/plan.json").read_text())["recommendation"]["global_batch_size"]
+
+
+@pytest.mark.parametrize(
+    ("words", "size"),
+    [
+        ("+experiment=mine", 128),
+        ("--config-name=includes", 128),
+        (f"model._target_={__name__}.Late ++data={{_target_:{OWN}.Rings,batch_size:128}}", 128),
+        (f"model._target_={OWN}.Classifier {RINGS[0]}", 64),
+        (f"model._target_={OWN}.Classifier {RINGS[0]} +model.rate=${{learning_rate}} learning_rate=0.1", 64),
+    ],
+)
+def test_what_the_user_has_set_counts_even_where_it_repeats_a_default(words, size):
+    Path("conf/experiment").mkdir(parents=True)
+    content = {"model": {"_target_": f"{OWN}.Classifier"}, "data": {"_target_": f"{OWN}.Rings", "batch_size": 128}}
+    Path("conf/experiment/mine.yaml").write_text(f"# @package _global_\n{json.dumps(content)}")
+    Path("conf/includes.yaml").write_text("defaults: [config, experiment/mine, _self_]")
+    Path("conf/config.yaml").write_text("learning_rate: 0.5")  # Hydra finds the command's own first
+    assert planned_batch("--config-dir=conf", *words.split()) == size
+
+
+def test_it_warns_of_a_rate_that_a_checkpoint_replaces_and_passes_on_lightnings_warnings():
+    words = [f"model._target_={__name__}.Manual", *RINGS, "parallelism=data"]
+    script(2, MAIN, *words, "trainer.max_steps=2", "hydra.run.dir=first")
+    assert metrics("first")["best_loss"] is None
+    shown = warnings_of(*words, "trainer.max_steps=4", "+model.rate=0.25", "ckpt_path=first/checkpoints/last.ckpt")
+    assert "learning rate, 0.001, and not with the module's, 0.25" in shown and "sync_dist=True" in shown
+
+
+def warnings_of(*words):
+    def show():
+        warnings.showwarning = lambda message, *_: print(message)
+
+    return script(2, MAIN, *words, before=show)
+
+
+@pytest.mark.parametrize(("mode", "steps"), [("model", 4), ("fsdp", 400)])
+def test_weights_that_become_nan_end_the_run(mode, steps, monkeypatch):
+    monkeypatch.setattr("lightning_mp.app.divergence.SAVE_EVERY", 5)
+    words = [f"model._target_={__name__}.Manual", *RINGS, "+model.rate=1e30", f"parallelism={mode}"]
+    with pytest.raises(AssertionError, match=f"has become NaN by step {min(steps, 5)}\\."):
+        script(2, MAIN, *words, f"trainer.max_steps={steps}", "hydra.run.dir=run")
+    assert not Path("run/checkpoints").exists()
