@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from lightning_mp._compat.frames import with_room
 from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.tensor.context import context_of
 
@@ -47,7 +48,7 @@ def free_port():
 def _work(function, environment, pipe):
     os.environ.update(environment)
     try:
-        outcome = Outcome(function(), None)
+        outcome = Outcome(with_room(function), None)
     except BaseException as error:
         outcome = Outcome(None, f"{type(error).__name__}: {error}", traceback.format_exc())
     stored = io.BytesIO()

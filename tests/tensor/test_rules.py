@@ -276,7 +276,7 @@ def outcome(call, values, shardings, axis):
         t * 1 if s is None else wrap(redistribute(t, Replicate(s.group), s, "test").clone(), s)
         for t, s in zip(leaves, shardings)
     ]
-    torch.manual_seed(1)
+    torch.default_generator.manual_seed(1)  # `torch.manual_seed` formats a traceback for each kind of device
     try:
         results = [full_tensor(t) for t in tensors_in(call(*operands, axis))]
         terms = [(t.double() * torch.randn(t.shape)).sum() for t in results if t.requires_grad]

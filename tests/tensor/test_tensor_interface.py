@@ -93,7 +93,7 @@ def same(got, want):
 
 
 def outcome(name, call, operand, form, sharding):
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     size, take = OPERANDS[operand]
     weight = nn.Parameter(torch.rand(size, size) * 0.8 + 0.1)
     weight.grad = torch.rand(size, size)
