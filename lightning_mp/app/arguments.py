@@ -23,15 +23,15 @@ def _quoted(word: str, is_sweep: bool) -> str:
     is_text, exists = _TEXTS.fullmatch(key.lstrip("+")), os.path.exists(os.path.expanduser(value))
     if word.startswith("-") or not value or not (is_text or not value.isascii() or (exists and "/" in value)):
         return word
-    if exists and "${" in value:  # or it would stand for another key's value
-        return f"{key}=" + _in_quotes(value.replace("${", "\\${"))
+    values = value.split(",") if is_sweep and not exists else [value]
+    if "${" in value and all(os.path.exists(os.path.expanduser(each)) for each in values):
+        return f"{key}=" + ",".join(_in_quotes(each.replace("${", "\\${")) for each in values)  # no interpolations
     with suppress(HydraException):
         override = OverridesParser.create().parse_override(word)
         if (is_sweep and not exists) if override.is_sweep_override() else isinstance(override.value(), str | None):
             return word if value == value.strip() else f"{key}={_in_quotes(value)}"
         if not is_text and not exists:
             return word
-    values = value.split(",") if is_sweep and not exists else [value]
     return f"{key}={','.join(map(_in_quotes, values))}"
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +12,23 @@ SAVE_EVERY = 500  # steps
 _REMEDY = "Lower the learning rate, or clip with ++trainer.gradient_clip_val=1."
 
 
-def checked(metrics: dict[str, float]) -> dict[str, float]:
-    """An infinite one may be meant, as the best so far."""
-    for name, value in metrics.items():
-        if "loss" in name.lower() and math.isnan(value):
+def checked(results: dict[str, float]) -> dict[str, float]:
+    """Those of a test."""
+    for name, value in results.items():
+        if "loss" in name.lower() and not math.isfinite(value):
             raise FloatingPointError(f"{name} is {value}, so the model is of no use. {_REMEDY}")
-    return metrics
+    return results
+
+
+def save_last(trainer: Any, logged: dict[str, float], folder: Path) -> None:
+    """On all ranks, after `fit`. An infinite loss among `logged` may be meant, as the best so far."""
+    check_weights(trainer, trainer.lightning_module)
+    lost = [name for name, value in logged.items() if "loss" in name.lower() and math.isnan(value)]
+    has_diverged = trainer.strategy.reduce_boolean_decision(bool(lost), all=False)
+    path = folder / ("diverged.ckpt" if has_diverged else "last.ckpt")
+    trainer.save_checkpoint(path, weights_only=False)
+    if has_diverged:
+        raise FloatingPointError(f"{(lost or ['A loss'])[0]} is nan. The run's last state is in {path}. {_REMEDY}")
 
 
 def check_weights(trainer: Any, module: torch.nn.Module) -> None:

@@ -10,6 +10,7 @@ import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from lightning_mp._compat.checkout import CONFIGS
 from lightning_mp.app.arguments import key_of
@@ -19,30 +20,37 @@ PACKAGE = "lightning_mp.configs"
 
 def users_settings(hydra: Any, overrides: list[str]) -> list[str]:
     """As `key=value`, all that the command line and the user's own files have set. `hydra` is Hydra's config."""
-    loader, found = GlobalHydra.instance().config_loader(), list[str]()
-    for default in loader.compute_defaults_list(hydra.job.config_name, overrides, RunMode.RUN).defaults:
-        found += _leaves(default.package or "", _users_file(hydra.runtime.config_sources, str(default.config_path)))
+    loader, found = GlobalHydra.instance().config_loader(), dict[str, Any]()
+    typed: Any = OmegaConf.to_container(hydra.overrides.hydra)
+    search = [each for each in typed if key_of(each) == "hydra.searchpath"]
+    for default in loader.compute_defaults_list(hydra.job.config_name, search + overrides, RunMode.RUN).defaults:
+        content, is_users = _file(hydra.runtime.config_sources, str(default.config_path))
+        for key, value in _leaves(default.package or "", content):
+            if is_users:
+                found[key] = value
+            else:  # the later file wins
+                found.pop(key, None)
     for override in OverridesParser.create().parse_overrides(overrides):
-        found += _leaves(override.key_or_group, override.value())
-    return found
+        found.update(_leaves(override.key_or_group, override.value()))
+    return [f"{key}={value}" for key, value in found.items()]
 
 
-def _users_file(sources: Sequence[Any], name: str) -> dict[str, Any]:
-    """Hydra takes a file from the first of its sources that has one."""
+def _file(sources: Sequence[Any], name: str) -> tuple[dict[str, Any], bool]:
+    """Its content, and whether it is the user's. Hydra takes a file from the first of its sources that has one."""
     for source in sources:
         with suppress(ImportError, FileNotFoundError):
             folder = resources.files(source.path.replace("/", ".")) if source.schema == "pkg" else Path(source.path)
             text = folder.joinpath(f"{name.removesuffix('.yaml')}.yaml").read_text("utf-8")
-            return {} if source.path == PACKAGE else yaml.safe_load(text) or {}
-    return {}
+            return yaml.safe_load(text) or {}, source.path != PACKAGE
+    return {}, False
 
 
-def _leaves(key: str, value: Any) -> Iterator[str]:
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _leaves(f"{key}.{name}".lstrip("."), inner)
     else:
-        yield f"{key}={value}"
+        yield key, value
 
 
 def drop_defaults(config: dict[str, Any], model: str, overrides: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_mp.app.task import Task
 from lightning_mp.engine.config import count
 
 _NEWER, _OLDER = "lightning.pytorch", "pytorch_lightning"
+_OF_THE_LENGTH = ("min_steps", "max_steps", "min_epochs", "max_epochs", "accumulate_grad_batches")
 
 
 def _bases(name: str) -> tuple[type, ...]:
@@ -114,15 +115,22 @@ class OwnTask(Task):
         return None
 
     def for_advice(self) -> tuple[Any, Any]:
-        """It goes through the hooks that a Trainer would call first."""
-        module, data = _without_memory(self.module), self.data()
-        trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True)  # hooks and loaders may ask it
-        trainer.datamodule = data
-        for each in [module] if data is None else [data, module]:
-            each.trainer = trainer
-            each.prepare_data()
-            each.setup("fit")
-        _without_memory(module.configure_model)
+        """It goes through the hooks that a Trainer would call first, without memory unless they read values."""
+        length = {key: value for key, value in self.config["trainer"].items() if key in _OF_THE_LENGTH}
+        trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True, **length)
+        trainer.datamodule = self.data()
+        if trainer.datamodule is not None:
+            _set_up(trainer.datamodule, trainer)
+        with suppress(Exception):
+            return self._module_and_batch(trainer, torch.device("meta"))
+        return self._module_and_batch(trainer, nullcontext())  # a new module, since that one may be half built
+
+    def _module_and_batch(self, trainer: Any, place: AbstractContextManager) -> tuple[Any, Any]:
+        with place:
+            module, data = self.module(), trainer.datamodule
+        _set_up(module, trainer)
+        with place:
+            module.configure_model()
         has_loader = data is not None and _defines(type(data), "train_dataloader")
         batch, module.trainer = next(iter((data if has_loader else module).train_dataloader())), None
         return module, batch
@@ -141,10 +149,7 @@ def _defines(kind: type, hook: str) -> bool:
     return all(getattr(kind, hook, None) is not getattr(base, hook, ...) for base in bases)
 
 
-def _without_memory(build: Callable[[], Any]) -> Any:
-    """Unless it reads values."""
-    try:
-        with torch.device("meta"):
-            return build()
-    except Exception:
-        return build()
+def _set_up(owner: Any, trainer: Any) -> None:
+    owner.trainer = trainer  # hooks and loaders may ask it
+    owner.prepare_data()
+    owner.setup("fit")

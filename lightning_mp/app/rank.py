@@ -10,7 +10,7 @@ from typing import Any
 import lightning as L
 import torch
 
-from lightning_mp.app.divergence import check_weights, checked
+from lightning_mp.app.divergence import checked, save_last
 from lightning_mp.app.job import Job
 
 
@@ -34,9 +34,9 @@ def run(job: Job) -> None:
 def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
     metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
     trainer.fit(module, datamodule=data, ckpt_path=job.config["ckpt_path"], weights_only=not job.config["trust_ckpt"])
-    check_weights(trainer, module)
-    trainer.save_checkpoint(job.folder / "checkpoints" / "last.ckpt", weights_only=False)
-    metrics |= checked(job.task.after_fit(trainer))
+    logged = job.task.after_fit(trainer)
+    save_last(trainer, logged, job.folder / "checkpoints")
+    metrics |= logged
     return metrics | _test(job, trainer, module, data) if job.task.can_test(module, data) else metrics
 
 

@@ -1,6 +1,8 @@
 """The command with a LightningModule, and with config files, of the user's."""
 
 import json
+import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -39,6 +41,47 @@ class Late(Classifier):
         self.net = torch.nn.Linear(2, self.trainer.datamodule.batch_size)
 
 
+class Guarded(Late):
+    """`configure_model` runs once, and reads a value halfway."""
+
+    def setup(self, stage):
+        self.net = None
+
+    def configure_model(self):
+        if self.net is None:
+            self.net = torch.nn.Sequential(torch.nn.Linear(2, 8))
+            self.net.extend([torch.nn.Dropout(torch.zeros(()).item()), torch.nn.Linear(8, 7)])
+
+
+class Reading(Classifier):
+    """`setup` reads a value, and the Trainer's arguments."""
+
+    def __init__(self):
+        super().__init__(8)
+        self.width = torch.tensor(4)
+
+    def setup(self, stage):
+        width = int(self.width) * self.trainer.max_epochs
+        self.net = torch.nn.Sequential(torch.nn.Linear(2, width), torch.nn.Linear(width, 7))
+
+
+class Unsound(Classifier):
+    def __init__(self, validation=0.0, test=0.0):
+        super().__init__(8)
+        self.last, self.tested = validation, test
+
+    def on_train_epoch_end(self):
+        self.log("val_loss", self.last if self.global_rank else 0.0)
+
+    def test_step(self, batch):
+        self.log("test_loss", self.tested)
+
+
+class Insisting(Manual):
+    def on_train_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.25
+
+
 def test_a_module_and_data_of_ones_own_fit_test_and_plan():
     own = [f"model._target_={OWN}.Classifier", *RINGS, "+model.width=256"]
     script(2, MAIN, *own, "+trainer.max_epochs=3", "data.batch_size=32", "hydra.run.dir=fit")
@@ -60,6 +103,8 @@ def planned_batch(*words):
     [
         ("+experiment=mine", 128),
         ("--config-name=includes", 128),
+        ("--config-name=overridden", 64),
+        ("hydra.searchpath=[file://elsewhere] +trial=mine", 128),
         (f"model._target_={__name__}.Late ++data={{_target_:{OWN}.Rings,batch_size:128}}", 128),
         (f"model._target_={OWN}.Classifier {RINGS[0]}", 64),
         (f"model._target_={OWN}.Classifier {RINGS[0]} +model.rate=${{learning_rate}} learning_rate=0.1", 64),
@@ -70,8 +115,32 @@ def test_what_the_user_has_set_counts_even_where_it_repeats_a_default(words, siz
     content = {"model": {"_target_": f"{OWN}.Classifier"}, "data": {"_target_": f"{OWN}.Rings", "batch_size": 128}}
     Path("conf/experiment/mine.yaml").write_text(f"# @package _global_\n{json.dumps(content)}")
     Path("conf/includes.yaml").write_text("defaults: [config, experiment/mine, _self_]")
+    shutil.copytree("conf/experiment", "elsewhere/trial")
+    own = {"model": content["model"], "data": {"_target_": f"{OWN}.Rings"}}
+    Path("conf/experiment/own.yaml").write_text(f"# @package _global_\n{json.dumps(own)}")
+    Path("conf/overridden.yaml").write_text("{defaults: [_self_, config, experiment/own], data: {batch_size: 7}}")
     Path("conf/config.yaml").write_text("learning_rate: 0.5")  # Hydra finds the command's own first
     assert planned_batch("--config-dir=conf", *words.split()) == size
+
+
+@pytest.mark.parametrize("name", ["Guarded", "Reading"])
+def test_a_module_whose_hooks_read_values_is_planned_whole(name, monkeypatch):
+    def advise(module, batch, **_):
+        sys.exit(f"{sum(each.numel() for each in module.parameters())} weights")
+
+    monkeypatch.setattr("lightning_mp.app.report.advise", advise)
+    with pytest.raises(AssertionError, match=f"{3 * 8 + 9 * 7} weights"):
+        planned_batch(f"model._target_={__name__}.{name}", *RINGS, "+trainer.max_epochs=2")
+
+
+def test_a_last_loss_that_is_not_finite_fails_the_run_and_loses_no_checkpoint():
+    words = [f"model._target_={__name__}.Unsound", *RINGS, "parallelism=data", "hydra.run.dir=run"]
+    with pytest.raises(AssertionError, match="test_loss is inf"):
+        script(2, MAIN, *words, "trainer.max_steps=2", "+model.test=inf")
+    with pytest.raises(AssertionError, match=r"is nan\. The run's last state is in .*diverged\.ckpt"):
+        script(2, MAIN, *words, "trainer.max_steps=3", "+model.validation=nan")
+    steps = {path.stem: torch.load(path)["global_step"] for path in Path("run/checkpoints").iterdir()}
+    assert steps == {"last": 2, "diverged": 3}
 
 
 def test_it_warns_of_a_rate_that_a_checkpoint_replaces_and_passes_on_lightnings_warnings():
@@ -80,6 +149,9 @@ def test_it_warns_of_a_rate_that_a_checkpoint_replaces_and_passes_on_lightnings_
     assert metrics("first")["best_loss"] is None
     shown = warnings_of(*words, "trainer.max_steps=4", "+model.rate=0.25", "ckpt_path=first/checkpoints/last.ckpt")
     assert "learning rate, 0.001, and not with the module's, 0.25" in shown and "sync_dist=True" in shown
+    words[0] = f"model._target_={__name__}.Insisting"
+    shown = warnings_of(*words, "trainer.max_steps=4", "+model.rate=0.25", "ckpt_path=first/checkpoints/last.ckpt")
+    assert "learning rate" not in shown
 
 
 def warnings_of(*words):
