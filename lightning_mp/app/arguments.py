@@ -24,7 +24,7 @@ def _quoted(word: str, is_sweep: bool) -> str:
     if word.startswith("-") or not value or not (is_text or not value.isascii() or (exists and "/" in value)):
         return word
     values = value.split(",") if is_sweep and not exists else [value]
-    if "${" in value and all(os.path.exists(os.path.expanduser(each)) for each in values):
+    if any("${" in each and os.path.exists(os.path.expanduser(each)) for each in values):
         return f"{key}=" + ",".join(_in_quotes(each.replace("${", "\\${")) for each in values)  # no interpolations
     with suppress(HydraException):
         override = OverridesParser.create().parse_override(word)

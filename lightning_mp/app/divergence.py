@@ -9,14 +9,16 @@ import torch
 from torch.nn.parameter import is_lazy
 
 SAVE_EVERY = 500  # steps
+_OF_NORMS = ("running_mean", "running_var")  # another buffer may hold NaN on purpose
 _REMEDY = "Lower the learning rate, or clip with ++trainer.gradient_clip_val=1."
 
 
-def checked(results: dict[str, float]) -> dict[str, float]:
-    """Those of a test."""
-    for name, value in results.items():
-        if "loss" in name.lower() and not math.isfinite(value):
-            raise FloatingPointError(f"{name} is {value}, so the model is of no use. {_REMEDY}")
+def checked(trainer: Any, results: dict[str, float]) -> dict[str, float]:
+    """On all ranks, after a test."""
+    lost = [f"{name} is {x}" for name, x in results.items() if "loss" in name.lower() and not math.isfinite(x)]
+    if trainer.strategy.reduce_boolean_decision(bool(lost), all=False):
+        cause = lost[0] if lost else "Another rank's test loss is not finite"
+        raise FloatingPointError(f"{cause}, so the model is of no use. {_REMEDY}")
     return results
 
 
@@ -28,13 +30,16 @@ def save_last(trainer: Any, logged: dict[str, float], folder: Path) -> None:
     path = folder / ("diverged.ckpt" if has_diverged else "last.ckpt")
     trainer.save_checkpoint(path, weights_only=False)
     if has_diverged:
-        raise FloatingPointError(f"{(lost or ['A loss'])[0]} is nan. The run's last state is in {path}. {_REMEDY}")
+        name = lost[0] if lost else "Another rank's logged loss"
+        raise FloatingPointError(f"{name} is nan. The run's last state is in {path}. {_REMEDY}")
 
 
 def check_weights(trainer: Any, module: torch.nn.Module) -> None:
     """On all ranks. A step need not return its loss, nor log it under that name."""
-    for name, weight in module.named_parameters():
-        if weight.requires_grad and not is_lazy(weight) and weight.detach().isnan().any():
+    trained = [(name, each) for name, each in module.named_parameters() if each.requires_grad]
+    statistics = [(name, each) for name, each in module.named_buffers() if name.endswith(_OF_NORMS)]
+    for name, weight in trained + statistics:
+        if not is_lazy(weight) and weight.detach().isnan().any():
             raise FloatingPointError(f"{name} has become NaN by step {trainer.global_step}. {_REMEDY}")
 
 

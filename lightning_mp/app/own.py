@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from hydra.utils import get_object, instantiate
 from torch import nn
 
+from lightning_mp._compat.trainer.internals import attach
 from lightning_mp.app.task import Task
 from lightning_mp.engine.config import count
 
@@ -62,8 +63,8 @@ class OwnTask(Task):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         data, trainer = config["data"], config["trainer"]
-        if trainer.get("max_steps") is not None:
-            trainer["max_steps"] = count("trainer.max_steps", trainer["max_steps"], least=-1)
+        if (steps := trainer.pop("max_steps", None)) is not None:
+            trainer["max_steps"] = count("trainer.max_steps", steps, least=-1)
         if data.get("_target_") is None and (keys := sorted(data.keys() - {"_target_"})):
             raise ValueError(f"data.{keys[0]} is an argument for a LightningDataModule. Name one with data._target_.")
 
@@ -115,25 +116,35 @@ class OwnTask(Task):
         return None
 
     def for_advice(self) -> tuple[Any, Any]:
-        """It goes through the hooks that a Trainer would call first, without memory unless they read values."""
+        """It goes through the hooks that a Trainer would call first."""
         length = {key: value for key, value in self.config["trainer"].items() if key in _OF_THE_LENGTH}
         trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True, **length)
-        trainer.datamodule = self.data()
-        if trainer.datamodule is not None:
-            _set_up(trainer.datamodule, trainer)
-        with suppress(Exception):
-            return self._module_and_batch(trainer, torch.device("meta"))
-        return self._module_and_batch(trainer, nullcontext())  # a new module, since that one may be half built
-
-    def _module_and_batch(self, trainer: Any, place: AbstractContextManager) -> tuple[Any, Any]:
-        with place:
-            module, data = self.module(), trainer.datamodule
-        _set_up(module, trainer)
-        with place:
-            module.configure_model()
+        if (data := self.data()) is not None:
+            trainer.datamodule, data.trainer = data, trainer  # hooks and loaders may ask it
+            data.prepare_data()
+            data.setup("fit")
+        module = self._with_least_memory(trainer, data)
         has_loader = data is not None and _defines(type(data), "train_dataloader")
         batch, module.trainer = next(iter((data if has_loader else module).train_dataloader())), None
         return module, batch
+
+    def _with_least_memory(self, trainer: Any, data: Any) -> Any:
+        """What reads values fails on the meta device. It may leave a module half built, so each attempt has its own."""
+        meta, real = torch.device("meta"), nullcontext()
+        for for_init in (meta, real):
+            with suppress(Exception):
+                return self._configured(trainer, data, for_init, meta)
+        return self._configured(trainer, data, real, real)
+
+    def _configured(self, trainer: Any, data: Any, for_init: Any, for_hook: Any) -> Any:
+        with for_init:
+            module = self.module()
+        attach(trainer, module, data)
+        module.prepare_data()
+        module.setup("fit")
+        with for_hook:
+            module.configure_model()
+        return module
 
     def after_fit(self, trainer: Any) -> dict[str, float]:
         """It may have no test."""
@@ -147,9 +158,3 @@ class OwnTask(Task):
 def _defines(kind: type, hook: str) -> bool:
     bases = (*_bases("LightningModule"), *_bases("LightningDataModule"))
     return all(getattr(kind, hook, None) is not getattr(base, hook, ...) for base in bases)
-
-
-def _set_up(owner: Any, trainer: Any) -> None:
-    owner.trainer = trainer  # hooks and loaders may ask it
-    owner.prepare_data()
-    owner.setup("fit")

@@ -50,7 +50,7 @@ def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any
 def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
     options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
     results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
-    return checked({name: value for each in results for name, value in each.items()})
+    return checked(trainer, {name: value for each in results for name, value in each.items()})
 
 
 def quieten() -> None:

@@ -20,20 +20,24 @@ def _set(rate: float, trainer: Any, _: Any) -> None:
 
 def watching() -> dict[str, Any]:
     """Hooks of a callback that only warns, for a module whose schedulers the command does not know."""
-    asked: list[float] = []
+    asked, restored = list[float](), list[float]()
 
     def compare(trainer: Any, *_: Any) -> None:
-        """At the first batch, since the module's `on_train_start` comes after a callback's."""
-        for own, restored in zip(asked, _base_rates(trainer) if asked else ()):
-            if own != restored:
+        """At the first batch, when the module's own hooks have had their turn."""
+        for own, stored, now in zip(asked, restored, _base_rates(trainer) if asked else ()):
+            if own != stored == now:
                 rank_zero_warn(
-                    f"The run goes on with the checkpoint's learning rate, {restored:g}, and not with the module's, "
+                    f"The run goes on with the checkpoint's learning rate, {stored:g}, and not with the module's, "
                     f"{own:g}. If you mean to change it, set the optimizer's `lr` in the module's `on_train_start`, "
                     "and under a scheduler also its `initial_lr` and the scheduler's `base_lrs`."
                 )
         asked.clear()
 
-    return {"on_fit_start": lambda trainer, _: asked.extend(_base_rates(trainer)), "on_train_batch_start": compare}
+    return {
+        "on_fit_start": lambda trainer, _: asked.extend(_base_rates(trainer)),
+        "on_train_start": lambda trainer, _: restored.extend(_base_rates(trainer)),
+        "on_train_batch_start": compare,
+    }
 
 
 def _base_rates(trainer: Any) -> list[float]:

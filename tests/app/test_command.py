@@ -86,7 +86,7 @@ def test_only_what_hydra_would_misread_is_quoted():
         "+data.root='é\\'s'",
     ]
     assert quoted(["-m", "data.path=é,c", "data.path=a,b"])[1:] == ["data.path='é','c'", "data.path='a,b'"]
-    assert quoted(["-m", "data.path=x${y},."])[1] == "data.path='x\\${y}','.'"
+    assert quoted(["-m", "data.path=x${y},typo"])[1] == "data.path='x\\${y}','typo'"
 
 
 def test_plan_trains_nothing():

@@ -61,8 +61,24 @@ class Reading(Classifier):
         self.width = torch.tensor(4)
 
     def setup(self, stage):
-        width = int(self.width) * self.trainer.max_epochs
+        width = int(self.width) * self.trainer.estimated_stepping_batches // len(self.trainer.train_dataloader)
         self.net = torch.nn.Sequential(torch.nn.Linear(2, width), torch.nn.Linear(width, 7))
+
+
+class Large(Reading):
+    """Only its small parts need values."""
+
+    def configure_model(self):
+        assert torch.empty(()).is_meta
+
+
+class Poisoned(Classifier):
+    def __init__(self):
+        super().__init__(8)
+        self.norm = torch.nn.BatchNorm1d(2)
+
+    def on_train_batch_start(self, *_):
+        self.norm(torch.full((2, 2), torch.nan if self.global_step > 5 else 0.0))
 
 
 class Unsound(Classifier):
@@ -74,12 +90,12 @@ class Unsound(Classifier):
         self.log("val_loss", self.last if self.global_rank else 0.0)
 
     def test_step(self, batch):
-        self.log("test_loss", self.tested)
+        self.log("test_loss", self.tested if self.global_rank else 0.0)
 
 
 class Insisting(Manual):
     def on_train_start(self):
-        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.25
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.125
 
 
 def test_a_module_and_data_of_ones_own_fit_test_and_plan():
@@ -123,24 +139,33 @@ def test_what_the_user_has_set_counts_even_where_it_repeats_a_default(words, siz
     assert planned_batch("--config-dir=conf", *words.split()) == size
 
 
-@pytest.mark.parametrize("name", ["Guarded", "Reading"])
+@pytest.mark.parametrize("name", ["Guarded", "Reading", "Large"])
 def test_a_module_whose_hooks_read_values_is_planned_whole(name, monkeypatch):
     def advise(module, batch, **_):
         sys.exit(f"{sum(each.numel() for each in module.parameters())} weights")
 
     monkeypatch.setattr("lightning_mp.app.report.advise", advise)
     with pytest.raises(AssertionError, match=f"{3 * 8 + 9 * 7} weights"):
-        planned_batch(f"model._target_={__name__}.{name}", *RINGS, "+trainer.max_epochs=2")
+        planned_batch(f"model._target_={__name__}.{name}", *RINGS, "+trainer.max_epochs=2", "trainer.max_steps=null")
 
 
 def test_a_last_loss_that_is_not_finite_fails_the_run_and_loses_no_checkpoint():
     words = [f"model._target_={__name__}.Unsound", *RINGS, "parallelism=data", "hydra.run.dir=run"]
-    with pytest.raises(AssertionError, match="test_loss is inf"):
+    with pytest.raises(AssertionError, match="test.loss is (inf|not finite)"):
         script(2, MAIN, *words, "trainer.max_steps=2", "+model.test=inf")
+    assert not Path("run/metrics.json").exists()
     with pytest.raises(AssertionError, match=r"is nan\. The run's last state is in .*diverged\.ckpt"):
         script(2, MAIN, *words, "trainer.max_steps=3", "+model.validation=nan")
     steps = {path.stem: torch.load(path)["global_step"] for path in Path("run/checkpoints").iterdir()}
     assert steps == {"last": 2, "diverged": 3}
+
+
+def test_statistics_that_become_nan_do_not_reach_the_checkpoint(monkeypatch):
+    for module in ("divergence", "job"):
+        monkeypatch.setattr(f"lightning_mp.app.{module}.SAVE_EVERY", 5)
+    with pytest.raises(AssertionError, match="running_mean has become NaN by step 10"):
+        script(2, MAIN, f"model._target_={__name__}.Poisoned", *RINGS, "trainer.max_steps=10", "hydra.run.dir=run")
+    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 5
 
 
 def test_it_warns_of_a_rate_that_a_checkpoint_replaces_and_passes_on_lightnings_warnings():

@@ -30,6 +30,12 @@ def optimizers_in(configuration: Any) -> list:
     return _configure_optimizers(configuration)[0]
 
 
+def attach(trainer: Any, module: Any, datamodule: Any) -> None:
+    """As `fit` begins, so that the Trainer can count its steps."""
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module, datamodule=datamodule)
+
+
 def trainer_of(module: Any) -> Any:
     """None where `module.trainer` would raise."""
     return getattr(module, "_trainer", None)
