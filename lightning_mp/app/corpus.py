@@ -88,7 +88,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _files_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Each once, however many links lead to it. Pipes and sockets are left out; a broken link fails when it is read."""
+    """Each once, whatever its symbolic links. Pipes and sockets are left out; a broken link fails when it is read."""
     for path in sorted(each for each in folder.iterdir() if not each.name.startswith(".")):
         if (real := Path(os.path.realpath(path))) not in seen:
             seen.add(real)

@@ -1,8 +1,10 @@
 """The command's task for a LightningModule of the user's, by `model._target_`."""
 
+import gc
 import inspect
+import re
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +18,7 @@ from lightning_mp.app.task import Task
 from lightning_mp.engine.config import count
 
 _NEWER, _OLDER = "lightning.pytorch", "pytorch_lightning"
-_OF_THE_LENGTH = ("min_steps", "max_steps", "min_epochs", "max_epochs", "accumulate_grad_batches")
+_OF_THE_LENGTH = re.compile("(min|max)_(steps|epochs)|max_time|accumulate_grad_batches|limit_train_batches")
 
 
 def _bases(name: str) -> tuple[type, ...]:
@@ -116,27 +118,25 @@ class OwnTask(Task):
         return None
 
     def for_advice(self) -> tuple[Any, Any]:
-        """It goes through the hooks that a Trainer would call first."""
-        length = {key: value for key, value in self.config["trainer"].items() if key in _OF_THE_LENGTH}
-        trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True, **length)
+        """It goes through the hooks that a Trainer would call first, with as little memory as they allow."""
         if (data := self.data()) is not None:
-            trainer.datamodule, data.trainer = data, trainer  # hooks and loaders may ask it
+            self._trainer_for(data)
             data.prepare_data()
             data.setup("fit")
-        module = self._with_least_memory(trainer, data)
-        has_loader = data is not None and _defines(type(data), "train_dataloader")
-        batch, module.trainer = next(iter((data if has_loader else module).train_dataloader())), None
-        return module, batch
-
-    def _with_least_memory(self, trainer: Any, data: Any) -> Any:
-        """What reads values fails on the meta device. It may leave a module half built, so each attempt has its own."""
         meta, real = torch.device("meta"), nullcontext()
         for for_init in (meta, real):
-            with suppress(Exception):
-                return self._configured(trainer, data, for_init, meta)
-        return self._configured(trainer, data, real, real)
+            try:
+                return self._attempt(data, for_init, meta)
+            except OSError:  # memory would not bring a missing file
+                raise
+            except Exception:  # what reads values fails on the meta device, in many ways
+                continue
+        return self._attempt(data, real, real)
 
-    def _configured(self, trainer: Any, data: Any, for_init: Any, for_hook: Any) -> Any:
+    def _attempt(self, data: Any, for_init: Any, for_hook: Any) -> tuple[Any, Any]:
+        """With a new module, since one that has failed may be half built."""
+        trainer = self._trainer_for(data)
+        gc.collect()  # the one before, which its Trainer has kept
         with for_init:
             module = self.module()
         attach(trainer, module, data)
@@ -144,7 +144,17 @@ class OwnTask(Task):
         module.setup("fit")
         with for_hook:
             module.configure_model()
-        return module
+        has_loader = data is not None and _defines(type(data), "train_dataloader")
+        batch, module.trainer = next(iter((data if has_loader else module).train_dataloader())), None
+        return module, batch
+
+    def _trainer_for(self, data: Any) -> Any:
+        """One that hooks and loaders may ask for the run's length."""
+        length = {key: value for key, value in self.config["trainer"].items() if _OF_THE_LENGTH.fullmatch(key)}
+        trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True, **length)
+        if data is not None:
+            trainer.datamodule, data.trainer = data, trainer
+        return trainer
 
     def after_fit(self, trainer: Any) -> dict[str, float]:
         """It may have no test."""

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import lightning as L
@@ -70,6 +71,39 @@ class Large(Reading):
 
     def configure_model(self):
         assert torch.empty(()).is_meta
+
+
+class Counting(Classifier):
+    def setup(self, stage):
+        self.net = torch.nn.Linear(2, self.trainer.estimated_stepping_batches)
+
+
+class Choosing(Classifier):
+    """Its loader reads a tensor of the constructor's."""
+
+    def __init__(self, path=None):
+        super().__init__(8)
+        self.rows, self.path = torch.arange(6), path
+
+    def train_dataloader(self):
+        if self.path:
+            assert self.rows.is_meta
+            Path(self.path).read_text()
+        return torch.utils.data.DataLoader([(torch.ones(2), row % 2) for row in self.rows.tolist()], batch_size=6)
+
+
+class Greedy(Classifier):
+    """Its constructor and `configure_model` both read values."""
+
+    alive = weakref.WeakSet()
+
+    def __init__(self):
+        assert not self.alive
+        super().__init__(int(torch.tensor(8)))
+        self.alive.add(self)
+
+    def configure_model(self):
+        torch.ones(()).item()
 
 
 class Poisoned(Classifier):
@@ -147,6 +181,26 @@ def test_a_module_whose_hooks_read_values_is_planned_whole(name, monkeypatch):
     monkeypatch.setattr("lightning_mp.app.report.advise", advise)
     with pytest.raises(AssertionError, match=f"{3 * 8 + 9 * 7} weights"):
         planned_batch(f"model._target_={__name__}.{name}", *RINGS, "+trainer.max_epochs=2", "trainer.max_steps=null")
+
+
+@pytest.mark.parametrize(
+    ("words", "steps"),
+    [("", 2000), ("trainer.max_steps=50", 50), ("+trainer.max_epochs=3 +trainer.limit_train_batches=2", 6)],
+)
+def test_a_plan_counts_the_steps_as_fit_would(words, steps, monkeypatch):
+    monkeypatch.setattr("lightning_mp.app.report.advise", lambda module, *_, **__: sys.exit(str(module.net)))
+    with pytest.raises(AssertionError, match=f"out_features={steps},"):
+        planned_batch(f"model._target_={__name__}.Counting", *RINGS, *words.split())
+
+
+def test_a_plan_takes_memory_for_a_loader_that_reads_values_but_not_for_a_missing_file():
+    assert planned_batch(f"model._target_={__name__}.Choosing") == 6
+    with pytest.raises(AssertionError, match="No such file or directory: 'typo'"):
+        planned_batch(f"model._target_={__name__}.Choosing", "+model.path=typo")
+
+
+def test_a_plan_holds_one_module_at_a_time():
+    assert planned_batch(f"model._target_={__name__}.Greedy", *RINGS) == 64
 
 
 def test_a_last_loss_that_is_not_finite_fails_the_run_and_loses_no_checkpoint():

@@ -34,6 +34,8 @@ def attach(trainer: Any, module: Any, datamodule: Any) -> None:
     """As `fit` begins, so that the Trainer can count its steps."""
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module, datamodule=datamodule)
+    limits = trainer.min_steps, trainer.max_steps, trainer.min_epochs, trainer.max_epochs
+    trainer.fit_loop.min_epochs, trainer.fit_loop.max_epochs = namespace_of(trainer).parse_loop_limits(*limits, trainer)
 
 
 def trainer_of(module: Any) -> Any:

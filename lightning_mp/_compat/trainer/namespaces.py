@@ -34,6 +34,7 @@ class Namespace:
         self.TorchCheckpointIO = find("plugins.io.TorchCheckpointIO")
         self.averaging_callbacks = find("callbacks.WeightAveraging"), find("callbacks.StochasticWeightAveraging")
         self.is_overridden = find("utilities.model_helpers.is_overridden")
+        self.parse_loop_limits = find("loops.utilities._parse_loop_limits")
         self.calls: Any = import_module(f"{name}.trainer.call")
         self.saving: Any = import_module(f"{name}.core.saving")
 
