@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
-# pip would make its bytecode on one core, and for the packages' own tests too. Some of their files are not Python 3.
+# pip would make its bytecode on one core, and for the packages' own tests too. A few of their files do not
+# compile on this Python, which is harmless.
 PIP := $(BIN)/pip install -q --no-compile
-COMPILE := -$(BIN)/python -m compileall -qq -j0 -x '/tests?/' $(VENV)/lib
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' $(VENV)/lib || true
 # The tests that need no second process, and the main ones of those that do.
 QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/test_ops.py tests/comm/test_transports.py \
 	tests/tensor/test_cut.py tests/tensor/test_redistribute.py tests/tensor/test_rules.py tests/tensor/test_layerwise.py \
