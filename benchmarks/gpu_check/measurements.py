@@ -132,7 +132,7 @@ def ours(lab: Lab) -> str:
     strategy = HybridParallelStrategy(process_group_backend="fake", shared_memory=False, min_shard_size=0)
     module = _Measured(_blank_llama(_size(lab)[0]))
     with (  # the hosts' messages expect answers, so the peers are taken to say what this rank says
-        patch.object(Group, "_gather_bytes", lambda group, mine, *_: [bytes(mine)] * group.size),
+        patch.object(Group, "_gather_bytes", lambda group, mine, *_: mine * group.size),
         patch.multiple(Gloo, _visit_store=lambda *_: None, _is_small=lambda *_: False),
     ):
         return _measure(lab, module, _among_fake_peers(lab, strategy))

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from hashlib import sha256
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -144,14 +145,14 @@ class Group:
             self._guarded(transport.meet, header)
 
     def barrier(self, tag: str) -> None:
-        self.gather_objects(None, tag)
+        self.any([False], tag)
 
     def any(self, flags: Sequence[bool], tag: str) -> list[bool]:
         """For each flag, whether any rank has it set."""
         if self.size == 1:
             return list(flags)
-        everyones = self._gather_bytes(bytearray(map(bool, flags)), [len(flags)] * self.size, tag)
-        return [1 in column for column in zip(*everyones)]
+        everyones = self._gather_bytes(bytes(map(bool, flags)), tag)
+        return [1 in everyones[column :: len(flags)] for column in range(len(flags))]
 
     def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
         """Sum a contiguous tensor in place. Call the result before using the tensor."""
@@ -245,20 +246,46 @@ class Group:
         return value
 
     def gather_objects(self, value: Any, tag: str) -> list[Any]:
-        if self.size == 1:
-            return [value]
-        payload = pickle.dumps(value)
-        firsts = self._gather_bytes(_with_length(payload, _FIRST_GATHER), [8 + _FIRST_GATHER] * self.size, tag)
-        lengths = [int.from_bytes(first[:8], "little") for first in firsts]
-        rests = [b""] * self.size
-        if max(lengths) > _FIRST_GATHER:  # a byte more, since a buffer cannot be empty
-            counts = [max(length - _FIRST_GATHER, 0) + 1 for length in lengths]
-            rests = self._gather_bytes(bytearray(payload[_FIRST_GATHER:] + b"."), counts, tag)
-        return [pickle.loads((first[8:] + rest)[:length]) for first, rest, length in zip(firsts, rests, lengths)]
+        """Each rank's value. Ranks whose values are equal share one object."""
+        values, firsts = self._gather_distinct(value, tag)
+        return [values[0]] * self.size if len(values) == 1 else [values[first] for first in firsts]
 
-    def _gather_bytes(self, mine: bytearray, counts: list[int], tag: str) -> list[bytes]:
-        transport, header = self._begin(tag, tuple(counts))
-        return self._guarded(transport.gather_bytes, header, mine, counts)
+    def distinct(self, value: Any, tag: str) -> dict[int, Any]:
+        """The different values that the ranks have, each under the first rank that has it.
+
+        Its cost grows with the number of different values, not of ranks. Values are compared by their pickles, so
+        equal ones may appear twice. Sort a set first, since its order differs between processes.
+        """
+        return self._gather_distinct(value, tag)[0]
+
+    def _gather_distinct(self, value: Any, tag: str) -> tuple[dict[int, Any], Sequence[int]]:
+        """`distinct`, and if there are several values, for each rank the first rank with the same."""
+        if self.size == 1:
+            return {0: value}, ()
+        payload = pickle.dumps(value)
+        is_long = len(payload) > _FIRST_GATHER  # then its hash travels first, and only one rank sends the value
+        mine = len(payload).to_bytes(8, "little") + (sha256(payload).digest() if is_long else payload)
+        mine = mine.ljust(8 + _FIRST_GATHER)
+        everyones = self._gather_bytes(mine, tag)
+        if everyones == mine * self.size:
+            return {0: pickle.loads(payload)}, ()
+        first_with: dict[bytes, int] = {}
+        records = (everyones[start : start + len(mine)] for start in range(0, len(everyones), len(mine)))
+        firsts = [first_with.setdefault(record, rank) for rank, record in enumerate(records)]
+        payloads, counts = {}, [1] * self.size  # a byte more, since a buffer cannot be empty
+        for record, rank in first_with.items():
+            payloads[rank], length = record[8:], int.from_bytes(record[:8], "little")
+            counts[rank] += length if length > _FIRST_GATHER else 0
+        if max(counts) > 1:
+            long = self._gather_bytes(payload[: counts[self.rank] - 1] + b".", tag, counts)
+            starts = list(itertools.accumulate(counts, initial=0))
+            payloads |= {rank: long[starts[rank] : starts[rank + 1]] for rank in payloads if counts[rank] > 1}
+        return {rank: pickle.loads(each) for rank, each in payloads.items()}, firsts
+
+    def _gather_bytes(self, mine: bytes, tag: str, counts: list[int] | None = None) -> bytes:
+        """Without `counts`, all ranks have as many bytes."""
+        transport, header = self._begin(tag, len(mine) if counts is None else sum(counts))
+        return self._guarded(transport.gather_bytes, header, mine, counts or [len(mine)] * self.size)
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
         """NCCL refuses a tensor of another card, such as the one that a checkpoint was loaded to."""

@@ -101,7 +101,7 @@ def test_one_rank_of_an_eight_by_eight_mesh():
 
         os.environ.update(LOCAL_RANK="0", NODE_RANK="0", WORLD_SIZE="64")
         dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
-        Group._gather_bytes = lambda group, mine, *_: [bytes(mine)] * group.size  # the fake group moves no data
+        Group._gather_bytes = lambda group, mine, *_: mine * group.size  # the fake group moves no data
         Gloo._visit_store = Gloo._is_small = lambda *_: False
         recorder, module, held = Recorder(), language_model(64, 8), []
         look = LambdaCallback(on_train_end=lambda *_: held.append(local_tensor(module.net.blocks[0].up.weight).shape))

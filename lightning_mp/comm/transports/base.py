@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -52,12 +51,11 @@ class Transport(ABC):
     @abstractmethod
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None: ...
 
-    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> list[bytes]:
-        """Every rank's. `counts` says how many each has, which is at least one."""
+    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> bytes:
+        """All ranks' bytes, one after the other. `counts` says how many each has, which is at least one."""
         everything = torch.empty(sum(counts), dtype=torch.uint8, device="cpu")
         self.start_all_gather(header, torch.frombuffer(bytearray(mine), dtype=torch.uint8), everything, counts)()
-        raw = everything.numpy().tobytes()
-        return [raw[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+        return everything.numpy().tobytes()
 
     def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:
         self.broadcast(header, torch.frombuffer(buffer, dtype=torch.uint8), source)

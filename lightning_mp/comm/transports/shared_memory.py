@@ -126,13 +126,13 @@ class SharedMemory(Transport):
         self._all_gather(header, tensor.data_ptr(), out.data_ptr(), [n * tensor.element_size() for n in counts])
         return done
 
-    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> list[bytes]:
+    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> bytes:
         """Several of these are part of every step, and tensors would take longer to make than the round takes."""
         if max(counts) > self._slot_bytes:
             return super().gather_bytes(header, mine, counts)
         self._finish_pending()
         slots = self._exchange(header, bytes(mine), len(mine))
-        return list(map(ctypes.string_at, slots, counts))
+        return b"".join(map(ctypes.string_at, slots, counts))
 
     def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:
         self._broadcast(header, ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer), source)
