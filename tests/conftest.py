@@ -25,6 +25,8 @@ pytest.register_assert_rewrite("ranks", "lab")
 
 import lightning_mp  # noqa: E402, F401  (ranks are forked from this process, so they need import nothing)
 
+pytest_plugins = ["fake_cuda.plugin"]
+
 torch.set_default_dtype(torch.float64)  # for the data that test files make when they are imported, too
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -41,7 +43,7 @@ def pytest_collection_finish():
     from lab import Lab, Task, mlp
 
     with warnings.catch_warnings(action="ignore"):
-        Lab().trainer().validate(Task(mlp()), Lab().loader(), verbose=False)
+        Lab().trainer(accelerator="cpu").validate(Task(mlp()), Lab().loader(), verbose=False)
     gc.collect()
     gc.freeze()
     gc.set_threshold(700)  # the default, which startup/ has raised in a worker of xdist

@@ -1,5 +1,6 @@
 """Runs a scenario on one device and on a mesh, and compares what it returns."""
 
+import os
 from pathlib import Path
 
 import lightning as L
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lightning_mp import HybridParallelStrategy
 
+ACCELERATOR = os.environ.get("LAB_ACCELERATOR", "cpu")  # "cuda" in a test with the mark `cuda`
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -105,7 +107,7 @@ class Lab:
             num_nodes=self.nodes,
             strategy=self.strategy(options),
             default_root_dir=self.folder,
-            **{"accelerator": "cpu", **QUIET, **usual, **flags},
+            **{"accelerator": ACCELERATOR, **QUIET, **usual, **flags},
         )
         return self.last
 
@@ -121,7 +123,7 @@ class Lab:
         trainer, loader = self.trainer(**flags), self.loader(data)
         trainer.fit(module, loader, loader, ckpt_path=ckpt_path)
         trainer.save_checkpoint(self.folder / "end.ckpt")
-        saved = torch.load(self.folder / "end.ckpt", weights_only=True)
+        saved = torch.load(self.folder / "end.ckpt", "cpu", weights_only=True)
         trainer.strategy.barrier()
         return {
             "weights": saved["state_dict"],

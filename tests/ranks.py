@@ -80,7 +80,7 @@ def outcomes(world, function, nodes=1, linger=True):
             for pipe in ready:
                 waiting.remove(pipe)
                 try:
-                    found[pipes.index(pipe)] = torch.load(io.BytesIO(pipe.recv_bytes()), weights_only=False)
+                    found[pipes.index(pipe)] = torch.load(io.BytesIO(pipe.recv_bytes()), "cpu", weights_only=False)
                 except (EOFError, ConnectionResetError):
                     continue
                 if not linger:

@@ -1,5 +1,14 @@
-"""Runs first in each Python that a test starts, which would spend a third of its time collecting garbage."""
+"""Runs first in each Python that a test or tests/fake_cuda/run.py starts."""
 
 import gc
+import os
+import sys
 
-gc.set_threshold(100_000)
+if "PYTEST_VERSION" in os.environ:
+    gc.set_threshold(100_000)  # The process would otherwise spend a third of its time collecting garbage.
+
+if "FAKE_CUDA_LIBRARY" in os.environ:
+    sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
+    import fake_cuda.install  # noqa: F401
+
+    del sys.path[0]
