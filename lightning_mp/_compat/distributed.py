@@ -35,6 +35,16 @@ def abort_and_forget(process_group: dist.ProcessGroup) -> None:
     dist.distributed_c10d._abort_process_group(process_group)
 
 
+def naming_new_groups(name: str) -> Patches:
+    """torch names a group that only its members make after the number of groups that the rank has.
+
+    That number may differ between the members, and repeats once groups are aborted. The name prefixes the store's keys.
+    """
+    patches = Patches()
+    patches.set(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name)
+    return patches
+
+
 def around_collectives(patches: Patches, wrapper: Callable) -> None:
     """Each runs as `wrapper(the method, its name, the process group, *args, **kwargs)`, however it was imported."""
 

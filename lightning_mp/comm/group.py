@@ -21,10 +21,11 @@ from lightning_mp._compat.tensors import is_zero_tensor
 from lightning_mp.comm import labels, profiling
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
-from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Transport, Wait, done
+from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Sizes, Transport, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
 
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
+_LISTED = 8  # ranks whose sizes a header lists one by one
 _REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
 # What profilers call the methods of a transport. The rest start or finish an all-reduce.
 _SPANS = {name: name for name in ("broadcast", "all_to_all")}
@@ -36,6 +37,11 @@ _SPANS |= {"broadcast_buffer": "broadcast", "start_all_gather": "all_gather", "s
 def _header(tag: str, shape: object, dtype: torch.dtype, history: int) -> bytes:
     text = (tag if shape is None else f"{tag} {shape} {str(dtype).removeprefix('torch.')}").encode()
     return b"%s#%08x" % (text[: HEADER_BYTES - 9].ljust(HEADER_BYTES - 9), zlib.crc32(text, history))
+
+
+@lru_cache(maxsize=64)
+def _equal_sizes(size: int, ranks: int) -> Sizes:
+    return Sizes([size] * ranks)
 
 
 class Group:
@@ -187,24 +193,26 @@ class Group:
     def start_all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Callable[[], Tensor]:
         """The result returns all ranks' elements, one after the other. `counts` says how many each has."""
         assert tensor.numel() == counts[self.rank]
-        return self._start("all_gather", tensor, counts, sum(counts), tag)
+        sizes = Sizes.of(counts)
+        return self._start("all_gather", tensor, sizes, sizes.total, tag)
 
     def all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
         return self.start_all_gather(tensor, counts, tag)()
 
     def start_reduce_scatter(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Callable[[], Tensor]:
         """The result returns this rank's share of the sum of all ranks' tensors. `counts` says how many each gets."""
-        assert tensor.numel() == sum(counts)
-        return self._start("reduce_scatter", tensor, counts, counts[self.rank], tag)
+        sizes = Sizes.of(counts)
+        assert tensor.numel() == sizes.total
+        return self._start("reduce_scatter", tensor, sizes, sizes[self.rank], tag)
 
     def reduce_scatter(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Tensor:
         return self.start_reduce_scatter(tensor, counts, tag)()
 
-    def _start(self, name: str, tensor: Tensor, counts: Sequence[int], length: int, tag: str) -> Callable[[], Tensor]:
+    def _start(self, name: str, tensor: Tensor, counts: Sizes, length: int, tag: str) -> Callable[[], Tensor]:
         self._count(tensor)
         staged, device = self._staged(_dense(tensor)), tensor.device
         out = staged.new_empty(length)
-        transport, header = self._begin(tag, tuple(counts), staged)
+        transport, header = self._begin(tag, counts if self.size <= _LISTED else counts.runs, staged)
         wait = self._guarded(getattr(transport, f"start_{name}"), header, staged, out, counts)
 
         def finish() -> Tensor:
@@ -258,6 +266,11 @@ class Group:
         """
         return self._gather_distinct(value, tag)[0]
 
+    def all_equal(self, value: Any, tag: str) -> bool:
+        """Whether all ranks' values have the same pickle, as equal numbers and strings do."""
+        mine = sha256(pickle.dumps(value)).digest()
+        return self.size == 1 or self._gather_bytes(mine, tag) == mine * self.size
+
     def _gather_distinct(self, value: Any, tag: str) -> tuple[dict[int, Any], Sequence[int]]:
         """`distinct`, and if there are several values, for each rank the first rank with the same."""
         if self.size == 1:
@@ -285,7 +298,8 @@ class Group:
     def _gather_bytes(self, mine: bytes, tag: str, counts: list[int] | None = None) -> bytes:
         """Without `counts`, all ranks have as many bytes."""
         transport, header = self._begin(tag, len(mine) if counts is None else sum(counts))
-        return self._guarded(transport.gather_bytes, header, mine, counts or [len(mine)] * self.size)
+        sizes = _equal_sizes(len(mine), self.size) if counts is None else Sizes(counts)
+        return self._guarded(transport.gather_bytes, header, mine, sizes)
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
         """NCCL refuses a tensor of another card, such as the one that a checkpoint was loaded to."""
@@ -332,7 +346,7 @@ class Group:
 
     def _compare_on_host(self, header: bytes) -> None:
         assert self.host is not None
-        self.host.gather_bytes(header, b".", [1] * self.size)
+        self.host.gather_bytes(header, b".", _equal_sizes(1, self.size))
 
     def _guarded(self, function: Callable, *args: object, span: str | None = None) -> Any:
         """Call the transport. If that fails, the ranks may be at different points of a collective."""

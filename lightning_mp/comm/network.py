@@ -1,9 +1,7 @@
-"""Puts gloo on NCCL's network interface. By itself gloo uses the host's name, which often means the loopback."""
+"""Finds NCCL's network interface for gloo. By itself gloo uses the host's name, which often means the loopback."""
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from ipaddress import ip_address
 
 import psutil
@@ -37,16 +35,3 @@ def nccl_interface() -> str | None:
     return next(
         (name for pattern in ([asked] if asked else _NCCL_DEFAULTS) for name in _matching(pattern, names)), None
     )
-
-
-@contextmanager
-def gloo_follows_nccl() -> Iterator[None]:
-    """For the groups that are made inside. The user's own `GLOO_SOCKET_IFNAME` stands."""
-    name = None if "GLOO_SOCKET_IFNAME" in os.environ else nccl_interface()
-    if name is not None:
-        os.environ["GLOO_SOCKET_IFNAME"] = name
-    try:
-        yield
-    finally:
-        if name is not None:
-            del os.environ["GLOO_SOCKET_IFNAME"]

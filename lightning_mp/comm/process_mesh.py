@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_mp._compat.distributed import abort_and_forget, default_store
+from lightning_mp.comm import process_groups
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.network import gloo_follows_nccl
 from lightning_mp.comm.store import limit_waiting
 from lightning_mp.comm.transports import shared_memory
 from lightning_mp.comm.transports.base import Transport
@@ -36,8 +36,8 @@ class _Job:
 
     def start_afresh(self) -> None:
         self._connections += 1
-        prefix = f"lightning_mp/{self._name}/{self._connections}"
-        self.store = dist.PrefixStore(prefix, default_store())
+        self.prefix = f"lightning_mp/{self._name}/{self._connections}"
+        self.store = dist.PrefixStore(self.prefix, default_store())
         self.health = Health(self.store, dist.get_rank(), dist.get_world_size())
 
 
@@ -53,7 +53,9 @@ class ProcessMesh(Mesh):
         rank, size = dist.get_rank(), dist.get_world_size()
         model = Group(rank % model_size, model_size, job.health)
         data = Group(rank // model_size, size // model_size, job.health)
-        super().__init__(model, data, None if dist.get_backend() in ("gloo", "fake") else device)
+        backend = dist.get_backend()
+        is_all_gloo = backend == "gloo" or (backend == "fake" and device.type == "cpu")
+        super().__init__(model, data, None if is_all_gloo else device)
         self.is_deterministic &= device.type == "cpu"
         self._job, self._timeout, self._node, self._use_shared_memory = job, timeout, node, use_shared_memory
         self.notice: str | None = None  # why ranks of one host do not use shared memory
@@ -91,6 +93,8 @@ class ProcessMesh(Mesh):
                 mesh._connect()
         key = (model_size, node, use_shared_memory, device.type)
         if key not in job.meshes:
+            for mesh in job.meshes.values():  # in a hook of another run, a rank may still need the others' slices
+                mesh.world.barrier("making another mesh")
             job.meshes[key] = cls(job, model_size, node, timeout, use_shared_memory, device)
             job.meshes[key]._connect()
         return job.meshes[key]
@@ -142,27 +146,23 @@ class ProcessMesh(Mesh):
             threading.Thread(target=last_reference.clear, daemon=True).start()
 
     def _join(self, group: Group, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> None:
-        members = next(ranks for ranks in partition if dist.get_rank() in ranks)
-
-        def new_group(backend: str | None) -> dist.ProcessGroup:
-            groups = [dist.new_group(list(ranks), self._timeout, backend) for ranks in partition]
-            self.process_groups.append(groups[partition.index(members)])
-            return self.process_groups[-1]
-
-        process_group = self.users_groups[name] = new_group(None)
+        members = next(ranks for ranks in partition if self.world.rank in ranks)
+        path = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
+        title = f"{self._job.prefix}/{path}".replace("/", "_")
+        process_group = self.users_groups[name] = process_groups.for_tensors(title, partition, members, self._timeout)
+        self.process_groups.append(process_group)
         if group is self.world:
             self.users_groups["world"] = process_group
         if len(members) == 1:
             group.connect(self.health)
             return
-        name = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
-        self._named[name], store = group, dist.PrefixStore(name, self._job.store)
+        self._named[path], store = group, dist.PrefixStore(path, self._job.store)
         devices: Transport
         if self.device is None:
             host = devices = Gloo(process_group, self.health, store)
         else:  # a visit to the store for each collective would hold the devices up
-            with gloo_follows_nccl():
-                host = Gloo(new_group("gloo"), self.health, store)
+            self.process_groups.append(process_groups.for_hosts(f"{title}-hosts", members, self._timeout))
+            host = Gloo(self.process_groups[-1], self.health, store)
             devices = TorchDistributed(process_group, self.health)
         group.connect(self.health, process_group, host)
         faster = self._attach(group, members) if self._use_shared_memory else None
@@ -171,7 +171,7 @@ class ProcessMesh(Mesh):
     def _attach(self, group: Group, members: range) -> Transport | None:
         """Shared memory for the group, if all of its ranks can have it."""
         tag = "setting up shared memory"
-        if len(set(group.gather_objects(self._node, tag))) > 1:
+        if not group.all_equal(self._node, tag):
             return None
         path, transport, problem = None, None, shared_memory.unsupported()
         try:

@@ -55,7 +55,7 @@ def without_old_keys(store: dist.Store, rank: int, size: int, timeout: timedelta
     while store.add(f"{name}/arrived", 0) < size - 1:
         if time.monotonic() > deadline:
             raise TimeoutError(f"Not all of the {size} ranks started within {timeout}. See the other ranks' output.")
-        for question in store.multi_get([f"lightning_mp/question/{r}" for r in range(1, size)]):
-            store.set(f"lightning_mp/answer/{question.decode()}", name)
+        questions = store.multi_get([f"lightning_mp/question/{r}" for r in range(1, size)])
+        store.multi_set([f"lightning_mp/answer/{each.decode()}" for each in questions], [name] * len(questions))  # type: ignore[attr-defined]
         time.sleep(0.05)
     return dist.PrefixStore(name, store)

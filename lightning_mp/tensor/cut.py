@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp.comm.transports.base import Sizes
 
 _Function = TypeVar("_Function", bound=Callable)
 _CACHE_ENTRIES, _CACHE_ELEMENTS = 4096, 1 << 20  # for each cached function; the elements are those of the patterns
@@ -33,7 +34,7 @@ class Cut:
     tiles: int  # likewise
     ranks: int
     size: int
-    counts: tuple[int, ...]
+    counts: Sizes
     spread: bool  # more than one rank owns something
     complete: bool  # every rank does
     _tables: dict[tuple, Tensor]
@@ -46,7 +47,7 @@ class Cut:
             cut = cls._known[key] = super().__new__(cls)
             cut.pattern, cut.block, cut.tiles, cut.ranks = np.frombuffer(key[0], np.int32), block, tiles, ranks
             cut.size, cut._tables = len(pattern) * block * tiles, {}
-            cut.counts = tuple(n * block * tiles for n in np.bincount(pattern, minlength=ranks).tolist())
+            cut.counts = Sizes(n * block * tiles for n in np.bincount(pattern, minlength=ranks).tolist())
             cut.spread, cut.complete = max(cut.counts) < cut.size, min(cut.counts) > 0
         return cut
 
@@ -85,15 +86,9 @@ class Cut:
     @cached_property
     def _starts(self) -> list[int | None]:
         """For each rank, where its indices begin if they are adjacent."""
-        starts: list[int | None] = []
-        for rank in range(self.ranks):
-            own = np.flatnonzero(self.pattern == rank)
-            if not len(own):
-                starts.append(0)
-            elif self.tiles == 1 and own[-1] - own[0] + 1 == len(own):
-                starts.append(int(own[0]) * self.block)
-            else:
-                starts.append(None)
+        starts: list[int | None] = [0] * self.ranks
+        for rank, first, last, count in zip(*_spans(self.pattern)):
+            starts[rank] = first * self.block if self.tiles == 1 and last - first + 1 == count else None
         return starts
 
     def take(self, whole: Tensor, axis: int, rank: int) -> Tensor:
@@ -143,6 +138,13 @@ class Cut:
             with torch.inference_mode(False), unrecorded():
                 self._tables[key] = torch.from_numpy(table).to(device)
         return self._tables[key]
+
+
+def _spans(pattern: np.ndarray) -> tuple[list[int], ...]:
+    """The ranks in the pattern, and for each its first place, its last place and its number of places."""
+    ranks, firsts, counts = np.unique(pattern, return_index=True, return_counts=True)
+    lasts = len(pattern) - 1 - np.unique(pattern[::-1], return_index=True)[1]
+    return tuple(each.tolist() for each in (ranks, firsts, lasts, counts))
 
 
 def _shortest(pattern: np.ndarray, block: int, tiles: int) -> tuple[np.ndarray, int, int]:
@@ -211,6 +213,12 @@ def adjacent(*counts: int) -> Cut:
     """Adjacent ranges of these sizes."""
     block = math.gcd(*counts) or 1
     return Cut(np.repeat(np.arange(len(counts)), [count // block for count in counts]), len(counts), block)
+
+
+@_cached
+def elements(cut: Cut, per_index: int) -> Sizes:
+    """How many elements each rank stores of a tensor that has `per_index` for each index."""
+    return Sizes(per_index * count for count in cut.counts)
 
 
 @_cached

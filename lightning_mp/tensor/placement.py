@@ -8,6 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.transports.base import Sizes
+from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.cut import Cut
 
 
@@ -48,12 +50,11 @@ class Shard(NamedTuple):
         sizes[self.axis] = self.cut.size if rank is None else self.cut.counts[rank]
         return sizes
 
-    def elements(self, shape: Sequence[int]) -> list[int]:
+    def elements(self, shape: Sequence[int]) -> Sizes:
         """How many each rank stores."""
         others = list(shape)
         del others[self.axis]
-        per_index = math.prod(others)
-        return [per_index * count for count in self.cut.counts]
+        return cuts.elements(self.cut, math.prod(others))
 
 
 Placement = Replicate | Copied | Partial | Shard

@@ -200,7 +200,10 @@ def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
     """The elements of the first rank's part, then those of the second's, and so on."""
     if lies_by_rank(whole.shape, shard):
         return whole.reshape(-1)
-    parts = [shard.cut.take(whole, shard.axis, rank) for rank in range(shard.cut.ranks)]
+    if shard.cut.in_order:
+        parts = _stacked_runs(whole, shard)
+    else:
+        parts = [shard.cut.take(whole, shard.axis, rank) for rank in range(shard.cut.ranks)]
     flat = whole.new_empty(whole.numel())
     for target, part in zip(flat.split_with_sizes([part.numel() for part in parts]), parts):
         target.view(part.shape).copy_(part)
@@ -216,6 +219,18 @@ def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Te
         whole = parts.new_empty(sizes)  # under `vmap` it has the batch too
     else:
         whole = torch.empty_permuted(sizes, tuple(order), dtype=parts.dtype, device=parts.device)
+    if shard.cut.in_order:  # a few copies, however many ranks there are
+        stacks = _stacked_runs(whole, shard)
+        for stack, part in zip(stacks, parts.split_with_sizes([each.numel() for each in stacks])):
+            stack.copy_(part.view(stack.shape))
+        return whole
     for rank, part in enumerate(parts.split_with_sizes(shard.elements(shape))):
         shard.cut.put(whole, shard.axis, rank, part.view(shard.shape_of(shape, rank)))
     return whole
+
+
+def _stacked_runs(whole: Tensor, shard: Shard) -> list[Tensor]:
+    """Views of `whole`, one for each run of ranks with equally large parts. Their first axis goes over those ranks."""
+    runs, axis = shard.cut.counts.runs, shard.axis % whole.ndim
+    spans = whole.split_with_sizes([size * ranks for size, ranks in runs], axis)
+    return [span.unflatten(axis, (ranks, size)).movedim(axis, 0) for span, (size, ranks) in zip(spans, runs)]

@@ -24,7 +24,7 @@ from torch import nn
 
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp._compat.trainer import internals
-from lightning_mp.comm import health, network, watchdog
+from lightning_mp.comm import health, process_groups, watchdog
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
 from lightning_mp.parallel import batch_norm
@@ -304,12 +304,12 @@ def test_gloo_takes_the_interface_that_nccl_would(monkeypatch, names, asked, exp
     monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(isup=n != "down0") for n in names.split()})
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", asked or "")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    with network.gloo_follows_nccl():
-        assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+    monkeypatch.setattr(dist, "new_group", lambda *_, **__: os.environ.get("GLOO_SOCKET_IFNAME"))
+    assert process_groups.for_hosts("test", range(2), None) == expected
     assert "GLOO_SOCKET_IFNAME" not in os.environ
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "mine")
-    with network.gloo_follows_nccl():
-        assert os.environ["GLOO_SOCKET_IFNAME"] == "mine"
+    assert process_groups.for_hosts("test", range(2), None) == "mine"
 
 
 @pytest.mark.parametrize(("backend", "bound"), [("nccl", True), ("cuda:nccl,cpu:gloo", True), ("gloo", False)])

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -10,6 +12,27 @@ HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
 Wait = Callable[[], None]
 Counts = Sequence[Sequence[int]]  # [sender][receiver], in elements
+
+
+class Sizes(tuple[int, ...]):
+    """How many elements each rank has. Code that goes through its `runs` costs the same on any number of ranks."""
+
+    @classmethod
+    def of(cls, counts: Sequence[int]) -> "Sizes":
+        return counts if isinstance(counts, cls) else cls(counts)
+
+    @cached_property
+    def runs(self) -> tuple[tuple[int, int], ...]:
+        """Each size, with the number of adjacent ranks that have it. An even split has at most two."""
+        return tuple((size, len(list(ranks))) for size, ranks in groupby(self))
+
+    @cached_property
+    def total(self) -> int:
+        return sum(self)
+
+    @cached_property
+    def largest(self) -> int:
+        return max(self)
 
 
 def done() -> None:
@@ -41,19 +64,19 @@ class Transport(ABC):
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None: ...
 
     @abstractmethod
-    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
         """A transport that has no background does it all at once, and returns `done`."""
 
     @abstractmethod
-    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
         """Likewise."""
 
     @abstractmethod
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None: ...
 
-    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> bytes:
+    def gather_bytes(self, header: bytes, mine: bytes, counts: Sizes) -> bytes:
         """All ranks' bytes, one after the other. `counts` says how many each has, which is at least one."""
-        everything = torch.empty(sum(counts), dtype=torch.uint8, device="cpu")
+        everything = torch.empty(counts.total, dtype=torch.uint8, device="cpu")
         self.start_all_gather(header, torch.frombuffer(bytearray(mine), dtype=torch.uint8), everything, counts)()
         return everything.numpy().tobytes()
 

@@ -6,17 +6,17 @@ says that a message of some size is next, every rank sends one of that size, wit
 store. A rank that has something else to do sends its header and a blank.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.comm.health import Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Wait, as_bytes
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Sizes, Wait, as_bytes
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 
-_KEYS = 256  # of the store; further than a rank can run ahead of its peers
+_KEYS = 256  # of the store, which are used in turn
 _MOST_RANKS, _SMALL_BYTES = 8, 256 << 10  # for messages; the bytes are those of all ranks
 _PAIR_BYTES = 2 << 20  # between two ranks, a message sends no more than an all-reduce does
 _REMEMBERED = 8192
@@ -67,23 +67,24 @@ class Gloo(TorchDistributed):
 
         return self._start_message(header, as_bytes(tensor), add)
 
-    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        sizes = [count * tensor.element_size() for count in counts]
-        if self._size == 2 and max(sizes) > _SMALL_BYTES:
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
+        width = tensor.element_size()
+        most = counts.largest * width
+        if self._size == 2 and most > _SMALL_BYTES:
             parts = out.split_with_sizes(list(counts))
             wait = self._start_swap(header, tensor, parts[1 - self._rank])
             parts[self._rank].copy_(tensor.view(-1))
             return wait
-        if not self._is_small(max(sizes), tensor):
+        if not self._is_small(most, tensor):
             return super().start_all_gather(header, tensor, out, counts)
 
         def join(everyones: list[Tensor]) -> None:
-            torch.cat([each[:size] for each, size in zip(everyones, sizes)], out=as_bytes(out))
+            torch.cat([each[: count * width] for each, count in zip(everyones, counts)], out=as_bytes(out))
 
-        padded = torch.nn.functional.pad(as_bytes(tensor), (0, max(sizes) - tensor.nbytes))
+        padded = torch.nn.functional.pad(as_bytes(tensor), (0, most - tensor.nbytes))
         return self._start_message(header, padded, join)
 
-    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
         """gloo's own is an all-reduce, which sends twice as much."""
         if self._size > 2:
             return self._start_adding_terms(header, tensor, out, counts)
@@ -145,7 +146,10 @@ class Gloo(TorchDistributed):
         return receive
 
     def _visit_store(self, header: bytes) -> None:
-        """The first rank to arrive writes its header, and the others compare theirs with it. Nobody waits."""
+        """The first rank to arrive writes its header, and the others compare theirs with it.
+
+        The ranks wait for each other only before the keys are used again, so that none overwrites an unread header.
+        """
         slot, mine = self._visits % _KEYS, b"%s%d" % (header, self._visits)
         self._visits += 1
         try:
@@ -156,3 +160,5 @@ class Gloo(TorchDistributed):
         if first != mine:
             self._health.out_of_step(header, first[:HEADER_BYTES])
         self._agreed[slot] = mine
+        if slot == _KEYS - 1:
+            self._launch(header, dist.all_reduce, torch.zeros(1, dtype=torch.uint8, device="cpu"))()

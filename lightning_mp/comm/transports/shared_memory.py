@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Transport, Wait, done
+from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Sizes, Transport, Wait, done
 
 if sys.platform != "win32":
     import fcntl
@@ -126,12 +126,12 @@ class SharedMemory(Transport):
         self._all_gather(header, tensor.data_ptr(), out.data_ptr(), [n * tensor.element_size() for n in counts])
         return done
 
-    def gather_bytes(self, header: bytes, mine: bytes | bytearray, counts: Sequence[int]) -> bytes:
+    def gather_bytes(self, header: bytes, mine: bytes, counts: Sizes) -> bytes:
         """Several of these are part of every step, and tensors would take longer to make than the round takes."""
-        if max(counts) > self._slot_bytes:
+        if counts.largest > self._slot_bytes:
             return super().gather_bytes(header, mine, counts)
         self._finish_pending()
-        slots = self._exchange(header, bytes(mine), len(mine))
+        slots = self._exchange(header, mine, len(mine))
         return b"".join(map(ctypes.string_at, slots, counts))
 
     def broadcast_buffer(self, header: bytes, buffer: bytearray | memoryview, source: int) -> None:

@@ -12,7 +12,7 @@ from lightning_mp._compat.distributed import all_gather_single, reduce_scatter_s
 from lightning_mp.comm import profiling
 from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
 from lightning_mp.comm.store import is_timeout
-from lightning_mp.comm.transports.base import HALVES, Counts, Transport, Wait, as_bytes
+from lightning_mp.comm.transports.base import HALVES, Counts, Sizes, Transport, Wait, as_bytes
 
 
 def _ends_soon(work: dist.Work) -> bool:
@@ -53,9 +53,9 @@ class TorchDistributed(Transport):
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
         self._start(header, dist.broadcast, as_bytes(tensor), dist.get_global_rank(self.group, source))()
 
-    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        most = max(counts)
-        if min(counts) == most:
+    def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
+        most = counts.largest
+        if len(counts.runs) == 1:
             return self._start(header, all_gather_single, as_bytes(out), as_bytes(tensor))
         mine, padded = tensor.new_zeros(most), tensor.new_empty(self._size, most)
         mine[: tensor.numel()] = tensor.reshape(-1)
@@ -63,7 +63,10 @@ class TorchDistributed(Transport):
 
         def wait_and_join() -> None:
             wait()
-            torch.cat([row[:count] for row, count in zip(padded, counts)], out=out)
+            sources = padded.split_with_sizes([ranks for _, ranks in counts.runs])
+            targets = out.split_with_sizes([size * ranks for size, ranks in counts.runs])
+            for source, target, (size, ranks) in zip(sources, targets, counts.runs):
+                target.view(ranks, size).copy_(source[:, :size])
 
         return wait_and_join
 
@@ -75,8 +78,8 @@ class TorchDistributed(Transport):
         sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
         return self._start(header, dist.all_to_all_single, as_bytes(out), as_bytes(tensor), received, sent)
 
-    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        if min(counts) < max(counts):  # NCCL's needs equal shares
+    def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
+        if len(counts.runs) > 1:  # NCCL's needs equal shares
             return self._start_adding_terms(header, tensor, out, counts)
         return self._start(header, reduce_scatter_single, out, tensor.view(-1))
 
