@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._library.effects import EffectType
+from torch.nn.attention import SDPBackend
 
 from lightning_mp._compat.patches import Patches
 
@@ -42,6 +43,11 @@ def chunk_size(options: Any, input: Tensor, classes: int) -> int:
     """The rows for which `F.linear_cross_entropy` would have logits at a time."""
     sizes = {"num_batches": input.shape[0], "in_features": input.shape[1], "num_classes": classes}
     return options._adjust(**sizes, dtype=input.dtype, device=input.device).batch_chunk_size
+
+
+def attention_is_fused(*args: Any, **kwargs: Any) -> bool:
+    """Whether `F.scaled_dot_product_attention` would take a fused kernel for these arguments."""
+    return torch._fused_sdp_choice(*args, **kwargs) != SDPBackend.MATH.value
 
 
 def keep_in_order(library: torch.library.Library, name: str) -> None:

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_mp._compat.operators import safe_softmax
+from lightning_mp._compat.dispatch import without_dispatch_modes
+from lightning_mp._compat.operators import attention_is_fused, safe_softmax
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import imitation
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
-from lightning_mp.tensor.rules.dropout import dropped
+from lightning_mp.tensor.rules.dropout import dropout
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, refuse_tracing
 from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
 
@@ -44,10 +45,10 @@ def _attention(
         q, k, v = parts[:3]
         mask = parts[3] if len(parts) > 3 else None
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
-        if dropout_p and (q.is_cpu or (q.is_meta and imitation.is_cpu)):
-            return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
-        if not dropout_p or q.is_meta:
+        if not dropout_p or (q.is_meta and not imitation.is_cpu):
             return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
+        if q.is_cpu or q.is_meta or not _is_fused(operands, dropout_p, is_causal, enable_gqa):
+            return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
         with own_stream(q.device, sharding.group.rank):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
 
@@ -71,6 +72,20 @@ class Attention(Aligned):
         return Aligned(self.call, operands, [axes[0], [None, *axes[1]], *axes[3:]], apart).run()
 
 
+def _is_fused(operands: list[Tensor], p: float, is_causal: bool, enable_gqa: bool) -> bool:
+    """Whether one GPU would take a fused kernel. It asks about the whole shapes, so that all ranks get one answer."""
+    refuse_tracing("attention with dropout chooses its kernel when it runs")
+
+    def blank(tensor: Tensor) -> Tensor:
+        is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
+        dtype = (autocast_dtype(tensor) if is_cast else None) or tensor.dtype
+        row = torch.empty(tensor.shape[-1:], dtype=dtype, device=tensor.device)
+        return row.expand(tensor.shape).requires_grad_(tracked(tensor))
+
+    with without_dispatch_modes():
+        return attention_is_fused(*map(blank, operands), dropout_p=p, is_causal=is_causal, enable_gqa=enable_gqa)
+
+
 def _with_one_devices_dropout(
     q: Tensor,
     k: Tensor,
@@ -82,9 +97,9 @@ def _with_one_devices_dropout(
     grouped: bool,
     sharding: Shard,
 ) -> Tensor:
-    """What torch computes on CPU when there is dropout, with this rank's part of the same mask."""
+    """What torch computes without a fused kernel, as always on a CPU, with this rank's part of the same mask."""
     dtype = q.dtype if q.dtype == torch.float64 else autocast_dtype(q) or q.dtype
-    with torch.autocast("cpu", enabled=False), imitation.without_autocast():
+    with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False), imitation.without_autocast():
         q, k, v = (t.to(dtype).float() if dtype in HALVES else t for t in (q, k, v))
         if grouped:
             k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
@@ -94,13 +109,12 @@ def _with_one_devices_dropout(
         if mask is not None:
             scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         weights = safe_softmax(scores, -1)
-        return (dropped(weights, sharding, p) @ v).to(dtype)
+        return (dropout(weights, weights, sharding, float(p)) @ v).to(dtype)
 
 
 @contextmanager
 def own_stream(device: torch.device, rank: int) -> Iterator[None]:
     """Fused kernels draw their own masks, so each rank's heads get a stream that is derived from the common one."""
-    refuse_tracing("attention with dropout needs a random stream for each rank")
     generator = torch.default_generator
     if device.type != "cpu":
         generator = torch.get_device_module(device).default_generators[device.index]

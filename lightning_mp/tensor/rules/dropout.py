@@ -26,16 +26,19 @@ def _dropout(
 
     def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
         local = parts[0]
-        if inplace:
-            return local.copy_(dropped(local, sharding, p))
-        if fused_dropout.serves(local):
-            return _dropped_as_fused(input, local, sharding, p)
-        if local.is_cpu or local.is_meta:
-            return dropped(local, sharding, p)
-        return local * drawn(lambda blank: torch.dropout(blank.fill_(1), p, True), local, sharding)  # by any kernel
+        return local.copy_(dropped(local, sharding, p)) if inplace else dropout(input, local, sharding, p)
 
     draws = 0 < p < 1 and kwargs.get("train", training)
     return Aligned(call, [input], None, compute if draws else None, in_place=inplace)
+
+
+def dropout(input: Tensor, local: Tensor, sharding: Shard, p: float) -> Tensor:
+    """This rank's part of `F.dropout(input, p)`, by the kernel that the device would use. `local` is its slice."""
+    if fused_dropout.serves(local) and p < 1:
+        return _dropped_as_fused(input, local, sharding, p)
+    if local.is_cpu or local.is_meta or p == 1:
+        return dropped(local, sharding, p)
+    return local * drawn(lambda blank: torch.dropout(blank.fill_(1), p, True), local, sharding)  # by any kernel
 
 
 def dropped(local: Tensor, sharding: Shard, p: float) -> Tensor:
