@@ -128,6 +128,11 @@ class Engine:
         if materialise.has_meta(module) and not mesh.is_fake:
             self._awaited = self._sharder.give_values(self.plan, loaded_later)
         self._follow_plan([])
+        # The move changes nothing on a rank whose device already has the module. It therefore comes before the ranks
+        # begin to compare their edits and to name their tensors.
+        self._loop.move_module()
+        if self._division is not None:
+            self._division.exchange.edits.clear()
         if self._context is not None and mesh.data.size > 1 and not self._divides_weights:
             self._division = division_for_leftovers(self._patches, self._context, mesh)
 
@@ -163,7 +168,7 @@ class Engine:
 
     def shard_alike(self, copies: Sequence[nn.Module]) -> None:
         """Deep copies of the module get rank 0's values, and follow its cuts. Not so if some ranks lack them."""
-        if self._context is None or len(set(self.mesh.world.gather_objects(len(copies), "counting copies"))) > 1:
+        if self._context is None or not self.mesh.world.all_equal(len(copies), "counting copies"):
             return
         for each in copies:
             broadcast_weights(each, self.mesh.world)

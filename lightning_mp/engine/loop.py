@@ -23,6 +23,9 @@ class Loop:
     is_manual: bool = False  # a training step runs backward passes and optimizers itself
     per_rank_modules: tuple[type, ...] = ()  # classes whose attributes must not be broadcast, such as metrics
 
+    def move_module(self) -> None:
+        """Called once the module is sharded: move it to this rank's device."""
+
     def without_logging(self) -> AbstractContextManager:
         """Around a part of a step that runs for the second time."""
         return nullcontext()

@@ -604,3 +604,22 @@ def test_a_steady_training_step_makes_no_roll_call():
 
     for few, many in Lab(2).run(scenario):
         assert few == many > 0
+
+
+@pytest.mark.parametrize(("mesh", "options"), [((2, 1), {}), ((1, 2), {"shard_weights": True})], ids=str)
+def test_one_rank_reads_the_gradients_of_weights_whose_data_a_hook_has_replaced(mesh, options):
+    def scenario(lab):
+        norms = []
+
+        def replace(_, module):
+            for parameter in module.parameters():
+                parameter.data = parameter.data * 0.9
+
+        def read(trainer, module, _):
+            if trainer.is_global_zero:
+                norms.append([p.grad.norm().item() for p in module.parameters()])
+
+        result = lab.fit(Task(mlp()), callbacks=[LambdaCallback(on_train_start=replace, on_before_optimizer_step=read)])
+        return result, lab.last.strategy.broadcast(norms)
+
+    matches_one_device(scenario, *mesh, **options)

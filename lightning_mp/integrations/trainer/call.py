@@ -40,6 +40,9 @@ class TrainerLoop(Loop):
     updates = property(lambda self: self._trainer.global_step)  # type: ignore[assignment]
     is_manual = property(lambda self: not self._trainer.lightning_module.automatic_optimization)  # type: ignore[assignment]
 
+    def move_module(self) -> None:
+        self._trainer.strategy.model_to_device()
+
     def without_logging(self) -> Patches:
         patches = Patches()
         patches.set(self._trainer.lightning_module, "log", lambda *args, **kwargs: None)

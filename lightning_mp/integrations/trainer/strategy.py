@@ -266,7 +266,6 @@ class HybridParallelStrategy(DDPStrategy):
         if self.world_size > 1:
             replica = None if self._config.layerwise else self._mesh.model
             call.signals.install(self._early_requeue, replica, self._config.timeout.total_seconds())
-        self.model_to_device()
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -381,8 +380,8 @@ class HybridParallelStrategy(DDPStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._mesh is None or self._is_failing():
             return decision
-        decisions = self._mesh.world.gather_objects(bool(decision), "a decision")
-        return False not in decisions if all else True in decisions
+        any_agrees, any_objects = self._mesh.world.any([bool(decision), not decision], "a decision")
+        return not any_objects if all else any_agrees
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self._mesh is None or group not in (None, dist.group.WORLD):

@@ -1,0 +1,54 @@
+"""What only several cards show: modules that begin on another rank's card, and kernels that a GPU chooses."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lab import Net, Task, matches_one_device, mlp, vectors
+from lightning.pytorch.callbacks import LambdaCallback
+from ranks import rank
+from torch import nn
+
+from lightning_mp import local_tensor
+
+pytestmark = pytest.mark.cuda
+
+MESHES = [((2, 1), {}), ((1, 2), {"shard_weights": True})]
+
+
+@pytest.mark.parametrize(("mesh", "options"), MESHES, ids=str)
+@pytest.mark.parametrize("begins_on", [("cuda:0", "cuda:0"), ("cuda:0", "cpu"), ("cpu", "cpu")], ids=str)
+def test_a_module_may_begin_anywhere_and_one_rank_reads_its_gradients(mesh, options, begins_on):
+    def scenario(lab):
+        norms = []
+
+        def read(trainer, module, _):
+            assert {local_tensor(p).device for p in module.parameters()} == {torch.device("cuda", rank())}
+            module.to(f"cuda:{rank()}")
+            if trainer.is_global_zero:
+                norms.append([p.grad.norm().item() for p in module.parameters()])
+
+        callback = LambdaCallback(on_before_optimizer_step=read)
+        result = lab.fit(Task(mlp()).to(begins_on[rank()]), callbacks=[callback])
+        return result, lab.last.strategy.broadcast(norms)
+
+    matches_one_device(scenario, *mesh, **options)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("64-true", 1e-9), ("bf16-mixed", 3e-2)])
+def test_attention_without_a_fused_kernel_has_one_cards_dropout(precision, tolerance):
+    def attend(net, x):
+        q, k, v = (layer(x).unflatten(-1, (-1, 4)).transpose(1, 2) for layer in (net.q, net.k, net.v))
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.4, is_causal=True, enable_gqa=True)
+        return net.out(y.transpose(1, 2).flatten(2))
+
+    def scenario(lab):
+        torch.set_default_dtype(torch.float64 if precision == "64-true" else torch.float32)
+        layers = {"q": nn.Linear(10, 24), "k": nn.Linear(10, 12), "v": nn.Linear(10, 12), "out": nn.Linear(24, 5)}
+        module = Task(Net(attend, **layers))
+        before = module.net.out.weight.detach().clone()
+        result = lab.fit(module, vectors((7, 10), (7, 5)), precision=precision, limit_val_batches=0)
+        assert not lab.mp or lab.last.strategy.plan["net.q"] == "column"
+        return result["weights"]["net.out.weight"].cpu() - before, torch.rand(3, device=f"cuda:{rank()}")
+
+    matches_one_device(scenario, 3, tolerance=tolerance)
