@@ -1,6 +1,5 @@
 """Step time and peak memory of one rank of eight, whose peers are torch's fake process group."""
 
-import os
 import resource
 import time
 from collections.abc import Callable
@@ -8,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
+import fake_peers
 import torch
-import torch.distributed as dist
 from contenders import adamw_for_dtensors
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
@@ -21,8 +20,6 @@ from gpu_check.lab import Lab, text
 from gpu_check.llama import Llama, Shape
 from gpu_check.steps import ALONE, step
 from lightning_mp import HybridParallelStrategy, local_tensor
-from lightning_mp.comm.group import Group
-from lightning_mp.comm.transports.gloo import Gloo
 
 RANKS = 8
 _WARM_UP, _TIMED = 4, 8  # steps
@@ -119,10 +116,7 @@ def _measure(lab: Lab, module: _Measured, strategy: Any = "auto") -> str:
 
 
 def _among_fake_peers(lab: Lab, strategy: Any) -> Any:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(RANKS))  # so Lightning starts no processes
-    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    fake_peers.join(RANKS)
     strategy.parallel_devices = [lab.device] * RANKS
     return strategy
 
@@ -131,10 +125,7 @@ def _among_fake_peers(lab: Lab, strategy: Any) -> Any:
 def ours(lab: Lab) -> str:
     strategy = HybridParallelStrategy(process_group_backend="fake", shared_memory=False, min_shard_size=0)
     module = _Measured(_blank_llama(_size(lab)[0]))
-    with (  # the hosts' messages expect answers, so the peers are taken to say what this rank says
-        patch.object(Group, "_gather_bytes", lambda group, mine, *_: mine * group.size),
-        patch.multiple(Gloo, _visit_store=lambda *_: None, _is_small=lambda *_: False),
-    ):
+    with fake_peers.echoing():
         return _measure(lab, module, _among_fake_peers(lab, strategy))
 
 

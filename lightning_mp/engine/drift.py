@@ -4,7 +4,6 @@ After an update the ranks of a replica take the first one's. That would also hid
 so they compare measures of their gradients. Accelerators and `layerwise` need none of this: they average those.
 """
 
-import zlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -70,7 +69,7 @@ class Drift:
     def undo(self) -> None:
         """Collective."""
         weights = self._newcomers.whole_and_trained()
-        if len(set(self._group.gather_objects(zlib.crc32(" ".join(weights).encode()), "listing the weights"))) == 1:
+        if self._group.all_equal(" ".join(weights), "listing the weights"):
             broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
         else:
             broadcast_common(self._module, self._group)

@@ -64,7 +64,7 @@ def _length(loader: Any) -> int:
 def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
     """Collective, with the first batch. No sampler can split a stream, so it must split itself."""
     found = fingerprint(batch) if any(map(_is_stream, tree_leaves(loaders))) else None
-    if set(replicas.gather_objects(found, "comparing the replicas' first batches")) == {found} and found is not None:
+    if replicas.all_equal(found, "comparing the replicas' first batches") and found is not None:
         rank_zero_warn(
             f"All {replicas.size} replicas got the same first batch, so they seem to train on the same samples. Let "
             "the stream take its share by `trainer.strategy.data_parallel_rank` and `data_parallel_size`."
@@ -110,7 +110,7 @@ class Loaders:
         """
         if source not in self._compared:
             self._compared.add(source)
-            if len(set(self._broadcast.group.gather_objects(fingerprint(batch), "comparing the first batch"))) > 1:
+            if not self._broadcast.group.all_equal(fingerprint(batch), "comparing the first batch"):
                 if self._suspect:
                     raise ValueError(f"{self._suspect} gives each rank other samples, so most would be lost. {_REMEDY}")
                 rank_zero_warn(

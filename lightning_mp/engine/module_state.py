@@ -39,7 +39,7 @@ def _broadcast(tensor: Tensor, group: Group, tag: str) -> None:
 def broadcast_weights(module: nn.Module, group: Group) -> None:
     tensors = {name: t for name, t in chain(module.named_parameters(), module.named_buffers()) if is_plain(t)}
     mine = {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()}
-    for rank, theirs in enumerate(everyones := group.gather_objects(mine, "comparing the modules")):
+    for rank, theirs in (everyones := group.distinct(mine, "comparing the modules")).items():
         if theirs != everyones[0]:
             name = min(name for name, _ in theirs.items() ^ everyones[0].items())
             raise ValueError(
@@ -146,9 +146,9 @@ class Newcomers:
 def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
     """Those that every rank has, under the same name and with the same shape."""
     mine = {name: (tuple(v.shape), v.dtype, v.is_cpu) if isinstance(v, Tensor) else None for name, v in found.items()}
-    everyones = group.gather_objects(mine, "comparing the modules")
+    everyones = group.distinct(mine, "comparing the modules")
     for name in everyones[0]:
-        if all(name in theirs and theirs[name] == everyones[0][name] for theirs in everyones):
+        if all(name in theirs and theirs[name] == everyones[0][name] for theirs in everyones.values()):
             share = _broadcast if isinstance(found[name], Tensor) else _broadcast_generator
             share(found[name], group, f"sending rank 0's {name}")
 

@@ -118,7 +118,7 @@ class Serving:
         ]
         if self._context.division is not None and not self.gate.is_in_replica:
             divided = {name: mine[0][name] for name, p in self._module.named_parameters() if is_divided(p)}
-            told = self._mesh.world.gather_objects((divided, reader.gradient_place), "comparing the gradients")
+            told = self._mesh.world.distinct((divided, reader.gradient_place), "comparing the gradients").values()
             names += [name for name in divided if any(each.get(name) != divided[name] for each, _ in told)]
             their_places += tuple(place for _, place in told)
         return names, next(filter(None, their_places), None)

@@ -47,7 +47,7 @@ def newly_shared(parameters: Mapping[str, Tensor], before: Mapping[int, int], gr
 
     if find():
         gc.collect()
-    return {name for names in group.gather_objects(find(), "looking for shared memory") for name in names}
+    return {name for names in group.distinct(find(), "looking for shared memory").values() for name in names}
 
 
 def rejoin(parameters: Iterable[nn.Parameter], group: Group) -> Iterator[nn.Parameter]:
@@ -58,7 +58,7 @@ def rejoin(parameters: Iterable[nn.Parameter], group: Group) -> Iterator[nn.Para
     tensors = [{field: source() for field, source in each.items()} for _, each in sources]
     living = [[field for field, tensor in each.items() if tensor is not None] for each in tensors]
     group = group.of_mesh.mesh().world if any(is_divided(p) for p, _ in sources) else group
-    everyones = group.gather_objects(living, "looking for shared memory") if sources else []
+    everyones = group.distinct(living, "looking for shared memory").values() if sources else []
     for (parameter, _), found, *fields in zip(sources, tensors, *everyones):
         common = sorted(set(fields[0]).intersection(*fields))
         if common and isinstance(parameter, ShardedParameter):

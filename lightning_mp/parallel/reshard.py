@@ -72,7 +72,7 @@ def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: 
     twins = [ref() for ref in refs]
     if twins and group is not None:  # a copy may have been made, collected or made whole on some ranks only
         may_follow = [isinstance(twin, ShardedParameter) and not has_views(twin) for twin in twins]
-        alive = group.gather_objects(may_follow, f"the copies of {label}")
+        alive = group.distinct(may_follow, f"the copies of {label}").values()
         twins = [t for i, t in enumerate(twins) if all(len(a) == len(twins) and a[i] for a in alive)]
     for each in (parameter, *twins):
         reshard(each, sharding)
@@ -112,11 +112,9 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
         gc.collect()
     found = others()
     marks = [_mark(tensor) for tensor in found]
-    tag, mine = "finding the sharded tensors that remain", Counter(marks)
-    in_replica = group.gather_objects(mine, tag)
-    everywhere = (
-        [] if context is None or context.division is None else context.division.mesh.world.gather_objects(mine, tag)
-    )
+    tag, mine = "finding the sharded tensors that remain", Counter(sorted(marks))
+    in_replica, division = group.distinct(mine, tag).values(), context and context.division
+    everywhere = division.mesh.world.distinct(mine, tag).values() if division else []
     common = [
         tensor
         for tensor, mark in zip(found, marks)

@@ -9,6 +9,7 @@ import torch
 from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
+from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.containers import tensors_in
@@ -93,7 +94,9 @@ def _run_at_the_gate(context: Any, func: Callable, args: tuple, kwargs: dict) ->
     if context.alone is not None:
         return alone.run_alone(context.alone, func, args, kwargs)
     decided = partial(_torch_function, Proxy, func, (), args, kwargs)
-    return context.gate.run(decided, name_of(func), (args, kwargs), alone.turn_of(func, args, kwargs))
+    turn = alone.turn_of(func, args, kwargs)
+    per_replica = turn == Turn.READ and alone.is_per_replica(func, args, kwargs)
+    return context.gate.run(decided, name_of(func), (args, kwargs), turn, per_replica)
 
 
 def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:

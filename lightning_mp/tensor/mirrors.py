@@ -148,7 +148,7 @@ def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
     """Collective. A slice takes only its own rank's writes, so all must have written the same."""
     with unrecorded():
         mine = [None if mirror is None else mirror.fingerprint() for mirror in mirrors]
-    for mirror, first, *others in zip(mirrors, *group.gather_objects(mine, "comparing raw memory")):
+    for mirror, first, *others in zip(mirrors, *group.distinct(mine, "comparing raw memory").values()):
         if mirror is None or first is None:
             continue
         if any(other is not None and differ(first, other, mirror.value.is_cpu) for other in others):
@@ -215,7 +215,7 @@ def settle(context: Context | None) -> None:
 
 def drop_unless_common(context: Context, group: Group) -> None:
     """Collective, before a run. A rank that has had no sharded tensor left since the last one has forgotten them."""
-    if not all(group.gather_objects(bool(context.mirrors), "raw memory in use")):
+    if group.any([not context.mirrors], "raw memory in use")[0]:
         for _, ref in list(context.mirrors):
             if (mirror := ref()) is not None:
                 mirror.close()

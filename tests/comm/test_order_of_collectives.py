@@ -1,7 +1,6 @@
 """The order of operations on the code that GPUs run, which on CPUs is that of `shared_memory=False`."""
 
-import os
-
+import fake_peers
 import lightning as L
 import pytest
 import torch
@@ -15,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.app.networks import GPT
-from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.gloo import Gloo
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
 
@@ -97,17 +95,14 @@ def test_a_steady_step_reads_no_value_and_clips_with_one_collective():
 
 def test_one_rank_of_an_eight_by_eight_mesh():
     def work():
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        os.environ.update(LOCAL_RANK="0", NODE_RANK="0", WORLD_SIZE="64")
-        dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
-        Group._gather_bytes = lambda group, mine, *_: mine * group.size  # the fake group moves no data
-        Gloo._visit_store = Gloo._is_small = lambda *_: False
+        fake_peers.join(64)
         recorder, module, held = Recorder(), language_model(64, 8), []
         look = LambdaCallback(on_train_end=lambda *_: held.append(local_tensor(module.net.blocks[0].up.weight).shape))
         strategy = HybridParallelStrategy(shared_memory=False, min_shard_size=0, keep_sharded=True)
         flags = {"max_epochs": 1, "use_distributed_sampler": False, "callbacks": [recorder.callback, look], **QUIET}
-        L.Trainer(accelerator="cpu", devices=8, num_nodes=8, strategy=strategy, **flags).fit(module, Lab().loader(TEXT))
+        trainer = L.Trainer(accelerator="cpu", devices=8, num_nodes=8, strategy=strategy, **flags)
+        with fake_peers.echoing():
+            trainer.fit(module, Lab().loader(TEXT))
         mesh = strategy._mesh
         members = [dist.get_process_group_ranks(group.process_group) for group in (mesh.model, mesh.data)]
         return members, held, sum(event.startswith("start") and "uint8" not in event for event in recorder.step)

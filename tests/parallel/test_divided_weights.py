@@ -124,7 +124,7 @@ def test_a_rank_holds_its_share_of_weights_gradients_and_state_and_no_graph_hold
 
 def test_a_steady_step_asks_for_nothing_and_starts_gathers_ahead():
     def scenario(lab):
-        events, start, gather_objects = [], Group.start_all_gather, Group.gather_objects
+        events, start, distinct = [], Group.start_all_gather, Group.distinct
 
         def noting(method, is_noted):
             def noted(group, *args):
@@ -134,7 +134,7 @@ def test_a_steady_step_asks_for_nothing_and_starts_gathers_ahead():
             return noted
 
         Group.start_all_gather = noting(start, lambda tag: "replicas" in tag)
-        Group.gather_objects = noting(gather_objects, lambda tag: "asking" in tag)
+        Group.distinct = noting(distinct, lambda tag: "asking" in tag)
         net = nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(8)), nn.Linear(10, 5, bias=False))
         net[0].register_forward_hook(lambda *_: events.append("the first layer has run"))
         clearing = LambdaCallback(on_train_batch_start=lambda *_: events.clear())

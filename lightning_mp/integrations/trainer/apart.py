@@ -25,7 +25,8 @@ _OUTSIDE_A_RUN = ("setup", "on_load_checkpoint", "on_fit_end", "teardown")
 
 def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine, agreed: Collection[str]) -> None:
     """Collective. The engine's `Agreement` does so in the `agreed` hooks."""
-    watched = set().union(*engine.mesh.world.gather_objects(users_hooks(trainer, agreed), "comparing the hooks"))
+    everyones = engine.mesh.world.distinct(sorted(users_hooks(trainer, agreed)), "comparing the hooks")
+    watched = set().union(*everyones.values())
 
     @contextmanager
     def checking_gradients(hook: AbstractContextManager) -> Iterator[None]:

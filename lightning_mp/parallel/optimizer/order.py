@@ -46,8 +46,11 @@ class OptimizerOrder:
         names = {id(parameter): name for name, parameter in self._module.named_parameters()}
         mine = [[[_name(p, names) for p in group["params"]] for group in each.param_groups] for each in optimizers]
         everyones = world.gather_objects(mine, "comparing the optimizers")
-        models = [_model_for(rank, everyones, rank - rank % self._peers) for rank in range(world.size)]
-        for optimizer, own, wanted in zip(optimizers, mine, everyones[models[world.rank]]):
+        if everyones.count(everyones[0]) < world.size:  # every rank raises if any two do not match
+            for rank in range(world.size):
+                _model_for(rank, everyones, rank - rank % self._peers)
+        model = _model_for(world.rank, everyones, world.rank - world.rank % self._peers)
+        for optimizer, own, wanted in zip(optimizers, mine, everyones[model]):
             _refuse_division_by_rank(optimizer, self._mesh)
             if own != wanted:
                 is_first = _AGREED not in vars(optimizer)

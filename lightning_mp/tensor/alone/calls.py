@@ -14,6 +14,7 @@ from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor.alone.names import is_gradient, record_of
 from lightning_mp.tensor.alone.reader import Reader
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like
 from lightning_mp.tensor.redistribute import tracked
@@ -51,6 +52,13 @@ def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
         return Turn.READ
     is_of_training = ((record := record_of(each)) is None or record.is_owned or is_gradient(each) for each in targets)
     return Turn.EDIT_OF_WEIGHTS if any(is_of_training) else Turn.EDIT
+
+
+def is_per_replica(func: Callable, args: tuple, kwargs: dict) -> bool:
+    """Whether replicas may differ in a call that reads an FSDP-sharded tensor: a view, or a use with their data."""
+    tensors = tensors_in((args, kwargs))
+    has_data = any(each.ndim and not is_divided(each) for each in tensors)
+    return any(map(is_divided, tensors)) and (has_data or func in shapes.MAY_VIEW)
 
 
 def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:

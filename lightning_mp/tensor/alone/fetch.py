@@ -1,6 +1,7 @@
 """Sends the slices of one tensor to one rank."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ _PIECE_BYTES = 4 << 20  # what the receiver holds beside the whole, while it put
 
 
 def send_named(
-    record: Record | None, members: tuple[int, ...], receiver: int, order: tuple[int, ...] | None, everyone: Group
+    record: Record | None, members: Sequence[int], receiver: int, order: tuple[int, ...] | None, everyone: Group
 ) -> Tensor | None:
     """Collective over `everyone`, of which the `members` share the tensor. None also if one of them lacks its slice."""
     local, tag = None if record is None else record.find(), f"sending a tensor to rank {receiver}"

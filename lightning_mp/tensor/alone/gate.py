@@ -6,8 +6,9 @@ The gate is in one of three states:
 - *together*: the ranks are known to do the same, as in a training step. They compute on their slices and ask nothing.
 - *alone*: for one call, this rank fetches whole tensors from the others, which wait at the roll call.
 
-One decision covers a whole call of a module, so a forward pass costs one roll call. It is taken for each replica. So
-where the replicas divide the weights, each weight that such a call uses is an errand for all ranks.
+One decision covers a whole call of a module, so a forward pass costs one roll call. It is taken for each replica.
+Under FSDP all ranks must still join each all-gather. They do so until their next roll call, and prefetch the weights
+that the same call used the last time.
 """
 
 import secrets
@@ -21,10 +22,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
-from lightning_mp.comm import places
+from lightning_mp.comm import places, roll_call
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.roll_call import Answer, Turn, going_alone, going_in_any_order, going_together
+from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_alone, going_in_any_order, going_together
 from lightning_mp.tensor.alone import answers
 from lightning_mp.tensor.alone.fetch import gather_named, send_named
 from lightning_mp.tensor.alone.names import Names, Owned
@@ -161,15 +162,24 @@ class Gate:
 
     # Calls
 
-    def run(self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ) -> Any:
-        """Returns `function()`, in the state that the roll call decides on. `operands` are what it works on."""
+    def run(
+        self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ, per_replica: bool = False
+    ) -> Any:
+        """Returns `function()`, in the state that the roll call decides on. `operands` are what it works on.
+
+        With `per_replica` each replica makes the call for itself, even if the replicas divide an operand.
+        """
         call = self._module_call
         if self._is_cut_off():
             with self._meanwhile():
                 return function()
-        is_together = self._decide(name, operands, turn) if call is None else self._decide_for_module(call, operands)
+        if call is not None:
+            group, is_together = self.mesh.model, self._decide_for_module(call, operands)
+        else:
+            group = self.mesh.model if per_replica else self._widest_group(operands)
+            is_together = self._decide(name, operands, turn, group, per_replica)
         if is_together:
-            self.close(in_replica=call is not None or self._widest_group(operands) is not self._group)
+            self.close(in_replica=call is not None or group is not self._group)
         else:
             self._set(is_alone=True)
         if call is not None:
@@ -203,28 +213,33 @@ class Gate:
         else:
             self._set(is_open=True)
 
-    def _decide(self, name: str, operands: Any, turn: Turn) -> bool:
-        group = self._widest_group(operands)
+    def _decide(self, name: str, operands: Any, turn: Turn, group: Group, prefetches: bool) -> bool:
         # Under layerwise a rank's values are its own, and the rules for a replica's slices know it.
         with_values = not self._context.layerwise or group is not self.mesh.model
         is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
-        start = Answer(turn, self._members(group), name, self._place(), is_apart=is_apart)
+        prefetch = self._prefetch_key(name, operands) if prefetches else None
+        start = Answer(turn, self._members(group), name, self._place(), is_apart=is_apart, prefetch=prefetch)
         return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
 
     def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:
         replica, name = self._members(self.mesh.model), type(call.module).__name__
-        with_values, start = not self._context.layerwise, Answer(Turn.READ, replica, name, self._place())
+        start = Answer(Turn.READ, replica, name, self._place(), prefetch=self._prefetch_key(name, operands))
+        with_values = not self._context.layerwise
 
         def answer() -> Answer:
             have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
             found = answers.for_module(start, call, operands, with_values)
-            return found._replace(is_apart=have_own_caches, news=self.state())
+            return found._replace(is_apart=have_own_caches, value=self.state())
 
         is_together, everyones = self._roll_call(answer, name)
         if is_together:
             with self._meanwhile():
-                call.ending.enter_context(self.realign(len({everyones[rank].news[1] for rank in replica}) > 1))
+                call.ending.enter_context(self.realign(len({everyones[rank].value for rank in replica}) > 1))
         return is_together
+
+    def _prefetch_key(self, name: str, operands: Any) -> str | None:
+        """Calls of one name that begin with the same tensors are expected to gather the same weights."""
+        return None if self._context.division is None else " ".join([name, *(t.label for t in sharded_in(operands))])
 
     def _place(self) -> int:
         frames = takewhile(lambda frame: frame not in self._callers, places.stack())
@@ -239,12 +254,12 @@ class Gate:
     # Waiting, and serving meanwhile
 
     def wait(self, tag: str, among: Sequence[int], value: Any = None) -> list[Any]:
-        """Until the ranks `among` all wait for `tag`. Returns their values."""
+        """Until the ranks `among` all wait for `tag`. Returns their values, or this replica's if all have the same."""
         if self._is_cut_off():
             return [value] * len(among)
         self.reader.check_memory()
-        everyones = self._roll_call(lambda: Answer(Turn.WAIT, tuple(among), tag, news=(value,)), tag)[1]
-        return [everyones[rank].news[1][0] for rank in among]
+        everyones = self._roll_call(lambda: Answer(Turn.WAIT, among, tag, value=value), tag)[1]
+        return [answer.value for rank, answer in everyones.items() if rank in among]
 
     def wait_for_all(self, tag: str, value: Any = None) -> list[Any]:
         return self.wait(tag, self._members(self._group), value)
@@ -252,9 +267,10 @@ class Gate:
     def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
         """`ranks` are numbered as torch.distributed does."""
         first = self.mesh.world.rank - self._group.rank
-        among = [rank - first for rank in ranks if 0 <= rank - first < self._group.size]
+        among = sorted(rank - first for rank in ranks if 0 <= rank - first < self._group.size)
         if len(among) > 1:
-            self.wait(tag, sorted(among))
+            evenly = range(among[0], among[-1] + 1, among[1] - among[0])  # as `_members` gives the mesh's groups
+            self.wait(tag, evenly if list(evenly) == among else tuple(among))
 
     def gather_in_replica(self, value: Any, tag: str) -> list[Any]:
         """`gather_objects`, which needs no collective beside the roll call."""
@@ -276,6 +292,11 @@ class Gate:
         members = () if record is None else self._members(record.sharding.group)
         return send_named(record, members, receiver, order, self._group)
 
+    def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
+        """Run an all-gather that the other replicas join without being asked at a roll call."""
+        with self._meanwhile(), unobserved():
+            return gather()
+
     def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
         """This replica's slice of a divided tensor, or None if a rank lacks its share."""
         return self.summon("gathering", name, dtype)
@@ -287,26 +308,29 @@ class Gate:
         if len(among := self._members(group)) > 1:
             self.wait(tag, among)
 
-    def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, list[Answer]]:
+    def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, Answers]:
         """Whether this rank goes on together with the others, or the result of its errand. And the last answers."""
         group, replica, mine = self._group, self._members(self.mesh.model), None
+        division = self._context.division
         if self.is_in_replica:  # or what it has made so far would stay without a name
             self.name_new_tensors(in_replica=True)
         with self._meanwhile(), unobserved():
             while True:
+                if division is not None:
+                    division.stop_prefetching()
                 mine = mine or answer()
-                told = (int(mine.turn), *mine[1:-1], (self.names.news(), mine.news))
-                everyones = [Answer(*each) for each in group.gather_objects(told, "a roll call")]
-                self._roll_calls, self._openings = self._roll_calls + 1, 0
-                if self._context.division is not None:  # a replica's own backward pass is averaged with no other
-                    self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in everyones)
-                if self.names.hear([each.news[0] for each in everyones]):
+                everyones, names_were_withdrawn = self._exchange(mine)
+                if division is not None:  # a replica's own backward pass is averaged with no other
+                    self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in everyones.values())
+                if names_were_withdrawn:
                     mine = None
-                elif errands := dict.fromkeys(each.what for each in everyones if each.turn == Turn.ERRAND):
+                elif errands := dict.fromkeys(each.what for each in everyones.values() if each.turn == Turn.ERRAND):
                     results = {errand: self.errands[errand[0]](*errand[1:]) for errand in errands}
                     if mine.turn == Turn.ERRAND:
                         return results[mine.what], everyones
                 elif together := going_together(everyones):
+                    if division is not None and (keys := {everyones[rank].prefetch for rank in together} - {None}):
+                        division.start_prefetching(min(map(str, keys)))
                     if group.rank in together:
                         self._rejoin(mine, replica)
                         return True, everyones
@@ -323,34 +347,46 @@ class Gate:
                 else:
                     self._refuse(doing)
 
+    def _exchange(self, mine: Answer) -> tuple[Answers, bool]:
+        """One round of a roll call. Returns the answers that matter, and whether names had to be withdrawn."""
+        mine, model = mine._replace(names=self.names.news()), self.mesh.model
+        everyones = told = roll_call.gather(mine, model, self._group.rank - model.rank)
+        is_summary = False
+        if self._group is not model:
+            shared = self.names.between_replicas([each.names for each in told.values()])
+            summary = roll_call.summarise(told, shared, self._group)
+            is_summary, everyones = summary is not None, summary or roll_call.gather(mine, self._group)
+            told = told if is_summary else everyones
+        self._roll_calls, self._openings = self._roll_calls + 1, 0
+        return everyones, self.names.hear({rank: each.names for rank, each in told.items()}, is_summary)
+
     def _rejoin(self, answer: Answer, replica: Sequence[int]) -> None:
         self.reader.let_go(is_checked=answer.turn == Turn.WAIT)
-        if answer.turn == Turn.WAIT and set(answer.among).issuperset(replica):
+        if answer.turn == Turn.WAIT and all(rank in answer.among for rank in replica):
             self._ahead.clear()
 
-    def _part(self, ranks: list[int], everyones: list[Answer]) -> None:
+    def _part(self, ranks: list[int], everyones: Answers) -> None:
         for rank in ranks:
             self.gradients_may_differ |= everyones[rank].turn == Turn.GRADIENT
-            if everyones[rank].news[1] is not None:  # it is about to run a module
+            if everyones[rank].value is not None:  # it is about to run a module
                 self._ahead.add(rank)
                 self.has_run_alone = True
 
     def _refuse(self, doing: str) -> None:
-        everyones = self._group.gather_objects(f"'{doing}'{places.aside(places.users_place())}", "a disagreement")
+        texts = self._group.distinct(f"'{doing}'{places.aside(places.users_place())}", "a disagreement")
         first = self.mesh.world.rank - self._group.rank
-        firsts = {text: first + everyones.index(text) for text in everyones}
-        listed = ", ".join(f"rank {rank} is at {text}" for text, rank in firsts.items())
+        listed = ", ".join(f"rank {first + rank} is at {text}" for rank, text in texts.items())
         self.mesh.health.fail(f"The ranks are out of step: {listed}. {_WAITING}", is_placed=True)
 
     def _is_cut_off(self) -> bool:
         """After a failure, or in the fork of a dry run."""
         return self._group.health.broken or self.mesh.is_fake
 
-    def _members(self, group: Group) -> tuple[int, ...]:
+    def _members(self, group: Group) -> range:
         """Those of its ranks that take part in the roll call, under their numbers there."""
         own, width = self._group, self.mesh.model.size
         if group is own or group is self.mesh.world:
-            return tuple(range(own.size))
+            return range(own.size)
         if group is self.mesh.model:
-            return tuple(range(own.rank - group.rank, own.rank - group.rank + width))
-        return tuple(range(own.rank % width, own.size, width))
+            return range(own.rank - group.rank, own.rank - group.rank + width)
+        return range(own.rank % width, own.size, width)

@@ -6,7 +6,7 @@ any rank still has the tensor.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, WholeView
 
 _KEY = "_lightning_mp_names"  # of a slice's storage, so that they end with it
 
@@ -156,44 +156,62 @@ class Names:
     def news(self) -> tuple:
         self._note_new_tensors()
         idle = [self._idle.pop() for _ in range(len(self._idle))]
-        dropped = [name for name in idle if name in self._kept and not self._kept[name][0].holders]
+        dropped = sorted(name for name in idle if name in self._kept and not self._kept[name][0].holders)
         news = News(self._made, self._gradients, dropped, self._unknown)
         self._made, self._gradients, self._unknown = 0, [], []
         return tuple(news)
 
-    def hear(self, everyones: Sequence[tuple]) -> bool:
-        """Returns whether names had to be withdrawn, in any replica."""
-        told, replica = [News(*each) for each in everyones], self._members(self._model)
-        for rank, news in enumerate(told):
+    def between_replicas(self, in_replica: Sequence[tuple]) -> tuple:
+        """The part of this rank's news that concerns other replicas. `in_replica` has that of its replica's ranks."""
+        told = [News(*each) for each in in_replica]
+        mine = told[self._model.rank]
+        made = mine.made if any(map(self._spans_replicas, self._unconfirmed)) else None
+        dropped = [name for name in mine.dropped if self._spans_replicas(self._kept[name][0])]
+        return made, len({news.made for news in told}) > 1, mine.gradients, dropped, mine.unknown
+
+    def _spans_replicas(self, record: Record) -> bool:
+        return record.sharding.group is not self._model
+
+    def hear(self, everyones: Mapping[int, tuple], is_summary: bool) -> bool:
+        """Returns whether names had to be withdrawn, in any replica.
+
+        A summary has only this replica's news, since `between_replicas` has given the same on all ranks.
+        """
+        told, replica = {rank: News(*each) for rank, each in everyones.items()}, self._members(self._model)
+
+        def speakers(rank: int, record: Record) -> Iterable[int]:
+            return self._members(record.sharding.group) if is_summary and self._spans_replicas(record) else [rank]
+
+        for rank, news in told.items():
             for name, of_weight in news.gradients:
-                self._keep_gradient(name, of_weight, rank)
-        for rank, news in enumerate(told):
+                if (record := self._keep_gradient(name, of_weight, rank)) is not None:
+                    record.dropped_by.difference_update(speakers(rank, record))
+        gone = set[Record]()
+        for rank, news in told.items():
             self._unknown += [name for name in news.dropped if name not in self._kept]
-            for name in (*news.dropped, *news.unknown):
-                if name in self._kept:
-                    self._kept[name][0].dropped_by.add(rank)
-        for name in {name for news in told for name in (*news.dropped, *news.unknown)} & self._kept.keys():
-            record = self._kept[name][0]
+            for record in [self._kept[name][0] for name in (*news.dropped, *news.unknown) if name in self._kept]:
+                record.dropped_by.update(speakers(rank, record))
+                gone.add(record)
+        for record in gone:
             if record.dropped_by.issuperset(self._members(record.sharding.group)):
                 self._withdraw(record)
         unconfirmed, self._unconfirmed = self._unconfirmed, []
         if len({told[rank].made for rank in replica}) > 1:  # then equal numbers may mean different tensors
             for record in unconfirmed:
                 self._withdraw(record)
-        replicas_differ = self._context.division is not None and len({news.made for news in told}) > 1
-        for record in unconfirmed if replicas_differ else ():
-            if record.sharding.group is not self._model:
-                self._withdraw(record)
-        return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in enumerate(told))
+        replicas_differ = self._context.division is not None and len({news.made for news in told.values()}) > 1
+        for record in filter(self._spans_replicas, unconfirmed if replicas_differ else ()):
+            self._withdraw(record)
+        return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in told.items())
 
-    def _keep_gradient(self, name: str, of_weight: str, holder: int) -> None:
+    def _keep_gradient(self, name: str, of_weight: str, holder: int) -> Record | None:
+        """Returns its record, if this rank has a slice of the gradient that `holder` has."""
         weight = self._by_name[of_weight].leaf() if of_weight in self._by_name else None
         if weight is not None and holder not in self._members(weight.sharding.group):
-            return
+            return None
         if name not in self._kept and weight is not None and weight.local.grad is not None:
             self._add(name, weight.wrapped_gradient())
-        if name in self._kept:
-            self._kept[name][0].dropped_by.discard(holder)
+        return self._kept[name][0] if name in self._kept else None
 
     def _owned_slices(self) -> Iterable[tuple[str, ShardedTensor]]:
         return ((path, each) for path, each in self._owned() if isinstance(each, ShardedTensor))
@@ -238,6 +256,8 @@ class Names:
         if record is None:
             return
         self._register(record)
+        if isinstance(tensor, ShardedParameter) and not isinstance(record.leaf(), ShardedParameter):
+            record.leaf = weakref.ref(tensor)  # its `.data` has been set to a tensor that already had a name
         if not record.is_owned:
             key, holders, idle, name = id(tensor), record.holders, self._idle, record.name
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
@@ -27,6 +28,7 @@ class Division:
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.exchange, self.graph = mesh, Exchange(mesh), uses.Graph()
+        self._between_steps, self._is_prefetching = Exchange(mesh), False  # it only gathers weights, for the gate
         self.is_run = False  # an engine runs, or a gate is open
         self.gate: Any = None  # while a call is together in this replica, and the others are anywhere
         self.on_gradient: Callable[[], None] = lambda: None  # the reducer's, for a pass that it has not been told of
@@ -47,6 +49,8 @@ class Division:
         self.exchange.forget()
         if not same:
             self.exchange.set_weights(weights)
+            self._between_steps.set_weights(weights)
+            self._is_prefetching = False
             self._stand_ins = []
 
     def before_training_step(self, weights: Sequence[ShardedTensor]) -> None:
@@ -124,6 +128,20 @@ class Division:
 
     # The way to the other shares
 
+    def start_prefetching(self, call: str) -> None:
+        """Collective, outside a training step. Until `stop_prefetching`, weights are gathered as they are in one."""
+        if self._weights and all(getattr(weight, "local", None) is local for weight, local in self._weights):
+            self._is_prefetching = True
+            self._between_steps.begin(call)
+
+    def stop_prefetching(self) -> None:
+        """Collective. This replica joins the all-gathers of the others until all have come here."""
+        if self._is_prefetching:
+            self._is_prefetching = False
+            with self.mesh.data.steady():
+                self._between_steps.wait("the end of a call")
+            self._between_steps.forget()
+
     def transfer_of(self, root: ShardedTensor, dtype: torch.dtype | None = None) -> Transfer | None:
         """For a weight of the module or its gradient, which a replica can ask for during a step."""
         local, kind, number = root.local, Kind.WEIGHT, self._of_weights.get(id(root))
@@ -152,6 +170,10 @@ class Division:
                 return self.gathered(root, dtype)
         if self.exchange.is_serving and (transfer := self.transfer_of(root, dtype)) is not None:
             return self.exchange.gathered(transfer, keep)
+        transfer = self.transfer_of(root, dtype) if self.gate is not None and self._is_prefetching else None
+        if transfer is not None and transfer.kind == Kind.WEIGHT:
+            with self.mesh.data.steady():
+                return self.gate.gather_weight(partial(self._between_steps.gathered, transfer, keep))
         if self.gate is not None and (record := record_of(root)) is not None:
             value = self.gate.gather_from_replicas(record.name, dtype)
             if value is not None:

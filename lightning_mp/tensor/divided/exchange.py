@@ -83,8 +83,8 @@ class Exchange:
     @contextmanager
     def serving(self, part: str) -> Iterator[None]:
         """Collective. Around a part of a step, at whose end the replicas wait for each other."""
-        stretch, self._stretch = self._stretch, (part, 0)
-        self._start_stretch()
+        stretch = self._stretch
+        self.begin(part)
         self.switch(True)
         try:
             yield
@@ -96,6 +96,11 @@ class Exchange:
             self.switch(False)
             self._stretch = stretch
             self._start_stretch()
+
+    def begin(self, part: str) -> None:
+        """Expect the transfers that followed the last `begin(part)`. The replicas must have just waited."""
+        self._stretch = (part, 0)
+        self._start_stretch()
 
     def switch(self, is_serving: bool) -> None:
         """The replicas must have just waited for each other."""
@@ -169,8 +174,9 @@ class Exchange:
             self._finish_schedule()
             while True:
                 mine = _Waiting(tag, values, may_go_on, self._has_followed, self._reduced, edits.checksum(self.edits))
-                if (everyones := self._roll_call(tuple(mine), None, None)[0]) is None:
+                if (by_replica := self._roll_call(tuple(mine), None, None)[0]) is None:
                     continue
+                everyones = list(by_replica.values())
                 if all(each.tag == tag for each in everyones):
                     if any(each.edits != mine.edits for each in everyones):
                         self._refuse_edits()
@@ -180,15 +186,17 @@ class Exchange:
                 if may_go_on:
                     return False
                 if not any(each.may_go_on for each in everyones):
-                    self._refuse(everyones)
+                    self._refuse(by_replica)
 
     def _before_collective(self, _: Group, tag: str) -> None:
         if not self.is_busy:
             self.wait(tag)
 
-    def _refuse(self, everyones: Sequence[_Waiting]) -> None:
-        tags = [each.tag for each in everyones]
-        listed = ", ".join(f"replica {tags.index(tag)} is at '{tag}'" for tag in dict.fromkeys(tags))
+    def _refuse(self, by_replica: dict[int, _Waiting]) -> None:
+        firsts: dict[str, int] = {}
+        for replica, each in by_replica.items():
+            firsts.setdefault(each.tag, replica)
+        listed = ", ".join(f"replica {replica} is at '{tag}'" for tag, replica in firsts.items())
         self._mesh.health.fail(f"The replicas are out of step: {listed}. {_OUT_OF_STEP}")
 
     def _refuse_edits(self) -> None:
@@ -251,10 +259,10 @@ class Exchange:
 
     def _roll_call(
         self, told: tuple, needed: Transfer | None, gradient: Tensor | None
-    ) -> tuple[list[_Waiting] | None, Tensor | None]:
-        """What all have said, if none needs a transfer. And the result of the one that this replica has `needed`."""
-        everyones, result = self._group.gather_objects(told, "asking the replicas for weights"), None
-        transfers = dict.fromkeys(Transfer(*each) for each in everyones if len(each) == len(Transfer._fields))
+    ) -> tuple[dict[int, _Waiting] | None, Tensor | None]:
+        """The different answers, if no replica needs a transfer. And the result of the one that this has `needed`."""
+        answers, result = self._group.distinct(told, "asking the replicas for weights"), None
+        transfers = dict.fromkeys(Transfer(*each) for each in answers.values() if len(each) == len(Transfer._fields))
         for transfer in transfers:
             self._asked_for.append(transfer)
             if transfer.kind == Kind.REDUCTION:
@@ -262,7 +270,7 @@ class Exchange:
             else:
                 value = self._start_gathering(transfer)()
                 result = value if transfer == needed else result
-        return None if transfers else [_Waiting(*each) for each in everyones], result
+        return None if transfers else {replica: _Waiting(*each) for replica, each in answers.items()}, result
 
     def _start_gathering(self, transfer: Transfer) -> Callable[[], Tensor]:
         weight = self._weights[transfer.number]
