@@ -10,6 +10,7 @@ from torch.autograd import Function
 from lightning_mp._compat.patches import Patches
 
 forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside a custom Function, and in inference mode
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether the running pass has `retain_graph`
 next_node_number = torch._C._autograd._get_sequence_nr
 
 

@@ -5,14 +5,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
+from lightning_mp._compat.autograd import direct, keeps_graph
+from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.operators import chunk_size
+from lightning_mp._compat.tensors import is_batched
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.products import autocast_dtype
-from lightning_mp.tensor.redistribute import redistribute
+from lightning_mp.tensor.redistribute import redistribute, tracked
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 from lightning_mp.tensor.steps import Aligned, Call, Composite, by_its_body, rule
 
@@ -103,26 +107,71 @@ def _losses(
 ) -> tuple[Tensor, Tensor]:
     """Each sample's loss, and its weight in a mean."""
     group, _, cut = logits.sharding
-    x = logits.local.float() if logits.dtype in HALVES else logits.local  # (samples, own classes, ...)
+    x = logits.local  # (samples, own classes, ...)
     valid = target != ignore_index
     classes = target.masked_fill(~valid, 0)
     places = cut.positions(classes, group.rank).unsqueeze(1)
 
-    # Of its own classes each rank sends the largest logit, the sum of exponentials and the target's logit or 0.
-    top = x.detach().amax(1, keepdim=True).clamp(min=torch.finfo(x.dtype).min)
-    terms = [top, (x - top).exp_().sum(1, keepdim=True), x.gather(1, places.clamp(min=0)).masked_fill(places < 0, 0)]
-    if smoothing:
-        weighted = x if weight is None else x * cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
-        terms.append(weighted.sum(1, keepdim=True))
+    own_weight = None
+    if smoothing and weight is not None:
+        own_weight = cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
+    summarise = _summarised if tracked(x) and not in_fake_mode() else _summary  # a compiler plans the memory itself
+    terms, _ = summarise(x, places, own_weight, bool(smoothing))
     ranks = Shard(group, 0, cuts.even(group.size, group.size))
-    everyones = redistribute(torch.cat(terms, 1).unsqueeze(0), ranks, Replicate(group), "cross_entropy")
+    everyones = redistribute(terms.unsqueeze(0), ranks, Replicate(group), "cross_entropy")
     tops, sums, chosen, *totals = everyones.unbind(2)  # each is (ranks, samples, ...)
 
     top = tops.detach().amax(0)
     log_total = (sums * (tops.detach() - top).exp()).sum(0).log()
-    counted = valid.to(x.dtype) if weight is None else weight[classes] * valid
+    counted = valid.to(terms.dtype) if weight is None else weight[classes] * valid
     losses = (top - chosen.sum(0) + log_total) * counted
     if smoothing:
         spread = (top + log_total) * (cut.size if weight is None else weight.sum()) - totals[0].sum(0)
         losses = (1 - smoothing) * losses + smoothing / cut.size * spread
     return losses.masked_fill(~valid, 0), counted
+
+
+def _summary(x: Tensor, places: Tensor, weight: Tensor | None, smooths: bool) -> tuple[Tensor, Tensor]:
+    """What a rank sends about its own classes, and the exponentials. No two copies of `x` exist at a time.
+
+    Along axis 1 it sends the largest logit, the sum of the exponentials, the target's logit or 0, and for label
+    smoothing the weighted sum of the logits.
+    """
+    dtype, totals = torch.float32 if x.dtype in HALVES else x.dtype, []
+    if smooths:
+        totals.append((x.to(dtype) if weight is None else x.to(dtype, copy=True).mul_(weight)).sum(1, keepdim=True))
+    top = x.detach().amax(1, keepdim=True).to(dtype).clamp(min=torch.finfo(dtype).min)
+    chosen = x.gather(1, places.clamp(min=0)).to(dtype).masked_fill(places < 0, 0)
+    exponentials = (x - top if x.dtype == dtype else x.to(dtype).sub_(top)).exp_()
+    return torch.cat([top, exponentials.sum(1, keepdim=True), chosen, *totals], 1), exponentials
+
+
+class _Summary(Function):
+    """Forward: `_summary`. Backward: turn the exponentials into the gradient, in place unless the graph is retained.
+
+    The largest logit counts as a constant. The exponentials are a result so that a double backward can reach them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, places: Tensor, weight: Tensor | None, smooths: bool) -> tuple[Tensor, Tensor]:
+        terms, exponentials = _summary(x, places, weight, smooths)
+        ctx.save_for_backward(exponentials, places, weight)
+        ctx.set_materialize_grads(False)
+        return terms, exponentials
+
+    @staticmethod
+    def backward(ctx: Any, of_terms: Tensor | None, of_exponentials: Tensor | None) -> tuple[Tensor | None, ...]:
+        exponentials, places, weight = ctx.saved_tensors
+        if of_terms is None:
+            return None if of_exponentials is None else exponentials * of_exponentials, None, None, None
+        _, of_sum, of_chosen, *of_total = of_terms.split(1, 1)
+        factor = of_sum if of_exponentials is None else of_sum + of_exponentials
+        is_traced = torch.is_grad_enabled() or in_fake_mode() or is_batched(factor)
+        grad = exponentials * factor if is_traced or keeps_graph() else exponentials.detach().mul_(factor)
+        grad.scatter_add_(1, places.clamp(min=0), of_chosen.masked_fill(places < 0, 0))
+        if of_total:
+            grad = grad.add_(*of_total) if weight is None else grad.addcmul_(of_total[0], weight)
+        return grad, None, None, None  # autograd rounds it to the dtype of the logits
+
+
+_summarised = direct(_Summary)
