@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import product
 from typing import Any
+from unittest import mock
 
 import lightning as L
 import torch
@@ -15,6 +16,8 @@ from gpu_check.lab import Batch, Lab, Results, Task, changes, sgd, text, weights
 from gpu_check.llama import Llama, Shape, causal_attention
 from gpu_check.steps import PAIR, SQUARE, Tolerance, step
 from lightning_mp import load_weights, local_tensor, save_weights
+from lightning_mp.comm.group import Group
+from lightning_mp.parallel.deferred import drawing, materialise
 
 FLOAT32 = Tolerance(
     1e-3,
@@ -180,6 +183,18 @@ def meta_initialisation(lab: Lab) -> Results:
     before = weights(Task(Llama()))
     torch.manual_seed(0)
     return lab.fit(_on_meta(lab), before=before, options={"keep_sharded": False})
+
+
+@step("meta initialisation in parts", FLOAT32, grids=[SQUARE])
+def initialisation_in_parts(lab: Lab) -> Results:
+    """Each rank draws only its own shards, as for a large model. One device gets the weights that one rank draws."""
+    with mock.patch.object(drawing, "MOST_DRAWN_WHOLE", 0):
+        with torch.device("meta"):
+            whole = Task(Llama())
+        materialise.give_values(whole, {}, [], (), Group.fake(1))
+        torch.manual_seed(0)
+        options = {"shard_weights": True, "keep_sharded": False}
+        return lab.fit(whole if lab.alone else _on_meta(lab), before=weights(whole), options=options)
 
 
 @step("meta initialisation with load_weights", FLOAT32, grids=[PAIR])

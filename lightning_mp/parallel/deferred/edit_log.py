@@ -187,7 +187,7 @@ def evaluate(edits: Sequence[Edit], value: Tensor | None, real: Callable[[Tensor
         else:
             if value is None:
                 value = torch.empty_strided(layout.shape, layout.stride, dtype=edit.dtype, device="cpu")
-            value = laid_out(value.to(edit.dtype), layout)
+            value = laid_out(value if value.dtype == edit.dtype else value.to(edit.dtype), layout)
             _call(edit, value, real)
         for dtype in edit.casts:
             value = value.to(dtype)
@@ -203,4 +203,6 @@ def _call(edit: Edit, base: Tensor, real: Callable[[Tensor], Tensor]) -> None:
 
     assert edit.func is not None
     args, kwargs = tree_map_only((View, Lazy, Tensor), given, (edit.args, edit.kwargs))
-    edit.func(*args, **kwargs)
+    # `drawing.py` may have replaced that function since the edit was logged.
+    func = getattr(torch.nn.init, TRUNCATED_NORMAL) if edit.func.__name__ == TRUNCATED_NORMAL else edit.func
+    func(*args, **kwargs)

@@ -5,13 +5,14 @@ import math
 import weakref
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.notices import rank_zero_warn, some
 from lightning_mp.comm.group import Group
-from lightning_mp.parallel.deferred import blanks, building, initialisers, replay
+from lightning_mp.parallel.deferred import blanks, building, drawing, initialisers, replay
 from lightning_mp.parallel.deferred import tensor as deferred
 from lightning_mp.parallel.deferred.edit_log import Edit, EditLog, View
 from lightning_mp.parallel.deferred.replay import Target
@@ -83,7 +84,7 @@ def check_loaded(root: nn.Module, names: Sequence[str], state: Mapping[str, Tens
         **dict(root.named_parameters(remove_duplicate=False)),
     }
     empty = [name for name in names if name in tensors and _is_all_blank(local_tensor(tensors[name]).detach())]
-    everyones = {name for each in world.gather_objects(empty, "checking the loaded weights") for name in each}
+    everyones = {name for each in world.distinct(empty, "checking the loaded weights").values() for name in each}
     if dropped := [name for name in sorted(everyones) if not blanks.marked(full_tensor(state[name])).any()]:
         raise ValueError(
             f"The checkpoint has {some(dropped)}, but the module's `load_state_dict` left it out, and on the meta "
@@ -105,8 +106,8 @@ def _check_filled(root: nn.Module, targets: Mapping[int, Target], given: Collect
         return _was_only_read(target.log) or blanks.has_blanks(tensor, target.log.edits)
 
     named = _named_tensors(root)
-    own = [name for name, tensor in named.items() if lacks_values(tensor)]
-    names = sorted({name for each in world.gather_objects(own, "checking the initialisation") for name in each})
+    own = sorted(name for name, tensor in named.items() if lacks_values(tensor))
+    names = sorted({name for each in world.distinct(own, "checking the initialisation").values() for name in each})
     if names:
         edits = [edit for name in names if (target := targets.get(id(named.get(name)))) for edit in target.edits]
         raise ValueError(
@@ -155,9 +156,9 @@ def _check_ranks_agree(targets: Collection[Target], world: Group) -> None:
         edits = " ".join(map(replay.describe, target.edits))
         return target.view.shape, target.loaded_at == math.inf, zlib.crc32(edits.encode())
 
-    everyones = world.gather_objects({target.name: summary(target) for target in targets}, "comparing the edits")
-    for rank, theirs in enumerate(everyones):
-        if differing := sorted({name for name, _ in theirs.items() ^ everyones[0].items()}):
+    everyones = world.distinct(sorted((target.name, summary(target)) for target in targets), "comparing the edits")
+    for rank, theirs in everyones.items():
+        if differing := sorted({name for name, _ in set(theirs) ^ set(everyones[0])}):
             raise ValueError(
                 f"Ranks 0 and {rank} built, loaded or edited {some(differing)} differently. On the meta device every "
                 "rank must do the same, so call `load_state_dict` and `load_weights` on all of them."
@@ -211,8 +212,12 @@ def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) ->
     draws = replay.draws_of([*displaced, *(edit for target in targets.values() for edit in target.edits)], world)
     found = initialisers.Initialisers(root, targets)
     calls = found.events()
-    edits = replay.events_of(list(targets.values()), displaced, [event.serial for event in calls], draws, world)
-    replay.run([*edits, *calls], draws, world)
+    drawn = [target for target in targets.values() if target.loaded_at < 0 or any(edit.draw for edit in target.edits)]
+    in_parts = sum(target.tensor.numel() for target in drawn) > drawing.MOST_DRAWN_WHOLE
+    breaks = [event.serial for event in calls]
+    edits = replay.events_of(list(targets.values()), displaced, breaks, draws, world, in_parts)
+    with drawing.drawing_in_parts() if in_parts else nullcontext():
+        replay.run([*edits, *calls], draws, world)
     return found.uncalled
 
 

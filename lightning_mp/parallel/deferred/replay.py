@@ -14,6 +14,8 @@ from torch import Tensor
 from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp.comm.group import Group
 from lightning_mp.parallel.deferred.blanks import blank, evaluate_around_blanks, has_blanks
+from lightning_mp.parallel.deferred.counters import new_key
+from lightning_mp.parallel.deferred.drawing import works_in_parts
 from lightning_mp.parallel.deferred.edit_log import Edit, EditLog, Lazy, View, evaluate, laid_out
 from lightning_mp.parallel.deferred.streams import Draw, Streams, position_of
 from lightning_mp.tensor import heap
@@ -60,11 +62,17 @@ def draws_of(edits: Sequence[Edit], world: Group) -> dict[int, Draw]:
 
 
 def events_of(
-    targets: Sequence[Target], displaced: Sequence[Edit], breaks: Sequence[int], draws: Mapping[int, Draw], world: Group
+    targets: Sequence[Target],
+    displaced: Sequence[Edit],
+    breaks: Sequence[int],
+    draws: Mapping[int, Draw],
+    world: Group,
+    in_parts: bool,
 ) -> list[Event]:
     """Successive edits of one tensor make one event, unless a serial of `breaks` or a new seed lies between them.
 
     `displaced` are the edits of tensors that are gone. They are replayed only for the random numbers that they draw.
+    `in_parts` says that the events will run under `drawing_in_parts`.
     """
     by_serial: dict[int, dict[Target | None, Edit]] = defaultdict(dict, {serial: {} for serial in breaks})
     for target in targets:
@@ -81,7 +89,9 @@ def events_of(
     events = []
     for (edited, _), group in itertools.groupby(sorted(by_serial), tensors_and_seed):
         serials = list(group)
-        calls: list[Any] = [partial(_replay, each, [by_serial[s][each] for s in serials], world) for each in edited]
+        calls: list[Any] = [
+            partial(_replay, each, [by_serial[serial][each] for serial in serials], world, in_parts) for each in edited
+        ]
         if calls:
             events.append(Event(serials[0], calls, serials))
     return events
@@ -101,15 +111,23 @@ def run(events: Sequence[Event], draws: Mapping[int, Draw], world: Group) -> Non
     streams.finish(zip(generators, own, first))
 
 
-def _replay(target: Target | None, edits: list[Edit], world: Group) -> None:
+def _replay(target: Target | None, edits: list[Edit], world: Group, in_parts: bool) -> None:
     if target is None:
         for edit in edits:
-            evaluate([edit], None)
+            if not (in_parts and works_in_parts(edit)):
+                evaluate([edit], None)
+            elif edit.draw:
+                new_key(edit.draw.generator)
         return
     tensor = target.tensor
     for lost, run in _runs(edits):
         if lost:  # a later edit may still overwrite it
             local_tensor(tensor).copy_(blank((1,), tensor.dtype)[0])
+            continue
+        if in_parts and target.view == target.log.layout and all(map(works_in_parts, run)):
+            stored = tensor.detach()
+            if (after := evaluate(run, stored)) is not stored:
+                tensor.copy_(after)
             continue
         heap.release()
         real = partial(_from_rank_zero, world, target.name)
