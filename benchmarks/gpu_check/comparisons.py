@@ -108,6 +108,14 @@ def evaluation(lab: Lab) -> Results:
     return results | {"predict": torch.cat(predictions)} | changes(weights(module), before)
 
 
+@step("evaluation under shard_weights", FLOAT32, grids=[SQUARE])
+def prefetched_evaluation(lab: Lab) -> Results:
+    """From the second batch on, the weights are prefetched."""
+    trainer = lab.trainer({"shard_weights": True})
+    (logged,) = trainer.validate(_Evaluated(Llama(Shape(depth=2))), lab.loader(trainer), verbose=False)
+    return {"validate": torch.tensor(logged["evaluated"])}
+
+
 @step("dropout", FLOAT32, grids=[PAIR])  # several replicas draw other masks than one device, as under DDP
 def dropout(lab: Lab) -> Results:
     return lab.fit(Task(Llama(dropout=0.2)))
@@ -125,6 +133,12 @@ def attention_dropout(lab: Lab) -> str:
     results = lab.fit(Task(Llama(attend=partial(causal_attention, dropout_p=0.2))), precision="bf16-mixed")
     assert all(tensor.isfinite().all() and tensor.any() for tensor in results.values())
     return "It trains. A GPU's kernel draws its own masks, so there is nothing to compare."
+
+
+@step("dropout in attention without a fused kernel", FLOAT32, grids=[PAIR])
+def unfused_attention_dropout(lab: Lab) -> Results:
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        return lab.fit(Task(Llama(attend=partial(causal_attention, dropout_p=0.2))))
 
 
 @step("fused and foreach optimizers", FLOAT32, grids=[PAIR])
