@@ -226,10 +226,18 @@ class Group:
         """`tensor` holds the elements for each rank in turn, and the result those from each rank."""
         self._count(tensor)
         staged = self._staged(_dense(tensor))
-        out = staged.new_empty(sum(row[self.rank] for row in counts))
-        transport, header = self._begin(tag, sum(map(sum, counts)), staged)
+        out = staged.new_empty(sum(counts.received))
+        transport, header = self._begin(tag, (counts.total, counts.largest), staged)
         self._guarded(transport.all_to_all, header, staged, out, counts)
         return out if self.device is None else out.to(tensor.device)
+
+    def gather(self, tensor: Tensor, counts: Sequence[int], receiver: int, tag: str) -> Tensor | None:
+        """As `all_gather`, but only `receiver` gets the result."""
+        sizes, sent, nothing = Sizes.of(counts), [0] * self.size, _equal_sizes(0, self.size)
+        sent[receiver] = tensor.numel()
+        received = sizes if self.rank == receiver else nothing
+        out = self.all_to_all(tensor, Counts(sent, received, sizes.largest, sizes.total), tag)
+        return out if self.rank == receiver else None
 
     def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, tag: str) -> None:
         transport, header = self._begin(tag, len(buffer))

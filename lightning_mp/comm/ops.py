@@ -15,6 +15,7 @@ from lightning_mp._compat.dispatch import in_dispatch_mode, in_fake_mode, in_fun
 from lightning_mp._compat.operators import keep_in_order
 from lightning_mp._compat.tensors import is_batched, is_zero_tensor, storage_id
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.transports.base import Counts
 
 LIBRARY = torch.library.Library("lightning_mp", "DEF")
 
@@ -104,14 +105,12 @@ def reduce_scatter(tensor: Tensor, counts: Sequence[int], group: int, tag: str) 
     return Group.with_handle(group).reduce_scatter(tensor, counts, tag)
 
 
-def _received(_: Tensor, counts: Sequence[int], group: int, tag: str) -> list[int]:
-    ranks = Group.with_handle(group)
-    return [sum(counts[ranks.rank :: ranks.size])]
-
-
-@_operator("(Tensor tensor, SymInt[] counts, int group, str tag) -> Tensor", _received)
-def all_to_all(tensor: Tensor, counts: Sequence[int], group: int, tag: str) -> Tensor:
-    """`counts` has what the first rank sends to each rank, then what the second does, and so on."""
-    ranks = Group.with_handle(group)
-    rows = [counts[start : start + ranks.size] for start in range(0, len(counts), ranks.size)]
-    return ranks.all_to_all(tensor, rows, tag)
+@_operator(
+    "(Tensor tensor, SymInt[] sent, SymInt[] received, SymInt largest, SymInt total, int group, str tag) -> Tensor",
+    lambda _, sent, received, *__: [sum(received)],
+)
+def all_to_all(
+    tensor: Tensor, sent: Sequence[int], received: Sequence[int], largest: int, total: int, group: int, tag: str
+) -> Tensor:
+    """The numbers are the fields of `Counts`."""
+    return Group.with_handle(group).all_to_all(tensor, Counts(sent, received, largest, total), tag)

@@ -8,6 +8,7 @@
 The backward pass is the same function, from the target's gradient to the source's. So gradients of any order work.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_
 Order = Sequence[int] | None  # a tensor's axes from the outermost in memory to the innermost; None is their own order
 TAKES_SPARSE = "_lightning_mp_takes_sparse_gradients"  # an attribute of a slice: see `sparse.py`
 _LARGE = 1 << 20  # bytes
+_WORTH_A_COPY = 1 << 13  # elements of a shard, from which copying it takes longer than the calls that do so
 
 
 def tracked(tensor: Tensor) -> bool:
@@ -83,7 +85,8 @@ def as_gradient(grad: Any) -> Tensor:
 
 def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor | None:
     """The whole tensor, without gradient, on one rank of the group. The others get None."""
-    if local.ndim > 2 and shard.axis and (whole_bytes := sum(shard.elements(local.shape)) * local.itemsize) > _LARGE:
+    sizes = shard.shape_of(local.shape)
+    if local.ndim > 2 and shard.axis and (whole_bytes := math.prod(sizes) * local.itemsize) > _LARGE:
         return _gather_in_pieces(local, shard, tag, receiver, -(-whole_bytes // _LARGE))
     return _gather(local, shard, tag, receiver)
 
@@ -99,10 +102,16 @@ def _gather_in_pieces(local: Tensor, shard: Shard, tag: str, receiver: int, piec
 
 
 def _gather(local: Tensor, shard: Shard, tag: str, receiver: int) -> Tensor | None:
-    counts = shard.elements(local.shape)
-    routes = [[count if rank == receiver else 0 for rank in range(len(counts))] for count in counts]
-    parts = shard.group.all_to_all(local.detach(), routes, tag)
-    return _join(parts, local.shape, shard, None) if shard.group.rank == receiver else None
+    (group, axis, cut), counts = shard, shard.elements(local.shape)
+    if cut.in_order or counts.largest >= _WORTH_A_COPY:
+        parts = group.gather(local.detach(), counts, receiver, tag)
+        return None if parts is None else _join(parts, local.shape, shard, None)
+    # Small interleaved shards travel with the sharded axis first, so that the receiver can order all with one call.
+    rows = local.detach().movedim(axis, 0)
+    if (parts := group.gather(rows, counts, receiver, tag)) is None:
+        return None
+    places = torch.from_numpy(cut.owners.argsort(kind="stable").argsort()).to(parts.device)
+    return parts.view(cut.size, *rows.shape[1:]).movedim(0, axis).index_select(axis, places).contiguous()
 
 
 def start_all_gather(local: Tensor, shard: Shard, tag: str, order: Order) -> Callable[[], Tensor]:
@@ -186,9 +195,12 @@ def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: 
 def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor:
     assert source.axis != target.axis
     group = source.group
-    counts = [n for sender in range(group.size) for n in target.elements(source.shape_of(local.shape, sender))]
-    parts = ops.all_to_all(_by_rank(local, target), counts, group.handle, tag)
-    return _join(parts, target.shape_of(local.shape, group.rank), source, None)
+    shape, fullest = target.shape_of(local.shape, group.rank), list(local.shape)
+    fullest[source.axis], fullest[target.axis] = source.cut.counts.largest, target.cut.counts.largest
+    sent, received = target.elements(local.shape), source.elements(shape)
+    largest, total = math.prod(fullest), math.prod(source.shape_of(local.shape))
+    parts = ops.all_to_all(_by_rank(local, target), sent, received, largest, total, group.handle, tag)
+    return _join(parts, shape, source, None)
 
 
 def lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:

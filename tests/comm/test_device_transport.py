@@ -26,6 +26,7 @@ from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp._compat.trainer import internals
 from lightning_mp.comm import health, process_groups, watchdog
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.transports.base import Counts
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
 from lightning_mp.parallel import batch_norm
 from lightning_mp.tensor import mirrors
@@ -123,7 +124,8 @@ def test_tensors_of_another_card_are_staged():
         summed, sent, part, pair = tensors = [torch.full((2,), me + 1.0) for _ in range(4)]
         group.all_reduce(summed, "test")
         group.broadcast(sent, 1, "test")
-        gathered, swapped = group.all_gather(part, [2, 2], "test"), group.all_to_all(pair, [[1, 1], [1, 1]], "test")
+        gathered = group.all_gather(part, [2, 2], "test")
+        swapped = group.all_to_all(pair, Counts([1, 1], [1, 1], 1, 4), "test")
         assert not {tensor.data_ptr() for tensor in tensors} & set(addresses)
         return [each.tolist() for each in (summed, sent, gathered, swapped)]
 

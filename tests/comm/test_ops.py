@@ -17,7 +17,7 @@ ARGUMENTS = {
     "all_reduce_": (),
     "all_gather": ([6, 6],),
     "reduce_scatter": ([4, 2],),
-    "all_to_all": ([4, 2, 3, 1],),
+    "all_to_all": ([4, 2], [4, 3], 4, 10),
 }
 
 

@@ -8,6 +8,7 @@ from ranks import on_mesh, segments
 
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.transports import shared_memory
+from lightning_mp.comm.transports.base import Counts
 
 both = pytest.mark.parametrize("shared", [True, False], ids=["shared memory", "gloo"])
 SIZES = (0, 1, 1000, 70_001, 600_003)  # the last takes many rounds
@@ -43,7 +44,11 @@ def test_uneven_gathers_broadcasts_and_objects(shared):
             torch.testing.assert_close(group.reduce_scatter(values(me, sum(counts)), counts, "test"), want)
             table = [[(size + a) // (b + 1) for b in range(3)] for a in range(3)]
             want = torch.cat([values(r, sum(row)).split(row)[me] for r, row in enumerate(table)])
-            assert torch.equal(group.all_to_all(values(me, sum(table[me])), table, "test"), want)
+            routes = Counts(table[me], [row[me] for row in table], max(map(max, table)), sum(map(sum, table)))
+            assert torch.equal(group.all_to_all(values(me, sum(table[me])), routes, "test"), want)
+            gathered = group.gather(values(me, counts[me]), counts, 2, "test")
+            want = torch.cat([values(r, n) for r, n in enumerate(counts)])
+            assert torch.equal(gathered, want) if me == 2 else gathered is None
             strided = values(me, 2 * size).view(2, size).t()
             group.broadcast(strided, 2, "test")
             assert torch.equal(strided, values(2, 2 * size).view(2, size).t())

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,15 @@ from torch import Tensor
 HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
 Wait = Callable[[], None]
-Counts = Sequence[Sequence[int]]  # [sender][receiver], in elements
+
+
+class Counts(NamedTuple):
+    """The elements of an all-to-all, as one rank sees them. All ranks give the same `largest` and `total`."""
+
+    sent: Sequence[int]  # to each rank
+    received: Sequence[int]  # from each rank
+    largest: int  # the most that any rank sends to any one rank
+    total: int  # what all ranks send
 
 
 class Sizes(tuple[int, ...]):

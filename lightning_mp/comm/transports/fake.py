@@ -38,7 +38,7 @@ class FakeTransport(Transport):
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
         self._count("all_to_all", tensor)
-        _fill(out, [row[0] for row in counts], tensor)
+        _fill(out, counts.received, tensor)
 
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         self._count("reduce_scatter", tensor)

@@ -141,10 +141,10 @@ class SharedMemory(Transport):
         """A slot has one lane for each receiver."""
         self._finish_pending()
         width, lane = tensor.element_size(), self._slot_bytes // self._size
-        sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
+        sent, received = [n * width for n in counts.sent], [n * width for n in counts.received]
         sources = list(accumulate(sent, initial=tensor.data_ptr()))
         targets = list(accumulate(received, initial=out.data_ptr()))
-        for start in range(0, max(map(max, counts)) * width or 1, lane):
+        for start in range(0, counts.largest * width or 1, lane):
             mine = self._addresses[~self._round & 1][self._rank]
             for r, total in enumerate(sent):
                 ctypes.memmove(mine + r * lane, sources[r] + start, _part(total, start, lane))

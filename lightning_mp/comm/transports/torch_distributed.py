@@ -71,12 +71,14 @@ class TorchDistributed(Transport):
         return wait_and_join
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
-        self._start_all_to_all(header, tensor, out, counts)()
+        self._start_all_to_all(header, tensor, out, counts.sent, counts.received)()
 
-    def _start_all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> Wait:
-        width = tensor.element_size()
-        sent, received = [n * width for n in counts[self._rank]], [row[self._rank] * width for row in counts]
-        return self._start(header, dist.all_to_all_single, as_bytes(out), as_bytes(tensor), received, sent)
+    def _start_all_to_all(
+        self, header: bytes, tensor: Tensor, out: Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Wait:
+        """torch counts rows, so each element becomes one row of bytes."""
+        target, source = (as_bytes(each).view(each.numel(), each.element_size()) for each in (out, tensor))
+        return self._start(header, dist.all_to_all_single, target, source, list(received), list(sent))
 
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
         if len(counts.runs) > 1:  # NCCL's needs equal shares
@@ -86,7 +88,7 @@ class TorchDistributed(Transport):
     def _start_adding_terms(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
         """A reduce-scatter in which each rank gets all ranks' terms of its share."""
         terms = out.new_empty(len(counts), out.numel())
-        wait = self._start_all_to_all(header, tensor, terms, [counts] * len(counts))
+        wait = self._start_all_to_all(header, tensor, terms, counts, [out.numel()] * len(counts))
 
         def wait_and_add() -> None:
             wait()
