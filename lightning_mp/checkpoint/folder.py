@@ -10,30 +10,31 @@ import os
 import pickle
 import re
 import secrets
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import fsspec
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import planner
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 
-from lightning_mp.checkpoint import gathering, index, parts, single, storage
+from lightning_mp.checkpoint import contents, fragments, gathering, index, parts, single, storage
+from lightning_mp.checkpoint.contents import AnyContents
+from lightning_mp.checkpoint.index import Chunk
 from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.parallel.layout import Layout
-from lightning_mp.tensor import cut as cuts
+from lightning_mp.parallel.layout import Layout, own_ranges
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor
 
 FORMAT_VERSION = 1
-_REST = "lightning_mp"
+_FEW_CHUNKS = 16  # a small tensor that is stored in more is read late too, so that a rank needs only its own chunks
+_SAVING = "saving a sharded checkpoint"
 
 
 def is_folder(path: Any) -> bool:
@@ -61,61 +62,62 @@ class _Share:
 
     def __init__(self, writers: Mesh) -> None:
         self._writers = writers
-        self.items: list[planner.WriteItem] = []  # the entries, as the index describes them
-        self.entries: dict[MetadataIndex, Any] = {}
-        self.labels: dict[str, str] = {}  # which sharded tensor stands under a key
+        self.values: list[parts.Value] = []
+        self.tensors: dict[str, Tensor] = {}  # all that are set aside, as meta tensors
+        self.layouts: dict[str, Layout] = {}
+        # What the ranks that share a tensor must agree on, for those within a replica and for those across replicas.
+        self.in_replica: dict[str, str] = {}
+        self.in_world: dict[str, str] = {}
 
     def set_aside(self, tensor: Tensor, place: Path) -> Tensor:
         """Take this rank's chunks of a tensor. Returns what stands for it in the rest of the checkpoint."""
         listed = isinstance(tensor, ShardedTensor) or place[0] in ("state_dict", "optimizer_states")
         if not listed or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
             return tensor
+        key, layout = _key(place), Layout.of(tensor, self._writers)
+        if key in self.tensors:
+            raise ValueError(f"Two tensors of the checkpoint have the path {key}. Rename a key of one of them.")
         if isinstance(tensor, ShardedTensor):
-            self.labels[_key(place)] = tensor.label
-        for offsets, part in Layout.of(tensor, self._writers).chunks(tensor):
-            key, chunk = MetadataIndex(_key(place), offsets), ChunkStorageMetadata(torch.Size(offsets), part.shape)
-            described = planner.TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
-            self.items.append(planner.WriteItem(key, planner.WriteItemType.SHARD, tensor_data=described))
-            self.entries[key] = part
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-    def add_rest(self, rest: dict[str, Any]) -> None:
-        self.items.append(planner.WriteItem(MetadataIndex(_REST), planner.WriteItemType.BYTE_IO))
-        self.entries[MetadataIndex(_REST)] = {"format_version": FORMAT_VERSION, "checkpoint": rest}
+            is_own = layout.stored is None or layout.stored.group is self._writers.model
+            (self.in_replica if is_own else self.in_world)[key] = f"{tensor.label} {tensor.shape} {tensor.dtype}"
+        self.values += [(key, Chunk(offsets, tuple(part.shape)), part) for offsets, part in layout.chunks(tensor)]
+        self.layouts[key], self.tensors[key] = layout, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return self.tensors[key]
 
 
 def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_options: dict | None = None) -> None:
     """Collective. Each rank writes what it holds. Without a mesh, this process writes it all."""
     if mesh is None:
-        share = _Share(Mesh.fake(1, 1))
-        share.add_rest(replaced(checkpoint, share.set_aside))
+        mesh = Mesh.fake(1, 1)
     else:
-        share = _Share(mesh)
-        rest = replaced(with_whole_objects(checkpoint, gathering.collector(mesh)), share.set_aside)
-        _check_labels(share.labels, mesh.model)
-        if mesh.world.rank == 0:
-            share.add_rest(rest)
+        checkpoint = with_whole_objects(checkpoint, gathering.collector(mesh))
+    share = _Share(mesh)
+    rest = replaced(checkpoint, share.set_aside)
+    _check_labels(share.in_replica, mesh.model)
+    _check_labels(share.in_world, mesh.world)
+    if mesh.world.rank == 0:
+        share.values.append((index.REST, None, {"format_version": FORMAT_VERSION, "checkpoint": rest}))
     _write(share, path, mesh, storage_options)
 
 
-def _write(share: _Share, path: Any, mesh: Mesh | None, storage_options: dict | None) -> None:
-    def from_all(value: Any) -> list[Any]:
-        return [value] if mesh is None else mesh.world.gather_objects(value, "saving a sharded checkpoint")
-
-    rank = 0 if mesh is None else mesh.world.rank
-    subfolder = from_all(f"data-{secrets.token_hex(4)}")[0]
-    _, metadata = create_default_global_save_plan(from_all(planner.SavePlan(share.items)))
+def _write(share: _Share, path: Any, mesh: Mesh, storage_options: dict | None) -> None:
+    rank = mesh.world.rank
     with single.failing_together(mesh, path):
         files, place = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
         is_link = rank == 0 and storage.is_link(files, place)
         if rank == 0 and not is_link and storage.kind(files, place) == "file":
             raise FileExistsError("it is a file, and a sharded checkpoint is a folder; choose another name")
+    chosen = f"data-{secrets.token_hex(4)}", is_link, list(share.tensors)
+    subfolder, replaces_link, keys = mesh.world.broadcast_object(chosen, 0, _SAVING)
     # What a link leads to is another checkpoint. So the folder is written beside the link, and then takes its place.
-    root = storage.draft_folder_of(place) if from_all(is_link)[0] else place
+    root = storage.draft_folder_of(place) if replaces_link else place
     try:
+        fragment, table = b"", (0, 0, 0)
         with single.failing_together(mesh, path):
-            mine = parts.write(files, root, f"{subfolder}/__{rank}_0.distcp", share.entries) if share.entries else {}
-        written = {key: entry for each in from_all(mine) for key, entry in each.items()}
+            if share.values:
+                numbers = {key: number for number, key in enumerate(keys)}
+                fragment, table = parts.write(files, root, contents.file_of(subfolder, rank), share.values, numbers)
+        joined, tables = _to_rank_zero(fragment, table, mesh.world)
     except BaseException:
         if rank == 0:
             _abandon(files, root, subfolder)
@@ -123,22 +125,32 @@ def _write(share: _Share, path: Any, mesh: Mesh | None, storage_options: dict | 
     # From here on a failure removes nothing, since a call that raised may still have replaced the index.
     with single.failing_together(mesh, path):
         if rank == 0:
-            _commit(files, root, subfolder, metadata, written)
+            _commit(files, root, subfolder, share, joined, tables)
         if is_link:
             storage.replace_link(place, root)
     if rank == 0:
         _remove_older_data(files, place, subfolder)
 
 
-def _check_labels(labels: dict[str, str], replica: Group) -> None:
+def _check_labels(labels: dict[str, str], group: Group) -> None:
     """Collective. The slices under one key must be of one tensor."""
-    first, *others = replica.gather_objects(labels, "comparing the checkpoints")
+    first, *others = group.distinct(labels, "comparing the checkpoints").values()
     differing = {key for theirs in others for key, _ in first.items() ^ theirs.items()}
     if differing:
         raise ValueError(
             f"The ranks have slices of different tensors at {min(differing)} of the checkpoint, so it is not written. "
             "Keep lists of sharded tensors in the same order on all ranks: sort any set that they are made from."
         )
+
+
+def _to_rank_zero(fragment: bytes, table: tuple[int, int, int], world: Group) -> tuple[Any, list[list[int]]]:
+    """Collective. All fragments as one buffer, which only rank 0 gets, and each number of `table` for all ranks."""
+    if world.size == 1:
+        return fragment, [[number] for number in table]
+    mine = torch.tensor([len(fragment), *table], device="cpu")
+    lengths, *tables = world.all_gather(mine, [len(mine)] * world.size, _SAVING).view(world.size, -1).T.tolist()
+    joined = world.gather(torch.from_numpy(np.frombuffer(fragment, np.uint8).copy()), lengths, 0, _SAVING)
+    return None if joined is None else joined.numpy().data, tables
 
 
 def _abandon(files: Any, root: str, subfolder: str) -> None:
@@ -148,21 +160,19 @@ def _abandon(files: Any, root: str, subfolder: str) -> None:
             os.rmdir(root)
 
 
-def _commit(files: Any, root: str, subfolder: str, metadata: Any, written: parts.Written) -> None:
-    metadata.storage_data = {key: place for key, (place, _) in written.items()}
-    metadata.checksums = {key: checksum for key, (_, checksum) in written.items()}
-    metadata.version = CURRENT_DCP_VERSION
+def _commit(files: Any, root: str, subfolder: str, share: _Share, joined: Any, tables: list[list[int]]) -> None:
     files.invalidate_cache()
-    for name, size in parts.sizes(metadata.storage_data).items():
-        if storage.kind(files, f"{root}/{name}") is None:
-            raise OSError("rank 0 cannot see the other ranks' files; a sharded checkpoint needs storage that all share")
-        if files.info(f"{root}/{name}")["size"] != size:
-            raise OSError(f"{name} did not arrive whole")
+    if storage.count_in(files, f"{root}/{subfolder}", ".distcp") < np.count_nonzero(tables[1]):
+        raise OSError("rank 0 cannot see the other ranks' files; a sharded checkpoint needs storage that all share")
     storage.sync_folder(files, f"{root}/{subfolder}")
-    content = index.encode(metadata)
-    with storage.replacing(files, f"{root}/{index.NAME}") as file:
-        file.write(content)
-    if files.cat_file(f"{root}/{index.NAME}") != content:
+    chunkings = {key: share.layouts[key].chunking(tensor.shape) for key, tensor in share.tensors.items()}
+    pickled, name = [fragments.head(share.tensors), joined], f"{root}/{index.NAME}"
+    ending = index.ending(pickled, contents.describe(subfolder, chunkings, tables))
+    with storage.replacing(files, name) as file:
+        for buffer in (*pickled, ending):
+            file.write(buffer)
+    start = sum(map(len, pickled))  # the ending names the new subfolder, so no earlier index has the same
+    if files.info(name)["size"] != start + len(ending) or files.cat_file(name, start=start) != ending:
         raise OSError(f"the file system did not replace {index.NAME}")
     storage.sync_folder(files, os.path.dirname(root))
 
@@ -183,58 +193,67 @@ def remove(path: Any) -> None:
     files.rm(root, recursive=True)
 
 
-def verify(path: Any, ranks: Group) -> None:
-    """Collective. Each rank checks a share of the files, on the same mesh its own. All raise if one is damaged."""
+def _open(reader: parts.Reader, ranks: Group | None) -> AnyContents:
+    """With `ranks` it is collective: each rank checks a share of the folder, and all raise if any of it is damaged."""
+    if ranks is None:
+        return reader.read_contents()
     problem = None
     try:
-        reader = parts.Reader(path)
-        places = reader.index.storage_data
-        mine = sorted(parts.sizes(places), key=lambda name: (len(name), name))[ranks.rank :: ranks.size]
-        for key in [key for key, place in places.items() if place.relative_path in mine]:
-            with reader.checked(key):
-                pass
+        found = reader.read_contents()
+        reader.check_index(found.blocks, ranks.rank, ranks.size)
+        reader.check(found.share(ranks.rank, ranks.size))
     except (OSError, RuntimeError) as error:
         problem = error
-    for found in ranks.gather_objects(problem, "checking a sharded checkpoint"):
-        if found is not None:
-            raise problem or found
+    for theirs in ranks.distinct(problem, "checking a sharded checkpoint").values():
+        if theirs is not None:
+            raise problem or theirs
+    return found
 
 
-def _read(reader: parts.Reader, key: str, part: Shard | None) -> Tensor:
-    """A whole tensor, or this rank's `part` from the chunks that have some of it."""
-    described = reader.index.state_dict_metadata[key]
-    if len(described.chunks) == 1 and part is None:
-        return reader.load(MetadataIndex(key, described.chunks[0].offsets))
-    shape = described.size if part is None else part.shape_of(described.size, part.group.rank)
-    value = torch.empty(shape, dtype=described.properties.dtype, device="cpu")
-    for chunk in described.chunks:
-        block = [slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes)]
-        within = None
-        if part is not None:
-            (group, axis, cut), span = part, block[part.axis]
-            block[axis] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
-            within = Shard(group, axis, cuts.between(cut, span.start, span.stop))
-        if (target := value[tuple(block)]).numel():
-            found = reader.load(MetadataIndex(key, chunk.offsets))
-            target.copy_(found if within is None else within.take(found))
+def _read(reader: parts.Reader, found: AnyContents, key: str, like: Tensor, part: Shard | None) -> Tensor:
+    """A whole tensor, or this rank's `part`. Only the chunks that have some of it are looked at."""
+    axis, edges, _ = found.chunking(key)
+    if len(edges) == 2 and part is None:
+        return reader.load(found.entry(key, 0))
+    along = axis if part is None else part.axis % like.ndim
+    ranges = [(0, edges[-1])] if part is None else own_ranges(part.cut, part.group.rank)
+    shape = like.shape if part is None else part.shape_of(like.shape, part.group.rank)
+    value = torch.empty(shape, dtype=like.dtype, device="cpu")
+    copies: dict[int, list[tuple[Tensor, int]]] = defaultdict(list)  # for a chunk: a target, and where it starts in it
+    for (start, stop), piece in zip(ranges, value.split([stop - start for start, stop in ranges] or 1, along)):
+        low, high = (start, stop) if along == axis else (0, edges[-1])
+        for chunk in range(bisect_right(edges, low) - 1, bisect_left(edges, high)):
+            first, last = max(low, edges[chunk]), min(high, edges[chunk + 1])
+            target = piece.narrow(axis, first - low, last - first)
+            copies[chunk].append((target, first - edges[chunk] if along == axis else start))
+    for chunk, targets in copies.items():
+        source = reader.load(found.entry(key, chunk))
+        for target, start in targets:
+            target.copy_(source.narrow(along, start, target.shape[along]))
     return value
 
 
-def load(path: Any, weights_only: bool | None, lazy: bool) -> dict[str, Any]:
-    """The ordinary checkpoint. With `lazy`, large tensors are read, and checked, when they are used."""
+def load(path: Any, weights_only: bool | None, lazy: bool, ranks: Group | None = None) -> dict[str, Any]:
+    """The ordinary checkpoint. With `lazy`, large tensors are read, and checked, when they are used.
+
+    Such a tensor may be read on some ranks only, or never. So if `ranks` load together, they check all of it first.
+    """
     reader = parts.Reader(path)
-    tensors = reader.index.state_dict_metadata
+    found = _open(reader, ranks if lazy else None)
+    if not lazy:
+        reader.check_index(found.blocks, 0, 1)
 
     def bring_back(tensor: Tensor, place: Path) -> Tensor:
-        if not tensor.is_meta or _key(place) not in tensors:
+        if not tensor.is_meta or (key := _key(place)) not in found:
             return tensor
-        later = partial(_read, reader, _key(place))
-        return lazy_tensor(path, later, tensor) if lazy and tensor.nbytes >= single.LAZY_BYTES else later(None)
+        later = partial(_read, reader, found, key, tensor)
+        is_costly = tensor.nbytes >= single.LAZY_BYTES or len(found.chunking(key).edges) - 1 > _FEW_CHUNKS
+        return lazy_tensor(path, later, tensor) if lazy and is_costly else later(None)
 
-    if _REST not in tensors:
+    if index.REST not in found:
         raise ValueError(f"{path} was not written by lightning_mp. Convert it with the tool that wrote it.")
     try:
-        saved = reader.load(MetadataIndex(_REST), weights_only)
+        saved = reader.load(found.entry(index.REST, 0), weights_only)
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(f"Cannot load {path}. {error}") from None
     if saved["format_version"] > FORMAT_VERSION:

@@ -1,21 +1,76 @@
-"""A sharded checkpoint's `.metadata`: torch's pickled index, followed by a checksum that torch does not read."""
+"""A sharded checkpoint's `.metadata`: torch's pickled index, then our contents and a checksum, which torch ignores.
+
+Only a folder of an earlier release has its index decoded here. In others the contents (see `contents.py`) tell a rank
+where its chunks are, and the index (see `fragments.py`) is for torch's tools.
+"""
 
 import io
+import json
 import pickle
+import re
 import zlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint import metadata
 
 from lightning_mp._compat.distributed_checkpoint import PRIVATE_GLOBALS
 
 NAME = ".metadata"
-_MARK = b"\nlightning_mp crc32 "
+REST = "lightning_mp"  # the key of the one entry that is no tensor
+_SEAL = b"\nlightning_mp crc32 %08x"
+_POINTER = b"\nlightning_mp contents %016x"
+_POINTER_BYTES, _SEAL_BYTES = len(_POINTER % 0), len(_SEAL % 0)
+END_BYTES = _POINTER_BYTES + _SEAL_BYTES
+_BLOCK_BYTES = 1 << 18  # of torch's index; the ranks share out the blocks to check them
 
 
-def _seal(pickled: bytes) -> bytes:
-    return b"%s%08x" % (_MARK, zlib.crc32(pickled))
+class Entry(NamedTuple):
+    """Where a chunk of the tensor under `key` is stored."""
+
+    key: str
+    file: str
+    offset: int
+    length: int
+    checksum: int | None  # its CRC-32, which the first release did not record
+
+
+class Chunk(NamedTuple):
+    """Which block of a tensor an entry holds."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+def ending(pickled: Sequence[Any], contents: dict[str, Any]) -> bytes:
+    """What follows the `pickled` buffers, which are the index's head and its fragments.
+
+    The last checksum is that of the whole file. `blocks` has its value so far at the end of each block, so that each
+    block, and the contents, can be checked alone.
+    """
+    blocks = [(0, 0)]
+    for buffer in map(memoryview, (*pickled, pickle.STOP)):
+        for start in range(0, len(buffer), _BLOCK_BYTES):
+            block, (end, checksum) = buffer[start : start + _BLOCK_BYTES], blocks[-1]
+            blocks.append((end + len(block), zlib.crc32(block, checksum)))
+    end, checksum = blocks[-1]
+    text = json.dumps({**contents, "blocks": blocks}, separators=(",", ":")).encode() + _POINTER % end
+    return pickle.STOP + text + _SEAL % zlib.crc32(text, checksum)
+
+
+def start_of_contents(end: bytes) -> int | None:
+    """From the file's last `END_BYTES`. Folders of earlier releases have no contents."""
+    found = re.match(rb"\nlightning_mp contents ([0-9a-f]{16})", end)
+    return None if found is None else int(found[1], 16)
+
+
+def decode_contents(tail: bytes) -> dict[str, Any]:
+    """From the file's bytes that follow torch's index."""
+    contents = json.loads(tail[:-END_BYTES])
+    if tail[-_SEAL_BYTES:] != _SEAL % zlib.crc32(tail[:-_SEAL_BYTES], contents["blocks"][-1][1]):
+        raise ValueError("its checksum is wrong")
+    return contents
 
 
 class _Unpickler(pickle.Unpickler):
@@ -33,19 +88,13 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def encode(index: Metadata) -> bytes:
-    pickled = pickle.dumps(index)
-    return pickled + _seal(pickled)
-
-
 def decode(content: bytes) -> Any:
-    """An index without the attribute `checksums`, which the first release wrote, has no checksum of its own either."""
-    length = len(_seal(b""))
-    sealed = content[-length:].startswith(_MARK)
-    if sealed and content[-length:] != _seal(content[:-length]):
+    """torch's index. One without `checksums`, which the first release wrote, has no checksum of its own either."""
+    sealed = content[-_SEAL_BYTES:-8] == (_SEAL % 0)[:-8]
+    if sealed and content[-_SEAL_BYTES:] != _SEAL % zlib.crc32(content[:-_SEAL_BYTES]):
         raise ValueError("its checksum is wrong")
     index = _Unpickler(io.BytesIO(content)).load()
-    if not isinstance(index, Metadata):
+    if not isinstance(index, metadata.Metadata):
         raise ValueError("it holds no index")
     if hasattr(index, "checksums") and not sealed:
         raise ValueError("its checksum is missing")

@@ -36,7 +36,7 @@ def lazy_tensor(
         return read()
 
     tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape, None)
-    tensor.read, tensor.patches = read_in_a_tidy_heap, TORCH_PATCHES.hold() if read_part else None
+    tensor.read, tensor.patches = read_in_a_tidy_heap, None
     tensor.read_part = read_part or (lambda part: own_part(read_in_a_tidy_heap(), part))
     return tensor
 
@@ -63,7 +63,9 @@ def tensor(path: Any, read: Read, like: Tensor) -> Tensor:
     """A tensor whose value `read` gets from the checkpoint at `path`."""
     source = _Source(_place(path), read)
     _on_storage.add(source)
-    return lazy_tensor(source, like.shape, like.dtype, read_part=source)
+    result = lazy_tensor(source, like.shape, like.dtype, read_part=source)
+    result.patches = TORCH_PATCHES.hold()  # the user's code may get this tensor
+    return result
 
 
 def rescue(*paths: Any) -> None:

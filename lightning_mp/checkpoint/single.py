@@ -64,7 +64,7 @@ def failing_together(mesh: Mesh | None, path: Any) -> Iterator[None]:
     # `torch.save` follows a failed write with a RuntimeError of its own.
     cause = error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else error
     mine = None if cause is None else f"{type(cause).__name__}: {cause}"
-    everyones = [mine] if mesh is None else mesh.world.gather_objects(mine, "writing a checkpoint")
+    everyones = [mine] if mesh is None else mesh.world.distinct(mine, "writing a checkpoint").values()
     if error is not None and not isinstance(cause, OSError):
         raise error
     problems = [problem for problem in everyones if problem is not None]

@@ -16,7 +16,8 @@ from lightning_mp._compat.modules import EXTRA_STATE
 from lightning_mp.checkpoint import folder, single
 from lightning_mp.checkpoint.lazy import lazy_tensor
 from lightning_mp.parallel.deferred.edit_log import Lazy
-from lightning_mp.tensor.sharded import LazyTensor, full_tensor
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import LazyTensor, full_tensor, own_part
 
 # In the order in which `from_pretrained` looks. The gap takes a variant, such as ".fp16".
 _NAMES = (
@@ -73,6 +74,9 @@ class Saved(Value):
 
     def read(self) -> Tensor:
         return _read(self.source.tensors[self.keys[0]])
+
+    def read_part(self, part: Shard) -> Tensor:
+        return own_part(self.source.tensors[self.keys[0]], part)
 
 
 def _read(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing here relies on them.
 """
 
+import fnmatch
 import os
 import posixpath
 import shutil
@@ -27,6 +28,11 @@ def kind(files: AbstractFileSystem, path: str) -> str | None:
 
 def names_in(files: AbstractFileSystem, folder: str) -> list[str]:
     return [posixpath.basename(entry.rstrip("/")) for entry in files.ls(folder, detail=False)]
+
+
+def count_in(files: AbstractFileSystem, folder: str, suffix: str) -> int:
+    """How many names end so. On a disk, fsspec would look at each file in turn."""
+    return len(fnmatch.filter(os.listdir(folder) if is_disk(files) else names_in(files, folder), f"*{suffix}"))
 
 
 def is_disk(files: AbstractFileSystem) -> bool:

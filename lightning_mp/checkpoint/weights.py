@@ -45,7 +45,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
             deferred.load_later(tensor, value)
         else:
             with torch.no_grad():
-                tensor.copy_(lazy_tensor(value.read, value.shape, value.dtype))
+                tensor.copy_(lazy_tensor(value.read, value.shape, value.dtype, value.read_part))
     _load_extra_states(module, match, source)
 
 
@@ -65,7 +65,9 @@ def pending_weights(root: nn.Module) -> list[tuple[Tensor, Tensor]]:
     """The tensors that `load_weights` has promised and nothing has edited since, each with its value in a file."""
     values = ((tensor, deferred.value_in_file(tensor)) for tensor in (*root.parameters(), *root.buffers()))
     return [
-        (tensor, lazy_tensor(value.read, tensor.shape, tensor.dtype)) for tensor, value in values if value is not None
+        (tensor, lazy_tensor(value.read, tensor.shape, tensor.dtype, value.read_part))
+        for tensor, value in values
+        if value is not None
     ]
 
 

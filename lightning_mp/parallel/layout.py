@@ -1,6 +1,9 @@
 """Where a stored tensor lies on the mesh: a weight, a gradient or an optimizer's state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +21,14 @@ class Owned:
     """One rank of the axis has the value, and the others have nothing."""
 
     rank: int
+
+
+class Chunking(NamedTuple):
+    """How a saved tensor is cut: chunk `i` runs from `edges[i]` to `edges[i + 1]`, and rank `writers[i]` saves it."""
+
+    axis: int
+    edges: list[int]
+    writers: list[int]
 
 
 @dataclass(frozen=True)
@@ -72,15 +83,44 @@ class Layout:
         is_first_copy = mesh.data.rank == 0 or not isinstance(self.data, Replicate)
         return is_first_copy and (self.stored is None or self.stored.group is not mesh.data or mesh.model.rank == 0)
 
-    def chunks(self, tensor: Tensor) -> list[tuple[list[int], Tensor]]:
+    def chunks(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
         """The offsets and values that this rank saves. Over all ranks, each element is in one chunk."""
         if self.stored is None:
             value = full_tensor(tensor, "a checkpoint").detach()
-            return [([0] * value.ndim, value)] if self.mesh.world.rank == 0 else []
+            return [((0,) * value.ndim, value)] if self.mesh.world.rank == 0 else []
         group, axis, cut = self.stored
-        ranges = cut.ranges[group.rank]
+        ranges = own_ranges(cut, group.rank)
         if not ranges or not self.is_saved_by_this_group:
             return []
         parts = local_tensor(tensor).detach().split([stop - start for start, stop in ranges], axis)
-        offsets = [[start if each == axis else 0 for each in range(tensor.ndim)] for start, _ in ranges]
+        offsets = [tuple(start if each == axis else 0 for each in range(tensor.ndim)) for start, _ in ranges]
         return list(zip(offsets, parts))
+
+    def chunking(self, shape: Sequence[int]) -> Chunking:
+        """What `chunks` gives on all ranks. Tensors that are cut alike get the same object."""
+        if self.stored is None:
+            return _chunking(0, Cut([0], 1, shape[0] if shape else 1), 1)
+        group, axis, cut = self.stored
+        return _chunking(axis, cut, self.mesh.model.size if group is self.mesh.data else 1)
+
+
+@lru_cache(maxsize=4096)
+def _chunking(axis: int, cut: Cut, stride: int) -> Chunking:
+    """`stride` is the distance in the world between neighbours in the cut's group."""
+    edges, owners = _runs(cut)
+    return Chunking(axis, edges.tolist(), (owners * stride).tolist())
+
+
+@lru_cache(maxsize=4096)
+def own_ranges(cut: Cut, rank: int) -> list[tuple[int, int]]:
+    """The start and stop of each run of indices that `rank` owns. Unlike `Cut.ranges`, it makes no list for others."""
+    edges, owners = _runs(cut)
+    own = np.flatnonzero(owners == rank)
+    return list(zip(edges[own].tolist(), edges[own + 1].tolist()))
+
+
+def _runs(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+    """The edges of the runs of indices that have one owner, and those owners."""
+    blocks = np.tile(cut.pattern, cut.tiles)
+    starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+    return np.append(starts, len(blocks)) * cut.block, blocks[starts]

@@ -20,8 +20,9 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from ranks import alone, errors, free_port, rank
 from test_checkpoints import formats  # the import also registers "bucket://"
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 
-from lightning_mp.checkpoint import folder, index, parts, single, storage
+from lightning_mp.checkpoint import folder, index, single, storage
 from lightning_mp.comm import health
 
 FIXTURES = Path(__file__).parents[1] / "data"
@@ -258,7 +259,7 @@ def test_all_ranks_name_damage_in_a_tensor_that_none_would_read():
         module = Task(mlp())
         lab.trainer().fit(module, lab.loader())
         lab.last.save_checkpoint("saved.ckpt")
-        places = parts.Reader("saved.ckpt").index.storage_data
+        places = FileSystemReader("saved.ckpt").read_metadata().storage_data
         place = [place for key, place in places.items() if key.fqn.startswith("optimizer_states")][-1]
         if rank() == 0:
             flip(f"saved.ckpt/{place.relative_path}", place.offset + place.length // 2)

@@ -70,10 +70,11 @@ def test_a_rank_reads_only_its_own_chunks(on_meta):
     def second(lab):
         files, load = set(), parts.Reader.load
 
-        def noting(reader, key, *args):
-            if key.fqn.endswith(("exp_avg", "weight")[: 1 + on_meta]) and key.offset is not None:
-                files.update([reader.index.storage_data[key].relative_path[-10:]] * (len(key.offset) == 2))
-            return load(reader, key, *args)
+        def noting(reader, entry, *args):
+            value = load(reader, entry, *args)
+            if entry.key.endswith(("exp_avg", "weight")[: 1 + on_meta]) and value.ndim == 2:
+                files.add(entry.file[-10:])
+            return value
 
         parts.Reader.load = noting
         with torch.device("meta" if on_meta else "cpu"):

@@ -95,9 +95,7 @@ class Checkpoints:
         module, mesh, self.last_loaded = self._strategy.lightning_module, self._strategy._mesh, str(path)
         lazily = module is not None and (has_meta(module) or is_sharded(module) or self._will_shard())
         if self._is_our_folder(path):
-            if lazily and mesh is not None:  # a tensor may be read on some ranks only, or never
-                folder.verify(path, mesh.world)
-            return folder.load(path, weights_only, lazily)
+            return folder.load(path, weights_only, lazily, None if mesh is None else mesh.world)
         with single.naming_the_file(path):
             if lazily and self._has_default_io() and single.is_local(path):
                 checkpoint = single.load_lazily(path, weights_only)

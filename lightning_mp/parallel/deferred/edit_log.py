@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +15,8 @@ from lightning_mp._compat.dispatch import tree_leaves, tree_map_only
 from lightning_mp._compat.modules import TRUNCATED_NORMAL
 from lightning_mp._compat.tensors import base_of
 from lightning_mp.parallel.deferred.streams import Draw, note_draw
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import own_part
 
 _LOG = "_lightning_mp_edit_log"
 _OVERWRITING = {  # their result does not depend on what the tensor held
@@ -56,6 +59,10 @@ class Lazy:
     def read(self) -> Tensor:
         """The caller may edit the result."""
         raise NotImplementedError
+
+    def read_part(self, part: Shard) -> Tensor:
+        """This rank's shard of the value. A subclass may be able to read it without the rest."""
+        return own_part(self.read(), part)
 
 
 class Edit(NamedTuple):
@@ -153,6 +160,12 @@ class _Loaded(Lazy):
 
     def read(self) -> Tensor:
         return self.view.on(laid_out(evaluate([self.load], None), self.layout))
+
+    def read_part(self, part: Shard) -> Tensor:
+        target, value = self.load.args
+        if not target == self.load.layout == self.layout == self.view:  # the tensor is not the one that was loaded
+            return super().read_part(part)
+        return reduce(Tensor.to, (self.load.dtype, *self.load.casts), value.read_part(part))
 
 
 def log_of(tensor: Tensor) -> EditLog:

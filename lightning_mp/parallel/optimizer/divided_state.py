@@ -96,7 +96,7 @@ class DividedState(UserDict, dict):  # type: ignore[misc]
         mine = {place: self.own[p] for place, p in enumerate(parameters) if p in self.own}
         described = map_tensors(_described, mine)
         found: dict[int, dict[str, Any]] = {}
-        for replica, theirs in enumerate(mesh.data.gather_objects(described, "listing the optimizer's state")):
+        for replica, theirs in mesh.data.distinct(described, "listing the optimizer's state").items():
             for place, state in theirs.items():
                 own = mine.get(place, {})
                 found[place] = {
