@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import struct
 import weakref
 import zlib
 from collections import deque
@@ -291,8 +292,8 @@ class Group:
         if everyones == mine * self.size:
             return {0: pickle.loads(payload)}, ()
         first_with: dict[bytes, int] = {}
-        records = (everyones[start : start + len(mine)] for start in range(0, len(everyones), len(mine)))
-        firsts = [first_with.setdefault(record, rank) for rank, record in enumerate(records)]
+        records = struct.unpack(f"{len(mine)}s" * self.size, everyones)
+        firsts = list(map(first_with.setdefault, records, range(self.size)))
         payloads, counts = {}, [1] * self.size  # a byte more, since a buffer cannot be empty
         for record, rank in first_with.items():
             payloads[rank], length = record[8:], int.from_bytes(record[:8], "little")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -47,7 +48,7 @@ class Cut:
             cut = cls._known[key] = super().__new__(cls)
             cut.pattern, cut.block, cut.tiles, cut.ranks = np.frombuffer(key[0], np.int32), block, tiles, ranks
             cut.size, cut._tables = len(pattern) * block * tiles, {}
-            cut.counts = Sizes(n * block * tiles for n in np.bincount(pattern, minlength=ranks).tolist())
+            cut.counts = Sizes((np.bincount(pattern, minlength=ranks) * (block * tiles)).tolist())
             cut.spread, cut.complete = max(cut.counts) < cut.size, min(cut.counts) > 0
         return cut
 
@@ -218,7 +219,7 @@ def adjacent(*counts: int) -> Cut:
 @_cached
 def elements(cut: Cut, per_index: int) -> Sizes:
     """How many elements each rank stores of a tensor that has `per_index` for each index."""
-    return Sizes(per_index * count for count in cut.counts)
+    return Sizes(map(operator.mul, cut.counts, [per_index] * cut.ranks))
 
 
 @_cached
