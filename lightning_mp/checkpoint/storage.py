@@ -3,7 +3,6 @@
 fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing here relies on them.
 """
 
-import fnmatch
 import os
 import posixpath
 import shutil
@@ -31,8 +30,9 @@ def names_in(files: AbstractFileSystem, folder: str) -> list[str]:
 
 
 def count_in(files: AbstractFileSystem, folder: str, suffix: str) -> int:
-    """How many names end so. On a disk, fsspec would look at each file in turn."""
-    return len(fnmatch.filter(os.listdir(folder) if is_disk(files) else names_in(files, folder), f"*{suffix}"))
+    """How many names in the folder end so. On a disk it avoids fsspec, which would look at each file in turn."""
+    names = os.listdir(folder) if is_disk(files) else files.ls(folder, detail=False)
+    return "\0".join([*names, ""]).count(f"{suffix}\0")
 
 
 def is_disk(files: AbstractFileSystem) -> bool:

@@ -144,7 +144,7 @@ def test_any_cut_is_gathered_and_is_read_as_any_other():
     lazy = folder.load("saved.ckpt", True, True)["state_dict"]  # all are small, but one has many chunks
     assert [name for name, tensor in lazy.items() if type(tensor) is not torch.Tensor] == ["1", "3"]
 
-    # Without our contents it is a folder of the last release, of which only torch's index tells.
+    # With torch's index alone it is a folder as the first release wrote them.
     shutil.copytree("saved.ckpt", "earlier.ckpt")
     described = index.decode(Path("saved.ckpt", index.NAME).read_bytes())
     del described.checksums

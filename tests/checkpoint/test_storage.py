@@ -242,7 +242,7 @@ def test_any_flipped_byte_is_an_error_that_names_the_file():
     assert read("saved.ckpt")["epoch"] == 1
 
 
-@pytest.mark.parametrize("fixture", ["format_1.ckpt", "format_1_with_checksums.ckpt"])
+@pytest.mark.parametrize("fixture", ["format_1.ckpt", "format_1_with_checksums.ckpt", "format_1_with_contents.ckpt"])
 def test_earlier_folders_open_and_show_damage(fixture):
     shutil.copytree(FIXTURES / fixture, "old.ckpt")
     assert torch.equal(read("old.ckpt")["state_dict"]["net.weight"], torch.arange(50.0).view(5, 10))
