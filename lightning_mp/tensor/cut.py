@@ -179,7 +179,7 @@ def _cached(function: _Function) -> _Function:
         if len(results) >= _CACHE_ENTRIES or elements > _CACHE_ELEMENTS:
             results.clear()
             elements = 0
-        held = (*args, *(result if isinstance(result, tuple) else [result]))
+        held = (*args, *(result if type(result) is tuple else [result]))  # `Sizes` holds no cut
         elements += sum(len(each.pattern) for each in held if isinstance(each, Cut))
         results[args] = result
         return result

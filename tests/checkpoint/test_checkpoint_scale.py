@@ -1,5 +1,6 @@
 """What a rank does and reads to save and to resume. It must not grow with the number of ranks."""
 
+import itertools
 import pickle
 import shutil
 import sys
@@ -128,8 +129,11 @@ def test_any_cut_is_gathered_and_is_read_as_any_other():
         tensors = {str(n): wrap(own_part(WHOLE, shard), shard) for n, shard in enumerate(shards)}
         folder.save({"state_dict": tensors}, "saved.ckpt", mesh)
         saved = folder.load("saved.ckpt", True, True, mesh.world)["state_dict"]
+        index.start_of_contents = lambda end: None  # as in a folder of the last release
+        earlier = folder.load("saved.ckpt", True, True, mesh.world)["state_dict"]
         for name, tensor in tensors.items():
-            assert all(torch.equal(own_part(saved[name], shard), shard.take(WHOLE)) for shard in shards)
+            for shard, source in itertools.product(shards, (saved, earlier)):
+                assert torch.equal(own_part(source[name], shard), shard.take(WHOLE))
             whole = gather(tensor.local, tensor.sharding, "test", 1)
             assert torch.equal(whole, WHOLE) and whole.is_contiguous() if rank() == 1 else whole is None
 
