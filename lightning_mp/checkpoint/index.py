@@ -43,14 +43,14 @@ class Chunk(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def ending(pickled: Sequence[Any], contents: dict[str, Any]) -> bytes:
+def ending(pickled: Sequence[bytes | memoryview], contents: dict[str, Any]) -> bytes:
     """What follows the `pickled` buffers, which are the index's head and its fragments.
 
     The last checksum is that of the whole file. `blocks` has its value so far at the end of each block, so that each
     block, and the contents, can be checked alone.
     """
     blocks = [(0, 0)]
-    for buffer in map(memoryview, (*pickled, pickle.STOP)):
+    for buffer in (*pickled, pickle.STOP):
         for start in range(0, len(buffer), _BLOCK_BYTES):
             block, (end, checksum) = buffer[start : start + _BLOCK_BYTES], blocks[-1]
             blocks.append((end + len(block), zlib.crc32(block, checksum)))
