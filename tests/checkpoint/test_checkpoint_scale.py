@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import scale_checkpoints
 import torch
 from lab import Lab, Task, assert_same, mlp
 from ranks import alone, errors, on_mesh, rank
@@ -16,16 +17,12 @@ from test_checkpoints import Bucket
 from torch.distributed.checkpoint import FileSystemReader, load
 
 from lightning_mp import load_weights
-from lightning_mp.checkpoint import folder, index, single
+from lightning_mp.checkpoint import folder, index, parts, single
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import gather
 from lightning_mp.tensor.sharded import own_part, wrap
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-
-import scale_checkpoints
 
 
 def count_calls():
@@ -108,6 +105,25 @@ def test_at_a_url_a_rank_fetches_each_byte_once_and_only_its_own_shards():
             assert [name for name, offset in files if (name, offset) in fetched] == [f"__{number}_0.distcp"]
     checked = set().union(*(resumed[0] for _, resumed, _ in found))
     assert len(checked) == sum(path.stat().st_size for path in Path("saved.ckpt").rglob("*") if path.is_file())
+
+
+def test_under_fsdp_a_module_that_was_built_in_memory_reads_only_its_shards():
+    def scenario(lab):
+        single.LAZY_BYTES, files, load = 0, set(), parts.Reader.load
+        lab.trainer().fit(first := Task(mlp()), lab.loader())
+        lab.last.save_checkpoint("saved.ckpt")
+
+        def noting(reader, entry, *args):
+            files.update([Path(entry.file).name] if entry.key == "state_dict.net.1.weight" else [])
+            return load(reader, entry, *args)
+
+        parts.Reader.load = noting
+        lab.trainer().fit(second := Task(mlp()), lab.loader(), ckpt_path="saved.ckpt")
+        assert_same(*({name: p.clone() for name, p in each.state_dict().items()} for each in (second, first)), 0)
+        return files
+
+    lab = Lab(1, 3, shard_weights=True, sharded_checkpoint=True, keep_sharded=True)
+    assert lab.run(scenario) == [{f"__{number}_0.distcp"} for number in range(3)]
 
 
 def test_a_resume_from_a_url_needs_no_room_for_temporary_files(monkeypatch):

@@ -15,7 +15,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_mp._compat.notices import rank_zero_warn
@@ -415,9 +415,12 @@ class HybridParallelStrategy(DDPStrategy):
         return self._checkpoints.load(checkpoint_path, weights_only, super().load_checkpoint)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
+        module = self.lightning_module
+        assert module is not None
         self._auto.resume(checkpoint)
-        if materialise.has_meta(self.lightning_module):  # its weights must be slices before they get values
+        # Once the module is sharded, a rank reads only its own shards. Lazy layers first need their shapes.
+        reads_shards = self._config.shard_weights and not any(map(nn.parameter.is_lazy, module.parameters()))
+        if reads_shards or materialise.has_meta(module):
             self._begin(loaded_later=checkpoint["state_dict"].keys())
         try:
             super().load_model_state_dict(checkpoint, strict)
