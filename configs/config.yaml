@@ -28,6 +28,9 @@ report: # of action=plan; names of files in the run's folder, or null
   picture: null
 
 hydra:
+  callbacks:
+    one_folder: # for all processes of a job, and again after a restart
+      _target_: lightning_mp.app.start.OneFolder
   job:
     name: lightning-mp
   help:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ import lightning as L
 import torch
 from hydra.utils import instantiate
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from omegaconf import ListConfig
 
-from lightning_mp.app import rates
+from lightning_mp.app import metrics_file, rates
 from lightning_mp.app.arguments import key_of
 from lightning_mp.app.divergence import SAVE_EVERY, stop_if_diverged
 from lightning_mp.app.next_byte import ByteTask
 from lightning_mp.app.origins import drop_defaults
 from lightning_mp.app.own import OwnTask, is_own
+from lightning_mp.app.peers import Peers
 from lightning_mp.app.pretrained import Pretrained, PretrainedTask
 from lightning_mp.app.room import check_room
 from lightning_mp.app.task import Task, absolute
@@ -27,10 +30,11 @@ from lightning_mp.planning.planner import forced_axes
 from lightning_mp.planning.trace import Trace
 
 
-def _devices(trainer: dict[str, Any], parallelism: str) -> int | list[int]:
+def devices_of(trainer: Any, parallelism: str) -> int:
+    """The number of ranks on a node."""
     asked = trainer["devices"]
-    if isinstance(asked, list):
-        return asked
+    if isinstance(asked, list | ListConfig):
+        return len(asked)
     if str(asked).strip().lower() not in ("auto", "none", "-1"):
         return count("trainer.devices", asked)
     return (trainer["accelerator"] != "cpu" and torch.cuda.device_count()) or (4 if parallelism == "hybrid" else 2)
@@ -51,6 +55,7 @@ class Job:
     task: Task
     folder: Path
     sets_rate: bool  # also in a run that it resumes
+    is_restarted: bool = False  # and resumes from a checkpoint of its own
 
     @classmethod
     def read(cls, config: dict[str, Any], choices: Mapping[str, str], overrides: Sequence[str], folder: Path) -> "Job":
@@ -60,7 +65,8 @@ class Job:
         trainer = config["trainer"]
         config["action"] = one_of("action", config["action"], ("fit", "test", "plan")) or "fit"
         config["seed"], config["ckpt_path"] = count("seed", config["seed"], least=0), absolute(config["ckpt_path"])
-        trainer["devices"] = _devices(trainer, choices["parallelism"])
+        if not isinstance(trainer["devices"], list):
+            trainer["devices"] = devices_of(trainer, choices["parallelism"])
         trainer["num_nodes"] = count("trainer.num_nodes", trainer["num_nodes"])
         if trainer["accelerator"] == "auto" and not torch.cuda.device_count():
             trainer["accelerator"] = "cpu"  # Apple's GPU cannot be shared among processes
@@ -70,8 +76,7 @@ class Job:
 
     @property
     def devices(self) -> int:
-        asked = self.config["trainer"]["devices"]
-        return len(asked) if isinstance(asked, list) else asked
+        return devices_of(self.config["trainer"], "")
 
     def strategy(self) -> HybridParallelStrategy:
         strategy = instantiate(self.config["parallelism"], _convert_="all")
@@ -89,6 +94,8 @@ class Job:
             warnings.filterwarnings("ignore", category=PossibleUserWarning)
         elif self.config["ckpt_path"]:
             callbacks.append(kinds.LambdaCallback(**rates.watching()))
+        if self.is_restarted:
+            callbacks.append(kinds.LambdaCallback(on_load_checkpoint=partial(metrics_file.restore, self.folder)))
         if flags.get("enable_checkpointing", True):
             options = {"every_n_train_steps": SAVE_EVERY, "enable_version_counter": False}
             callbacks.append(kinds.ModelCheckpoint(self.folder / "checkpoints", "last", **options))
@@ -97,7 +104,7 @@ class Job:
         steps = flags.get("max_steps", -1)
         usual = {
             "strategy": self.strategy(),
-            "logger": namespace.loggers.CSVLogger(self.folder, name=None, version=""),
+            "logger": namespace.loggers.CSVLogger(self.folder, name=None, version="", flush_logs_every_n_steps=1),
             "callbacks": [kinds.LambdaCallback(on_train_batch_end=stop_if_diverged), *callbacks],
             "log_every_n_steps": min(10, steps) if steps > 0 else 10,
             "default_root_dir": self.folder,
@@ -105,8 +112,8 @@ class Job:
         }
         return namespace.Trainer(**usual | flags)
 
-    def check(self) -> None:
-        """Raise for whatever can be known to be wrong before any process starts. What is quick comes first."""
+    def check(self, peers: Peers) -> None:
+        """Collective. Raise for whatever can be known to be wrong before any training. What is quick comes first."""
         path, action = self.config["ckpt_path"], self.config["action"]
         if path is None and action == "test" and not self.task.has_weights:
             raise ValueError("action=test needs ckpt_path=<a run's folder>/checkpoints/last.ckpt.")
@@ -118,7 +125,7 @@ class Job:
         if action != "plan":
             self._check_room(strategy, None)
             strategy = self._check_mesh()
-        self.task.prepare()
+        self.task.prepare(peers)
         if (outline := self.task.outline()) is not None:
             forced_axes(Trace.of(outline), strategy._config.plan)
             if action != "plan":

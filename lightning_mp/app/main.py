@@ -11,8 +11,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_mp.app import arguments, origins, rank, report, workers
+from lightning_mp.app import arguments, origins, rank, report, restart, workers
 from lightning_mp.app.job import Job
+from lightning_mp.app.peers import Peers
+from lightning_mp.app.start import OneFolder
 
 _failed: list[str] = []  # the numbers of a sweep's jobs
 
@@ -35,15 +37,14 @@ def _run_job(config: DictConfig) -> None:
     for name in ("httpx", "httpx2", "hydra.utils"):  # Hydra would show each request to the hub, and errors twice
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        job = Job.read(plain, runtime.choices, origins.users_settings(of_hydra, overrides), Path(runtime.output_dir))
-        for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
-            logging.getLogger(name).setLevel(logging.WARNING)
-        job.check()
+        with OneFolder.peers.failing_together(workers.explain):
+            job = _checked_job(config, of_hydra, overrides, OneFolder.peers)
+        if job is None:
+            return
         if job.config["action"] == "plan":
             report.run(job, overrides)
         else:
-            workers.run(job)
+            workers.run(job, OneFolder.peers)
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
@@ -53,3 +54,16 @@ def _run_job(config: DictConfig) -> None:
             sys.exit(message)
         print(message, file=sys.stderr)  # one rate may diverge and the next be good
         _failed.append(f"#{of_hydra.job.num}")
+
+
+def _checked_job(config: DictConfig, of_hydra: Any, overrides: list[str], peers: Peers) -> Job | None:
+    """Collective. None if the job had finished before a restart."""
+    runtime = of_hydra.runtime
+    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    whole = Job.read(plain, runtime.choices, origins.users_settings(of_hydra, overrides), Path(runtime.output_dir))
+    root = Path(runtime.cwd, of_hydra.sweep.dir) if of_hydra.mode == RunMode.MULTIRUN else whole.folder
+    for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
+        logging.getLogger(name).setLevel(logging.WARNING)
+    if (job := restart.remainder(whole, root, overrides, peers)) is not None:
+        job.check(peers)
+    return job

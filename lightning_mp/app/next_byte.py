@@ -13,6 +13,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_mp.app.corpus import Corpus
 from lightning_mp.app.networks import BYTES
+from lightning_mp.app.peers import Peers
 from lightning_mp.app.task import Task, read_text_settings
 from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
 from lightning_mp.engine.config import count, number
@@ -73,7 +74,7 @@ class ByteTask(Task):
             model |= {name: count(f"model.{name}", size) for name, size in model.items() if name != "_target_"}
         self._width = count("model.context", model.get("context")) + 1
 
-    def prepare(self) -> None:
+    def prepare(self, peers: Peers) -> None:
         self._corpus = Corpus(self.config["data"]["path"], b"\n", needs_text=False)
         if len(self._corpus) < HELD_OUT * self._width:
             raise too_short(self._corpus, f"{HELD_OUT * self._width} bytes")

@@ -14,6 +14,7 @@ from hydra.utils import get_object, instantiate
 from torch import nn
 
 from lightning_mp._compat.trainer.internals import attach
+from lightning_mp.app.peers import Peers
 from lightning_mp.app.task import Task
 from lightning_mp.engine.config import count
 
@@ -79,7 +80,7 @@ class OwnTask(Task):
     def _has_data(self) -> bool:
         return self.config["data"].get("_target_") is not None
 
-    def prepare(self) -> None:
+    def prepare(self, peers: Peers) -> None:
         for section in ("model", "data") if self._has_data() else ("model",):
             arguments = {key: value for key, value in self.config[section].items() if not key.startswith("_")}
             target = target_of(section, self.config)

@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
+from torch.distributed import DistError
 
+from lightning_mp.app import hub
 from lightning_mp.app.corpus import Corpus
 from lightning_mp.app.language_model import BYTES_A_TOKEN, LanguageModel, Passages
+from lightning_mp.app.peers import PeerError, Peers
 from lightning_mp.app.task import Task, read_text_settings
 from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
 from lightning_mp.checkpoint.export import save_weights
@@ -22,6 +25,7 @@ from lightning_mp.engine.config import count, number, whole_number
 _RATE, _RATE_OF_LORA = 5e-5, 5e-4
 _MOST_TESTED, _LEAST_TOKENS, _PROMPT_TOKENS = 256, 8, 12
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]  # of the model and its tokenizer
+_WEIGHTS = [["model*.safetensors"], ["pytorch_model*.bin"]]  # the first kind that the model has
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,14 @@ class PretrainedTask(Task):
             (_RATE_OF_LORA if rank else _RATE) if rate is None else number("learning_rate", rate)
         )
 
-    def prepare(self) -> None:
+    def prepare(self, peers: Peers) -> None:
         needed = ["transformers", "safetensors", *["peft"] * bool(self._model.lora_rank)]
         if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
             raise ImportError(f"model=pretrained needs {' and '.join(missing)}: pip install {' '.join(missing)}")
         path = self.config["data"]["path"]
         with self._naming_the_model():
-            self._folder = self._fetch(_SETTINGS)
+            local = self._local_folder()
+            self._folder = local or str(hub.fetch(peers, self._model.name, [_SETTINGS]))
             positions = getattr(self._network().config, "max_position_embeddings", None)
         if positions is not None and self._model.context > positions:
             raise ValueError(f"model.context={self._model.context} is more than the model's {positions} positions.")
@@ -81,8 +86,8 @@ class PretrainedTask(Task):
             raise too_short(self._corpus, f"{HELD_OUT * _LEAST_TOKENS} tokens")
         self._model = replace(self._model, context=length)
         with self._naming_the_model():
-            if not any(Path(self._fetch(["model*.safetensors"])).glob("*.safetensors")):
-                self._fetch(["pytorch_model*.bin"])
+            if local is None:
+                hub.fetch(peers, self._model.name, _WEIGHTS, revision=os.path.basename(self._folder))
             self.module()  # which checks the weights' names and shapes
 
     @contextmanager
@@ -90,6 +95,8 @@ class PretrainedTask(Task):
         """The libraries' errors run over many lines."""
         try:
             yield
+        except (PeerError, DistError):
+            raise
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
             raise ValueError(
@@ -97,15 +104,13 @@ class PretrainedTask(Task):
                 "Hugging Face hub, or a folder from `save_pretrained`."
             ) from error
 
-    def _fetch(self, patterns: list[str]) -> str:
-        from huggingface_hub import snapshot_download
-
+    def _local_folder(self) -> str | None:
         name = os.path.expanduser(self._model.name)
         if os.path.isdir(name):
             return os.path.abspath(name)
         if name.startswith((".", "/")):
             raise FileNotFoundError("there is no such folder")
-        return snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        return None
 
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer

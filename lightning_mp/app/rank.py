@@ -12,6 +12,7 @@ import torch
 
 from lightning_mp.app.divergence import checked, save_last
 from lightning_mp.app.job import Job
+from lightning_mp.app.restart import FINISHED, only_named_checkpoints
 
 
 def run(job: Job) -> None:
@@ -28,12 +29,16 @@ def run(job: Job) -> None:
     if trainer.is_global_zero:
         stored = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         (job.folder / "metrics.json").write_text(json.dumps(stored, indent=2) + "\n")
+        if job.config["action"] == "fit":
+            (job.folder / FINISHED).touch()
         print(f"The results are in {job.folder}")
 
 
 def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
     metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
-    trainer.fit(module, datamodule=data, ckpt_path=job.config["ckpt_path"], weights_only=not job.config["trust_ckpt"])
+    options = {"ckpt_path": job.config["ckpt_path"], "weights_only": not job.config["trust_ckpt"]}
+    with only_named_checkpoints(trainer):
+        trainer.fit(module, datamodule=data, **options)
     logged = job.task.after_fit(trainer)
     save_last(trainer, logged, job.folder / "checkpoints")
     metrics |= logged
@@ -49,7 +54,8 @@ def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any
 
 def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
     options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
-    results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
+    with only_named_checkpoints(trainer):
+        results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
     return checked(trainer, {name: value for each in results for name, value in each.items()})
 
 

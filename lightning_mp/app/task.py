@@ -10,6 +10,7 @@ import lightning.pytorch
 import torch
 
 from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp.app.peers import Peers
 from lightning_mp.engine.config import count
 
 
@@ -31,8 +32,8 @@ class Task(ABC):
         return lightning.pytorch
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Find, fetch and check what the ranks will read."""
+    def prepare(self, peers: Peers) -> None:
+        """Collective. Find, fetch and check what the ranks will read."""
 
     @abstractmethod
     def module(self) -> Any: ...

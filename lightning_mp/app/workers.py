@@ -13,6 +13,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from lightning_mp.app import rank
 from lightning_mp.app.job import Job
+from lightning_mp.app.peers import AGENT_STORE, Peers
 from lightning_mp.comm.health import RankError
 
 _GRACE_SECONDS = 5
@@ -45,8 +46,8 @@ def _is_users(path: str) -> bool:
     return os.path.isfile(path) and not os.path.realpath(path).startswith(_LIBRARIES)
 
 
-def _work(local_rank: int, job: Job, port: str, failures: Any) -> None:
-    os.environ.update(LOCAL_RANK=str(local_rank), MASTER_PORT=port)
+def _work(local_rank: int, job: Job, environment: dict[str, str], failures: Any) -> None:
+    os.environ.update(environment, LOCAL_RANK=str(local_rank))
     try:
         rank.run(job)
     except Exception as error:
@@ -55,13 +56,15 @@ def _work(local_rank: int, job: Job, port: str, failures: Any) -> None:
         raise SystemExit(1) from None
 
 
-def run(job: Job) -> None:
+def run(job: Job, peers: Peers) -> None:
     if job.trainer().strategy.cluster_environment.creates_processes_externally:  # type: ignore[attr-defined]
         rank.run(job)
         return
-    port = os.environ.get("MASTER_PORT") or str(find_free_network_port())
+    environment = {"MASTER_PORT": os.environ.get("MASTER_PORT") or str(find_free_network_port())}
+    if peers.size > 1:  # the first node's command already serves a store at that port
+        environment[AGENT_STORE] = "True"
     failures = mp.get_context("spawn").SimpleQueue()
-    workers = mp.start_processes(_work, (job, port, failures), job.devices, join=False)
+    workers = mp.start_processes(_work, (job, environment, failures), job.devices, join=False)
     assert workers is not None
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -17,6 +17,7 @@ from lightning_mp.advice.machine import Machine
 from lightning_mp.app.arguments import quoted
 from lightning_mp.app.corpus import Corpus
 from lightning_mp.app.job import Job
+from lightning_mp.app.peers import Peers
 
 MAIN = Path(lightning_mp.__file__).with_name("__main__.py")
 ROOT, OWN = Path(__file__).parents[2], "examples.own_module"
@@ -41,7 +42,7 @@ def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree():
     assert not Path("sweep/0/checkpoints").exists()
     for number, mode in enumerate(["data", "hybrid", "layerwise", "auto", "fsdp"], 2):
         script(4 if mode == "hybrid" else 2, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
-    _, *folders = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
+    _, *folders = sorted(Path("sweep").glob("[!.]*/"))
     assert [path.name for path in folders] == list("123456") and [path.name for path in Path().iterdir()] == ["sweep"]
     text = (manual := Corpus(None, b"", True)).read(0, len(manual))
     for folder in folders:
@@ -141,7 +142,7 @@ def test_bad_input_is_refused_before_any_process_starts(words, said, monkeypatch
     with initialize_config_module("lightning_mp.configs", version_base="1.3"):
         config = OmegaConf.to_container(compose("config", words.split()))
     with pytest.raises(Exception, match=said):
-        Job.read(config, {"parallelism": "model", "model": "mlp"}, words.split(), Path()).check()
+        Job.read(config, {"parallelism": "model", "model": "mlp"}, words.split(), Path()).check(Peers())
 
 
 @pytest.mark.parametrize("link", ["pcie", "nvlink", "infiniband", "ethernet"])

@@ -1,13 +1,21 @@
 """`model=pretrained`, with a tiny model in a folder."""
 
+import hashlib
+import importlib
+import os
 import sys
+from functools import partial
 from pathlib import Path
 
+import huggingface_hub
+import peft  # noqa: F401  (so that no fork has to import it)
 import pytest
 import torch
 import transformers
 from families import build
+from huggingface_hub.utils._http import hf_request_event_hook
 from ranks import script
+from test_clusters import assert_same_results, only_folder, prepare_cluster, results, srun
 from test_command import MAIN, command, metrics
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -63,3 +71,75 @@ def test_a_missing_package_gets_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     shown = command(*WORDS, "model.lora_rank=2", status=1)
     assert shown == "lightning-mp: model=pretrained needs peft: pip install peft\n"
+
+
+class Hub:
+    """A mock that serves the folder "tiny" as "own/tiny". Every library's requests to the hub come here."""
+
+    REVISION = "a" * 40
+
+    def __init__(self, monkeypatch):
+        self.http = importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
+        self.monkeypatch, self.log = monkeypatch, Path("requests").absolute()
+        self.files = {file.name: file.read_bytes() for file in Path("tiny").iterdir()}
+        hooks = {"request": [hf_request_event_hook]}  # it refuses requests under HF_HUB_OFFLINE
+        client = partial(self.http.Client, transport=self.http.MockTransport(self.answer), event_hooks=hooks)
+        monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", client)
+        monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", None)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+    def answer(self, request):
+        path, rank, response = request.url.path, os.environ["SLURM_PROCID"], self.http.Response
+        with self.log.open("a") as log:
+            log.write(f"{rank} {request.method} {path.rpartition('/')[2]}\n")
+        if "/tree/" in path:
+            files = [{"type": "file", "path": name, "size": len(x), "oid": name} for name, x in self.files.items()]
+            return response(200, json=files)
+        if path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in self.files]
+            return response(200, json={"id": "own/tiny", "sha": self.REVISION, "siblings": siblings})
+        if rank == os.environ.get("REFUSED_RANK"):
+            return response(403, headers={"X-Error-Message": "the quota is used up"})
+        content = self.files[path.rpartition("/")[2]]
+        headers = {"X-Repo-Commit": self.REVISION, "ETag": hashlib.sha1(content).hexdigest()}
+        return response(200, content=content, headers=headers)
+
+    def caches(self, *names):
+        """For `srun`, with each rank's cache."""
+        return lambda rank: self.monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", names[rank]) or {}
+
+    def requests(self):
+        """Since the last call, as (rank, method, last part of the path)."""
+        self.log.touch()
+        found = [tuple(line.split()) for line in self.log.read_text().splitlines()]
+        self.log.unlink()
+        return found
+
+
+FROM_HUB = [*WORDS, "model.name=own/tiny", "model.lora_rank=2", "trainer.max_steps=4", "+trainer.log_every_n_steps=1"]
+
+
+def test_each_cache_gets_the_model_once(monkeypatch):
+    hub = Hub(monkeypatch)
+    monkeypatch.setattr("lightning_mp.app.workers.run", lambda job, _: job.task.module())
+    srun(*FROM_HUB, nodes=2, each=hub.caches(*"aabb"))
+    requests = hub.requests()
+    assert {rank for rank, *_ in requests} == {"0", "2"}
+    for rank in "02":
+        assert sorted(name for *start, name in requests if start == [rank, "GET"] and "." in name) == sorted(hub.files)
+    shown = srun(*FROM_HUB, nodes=2, status=1, each=hub.caches(*"aacc"), REFUSED_RANK=2)
+    assert shown.count("lightning-mp: model.name: cannot use own/tiny") == 4 and "Traceback" not in shown
+
+
+def test_a_requeued_run_has_the_same_results_and_only_rank_0_asks_the_hub(monkeypatch):
+    hub, _ = Hub(monkeypatch), prepare_cluster(monkeypatch)
+    words = [*FROM_HUB, "+trainer.callbacks.own._target_=interruptions.Interrupt"]
+    attempt = partial(srun, *words, nodes=2, tasks=1, each=hub.caches("shared", "shared"))
+    attempt(INTERRUPT="requeue 1,kill 3", status=9)
+    assert {rank for rank, *_ in hub.requests()} == {"0"}
+    assert "resumes from" in attempt(SLURM_RESTART_COUNT=1)
+    assert [rank for rank, *_ in hub.requests()] == ["0"]  # for the newest revision
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    attempt("hydra.run.dir=unbroken", nodes=1)
+    assert not hub.requests()
+    assert_same_results(results(only_folder()), results("unbroken"))
