@@ -93,19 +93,19 @@ class Peers:
             if self._store is not None:
                 with suppress(dist.DistError):
                     self._store.compare_set(f"{self._round}/failure", "", f"{explain(error)} (on rank {self.rank})")
-                    self._leave()
+                    self._leave("failed")
             if isinstance(error, dist.DistError):
                 raise PeerError("Rank 0 has ended or cannot be reached. See its output.") from error
             raise
         if self._store is not None:
-            self._leave()
+            self._leave("passed")
 
     def _share(self, work: Callable[[], Any], is_worker: bool, name: str) -> Any:
         """One round. It ends when all peers have arrived, which leaves its failure empty, or when one has failed."""
         if self._store is None:
             return work()
         result, failure = f"{self._round}/result/{name}", f"{self._round}/failure"
-        if is_worker:
+        if is_worker and not self._store.check([failure]):
             with self._heartbeat():
                 self._store.set(result, json.dumps(work()))
         if self._store.add(f"{self._round}/arrived", 1) == self.size:
@@ -138,9 +138,9 @@ class Peers:
         finally:
             done.set()
 
-    def _leave(self) -> None:
+    def _leave(self, outcome: str) -> None:
         """The store may end with rank 0, so rank 0 stays until the others have read the last round."""
-        self._store.add(key := f"{self._round}/left", 1)
+        self._store.add(key := f"{self._round}/{outcome}", 1)
         if self.rank == 0:
             _becomes_true(lambda: self._store.add(key, 0) >= self.size, _LINGER_SECONDS)
 

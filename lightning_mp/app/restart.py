@@ -14,6 +14,7 @@ from lightning_mp.app import metrics_file
 from lightning_mp.app.folders import RECORD, digest
 from lightning_mp.app.job import Job
 from lightning_mp.app.peers import Peers
+from lightning_mp.app.task import absolute
 from lightning_mp.checkpoint import latest
 
 _BEGUN, FINISHED = RECORD.with_name("begun"), RECORD.with_name("finished")
@@ -26,7 +27,9 @@ def remainder(job: Job, root: Path, overrides: list[str], peers: Peers) -> Job |
         return job
     if found == str(FINISHED):
         return None
-    job.config.update(ckpt_path=str(job.folder / found), trust_ckpt=True)  # this run wrote it
+    job.config.update(
+        ckpt_path=found if "://" in found else str(job.folder / found), trust_ckpt=True
+    )  # this run wrote it
     return replace(job, is_restarted=True)
 
 
@@ -39,7 +42,8 @@ def _progress(job: Job, root: Path, overrides: list[str]) -> str | None:
     with suppress(FileNotFoundError):
         owner = (root / RECORD).read_text()
     name = digest([owner, overrides])
-    path = latest.newest(filter(None, [str(folder / "checkpoints/last.ckpt"), latest.newest_requeued(folder)]))
+    requeued = latest.newest_requeued(absolute(job.config["trainer"].get("default_root_dir")) or folder)
+    path = latest.newest(filter(None, [str(folder / "checkpoints/last.ckpt"), requeued]))
     if not begun.exists() or begun.read_text() != name:
         if path and not Path(job.config["ckpt_path"] or "").is_relative_to(folder):
             print(
@@ -61,7 +65,7 @@ def _progress(job: Job, root: Path, overrides: list[str]) -> str | None:
     print(f"The job was restarted, and resumes from {path}", flush=True)
     if "logger" not in job.config["trainer"]:  # the file is the command's own
         metrics_file.set_aside(folder)
-    return str(Path(path).relative_to(folder))
+    return path.removeprefix(f"{folder}/")
 
 
 @contextmanager

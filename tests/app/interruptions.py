@@ -21,3 +21,7 @@ class Interrupt(Callback):
             elif int(step) == trainer.global_step and trainer.global_rank == 1 and not Path("failed").exists():
                 Path("failed").touch()
                 raise KeyError("the first attempt")
+
+    def on_test_start(self, *_):
+        if os.environ.get("INTERRUPT", "").startswith("test"):
+            os._exit(9)

@@ -3,6 +3,8 @@
 import csv
 import os
 import shutil
+import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +12,11 @@ import pytest
 
 pytest.importorskip("hydra")
 
-from ranks import finished, free_port, python
+from omegaconf import OmegaConf
+from ranks import finished, free_port, outcomes, python, rank
 from test_command import MAIN, metrics
 
-from lightning_mp.app import main, workers  # noqa: F401  (so that no fork has to import them)
+from lightning_mp.app import main, peers, workers  # noqa: F401  (so that no fork has to import them)
 
 TINY = ["model.hidden=16", "model.context=4", "data.path=../text", "data.batch_size=4", "trainer.max_steps=12"]
 COMMON = ["trainer.enable_progress_bar=false", "parallelism.min_shard_size=0", "+trainer.log_every_n_steps=1"]
@@ -32,15 +35,15 @@ def prepare_cluster(monkeypatch):
     return stub.with_suffix(".calls")
 
 
-def srun(*words, nodes=1, tasks=2, status=0, each=lambda rank: {}, **variables):
+def srun(*words, nodes=1, tasks=2, status=0, each=lambda task: {}, **variables):
     """`tasks` run on each node. Their clocks differ by hours, so no two would name a folder alike."""
     job = {"SLURM_NTASKS": nodes * tasks, "SLURM_NTASKS_PER_NODE": tasks, "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": 7}
     job |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
     Path("output").write_text("")
     started = []
-    for rank in range(nodes * tasks):
-        own = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank % tasks, "SLURM_NODEID": rank // tasks, **each(rank)}
-        environment = {name: str(value) for name, value in (job | own | {"TZ": f"UTC+{rank}"}).items()}
+    for task in range(nodes * tasks):
+        own = {"SLURM_PROCID": task, "SLURM_LOCALID": task % tasks, "SLURM_NODEID": task // tasks, **each(task)}
+        environment = {name: str(value) for name, value in (job | own | {"TZ": f"UTC+{task}"}).items()}
         started.append(python(MAIN, *words, f"trainer.devices={tasks}", f"trainer.num_nodes={nodes}", **environment))
     return [finished(task, status) for task in started][-1]
 
@@ -120,7 +123,7 @@ def test_a_job_that_began_with_a_checkpoint_resumes_from_its_own(unbroken, scont
 
 
 def test_a_requeued_sweep_skips_the_jobs_that_had_finished(unbroken, scontrol_calls):
-    attempt = partial(srun, "--multirun", *TINY[:-1], *COMMON, "trainer.max_steps=2,12")
+    attempt = partial(srun, "--multirun", *TINY[:-1], *COMMON, "trainer.max_steps=2,12", nodes=2, tasks=1)
     attempt(INTERRUPT="kill 6", status=9)
     assert steps() == [0, 1, *range(7)]
     assert attempt(SLURM_RESTART_COUNT=1).count("this run had finished") == 1 and steps() == [*range(5, 12)]
@@ -152,3 +155,25 @@ def test_plain_nodes_use_one_folder(unbroken, scontrol_calls, monkeypatch):
 def test_bad_input_on_one_node_ends_all_tasks(scontrol_calls):
     shown = srun("data.path=${oc.env:TEXT}", nodes=2, tasks=1, status=1, each=lambda r: {"TEXT": ["../text", "no"][r]})
     assert shown.count("is no file") == 2 and shown.count("(on rank 1)") == 1 and "Traceback" not in shown
+
+
+def test_tasks_wait_for_a_long_download_but_not_for_a_task_that_has_died():
+    def work():
+        peers._HEARTBEAT_SECONDS = 0.02
+        job = peers.Peers.join(OmegaConf.create({"trainer": {"num_nodes": 1}, "parallelism": {}}), lambda: 2)
+        job.once(lambda: None)
+        job._patience = timedelta(seconds=0.7)
+        assert job.once_on_each_node(lambda: time.sleep(1.5) or rank()) == 0
+        if rank() == 1:
+            os._exit(9)
+        job.once(lambda: None)
+
+    assert outcomes(2, work)[0].error.startswith("PeerError: Not all of the job's 2 processes answered")
+
+
+def test_a_job_that_is_killed_after_its_last_step_only_has_to_test(unbroken, scontrol_calls):
+    attempt = partial(srun, *TINY, *COMMON, "+trainer.default_root_dir=root", tasks=1)
+    attempt(INTERRUPT="requeue 1,kill 3", status=9)
+    assert "root/hpc_ckpt_1.ckpt" in attempt(INTERRUPT="test 12", status=9, SLURM_RESTART_COUNT=1) and steps()
+    assert "resumes from" in attempt(SLURM_RESTART_COUNT=2) and not steps()
+    assert_same_results(results(only_folder()), results(unbroken))
