@@ -14,7 +14,7 @@ from hydra.utils import instantiate
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import ListConfig
 
-from lightning_mp.app import metrics_file, rates
+from lightning_mp.app import metrics_file, rates, requeue
 from lightning_mp.app.arguments import key_of
 from lightning_mp.app.divergence import SAVE_EVERY, stop_if_diverged
 from lightning_mp.app.next_byte import ByteTask
@@ -94,6 +94,7 @@ class Job:
             warnings.filterwarnings("ignore", category=PossibleUserWarning)
         elif self.config["ckpt_path"]:
             callbacks.append(kinds.LambdaCallback(**rates.watching()))
+        callbacks.append(kinds.LambdaCallback(**requeue.waiting()))
         if self.is_restarted:
             callbacks.append(kinds.LambdaCallback(on_load_checkpoint=partial(metrics_file.restore, self.folder)))
         if flags.get("enable_checkpointing", True):
