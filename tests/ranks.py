@@ -179,8 +179,11 @@ def on_mesh(world, function, model_size=None, shared_memory=True, backend="gloo"
     """`function(mesh)` on each rank, with no Trainer."""
 
     def work():
-        dist.init_process_group(backend)
-        mesh = ProcessMesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, torch.device(device))
+        own = torch.device("cuda", rank()) if device == "cuda" else torch.device(device)
+        if own.type == "cuda":
+            torch.cuda.set_device(own)
+        dist.init_process_group(backend, device_id=own if backend == "nccl" else None)
+        mesh = ProcessMesh.shared(model_size or world, 0, timedelta(seconds=60), shared_memory, own)
         context = context_of(mesh.model)  # noqa: F841  (as an engine holds it)
         return function(mesh)
 

@@ -1,6 +1,8 @@
 """What this process has done on the stand-in. A test clears a list, runs some code, and looks at the list."""
 
+import ctypes
 import sys
+from ctypes import c_char_p, c_int, c_int64
 from typing import NamedTuple
 
 
@@ -10,7 +12,7 @@ class Synchronisation(NamedTuple):
 
 
 class Collective(NamedTuple):
-    name: str
+    name: str  # the operator of c10d, such as "allreduce_"
     device: str  # "cuda" or "cpu"
     dtype: str
     bytes: int  # of its largest argument
@@ -31,3 +33,17 @@ def place() -> str:
             lines.append(f"{folder.rpartition('/')[2]}/{name}:{frame.f_lineno}")
         frame = frame.f_back
     return " < ".join(lines)
+
+
+@ctypes.CFUNCTYPE(None, c_char_p)
+def _on_synchronisation(cause):
+    synchronisations.append(Synchronisation(cause.decode(), place()))
+
+
+@ctypes.CFUNCTYPE(None, c_char_p, c_char_p, c_char_p, c_int64, c_int)
+def _on_collective(name, device, dtype, size, ranks):
+    collectives.append(Collective(name.decode(), device.decode(), dtype.decode(), size, ranks, place()))
+
+
+def listen_to(library: ctypes.CDLL) -> None:
+    library.fake_cuda_listen(_on_synchronisation, _on_collective)

@@ -50,7 +50,7 @@ class Client:
     def _reports(self, item):
         if self.server is None and self.obstacle is None:
             try:
-                self._start()
+                self._start({item.path for item in item.session.items if item.get_closest_marker("cuda")})
             except (build.Unavailable, RuntimeError) as error:
                 self.obstacle = error
         if isinstance(self.obstacle, build.Unavailable):
@@ -58,7 +58,7 @@ class Client:
         if self.obstacle:
             return [_report(item, "failed", str(self.obstacle))]
         try:
-            self.pipe.send((str(item.path), item.nodeid))
+            self.pipe.send(item.nodeid)
             answer = self.pipe.recv()
         except (EOFError, OSError):
             answer = f"The stand-in's server has ended:\n{self.output.read_text()[-4000:]}"
@@ -67,7 +67,7 @@ class Client:
             return [_report(item, "failed", answer)]
         return [self.config.hook.pytest_report_from_serializable(config=self.config, data=data) for data in answer]
 
-    def _start(self):
+    def _start(self, files):
         environment = build.environment()
         folder = Path(tempfile.mkdtemp(prefix="cuda", dir=self.config._tmp_path_factory.getbasetemp()))
         self.output = folder / "output"
@@ -75,7 +75,7 @@ class Client:
         options = [f"--basetemp={folder / 'tests'}", f"--tb={self.config.option.tbstyle}", "-p", "no:cacheprovider"]
         with theirs, self.output.open("w") as output:
             self.server = subprocess.Popen(
-                [sys.executable, "-m", "pytest", *options],
+                [sys.executable, "-m", "pytest", *options, *sorted(files)],
                 cwd=self.config.rootpath,
                 env=environment | {_PIPE: str(theirs.fileno()), "PYTEST_ADDOPTS": ""},
                 pass_fds=[theirs.fileno()],
@@ -99,25 +99,18 @@ class Server:
     """The plugin in the pytest that has the stand-in."""
 
     def __init__(self, pipe):
-        self.pipe, self.items, self.collection_errors = pipe, {}, ""
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self):
-        """A file is collected only when one of its tests is asked for."""
-        return True
+        self.pipe, self.collection_errors = pipe, ""
 
     def pytest_collectreport(self, report):
         self.collection_errors += report.longreprtext
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
+        items = {item.nodeid: item for item in session.items}
+        missing = f"The stand-in's server did not find this test.\n{self.collection_errors}"
         with suppress(EOFError, KeyboardInterrupt):
-            while True:
-                path, name = self.pipe.recv()
-                if name not in self.items:
-                    self.items |= {item.nodeid: item for item in session.perform_collect([path])}
-                missing = f"The stand-in's server did not find this test.\n{self.collection_errors}"
-                self.pipe.send(_run_in_a_fork(self.items[name]) if name in self.items else missing)
+            while name := self.pipe.recv():
+                self.pipe.send(_run_in_a_fork(items[name]) if name in items else missing)
         os._exit(0)
 
 
