@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor, nn
 from workloads import Classifier, mlp
 
-from gpu_check.lab import Batch, Lab, Results, Task, changes, sgd, text, weights
+from gpu_check.lab import Batch, Lab, Results, Task, are_gpus, changes, sgd, text, weights
 from gpu_check.llama import Llama, Shape, causal_attention
 from gpu_check.steps import PAIR, SQUARE, Tolerance, step
 from lightning_mp import load_weights, local_tensor, save_weights
@@ -125,7 +125,7 @@ def dropout(lab: Lab) -> Results:
 def large_dropout(lab: Lab) -> Results:
     """A GPU draws a mask of 32 M elements in pieces."""
     net = nn.Sequential(nn.Linear(16, 4096), nn.Tanh(), nn.Dropout(0.2), nn.Linear(4096, 10))
-    return lab.fit(Task(net, partial(sgd, lr=0.02)), _vectors(8192 if lab.cards else 8, 16))
+    return lab.fit(Task(net, partial(sgd, lr=0.02)), _vectors(8192 if are_gpus(lab.cards) else 8, 16))
 
 
 @step("dropout in fused attention", grids=[PAIR])
@@ -334,12 +334,16 @@ def transformers_llama(lab: Lab) -> Results:
     return results | _named("saved", changes(load_file(lab.folder / "model.safetensors"), before))
 
 
+def _compiler(lab: Lab) -> str:
+    return "inductor" if are_gpus(lab.cards) else "aot_eager"
+
+
 @step("compiled blocks", FLOAT32, grids=[PAIR], gpu_only=True, seconds=120, last=True)
 def compiled_blocks(lab: Lab) -> Results:
     """Against eager code on one device."""
     net = Llama(Shape(depth=2))
     for block in () if lab.alone else net.blocks:
-        block.compile(fullgraph=True)
+        block.compile(fullgraph=True, backend=_compiler(lab))
     return lab.fit(Task(net))
 
 
@@ -349,5 +353,5 @@ def compiled_flex_attention(lab: Lab) -> Results:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     mask = create_block_mask(lambda sample, head, query, key: query >= key, None, None, 256, 256, device=lab.device)
-    attend = partial(torch.compile(flex_attention, dynamic=False), block_mask=mask, enable_gqa=True)
+    attend = partial(torch.compile(flex_attention, dynamic=False, backend=_compiler(lab)), block_mask=mask, enable_gqa=True)
     return lab.fit(Task(Llama(Shape(head_width=64), attend=attend)), text(length=256, samples=2))

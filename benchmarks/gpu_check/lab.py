@@ -24,6 +24,11 @@ Results = dict[str, Tensor]
 sgd = partial(torch.optim.SGD, lr=0.2, momentum=0.9)
 
 
+def are_gpus(cards: int) -> bool:
+    """A CPU build of torch has cards only through the tests' stand-in, which is as slow as a CPU and has no Triton."""
+    return cards > 0 and torch.backends.cuda.is_built()
+
+
 def text(length: int = 16, samples: int = 8, vocabulary: int = Shape.vocabulary, steps: int = 3) -> list[Batch]:
     """Global batches of tokens and their labels."""
     stream = torch.Generator().manual_seed(1)

@@ -19,7 +19,7 @@ from typing import Any, TextIO
 import torch
 from turns import enter_rank, free_port
 
-from gpu_check.lab import Lab
+from gpu_check.lab import Lab, are_gpus
 from gpu_check.steps import Grid
 
 GRACE = 15.0  # seconds that the other ranks get to end a step after one has failed
@@ -51,7 +51,7 @@ class Launch:
 
     def __init__(self, grid: Grid, cards: int, folder: Path) -> None:
         # CUDA does not survive a fork, and any import may have started it. Without it, forking spares the imports.
-        context: Any = multiprocessing.get_context("spawn" if cards else "fork")
+        context: Any = multiprocessing.get_context("spawn" if are_gpus(cards) else "fork")
         self._logs = [folder / f"{grid}-{rank}.log" for rank in range(grid.ranks)]
         self._pipes: list[Connection] = []
         self._processes: list[multiprocessing.Process] = []

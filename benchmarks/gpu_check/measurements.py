@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from workloads import Classifier
 
-from gpu_check.lab import Lab, text
+from gpu_check.lab import Lab, are_gpus, text
 from gpu_check.llama import Llama, Shape
 from gpu_check.steps import ALONE, step
 from lightning_mp import HybridParallelStrategy, local_tensor
@@ -38,7 +38,7 @@ def _measurement(name: str) -> Callable:
 
 def _size(lab: Lab) -> tuple[Shape, int]:
     """The model, and the length of each of the batch's two samples. A block takes about 1 GiB on a rank."""
-    if not lab.cards:
+    if not are_gpus(lab.cards):
         return Shape(depth=2, width=128, hidden=384, heads=16, key_heads=8, head_width=8, vocabulary=256), 16
     gibibytes = torch.cuda.get_device_properties(lab.device).total_memory / 2**30
     depth = max(1, min(32, int(gibibytes / 2.4)))

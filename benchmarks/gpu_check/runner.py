@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from gpu_check.lab import are_gpus
 from gpu_check.launch import SHARING, Launch, Outcome
 from gpu_check.report import Report, Row
 from gpu_check.steps import ALONE, Grid, Step
@@ -34,7 +35,7 @@ def run(jobs: Sequence[tuple[Step, Grid]], cards: int, report: Report, deadline:
                 report.begin(f"{step.name} {grid}")
                 start = time.monotonic()
                 reserved = sum(later.reserved for later, _ in jobs[place + 1 :])
-                outcome = runner.attempt(step, grid, deadline - (reserved if cards else reserved / _CPU_RUNS_LESS))
+                outcome = runner.attempt(step, grid, deadline - (reserved if are_gpus(cards) else reserved / _CPU_RUNS_LESS))
                 row = Row(step.name, str(grid), outcome.verdict, time.monotonic() - start)
                 row.result, row.details = outcome.summary, outcome.details
                 report.add(row, step.tolerance.reason if step.tolerance else step.note)
@@ -45,6 +46,8 @@ def run(jobs: Sequence[tuple[Step, Grid]], cards: int, report: Report, deadline:
 def _facts(cards: int, ranks: int) -> dict[str, str]:
     if not cards:
         return {"ranks": 'on the CPU, with the backend "cpu:gloo", which takes the branches that NCCL takes'}
+    if not are_gpus(cards):
+        return {"ranks": "on the stand-in CUDA device of the tests, so the times mean nothing"}
     has_nccl = torch.distributed.is_nccl_available()
     nccl = ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "missing"
     sharing = ", ".join(f"`{name}={value}`" for name, value in SHARING.items())

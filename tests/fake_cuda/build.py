@@ -13,7 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 # With this release of torch the library must compile. With another, a failure only means that there is no stand-in.
 PINNED_TORCH = "2.13."
-FLAGS = ["-std=c++20", "-O0", "-w", "-shared", "-fPIC", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO"]
+FLAGS = ["-std=c++20", "-O1", "-fvisibility=hidden", "-w", "-shared", "-fPIC", "-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO"]
 
 
 class Unavailable(Exception):

@@ -60,7 +60,7 @@ def install(library: ctypes.CDLL) -> None:
     replacements = {
         "default_generators": generators,
         "device_count": lambda: library.fake_cuda_cards(),
-        "is_available": lambda: library.fake_cuda_cards() > 0,
+        "is_available": lambda: True,
         "is_initialized": lambda: bool(library.fake_cuda_is_started()),
         "_is_in_bad_fork": lambda: bool(library.fake_cuda_is_forked()),
         "_lazy_init": start_driver,

@@ -21,8 +21,8 @@ inline int64_t setting(const char* name, int64_t otherwise) {
 }
 
 inline int card_count() {
-  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
-  return visible && !*visible ? 0 : std::min<int>(setting("FAKE_CUDA_CARDS", 1), MOST_CARDS);
+  static const int count = std::min<int>(setting("FAKE_CUDA_CARDS", 1), MOST_CARDS);
+  return count;
 }
 
 inline thread_local c10::DeviceIndex current_card = 0;

@@ -13,8 +13,13 @@ inline std::string name_of(const c10::OperatorHandle& op) {
   return name.substr(name.find("::") + 2);
 }
 
-inline bool is_among(const std::string& name, const std::string& names) {
-  return (" " + names + " ").find(" " + name + " ") != std::string::npos;
+// Spaces separate the names.
+inline bool is_among(std::string_view name, std::string_view names) {
+  for (size_t at = names.find(name); at != names.npos; at = names.find(name, at + 1)) {
+    size_t end = at + name.size();
+    if ((at == 0 || names[at - 1] == ' ') && (end == names.size() || names[end] == ' ')) return true;
+  }
+  return false;
 }
 
 // Replaces each tensor in an argument or result, which may be a list or a list of lists, by `function(tensor)`.

@@ -160,8 +160,8 @@ struct CUDAHooks : CUDAHooksInterface {
   explicit CUDAHooks(CUDAHooksArgs) {}
   void init() const override {}
   bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return hasCUDA(); }
-  bool hasCUDA() const override { return deviceCount() > 0; }
+  bool isAvailable() const override { return true; }
+  bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return fake_cuda::driver_process == getpid(); }
   DeviceIndex deviceCount() const override { return fake_cuda::card_count(); }
   DeviceIndex getCurrentDevice() const override { return fake_cuda::current_card; }
