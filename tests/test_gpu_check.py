@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py: its steps on a CPU, and what it does about steps that go wrong."""
+"""benchmarks/gpu.py: its steps on the stand-in CUDA device and on a CPU, and what it does about steps that go wrong."""
 
 import multiprocessing
 import os
@@ -10,32 +10,47 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import finished, python
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
 from gpu_check import catalogue, launch, runner  # noqa: E402
 from gpu_check.comparisons import BFLOAT16  # noqa: E402
-from gpu_check.lab import Task  # noqa: E402
+from gpu_check.lab import Task, are_gpus  # noqa: E402
 from gpu_check.llama import Llama  # noqa: E402
 from gpu_check.report import Report  # noqa: E402
 from gpu_check.steps import ALONE, PAIR, Step  # noqa: E402
 
 
-def run_the_check(*words):
-    """Returns each step's verdict."""
-    command = [sys.executable, BENCHMARKS / "gpu.py", "--report", "report.md", *words]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=560)
+def verdicts(output):
     report = Path("report.md").read_text()
-    assert done.returncode == 0 and "**Passed**" in report and report in done.stdout, report + done.stderr
+    assert "**Passed**" in report and report in output, report + output
     assert f"torch {torch.__version__.partition('+')[0]}" in report and "ms a step" in report
     rows = [line.strip("| ").split(" | ") for line in report.splitlines() if line.startswith("|")][2:]
     return {(name, grid): verdict for name, grid, verdict, *_ in rows}
 
 
-def test_every_step_passes_on_a_cpu():
-    expected = {(s.name, str(grid)): "skipped" if s.gpu_only else "passed" for s, grid in catalogue.select([])}
-    assert run_the_check("--cpu") == expected
+def run_the_check(*words):
+    """In a new process. Returns each step's verdict."""
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--report", "report.md", *words]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=560)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return verdicts(done.stdout)
+
+
+@pytest.mark.cuda
+def test_every_step_passes_on_the_stand_in():
+    output = finished(python(BENCHMARKS / "gpu.py", "--report", "report.md"), seconds=560)
+    assert verdicts(output) == {(step.name, str(grid)): "passed" for step, grid in catalogue.select([])}
+
+
+def test_steps_pass_on_a_cpu_or_are_skipped():
+    assert run_the_check("--cpu", "float32 2x1", "eight: lightning_mp", "sync_batchnorm") == {
+        ("float32", "2x1"): "passed",
+        ("one rank of eight: lightning_mp", "1x1"): "passed",
+        ("sync_batchnorm", "2x2"): "skipped",
+    }
 
 
 def checked(*steps, seconds=300):
@@ -120,7 +135,7 @@ def test_words_select_steps():
         catalogue.select(["cliping"])
 
 
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+@pytest.mark.skipif(not are_gpus(torch.cuda.device_count()), reason="needs a GPU")
 def test_on_a_gpu():
     """The whole of benchmarks/gpu.py, over NCCL. It takes some minutes."""
     assert set(run_the_check().values()) == {"passed"}

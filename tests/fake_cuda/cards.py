@@ -62,6 +62,7 @@ def install(library: ctypes.CDLL) -> None:
         "device_count": lambda: library.fake_cuda_cards(),
         "is_available": lambda: True,
         "is_initialized": lambda: bool(library.fake_cuda_is_started()),
+        "_initialized": True,  # Without it, `torch.utils.checkpoint` would not restore a card's random state.
         "_is_in_bad_fork": lambda: bool(library.fake_cuda_is_forked()),
         "_lazy_init": start_driver,
         "_lazy_call": call_unless_forked,
