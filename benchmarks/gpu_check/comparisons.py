@@ -353,5 +353,7 @@ def compiled_flex_attention(lab: Lab) -> Results:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     mask = create_block_mask(lambda sample, head, query, key: query >= key, None, None, 256, 256, device=lab.device)
-    attend = partial(torch.compile(flex_attention, dynamic=False, backend=_compiler(lab)), block_mask=mask, enable_gqa=True)
+    attend = partial(
+        torch.compile(flex_attention, dynamic=False, backend=_compiler(lab)), block_mask=mask, enable_gqa=True
+    )
     return lab.fit(Task(Llama(Shape(head_width=64), attend=attend)), text(length=256, samples=2))

@@ -35,7 +35,9 @@ def run(jobs: Sequence[tuple[Step, Grid]], cards: int, report: Report, deadline:
                 report.begin(f"{step.name} {grid}")
                 start = time.monotonic()
                 reserved = sum(later.reserved for later, _ in jobs[place + 1 :])
-                outcome = runner.attempt(step, grid, deadline - (reserved if are_gpus(cards) else reserved / _CPU_RUNS_LESS))
+                outcome = runner.attempt(
+                    step, grid, deadline - (reserved if are_gpus(cards) else reserved / _CPU_RUNS_LESS)
+                )
                 row = Row(step.name, str(grid), outcome.verdict, time.monotonic() - start)
                 row.result, row.details = outcome.summary, outcome.details
                 report.add(row, step.tolerance.reason if step.tolerance else step.note)

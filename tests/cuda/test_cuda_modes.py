@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mp import load_weights, local_tensor
+from lightning_mp.advice import measure
 
 pytestmark = pytest.mark.cuda
 
@@ -110,7 +111,11 @@ def test_a_module_on_the_meta_device(loads):
     matches_one_device(scenario)
 
 
-def test_auto_measures_the_cards_and_trains_as_one_does():
+def test_auto_measures_the_cards_and_trains_as_one_does(monkeypatch):
+    probes = measure._probes  # Those of a GPU's size would take the stand-in minutes.
+    monkeypatch.setattr(measure, "_probes", lambda device, _: probes(device, 1))
+    monkeypatch.setattr(measure, "_SECONDS", 0)
+
     def scenario(lab):
         module = Task(mlp())
         trainer = lab.trainer({"model_parallel_size": "auto"}, use_distributed_sampler=True, max_epochs=3)
