@@ -148,7 +148,7 @@ class Call {
     return views.emplace_back(View{tensor, host_view(tensor), writes}).on_host;
   }
 
-  // A few kernels of a GPU take dtypes that the CPU's refuse. Returns the dtype that the result must then be given.
+  // A few kernels of a GPU take dtypes that the CPU's refuse or are slow at. Returns the dtype for the result.
   std::optional<at::ScalarType> widen_arguments() {
     if (!op.operator_name().overload_name.empty()) return {};
     if (is_among(name, "_softmax _log_softmax") && argument(2).toBool()) {  // `half_to_float`
@@ -158,6 +158,14 @@ class Call {
       return std::exchange(argument(3), argument(0).toTensor().scalar_type()).toScalarType();
     } else if (name == "histc" && !argument(0).toTensor().is_floating_point()) {
       return std::exchange(argument(0), argument(0).toTensor().to(at::kDouble)).toTensor().scalar_type();
+    } else if (is_among(name, "mm addmm bmm") && at::isReducedFloatingType(argument(0).toTensor().scalar_type())) {
+      // Tensor cores add in float32 too, and many CPUs are very slow at 16-bit products.
+      at::ScalarType dtype = argument(0).toTensor().scalar_type();
+      for (size_t i = 0; i < (name == "addmm" ? 3 : 2); i++) {
+        TORCH_CHECK(argument(i).toTensor().scalar_type() == dtype, name, " expected its operands to have one dtype");
+        argument(i) = argument(i).toTensor().to(at::kFloat);
+      }
+      return dtype;
     }
     return {};
   }
