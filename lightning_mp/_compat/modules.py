@@ -25,6 +25,13 @@ COMPILED_PREFIX = "_orig_mod."  # what `torch.compile(module)` puts before the n
 EXAMPLE_INPUT = "_example_input_array"  # where a LightningModule keeps its `example_input_array`
 
 
+def loads_as_torch_does(module: nn.Module) -> bool:
+    """Whether loading a state dict into this module, its children aside, runs no override and no hook of the user's."""
+    methods = (module.load_state_dict, module._load_from_state_dict)
+    has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return not has_hooks and all(str(getattr(each, "__module__", "")).startswith("torch.") for each in methods)
+
+
 def all_modules(root: nn.Module) -> list[nn.Module]:
     """Those of `root.modules()`, level by level. It makes no names, and so is quick enough for every step."""
     found, seen = [root], {id(root), id(None)}

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
-RECORD = Path(".run/owner.json")
+RECORD = Path(".lightning_mp_run/owner.json")
 _NOW, _ANY = re.compile(r"\$\{now:[^}]*\}"), "ANY_TIME"
 
 

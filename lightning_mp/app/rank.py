@@ -12,7 +12,7 @@ import torch
 
 from lightning_mp.app.divergence import checked, save_last
 from lightning_mp.app.job import Job
-from lightning_mp.app.restart import FINISHED, only_named_checkpoints
+from lightning_mp.app.restart import FINISHED, only_own_checkpoints
 
 
 def run(job: Job) -> None:
@@ -37,7 +37,7 @@ def run(job: Job) -> None:
 def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
     metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
     options = {"ckpt_path": job.config["ckpt_path"], "weights_only": not job.config["trust_ckpt"]}
-    with only_named_checkpoints(trainer):
+    with only_own_checkpoints(trainer, job.folder):
         trainer.fit(module, datamodule=data, **options)
     logged = job.task.after_fit(trainer)
     save_last(trainer, logged, job.folder / "checkpoints")
@@ -54,7 +54,7 @@ def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any
 
 def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
     options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
-    with only_named_checkpoints(trainer):
+    with only_own_checkpoints(trainer, job.folder):
         results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
     return checked(trainer, {name: value for each in results for name, value in each.items()})
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_mp._compat.patches import Patches
-from lightning_mp._compat.trainer.run_patches import replace_checkpoint_search
+from lightning_mp._compat.trainer.run_patches import replace_checkpoint_search, save_before_requeue_in
 from lightning_mp.app import metrics_file
 from lightning_mp.app.folders import RECORD, digest
 from lightning_mp.app.job import Job
 from lightning_mp.app.peers import Peers
-from lightning_mp.app.task import absolute
 from lightning_mp.checkpoint import latest
 
 _BEGUN, FINISHED = RECORD.with_name("begun"), RECORD.with_name("finished")
@@ -27,9 +26,7 @@ def remainder(job: Job, root: Path, overrides: list[str], peers: Peers) -> Job |
         return job
     if found == str(FINISHED):
         return None
-    job.config.update(
-        ckpt_path=found if "://" in found else str(job.folder / found), trust_ckpt=True
-    )  # this run wrote it
+    job.config.update(ckpt_path=str(job.folder / found), trust_ckpt=True)  # this run wrote it
     return replace(job, is_restarted=True)
 
 
@@ -42,8 +39,7 @@ def _progress(job: Job, root: Path, overrides: list[str]) -> str | None:
     with suppress(FileNotFoundError):
         owner = (root / RECORD).read_text()
     name = digest([owner, overrides])
-    requeued = latest.newest_requeued(absolute(job.config["trainer"].get("default_root_dir")) or folder)
-    path = latest.newest(filter(None, [str(folder / "checkpoints/last.ckpt"), requeued]))
+    path = latest.newest(filter(None, [str(folder / "checkpoints/last.ckpt"), latest.newest_requeued(folder)]))
     if not begun.exists() or begun.read_text() != name:
         if path and not Path(job.config["ckpt_path"] or "").is_relative_to(folder):
             print(
@@ -69,12 +65,16 @@ def _progress(job: Job, root: Path, overrides: list[str]) -> str | None:
 
 
 @contextmanager
-def only_named_checkpoints(trainer: Any) -> Iterator[None]:
-    """Under SLURM, a Trainer call without `ckpt_path` loads any `hpc_ckpt_*` in its folder. Even a test does."""
+def only_own_checkpoints(trainer: Any, folder: Path) -> Iterator[None]:
+    """Under SLURM, a Trainer call without `ckpt_path` loads any `hpc_ckpt_*` in its `default_root_dir`, even a test.
+
+    Jobs may share that directory, so the requeue signal saves into the run's `folder`, and only `remainder` resumes.
+    """
 
     def resolve(lightnings: Any, state: Any, path: str | None, **known: bool) -> Any:
         return path and lightnings(state, path, **known)
 
     with Patches() as patches:
         replace_checkpoint_search(patches, trainer, lambda: None, resolve)
+        save_before_requeue_in(patches, trainer, str(folder))
         yield

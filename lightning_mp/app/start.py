@@ -1,10 +1,12 @@
 """The Hydra callback that lets all of a job's processes agree on one folder, before Hydra creates any."""
 
+import copy
 import os
 import sys
 import traceback
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
@@ -33,6 +35,7 @@ class OneFolder(Callback):
             if action != "plan" and "trainer" in config and "parallelism" in config:  # a plan takes one process
                 peers = Peers.join(config, lambda: devices_of(config.trainer, choice))
             OneFolder.peers = peers
+            HydraConfig.instance().set_config(copy.deepcopy(config))  # the folder's name may have `${hydra:...}` in it
             with peers.failing_together(workers.explain):
                 agents = peers.gather_from_nodes(folders.torchrun_agent())
                 folder = peers.once(lambda: folders.choose(config, section, agents, trains=action == "fit"))

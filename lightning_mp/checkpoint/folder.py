@@ -33,7 +33,7 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor
 
 FORMAT_VERSION = 1
-_FEW_CHUNKS = 16  # a small tensor that is stored in more is read late too, so that a rank needs only its own chunks
+FEW_CHUNKS = 16  # a small tensor that is stored in more is read late too, so that a rank needs only its own chunks
 _SAVING = "saving a sharded checkpoint"
 
 
@@ -247,7 +247,7 @@ def load(path: Any, weights_only: bool | None, lazy: bool, ranks: Group | None =
         if not tensor.is_meta or (key := _key(place)) not in found:
             return tensor
         later = partial(_read, reader, found, key, tensor)
-        is_costly = tensor.nbytes >= single.LAZY_BYTES or len(found.chunking(key).edges) - 1 > _FEW_CHUNKS
+        is_costly = tensor.nbytes >= single.LAZY_BYTES or len(found.chunking(key).edges) - 1 > FEW_CHUNKS
         return lazy_tensor(path, later, tensor) if lazy and is_costly else later(None)
 
     if index.REST not in found:

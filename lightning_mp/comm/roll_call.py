@@ -64,11 +64,13 @@ def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
     if goes_on:  # the other replicas need not know its inputs and values
         details = None, mine.prefetch
     else:
-        shape_of_group = len(mine.among), mine.among[-1] - mine.among[0]
+        # A group of the mesh goes by its axis, which is the same for every replica. Any other lists its ranks.
+        axes = [replica, range(world.rank % len(replica), world.size, len(replica))]
+        among = axes.index(mine.among) if mine.among in axes else mine.among
         details = (
             mine.what,
             None,
-            shape_of_group,
+            among,
             mine.place,
             mine.sketches,
             mine.is_apart,

@@ -174,6 +174,16 @@ def test_tasks_wait_for_a_long_download_but_not_for_a_task_that_has_died():
 def test_a_job_that_is_killed_after_its_last_step_only_has_to_test(unbroken, scontrol_calls):
     attempt = partial(srun, *TINY, *COMMON, "+trainer.default_root_dir=root", tasks=1)
     attempt(INTERRUPT="requeue 1,kill 3", status=9)
-    assert "root/hpc_ckpt_1.ckpt" in attempt(INTERRUPT="test 12", status=9, SLURM_RESTART_COUNT=1) and steps()
+    Path("root").mkdir(exist_ok=True)
+    Path("root/hpc_ckpt_2.ckpt").write_text("another job's")
+    own = f"{only_folder()}/hpc_ckpt_1.ckpt"
+    assert own in attempt(INTERRUPT="test 12", status=9, SLURM_RESTART_COUNT=1) and steps()
     assert "resumes from" in attempt(SLURM_RESTART_COUNT=2) and not steps()
     assert_same_results(results(only_folder()), results(unbroken))
+
+
+def test_a_folders_name_may_use_hydras_resolver_and_the_users_files_in_it_stay(unbroken):
+    Path("mlp/.run").mkdir(parents=True)
+    Path("mlp/.run/train.xml").write_text("an editor's settings")
+    srun(*TINY, *COMMON, "hydra.run.dir=${hydra:runtime.choices.model}", tasks=1)
+    assert Path("mlp/metrics.json").exists() and Path("mlp/.run/train.xml").exists()

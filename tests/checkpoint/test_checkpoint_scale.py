@@ -16,7 +16,7 @@ from ranks import alone, errors, on_mesh, rank
 from test_checkpoints import Bucket
 from torch.distributed.checkpoint import FileSystemReader, load
 
-from lightning_mp import load_weights
+from lightning_mp import load_weights, local_tensor
 from lightning_mp.checkpoint import folder, index, parts, single
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.cut import Cut, even
@@ -107,10 +107,16 @@ def test_at_a_url_a_rank_fetches_each_byte_once_and_only_its_own_shards():
     assert len(checked) == sum(path.stat().st_size for path in Path("saved.ckpt").rglob("*") if path.is_file())
 
 
-def test_under_fsdp_a_module_that_was_built_in_memory_reads_only_its_shards():
+class Assigning(Task):
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict(state, strict, assign=True)
+
+
+@pytest.mark.parametrize("kind", [Task, Assigning])
+def test_among_many_fsdp_ranks_a_module_in_memory_reads_only_its_shards_unless_it_loads_in_its_own_way(kind):
     def scenario(lab):
-        single.LAZY_BYTES, files, load = 0, set(), parts.Reader.load
-        lab.trainer().fit(first := Task(mlp()), lab.loader())
+        single.LAZY_BYTES, folder.FEW_CHUNKS, files, load = 0, 2, set(), parts.Reader.load
+        lab.trainer().fit(first := kind(mlp()), lab.loader())
         lab.last.save_checkpoint("saved.ckpt")
 
         def noting(reader, entry, *args):
@@ -118,12 +124,14 @@ def test_under_fsdp_a_module_that_was_built_in_memory_reads_only_its_shards():
             return load(reader, entry, *args)
 
         parts.Reader.load = noting
-        lab.trainer().fit(second := Task(mlp()), lab.loader(), ckpt_path="saved.ckpt")
+        lab.trainer().fit(second := kind(mlp()), lab.loader(), ckpt_path="saved.ckpt")
         assert_same(*({name: p.clone() for name, p in each.state_dict().items()} for each in (second, first)), 0)
-        return files
+        assert local_tensor(second.net[1].weight).numel() < second.net[1].weight.numel() / 2
+        return sorted(files)
 
-    lab = Lab(1, 3, shard_weights=True, sharded_checkpoint=True, keep_sharded=True)
-    assert lab.run(scenario) == [{f"__{number}_0.distcp"} for number in range(3)]
+    names = [f"__{number}_0.distcp" for number in range(3)]
+    found = Lab(1, 3, shard_weights=True, sharded_checkpoint=True, keep_sharded=True).run(scenario)
+    assert found == ([[name] for name in names] if kind is Task else [names] * 3)
 
 
 def test_a_resume_from_a_url_needs_no_room_for_temporary_files(monkeypatch):

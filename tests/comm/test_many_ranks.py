@@ -182,3 +182,18 @@ def test_equal_objects_travel_and_are_decoded_once():
     for everyones, distinct, are_equal, is_seven in on_mesh(4, work):
         assert everyones == [["a" * 1000], ["b"], ["a" * 1000], ["c" * 300]]
         assert distinct == {0: "a" * 1000, 1: "b", 3: "c" * 300} and is_seven and not are_equal
+
+
+def test_a_hook_may_use_groups_that_overlap():
+    class Summing(Task):
+        def on_train_epoch_end(self):
+            self.total = torch.ones(1)
+            for ranks, group in [(ranks, dist.new_group(ranks)) for ranks in ([1, 2], [0, 1])]:
+                if rank() in ranks:
+                    dist.all_reduce(self.total, group=group)
+
+    def scenario(lab):
+        lab.trainer().fit(module := Summing(mlp()), lab.loader())
+        return module.total.item()
+
+    assert Lab(1, 3, shard_weights=True, timeout=15).run(scenario) == [3, 3, 2]

@@ -9,6 +9,7 @@ from ranks import rank
 from torch import nn
 
 from lightning_mp import local_tensor
+from lightning_mp.checkpoint import folder
 
 pytestmark = pytest.mark.cuda
 
@@ -32,6 +33,28 @@ def test_a_module_may_begin_anywhere_and_one_rank_reads_its_gradients(mesh, opti
         return result, lab.last.strategy.broadcast(norms)
 
     matches_one_device(scenario, *mesh, **options)
+
+
+@pytest.mark.parametrize("is_sharded_first", [False, True])
+def test_a_buffer_that_a_callback_loads_reaches_the_card(is_sharded_first, monkeypatch):
+    monkeypatch.setattr(folder, "FEW_CHUNKS", 1 if is_sharded_first else 16)
+
+    def scenario(lab):
+        def build():
+            net = Net(lambda net, x: net.layers(x * net.scale), layers=mlp())
+            net.register_buffer("scale", torch.ones(10), persistent=False)
+            return Task(net)
+
+        callback = LambdaCallback(
+            on_load_checkpoint=lambda _, module, __: setattr(module.net, "scale", torch.ones(10) * 2)
+        )
+        lab.trainer().fit(build(), lab.loader())
+        lab.last.save_checkpoint(lab.folder / "first.ckpt")
+        trainer, module = lab.trainer(callbacks=[callback], max_epochs=2), build()
+        trainer.fit(module, lab.loader(), ckpt_path=lab.folder / "first.ckpt")
+        return module.state_dict()
+
+    matches_one_device(scenario, 1, 2, shard_weights=True, sharded_checkpoint=True)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("64-true", 1e-9), ("bf16-mixed", 3e-2)])

@@ -109,6 +109,11 @@ def around_requeue_save(patches: Patches, trainer: Trainer, save: Callable) -> N
     _around(patches, trainer._signal_connector, "_slurm_sigusr_handler_fn", handle)
 
 
+def save_before_requeue_in(patches: Patches, trainer: Trainer, folder: str) -> None:
+    """In place of the Trainer's `default_root_dir`."""
+    _around(patches, trainer._checkpoint_connector, "hpc_save_path", lambda lightnings, _: lightnings(folder))
+
+
 def replace_linking(patches: Patches, trainer: Trainer, link: Callable[[str, str], None]) -> None:
     """How `ModelCheckpoint(save_last="link")` makes its link."""
     saver = namespace_of(trainer).ModelCheckpoint

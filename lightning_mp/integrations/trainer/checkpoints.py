@@ -5,6 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
+from lightning_mp._compat.modules import loads_as_torch_does
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.trainer.internals import after_queued_writes, trainer_of
 from lightning_mp._compat.trainer.namespaces import namespace_of
@@ -104,6 +107,20 @@ class Checkpoints:
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise ValueError(f"{path} is no Lightning checkpoint. For bare weights use `load_weights`.")
         return checkpoint
+
+    def is_read_in_shards(self, module: nn.Module) -> bool:
+        """Whether to shard a whole module before the last checkpoint is loaded into it.
+
+        To load it whole, a rank would read a chunk from each of many ranks. But code of the user's may replace weights
+        while they load, and those would stay whole. Lazy layers have hooks, and so count as such code.
+        """
+        strategy = self._strategy
+        has_many_chunks = strategy._config.shard_weights and strategy.world_size > folder.FEW_CHUNKS
+        return (
+            has_many_chunks
+            and self._is_our_folder(self.last_loaded)
+            and all(map(loads_as_torch_does, module.modules()))
+        )
 
     def _will_shard(self) -> bool:
         mesh, config = self._strategy._mesh, self._strategy._config

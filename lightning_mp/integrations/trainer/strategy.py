@@ -15,7 +15,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mp._compat.notices import rank_zero_warn
@@ -262,7 +262,9 @@ class HybridParallelStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self._mesh is not None
         self.accelerator.setup(trainer)
-        call = self._begin()
+        has_begun, call = self._call is not None, self._begin()
+        if has_begun:  # before a checkpoint was loaded, which may have added tensors
+            self.model_to_device()
         if self.world_size > 1:
             replica = None if self._config.layerwise else self._mesh.model
             call.signals.install(self._early_requeue, replica, self._config.timeout.total_seconds())
@@ -418,9 +420,7 @@ class HybridParallelStrategy(DDPStrategy):
         module = self.lightning_module
         assert module is not None
         self._auto.resume(checkpoint)
-        # Once the module is sharded, a rank reads only its own shards. Lazy layers first need their shapes.
-        reads_shards = self._config.shard_weights and not any(map(nn.parameter.is_lazy, module.parameters()))
-        if reads_shards or materialise.has_meta(module):
+        if materialise.has_meta(module) or self._checkpoints.is_read_in_shards(module):  # shards first, then values
             self._begin(loaded_later=checkpoint["state_dict"].keys())
         try:
             super().load_model_state_dict(checkpoint, strict)
