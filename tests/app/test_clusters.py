@@ -182,7 +182,7 @@ def test_a_job_that_is_killed_after_its_last_step_only_has_to_test(unbroken, sco
     assert_same_results(results(only_folder()), results(unbroken))
 
 
-def test_a_folders_name_may_use_hydras_resolver_and_the_users_files_in_it_stay(unbroken):
+def test_a_folders_name_may_use_hydras_resolver_and_the_users_files_in_it_stay(scontrol_calls):
     Path("mlp/.run").mkdir(parents=True)
     Path("mlp/.run/train.xml").write_text("an editor's settings")
     srun(*TINY, *COMMON, "hydra.run.dir=${hydra:runtime.choices.model}", tasks=1)
