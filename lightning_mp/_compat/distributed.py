@@ -1,6 +1,7 @@
 """The private parts of torch.distributed, and its names that differ between releases."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any
 
 import torch.distributed as dist
@@ -40,8 +41,10 @@ def naming_new_groups(name: str) -> Patches:
 
     That number may differ between the members, and repeats once groups are aborted. The name prefixes the store's keys.
     """
-    patches = Patches()
-    patches.set(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name)
+    # torch copies the name for each collective. C++ keeps up to 15 characters off the heap, and with a longer name
+    # a CPU rank's resident memory grows from step to step.
+    short, patches = sha256(name.encode()).hexdigest()[:15], Patches()
+    patches.set(dist.distributed_c10d, "_process_group_name", lambda *_, **__: short)
     return patches
 
 

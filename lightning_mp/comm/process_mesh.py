@@ -148,7 +148,7 @@ class ProcessMesh(Mesh):
     def _join(self, group: Group, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> None:
         members = next(ranks for ranks in partition if self.world.rank in ranks)
         path = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
-        title = f"{self._job.prefix}/{path}".replace("/", "_")
+        title = f"{self._job.prefix}/{path}"
         process_group = self.users_groups[name] = process_groups.for_tensors(title, partition, members, self._timeout)
         self.process_groups.append(process_group)
         if group is self.world:
@@ -161,7 +161,7 @@ class ProcessMesh(Mesh):
         if self.device is None:
             host = devices = Gloo(process_group, self.health, store)
         else:  # a visit to the store for each collective would hold the devices up
-            self.process_groups.append(process_groups.for_hosts(f"{title}-hosts", members, self._timeout))
+            self.process_groups.append(process_groups.for_hosts(f"{title}/hosts", members, self._timeout))
             host = Gloo(self.process_groups[-1], self.health, store)
             devices = TorchDistributed(process_group, self.health)
         group.connect(self.health, process_group, host)

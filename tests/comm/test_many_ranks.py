@@ -142,6 +142,8 @@ def test_a_rank_makes_one_group_for_each_axis_and_large_ones_connect_lazily(monk
         dist.new_group = noting
         result = lab.fit(Task(mlp()))
         if lab.mp:
+            names = {group.group_name for group in lab.last.strategy._mesh.process_groups}
+            assert len(names) == 6 and max(map(len, names)) <= 15  # longer ones make the heap grow
             replica = [rank() // 2 * 2, rank() // 2 * 2 + 1]
             axes = [(replica, None), ([rank() % 2, rank() % 2 + 2], None), ([0, 1, 2, 3], "1")]
             assert made == [axis for axis in axes for _ in ("for tensors", "for hosts")]
