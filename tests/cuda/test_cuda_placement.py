@@ -1,9 +1,12 @@
 """What only several cards show: modules that begin on another rank's card, and kernels that a GPU chooses."""
 
+import os
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from lab import Net, Task, matches_one_device, mlp, vectors
+from lab import Lab, Net, Task, matches_one_device, mlp, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import rank
 from torch import nn
@@ -75,3 +78,20 @@ def test_attention_without_a_fused_kernel_has_one_cards_dropout(precision, toler
         return result["weights"]["net.out.weight"].cpu() - before, torch.rand(3, device=f"cuda:{rank()}")
 
     matches_one_device(scenario, 3, tolerance=tolerance)
+
+
+def test_nccl_is_split_once_for_each_axis_and_gets_high_priority_streams():
+    def scenario(lab):
+        splits, split_group = [], dist.split_group
+
+        def noting(split_ranks, **options):
+            splits.append((split_ranks, os.environ.get("TORCH_NCCL_HIGH_PRIORITY")))
+            return split_group(split_ranks=split_ranks, **options)
+
+        dist.split_group = noting
+        lab.trainer().fit(Task(mlp()), lab.loader())
+        assert "TORCH_NCCL_HIGH_PRIORITY" not in os.environ
+        return splits
+
+    axes = [[[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 1, 2, 3]]]
+    assert Lab(2, 2).run(scenario) == [[(axis, "1") for axis in axes]] * 4
