@@ -28,7 +28,7 @@ from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.parallel.layout import Layout, own_ranges
+from lightning_mp.parallel.layout import Layout
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor
 
@@ -216,7 +216,7 @@ def _read(reader: parts.Reader, found: AnyContents, key: str, like: Tensor, part
     if len(edges) == 2 and part is None:
         return reader.load(found.entry(key, 0))
     along = axis if part is None else part.axis % like.ndim
-    ranges = [(0, edges[-1])] if part is None else own_ranges(part.cut, part.group.rank)
+    ranges = [(0, edges[-1])] if part is None else part.cut.ranges_of(part.group.rank)
     shape = like.shape if part is None else part.shape_of(like.shape, part.group.rank)
     value = torch.empty(shape, dtype=like.dtype, device="cpu")
     copies: dict[int, list[tuple[Tensor, int]]] = defaultdict(list)  # for a chunk: a target, and where it starts in it

@@ -89,7 +89,7 @@ class Layout:
             value = full_tensor(tensor, "a checkpoint").detach()
             return [((0,) * value.ndim, value)] if self.mesh.world.rank == 0 else []
         group, axis, cut = self.stored
-        ranges = own_ranges(cut, group.rank)
+        ranges = cut.ranges_of(group.rank)
         if not ranges or not self.is_saved_by_this_group:
             return []
         parts = local_tensor(tensor).detach().split([stop - start for start, stop in ranges], axis)
@@ -107,20 +107,5 @@ class Layout:
 @lru_cache(maxsize=4096)
 def _chunking(axis: int, cut: Cut, stride: int) -> Chunking:
     """`stride` is the distance in the world between neighbours in the cut's group."""
-    edges, owners = _runs(cut)
+    edges, owners = cut.runs
     return Chunking(axis, edges.tolist(), (owners * stride).tolist())
-
-
-@lru_cache(maxsize=4096)
-def own_ranges(cut: Cut, rank: int) -> list[tuple[int, int]]:
-    """The start and stop of each run of indices that `rank` owns. Unlike `Cut.ranges`, it makes no list for others."""
-    edges, owners = _runs(cut)
-    own = np.flatnonzero(owners == rank)
-    return list(zip(edges[own].tolist(), edges[own + 1].tolist()))
-
-
-def _runs(cut: Cut) -> tuple[np.ndarray, np.ndarray]:
-    """The edges of the runs of indices that have one owner, and those owners."""
-    blocks = np.tile(cut.pattern, cut.tiles)
-    starts = np.flatnonzero(np.diff(blocks, prepend=-1))
-    return np.append(starts, len(blocks)) * cut.block, blocks[starts]

@@ -14,7 +14,7 @@ class _ParallelLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         sharding = cut_in_replica(self.weight)
-        part = "" if sharding is None else f", slice={sharding.cut.ranges[sharding.group.rank]}"
+        part = "" if sharding is None else f", slice={sharding.cut.ranges_of(sharding.group.rank)}"
         return super().extra_repr() + part
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -69,15 +69,22 @@ class Cut:
     def owner(self, index: int) -> int:
         return int(self.pattern[index // self.block % len(self.pattern)])
 
+    @cached_property
+    def runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The edges of the runs of indices that have one owner, and those owners."""
+        blocks = np.tile(self.pattern, self.tiles)
+        starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+        return np.append(starts, len(blocks)) * self.block, blocks[starts]
+
+    def ranges_of(self, rank: int) -> list[tuple[int, int]]:
+        """The start and stop of each run of indices that `rank` owns."""
+        edges, owners = self.runs
+        own = np.flatnonzero(owners == rank)
+        return list(zip(edges[own].tolist(), edges[own + 1].tolist()))
+
     @property
     def ranges(self) -> list[list[tuple[int, int]]]:
-        """For each rank, the start and stop of each run of indices that it owns."""
-        blocks = np.tile(self.pattern, self.tiles)
-        edges = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(blocks)]
-        ranges: list[list[tuple[int, int]]] = [[] for _ in range(self.ranks)]
-        for start, stop in zip(edges, edges[1:] if self.size else []):
-            ranges[blocks[start]].append((start * self.block, stop * self.block))
-        return ranges
+        return [self.ranges_of(rank) for rank in range(self.ranks)]
 
     @cached_property
     def in_order(self) -> bool:
