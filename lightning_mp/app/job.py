@@ -94,7 +94,8 @@ class Job:
             warnings.filterwarnings("ignore", category=PossibleUserWarning)
         elif self.config["ckpt_path"]:
             callbacks.append(kinds.LambdaCallback(**rates.watching()))
-        callbacks.append(kinds.LambdaCallback(**requeue.waiting()))
+        if self.devices * flags["num_nodes"] == 1:
+            callbacks.append(kinds.LambdaCallback(**requeue.waiting()))
         if self.is_restarted:
             callbacks.append(kinds.LambdaCallback(on_load_checkpoint=partial(metrics_file.restore, self.folder)))
         if flags.get("enable_checkpointing", True):

@@ -13,7 +13,7 @@ def waiting() -> dict[str, Any]:
 
     def hold(trainer: Any, _: Any) -> None:
         number = getattr(trainer.strategy.cluster_environment, "requeue_signal", None)
-        if trainer.num_devices * trainer.num_nodes == 1 and number and callable(signal.getsignal(number)):
+        if number and callable(signal.getsignal(number)):
             handlers[number] = signal.signal(number, lambda number, _: received.add(number))
 
     def act(*_: Any, **__: Any) -> None:
