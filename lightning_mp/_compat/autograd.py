@@ -12,6 +12,7 @@ from lightning_mp._compat.patches import Patches
 forward_grad_enabled = torch._C._is_fwd_grad_enabled  # false inside a custom Function, and in inference mode
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # whether the running pass has `retain_graph`
 next_node_number = torch._C._autograd._get_sequence_nr
+_CHEAP_NODE = torch._C._functions.UndefinedGrad
 
 
 def direct(function: type[Function]) -> Callable[..., Any]:
@@ -24,9 +25,17 @@ def node_class(function: type[Function]) -> type:
     return function._backward_cls
 
 
-def run_after(node: Any, number: int) -> None:
+def reserve_node_numbers(count: int) -> list[int]:
+    """Sequence numbers that no node of a graph will get by itself. They are lower than the next node's."""
+    first = next_node_number()
+    for _ in range(count):
+        _CHEAP_NODE()
+    return list(range(first, next_node_number()))
+
+
+def renumber(node: Any, number: int) -> None:
     """Of the nodes that are ready, autograd runs the one with the highest number first."""
-    node._set_sequence_nr(number - 1)
+    node._set_sequence_nr(number)
 
 
 def compiled_node(tensors: Sequence[Any], since: int) -> Any:

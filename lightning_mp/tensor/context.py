@@ -28,8 +28,10 @@ class Context:
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
         self.taps = Taps(256)
         self.gathered_taps = Taps(4)  # of tensors that are sharded by tokens; each holds memory of its own
-        self.anchor: int | None = None  # the number of a node, and the gradients that wait for one: `joint_sums.py`
+        # For `joint_sums.py`: free sequence numbers just below the last anchor's, and the gradients that wait for one.
+        self.before_anchor: list[int] = []
         self.terms: list[Any] = []
+        self.terms_made = 0  # in this step
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers whose outputs are sharded so
         self.layerwise = False  # an ordinary tensor is then sharded by samples, and otherwise replicated
         self.division: Any = None  # while the replicas divide weights: see `divided/division.py`
@@ -53,7 +55,7 @@ class Context:
     def clear_taps(self) -> None:
         self.taps.clear()
         self.gathered_taps.clear()
-        self.anchor = None
+        self.before_anchor, self.terms_made = [], 0
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self

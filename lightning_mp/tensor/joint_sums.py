@@ -4,6 +4,10 @@ A norm's weight that all heads share, or a single head of keys, gets a partial g
 needed before the backward pass has reached the column layer before it, the *anchor*, which sums a gradient anyway. So
 one node of the graph hands the term in, and another, which autograd runs after the anchor, collects the sum. If the
 anchor has not taken the term by then, that node sums it, and so no order of the nodes can give a wrong result.
+
+All ranks must run these nodes in one order, though their graphs differ: a rank with one head makes fewer copies than one
+with two. Autograd goes by sequence numbers and breaks ties arbitrarily, so each collecting node gets a number of its own.
+The all-reduce's tag also lists the terms by serial number, so that ranks in another order would get an error.
 """
 
 import math
@@ -15,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct, next_node_number, run_after
+from lightning_mp._compat.autograd import direct, renumber, reserve_node_numbers
 from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform
 from lightning_mp._compat.recomputation import is_recorded
 from lightning_mp._compat.tensors import is_batched
@@ -26,6 +30,7 @@ from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard, of_
 from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed
 
 _MOST_PADDED = 1 << 14  # elements; beyond that, the zeros around a slice's gradient cost more than a collective
+_MOST_TERMS = 8  # for one anchor
 
 
 @dataclass(eq=False)
@@ -87,8 +92,7 @@ def _take_terms(group: Group, like: Tensor) -> list[Term]:
 
 def set_anchor(group: Group) -> None:
     """Just before the node is made that sums the gradient of a layer's input."""
-    _skip_a_number()  # the nodes that wait take it; in a tie with another node, the ranks might differ in their order
-    context_of(group).anchor = next_node_number()
+    context_of(group).before_anchor = reserve_node_numbers(_MOST_TERMS)
 
 
 def as_anchor(tensor: Tensor, target: Copied, tag: str) -> Tensor:
@@ -101,14 +105,16 @@ def as_anchor(tensor: Tensor, target: Copied, tag: str) -> Tensor:
 
 def with_anchor(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
     """`redistribute` from `Replicate`, for a tensor whose gradient can wait for the last anchor, if there is one."""
-    anchor = context_of(target.group).anchor
-    if anchor is None and isinstance(target, Copied):
+    context = context_of(target.group)
+    numbers = context.before_anchor
+    if not numbers and isinstance(target, Copied):
         return as_anchor(tensor, target, tag)
-    if anchor is None or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MOST_PADDED):
+    if not numbers or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MOST_PADDED):
         return redistribute(tensor, Replicate(target.group), target, tag)
-    term = Term(target, tensor.shape, f"gradient of {tag}")
+    context.terms_made += 1
+    term = Term(target, tensor.shape, f"gradient of {tag} (term {context.terms_made})")
     collected = _collect(tensor, term)
-    run_after(collected.grad_fn, anchor)
+    renumber(collected.grad_fn, numbers.pop(0))  # it runs after the anchor, and later terms run first
     return _hand_in(collected, term)
 
 
@@ -128,12 +134,6 @@ def _sum_with_terms(grad: Tensor, group: Group, tag: str) -> Tensor:
     joint.own.copy_(grad)
     summed(joint.flat, group, joint.tag, overwrite=True)
     return joint.hand_out()
-
-
-class _Nothing(Function):
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        pass
 
 
 class _Anchor(Function):
@@ -195,4 +195,4 @@ class _Collect(Function):
         return total, None
 
 
-_skip_a_number, _anchor, _hand_in, _collect = map(direct, (_Nothing, _Anchor, _HandIn, _Collect))
+_anchor, _hand_in, _collect = map(direct, (_Anchor, _HandIn, _Collect))
