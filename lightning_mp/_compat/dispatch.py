@@ -19,6 +19,7 @@ without_torch_function = torch._C.DisableTorchFunction
 without_subclasses = torch._C.DisableTorchFunctionSubclass  # modes stay on
 with_torch_function = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
+without_autocast = torch._C._DisableAutocast
 outside_transforms = temporarily_clear_interpreter_stack
 
 DeviceContext: Any = _device.DeviceContext  # the mode behind `with torch.device(...)`

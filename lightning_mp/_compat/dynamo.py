@@ -129,6 +129,12 @@ def enters_a_transform(target: Any) -> bool:
     return getattr(target, "__name__", None) in ("_add_batch_dim", "_wrap_for_grad")
 
 
+def traced_function() -> str:
+    """While a backend runs: the function of its graph. What follows a graph break is a function of its own."""
+    code = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code
+    return f"{code.co_name} {code.co_firstlineno}"
+
+
 def example_of(node: fx.Node) -> Any:
     """The fake value that Dynamo has found for it, if any."""
     return node.meta.get("example_value")

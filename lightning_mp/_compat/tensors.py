@@ -44,12 +44,6 @@ def with_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
-def in_batched_call() -> bool:
-    """Whether `vectorize=True` or `is_grads_batched` is at work, under which nothing may draw random numbers."""
-    torch._C._vmapmode_increment_nesting()
-    return torch._C._vmapmode_decrement_nesting() > 0
-
-
 def without_storage(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """A tensor of a subclass. C++ that asks for its memory gets an error, not a null pointer."""
     tensor: Any = _make_wrapper(cls, shape, dtype=dtype, device=device)

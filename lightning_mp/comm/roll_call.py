@@ -11,6 +11,7 @@ Where several replicas take part, the ranks first gather the answers within thei
 only summaries, which are mostly equal, so the usual roll call costs a rank the same on any number of replicas.
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -92,13 +93,20 @@ def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
 def _agree(first: Answer, other: Answer) -> bool:
     if first[:4] != other[:4] or first.is_apart or other.is_apart or len(first.sketches) != len(other.sketches):
         return False
-    return not any(differ(mine, theirs, is_cpu=False) for mine, theirs in zip(first.sketches, other.sketches))
+    return not any(differ(mine, theirs) for mine, theirs in zip(first.sketches, other.sketches))
 
 
-def differ(first: list[float], other: list[float], is_cpu: bool) -> bool:
-    """Of two ranks' sketches of a tensor: some sums of its elements, and then its norm."""
-    tolerance = 1e-4 if is_cpu else 2e-2  # an accelerator's kernels need not be deterministic
-    return max(abs(a - b) for a, b in zip(first, other)) > tolerance * first[-1]
+def distance(first: Sequence[float], other: Sequence[float]) -> float:
+    """Relative to their size. It is 0 if neither is finite, and NaN if only one is."""
+    sizes = math.hypot(*first), math.hypot(*other)
+    if first == other or not any(map(math.isfinite, sizes)):
+        return 0.0
+    return math.dist(first, other) / max(sizes) if all(map(math.isfinite, sizes)) else math.nan
+
+
+def differ(first: list[float], other: list[float]) -> bool:
+    """Of two ranks' sketches of a tensor, each followed by the distance that rounding can explain."""
+    return not distance(first[:-1], other[:-1]) <= first[-1]
 
 
 def going_together(answers: Answers) -> set[int]:

@@ -18,14 +18,14 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places, profiling
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
-from lightning_mp.engine.drift import Drift, Measure
 from lightning_mp.engine.hyperparameters import Hyperparameters
-from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, is_plain
+from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, broadcast_packed, is_plain
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import edits, mirrors
+from lightning_mp.tensor.consistency import Report
 from lightning_mp.tensor.context import context_of
-from lightning_mp.tensor.sketch import sketch
+from lightning_mp.tensor.sketch import on_host
 
 
 class _Report(NamedTuple):
@@ -37,8 +37,8 @@ class _Report(NamedTuple):
     draws: int
     drawers: int
     state_after_draws: int  # at the end of the step
-    compiled_tolerance: float
-    gradients: list[Measure]
+    is_compiled: bool
+    records: list[Report]  # of the `ConsistencyCheck`
     hyperparameters: int  # that the updates have used
     has_newcomers: bool
     news: Any  # for the caller of the meeting
@@ -61,15 +61,13 @@ class Agreement:
         self._drawers = 0  # and one of the sizes of the graphs that have drawn
         self._state_after_draws = 0
         self._is_compiled = False  # on any rank, at the last meeting
-        may_drift = random_state is not None and self._gate.mesh.is_deterministic
-        self._drift = Drift(module, self._group, newcomers) if may_drift else None
+        self._check = self._context.check
         self._last_change: str | None = None  # the hook that last changed hyperparameters on some ranks only
 
     def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         """To the sharded tensors and the optimizers, until `patches` end."""
-        self._hyperparameters = Hyperparameters(patches, optimizers, self._after_update)
+        self._hyperparameters = Hyperparameters(patches, optimizers)
         context = self._context
-        patches.set(context, "compiled_tolerance", 0.0)
         patches.set(context, "is_in_hook", False)
         patches.set(context, "edits", self._edits)
         patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
@@ -87,19 +85,11 @@ class Agreement:
             self._state_after_draws = zlib.crc32(self._random.torchs()[-1])
 
     def _runs_compiled(self) -> bool:
-        return self._is_compiled or self._context.compiled_tolerance > 0
-
-    def after_backward(self) -> None:
-        if self._drift is not None and self._runs_compiled():
-            self._drift.after_backward()
-
-    def _after_update(self) -> None:
-        if self._drift is not None and self._runs_compiled():
-            self._drift.after_update()
+        return self._is_compiled or (self._check is not None and self._check.compiled_rounding > 0)
 
     def before_end(self) -> None:
-        if self._drift is not None and any(self._gate.gather_in_replica(self._context.compiled_tolerance, "the end")):
-            self._drift.undo()
+        if self._check is not None:
+            self._meet("the end of a run", waits=True)
 
     @contextmanager
     def _realign(self, random_states_differ: bool) -> Iterator[None]:
@@ -135,7 +125,9 @@ class Agreement:
             finally:
                 self._context.is_in_hook = False
             changes = self._newcomers.versions() - versions, self._hyperparameters.present() - rates
-            edited, rates_changes = map(set, zip(*self._meet(f"the end of {name}", news=changes)))
+            edited, rates_changes = map(
+                set, zip(*self._meet(f"the end of {name}", news=changes, waits=not is_frequent))
+            )
         where = f"{name}{places.aside(place)}"
         if len(rates_changes) > 1:
             self._last_change = where
@@ -150,10 +142,9 @@ class Agreement:
         """A frozen one may be an average that only the first rank keeps, so the others take it over."""
         named = self._module.named_parameters()
         known = {name: p for name, p in named if is_plain(p) and self._newcomers.is_known(p)}
-        sums = {name: sketch(name, p).sums.tolist() for name, p in known.items() if p.numel()}
+        sums = {name: on_host(p) for name, p in known.items() if p.numel()}
         first, *others = self._group.gather_objects(sums, "comparing the whole weights")
-        is_exact = self._gate.mesh.is_deterministic
-        differing = [n for n in first if any(differ(first[n], other.get(n, first[n]), is_exact) for other in others)]
+        differing = [n for n in first if any(differ(first[n], other.get(n, first[n])) for other in others)]
         frozen = {known[name] for name in differing if name in known and not known[name].requires_grad}
         for name in differing:
             if name in known and known[name] not in frozen:
@@ -180,8 +171,8 @@ class Agreement:
             self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
             self._drawers = zlib.crc32(graph_size.to_bytes(8), self._drawers)
 
-    def _meet(self, tag: str, has_newcomers: bool = False, news: Any = None) -> list[Any]:
-        """Returns the `news` of all ranks."""
+    def _meet(self, tag: str, has_newcomers: bool = False, news: Any = None, waits: bool = False) -> list[Any]:
+        """Returns the `news` of all ranks. Unless it `waits` for the device, its last sketches are compared later."""
         digest = 0 if self._random is None else self._random.digest()
         mine = _Report(
             random_state=digest,
@@ -190,8 +181,8 @@ class Agreement:
             draws=self._draws,
             drawers=self._drawers,
             state_after_draws=self._state_after_draws,
-            compiled_tolerance=self._context.compiled_tolerance,
-            gradients=[] if self._drift is None else self._drift.take_measures(),
+            is_compiled=self._runs_compiled(),
+            records=[] if self._check is None else self._check.reports(waits),
             hyperparameters=self._hyperparameters.take_used(),
             has_newcomers=has_newcomers,
             news=news,
@@ -199,8 +190,7 @@ class Agreement:
         self._draws = self._drawers = 0
         told = profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
         first, *others = everyones = [_Report(*each) for each in told]
-        tolerance = max(each.compiled_tolerance for each in everyones)
-        self._is_compiled = tolerance > 0
+        self._is_compiled = any(each.is_compiled for each in everyones)
         if any(other.edits != first.edits for other in others):
             self._refuse_edits()
         self._edits.clear()
@@ -221,12 +211,19 @@ class Agreement:
         self._digest = first.random_state
         if any(each.has_newcomers for each in everyones):
             self._newcomers.share_in_replica(self._group)
-        if self._drift is not None and self._is_compiled:
-            drew_apart = any(other.state_after_draws != first.state_after_draws for other in others)
-            self._drift.compare([each.gradients for each in everyones], tolerance, drew_apart)
-            if first.hyperparameters:  # there has been an update
-                self._drift.end_update()
+        if self._check is not None:
+            self._check.compare([each.records for each in everyones])
+            if self._is_compiled and first.hyperparameters and self._gate.mesh.is_deterministic:  # after an update
+                self._undo_drift()
         return [each.news for each in everyones]
+
+    def _undo_drift(self) -> None:
+        """The ranks' compiled kernels may round differently. On accelerators the gradients are averaged instead."""
+        weights = self._newcomers.whole_and_trained()
+        if self._group.all_equal(" ".join(weights), "listing the weights"):
+            broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
+        else:
+            broadcast_common(self._module, self._group)
 
     def _have_drawn_alike(self, first: _Report, other: _Report) -> bool:
         """A graph notes its draws at its end, and the ranks may break their graphs at other places."""

@@ -46,7 +46,6 @@ from lightning_mp.parallel.optimizer.sharded import ShardedOptimizer, ShardedOpt
 from lightning_mp.parallel.reducer import Reducer
 from lightning_mp.parallel.reshard import is_sharded
 from lightning_mp.planning.plan import Plan
-from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.divided.division import Division
@@ -205,7 +204,7 @@ class Engine:
             self._planning.keep_for_later_runs()
         if self.mesh.health.broken:
             return
-        if self.agreement is not None and self._trains:
+        if self.agreement is not None:
             self.agreement.before_end()
         if self.serving is not None:
             self.serving.drop_differing_gradients()
@@ -233,6 +232,11 @@ class Engine:
             yield
             if self._division is not None:  # before the weights are used or saved
                 self._division.exchange.wait("the end of an optimizer's step")
+
+    def check_consistency(self) -> None:
+        """Before the weights are saved: whether the steps so far have mixed slices of different computations."""
+        if self._context is not None and self._context.check is not None:
+            self._context.check.compare_now("a checkpoint")
 
     def check_gradients(self) -> None:
         """After code that may have changed them on some ranks only, and before they are used."""
@@ -292,14 +296,15 @@ class Engine:
             self._division.before_training_step(self._newcomers.divided())
 
         with ExitStack() as stack:
-            tracer = stack.enter_context(self._tracing(training)) if self._is_tracing else None
+            if self._is_tracing:
+                stack.enter_context(self._tracing(training))
             stack.enter_context(self._running(training))
             if training:
                 stack.enter_context(self._exchanging("a training step"))
             output = with_full_tensors(function(*args))
             loss = output.get("loss") if isinstance(output, Mapping) else output
-            if tracer is not None and training and isinstance(loss, Tensor):
-                tracer.compare("the loss", loss)
+            if training and self._context is not None and self._context.check is not None:
+                self._context.check.note_loss(loss)
         if not training and self.agreement is not None:  # before anybody gets the output
             if self._goal is Goal.PREDICT:
                 self.mesh.synchronize()
@@ -322,7 +327,6 @@ class Engine:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
-                self.agreement.after_backward()
             mirrors.settle(self._context)
 
     def _exchanging(self, part: str) -> AbstractContextManager:
@@ -380,10 +384,10 @@ class Engine:
             self._buffers_are_due = training and self._reducer is not None and not self._reducer.blocked
 
     @contextmanager
-    def _tracing(self, training: bool) -> Iterator[Tracer]:
+    def _tracing(self, training: bool) -> Iterator[None]:
         updates = self._loop.updates
-        with eagerly(), self._planning.tracing(training) as tracer:
-            yield tracer
+        with eagerly(), self._planning.tracing(training):
+            yield
         # A training step's graph may live until the optimizer has stepped. After another step, no update need pass.
         self._reshard_after = updates if training else updates - 1
         if (training or not self._trains) and dict(self.plan) != self._reported:

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -18,9 +17,9 @@ _COMPARED = ("lr", "weight_decay", "momentum", "betas", "eps")
 class Hyperparameters:
     """Checksums of them, which are the same in every process. Between two updates the ranks may differ."""
 
-    def __init__(self, patches: Patches, optimizers: Callable[[], Sequence[Any]], on_update: Callable) -> None:
+    def __init__(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         self._optimizers, self._used = optimizers, 0
-        patches.on_undo(register_optimizer_step_post_hook(partial(self._note_update, on_update)).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._note_update).remove)
 
     def present(self) -> int:
         return sum(map(_checksum, self._optimizers()))
@@ -31,10 +30,9 @@ class Hyperparameters:
         return used
 
     @breaks_the_graph
-    def _note_update(self, on_update: Callable, optimizer: Any, *_: Any) -> None:
+    def _note_update(self, optimizer: Any, *_: Any) -> None:
         if any(optimizer.param_groups is each.param_groups for each in self._optimizers()):  # also inside a wrapper
             self._used += _checksum(optimizer)
-            on_update()
 
 
 def _checksum(optimizer: Any) -> int:

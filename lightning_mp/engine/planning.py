@@ -24,7 +24,6 @@ from lightning_mp.planning.sequence import between_layers
 from lightning_mp.planning.trace import Trace, guess
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor.context import find_context
-from lightning_mp.tensor.sketch import check_agreement
 
 _DRY_RUN_SECONDS = 60.0
 
@@ -99,14 +98,11 @@ class Planning:
         return has_large or self.plan.sharded_share > 0
 
     @contextmanager
-    def tracing(self, training: bool) -> Iterator[Tracer]:
-        """Around the first real step. Checks that the ranks of a replica compute the same, and plans anew."""
-        layerwise = self._config.layerwise
-        tracer = Tracer(self._module, compares=not layerwise)
+    def tracing(self, training: bool) -> Iterator[None]:
+        """Around the first real step. It plans anew."""
+        tracer = Tracer(self._module)
         with tracer.tracing():
-            yield tracer
-        if not layerwise:
-            check_agreement(tracer.sketches, self._mesh.model)
+            yield
         self._trace = tracer.trace
         if self._needs_traces():
             self.plan = self._agreed(self._make_plan())

@@ -18,6 +18,7 @@ from lightning_mp.tensor.alone.gate import Gate
 from lightning_mp.tensor.alone.operands import are_alike
 from lightning_mp.tensor.alone.patches import lead_to_gate
 from lightning_mp.tensor.alone.reader import NotKept
+from lightning_mp.tensor.consistency import ConsistencyCheck
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import ShardedTensor
@@ -44,6 +45,8 @@ class Serving:
         self._state = ModuleState(module, mesh.model)
         gate.errands["listing the state"] = self._list_state
         patches.set(self._context, "index_of_optimizer", self._index_of)
+        if mesh.model.size > 1 and not self._context.layerwise and not mesh.is_fake:
+            patches.set(self._context, "check", ConsistencyCheck(mesh.model))
         lead_to_gate(patches, gate, self.check_gradients)
         patches.on_undo(gate.end)
         gate.open()

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.dispatch import in_transform, without_torch_function
+from lightning_mp._compat.dispatch import in_transform
 from lightning_mp._compat.recomputation import unrecorded
-from lightning_mp._compat.tensors import in_batched_call
 from lightning_mp.parallel.deferred.tensor import Deferred
 from lightning_mp.planning.discovery import Layer, layer_name
 from lightning_mp.planning.trace import (
@@ -45,7 +44,6 @@ from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.rules.grouped import Grouped
 from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
 from lightning_mp.tensor.sharded import Proxy
-from lightning_mp.tensor.sketch import Sketch, sketch
 from lightning_mp.tensor.steps import (
     HANDLERS,
     RULES,
@@ -79,22 +77,17 @@ class _Seen:
         self._facts[id(tensor)] = (weakref.ref(tensor), _shape(tensor), fact)
 
 
-def _were_together(tensors: list[Tensor]) -> bool:
-    """If not, the call has been compared at the gate, or was this rank's own."""
-    return not any(t.context.gate or t.context.alone for t in tensors if isinstance(t, Proxy) and t.context)
-
-
 def _has_own_functions(kind: Any) -> bool:
     handler = getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER)
     return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, Deferred, StandIn, nn.Parameter))
 
 
 class Tracer(SeesCustomFunctions):
-    """Changes no result. With `compares` it sketches the whole tensors that meet sharded ones."""
+    """It changes no result."""
 
-    def __init__(self, root: nn.Module, compares: bool = False) -> None:
+    def __init__(self, root: nn.Module) -> None:
         super().__init__()
-        self.trace, self.sketches, self._compares = Trace.of(root), list[Sketch](), compares
+        self.trace = Trace.of(root)
         self.trace.is_guess = False
         self._values, self._numbers = _Seen(), count()  # the number of each tensor that derives from a layer's output
         self._views = _Seen()  # the `View` of each that derives from a parameter
@@ -141,13 +134,8 @@ class Tracer(SeesCustomFunctions):
         if isinstance(step, Composite) and step.verbatim:
             with self:
                 return step.run()
-        sketched = len(self.sketches)
-        if self._compares and step is not None:
-            self._sketch_operands(name_of(func), step, tensors)
         is_taken_over = known and self._note_foreign(tensors)
         result = on_whole(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
-        if len(self.sketches) > sketched and not _were_together(tensors):
-            del self.sketches[sketched:]
         results = tensors_in(result)
         if isinstance(step, Composite):  # run for real, it would save other tensors than a recomputation does
             with self, torch.no_grad(), unrecorded():
@@ -166,19 +154,6 @@ class Tracer(SeesCustomFunctions):
         weights = [self._views[each].parameter for each in tensors if self._views[each] is not None]
         self.trace.foreign |= dict.fromkeys(weights, kind.__name__)
         return any(not self.trace.layers[place].is_plain for weight in weights for place in self._places[weight])
-
-    def _sketch_operands(self, name: str, step: Any, tensors: list[Tensor]) -> None:
-        user = next((t.label for t in tensors if isinstance(t, Proxy)), None)
-        if user is not None and isinstance(step, (*_PRODUCTS, *_LOOKUPS, Aligned, ByGroups)):
-            unread = name == "baddbmm" or getattr(step, "in_place", False)  # the first operand may be `torch.empty`
-            for tensor in tensors[unread:]:
-                self.compare(user, tensor)
-
-    def compare(self, user: str, tensor: Tensor) -> None:
-        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel()
-        if self._compares and is_plain and not in_batched_call():
-            with unrecorded(), without_torch_function():
-                self.sketches.append(sketch(user, tensor))
 
     def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
         if isinstance(step, _LOOKUPS) and self._views[step.table] is not None:

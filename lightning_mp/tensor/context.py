@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp._compat.patches import SharedPatches
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor.consistency import ConsistencyCheck
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.live import Live
 from lightning_mp.tensor.taps import Taps
@@ -22,7 +23,7 @@ class Context:
     def __init__(self) -> None:
         self._patches = TORCH_PATCHES.hold()
         self.live = Live()
-        self.shortcuts: dict[tuple, Callable] = {}  # by the signature of a call
+        self.shortcuts: dict[tuple, Any] = {}  # by the signature of a call
         self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
@@ -38,12 +39,12 @@ class Context:
         # For each module that an engine has left sharded: the trace that its plan was made from.
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.
+        self.check: ConsistencyCheck | None = None
         self.edits: Counter[str] | None = None  # those that took no collective, by the label of the tensor
         self.edit_places: dict[str, str | None] | None = None  # where the user first made those of weights
         self.before_drawing: Callable[[Group, int], None] | None = None  # with the size of the graph that does, or 0
 
         self.is_in_hook = False  # of the user's, where the ranks meet before each draw
-        self.compiled_tolerance = 0.0  # how far the compiled kernels that have run may take the ranks' results apart
 
         self.is_training = False  # in the backward pass of a training step
         # For code on some ranks only: see `alone/gate.py`. While the ranks are together, the first two are None.

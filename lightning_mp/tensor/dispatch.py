@@ -12,6 +12,8 @@ from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
+from lightning_mp.tensor.call_kind import CallKind
+from lightning_mp.tensor.consistency import ConsistencyCheck
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.divided import dispatch as divided
 from lightning_mp.tensor.divided.shares import is_divided
@@ -40,7 +42,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     tables,
 )
 from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, refuse_tracing
-from lightning_mp.tensor.steps import HANDLERS, RULES, describe
+from lightning_mp.tensor.steps import HANDLERS, RULES, Composite, describe
 
 _UNFINISHED = shapes.MAY_VIEW | pointwise.CASTS
 
@@ -66,11 +68,16 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
     if context.division is not None and any(map(is_divided, tensors)):
         return _in_any_state(func, args, kwargs)
     key = tuple(parts)
-    shortcut = context.shortcuts.get(key)
+    shortcut, kind = context.shortcuts.get(key, (None, None))
     if shortcut is None:
-        return _run(func, args, kwargs, False, partial(shortcuts.remember, context.shortcuts, key, tensors))
+        return _run(func, args, kwargs, tensors, False, partial(shortcuts.remember, context.shortcuts, key, tensors))
+    check = context.check
+    sent = check and check.group.collectives
     result = shortcut(func, tensors, slices, dict(zip(kwargs, named)) if kwargs else kwargs)
-    return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+    result = _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+    if check is not None and check.is_recording():
+        kind.record(check, tensors, result, check.group.collectives != sent)
+    return result
 
 
 def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -87,7 +94,7 @@ def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
             if context.mirrors:
                 return _run_mirrored(func, args, kwargs, tensors)
             is_layerwise = is_layerwise or context.layerwise
-    return _run(func, args, kwargs, is_layerwise)
+    return _run(func, args, kwargs, tensors, is_layerwise)
 
 
 def _run_at_the_gate(context: Any, func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -105,7 +112,7 @@ def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, any(t.context.layerwise and not is_divided(t) for t in sharded))
+    result = _run(func, args, kwargs, tensors, any(t.context.layerwise and not is_divided(t) for t in sharded))
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:
@@ -113,21 +120,39 @@ def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
     return result
 
 
-def _run(func: Callable, args: tuple, kwargs: dict, is_layerwise: bool, after_step: Callable | None = None) -> Any:
-    result = NotImplemented
+def _run(
+    func: Callable, args: tuple, kwargs: dict, tensors: list[Any], is_layerwise: bool, remember: Callable | None = None
+) -> Any:
+    result, check = NotImplemented, _recording_check(tensors)
     if func in HANDLERS:
         handler: Any = layerwise.grad if is_layerwise and func is torch.autograd.grad else HANDLERS[func]
-        result = handler(func, *args, **kwargs)
-    elif not in_transform() and not in_forward_ad():
-        step = describe(func, args, kwargs)
-        if step is not None:
-            result = layerwise.run(step, func, args, kwargs) if is_layerwise else step.run()
-            if after_step is not None and result is not NotImplemented:
-                after_step(step, result)
-    if result is not NotImplemented:
-        return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
-    result = on_whole(func, args, kwargs)
+        if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+            return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+    elif not in_transform() and not in_forward_ad() and (step := describe(func, args, kwargs)) is not None:
+        kind = partial(CallKind.of, func, args, kwargs, tensors, step)
+        if check is None or (isinstance(step, Composite) and step.verbatim):  # the calls in its body are recorded
+            result, has_communicated = layerwise.run(step, func, args, kwargs) if is_layerwise else step.run(), None
+        else:
+            result, has_communicated = check.run_unrecorded(step.run)
+        if result is not NotImplemented:
+            if remember is not None:
+                remember(step, result, kind)
+            result = _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+            if check is not None and has_communicated is not None:
+                kind().record(check, tensors, result, has_communicated)
+            return result
+    result = on_whole(func, args, kwargs)  # its gathers record themselves
+    if check is not None and (isinstance(result, Proxy) or alone.edited_by(func, args, kwargs)):
+        CallKind.of(func, args, kwargs, tensors, None).record(check, tensors, result, has_communicated=False)
     return _cast(func, args, kwargs, result) if func in pointwise.CASTS else result
+
+
+def _recording_check(tensors: list[Any]) -> ConsistencyCheck | None:
+    for tensor in tensors:
+        if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
+            check = context.check
+            return check if check is not None and check.is_recording() else None
+    return None
 
 
 def _finish(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:

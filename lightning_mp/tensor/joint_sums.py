@@ -5,9 +5,9 @@ needed before the backward pass has reached the column layer before it, the *anc
 one node of the graph hands the term in, and another, which autograd runs after the anchor, collects the sum. If the
 anchor has not taken the term by then, that node sums it, and so no order of the nodes can give a wrong result.
 
-All ranks must run these nodes in one order, though their graphs differ: a rank with one head makes fewer copies than one
-with two. Autograd goes by sequence numbers and breaks ties arbitrarily, so each collecting node gets a number of its own.
-The all-reduce's tag also lists the terms by serial number, so that ranks in another order would get an error.
+All ranks must run these nodes in one order, though their graphs differ: a rank with one head makes fewer copies than
+one with two. Autograd goes by sequence numbers and breaks ties arbitrarily, so each collecting node gets a unique
+one. The all-reduce's tag also lists the terms by serial number, so that ranks in another order would get an error.
 """
 
 import math

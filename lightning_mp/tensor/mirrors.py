@@ -23,7 +23,7 @@ from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sketch import sketch
+from lightning_mp.tensor.sketch import on_host
 
 _KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -129,7 +129,7 @@ class Mirror:
 
     def fingerprint(self) -> list[float] | None:
         """A few sums by which ranks compare their values, if there are any."""
-        return sketch(self._label, self.value).sums.tolist() if self.value.numel() else None
+        return on_host(self.value) if self.value.numel() else None
 
     def is_stale(self) -> bool:
         return not torch.equal(_bits(self._local()), _bits(self._seen))
@@ -151,7 +151,7 @@ def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
     for mirror, first, *others in zip(mirrors, *group.distinct(mine, "comparing raw memory").values()):
         if mirror is None or first is None:
             continue
-        if any(other is not None and differ(first, other, mirror.value.is_cpu) for other in others):
+        if any(other is not None and differ(first, other) for other in others):
             mirror.close()
             raise RuntimeError(
                 f"The ranks of one replica wrote different values into the memory of {mirror._label}, which is "

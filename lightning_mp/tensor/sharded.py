@@ -38,6 +38,7 @@ class Proxy(Tensor):
     sizes: torch.Size
     context: Any = None  # its mesh's `Context`; a tensor that is still in its file has none
     label: str = "a sharded tensor"  # of the weight that it derives from; ranks compare it in each collective
+    call_digest: int | None = None  # of the calls that have led to it: see `consistency.py`
     is_noted: bool = False  # by `alone/names.py`
 
     __setattr__ = object.__setattr__  # spares it the patch that ordinary tensors get
@@ -402,7 +403,10 @@ def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -
         return tensor.context.division.whole(tensor, tag, order)
     local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
     if not tensor.context.layerwise:
-        return redistribute(local, tensor.sharding, Replicate(group), tag, order)
+        whole, check = redistribute(local, tensor.sharding, Replicate(group), tag, order), tensor.context.check
+        if check is not None and tensor.call_digest is not None and check.is_recording():
+            check.note_mixing(tensor.call_digest, tensor.label, whole)
+        return whole
     return redistribute(with_mean_gradient(local, group.size), tensor.sharding, Copied(group), tag, order)
 
 

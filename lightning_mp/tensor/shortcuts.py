@@ -19,14 +19,14 @@ _MOST = 4096  # for a mesh; lengths that change in every step must not make them
 _EXACT = frozenset({int, type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.Size})
 
 
-def remember(known: dict[tuple, Shortcut], key: tuple, tensors: list[Any], step: Any, result: Any) -> None:
-    """After `step` has given `result`. A rule may have read a tensor of integers as an axis, a size or a bound."""
+def remember(known: dict, key: tuple, tensors: list[Any], step: Any, result: Any, kind: Callable[[], Any]) -> None:
+    """After `step` has given `result`. `kind()` is kept beside the shortcut."""
     if len(tensors) > 1 and any(each.numel() == 1 and not each.is_floating_point() for each in tensors):
-        return
+        return  # a rule may have read that one as an axis, a size or a bound
     if hasattr(step, "again") and (shortcut := step.again(result)) is not None:
         if len(known) >= _MOST:
             known.clear()
-        known[key] = shortcut
+        known[key] = shortcut, kind()
 
 
 def signature(values: Any, key: list[Any], tensors: list[Any]) -> list[Any] | None:

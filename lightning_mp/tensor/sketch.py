@@ -1,49 +1,95 @@
-"""A whole tensor that meets a sharded one must be the same on all ranks. Sketches show cheaply whether it is."""
+"""Sketches: a few random projections of a tensor, by which ranks compare their values without sending them.
 
-from typing import NamedTuple
+The distance between two sketches, relative to their size, is about that between the tensors. Another order of the
+elements changes a sketch as much as other values do.
+"""
+
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from lightning_mp.comm.group import Group
-from lightning_mp.comm.roll_call import differ
+from lightning_mp._compat.dispatch import any_autocast, without_autocast
 
-_PROJECTIONS = 4
-
-
-class Sketch(NamedTuple):
-    """A few signed sums of a tensor, and its norm. Any other value or order of its elements changes the sums."""
-
-    user: str  # the label of the sharded tensor that it met
-    sums: Tensor
+LENGTH = 8
+_PRIME = (1 << 31) - 1
+_SMALL = 1 << 10  # elements, which one product projects
+_CHUNK = 1 << 22  # elements that are converted at a time, since a mask may be too large to be held as floats
+# How far apart, relative to their size, kernels that are not deterministic leave the results of equal inputs.
+_ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-11}
 
 
-@torch.no_grad()
-def sketch(user: str, tensor: Tensor) -> Sketch:
-    tensor = tensor.detach()  # from a tangent too
-    x = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else torch.atleast_1d(tensor)
-    with torch.autocast(x.device.type, enabled=False):
-        if x.is_floating_point():  # a mask's infinities, or its huge numbers, would drown all else
-            x = x.float().nan_to_num(0, 1e4, -1e4).clamp_(-1e30, 1e30).asinh_()
-        else:  # an index that is off by one matters as much as any other
-            x = (x.long() * 40_503 % 65_521).float()
-        x = x.reshape(-1, x.shape[-1])
-        stream = torch.Generator().manual_seed(0)
-        rows, columns = (
-            torch.randn(n, _PROJECTIONS, generator=stream, dtype=x.dtype, device="cpu").to(x.device) for n in x.shape
-        )
-        return Sketch(user, torch.cat([(x @ columns * rows).sum(0), x.norm()[None]]))
+def sketch(tensor: Tensor, may_be_mask: bool = True) -> Tensor:
+    """On the tensor's device, without waiting for it. `may_be_mask=False` spares a copy."""
+    if any_autocast():
+        with without_autocast():
+            return _sketch(tensor.detach(), may_be_mask)
+    return _sketch(tensor.detach(), may_be_mask)
 
 
-def check_agreement(sketches: list[Sketch], group: Group) -> None:
-    """Collective."""
-    first, *others = group.gather_objects([each.sums.tolist() for each in sketches], "comparing the first step")
-    for theirs in others:
-        for each, expected, found in zip(sketches, first, theirs):
-            if differ(expected, found, each.sums.is_cpu):
-                raise RuntimeError(
-                    f"The ranks of one replica gave {each.user} different inputs, so its result would be wrong. The "
-                    "step depends on something of the process's own, such as the rank, the order of a set or an "
-                    "unseeded generator. Use `trainer.strategy.data_parallel_rank` in place of the rank, sort the set, "
-                    "and seed the generator."
-                )
+def _sketch(x: Tensor, may_be_mask: bool) -> Tensor:
+    if 0 in x.stride():  # an expanded axis has nothing more to show
+        x = x[tuple(slice(None) if stride else 0 for stride in x.stride())]
+    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1)
+    if not may_be_mask and flat.dtype in _ROUNDING:
+        return _projected(flat)
+    if len(flat) <= _CHUNK:
+        return _projected(_as_floats(flat))
+    return _projected(torch.cat([_projected(_as_floats(chunk)) for chunk in flat.split(_CHUNK)]))
+
+
+def _as_floats(flat: Tensor) -> Tensor:
+    if flat.is_floating_point():  # a mask's infinities, or its huge negative numbers, would drown all else
+        return (flat if flat.dtype in _ROUNDING else flat.float()).clamp(min=-1e3)
+    if flat.dtype == torch.bool:
+        return flat.float()
+    return (flat.long() * 40_503 % 65_521).float()  # an index that is off by one matters as much as any other
+
+
+def _projected(flat: Tensor) -> Tensor:
+    """A large vector is folded into a matrix, whose rows are projected first. So the coefficients stay few."""
+    size = len(flat)
+    of_rows, last = _coefficients(size, flat.dtype, flat.device)
+    if of_rows is None:
+        return last.mv(flat)
+    width = len(of_rows)
+    if rest := size % width:
+        return last.mv(torch.cat([flat[:-rest].view(-1, width).mv(of_rows), flat[-rest:]]))
+    return last.mv(flat.view(-1, width).mv(of_rows))
+
+
+@lru_cache(maxsize=256)
+def _coefficients(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor | None, Tensor]:
+    if size <= _SMALL:
+        return None, _random_matrix(_SMALL, dtype, device)[:, :size]
+    width = 1 << (size.bit_length() + 1) // 2
+    matrix = _random_matrix(2 * width, dtype, device)
+    return matrix[-1, -width:], matrix[:, : size // width + size % width]
+
+
+@lru_cache(maxsize=64)
+def _random_matrix(columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From a hash of the indices, which every kind of device computes alike. Its sums stay within float16's range."""
+    with torch.inference_mode(False):
+        index = torch.arange(1, LENGTH * columns + 1, device=device) * 1_103_515_245 % _PRIME
+        hashed = index * index % _PRIME * index % _PRIME
+        return ((hashed % 256 - 127.5) / (1 << 7 + columns.bit_length() // 2)).to(dtype).view(LENGTH, columns)
+
+
+def rounding(tensor: Tensor) -> float:
+    """How far rounding alone may take two ranks' values of this tensor apart, in eager code."""
+    dtype, device = tensor.dtype.to_real(), tensor.device.type
+    if dtype not in _ROUNDING:
+        return 0.0
+    if dtype == torch.float64 or device == "cpu" or torch.are_deterministic_algorithms_enabled():
+        return min(_ROUNDING[dtype], _ROUNDING[torch.float32])
+    if torch.is_autocast_enabled(device):
+        return max(_ROUNDING[dtype], _ROUNDING[torch.get_autocast_dtype(device)])
+    # TF32 has float16's precision. Convolutions use it by default, and a benchmark may choose them other algorithms.
+    is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or torch.backends.cudnn.benchmark
+    return max(_ROUNDING[dtype], _ROUNDING[torch.float16] if is_tf32 else 0.0)
+
+
+def on_host(tensor: Tensor) -> list[float]:
+    """The sketch and then its `rounding`, for `roll_call.differ`. It waits for the device."""
+    return [*sketch(tensor).tolist(), rounding(tensor)]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, pair, regression, sgd, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, errors, rank, results
+from ranks import alone, errors, rank
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -255,7 +255,7 @@ def test_ranks_with_different_losses_get_an_error(is_automatic):
         task.loss = lambda net, batch: regression(net, batch) * (1 + 1e-3 * rank() * task.global_step)
         lab.trainer().fit(task, lab.loader(vectors(steps=6)))
 
-    assert all("different gradients" in error for error in errors(2, work))
+    assert all("different values of the loss" in error for error in errors(2, work))
 
 
 def fit_in_single_precision(task, steps, **flags):
@@ -263,22 +263,6 @@ def fit_in_single_precision(task, steps, **flags):
     lab, data = Lab(2), [tuple(each.float() for each in batch) for batch in vectors(steps=steps)]
     net(task.float(), backend=BACKEND)
     lab.trainer(**{"precision": "32-true", "limit_val_batches": 0, **flags}).fit(task, lab.loader(data))
-
-
-def test_one_small_difference_of_the_gradients_is_forgiven_and_one_in_every_other_update_is_not():
-    def work():
-        for steps in ({2}, {2, 6, 10, 14}):
-            task = layers()
-            task.loss = lambda net, batch, task=task, steps=steps: (
-                regression(net, batch) * (1 + 5e-3 * rank() * (task.trainer.fit_loop.batch_idx in steps))
-            )
-            hook = LambdaCallback(on_before_optimizer_step=lambda *_: None)
-            try:
-                fit_in_single_precision(task, 18, accumulate_grad_batches=2, callbacks=[hook])
-            except RuntimeError as error:
-                return len(steps), "different gradients" in str(error)
-
-    assert results(2, work) == [(4, True)] * 2
 
 
 def test_another_mask_on_a_whole_tensor_gets_an_error_in_half_precision():
@@ -293,7 +277,7 @@ def test_another_mask_on_a_whole_tensor_gets_an_error_in_half_precision():
         fit_in_single_precision(task, 5, precision="bf16-mixed")
 
     steps = itertools.count()
-    assert all("different gradients" in error for error in errors(2, work))
+    assert all("mixed slices" in error for error in errors(2, work))
 
 
 def test_a_compiled_step_of_the_optimizer_runs_the_closure():

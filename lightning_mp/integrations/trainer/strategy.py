@@ -408,6 +408,8 @@ class HybridParallelStrategy(DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
+            if self._call is not None and not self._is_failing():
+                self._call.engine.check_consistency()
             self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:

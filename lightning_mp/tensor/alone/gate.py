@@ -196,7 +196,10 @@ class Gate:
             return call(module, *args, **kwargs)
         self._module_call = current = answers.ModuleCall(module, (args, kwargs))
         try:
-            return call(module, *args, **kwargs)
+            result = call(module, *args, **kwargs)
+            if current.is_decided and self.is_together and self._context.check is not None:
+                self._context.check.compare_now(f"the end of {type(module).__name__}")
+            return result
         finally:
             self._module_call = None
             current.ending.close()

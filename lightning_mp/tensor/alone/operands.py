@@ -11,7 +11,7 @@ from lightning_mp._compat.dispatch import is_transformed, tree_leaves
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.alone.names import base_of, record_of
 from lightning_mp.tensor.sharded import ShardedTensor, WholeView
-from lightning_mp.tensor.sketch import sketch
+from lightning_mp.tensor.sketch import on_host
 
 Fingerprint = tuple[int, list[list[float]]]
 _PLAIN = (bool, int, float, complex, str, slice, range, np.number, torch.dtype, type(None))
@@ -31,12 +31,12 @@ def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
                 raw = leaf.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided((leaf.numel(),), (1,))
                 checksum = zlib.crc32(raw.view(torch.uint8).numpy().data, checksum)
             else:
-                sketches.append(sketch("", leaf).sums)
+                sketches.append(on_host(leaf))
         elif with_values:
             described = repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf).__name__
             raw_bytes = leaf.tobytes() if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject else b""
             checksum = zlib.crc32(described.encode() + raw_bytes, checksum)
-    return checksum, [each.tolist() for each in sketches]
+    return checksum, sketches
 
 
 def sharded_in(operands: Any) -> list[ShardedTensor]:
@@ -44,7 +44,7 @@ def sharded_in(operands: Any) -> list[ShardedTensor]:
 
 
 def are_alike(first: Fingerprint, other: Fingerprint) -> bool:
-    return first[0] == other[0] and not any(differ(a, b, is_cpu=False) for a, b in zip(first[1], other[1]))
+    return first[0] == other[0] and not any(differ(a, b) for a, b in zip(first[1], other[1]))
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -33,8 +33,12 @@ def _subgraphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     return (each for each in module.modules() if isinstance(each, fx.GraphModule))
 
 
+def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
+    return (node for each in _subgraphs(module) for node in each.graph.nodes)
+
+
 def examples_in(module: fx.GraphModule) -> Iterator[Any]:
-    return (dynamo.example_of(node) for each in _subgraphs(module) for node in each.graph.nodes)
+    return map(dynamo.example_of, nodes_in(module))
 
 
 def add_rules_for_primitives() -> None:

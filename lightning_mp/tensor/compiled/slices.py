@@ -20,6 +20,7 @@ from lightning_mp.comm import labels
 from lightning_mp.comm.group import TracedGroup
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.compiled.graphs import examples_in, inputs_of
+from lightning_mp.tensor.compiled.operands import GraphOperands
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.placement import Shard
@@ -70,6 +71,7 @@ class OnSlices:
         self._trace: _Trace | None = None
         self._tolerance = max(_TOLERANCES.get(getattr(each, "dtype", None), 1e-9) for each in examples_in(module))
         self._size = len(module.graph.nodes)
+        self._operands, self._has_run = GraphOperands(module, places), False
         self._rewrite(module)
         slices = [each.local if place in places else each for place, each in enumerate(inputs)]
         try:
@@ -123,20 +125,26 @@ class OnSlices:
         for each, tensor in zip(self._inputs, given):
             slices[each.place] = tensor.local
         names, before, self._given = labels.table([tensor.label for tensor in given]), self._given, given
-        since = next_node_number()
+        since, random_state = next_node_number(), None if self._has_run else _random_state(given[0].device)
         try:
             results = labels.call_with(names, self._compiled, *slices)
         finally:
             self._given = before
         if (node := compiled_node([*results, *slices] if self.edits_inputs else results, since)) is not None:
             node.register_prehook(lambda _: labels.use(names))
-        context.compiled_tolerance = max(context.compiled_tolerance, self._tolerance)
+        if random_state is not None:  # the first run shows whether it draws for whole tensors
+            self.draws, self._has_run = self.draws or not random_state.equal(_random_state(given[0].device)), True
         if context.edits is not None:
             for label, count in self._edits.items():
                 context.edits[label.translate(names)] += count
-        if self.draws and context.before_drawing is not None:
+        if self.draws and context.before_drawing is not None and not context.is_in_hook:
             context.before_drawing(given[0].sharding.group, self._size)
-        return self._with_sharded_tensors(list(results), given, names)
+        results = self._with_sharded_tensors(list(results), given, names)
+        if (check := context.check) is not None:
+            check.compiled_rounding = max(check.compiled_rounding, self._tolerance)
+            if check.is_recording():
+                self._operands.record(check, args, given, results)
+        return results
 
     def _with_sharded_tensors(self, results: list, given: Sequence[ShardedTensor], names: dict[int, str]) -> list:
         for place, output in self._outputs.items():
@@ -147,6 +155,10 @@ class OnSlices:
             if gathered is not None and results[place].local.grad_fn is not None:
                 results[place].cache = dynamo.count_edits(results[place].local), gathered
         return results
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
 def _restored(output: _Output | int, local: Tensor, given: Sequence[ShardedTensor], names: dict[int, str]) -> Tensor:

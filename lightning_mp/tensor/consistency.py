@@ -1,0 +1,278 @@
+"""Checks that the ranks of a replica work on slices of one computation, in every step and hook.
+
+Each rank runs the user's code by itself, and anything in its process may make that differ: an unseeded generator, the
+order of a set, its rank. So the ranks record whatever meets a slice, and compare their records when they next meet:
+
+- a sketch of each whole operand, and of the gradient of each whole result;
+- the floats among the arguments, which may differ by rounding too;
+- a digest of the calls, with all other arguments, that have led to a tensor that is communicated or edited.
+
+A record's key is the digest of its call. So a call that only one rank makes, as to look at an activation, is compared
+with nothing, and counts only if its result is later mixed with other ranks' slices.
+"""
+
+import math
+import weakref
+import zlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import takewhile
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_mp._compat.autograd import in_backward_pass
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_function_mode, in_transform, is_transformed, unobserved
+from lightning_mp._compat.tensors import is_batched, version_or_zero
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.roll_call import distance
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.sketch import rounding, sketch
+
+# Once rounding has set the ranks apart it may tip a ReLU or a router, and later values then differ by far more.
+_AFTER_ROUNDING = 0.25
+_MOST_SUSPECT_STEPS = 3
+_FLOAT_ROUNDING = 3e-5  # a float may have come from a tensor's `item()`
+_INPUT = "gave {} different inputs"
+_NUMBER = "used different numbers in a call on {}"
+_CALLS = "made different calls on {}, or gave them different arguments"
+_GRADIENT = "got different gradients for a result of {}"
+_RESULT = "got different results from {}"
+_LOSS = "got different values of {}"
+
+
+class Arguments(NamedTuple):
+    """What a call has besides its tensors."""
+
+    digest: int  # of its name, and of all but the floats. It is the same in every process.
+    floats: list[float]
+
+    @classmethod
+    def of(cls, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> "Arguments":
+        floats: list[float] = []
+        named = [(key, value) for key, value in kwargs.items() if key != "device"]  # each rank has its own
+        return cls(_digest((name, args, named), floats), floats)
+
+    def checksum(self) -> int:
+        """Of the floats too."""
+        return zlib.crc32(repr(self).encode())
+
+
+@lru_cache(maxsize=1 << 14)
+def _digest_of_text(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+def _digest(value: Any, floats: list[float]) -> int:
+    """Python's hash of integers and of tuples of them is the same in every process. That of a string is not."""
+    if isinstance(value, Tensor):
+        return 0
+    if isinstance(value, (tuple, list)):
+        return hash(tuple([_digest(each, floats) for each in value]))
+    if isinstance(value, int):
+        return 2 * value  # -1 and -2 have one hash
+    if isinstance(value, slice):
+        return _digest((value.start, value.stop, value.step), floats)
+    if isinstance(value, (str, torch.dtype)):
+        return _digest_of_text(str(value))
+    if isinstance(value, (float, complex, np.floating)):
+        floats += (float(value.real), float(value.imag)) if isinstance(value, complex) else (float(value),)
+    elif isinstance(value, (np.ndarray, np.integer)):
+        return zlib.crc32(value.tobytes())
+    return 1
+
+
+def digest_of(tensor: Any) -> int:
+    """Of the calls that have led to a sharded tensor."""
+    return _digest_of_text(tensor.label) if tensor.call_digest is None else tensor.call_digest
+
+
+class Record(NamedTuple):
+    key: int
+    label: str  # of the sharded tensor that the value has met
+    what: str  # for an error
+    tolerance: float  # 0 for integers
+    values: Any  # a list of floats, or a sketch that is still on a device
+
+
+class Report(NamedTuple):
+    """What a rank has recorded between two meetings."""
+
+    records: list[Record]
+    digests: dict[str, int]  # by label: the sum of those of the tensors that were communicated or edited
+    is_compiled: bool  # ranks may break their graphs at different places, so their digests mean nothing
+
+
+class _InFlight:
+    """A report whose sketches are on their way to the host."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self._places = [place for place, each in enumerate(report.records) if isinstance(each.values, Tensor)]
+        if self._places:
+            with unobserved():
+                sketches = [report.records[place].values for place in self._places]
+                device = sketches[0].device
+                self._copy = torch.stack([each.to(device) for each in sketches]).to("cpu", non_blocking=True)
+                self._copied = torch.get_device_module(device).current_stream(device).record_event()
+
+    def has_arrived(self, wait: bool) -> bool:
+        if self._places and (wait or self._copied.query()):
+            if wait:
+                self._copied.synchronize()
+            records = self.report.records
+            for place, values in zip(self._places, self._copy.tolist()):
+                records[place] = records[place]._replace(values=values)
+            self._places = []
+        return not self._places
+
+
+class ConsistencyCheck:
+    """For the ranks of one replica, while they share their samples."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._is_paused = False
+        self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
+        self._records: list[Record] = []
+        self._digests = Counter[str]()
+        self._sketched: dict[int, tuple[weakref.ref, int]] = {}  # many layers read one mask, and three one input
+        self._in_flight = deque[_InFlight]()
+        self._has_rounded_apart = False
+        self._suspect_steps = 0
+
+    # Recording
+
+    def is_recording(self) -> bool:
+        """Not in a checkpoint's second run, which stops at a point that may differ from rank to rank."""
+        return not self._is_paused and not (in_backward_pass() and torch.is_grad_enabled())
+
+    def run_unrecorded(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        """For a rule, whose own calls may depend on the rank. Returns its result, and whether it has communicated."""
+        sent, self._is_paused = self.group.collectives, True
+        try:
+            return run(), self.group.collectives != sent
+        finally:
+            self._is_paused = False
+
+    def note_call(self, arguments: Arguments, sharded: Sequence[Any], whole: Iterable[Tensor], is_input: bool) -> int:
+        """Returns the call's digest. `is_input` says that the whole operands are a layer's, and so no masks."""
+        key, label = hash((arguments.digest, *map(digest_of, sharded))), sharded[0].label
+        if arguments.floats:
+            self._records.append(Record(key, label, _NUMBER, _FLOAT_ROUNDING, arguments.floats))
+        for place, tensor in enumerate(whole):
+            known = self._sketched.get(id(tensor))
+            if known is None or known[0]() is not tensor or known[1] != version_or_zero(tensor):
+                self._sketched[id(tensor)] = weakref.ref(tensor), version_or_zero(tensor)
+                self._note(key + 1 + place, label, _INPUT, tensor, not (is_input or tensor.requires_grad))
+        return key
+
+    def note_checksum(self, key: int, label: str, checksum: int) -> None:
+        self._records.append(Record(key, label, _CALLS, 0.0, [float(checksum)]))
+
+    def note_mixing(self, key: int, label: str, result: Any) -> None:
+        """After a call that has communicated or edited slices. A whole result's gradient will meet the slices too."""
+        self._digests[label] += key
+        for place, tensor in enumerate(tensors_in(result)):
+            if type(tensor) is Tensor and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))
+
+    def note_compiled_results(self, key: int, label: str, results: Sequence[Any]) -> None:
+        """Their inputs are compared, so they only show whether the ranks' kernels have rounded differently."""
+        for place, tensor in enumerate(results):
+            if type(tensor) is Tensor and tensor.requires_grad:
+                self._note(hash((key, place)), label, _RESULT, tensor, False, math.inf)
+        self.note_mixing(key, label, results)
+
+    def note_loss(self, loss: Any) -> None:
+        """All ranks record it, however their graphs are compiled. It may be near 0 by chance, so 1 joins its scale."""
+        if _has_values(loss):
+            with unobserved():
+                padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=1)
+            self._note(0, "the loss", _LOSS, padded, False)
+
+    def _note_gradient(self, key: int, label: str, output: int, grads: tuple) -> None:
+        self._note(key, label, _GRADIENT, grads[output], False)
+
+    def _note(self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0) -> None:
+        if in_function_mode() or in_dispatch_mode() or in_transform() or torch.jit.is_tracing():
+            with unobserved():
+                return self._note(key, label, what, tensor, may_be_mask, tolerance)
+        if _has_values(tensor):
+            values, least = sketch(tensor, may_be_mask), rounding(tensor)
+            tolerance = least and max(least, tolerance, self.compiled_rounding)
+            self._records.append(Record(key, label, what, tolerance, values.tolist() if values.is_cpu else values))
+        return None
+
+    # Comparing
+
+    def reports(self, wait: bool) -> list[Report]:
+        """Those that are ready to be compared. Unless it is to `wait` for the device, the last ones come later."""
+        self._in_flight.append(_InFlight(Report(self._records, dict(self._digests), self.compiled_rounding > 0)))
+        self._records = []
+        self._digests.clear()
+        self._sketched.clear()
+        return [each.report for each in takewhile(lambda each: each.has_arrived(wait), self._in_flight)]
+
+    def compare(self, everyones: Sequence[list[Report]]) -> None:
+        """With all ranks' `reports`. They all raise the same error, or none."""
+        for first, *others in zip(*everyones):
+            self._in_flight.popleft()
+            distinct = [other for other in {id(each): each for each in others}.values() if other != first]
+            suspects = [found for other in distinct if (found := self._find_suspect(first, other))]
+            if suspects or first.records:
+                self._suspect_steps = self._suspect_steps + 1 if suspects else 0
+            if self._suspect_steps >= _MOST_SUSPECT_STEPS:
+                self._refuse(suspects[0].what, suspects[0].label)
+
+    def compare_now(self, tag: str) -> None:
+        """Collective. It waits for the device."""
+        self.compare(self.group.gather_objects(self.reports(wait=True), tag))
+
+    def _find_suspect(self, first: Report, other: Report) -> Record | None:
+        """Raises if the reports differ by more than rounding. Returns a record whose difference may be a tipped ReLU.
+
+        Rounding begins small, so the first floats that differ show whether it is the cause.
+        """
+        differing = [(each, gap) for each, theirs in _pairs(first, other) if (gap := distance(each.values, theirs))]
+        origin, gap = next((pair for pair in differing if pair[0].tolerance), (None, math.nan))
+        if origin is not None and gap <= origin.tolerance:
+            self._has_rounded_apart, origin = True, None
+        elif differing and not self._has_rounded_apart:
+            self._refuse(differing[0][0].what, differing[0][0].label)
+        for each, gap in differing:
+            if gap > max(_AFTER_ROUNDING, each.tolerance):
+                self._refuse(each.what, each.label)
+        if first.digests != other.digests and not first.is_compiled and not other.is_compiled:
+            label = min(label for label, _ in first.digests.items() ^ other.digests.items())
+            self._refuse(_CALLS, label)
+        return origin
+
+    def _refuse(self, what: str, label: str) -> NoReturn:
+        self.group.health.fail(
+            f"The ranks of one replica {what.format(label)}, so they mixed slices of different computations. The code "
+            "depends on something of each process's own, such as its rank, the order of a set or an unseeded "
+            "generator. Use `trainer.strategy.data_parallel_rank` in place of the rank, sort the set, and seed the "
+            "generator. If the cause is a GPU kernel that is not deterministic, give the Trainer `deterministic=True`.",
+            is_placed=True,
+        )
+
+
+def _pairs(first: Report, other: Report) -> Iterable[tuple[Record, list[float]]]:
+    """The first rank's records with the other's values, for the keys that both have equally often."""
+    counts, theirs = Counter(each.key for each in first.records), defaultdict[int, deque](deque)
+    for each in other.records:
+        theirs[each.key].append(each.values)
+    common = {key for key, count in counts.items() if len(theirs[key]) == count}
+    return [(each, theirs[each.key].popleft()) for each in first.records if each.key in common]
+
+
+def _has_values(tensor: Any) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
+        return False
+    return not (
+        tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_transformed(tensor) or is_batched(tensor)
+    )
