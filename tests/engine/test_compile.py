@@ -255,7 +255,7 @@ def test_ranks_with_different_losses_get_an_error(is_automatic):
         task.loss = lambda net, batch: regression(net, batch) * (1 + 1e-3 * rank() * task.global_step)
         lab.trainer().fit(task, lab.loader(vectors(steps=6)))
 
-    assert all("different values of the loss" in error for error in errors(2, work))
+    assert all("mixed slices" in error for error in errors(2, work))
 
 
 def fit_in_single_precision(task, steps, **flags):
