@@ -1,6 +1,7 @@
 """The private parts of torch.distributed, and its names that differ between releases."""
 
 from collections.abc import Callable
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -56,7 +57,7 @@ def around_collectives(patches: Patches, wrapper: Callable) -> None:
 
     for name in _COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
-            patches.set(dist.ProcessGroup, name, wrap(name, getattr(dist.ProcessGroup, name)))
+            patches.wrap(dist.ProcessGroup, name, partial(wrap, name))
 
 
 def before_new_groups(patches: Patches, function: Callable[[], None]) -> None:

@@ -56,7 +56,7 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
         (flex.MODULE, "flex_attention_hop", wrappers.flex_operator),
     ]
     for owner, name, wrapper in places:
-        patches.wrap(owner, name, wrapper)
+        patches.replace(owner, name, wrapper)
     # This warning would tell the user to compile a call that does run fused.
     shown, warning = flex.MODULE._WARNINGS_SHOWN, "flex_attention_performance"
     if warning not in shown:
@@ -70,7 +70,7 @@ def wrap_exporters(patches: Patches, wrapper: Wrapper) -> None:
     places += [("torch.jit._trace", "trace_module"), ("torch.jit", "trace_module"), ("torch.onnx", "export")]
     for module, name in places:
         if hasattr(import_module(module), name):
-            patches.wrap(import_module(module), name, wrapper)
+            patches.replace(import_module(module), name, wrapper)
 
 
 def accept_in_foreach_kernels(patches: Patches, classes: Sequence[type]) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from itertools import permutations
 from types import SimpleNamespace
 
 import pytest
@@ -70,7 +71,7 @@ def test_none_is_left_after_advice():
 
 def test_shared_patches_last_as_long_as_their_last_holder():
     owner, shared = SimpleNamespace(value=1), SharedPatches()
-    shared.installs(lambda patches: patches.wrap(owner, "value", lambda value: value + 1))
+    shared.installs(lambda patches: patches.replace(owner, "value", lambda value: value + 1))
     first, second = shared.hold(), shared.hold()
     del first
     assert owner.value == 2
@@ -85,3 +86,38 @@ def test_a_later_patch_of_somebody_elses_stays():
         patches.set(owner, "added", "ours")
         owner.value = "theirs"
     assert vars(owner) == {"value": "theirs"}
+
+
+def adding(word):
+    return lambda function: lambda: function() | {word}
+
+
+@pytest.mark.parametrize("order", permutations("abc"), ids="".join)
+def test_patches_come_off_in_any_order(order):
+    class Owner:
+        def words(self):
+            return set()
+
+    owner, in_force = Owner(), {word: Patches() for word in "abc"}
+    for word, patches in in_force.items():
+        patches.wrap(owner, "words", adding(word))
+        patches.set(owner, "flag", True)
+    for word in order:
+        assert owner.flag
+        in_force.pop(word).undo()
+        assert owner.words() == set(in_force)
+    assert not vars(owner)
+
+
+def test_a_patch_ends_beneath_another_librarys():
+    owner, below, above = SimpleNamespace(words=set), Patches(), Patches()
+    below.wrap(owner, "words", adding("below"))
+    found = owner.words
+    owner.words = theirs = adding("theirs")(found)
+    above.wrap(owner, "words", adding("above"))
+    below.undo()
+    assert owner.words() == {"theirs", "above"}
+    above.undo()
+    assert owner.words is theirs
+    owner.words = found
+    assert owner.words() == set()
