@@ -1,6 +1,5 @@
 """Connects a mesh of real processes, and connects it anew after a failure."""
 
-import os
 import secrets
 import threading
 import weakref
@@ -173,24 +172,20 @@ class ProcessMesh(Mesh):
         tag = "setting up shared memory"
         if not group.all_equal(self._node, tag):
             return None
-        path, transport, problem = None, None, shared_memory.unsupported()
-        try:
-            if group.rank == 0 and not problem:
-                try:
-                    path = shared_memory.create_segment(group.size)
-                except OSError as error:
-                    problem = f"{shared_memory.FOLDER}: {error.strerror}"
-            name = group.broadcast_object(path, 0, tag)
-            if name and not problem:
-                try:
-                    seconds = self._timeout.total_seconds()
-                    transport = shared_memory.SharedMemory(name, group.rank, members, self.health, seconds)
-                    self._segments.append(transport)
-                except OSError as error:
-                    problem = f"{shared_memory.FOLDER}: {error.strerror}"
-            problem = next(filter(None, group.gather_objects(problem, tag)), None)
-        finally:
-            if path:
-                os.unlink(path)
+        segment, transport, problem = None, None, shared_memory.unsupported()
+        if group.rank == 0 and not problem:
+            try:
+                segment = shared_memory.create_segment(group.size)
+            except OSError as error:
+                problem = str(error)
+        address = group.broadcast_object(segment and shared_memory.address_of(segment), 0, tag)
+        if address and not problem:
+            try:
+                segment, seconds = segment or shared_memory.open_segment(*address), self._timeout.total_seconds()
+                transport = shared_memory.SharedMemory(segment, group.rank, members, self.health, seconds)
+                self._segments.append(transport)
+            except OSError as error:
+                problem = str(error)
+        problem = next(filter(None, group.gather_objects(problem, tag)), None)
         self.notice = self.notice or problem
         return None if problem else transport

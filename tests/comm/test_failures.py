@@ -166,11 +166,12 @@ def test_trainers_after_failures_or_with_other_timeouts_hold_no_more(mesh, share
     matches_one_device(scenario, *mesh, shared_memory=shared, keep_sharded=True)
 
 
-@pytest.mark.parametrize("trouble", ["missing", "full"])
-def test_without_room_for_shared_memory_it_falls_back_with_a_notice(trouble):
+@pytest.mark.parametrize("trouble", ["another container", "full"])
+def test_without_shared_memory_it_falls_back_with_a_notice(trouble):
     def scenario(lab):
-        if trouble == "missing":
-            shared_memory.FOLDER = "missing"
+        if trouble == "another container":  # where the path leads to some other file
+            Path("other").touch()
+            shared_memory.address_of = lambda segment: ("other", os.fstat(segment.fileno()))
         else:
             resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
         with warnings.catch_warnings(record=True, action="always") as caught:

@@ -4,7 +4,7 @@ import weakref
 import pytest
 import torch
 from lab import Task, matches_one_device, mlp
-from ranks import on_mesh, segments
+from ranks import on_mesh
 
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.transports import shared_memory
@@ -115,12 +115,9 @@ def test_gradients_flow_through_all_gather_between_the_replicas_of_a_mesh():
     matches_one_device(lambda lab: lab.fit(Contrastive(mlp()))["weights"], 2, 2, shared_memory=False)
 
 
-def test_the_segment_is_unlinked_once_attached():
+def test_the_segment_never_has_a_name_that_a_kill_could_leave_behind():
     def work(mesh):
-        mesh.world.barrier("test")
         with open("/proc/self/maps") as maps:
             return [line for line in maps if "lightning_mp_" in line]
 
-    before = segments()
-    assert all(lines and all("(deleted)" in line for line in lines) for lines in on_mesh(4, work, model_size=2))
-    assert segments() <= before
+    assert all(lines and all("/memfd:" in line for line in lines) for lines in on_mesh(4, work, model_size=2))

@@ -9,11 +9,11 @@ import ctypes
 import mmap
 import os
 import platform
-import secrets
 import sys
 import time
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -25,10 +25,9 @@ from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Size
 if sys.platform != "win32":
     import fcntl
 
-FOLDER = "/dev/shm"
 _CONTROL_BYTES = 64 + 2 * HEADER_BYTES  # a cache line for the round's number, and a header for each slot
 _SLOT_BYTES = 256 << 10  # small enough to stay in the cache between the copy and the sum
-_SEGMENT_BYTES = 8 << 20  # Docker's /dev/shm has 64 MB in all
+_SEGMENT_BYTES = 8 << 20
 _MOST_VIEWS = 64
 _YIELD_SECONDS, _SLEEP_SECONDS, _CHECK_SECONDS = 0.05, 1e-4, 0.5
 
@@ -46,28 +45,32 @@ def _sizes(ranks: int) -> tuple[int, int]:
     return slot, ranks * (_CONTROL_BYTES + 2 * slot)
 
 
-def create_segment(ranks: int) -> str:
-    """Returns the path of a new segment, which the caller unlinks once all ranks have attached."""
-    path = os.path.join(FOLDER, f"lightning_mp_{secrets.token_hex(12)}")
-    file = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-    try:
-        os.posix_fallocate(file, 0, _sizes(ranks)[1])  # a full disk fails here, not later with SIGBUS
-    except OSError:
-        os.unlink(path)
-        raise
-    finally:
-        os.close(file)
-    return path
+def create_segment(ranks: int) -> BinaryIO:
+    """It has no name in any file system, so it ends with the last rank, however that is killed."""
+    file = os.fdopen(os.memfd_create("lightning_mp_segment"), "r+b", buffering=0)
+    os.posix_fallocate(file.fileno(), 0, _sizes(ranks)[1])  # a lack of memory fails here, not later with SIGBUS
+    return file
+
+
+def address_of(segment: BinaryIO) -> tuple[str, os.stat_result]:
+    """For `open_segment`, in the other processes of this host."""
+    return f"/proc/{os.getpid()}/fd/{segment.fileno()}", os.fstat(segment.fileno())
+
+
+def open_segment(path: str, status: os.stat_result) -> BinaryIO:
+    if not os.path.samestat(os.stat(path), status):  # in another container, that number is another process's
+        raise OSError("the ranks cannot see each other's processes")
+    return open(path, "r+b", buffering=0)
 
 
 class SharedMemory(Transport):
     is_shared_memory = True
 
-    def __init__(self, path: str, rank: int, members: Sequence[int], health: Health, timeout: float) -> None:
+    def __init__(self, segment: BinaryIO, rank: int, members: Sequence[int], health: Health, timeout: float) -> None:
         self._rank, self._size, self._members = rank, len(members), members
         self._health, self.timeout = health, timeout
         self._slot_bytes, total = _sizes(self._size)
-        self._file = open(path, "r+b", buffering=0)  # noqa: SIM115  (it stays open until `close`)
+        self._file = segment
         memory = mmap.mmap(self._file.fileno(), total)
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, rank)  # the kernel releases it when this process ends
 
