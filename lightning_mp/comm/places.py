@@ -4,7 +4,7 @@ import functools
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
 _TRAINERS = {"lightning", "pytorch_lightning"}
@@ -40,15 +40,25 @@ def place_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def users_place() -> str | None:
-    """The lines of the user's hook or script that have led here. Where there are none, one of an installed package."""
+def users_place(lines: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
+    """The lines of the user's hook or script that have led here. Where there are none, one of an installed package.
+
+    `lines` go from the innermost frame outwards. By default they are this call's stack.
+    """
     own, installed = list[str](), list[str]()
-    for frame in stack():
+    for frame, line in ((each, each.f_lineno) for each in stack()) if lines is None else lines:
         if own and package_of(frame) in _TRAINERS:
             break
         if is_users(frame):
-            (installed if frame.f_code.co_filename.startswith(_INSTALLED) else own).append(place_of(frame))
+            file = frame.f_code.co_filename
+            (installed if file.startswith(_INSTALLED) else own).append(f"{file}:{line}")
     return ", called from ".join(own[:1] + own[1:][-_MOST_CALLERS:] or installed[:1]) or None
+
+
+def explain(error: BaseException) -> str:
+    """Its type, the first line of its message, and where the user's code has raised it."""
+    place, first_line = users_place(list(traceback.walk_tb(error.__traceback__))[::-1]), str(error).partition("\n")[0]
+    return f"{type(error).__name__}{f' at {place}' if place else ''}: {first_line}"
 
 
 def aside(place: str | None) -> str:

@@ -125,6 +125,7 @@ class Config:
     shard_weights: bool = False
     activation_checkpointing: bool | tuple[str, ...] = False  # or globs of module names
     sequence_parallel: bool = False
+    dry_run: bool = True
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Config":
@@ -132,7 +133,7 @@ class Config:
         automatic = _word(ours["model_parallel_size"]) == "auto"
         off = ("layerwise", "shard_optimizer", "shard_weights", "sequence_parallel", "sharded_checkpoint")
         flags = dict.fromkeys(off, False)
-        flags |= dict.fromkeys(("shared_memory", "broadcast_buffers"), True)
+        flags |= dict.fromkeys(("shared_memory", "broadcast_buffers", "dry_run"), True)
         plan = ours["plan"]
         if isinstance(plan, (str, os.PathLike)) and os.path.isfile(os.path.expanduser(plan)):
             plan = plan_file.read(os.path.expanduser(plan))

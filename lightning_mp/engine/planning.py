@@ -2,7 +2,8 @@
 
 It starts on a guess from the module's structure. Before the first training step, and before the first evaluation step
 if that comes earlier, a dry run of that step gives the plan. The real step is traced too: a model may need its values
-to run, and then the plan changes once more. A plan that the user gives back takes the place of all that.
+to run, and then the plan changes once more. A plan that the user gives back takes the place of all that, and
+`dry_run=False` leaves out the dry run.
 """
 
 import math
@@ -43,6 +44,7 @@ class Planning:
         self._divides_tokens = config.sequence_parallel and ranks > 1 and not config.layerwise
         self.plan: Plan = self._agreed(self._make_plan())
         self._traces_training = self._traces_evaluation = traces and ranks > 1 and not mesh.is_fake
+        self._has_warned = False  # of a dry run that did not finish
 
     def _first_trace(self) -> Trace:
         """A module that is still sharded from an earlier run keeps its cuts, unless it has changed."""
@@ -67,10 +69,6 @@ class Planning:
             return plan
         return replace(plan, by_tokens=between_layers(plan, self._trace))
 
-    def _needs_traces(self) -> bool:
-        """A plan's file does not say which outputs are divided by tokens."""
-        return not self._is_given or self._divides_tokens
-
     def _agreed(self, plan: Plan | None) -> Any:
         return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
 
@@ -80,12 +78,19 @@ class Planning:
 
     def plan_ahead(self, step: Callable, args: tuple) -> bool:
         """From a dry run of `step(*args)` on the first rank. Returns whether there is a new plan."""
-        if not self._needs_traces():
+        if self._is_given or not self._config.dry_run:
             return False
         plan = None
         if self._agreeing.rank == 0 and self._may_shard_anything():
             seconds = min(_DRY_RUN_SECONDS, self._config.timeout.total_seconds() / 4)  # the other ranks are waiting
-            trace = trace_ahead(self._module, step, args, self._mesh, seconds)
+            trace, problem = trace_ahead(self._module, step, args, self._mesh, seconds)
+            if problem is not None and not self._has_warned:
+                self._has_warned = True
+                rank_zero_warn(
+                    f"The dry run that plans the sharding did not finish: {problem.rstrip('.')}. Results are not "
+                    "affected, but the first step may be slower and need more memory than later ones. A saved plan "
+                    "(`plan=path`) avoids that, and `dry_run=False` skips the dry run."
+                )
             if trace is not None and _weights_seen(trace) >= max(_weights_seen(self._trace), 1):  # it may stop early
                 self._trace = trace
                 plan = self._make_plan()
@@ -108,7 +113,7 @@ class Planning:
         if not layerwise:
             check_agreement(tracer.sketches, self._mesh.model)
         self._trace = tracer.trace
-        if self._needs_traces():
+        if not self._is_given or self._divides_tokens:  # a given plan may have been made without sequence parallelism
             self.plan = self._agreed(self._make_plan())
         self._traces_evaluation = False
         if training:

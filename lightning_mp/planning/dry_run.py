@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.torch_patches import disarm_fork
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.places import aside, explain, users_place
 from lightning_mp.planning.discovery import can_shard
-from lightning_mp.planning.isolation import Reply, run_isolated
+from lightning_mp.planning.isolation import Reply, Unfinished, run_isolated
 from lightning_mp.planning.trace import Trace
 from lightning_mp.planning.tracer import MOST_EVENTS, Tracer
 from lightning_mp.planning.without_values import MetaDevices, MetaKernels, blank_on_meta
@@ -27,8 +28,13 @@ from lightning_mp.tensor.swap import become
 _REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
 
 
-def trace_ahead(module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float) -> Trace | None:
-    """The trace of `step(*args)`, as far as that gets within `seconds`. No other rank takes part."""
+def trace_ahead(
+    module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float
+) -> tuple[Trace | None, str | None]:
+    """The trace of `step(*args)` as far as that gets within `seconds`, and why it has stopped if it has not finished.
+
+    No other rank takes part.
+    """
     # The fork cannot read from a device. Only plain containers are searched here, since others may run the user's code.
     on_host = {id(tensor): _stand_in(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
     weights: list[Tensor] = []  # freeing them in the fork might call the device's driver
@@ -44,10 +50,14 @@ def trace_ahead(module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seco
             batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
             with disarm_fork(), MetaKernels(), MetaDevices(), tracer.tracing():
                 step(*batch)
-        finally:
-            reply(tracer.trace)
+        except BaseException as error:
+            reply((tracer.trace, explain(error)))
+        reply((tracer.trace, None))
 
-    return run_isolated(in_fork, seconds)
+    try:
+        return run_isolated(in_fork, seconds)
+    except Unfinished as error:
+        return None, str(error)
 
 
 class _BriefTracer(Tracer):
@@ -59,7 +69,7 @@ class _BriefTracer(Tracer):
 
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
         if len(self.trace.events) > MOST_EVENTS:
-            self._reply(self.trace)
+            self._reply((self.trace, f"it made more than {MOST_EVENTS:,} calls{aside(users_place())}"))
         return super().__torch_function__(*args, **kwargs)
 
 

@@ -1,8 +1,10 @@
 """The plan is there before the first step, and the user sees nothing of how it was made."""
 
+import os
 import random
 import warnings
 from collections import UserDict
+from dataclasses import replace
 from pathlib import Path
 
 import lightning as L
@@ -23,6 +25,7 @@ from torch.utils.data import DataLoader
 
 from lightning_mp import local_tensor
 from lightning_mp.engine import planning
+from lightning_mp.planning import plan_file
 
 
 def cuts_in_each_step(lab, module, data, call="fit", **flags):
@@ -214,3 +217,28 @@ def test_a_plan_for_other_ranks_gives_its_styles():
 
     styles = Lab(2).run(save)[0]
     matches_one_device(use, 3)
+
+
+def test_a_dry_run_that_stops_says_why_once_and_can_be_left_out():
+    def scenario(lab):
+        def fit(**options):
+            torch.manual_seed(0)
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                result = lab.fit(Task(Block(), needing_values), SEQUENCES[:2], options=options, num_sanity_val_steps=1)
+            return result, [str(each.message) for each in caught if "dry run" in str(each.message)]
+
+        first, told = fit(sequence_parallel=True)
+        if not lab.mp:
+            return [first] * 4
+        line = f"{__file__}:{needing_values.__code__.co_firstlineno + 1}"
+        assert [f"AssertionError at {line}" in each for each in told] == [True] * (rank() == 0), told
+        plan, path, older = lab.last.strategy.plan, Path(f"plan{rank()}.json"), Path(f"older{rank()}.json")
+        plan.save(path)
+        assert plan.by_tokens and plan_file.read(path).by_tokens == plan.by_tokens
+        replace(plan, by_tokens=None).save(older)
+        os.fork = None
+        later = [fit(dry_run=False), *(fit(plan=each, sequence_parallel=True) for each in (path, older))]
+        assert not any(told for _, told in later) and lab.last.strategy.plan.by_tokens == plan.by_tokens
+        return [first, *(result for result, _ in later)]
+
+    matches_one_device(scenario)

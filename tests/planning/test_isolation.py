@@ -1,11 +1,13 @@
 """The fork in which a dry run takes place."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +16,8 @@ import psutil
 import pytest
 import torch
 
-from lightning_mp.planning.isolation import OutOfTime, run_isolated
+from lightning_mp.planning import isolation
+from lightning_mp.planning.isolation import OutOfTime, Unfinished, run_isolated
 
 
 def test_it_can_read_and_import():
@@ -80,7 +83,8 @@ def test_c_code_removes_no_file():
 def test_it_cannot_write_to_shared_memory():
     shared = torch.zeros(3).share_memory_()
     assert run_isolated(lambda reply: reply(shared.sum().item()), 60) == 0
-    assert run_isolated(lambda reply: reply(shared.add_(1).tolist()), 60) is None
+    with pytest.raises(Unfinished, match="signal 11 .* shared memory"):
+        run_isolated(lambda reply: reply(shared.add_(1).tolist()), 60)
     assert not shared.any()
 
 
@@ -89,14 +93,44 @@ def spin():
         pass
 
 
-@pytest.mark.parametrize(("work", "seconds"), [(threading.Event().wait, 600), (spin, 0.1)], ids=["waits", "spins"])
-def test_it_is_stopped_and_can_still_reply(work, seconds):
+@pytest.mark.parametrize(
+    ("work", "seconds", "limit"),
+    [(threading.Event().wait, 600, "idle for 0.3 seconds"), (spin, 0.5, "more than 0.5 seconds")],
+    ids=["waits", "spins"],
+)
+def test_it_is_stopped_and_can_still_reply(work, seconds, limit, monkeypatch):
     def function(reply):
         try:
             work()
-        except OutOfTime:
-            reply("so far")
+        except OutOfTime as error:
+            reply(f"so far, since {error}")
 
+    monkeypatch.setattr(isolation, "_IDLE_SECONDS", 0.3)
     children = psutil.Process().children()
-    assert run_isolated(function, seconds) == "so far"
+    answer = run_isolated(function, seconds)
+    assert answer.startswith("so far") and limit in answer
     assert psutil.Process().children() == children
+
+
+def test_it_may_sleep():
+    assert run_isolated(lambda reply: reply(time.sleep(1.5) or "awake"), 60) == "awake"
+
+
+def test_an_exception_is_told_with_its_line():
+    with pytest.raises(Unfinished, match=r"ZeroDivisionError at .*test_isolation.py:\d+: division by zero"):
+        run_isolated(lambda reply: reply(1 / 0), 60)
+
+
+def test_it_ends_with_a_killed_parent():
+    parent = multiprocessing.get_context("fork").Process(target=run_isolated, args=(lambda _: time.sleep(60), 60))
+    parent.start()
+    while not (forks := psutil.Process(parent.pid).children()):
+        time.sleep(0.01)
+    time.sleep(0.2)
+    parent.kill()
+    parent.join()
+    deadline = time.monotonic() + 20
+    with suppress(psutil.NoSuchProcess):
+        while forks[0].status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
