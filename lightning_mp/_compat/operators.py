@@ -65,15 +65,23 @@ def temporary_library(patches: Patches, namespace: str) -> torch.library.Library
 def fuse_attention_on_meta(patches: Patches, as_on_a_cpu: bool) -> None:
     """The meta device would compute attention step by step, and keep a square matrix that no real device does.
 
-    Only a CPU has no fused kernel with dropout.
+    Only a CPU has no fused kernel with dropout, or for values of another width than the queries.
     """
     original: Callable = F.scaled_dot_product_attention
 
     def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        tensors = [each for each in (query, key, value, *args, *kwargs.values()) if isinstance(each, Tensor)]
-        drops = as_on_a_cpu and kwargs.get("dropout_p", args[1] if len(args) > 1 else 0)
-        if torch.overrides.has_torch_function(tensors) or query.ndim != 4 or drops:
+        masks = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        operands, drops = (query, key, value), kwargs.get("dropout_p", args[1] if len(args) > 1 else 0)
+        if (
+            torch.overrides.has_torch_function((*operands, *masks))
+            or any(each.ndim != 4 or len(each) != len(query) or each.shape[1] > query.shape[1] for each in operands)
+            or (as_on_a_cpu and (drops or value.shape[-1] != query.shape[-1]))
+        ):
             return original(query, key, value, *args, **kwargs)
-        return FUSED_ATTENTION(query, key, value)[0]
+        if value.shape[-1] == query.shape[-1]:
+            return FUSED_ATTENTION(*operands)[0]
+        width = max(value.shape[-1], query.shape[-1])  # this kernel takes only one
+        padded = [each if each.shape[-1] == width else F.pad(each, (0, width - each.shape[-1])) for each in operands]
+        return FUSED_ATTENTION(*padded)[0][..., : value.shape[-1]]
 
     patches.set(F, "scaled_dot_product_attention", attention)

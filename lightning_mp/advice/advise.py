@@ -1,7 +1,7 @@
 """Compares the meshes for a module."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,8 +10,9 @@ from torch import nn
 
 from lightning_mp._compat.trainer.internals import precision_name
 from lightning_mp.advice.advice import Advice
-from lightning_mp.advice.dry_run import DryRuns, MeshShape
+from lightning_mp.advice.dry_run import DryRuns, MeshShape, Options
 from lightning_mp.advice.estimate import Estimate, badness, estimate
+from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
 from lightning_mp.advice.remedies import remedy
@@ -62,7 +63,7 @@ def advise(
     dry_runs = DryRuns(module, batch, config, precision_name(precision))
     layouts = [MeshShape(size, devices // size, False) for size in divisors(devices)]
     layouts += [layout._replace(layerwise=True) for layout in layouts[1:]]
-    advice = compare(dry_runs, layouts, known or measure_here(devices, config.shared_memory), is_global=True)
+    advice = compare(dry_runs, layouts, lambda: known or measure_here(devices, config.shared_memory), is_global=True)
     return replace(advice, _given=given | {"precision": dry_runs.precision})
 
 
@@ -70,8 +71,19 @@ def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, is_global: bool) -> Advice:
+def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], measure: Callable[[], Machine], is_global: bool) -> Advice:
     """`is_global` says whether the batch is divided among the replicas, or each gets one like it."""
+    estimates, machine, notes = isolated(partial(_estimates, dry_runs, layouts, is_global), measure)
+
+    def predict(layout: MeshShape, samples: int, options: Options = ()) -> Estimate:
+        return isolated(lambda _: estimate(dry_runs, machine, layout, samples, options), lambda: machine)
+
+    return Advice(estimates, machine, notes, predict)
+
+
+def _estimates(
+    dry_runs: DryRuns, layouts: Sequence[MeshShape], is_global: bool, machine: Machine
+) -> tuple[list[Estimate], Machine, list[str]]:
     predict = partial(estimate, dry_runs, machine)
     estimates: list[Estimate] = []
     for layout in layouts:
@@ -88,4 +100,4 @@ def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], machine: Machine, i
             with_options = partial(predict, plain.layout, plain.global_batch_size // plain.layout.parts)
             if (found := remedy(plain, dry_runs.config, machine.usable_memory, with_options)).memory < plain.memory:
                 estimates.append(found)
-    return Advice(estimates, machine, list(dry_runs.notes.values()), predict)
+    return estimates, machine, list(dry_runs.notes.values())

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.operators import fuse_attention_on_meta
 from lightning_mp._compat.patches import Patches
-from lightning_mp._compat.trainer.internals import optimizers_in
+from lightning_mp._compat.trainer.internals import optimizers_in, report_meta_for_accelerators
 from lightning_mp.advice.autocast import autocast_on_meta
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import Footprint, Meter, Work
 from lightning_mp.advice.update import Update, update_by
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.places import explain
 from lightning_mp.engine.config import Config
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.loop import Loop
@@ -34,6 +35,7 @@ from lightning_mp.planning.sequence import between_layers
 from lightning_mp.planning.trace import Trace
 from lightning_mp.planning.tracer import Tracer
 from lightning_mp.tensor import imitation
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -124,9 +126,12 @@ class DryRuns:
         return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
     def _copies(self, samples: int) -> tuple[nn.Module, Any]:
-        memo: dict[int, Any] = {id(t): self._blank(t) for t in chain(self._module.parameters(), self._module.buffers())}
+        attributes = tensors_in([vars(each) for each in self._module.modules()])
+        on_devices = [each for each in attributes if not (each.is_cpu or each.is_meta)]  # a fork cannot copy those
+        memo = {id(t): self._blank(t) for t in chain(self._module.parameters(), self._module.buffers(), on_devices)}
         batch = apply_to_collection(self._batch, Tensor, self._blank, samples, allow_frozen=True)
         module = copy.deepcopy(self._module, memo)
+        report_meta_for_accelerators(module)
         for table in sparse_layers(module):  # the meta device has no sparse kernels
             table.sparse, table.scale_grad_by_freq = False, isinstance(table, nn.Embedding)  # which is cut alike
             self.notes["sparse"] = "Sparse gradients count as dense ones."
@@ -149,7 +154,7 @@ class DryRuns:
             cause = problems[0 if hasattr(self._module, "training_step") else -1]
             raise ValueError(
                 f"Cannot run {type(self._module).__name__} on this batch without a Trainer and without values "
-                f"({type(cause).__name__}: {cause}). Its `training_step`, or else its `forward`, must accept the batch."
+                f"({explain(cause)}). Its `training_step`, or else its `forward`, must accept the batch."
             ) from cause
         if self._loss is not _training_step:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."

@@ -1,23 +1,29 @@
 """The cost model, and the mesh that it chooses."""
 
 import json
+import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from blocks import SEQUENCES, Block
 from families import build
 from lab import Lab, Net, Task, assert_same, mlp, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import errors
+from ranks import errors, rank
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mp import advise, linear_traffic
 from lightning_mp.advice import picture
+from lightning_mp.advice.dry_run import DryRuns, MeshShape
+from lightning_mp.advice.estimate import estimate
 from lightning_mp.advice.machine import Machine
+from lightning_mp.engine.config import Config
 from lightning_mp.integrations.trainer import auto
 
 SLOW_LINK = dict(vars(Machine.of("pcie")), bandwidth=1e8, latency=1e-7, operation_seconds=1e-9)
@@ -241,3 +247,53 @@ def test_an_option_that_the_model_does_not_allow_is_not_advised():
     net = Net(in_place, first=nn.Linear(8, 8), blocks=blocks)
     advice = advise(net, torch.empty(2, 8), 2, link={**SLOW_LINK, "memory": 100}, min_shard_size=0)
     assert {name for mesh in advice.grids for name in mesh.options} == {"shard_weights"}
+
+
+class Writing(Task):
+    def training_step(self, batch):
+        os.makedirs("logs", exist_ok=True)
+        with open(f"logs/{rank()}", "a") as file:
+            file.write("x")
+        return super().training_step(batch)
+
+
+def test_advice_runs_the_step_in_isolation_or_says_that_it_cannot(monkeypatch):
+    def no_fork():
+        raise OSError("no memory")
+
+    advice = advise(Writing(mlp()), vectors()[0], 2, link="pcie")
+    assert not os.listdir() and "`forward`" not in str(advice)
+    monkeypatch.setattr(os, "fork", no_fork)
+    with pytest.warns(UserWarning, match="cannot be isolated: .*no memory"):
+        assert advise(Writing(mlp()), vectors()[0], 2, link="pcie").grids == advice.grids
+
+
+def test_auto_runs_the_step_in_isolation_and_never_without_dry_runs(monkeypatch):
+    monkeypatch.setattr(auto, "measure", lambda *_: Machine.of(SLOW_LINK))
+
+    def scenario(lab):
+        loader = DataLoader(TensorDataset(*vectors()[0]), 12)
+        lab.trainer({"model_parallel_size": "auto"}).fit(Writing(mlp()), loader)
+        os.fork = None
+        with warnings.catch_warnings(action="ignore"):
+            lab.trainer({"model_parallel_size": "auto", "dry_run": False}).fit(Writing(mlp()), loader)
+        return Path(f"logs/{rank()}").read_text(), lab.last.strategy.model_parallel_size
+
+    assert Lab(2).run(scenario) == [("xx", 2)] * 2
+
+
+@pytest.mark.parametrize(("width", "is_cpu"), [(4, False), (12, False), (4, True)])
+def test_values_may_have_another_width_than_queries(width, is_cpu):
+    def attention(net, x):
+        q, k, v = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (net.q, net.k, net.v))
+        return net.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    layers = {
+        "q": nn.Linear(8, 16),
+        "k": nn.Linear(8, 16),
+        "v": nn.Linear(8, 2 * width),
+        "out": nn.Linear(2 * width, 8),
+    }
+    dry_runs = DryRuns(Net(attention, **layers), torch.empty(1, 512, 8), Config.read({"min_shard_size": 0}), "64-true")
+    found = estimate(dry_runs, replace(Machine.of("pcie"), is_cpu=is_cpu), MeshShape(2, 1), 1)
+    assert found.plan["v"] == "column" and (found.activations > 512 * 512 * 8) == is_cpu  # a CPU keeps the scores

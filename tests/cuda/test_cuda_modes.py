@@ -4,6 +4,7 @@ The steps of benchmarks/gpu.py, which tests/test_gpu_check.py runs there too, ad
 scaler, the fused optimizers, failing ranks and compiling.
 """
 
+import warnings
 from functools import partial
 
 import pytest
@@ -116,8 +117,13 @@ def test_auto_measures_the_cards_and_trains_as_one_does(monkeypatch):
     monkeypatch.setattr(measure, "_probes", lambda device, _: probes(device, 1))
     monkeypatch.setattr(measure, "_SECONDS", 0)
 
+    class OnItsDevice(Task):
+        def training_step(self, batch):
+            return super().training_step(batch) * torch.ones((), device=self.device)
+
     def scenario(lab):
-        module = Task(mlp())
+        warnings.filterwarnings("error", ".*cannot be isolated")
+        module = OnItsDevice(mlp())
         trainer = lab.trainer({"model_parallel_size": "auto"}, use_distributed_sampler=True, max_epochs=3)
         trainer.fit(module, DataLoader(TensorDataset(*vectors()[0]), batch_size=12))  # one batch on any mesh
         return module.state_dict()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.fabric import connector
 from lightning.fabric.utilities import data, distributed, imports, optimizer
 from lightning.pytorch import Trainer
@@ -41,6 +42,13 @@ def attach(trainer: Any, module: Any, datamodule: Any) -> None:
 def trainer_of(module: Any) -> Any:
     """None where `module.trainer` would raise."""
     return getattr(module, "_trainer", None)
+
+
+def report_meta_for_accelerators(root: torch.nn.Module) -> None:
+    """In the `device` of LightningModules and metrics, on which their code makes its tensors."""
+    for module in root.modules():
+        if isinstance(device := vars(module).get("_device"), torch.device) and device.type != "cpu":
+            vars(module)["_device"] = torch.device("meta")
 
 
 def running_hook(module: Any) -> str | None:

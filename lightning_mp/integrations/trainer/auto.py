@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -55,6 +56,12 @@ class AutoMesh:
             )
         elif not fitting:
             self.size = self.size or config.model_size(nodes.model.size, nodes.data.size)
+        elif self.size is None and not config.dry_run:
+            self.size = config.model_size(nodes.model.size, nodes.data.size)
+            rank_zero_warn(
+                f"model_parallel_size='auto' compares the meshes by dry runs. With dry_run=False it takes the default, "
+                f"model_parallel_size={self.size}."
+            )
         elif self.size is None:
             self.size = world  # so that the loader that is looked at is that of one replica
             try:
@@ -75,7 +82,7 @@ class AutoMesh:
         with isolate_rng(include_cuda=False):
             batch = _a_batch(trainer, self.global_batch is not None)
         dry_runs = DryRuns(module, batch, config, trainer.precision)
-        machine = measure(nodes.world, nodes.model, trainer.strategy.root_device)
+        machine = partial(measure, nodes.world, nodes.model, trainer.strategy.root_device)
         layouts = [MeshShape(size, world // size, config.layerwise and size > 1) for size in divisors(world)]
         try:
             advice = compare(dry_runs, layouts, machine, self.global_batch is not None)
