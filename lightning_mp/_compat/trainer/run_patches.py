@@ -18,6 +18,21 @@ def _around(patches: Patches, owner: Any, name: str, wrapper: Callable) -> None:
     patches.wrap(owner, name, lambda method: partial(wrapper, method))
 
 
+def always_tear_down(patches: Patches, trainer: Trainer) -> None:
+    """Lightning skips its teardown if an `on_exception` hook or a logger raises while it handles an exception."""
+
+    def interrupt(lightnings: Callable, caller: Trainer, exception: BaseException) -> None:
+        try:
+            lightnings(caller, exception)
+        except BaseException:
+            if caller is trainer:
+                trainer.strategy.on_exception(exception)
+                trainer._teardown()
+            raise
+
+    _around(patches, namespace_of(trainer).calls, "_interrupt", interrupt)
+
+
 def act_as_one_device(patches: Patches, trainer: Trainer) -> None:
     """For a single replica."""
     # Lightning's sampler would shuffle a loader that does not, and in another order one that does.
