@@ -3,6 +3,7 @@ _target_: lightning_mp.HybridParallelStrategy
 model_parallel_size: null
 data_parallel_size: null
 plan: {}
+dry_run: true
 min_shard_size: null
 layerwise: false
 shared_memory: true

@@ -119,6 +119,7 @@ class Engine:
         module, mesh, config = self.module, self.mesh, self.config
         if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
             self._context = context = context_of(mesh.model)
+            self._patches.enter(context.in_run())
             context.layerwise = config.layerwise and mesh.model.size > 1
             mirrors.drop_unless_common(context, mesh.world)
             self._division = join_division(self._patches, context, mesh, self._divides_weights)
@@ -204,6 +205,8 @@ class Engine:
         if keep_sharded:
             self._planning.keep_for_later_runs()
         if self.mesh.health.broken:
+            if not self.optimizers.any_is_divided:
+                self.optimizers.release()
             return
         if self.agreement is not None and self._trains:
             self.agreement.before_end()

@@ -62,7 +62,7 @@ def pair_layers(patches: Patches) -> None:
 
         return call_module
 
-    patches.wrap(nn.Module, CALL, pairing)
+    patches.replace(nn.Module, CALL, pairing)
 
 
 def _call_block(run: list[nn.Module], text: str | None, value: Any) -> Any:

@@ -28,7 +28,7 @@ def _with_whole_module(export: Callable) -> Callable:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         module = next((each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)), None)
         with Patches() as patches:
-            patches.wrap(nn.TransformerEncoder, "forward", inspect.unwrap)  # TorchScript reads the methods' source
+            patches.replace(nn.TransformerEncoder, "forward", inspect.unwrap)  # TorchScript reads the methods' source
             if module is not None and any(isinstance(t, Proxy) for t in chain(module.parameters(), module.buffers())):
                 patches.enter(_whole(module))
             return export(*args, **kwargs)

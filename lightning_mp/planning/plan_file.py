@@ -43,6 +43,7 @@ def write(plan: Plan, path: str | os.PathLike) -> None:
         "gathers": plan.gathers,
         "given_whole": plan.given_whole,
         "others": plan.others,
+        "sequence_parallel": None if plan.by_tokens is None else sorted(plan.by_tokens),
     }
     Path(path).write_text(json.dumps(content, indent=2) + "\n")
 
@@ -60,7 +61,8 @@ def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
         gathers, given_whole = map(tuple, content["gathers"]), [GivenWhole(*each) for each in content["given_whole"]]
         others = [Other(name, tuple(shape), why) for name, shape, why in content.get("others", ())]
         ranks, parameters, layerwise = content["ranks"], content["parameters"], content["layerwise"]
-        return Plan(ranks, choices, list(gathers), parameters, given_whole, layerwise, others=others)
+        by_tokens = None if content.get("sequence_parallel") is None else frozenset(content["sequence_parallel"])
+        return Plan(ranks, choices, list(gathers), parameters, given_whole, layerwise, by_tokens, others)
     except (ValueError, TypeError, LookupError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"plan: cannot use {path}: {reason}. `strategy.plan.save(path)` writes a plan.") from None

@@ -2,12 +2,13 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_mp._compat.patches import SharedPatches
+from lightning_mp._compat.patches import Patches, SharedPatches
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.live import Live
@@ -20,7 +21,7 @@ class Context:
     """The engine holds it, and so does each sharded tensor. It ends with the last of them, and so do the patches."""
 
     def __init__(self) -> None:
-        self._patches = TORCH_PATCHES.hold()
+        self.patches: Patches | None = TORCH_PATCHES.hold()
         self.live = Live()
         self.shortcuts: dict[tuple, Callable] = {}  # by the signature of a call
         self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
@@ -50,6 +51,13 @@ class Context:
         self.made = 0  # the tensors that are no views, since the ranks last came together
         self.index_of_optimizer: Callable[[Any], int | None] = lambda _: None
 
+    @contextmanager
+    def in_run(self) -> Iterator[None]:
+        """Afterwards torch stays patched only for sharded tensors, and not for a traceback that holds this context."""
+        held = self.patches
+        yield
+        self.patches = None if next(iter(self.live), None) is None else held
+
     def clear_taps(self) -> None:
         self.taps.clear()
         self.gathered_taps.clear()
@@ -69,4 +77,6 @@ def context_of(group: Group) -> Context:
     if context is None:
         context = Context()
         group.of_mesh.context = weakref.ref(context)
+    elif context.patches is None:
+        context.patches = TORCH_PATCHES.hold()
     return context

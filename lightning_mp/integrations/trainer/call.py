@@ -63,12 +63,12 @@ def goal_of(trainer: Trainer) -> Goal:
 
 
 class TrainerCall:
-    """`engine` has started. What this changes in the Trainer ends with `close`."""
+    """`engine` has started. What this changes in the Trainer ends with `patches`."""
 
-    def __init__(self, trainer: Trainer, engine: Engine, checkpoints: Checkpoints) -> None:
+    def __init__(self, patches: Patches, trainer: Trainer, engine: Engine, checkpoints: Checkpoints) -> None:
         self._trainer, self.engine, self._names = trainer, engine, namespace_of(trainer)
         self.signals = Signals(trainer, engine.mesh.world)
-        self._patches = patches = Patches()
+        self._patches = patches
         self._compares_streams = engine.replicas.size > 1
         replicas, has_copies = engine.replicas, engine.loaders is not None  # further ranks have the same samples
         patches.on_undo(self.signals.remove)
@@ -94,9 +94,6 @@ class TrainerCall:
         agreed = () if engine.loaders is None else keep_agreement_in_hooks(patches, trainer, engine)
         if engine.serving is not None:
             serve_in_hooks(patches, trainer, engine, agreed)
-
-    def close(self) -> None:
-        self._patches.undo()
 
     def inspect_loader(self, loader: Any) -> None:
         if self.engine.loaders is None:

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
@@ -19,9 +19,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_mp._compat.notices import rank_zero_warn
-from lightning_mp._compat.trainer import internals, launchers
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.trainer import internals, launchers, run_patches
 from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.engine import probes
 from lightning_mp.engine.config import Config, duration, one_of
@@ -51,6 +53,7 @@ class HybridParallelStrategy(DDPStrategy):
         data_parallel_size: Replicas. By default what is left.
         plan: Overrides of the automatic plan: a glob of layer names -> "column", "row" or "replicate". Or an
             earlier run's `strategy.plan`, or the file that its `save` wrote.
+        dry_run: Whether the plan comes from a dry run in a fork. False plans from the first real step.
         min_shard_size: A layer with fewer weights stays whole, unless its partner is sharded.
         layerwise: Every rank gets its own samples, and only the sharded layers work on the whole group's.
         shared_memory: CPU ranks of one host communicate through shared memory.
@@ -75,6 +78,7 @@ class HybridParallelStrategy(DDPStrategy):
         model_parallel_size: int | str | None = None,
         data_parallel_size: int | None = None,
         plan: Mapping[str, Any] | str | os.PathLike | None = None,
+        dry_run: bool = True,
         min_shard_size: int | None = None,
         layerwise: bool = False,
         shared_memory: bool = True,
@@ -98,6 +102,7 @@ class HybridParallelStrategy(DDPStrategy):
         self._mesh: ProcessMesh | None = None  # None before the processes start, and in the parent of spawned ones
         self._engine: Engine | None = None  # of the current Trainer call, or else of the last one
         self._call: TrainerCall | None = None
+        self._cleanup: Patches | None = None  # ends all that the current Trainer call has begun, however far it got
         self._plan: Plan | None = None  # for a copy of the strategy, which has no engine
         self._first_pid: int | None = None  # of rank 0, on its own node
 
@@ -106,12 +111,12 @@ class HybridParallelStrategy(DDPStrategy):
         strategy_registry.register(cls.strategy_name, cls, description="Model and data parallelism", override=True)
 
     def __getstate__(self) -> dict:
-        return super().__getstate__() | {"_mesh": None, "_engine": None, "_call": None, "_plan": self.plan}
+        return super().__getstate__() | dict.fromkeys(("_mesh", "_engine", "_call", "_cleanup")) | {"_plan": self.plan}
 
     def __setstate__(self, state: dict) -> None:
         if old_pickles.is_old(state):
             state = vars(HybridParallelStrategy()) | old_pickles.migrated(self, state)
-        vars(self).update(state)
+        vars(self).update({"_cleanup": None} | state)
 
     @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
     def accelerator(self, accelerator: Any) -> None:
@@ -204,10 +209,13 @@ class HybridParallelStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None
         self.set_world_ranks()
+        self._cleanup = cleanup = self._cleanup or Patches()
+        cleanup.on_undo(self._early_requeue.release)
         if self.world_size > 1:
             self._early_requeue.hold(self)
         probes.check_torch()  # not before the launch: a process that has run a backward pass may be unable to fork
         if self.lightning_module is not None:
+            run_patches.always_tear_down(cleanup, self.lightning_module.trainer)
             self._auto.begin_call(self.lightning_module.trainer)
         size = self._config.model_size(self.num_processes, self.num_nodes)  # for "auto", a first mesh to meet in
         if size < self.world_size or self._config.layerwise:  # as DDP does, and one device does not
@@ -223,6 +231,8 @@ class HybridParallelStrategy(DDPStrategy):
         self._mesh = ProcessMesh.shared(
             size, self.node_rank, self._config.timeout, self._config.shared_memory, self.root_device
         )
+        assert self._cleanup is not None
+        self._cleanup.on_undo(self._mesh.stop_watching)
         self._mesh.watch()
         if self._mesh.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._mesh.notice}). Falling back on torch.distributed.")
@@ -240,7 +250,7 @@ class HybridParallelStrategy(DDPStrategy):
     def _begin(self, loaded_later: Collection[str] = ()) -> TrainerCall:
         """Shard the module, unless this Trainer call already has."""
         module = self.lightning_module
-        assert module is not None and self._mesh is not None
+        assert module is not None and self._mesh is not None and self._cleanup is not None
         if self._call is not None:
             return self._call
         trainer = module.trainer
@@ -249,12 +259,15 @@ class HybridParallelStrategy(DDPStrategy):
             self._join_mesh(self.model_parallel_size)
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync and self.data_parallel_size > 1:
             self.model = self._layer_sync.apply(module)
+            self._cleanup.on_undo(self._layer_sync.revert, module)
             batch_norm.synchronise_over(self._replicas(), module)
         self.precision_plugin.convert_module(module)
         loop, goal = TrainerLoop(trainer), goal_of(trainer)
         engine = Engine(module, self._mesh, self._config, loop, goal, self.root_device, previous=self._engine)
+        self._engine = engine
+        self._cleanup.on_undo(self._close, engine)
         engine.start(loaded_later)
-        self._engine, self._call = engine, TrainerCall(trainer, engine, self._checkpoints)
+        self._call = TrainerCall(self._cleanup, trainer, engine, self._checkpoints)
         averaging.shard_copies(trainer, engine)
         self._call.watch_hooks()
         return self._call
@@ -280,24 +293,23 @@ class HybridParallelStrategy(DDPStrategy):
         with nullcontext() if self._call is None else self._call.engine.making_optimizers():
             super().setup_optimizers(trainer)
 
+    def _close(self, engine: Engine) -> None:
+        is_open = self._config.keep_sharded is None and self._start_method == "popen"  # spawned ranks return it
+        # After a failure, the first exception is the one to show.
+        with suppress(RankError) if engine.module.trainer.interrupted else nullcontext():  # type: ignore[union-attr]
+            engine.close(self.keeps_sharded or (None if is_open else False))
+
     def teardown(self) -> None:
         if self._call is not None:
             self._call.signals.act_at_the_end()  # if it raises, Lightning handles that and tears down again
-        self._early_requeue.release()
-        call, self._call = self._call, None
-        if call is not None:
-            call.close()
-            is_open = self._config.keep_sharded is None and self._start_method == "popen"  # spawned ranks return it
-            call.engine.close(self.keeps_sharded or (None if is_open else False))
+        cleanup, self._cleanup, self._call = self._cleanup, None, None
+        if cleanup is not None:
+            cleanup.undo()
         # A module that is still on the meta device has failed to start, and moving it would hide the cause.
         if self.lightning_module is None or not materialise.has_meta(self.lightning_module):
-            sync = self._layer_sync
-            if call is None or call.engine.replicas.size == 1:
-                self._layer_sync = None  # it was not applied, so the user's own synchronised layers must stay
-            super().teardown()
-            self._layer_sync = sync
-        if self._mesh is not None:
-            self._mesh.stop_watching()
+            with Patches() as meanwhile:
+                meanwhile.set(self, "_layer_sync", None)  # it would revert the user's own synchronised layers too
+                super().teardown()
 
     # A step
 
