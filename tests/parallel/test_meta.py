@@ -1,17 +1,20 @@
 """Modules that are built without memory."""
 
 import copy
+import os
 from pathlib import Path
+from unittest import mock
 
+import lightning as L
 import peft
 import pytest
 import torch
 import transformers
 from blocks import SEQUENCES, Block
 from families import FAMILIES, GROUPED, build, language
-from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, tokens
+from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, errors, rank
+from ranks import alone, errors, free_port, rank
 from safetensors.torch import save_file
 from torch import nn
 
@@ -212,3 +215,42 @@ def test_lora_on_loaded_experts_trains_as_on_one_device():
         return stored(result)
 
     matches_one_device(scenario, tolerance=1e-5)  # the loss and the norms are computed in float32
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_forked_ranks_send_back_the_weights_that_no_checkpoint_has(checkpointing):
+    def scenario(lab):
+        with torch.device("meta" if lab.mp else "cpu"):
+            module = Task(mlp())
+        trainer = lab.trainer({"start_method": "fork"}, enable_checkpointing=checkpointing)
+        trainer.fit(module, lab.loader())
+        path = trainer.checkpoint_callback.best_model_path if checkpointing else None
+        return lab.trainer({"start_method": "fork"}).validate(module, lab.loader(), ckpt_path=path, verbose=False)
+
+    def in_a_notebook():
+        os.environ["MASTER_PORT"] = str(free_port())
+        with mock.patch("torch.cuda._is_in_bad_fork", return_value=False):  # the tests' process has asked about CUDA
+            return scenario(Lab(2))
+
+    assert_same(alone(in_a_notebook), alone(lambda: scenario(Lab())), 1e-6)
+
+
+def test_the_memory_format_and_the_dtype_of_an_average_are_those_of_an_ordinary_build():
+    def scenario(lab):
+        torch.set_default_dtype(torch.float32)
+        with torch.device("meta" if lab.mp else "cpu"):
+            net = nn.Sequential(nn.Conv2d(3, 9, 3, padding=1), nn.SiLU(), nn.Conv2d(9, 8, 1), nn.Conv2d(8, 4, 1))
+        module, seen = Task(net.to(memory_format=torch.channels_last)), []
+        average = L.pytorch.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.999))
+
+        def look(*_):
+            x = [torch.ones(2, each.in_channels, 6, 6, dtype=torch.bfloat16) for each in (net[0], net[3])]
+            seen.append([net[0](x[0]).stride(), net[3](x[1]).stride(), [p.clone() for p in net.parameters()]])
+
+        callbacks = [average, L.pytorch.callbacks.LambdaCallback(on_train_start=look)]
+        options = {"plan": {"net.0": "column", "net.2": "row", "net.3": "replicate"}, "keep_sharded": False}
+        trainer = lab.trainer(options, callbacks=callbacks, precision="bf16-true")
+        trainer.fit(module, lab.loader(vectors((3, 6, 6), (4, 6, 6), steps=2)))
+        return [seen, [p.dtype for p in (*average._average_model.parameters(), *module.parameters())]]
+
+    matches_one_device(scenario)

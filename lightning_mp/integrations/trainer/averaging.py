@@ -1,11 +1,14 @@
 """Shards the copy of the module that Lightning's callbacks for weight averaging make before it is sharded."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from torch import Tensor, nn
 
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer.internals import averaged_copies
@@ -22,7 +25,9 @@ def wait_for_values(patches: Patches, trainer: Trainer) -> None:
     def postponing(lightnings: Callable) -> Callable:
         def setup(callback: Any, trainer: Trainer, pl_module: Any, stage: str) -> None:
             if trainer in _postponed and has_meta(pl_module):
-                _postponed[trainer].append(partial(lightnings, callback, trainer, pl_module, stage))
+                dtypes = {name: tensor.dtype for name, tensor in _named_tensors(pl_module)}
+                later = partial(lightnings, callback, trainer, pl_module, stage)
+                _postponed[trainer].append(partial(_with_dtypes, pl_module, dtypes, later))
             else:
                 lightnings(callback, trainer, pl_module, stage)
 
@@ -34,6 +39,23 @@ def wait_for_values(patches: Patches, trainer: Trainer) -> None:
     subclasses = [type(each) for each in trainer.callbacks if isinstance(each, kinds)]  # type: ignore[attr-defined]
     for cls in dict.fromkeys((*kinds, *subclasses)):
         patches.wrap(cls, "setup", postponing)
+
+
+def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(), module.named_buffers())
+
+
+def _with_dtypes(module: nn.Module, dtypes: Mapping[str, torch.dtype], setup: Callable[[], None]) -> None:
+    """Runs `setup` on the dtypes that it would have seen: a precision such as "bf16-true" has converted them since."""
+    named = sorted(_named_tensors(module), key=lambda pair: pair[0])
+    converted = [(t, t.data, dtypes[name]) for name, t in named if dtypes.get(name, t.dtype) != t.dtype]
+    for tensor, data, dtype in converted:
+        tensor.data = data.to(dtype)
+    try:
+        setup()
+    finally:
+        for tensor, data, _ in converted:
+            tensor.data = data
 
 
 def shard_copies(trainer: Trainer, engine: Engine) -> None:

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -16,7 +16,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_mp._compat.trainer import internals
 from lightning_mp.comm.store import without_old_keys
 from lightning_mp.parallel.deferred.materialise import built_on_meta
+from lightning_mp.parallel.host_memory import lack_of_room
+from lightning_mp.parallel.reshard import reshard
 from lightning_mp.tensor.parameters import replace
+
+_SAVED_PATHS = ("last_model_path", "best_model_path")  # attributes of a `ModelCheckpoint`
 
 
 def default_start_method(launched_externally: bool) -> str:
@@ -67,12 +71,25 @@ def end_with_this_process(parent: int) -> None:
 
 
 def leave_large_module_behind(trainer: Trainer) -> None:
-    """In spawned ranks: a module that no process can hold is not sent back to the parent."""
-    module = trainer.lightning_module
-    if module in built_on_meta and trainer.strategy.keeps_sharded:  # type: ignore[attr-defined]
-        rank_zero_warn(
-            "The module stays on the meta device in the parent process. Its trained weights are in the checkpoint: "
-            "pass `ckpt_path` to further Trainer calls."
-        )
-        for parameter in module.parameters():
-            replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+    """In spawned ranks. A module from the meta device goes back to the parent only if no checkpoint has its weights."""
+    module, strategy = trainer.lightning_module, cast(Any, trainer.strategy)
+    if module not in built_on_meta or not strategy.keeps_sharded:
+        return
+    parameters = [parameter for _, parameter in sorted(module.named_parameters(), key=lambda pair: pair[0])]
+    if trainer.state.fn == "fit":
+        paths = [getattr(each, name, "") for each in trainer.checkpoint_callbacks for name in _SAVED_PATHS]
+        if path := strategy.broadcast(next(filter(None, paths), None)):
+            whereabouts = f"Pass `ckpt_path` to further Trainer calls: a checkpoint was saved as {path}."
+        elif lack_of_room(parameters, strategy._mesh.world) is None:
+            for parameter in parameters:
+                parameter.grad = None
+                reshard(parameter, None, torch.device("cpu"))
+            return
+        else:
+            whereabouts = (
+                "No checkpoint callback has saved the trained weights, and the host has no room for them. To keep "
+                "them, enable checkpointing, or call `lightning_mp.save_weights` in `on_fit_end`."
+            )
+        rank_zero_warn(f"The module stays on the meta device in the parent process. {whereabouts}")
+    for parameter in parameters:
+        replace(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))

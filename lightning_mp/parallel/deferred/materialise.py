@@ -17,8 +17,9 @@ from lightning_mp.parallel.deferred import tensor as deferred
 from lightning_mp.parallel.deferred.edit_log import Edit, EditLog, View
 from lightning_mp.parallel.deferred.replay import Target
 from lightning_mp.parallel.reshard import replace
+from lightning_mp.tensor.geometry import Geometry
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import full_tensor, local_tensor, wrap
+from lightning_mp.tensor.sharded import full_tensor, local_tensor, own_part, sharding_of, wrap
 from lightning_mp.tensor.swap import become
 
 built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # it holds for the life of a module
@@ -67,6 +68,8 @@ def give_values(
         tensor.copy_(source)
 
     _check_filled(root, targets, given, world)
+    for target in targets.values():
+        _restore_memory_format(target)
     if names := sorted({target.name for target in uncalled if id(target.tensor) not in given and target.loaded_at < 0}):
         rank_zero_warn(
             f"The values of {some(names)} were lost on the meta device, so `reset_parameters()` has filled it, which "
@@ -203,6 +206,18 @@ def _allocate(tensor: Tensor, sharding: Shard | None) -> None:
         replace(tensor, wrap(blank, sharding) if sharding else blank)
     else:
         become(tensor, blank)
+
+
+def _restore_memory_format(target: Target) -> None:
+    """Such as channels-last. It comes after the initialisers, whose random numbers fill a tensor in memory order."""
+    tensor, geometry = target.tensor, Geometry(torch.Size(target.view.shape), target.view.stride, 0)
+    if tensor.shape != geometry.shape or not geometry.is_dense():
+        return
+    like, sharding, local = geometry.blank(tensor.dtype), sharding_of(tensor), local_tensor(tensor)
+    if like.stride() == like.new_empty(like.shape).stride():
+        return
+    strides = (like if sharding is None else own_part(like, sharding)).stride()
+    local.data = local.new_empty_strided(local.shape, strides).copy_(local)
 
 
 def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) -> list[Target]:
