@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from lightning_mp._compat.accumulators import is_updated_in_backward
 from lightning_mp._compat.autograd import after_backward_pass
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
@@ -61,6 +62,15 @@ class _Bucket:
                 leaf.grad.copy_(mean.view(leaf.shape))
 
 
+@torch.no_grad()
+def _average_at_once(group: Group, tag: str, leaf: Tensor) -> None:
+    """For a parameter whose optimizer steps as soon as the gradient is there, which is too early for a bucket."""
+    assert leaf.grad is not None
+    mean = leaf.grad.to_dense().contiguous().div_(group.size)
+    group.start_all_reduce(mean, tag)()
+    leaf.grad = mean.to_sparse(leaf.grad.sparse_dim()) if leaf.grad.is_sparse else mean
+
+
 class Reducer:
     """Each gradient is averaged over the group that its parameter's layout names.
 
@@ -101,9 +111,14 @@ class Reducer:
             return
         self.detach()
         self._slices, tables = slices, sparse_mean.sparse_tables(self._module)
+        names = {id(parameter): name for name, parameter in named}
         for parameter, leaf in zip(reversed(parameters), reversed(slices)):  # the order in which gradients arrive
             group = Layout.of(parameter, self._mesh).reduction_group(self._layerwise)
             if group is None or group.size == 1:
+                continue
+            if is_updated_in_backward(parameter) and leaf.requires_grad:
+                average = partial(_average_at_once, group, f"averaging the gradient of {names[id(parameter)]}")
+                self._handles.append(leaf.register_post_accumulate_grad_hook(average))
                 continue
             if sparse.is_allowed(parameter) or (id(parameter) in tables and not is_divided(parameter)):
                 self._tables.append((parameter, group))

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from lightning_mp._compat.tensors import hooks_of, set_hooks, swap_contents
 from lightning_mp.comm.roll_call import Turn
+from lightning_mp.tensor.accumulators import accumulator_of, succeed
 from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.mirrors import Mirror
 from lightning_mp.tensor.rules.autograd import adopt_hooks
@@ -36,6 +38,7 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     old: Any = parameter
     was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
     hooks = old.hooks if was_sharded else hooks_of(old)
+    accumulator = None if value.is_meta else accumulator_of(old)
     if sharding is None:
         new: Any = nn.Parameter(value, old.requires_grad)
     else:
@@ -49,12 +52,17 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
         adopt_hooks(old, *hooks)
     else:
         set_hooks(old, hooks)
+    if accumulator is not None and succeed(accumulator, old, hooks[0]) and not was_sharded:
+        # The user's hooks keep the old node, which would keep the whole weight. A graph that has saved it now fails.
+        leaf.grad, leaf.data = None, leaf.new_zeros(()).expand(leaf.shape)
+        increment_version(leaf)
 
 
 def refuse_old_graph(_: Tensor) -> NoReturn:
     raise RuntimeError(
-        "This backward pass goes through a graph from before the weights were resharded, so its gradient is lost. "
-        "Detach tensors that are kept from one optimizer step or Trainer call to the next."
+        "This backward pass goes through a graph, or a view of a weight's memory, from before the weights were "
+        "resharded, so its gradient is lost. Detach tensors that are kept from one optimizer step or Trainer call to "
+        "the next, and take views of weights inside the step."
     )
 
 

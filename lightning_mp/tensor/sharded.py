@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.dynamo import breaks_the_graph, count_edits
+from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import (
     GRADIENT_ATTRIBUTES,
     has_storage,
@@ -113,10 +114,14 @@ class ShardedTensor(Proxy):
     number: int = 0  # how many tensors the ranks had made before it, since they last came together
 
     is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
-    grad_fn = property(lambda self: self.local.grad_fn)  # type: ignore[assignment]
     requires_grad = property(  # type: ignore[assignment]
         lambda self: self.local.requires_grad, lambda self, flag: self.local.requires_grad_(flag)
     )
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        node, division = self.local.grad_fn, self.context.division
+        return node if node is None or division is None else division.graph.node_of_view(self) or node
 
     @property
     def scatters_output(self) -> bool:
@@ -234,6 +239,14 @@ class WholeView(Proxy):
     )
     is_leaf = property(lambda self: not self.local.requires_grad)  # type: ignore[assignment]
 
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        """torch finds a leaf's AccumulateGrad node behind the node of a view, so a view of a leaf must have one."""
+        if self.local.grad_fn is not None or not self.local.requires_grad:
+            return self.base.grad_fn
+        division = self.context.division
+        return (division and division.graph.node_of_view(self.base)) or node_of_view(self.local)
+
     def is_conj(self) -> bool:
         return self.kind[1]
 
@@ -251,6 +264,11 @@ class WholeView(Proxy):
 
     def within(self, gathered_base: Tensor) -> Tensor:
         return reinterpret(gathered_base, self.geometry, *self.kind)
+
+
+def node_of_view(leaf: Tensor) -> Any:
+    with torch.inference_mode(False), torch.enable_grad(), unrecorded():
+        return leaf.view_as(leaf).grad_fn
 
 
 def reinterpret(memory: Tensor, geometry: Any, dtype: torch.dtype, conj: bool, neg: bool) -> Tensor:

@@ -58,7 +58,7 @@ def is_per_replica(func: Callable, args: tuple, kwargs: dict) -> bool:
     """Whether replicas may differ in a call that reads an FSDP-sharded tensor: a view, or a use with their data."""
     tensors = tensors_in((args, kwargs))
     has_data = any(each.ndim and not is_divided(each) for each in tensors)
-    return any(map(is_divided, tensors)) and (has_data or func in shapes.MAY_VIEW)
+    return any(map(is_divided, tensors)) and (has_data or func in shapes.MAY_VIEW or func in AUTOGRAD)
 
 
 def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:

@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_mp._compat.accumulators import replace_gradient_edges
 from lightning_mp._compat.autograd import around_backward_passes
 from lightning_mp._compat.distributed import around_collectives, before_new_groups
 from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.roll_call import Turn
+from lightning_mp.tensor.accumulators import parameter_of
 from lightning_mp.tensor.alone.gate import Gate
 from lightning_mp.tensor.context import context_of
 
@@ -61,6 +63,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
     if gate.mesh.model.size > 1 or context.division is not None:
         around_module_calls(patches, calling)
         around_backward_passes(patches, backward)
+        replace_gradient_edges(patches, partial(parameter_of, context))
     around_collectives(patches, collective)
 
 

@@ -16,12 +16,12 @@ from torch.autograd import Function
 from lightning_mp._compat.autograd import direct, saved_tensor_hooks
 from lightning_mp._compat.recomputation import is_recomputed, unrecorded
 from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
-from lightning_mp.tensor.divided.shares import parted
+from lightning_mp.tensor.divided.shares import is_divided, parted
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.parameters import refuse_old_graph
 from lightning_mp.tensor.redistribute import as_gradient, tracked
 from lightning_mp.tensor.rules.autograd import on_slices, run_hooks
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, wrap
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, node_of_view, wrap
 
 
 class Graph:
@@ -30,6 +30,7 @@ class Graph:
     def __init__(self) -> None:
         self._stand_ins: weakref.WeakValueDictionary[tuple, Tensor] = weakref.WeakValueDictionary()
         self._leaves: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()  # by their shares
+        self.may_have_node_hooks = False  # the user can reach the AccumulateGrad node of a stand-in
 
     def note(self, tensor: Any) -> None:
         """Before a call that may make views of it."""
@@ -46,6 +47,13 @@ class Graph:
                 "and that cannot be followed back. Make the edit under `torch.no_grad()`, or not in place."
             )
         return leaf
+
+    def node_of_view(self, tensor: ShardedTensor) -> Any:
+        """The `grad_fn` for a view of a divided tensor, which leads to the stand-in. None if it is not divided."""
+        if not is_divided(tensor):
+            return None
+        self.may_have_node_hooks = True
+        return node_of_view(self.stand_in(self.leaf_of(tensor)))
 
     def stand_in(self, tensor: ShardedTensor) -> Tensor:
         """It lives as long as a graph that leads to it, or whoever else holds it."""
@@ -78,7 +86,7 @@ def _accumulated(tensor: ShardedTensor, local: Tensor, stand_in: Tensor) -> None
     if grad.requires_grad or tensor.own_grad is not None or not division.accumulate(tensor, as_gradient(grad)):
         whole, before = full_tensor(_as_sharded(grad, tensor), "a replica's own gradient"), tensor.grad
         tensor.own_grad = whole if before is None else whole + full_tensor(before)
-    elif hooks:
+    elif hooks or division.graph.may_have_node_hooks:
         division.exchange.finish_reductions()
     for hook in list((hooks or {}).values()):
         hook(tensor)

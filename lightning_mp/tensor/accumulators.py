@@ -1,0 +1,89 @@
+"""Keeps a parameter's AccumulateGrad node working for whoever holds it, when the parameter is resharded.
+
+A node takes gradients of one shape, so each cut has a node of its own. The current one runs the former ones' hooks.
+"""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from lightning_mp._compat.accumulators import hook_tables, may_have_accumulator, redirect_multi_grad_hooks
+from lightning_mp.tensor.context import Context
+from lightning_mp.tensor.divided.shares import cut_in_replica, is_divided
+from lightning_mp.tensor.rules.autograd import graph_tensor, on_slices
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor
+
+# Keys of a node's `metadata`: its own `_Former`, and weak references to those whose hooks it runs.
+_FORMER, _RELAYED = "lightning_mp.former", "lightning_mp.relayed"
+
+
+@dataclass(eq=False)
+class _Former:
+    """A node that no new graph leads to. This record lives as long as that node, and keeps the current one alive."""
+
+    prehooks: dict
+    hooks: dict
+    current: Any = None
+
+
+def leaf_in_graph(parameter: Tensor) -> Tensor:
+    """The ordinary leaf at which a backward pass delivers the parameter's gradient."""
+    if isinstance(parameter, ShardedTensor) and is_divided(parameter):
+        return parameter.context.division.graph.stand_in(parameter)
+    return graph_tensor(parameter)
+
+
+@torch.inference_mode(False)
+def accumulator_of(parameter: Tensor) -> Any:
+    """None if nobody can be holding the node."""
+    leaf = leaf_in_graph(parameter) if parameter.requires_grad else None
+    return get_gradient_edge(leaf).node if leaf is not None and may_have_accumulator(leaf) else None
+
+
+@torch.inference_mode(False)
+def succeed(old: Any, parameter: Tensor, tensor_hooks: dict | None) -> bool:
+    """Let the parameter's new node stand in for the `old` one. Returns whether any hook depends on that."""
+    new: Any = get_gradient_edge(leaf_in_graph(parameter)).node
+    own = _Former(*hook_tables(old))
+    old.metadata[_FORMER], inherited = own, old.metadata.get(_RELAYED, [])
+    relayed = new.metadata[_RELAYED] = [*inherited, weakref.ref(own)]
+    inherited.clear()  # the old node's relays are among its hooks, and must not run these a second time
+    for former in _living(relayed):
+        former.current = new
+    redirect_multi_grad_hooks((tensor_hooks or {}).values(), old, new)
+
+    def run_prehooks(grad: Tensor | None) -> Tensor | None:
+        changed = None
+        for hook in [hook for former in _living(relayed) for hook in former.prehooks.values()]:
+            changed = hook(changed or (grad,)) or changed
+        return changed[0] if changed else None
+
+    def run_hooks(grad: Tensor | None) -> None:
+        for hook in [hook for former in _living(relayed) for hook in former.hooks.values()]:
+            hook((), (grad,))
+
+    cut, label = cut_in_replica(parameter), getattr(parameter, "label", "")
+    before, after = (each if cut is None else on_slices(each, cut, lambda: label) for each in (run_prehooks, run_hooks))
+    new.register_prehook(lambda grads: None if (grad := before(grads[0])) is None else (grad,))
+    new.register_hook(lambda _, grads: after(grads[0]))
+    if isinstance(parameter, ShardedTensor) and is_divided(parameter):
+        parameter.context.division.graph.may_have_node_hooks = True
+    return bool(tensor_hooks or own.prehooks or own.hooks)
+
+
+def _living(references: Iterable[weakref.ref]) -> list[_Former]:
+    return [former for reference in references if (former := reference()) is not None]
+
+
+def parameter_of(context: Context, node: Any) -> Tensor | None:
+    """The tensor whose gradient a node stands for, if that is sharded or the node is a former one. Otherwise None."""
+    former = node.metadata.get(_FORMER)
+    leaf = getattr(node if former is None else former.current, "variable", None)
+    sharded = (each for each in context.live if type(each) is ShardedParameter and each.requires_grad)
+    found = None if leaf is None else next((each for each in sharded if leaf_in_graph(each) is leaf), None)
+    return leaf if found is None and former is not None else found
