@@ -28,7 +28,7 @@ from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.divided.shares import divided
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import ShardedTensor, sharding_of
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, sharding_of
 
 
 class _Target(NamedTuple):
@@ -55,9 +55,12 @@ def _cut_alike(copy: nn.Module, originals: dict[str, Any]) -> None:
 class Sharder:
     """Its methods are collective over `agreeing`, the ranks that follow one plan."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh, agreeing: Group, least_divided: int | None = None) -> None:
-        """The replicas divide the weights that have `least_divided` elements or more."""
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, least_divided: int | None = None
+    ) -> None:
+        """The module will run on `device`. The replicas divide the weights with `least_divided` elements or more."""
         self._module, self._mesh, self._agreeing, self._least_divided = module, mesh, agreeing, least_divided
+        self._device = device
         live = () if (context := find_context(mesh.model)) is None else context.live
         self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # of other runs
         self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
@@ -97,12 +100,16 @@ class Sharder:
                 "of them or their gradient is kept somewhere. That costs only speed. Keep a `.clone()` instead, if "
                 "that serves."
             )
+        shared = self._shared_with_user({name: p for name, p in moving.items() if name not in pinned})
         tables = sparse_tables(self._module)
         for name, parameter in parameters.items():
             if name in pinned:
                 continue
+            memory = parameter.data if name in shared else None
             if name in planned or isinstance(parameter, ShardedTensor):
                 reshard_with_copies(parameter, *targets[name])
+            if memory is not None and isinstance(parameter, ShardedParameter):
+                aliases.keep_as_mirror(parameter, memory, shared[name])
             if id(parameter) in tables and isinstance(parameter, ShardedTensor) and not plan.layerwise:
                 sparse.allow(parameter)
             if name in moving:
@@ -115,6 +122,19 @@ class Sharder:
         show_cuts(self._module)
         recheck_parameters(self._module)
         heap.release()
+
+    def _shared_with_user(self, moving: dict[str, nn.Parameter]) -> dict[str, int]:
+        """See `aliases.held_elsewhere`. Moving a weight to another device ends the sharing on one device too."""
+        ordinary = {name: p for name, p in moving.items() if type(p) is nn.Parameter and p.device == self._device}
+        shared = {} if self._mesh.is_fake else aliases.held_elsewhere(ordinary, self._module, self._agreeing)
+        if shared:
+            rank_zero_warn(
+                f"{len(shared)} weights, such as {min(shared)}, share their memory with something from before the run: "
+                "a `state_dict()`, `.data`, a view, an array, or the graph of a forward pass. So that it follows the "
+                "training, every rank keeps these weights whole beside its shards, and gathers them after each update. "
+                "To save that memory and time, delete it before the Trainer call, or keep a `.clone()` instead."
+            )
+        return shared
 
     def add_copy(self, copy: nn.Module) -> None:
         """A deep copy of the module, which from now on is cut as that is."""

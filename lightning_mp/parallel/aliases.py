@@ -1,26 +1,52 @@
-"""A parameter that shares its memory with a tensor of the user's must keep doing so, which resharding would end."""
+"""A parameter that shares its memory with a tensor of the user's must keep doing so, which resharding would end.
+
+The memory of an ordinary parameter becomes a mirror of its shards. One that has views of its shard keeps its cut.
+"""
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.tensors import storage_users
+from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
 from lightning_mp.parallel.reshard import has_views, reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.divided.shares import is_divided
-from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
+from lightning_mp.tensor.sharded import ShardedParameter, distrust_version, local_tensor
 
 
 def holders(parameter: Tensor) -> int:
     """A count that grows with every tensor that shares the parameter's memory."""
-    local = local_tensor(parameter)
-    held = sum(mirror.is_held() for mirror in mirrors.of(local))
-    return storage_users(local) + held
+    return storage_users(local_tensor(parameter))
+
+
+def held_elsewhere(parameters: Mapping[str, Tensor], module: nn.Module, group: Group) -> dict[str, int]:
+    """Collective. Finds the ordinary `parameters` whose storage, on any rank, is also used outside the module.
+
+    Returns for each the number of the module's other tensors in that storage, which may be a flat buffer.
+    """
+    tensors = (*module.parameters(), *module.buffers()) if parameters else ()
+    own = Counter(storage_id(each) for each in tensors if type(each) in (Tensor, nn.Parameter) and has_storage(each))
+
+    def find() -> list[str]:
+        return [name for name, p in parameters.items() if storage_users(p) > own[storage_id(p)] + 1]
+
+    if find():
+        gc.collect()
+    names = {name for each in group.distinct(find(), "looking for shared memory").values() for name in each}
+    return {name: own[storage_id(p)] - 1 for name, p in parameters.items() if name in names}
+
+
+def keep_as_mirror(parameter: ShardedParameter, memory: Tensor, neighbours: int) -> None:
+    """All ranks must do so. `memory` is what the parameter had before it was sharded."""
+    distrust_version(parameter.local)
+    mirror = mirrors.Mirror(parameter.local, parameter.sharding, parameter.label, memory)
+    mirror.open(owns_memory=True, neighbours=neighbours)
 
 
 def _gradient_is_held(parameter: Tensor) -> bool:

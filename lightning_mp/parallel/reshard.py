@@ -2,27 +2,30 @@
 
 import gc
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_mp._compat.tensors import storage_users
+from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.tensor import heap
+from lightning_mp.tensor import heap, mirrors
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.divided.shares import is_divided
+from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, root_of
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     WholeView,
+    distrust_version,
     full_tensor,
     local_tensor,
     own_part,
+    reinterpret,
     sharding_of,
     wrap,
 )
@@ -57,12 +60,30 @@ def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None 
     """Collective if the tensor is sharded now. Only this one tensor is ever whole."""
     if sharding_of(tensor) == sharding and not isinstance(tensor, WholeView):
         return
+    old, value = sharding_of(tensor), resharded(tensor, sharding, device)
+    is_view = not isinstance(tensor, ShardedParameter) and getattr(tensor, "lineage", None) is not None
+    found = () if old is None or is_view else mirrors.of(local_tensor(tensor))
+    for mirror in [each for each in found if old and each.is_lasting_copy_of(tensor.shape, old)]:
+        if isinstance(value, ShardedTensor):
+            mirror.move(value.local, value.sharding)
+            distrust_version(value.local)
+        else:
+            value = _in_memory_of(mirror, value)
     if not isinstance(tensor, nn.Parameter):
-        become(tensor, resharded(tensor, sharding, device))
+        become(tensor, value)
         return
     grad = None if tensor.grad is None else resharded(tensor.grad, sharding, device)
-    replace(tensor, resharded(tensor, sharding, device))
+    replace(tensor, value)
     tensor.grad = grad
+
+
+def _in_memory_of(mirror: mirrors.Mirror, value: Tensor) -> Tensor:
+    """A tensor that becomes whole takes over its mirror's memory, so that whoever holds that still follows it."""
+    mirror.close()
+    memory = mirrors.Alias(mirror.value)()
+    if memory is None or memory.device != value.device or not mirror.is_held():
+        return value
+    return memory if torch.equal(memory, value) else memory.copy_(value)  # a frozen weight's file may be read-only
 
 
 def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: str, gathers_output: bool) -> None:
@@ -110,6 +131,8 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
 
     if others():
         gc.collect()
+    views = _views_by_weight(others(), owned)
+    spared |= {id(view) for each in views.values() for view in each}
     found = others()
     marks = [_mark(tensor) for tensor in found]
     tag, mine = "finding the sharded tensors that remain", Counter(sorted(marks))
@@ -126,9 +149,40 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
         reshard(tensor, None)
     for tensor in owned:
         is_large = isinstance(tensor, ShardedTensor) and tensor.nbytes > _LARGE_BYTES
+        places = [(view, _place_of(view)) for view in views.pop(id(tensor), ())]
         reshard(tensor, None, cpu)
+        for view, find in places:
+            become(view, find(tensor))
         if is_large:  # a whole tensor does not fit into the gaps that the slices leave
             heap.release()
+
+
+def _views_by_weight(tensors: Iterable[Any], owned: Iterable[Tensor]) -> dict[int, list[Any]]:
+    """The `tensors` that go on sharing a weight's memory, by its id. Leaving a GPU ends that on one device too."""
+
+    def memory_of(root: ShardedTensor) -> tuple:
+        return storage_id(root.local), mirrors.key_of(root.local, root.sharding)
+
+    weights = {memory_of(p): id(p) for p in owned if isinstance(p, ShardedParameter) and p.local.is_cpu}
+    views = defaultdict(list)
+    for tensor in tensors:
+        is_detached = not tensor.requires_grad and not isinstance(tensor, nn.Parameter) and has_storage(tensor.local)
+        if is_detached and (weight := weights.get(memory_of(root_of(tensor)))) is not None:
+            views[weight].append(tensor)
+    return views
+
+
+def _place_of(view: ShardedTensor | WholeView) -> Callable[[Tensor], Tensor]:
+    """Returns a function that takes the same view of the weight, once that is whole."""
+    root, geometry, kind = blank_like(root_of(view), None), Geometry.of(blank_like(view, None)), kind_of(view)
+
+    @torch.inference_mode(False)
+    def find(weight: Tensor) -> Tensor:
+        is_laid_out_alike = Geometry.of(weight) == Geometry.of(root)
+        memory = weight.detach() if is_laid_out_alike else torch.empty_like(root, device="cpu").copy_(weight.detach())
+        return reinterpret(memory, geometry, *kind).detach()
+
+    return find
 
 
 def _sharding(tensor: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""TorchScript and the exporters cannot hold a sharded weight, so they are shown a module with whole copies."""
+"""TorchScript and the exporters cannot hold a sharded weight, so they are shown a module with mirrors."""
 
 import functools
 import inspect
@@ -15,7 +15,8 @@ from lightning_mp._compat.torch_patches import wrap_exporters
 from lightning_mp.comm import places
 from lightning_mp.parallel.linear import show_cuts
 from lightning_mp.tensor.context import TORCH_PATCHES, Context
-from lightning_mp.tensor.sharded import Proxy, full_tensor, ordinary
+from lightning_mp.tensor.rules.memory import mirrored
+from lightning_mp.tensor.sharded import Proxy, ordinary
 
 
 @TORCH_PATCHES.installs
@@ -53,11 +54,9 @@ def _whole(root: nn.Module) -> Iterator[None]:
 
 
 def _copy(tensor: Proxy) -> Tensor:
-    copy, context, place = ordinary(tensor, full_tensor(tensor.detach())), tensor.context, places.users_place()
-    if (gate := context.gate) is not None:
-        gate.reader.note_snapshot(copy, "A scripted, traced or exported module", place)
+    copy = ordinary(tensor, mirrored(tensor.detach(), "exporting"))
     if copy.requires_grad:
-        copy.register_hook(functools.partial(_refuse_training, context, tensor.label, place))
+        copy.register_hook(functools.partial(_refuse_training, tensor.context, tensor.label, places.users_place()))
     return copy
 
 

@@ -1,15 +1,20 @@
-"""Whole copies of sharded tensors, for code that wants raw memory: `data_ptr()`, a storage, numpy or DLPack.
+"""Whole copies of sharded tensors, for code that needs their memory in one piece.
+
+That is code which asks for raw memory (`data_ptr()`, a storage, numpy, DLPack), an exported module, and any tensor that
+shared a weight's memory before the weight was sharded.
 
 A mirror and its slice are kept equal. What was written to the mirror reaches the slice before the slice is next used,
 and the mirror is gathered again when the slice is edited. All ranks of a group open and close their mirrors together.
 """
 
+import gc
 import math
 import sys
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -27,6 +32,7 @@ from lightning_mp.tensor.sketch import sketch
 
 _KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SETTLES_IN_A_STEP = 3
 
 
 class Alias:
@@ -51,6 +57,14 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def _equal(first: Tensor, second: Tensor) -> bool:
+    """Compares bit by bit. A CPU compares one element at a time, so the elements are made as wide as possible."""
+    pair = [_bits(first), _bits(second)]
+    with suppress(RuntimeError):  # the strides or the offset do not allow it
+        pair = [each.view(torch.int64) for each in pair]
+    return torch.equal(*pair)
+
+
 def checksum(tensor: Tensor) -> int:
     """Of a dense tensor's memory."""
     return zlib.crc32(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).cpu().numpy().data)
@@ -58,7 +72,7 @@ def checksum(tensor: Tensor) -> int:
 
 def carry_over(target: Tensor, before: Tensor, after: Tensor) -> bool:
     """Give `target` the elements in which `after` differs from `before`. Returns whether there were any."""
-    if target.is_meta or torch.equal(_bits(before), _bits(after)):
+    if target.is_meta or _equal(before, after):
         return False
     merge(target, before, after)
     return True
@@ -76,19 +90,40 @@ class Mirror:
     """`value` is whole, and now equal to the slices of which `local` is one."""
 
     def __init__(self, local: Tensor, sharding: Shard, label: str, value: Tensor) -> None:
-        self._slice, self._sharding, self._label = Alias(local), sharding, label
+        self._label = label
         with torch.inference_mode(value.is_inference()), unrecorded():
             self.value = value.data
-            self._seen = sharding.take(self.value).clone()  # this rank's part, when the two last agreed
+        self._follow(local, sharding)
         self._bytes = value.untyped_storage().nbytes()
         self._own_holders = math.inf  # of somebody else's memory, they cannot be told apart
+        self.is_written = False  # since the ranks last compared their values
+        self.age = 0  # how often `settle` has kept it
 
-    def open(self, key: Any, owns_memory: bool = False) -> "Mirror":
-        """All ranks of the group must do so."""
-        self._own_holders = self._holders() if owns_memory else math.inf
-        vars(self._local().untyped_storage()).setdefault(_KEY, {})[key] = self
+    def _follow(self, local: Tensor, sharding: Shard) -> None:
+        self._slice, self._sharding = Alias(local), sharding
+        with torch.inference_mode(self.value.is_inference()), unrecorded():
+            self._seen = sharding.take(self.value).clone()  # this rank's part, when the two last agreed
+
+    def open(self, key: Any = None, owns_memory: bool = False, neighbours: int = 0) -> "Mirror":
+        """All ranks of the group must do so. Without `key` it cannot be found by one.
+
+        A mirror that `owns_memory` lasts while anything uses its storage, apart from so many `neighbours`.
+        """
+        if owns_memory:
+            self._own_holders = self._holders() - storage_users(self.value) + 2 + neighbours
+        self._key = object() if key is None else key
+        vars(self._local().untyped_storage()).setdefault(_KEY, {})[self._key] = self
         context_of(self._sharding.group).mirrors.append((self._sharding.group, weakref.ref(self)))
         return self
+
+    def is_lasting_copy_of(self, shape: Sequence[int], sharding: Shard) -> bool:
+        return self._own_holders < math.inf and (self.value.shape, self._sharding) == (shape, sharding)
+
+    def move(self, local: Tensor, sharding: Shard) -> None:
+        """Follow the slice that has taken the place of its own, under another cut."""
+        self.close()
+        self._follow(local, sharding)
+        self.open(key_of(local, sharding) if isinstance(self._key, tuple) else None)
 
     def close(self) -> None:
         opened = context_of(self._sharding.group).mirrors
@@ -126,18 +161,23 @@ class Mirror:
             local, part = self._slice(), self._sharding.take(self.value)
             if local is not None and carry_over(local, self._seen, part):
                 self._seen.copy_(part)
+                self.is_written = True
 
     def fingerprint(self) -> list[float] | None:
         """A few sums by which ranks compare their values, if there are any."""
         return sketch(self._label, self.value).sums.tolist() if self.value.numel() else None
 
     def is_stale(self) -> bool:
-        return not torch.equal(_bits(self._local()), _bits(self._seen))
+        return not _equal(self._local(), self._seen)
 
     def refresh(self) -> None:
         """Collective."""
         self.flush()
         _check([self], self._sharding.group)
+        self.gather()
+
+    def gather(self) -> None:
+        """Collective. Overwrites the mirror with the slices."""
         with torch.inference_mode(self.value.is_inference()), unrecorded():
             tag = f"gathering {self._label} for its raw memory"
             self.value.copy_(redistribute(self._local(), self._sharding, Replicate(self._sharding.group), tag))
@@ -146,17 +186,28 @@ class Mirror:
 
 def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
     """Collective. A slice takes only its own rank's writes, so all must have written the same."""
-    with unrecorded():
+    with unrecorded():  # fingerprints are slow, so a plain sum first shows which mirrors nobody has written to
+        sums = [each and (each.is_written, _sum_of_bits(each.value)) for each in mirrors]
+        everyones = zip(*group.distinct(sums, "comparing raw memory").values())
+        mirrors = [each for each, found in zip(mirrors, everyones) if len(set(found)) > 1 or (each and each.is_written)]
+        if not mirrors:
+            return
         mine = [None if mirror is None else mirror.fingerprint() for mirror in mirrors]
     for mirror, first, *others in zip(mirrors, *group.distinct(mine, "comparing raw memory").values()):
         if mirror is None or first is None:
             continue
+        mirror.is_written = False
         if any(other is not None and differ(first, other, mirror.value.is_cpu) for other in others):
             mirror.close()
             raise RuntimeError(
                 f"The ranks of one replica wrote different values into the memory of {mirror._label}, which is "
                 "sharded. Make the same edit on all ranks, not under `is_global_zero` or with their own random numbers."
             )
+
+
+def _sum_of_bits(tensor: Tensor) -> int:
+    bits = _bits(tensor)
+    return int(bits.sum(dtype=bits.dtype))
 
 
 def _by_group(context: Context) -> dict[Group, list[Mirror | None]]:
@@ -167,7 +218,12 @@ def _by_group(context: Context) -> dict[Group, list[Mirror | None]]:
     return found
 
 
-def of(local: Tensor) -> Iterable[Mirror]:
+def key_of(local: Tensor, sharding: Shard) -> tuple:
+    """The key of the mirror that gives a tensor's raw memory. `local` is the slice of a tensor that is no view."""
+    return sharding, local.shape, local.stride(), local.storage_offset()
+
+
+def of(local: Tensor) -> Sequence[Mirror]:
     """The mirrors of all that shares a slice's memory."""
     if not has_storage(local):
         return ()
@@ -189,26 +245,34 @@ def refresh(local: Tensor) -> None:
 
 
 def check_all(context: Context) -> None:
+    """Collective in a replica. The others may be elsewhere, so mirrors that span replicas are left to `settle`."""
     for group, mirrors in _by_group(context).items():
-        _check(mirrors, group)
+        if group is group.of_mesh.mesh().model:
+            _check(mirrors, group)
 
 
 def settle(context: Context | None) -> None:
     """Collective, once slices have changed unseen. Brings mirrors that are still held up to date, and ends the rest."""
     if context is None or not context.mirrors:
         return
+    entries = {id(entry): entry for entry in context.mirrors}  # a rank may open more while the others wait for it here
     for group, mirrors in _by_group(context).items():
         for mirror in filter(None, mirrors):
             mirror.flush()
-        everyones: list[list[bool | None]] = [[None] * len(mirrors)]  # for each rank and mirror, whether it is held
+        if any(each and each.age == _SETTLES_IN_A_STEP and each.is_held() for each in mirrors):
+            gc.collect()  # an exporter leaves reference cycles behind, which would keep its mirrors
+        everyones: list[list[Any]] = [[None] * len(mirrors)]  # for each rank and mirror: is it held, and is it stale?
         if not group.health.broken:
             _check(mirrors, group)
-            everyones = group.gather_objects([each and each.is_held() for each in mirrors], "raw memory in use")
-        context.mirrors[:] = [entry for entry in context.mirrors if entry[0] is not group]
-        for mirror, *held in zip(mirrors, *everyones):
-            if mirror is not None and any(held) and None not in held:
+            mine = [each and (each.is_held(), each.is_stale()) for each in mirrors]
+            everyones = group.gather_objects(mine, "raw memory in use")
+        context.mirrors[:] = [entry for entry in context.mirrors if entry[0] is not group or id(entry) not in entries]
+        for mirror, *states in zip(mirrors, *everyones):
+            if mirror is not None and None not in states and any(is_held for is_held, _ in states):
                 context.mirrors.append((group, weakref.ref(mirror)))
-                mirror.refresh()
+                mirror.age += 1
+                if any(is_stale for _, is_stale in states):
+                    mirror.gather()
             elif mirror is not None:
                 mirror._forget()
 

@@ -8,7 +8,6 @@ import pickle
 import random
 import signal
 import time
-import warnings
 import weakref
 from collections import Counter
 
@@ -459,18 +458,13 @@ def test_one_rank_traces_scripts_and_exports_the_module():
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
 @needs_jit("script")
-def test_a_copy_that_would_follow_the_training_on_one_device_is_not_silent():
+def test_training_a_module_that_was_scripted_during_the_run_is_refused():
     def scenario(lab):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            on_rank_zero(lab, "on_train_start", lambda m: m.net[1].weight.detach().numpy(), Task(mlp()))
         script = LambdaCallback(on_train_start=lambda _, m: setattr(m, "net", torch.jit.script(m.net)))
         with pytest.raises(RuntimeError, match="training it would not change the weight"):
             lab.fit(Task(mlp()), callbacks=[script])
-        return [str(each.message) for each in caught if "does not follow" in str(each.message)]
 
-    first, second = Lab(2).run(scenario)
-    assert (len(first), second) == (1, [])
-    assert __file__ in first[0]
+    Lab(2).run(scenario)
 
 
 def test_a_module_that_stays_sharded_is_served_in_every_hook_of_a_call():

@@ -13,6 +13,7 @@ from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.divided.transfers import Route
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import gather, lies_by_rank
+from lightning_mp.tensor.sharded import distrust_version
 
 _PIECE_BYTES = 4 << 20  # what the receiver holds beside the whole, while it puts slices in their places
 
@@ -39,6 +40,29 @@ def send_named(
     mirrors.flush(local)
     with group.steady():  # on all ranks alike, though one may be inside a step and another not
         return send_slices(local, record.sharding, members.index(receiver), order, tag)
+
+
+@torch.inference_mode(False)
+def mirror_named(
+    record: Record | None,
+    members: Sequence[int],
+    holder: int,
+    copy: Tensor | None,
+    strides: tuple[int, ...],
+    everyone: Group,
+) -> None:
+    """Collective over `everyone`. The `members` open a mirror, and that of `holder` has the memory of its `copy`."""
+    local = None if record is None else record.find()
+    everyones = everyone.gather_objects(() if local is None else members, f"following a copy on rank {holder}")
+    if record is None or local is None or holder not in members or any(everyones[rank] != members for rank in members):
+        return
+    sharding, key = record.sharding, mirrors.key_of(local, record.sharding)
+    copy = local.new_empty_strided(sharding.shape_of(local.shape), strides) if copy is None else copy
+    mirrors.flush(local)
+    distrust_version(local)
+    mirror = mirrors.Mirror(local, sharding, record.label, copy)
+    with sharding.group.steady():
+        mirror.open(None if mirrors.find(local, key) else key, owns_memory=True).gather()
 
 
 def gather_named(record: Record | None, dtype: torch.dtype | None, everyone: Group) -> Tensor | None:

@@ -27,7 +27,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_alone, going_in_any_order, going_together
 from lightning_mp.tensor.alone import answers
-from lightning_mp.tensor.alone.fetch import gather_named, send_named
+from lightning_mp.tensor.alone.fetch import gather_named, mirror_named, send_named
 from lightning_mp.tensor.alone.names import Names, Owned
 from lightning_mp.tensor.alone.operands import sharded_in
 from lightning_mp.tensor.alone.reader import Reader
@@ -48,7 +48,11 @@ class Gate:
         self.mesh, self._group, self._root, self._context = mesh, group, root, context_of(mesh.model)
         self.names = Names(self._context, owned, mesh.model, self._members)
         self.reader = Reader(self)
-        self.errands: dict[str, Callable] = {"sending": self._send, "gathering": self._gather}
+        self.errands: dict[str, Callable] = {
+            "sending": self._send,
+            "gathering": self._gather,
+            "mirroring": self._mirror,
+        }
         # The engine sets these. `realign(whether the ranks' states differ)` is around a module that runs together.
         self.state: Callable[[], int] = lambda: 0
         self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
@@ -176,6 +180,8 @@ class Gate:
         if call is not None:
             group, is_together = self.mesh.model, self._decide_for_module(call, operands)
         else:
+            if turn >= Turn.EDIT:
+                self.reader.mirror_copies()
             group = self.mesh.model if per_replica else self._widest_group(operands)
             is_together = self._decide(name, operands, turn, group, per_replica)
         if is_together:
@@ -258,6 +264,7 @@ class Gate:
         if self._is_cut_off():
             return [value] * len(among)
         self.reader.check_memory()
+        self.reader.mirror_copies()
         everyones = self._roll_call(lambda: Answer(Turn.WAIT, among, tag, value=value), tag)[1]
         return [answer.value for rank, answer in everyones.items() if rank in among]
 
@@ -291,6 +298,15 @@ class Gate:
         record = self.names.find(name)
         members = () if record is None else self._members(record.sharding.group)
         return send_named(record, members, receiver, order, self._group)
+
+    def mirror(self, name: str, strides: tuple[int, ...]) -> None:
+        """Turn this rank's copy of a tensor into a mirror, which all ranks that share the tensor keep up to date."""
+        self.summon("mirroring", name, self._group.rank, strides)
+
+    def _mirror(self, name: str, holder: int, strides: tuple[int, ...]) -> None:
+        record, copy = self.names.find(name), self.reader.take_copy(name) if holder == self._group.rank else None
+        members = () if record is None else self._members(record.sharding.group)
+        mirror_named(record, members, holder, copy, strides, self._group)
 
     def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
         """Run an all-gather that the other replicas join without being asked at a roll call."""

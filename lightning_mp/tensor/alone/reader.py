@@ -1,6 +1,6 @@
 """What a rank does with sharded tensors while it is alone: it fetches each when it is used, and lets it go again."""
 
-import warnings
+import gc
 import weakref
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -69,7 +69,6 @@ class Reader:
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._gradients: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()
         self._copies: dict[str, _Copy] = {}
-        self._snapshots: list[tuple[mirrors.Alias, str, str | None]] = []  # that would follow training on one device
         self.gradient_place: str | None = None  # where this rank last changed gradients alone
 
     # Values
@@ -238,13 +237,22 @@ class Reader:
             self._check(copy)
 
     def let_go(self, is_checked: bool = True) -> None:
-        """Of the copies, since the tensors may now change."""
+        """Of the copies, since the tensors may now change. Those that `mirror_copies` needs stay."""
         if not is_checked:
             self.check_memory()
-        copies, self._copies = self._copies, {}
-        for copy in copies.values():
-            if copy.is_held() and copy.is_owned:
-                self.note_snapshot(copy.value, f"An array of {copy.label}", copy.place)
+        self._copies = {name: copy for name, copy in self._copies.items() if copy.is_owned and copy.is_held()}
+
+    def mirror_copies(self) -> None:
+        """Before weights or their state may change. A copy that the user still holds becomes a mirror on all ranks."""
+        if not any(copy.is_owned and copy.is_held() for copy in self._copies.values()):
+            return
+        self.check_memory()
+        gc.collect()  # an exporter leaves reference cycles behind
+        for name in [name for name, copy in self._copies.items() if copy.is_owned and copy.is_held()]:
+            self._gate.mirror(name, self._copies[name].value.stride())
+
+    def take_copy(self, name: str) -> Tensor:
+        return self._copies.pop(name).value
 
     def _drop_copies(self) -> None:
         for name in [name for name, copy in self._copies.items() if not copy.has_address and not copy.is_held()]:
@@ -254,16 +262,3 @@ class Reader:
         with unobserved():
             if mirrors.checksum(copy.value) != copy.bits:
                 self.refuse_edit(f"the memory of {copy.label}", copy.place)
-
-    def note_snapshot(self, value: Tensor, what: str, place: str | None) -> None:
-        self._snapshots.append((mirrors.Alias(value), what, place))
-
-    def warn_of_snapshots(self) -> None:
-        """Before the weights change."""
-        snapshots, self._snapshots = self._snapshots, []
-        for place, what in {place: what for find, what, place in snapshots if find() is not None}.items():
-            warnings.warn(
-                f"{what}, from {place}, is still in use. It is a copy of what is sharded, so unlike on one device it "
-                "does not follow the training. Make it anew when you need it, or copy it if that is what you want.",
-                stacklevel=1,
-            )

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.tensors import is_alias
+from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.compiled import graphs
 from lightning_mp.tensor.compiled.divided import around_gathers
 from lightning_mp.tensor.compiled.layerwise import around_layers
@@ -47,18 +49,29 @@ class ShardedBackend:
         return partial(_run, on_slices, eager, places, name)
 
 
+def _takes_a_mirror(context: Any, args: tuple) -> bool:
+    """Whether the graph could write to a mirror, which the slice would have to follow in the middle of the graph."""
+    values = [mirror.value for _, ref in context.mirrors if (mirror := ref()) is not None]
+    return bool(values) and any(is_alias(each, value) for each in args if type(each) is Tensor for value in values)
+
+
 def _run_divided(in_stretches: Callable, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
     context = args[places[0]].context
     if context.gate is not None and context.gate.is_in_module_call:
         return context.gate.run(partial(_run_divided, in_stretches, eager, places, name, *args), name, args)
-    return (eager if context.gate or context.alone or context.mirrors else in_stretches)(*args)
+    return (eager if context.gate or context.alone or _takes_a_mirror(context, args) else in_stretches)(*args)
 
 
 def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
     """Whatever needs a decision for each call on a sharded tensor is left to the graph as Dynamo has recorded it."""
     context = args[places[0]].context
-    if context.alone is not None or context.mirrors or (on_slices.draws and context.is_in_hook):
+    if context.alone is not None or (on_slices.draws and context.is_in_hook):
         return eager(*args)
+    if context.mirrors:
+        if on_slices.edits_inputs or _takes_a_mirror(context, args):
+            return eager(*args)
+        for place in places:
+            mirrors.flush(args[place].local)
     if context.gate is not None:
         if on_slices.edits_inputs:
             return eager(*args)

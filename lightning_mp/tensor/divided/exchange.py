@@ -20,7 +20,7 @@ from lightning_mp._compat.dispatch import without_torch_function
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.tensor import edits
+from lightning_mp.tensor import edits, mirrors
 from lightning_mp.tensor.alone.operands import Fingerprint, are_alike
 from lightning_mp.tensor.divided.schedule import Forecasts, Kind, Schedule, Transfer
 from lightning_mp.tensor.divided.transfers import Route
@@ -134,7 +134,7 @@ class Exchange:
             value = self._need(transfer, None)
         else:
             self._kept_bytes -= value.nbytes
-        if keep and transfer.kind == Kind.WEIGHT:
+        if keep and transfer.kind == Kind.WEIGHT and not self._has_mirror(transfer):
             room = self._window if self._is_in_background() else 3 * self._window  # then nothing else is on its way
             while self._kept and self._kept_bytes + value.nbytes > room:
                 self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
@@ -251,9 +251,10 @@ class Exchange:
         assert self._schedule is not None
         turn, transfers, self._turn = self._turn, self._schedule.transfers, self._turn + 1
         for place in self._schedule.starts[turn]:
-            self._arriving[place] = self._start_gathering(transfers[place])
+            if not self._has_mirror(transfers[place]):
+                self._arriving[place] = self._start_gathering(transfers[place])
         if transfers[turn].kind != Kind.REDUCTION:
-            return self._arriving.pop(turn)()
+            return (self._arriving.pop(turn, None) or self._start_gathering(transfers[turn]))()
         self._start_reducing(transfers[turn].number, gradient)
         return None
 
@@ -271,6 +272,11 @@ class Exchange:
                 value = self._start_gathering(transfer)()
                 result = value if transfer == needed else result
         return None if transfers else {replica: _Waiting(*each) for replica, each in answers.items()}, result
+
+    def _has_mirror(self, transfer: Transfer) -> bool:
+        """Such a weight can be written to unseen until it is used, so it is neither prefetched nor cached."""
+        weight = self._weights[transfer.number]
+        return bool(weight.context.mirrors and mirrors.of(weight.local))
 
     def _start_gathering(self, transfer: Transfer) -> Callable[[], Tensor]:
         weight = self._weights[transfer.number]

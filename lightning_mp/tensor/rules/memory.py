@@ -25,7 +25,8 @@ from lightning_mp.tensor.sharded import (
 from lightning_mp.tensor.steps import functions, handles
 from lightning_mp.tensor.swap import become
 
-_KEEP_THEIR_MEMORY = ("numpy", "__array__", "__dlpack__", "to_dlpack", "as_subclass")  # the results of these calls
+# The results of these calls hold the memory that they use, unlike a bare address.
+_KEEP_THEIR_MEMORY = ("numpy", "__array__", "__dlpack__", "to_dlpack", "as_subclass", "exporting")
 
 
 @handles(*functions("stride storage_offset is_contiguous dim_order"))
@@ -71,14 +72,10 @@ class Address(int):
         return int, (int(self),)
 
 
-def _mirror_key(root: ShardedTensor) -> tuple:
-    return root.sharding, Geometry.of(root.local)
-
-
 def has_mirror(tensor: ShardedTensor) -> bool:
     with torch.no_grad():
         root = root_of(tensor)
-    return mirrors.find(root.local, _mirror_key(root)) is not None
+    return mirrors.find(root.local, mirrors.key_of(root.local, root.sharding)) is not None
 
 
 def mirrored(tensor: Tensor, tag: str) -> Tensor:
@@ -92,7 +89,7 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
         return tensor.context.gate.run(partial(mirrored, tensor, tag), tag, tensor)
     with torch.no_grad():
         root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
-    key = _mirror_key(root)
+    key = mirrors.key_of(root.local, root.sharding)
     mirror = mirrors.find(root.local, key)
     # A backward pass changes gradients unseen, and perhaps not on every rank.
     is_gradient = root.lineage is not None and root.lineage.root.is_gradient
