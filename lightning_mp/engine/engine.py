@@ -85,7 +85,7 @@ class Engine:
         traces = self._trains or not self._divides_weights  # a replica may have no batch to evaluate, and so to trace
         self._planning = Planning(module, mesh, config, agreeing, self._slices, traces)
         least = _LEAST_DIVIDED if config.min_shard_size is None else config.min_shard_size
-        self._sharder = Sharder(module, mesh, agreeing, least if self._divides_weights else None)
+        self._sharder = Sharder(module, mesh, agreeing, device, least if self._divides_weights else None)
         self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
         self._reported: dict[str, str] | None = None if previous is None else previous._reported
 
@@ -337,13 +337,12 @@ class Engine:
 
     def _agree(self, training: bool) -> None:
         """On what the user's code may have changed since the last step."""
-        mirrors.settle(self._context)
+        if training or self._division is None:  # replicas may evaluate unequally long
+            mirrors.settle(self._context)
         has_newcomers = (self.mesh.world.size > 1 or self._recomputation is not None) and self._newcomers.look()
         if self.agreement is not None and (training or self._broadcast is not None):
             self.agreement.before_step(has_newcomers)
         if training:
-            if self.serving is not None:
-                self.serving.gate.reader.warn_of_snapshots()
             self._newcomers.share_among_replicas(self.replicas, self.mesh.data)
             self._align_optimizers()
             if self._recomputation is not None:

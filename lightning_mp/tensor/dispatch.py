@@ -95,7 +95,7 @@ def _run_at_the_gate(context: Any, func: Callable, args: tuple, kwargs: dict) ->
         return alone.run_alone(context.alone, func, args, kwargs)
     decided = partial(_torch_function, Proxy, func, (), args, kwargs)
     turn = alone.turn_of(func, args, kwargs)
-    per_replica = turn == Turn.READ and alone.is_per_replica(func, args, kwargs)
+    per_replica = turn <= Turn.GRADIENT and alone.is_per_replica(func, args, kwargs)
     return context.gate.run(decided, name_of(func), (args, kwargs), turn, per_replica)
 
 
