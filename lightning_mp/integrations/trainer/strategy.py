@@ -71,6 +71,7 @@ class HybridParallelStrategy(DDPStrategy):
     """
 
     strategy_name = "lightning_mp"
+    _cleanup: Patches | None = None  # ends all that the current Trainer call has begun, however far it got
 
     def __init__(
         self,
@@ -102,7 +103,6 @@ class HybridParallelStrategy(DDPStrategy):
         self._mesh: ProcessMesh | None = None  # None before the processes start, and in the parent of spawned ones
         self._engine: Engine | None = None  # of the current Trainer call, or else of the last one
         self._call: TrainerCall | None = None
-        self._cleanup: Patches | None = None  # ends all that the current Trainer call has begun, however far it got
         self._plan: Plan | None = None  # for a copy of the strategy, which has no engine
         self._first_pid: int | None = None  # of rank 0, on its own node
 
@@ -116,7 +116,7 @@ class HybridParallelStrategy(DDPStrategy):
     def __setstate__(self, state: dict) -> None:
         if old_pickles.is_old(state):
             state = vars(HybridParallelStrategy()) | old_pickles.migrated(self, state)
-        vars(self).update({"_cleanup": None} | state)
+        vars(self).update(state)
 
     @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
     def accelerator(self, accelerator: Any) -> None:
