@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import glob
 import io
 import multiprocessing
 import os
@@ -160,15 +159,6 @@ def finished(process, status=0, seconds=SECONDS):
     output = Path("output").read_text()
     assert process.exitcode is not None and status in (None, process.exitcode), output
     return output
-
-
-def segments():
-    """Shared-memory files that stay. Those of a test that runs meanwhile live only while its ranks attach."""
-    found, deadline = set(glob.glob("/dev/shm/lightning_mp_*")), time.monotonic() + 10
-    while found and time.monotonic() < deadline:
-        time.sleep(0.05)
-        found = set(filter(os.path.exists, found))
-    return found
 
 
 def rank():

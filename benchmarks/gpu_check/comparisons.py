@@ -251,6 +251,18 @@ def leaving_the_card(lab: Lab) -> str:
     return "The slices, and this replica's part of the optimizer's state, are on the host."
 
 
+@step("a kernel that is not deterministic", FLOAT32, grids=[PAIR])
+def atomic_sums(lab: Lab) -> Results:
+    """A GPU adds in any order, so the ranks' whole tensors differ by rounding. That must not stop the run."""
+
+    def add_to_the_first_token(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
+        return output.index_add(1, output.new_zeros(output.shape[1], dtype=torch.long), output / 16)
+
+    net = Llama()
+    net.blocks[0].register_forward_hook(add_to_the_first_token)
+    return lab.fit(Task(net))
+
+
 @step("a large batch", FLOAT32, grids=[PAIR])
 def large_batch(lab: Lab) -> Results:
     """16 MiB, which travel between the devices."""

@@ -1,4 +1,4 @@
-"""Steps in which the last rank goes wrong. Every rank must raise soon, and before the optimizer steps."""
+"""Steps in which the last rank goes wrong. Every rank must raise soon, and mostly before the optimizer steps."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gpu_check.comparisons import FLOAT32
 from gpu_check.lab import Lab, Results, Task, assert_sharded
 from gpu_check.llama import Llama, Shape
-from gpu_check.steps import step
+from gpu_check.steps import PAIR, step
 
 _TROUBLED_STEP = 2  # by then the plan is made, and no host waits for another in a step
 _SOON = 20  # seconds. The strategy's `timeout` is 30 minutes.
@@ -31,7 +31,7 @@ class _Troubled(Task):
         return loss
 
 
-def _must_raise(lab: Lab, trouble: Callable[[Llama], None], words: str) -> str:
+def _must_raise(lab: Lab, trouble: Callable[[Llama], None], words: str, updates: int = _TROUBLED_STEP) -> str:
     module, trainer = _Troubled(trouble), lab.trainer()
     try:
         trainer.fit(module, lab.loader(trainer))
@@ -41,7 +41,7 @@ def _must_raise(lab: Lab, trouble: Callable[[Llama], None], words: str) -> str:
     else:
         raise AssertionError("The run ended without an error.")
     seconds = time.monotonic() - module.since
-    assert trainer.global_step == _TROUBLED_STEP, f"The error came after {trainer.global_step} updates."
+    assert trainer.global_step == updates, f"The error came after {trainer.global_step} updates."
     assert seconds < _SOON, f"The error came only after {seconds:.0f} s."
     return f"All ranks raised, rank 0 after {seconds:.1f} s."
 
@@ -68,3 +68,11 @@ def disagreeing_ranks(lab: Lab) -> str:
         net.blocks = nn.ModuleList(reversed(net.blocks))
 
     return _must_raise(lab, reverse, "must take the same training steps")
+
+
+@step("ranks whose values differ by a thousandth", grids=[PAIR])
+def differing_values(lab: Lab) -> str:
+    def scale(net: Llama) -> None:
+        net.norm.register_forward_hook(lambda module, inputs, output: output * 1.001)
+
+    return _must_raise(lab, scale, "different inputs", updates=_TROUBLED_STEP + 1)

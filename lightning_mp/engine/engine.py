@@ -237,9 +237,9 @@ class Engine:
                 self._division.exchange.wait("the end of an optimizer's step")
 
     def check_consistency(self) -> None:
-        """Before the weights are saved: whether the steps so far have mixed slices of different computations."""
+        """Raises if the steps so far have mixed slices of different computations. It waits for the device."""
         if self._context is not None and self._context.check is not None:
-            self._context.check.compare_now("a checkpoint")
+            self._context.check.compare_now("comparing the ranks' computations")
 
     def check_gradients(self) -> None:
         """After code that may have changed them on some ranks only, and before they are used."""
@@ -330,6 +330,8 @@ class Engine:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
+                if self._is_tracing:  # most differences show at once, and then no update has spoilt the weights
+                    self.check_consistency()
             mirrors.settle(self._context)
 
     def _exchanging(self, part: str) -> AbstractContextManager:

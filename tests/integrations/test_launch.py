@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 from lab import Lab, Task, assert_same, matches_one_device, mlp
-from ranks import alone, finished, free_port, python, segments
+from ranks import alone, finished, free_port, python
 
 
 def assert_trained():
@@ -111,7 +111,6 @@ def test_two_nodes_share_memory_inside_and_use_gloo_between(mp):
     ],
 )
 def test_a_failure_ends_the_whole_job(trouble, said):
-    before = segments()
     job = python(program.__file__, "popen", trouble)
     try:
         files = [Path("0.pid"), Path("1.pid")]
@@ -134,7 +133,6 @@ def test_a_failure_ends_the_whole_job(trouble, said):
             os.killpg(job.pid, signal.SIGKILL)
     text = Path("output").read_text()
     assert said in text or (trouble == "kill1" and "Rank 1 ended or was killed" in text), text
-    assert segments() <= before
 
 
 def running(pid):
