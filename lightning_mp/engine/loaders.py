@@ -1,51 +1,32 @@
-"""Gives the ranks of a replica one stream of batches, and notices a loader that is split among them."""
+"""Gives the ranks of a replica one stream of batches, and refuses a loader that is split among them."""
 
-from collections.abc import Iterator, Sized
-from types import CodeType
+import itertools
+import weakref
+from collections.abc import Callable, Sized
+from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_mp._compat.dispatch import tree_leaves
-from lightning_mp._compat.notices import rank_zero_info, rank_zero_warn
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.comm.group import Group
 from lightning_mp.engine.batch import BatchBroadcast, fingerprint
-from lightning_mp.engine.samplers import split_by_replica
+from lightning_mp.engine.random_state import RandomState
+from lightning_mp.engine.reloading import Cause, find_cause
+from lightning_mp.engine.samplers import REMEDY, length_of, parts_of
 
-_REMEDY = (
-    "The ranks of one replica work on the same samples, so split the data by `trainer.strategy.data_parallel_rank` "
-    "and `trainer.strategy.data_parallel_size`, not by the global rank and the world size."
-)
-_INNER = ("sampler", "batch_sampler", "dataset")
-
-
-def _parts(loader: Any) -> list[Any]:
-    """The loader and the samplers and datasets inside it."""
-    parts = [loader]
-    for part in parts:
-        attributes = getattr(part, "__dict__", {}).items()
-        inner = (each for name, each in attributes if name in _INNER or isinstance(each, Sampler))
-        parts += [each for each in inner if each is not None and not any(each is known for known in parts)]
-    return parts
+_SEED = "If the data is only random, seed it alike on all ranks, as with `seed_everything` at the top of the script."
+_unseeded = weakref.WeakSet[Group]()  # the replicas whose processes have begun with different random states
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    """The attributes and globals that the code reads, and the variables of a launcher that it mentions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif constant in ("RANK", "LOCAL_RANK"):
-            yield constant
-
-
-def _asks_for_a_rank(part: Any) -> bool:
-    classes = [cls for cls in type(part).__mro__ if cls is not DistributedSampler]  # that has been split anew
-    codes = [f.__code__ for cls in classes for f in vars(cls).values() if hasattr(f, "__code__")]
-    words = ("get_rank", "global_rank", "local_rank", "RANK", "LOCAL_RANK")
-    return any(
-        name in words for code in [*codes, *filter(None, [getattr(part, "gi_code", None)])] for name in _names(code)
-    )
+def share_random_state(replica: Group, device: torch.device) -> None:
+    """Collective, at the start of a run. Every rank takes the first one's."""
+    if not replica.all_equal(fingerprint([torch.get_rng_state(), np.random.get_state()]), "sharing the random state"):
+        _unseeded.add(replica)
+    RandomState(device).share(replica, "sharing the random state")
 
 
 def _is_stream(loader: Any) -> bool:
@@ -54,15 +35,12 @@ def _is_stream(loader: Any) -> bool:
     )
 
 
-def _length(loader: Any) -> int:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return 0
+def _name_of(loader: Any) -> str:
+    return f"The loader of {type(getattr(loader, 'dataset', loader)).__name__}"
 
 
 def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
-    """Collective, with the first batch. No sampler can split a stream, so it must split itself."""
+    """Collective, with the first batch. No sampler can split a stream, so it must split itself, as under DDP."""
     found = fingerprint(batch) if any(map(_is_stream, tree_leaves(loaders))) else None
     if replicas.all_equal(found, "comparing the replicas' first batches") and found is not None:
         rank_zero_warn(
@@ -72,36 +50,32 @@ def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
 
 
 class Loaders:
+    """Its methods are collective within a replica."""
+
     def __init__(self, broadcast: BatchBroadcast, replicas: Group) -> None:
-        self._broadcast, self._replicas = broadcast, replicas
-        self._suspect: str | None = None  # a part of a loader that seems to depend on the rank
+        self._broadcast, self._replicas, self._group = broadcast, replicas, broadcast.group
+        self._unchecked: dict[int, Callable[[], Any]] = {}  # references to the loaders, by their serial numbers
+        self._numbers = itertools.count()
         self._compared: set[object] = set()
-        self._has_split = False
+        self._knows_world_size = False
 
-    def inspect(self, loader: Any) -> None:
-        group, parts = self._broadcast.group, _parts(loader)
-        world = self._replicas.size * group.size
-        for part in parts:
-            if isinstance(part, DistributedSampler) and getattr(part, "num_replicas", None) == world:
-                self._split_anew(part, loader)
-        values = [getattr(part, "__dict__", {}).values() for part in parts]
-        # Attributes that could be a rank, or a rank's share of the indices.
-        small = [[v for v in each if isinstance(v, range) or (type(v) is int and 0 <= v < world)] for each in values]
-        for part, *everyones in zip(parts, *group.gather_objects(small, "comparing the loaders")):
-            if _asks_for_a_rank(part) or any(theirs != everyones[0] for theirs in everyones):
-                self._suspect = type(part).__name__
+    def inspect(self, loader: Any, knows_world_size: bool = False) -> None:
+        """Call it before a loader's first batch.
 
-    def _split_anew(self, sampler: DistributedSampler, loader: Any) -> None:
-        replicas, batches = self._replicas, _length(loader)
-        fact = f"{type(sampler).__name__} splits the data {sampler.num_replicas} ways, but there are {replicas.size}"
-        if not split_by_replica(sampler, replicas.size, replicas.rank) or 1 < batches == _length(loader):
-            raise ValueError(f"{fact} replicas, so samples would be lost. {_REMEDY} Or leave the sampler to Lightning.")
-        if not self._has_split:
-            self._has_split = True
-            rank_zero_info(
-                f"{fact} replicas, so it is split by replica from here on. A `len(loader)` that was taken earlier is "
-                "too small: base a schedule on `trainer.estimated_stepping_batches`."
-            )
+        `knows_world_size` says that the script has asked for the number of ranks, and so may have split the data.
+        """
+        self._knows_world_size = self._group.any([knows_world_size], "comparing the loaders")[0]
+        lengths = self._group.gather_objects(length_of(loader), "comparing the loaders")
+        if len(set(lengths)) > 1:
+            raise ValueError(f"{_name_of(loader)} has {lengths} batches on the ranks of one replica. {REMEDY} {_SEED}")
+        # A stream that keeps the samples with `index % replicas == rank` may never yield one on a further rank.
+        if self._knows_world_size and _is_stream(loader) and self._holds_rank(loader, beside=self._replicas.size):
+            raise ValueError(f"{_name_of(loader)} has the number of replicas, but the rank of a process. {REMEDY}")
+        number = next(self._numbers)
+        self._unchecked[number] = lambda: loader
+        with suppress(TypeError):  # a list has no weak reference
+            self._unchecked[number] = weakref.ref(loader)
+        self._compared.clear()
 
     def share(self, batch: Any, source: object, is_moved: bool = False) -> Any:
         """The replica's batch. The first from each `source` is compared: differing ones may only be random.
@@ -110,11 +84,36 @@ class Loaders:
         """
         if source not in self._compared:
             self._compared.add(source)
-            if not self._broadcast.group.all_equal(fingerprint(batch), "comparing the first batch"):
-                if self._suspect:
-                    raise ValueError(f"{self._suspect} gives each rank other samples, so most would be lost. {_REMEDY}")
-                rank_zero_warn(
-                    "The ranks of one replica loaded different batches, and all use the first rank's. That is right if "
-                    f"the data is random and unseeded. If it is split by rank, samples are lost. {_REMEDY}"
-                )
+            if not self._group.all_equal(fingerprint(batch), "comparing the first batch"):
+                loaders = {number: reference() for number, reference in self._unchecked.items()}
+                self._unchecked.clear()
+                alive = {number for number, loader in loaders.items() if loader is not None}
+                for number in sorted(alive.intersection(*self._group.gather_objects(alive, "listing the loaders"))):
+                    self._refuse_if_split(loaders[number])
         return self._broadcast.batch(batch, is_moved)
+
+    def _refuse_if_split(self, loader: Any) -> None:
+        cause = find_cause(loader, _is_stream(loader), self._group, self._broadcast.random_state)
+        if cause is Cause.NOISE:
+            return
+        if cause is Cause.SAMPLES:  # a dataset that each process has drawn, as `random_split` does, looks like a slice
+            is_split = self._knows_world_size or _is_stream(loader) or self._group not in _unseeded
+        else:
+            is_split = cause is Cause.RANK or (self._knows_world_size and _is_stream(loader))
+        if is_split or self._holds_rank(loader):
+            raise ValueError(
+                f"{_name_of(loader)} gives each rank other samples, so most would be lost. {REMEDY} {_SEED}"
+            )
+        rank_zero_warn(
+            f"{_name_of(loader)} gives the ranks of one replica different batches, and all use the first rank's. That "
+            f"is right if the data is random and unseeded. If it is split by rank, samples are lost. {REMEDY}"
+        )
+
+    def _holds_rank(self, loader: Any, beside: int | None = None) -> bool:
+        """Whether an attribute of the loader or of a part of it is the global rank, and another one is `beside`."""
+        rank, names = self._replicas.rank * self._group.size + self._group.rank, set[tuple[int, str]]()
+        for index, part in enumerate(parts_of(loader)):
+            numbers = {name: value for name, value in getattr(part, "__dict__", {}).items() if type(value) is int}
+            if beside is None or beside in numbers.values():
+                names |= {(index, name) for name, value in numbers.items() if value == rank}
+        return bool(names.intersection(*self._group.gather_objects(names, "comparing the loaders")))

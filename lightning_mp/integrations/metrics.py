@@ -6,19 +6,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
 
+RanksFor = Callable[[Iterable[Tensor], str], Group]  # the ranks over which some tensors are to be gathered
+
 
 @contextmanager
-def counting_once(replicas: Group, holders: Iterable[Any], has_copies: bool) -> Iterator[None]:
-    """All metrics gather over `replicas`.
+def counting_once(ranks_for: RanksFor, holders: Iterable[Any], afterwards: RanksFor | None) -> Iterator[None]:
+    """All metrics gather over `ranks_for(their states, a tag)`.
 
-    `has_copies` says that further ranks have the same samples. Then the metrics of `holders` that still have samples
-    gather so afterwards too, until they are updated again.
+    Where several ranks have the same samples, `afterwards` takes its place at the end. It serves the metrics of
+    `holders` that still have samples, until they are updated again.
     """
     holders = list(holders)
     for metric in _metrics_in(holders):
@@ -26,12 +30,12 @@ def counting_once(replicas: Group, holders: Iterable[Any], has_copies: bool) -> 
             del vars(metric)["sync"], vars(metric)["__getstate__"]
     try:
         with Patches() as patches:
-            patches.wrap(Metric, "sync", functools.partial(_gathering_over, replicas))
+            patches.wrap(Metric, "sync", functools.partial(_gathering_over, ranks_for))
             yield
     finally:
         for metric in _metrics_in(holders):
-            if has_copies and metric.update_count and "sync" not in vars(metric):
-                late = _LateSync(metric, replicas)
+            if afterwards is not None and metric.update_count and "sync" not in vars(metric):
+                late = _LateSync(metric, afterwards)
                 vars(metric).update(sync=late, __getstate__=late.state_without_it)
 
 
@@ -42,7 +46,14 @@ def _metrics_in(holders: Iterable[Any]) -> Iterator[Metric]:
                 yield from (module for module in value.modules() if isinstance(module, Metric))
 
 
-def _gathering_over(replicas: Group, original: Callable) -> Callable:
+def _states_of(metric: Metric) -> Iterator[Tensor]:
+    """A list becomes one tensor, so that comparing it takes one collective."""
+    for state in metric.metric_state.values():
+        if tensors := [each for each in tree_leaves(state) if isinstance(each, Tensor)]:
+            yield torch.cat([each.to(tensors[0].device).flatten() for each in tensors])
+
+
+def _gathering_over(ranks_for: RanksFor, original: Callable) -> Callable:
     @functools.wraps(original)
     def sync(
         self: Metric,
@@ -52,8 +63,9 @@ def _gathering_over(replicas: Group, original: Callable) -> Callable:
         distributed_available: Callable | None = None,
     ) -> None:
         if should_sync and process_group is None and self.process_group is None:
-            replicas.meet(f"computing {type(self).__name__}")
-            process_group, should_sync = replicas.process_group, replicas.size > 1
+            ranks = ranks_for(_states_of(self), tag := f"computing {type(self).__name__}")
+            ranks.meet(tag)
+            process_group, should_sync = ranks.process_group, ranks.size > 1
         original(self, dist_sync_fn, process_group, should_sync, distributed_available)
 
     return sync
@@ -62,13 +74,13 @@ def _gathering_over(replicas: Group, original: Callable) -> Callable:
 class _LateSync:
     """One metric's `sync` after a run. A copy or a pickle of the metric gets the usual one."""
 
-    def __init__(self, metric: Metric, replicas: Group) -> None:
-        self._metric, self._replicas, self._updates = weakref.ref(metric), replicas, metric.update_count
+    def __init__(self, metric: Metric, ranks_for: RanksFor) -> None:
+        self._metric, self._ranks_for, self._updates = weakref.ref(metric), ranks_for, metric.update_count
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         metric: Any = self._metric()
         usual = type(metric).sync
-        sync = _gathering_over(self._replicas, usual) if metric.update_count == self._updates else usual
+        sync = _gathering_over(self._ranks_for, usual) if metric.update_count == self._updates else usual
         sync(metric, *args, **kwargs)
 
     def state_without_it(self) -> dict[str, Any]:

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lab import Lab, Task, matches_one_device, mlp, regression, vectors
-from ranks import errors, rank
+from lab import Task, matches_one_device, mlp, regression, vectors
+from ranks import on_mesh, rank
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SubsetRandomSampler, TensorDataset
+
+from lightning_mp.engine.batch import BatchBroadcast
+from lightning_mp.engine.loaders import Loaders
 
 X, Y = vectors()[0]
 
@@ -109,22 +112,83 @@ def test_a_step_that_takes_the_iterator():
     matches_one_device(lambda lab: train(lab, Pulls(mlp()), DataLoader(Stream(), 4)) if L.seed_everything(1) else None)
 
 
-class ByRank(IterableDataset):
+def unseeded():
+    return np.random.default_rng().normal()
+
+
+class Jittered(Dataset):
+    """Its labels show which samples it has."""
+
+    def __init__(self, rows=slice(None), noise=unseeded):
+        self.x, self.y, self.noise = X[rows], Y[rows], noise
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + self.noise(), self.y[index]
+
+    def describe(self):
+        return dist.get_rank()
+
+
+class Streamed(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
     def __iter__(self):
-        return zip(X[dist.get_rank() :: 2], Y[dist.get_rank() :: 2])
+        return iter(self.samples())
 
 
-def test_a_stream_that_is_split_by_the_global_rank_is_refused():
-    def work():
-        train(Lab(2), Task(mlp()), DataLoader(ByRank(), 2))
+def once(samples):
+    """A stream that cannot start again."""
+    iterator = (sample for sample in samples)
+    return Streamed(lambda: iterator)
 
-    assert all("data_parallel_rank" in error for error in errors(2, work))
+
+def batches_from(loader, mesh):
+    """Through the check, as a loop would take them."""
+    loaders = Loaders(BatchBroadcast(mesh.model, torch.device("cpu")), mesh.data)
+    loaders.inspect(loader)
+    return [loaders.share(batch, "training") for batch in loader]
 
 
-def test_batches_that_differ_for_no_visible_reason_get_a_warning():
+def test_noise_is_told_from_data_that_is_split_by_rank():
+    def work(mesh):
+        mine, own_generator = slice(rank(), None, 2), np.random.default_rng()
+        shuffled = RandomSampler(X, generator=torch.Generator().manual_seed(rank()))
+        valid = [
+            DataLoader(Jittered(), 4),
+            DataLoader(Jittered(noise=own_generator.normal), 4, sampler=shuffled),
+            DataLoader(Streamed(lambda: (Jittered()[i] for i in range(12))), 4),
+            DataLoader(once(Jittered(noise=own_generator.normal)), 4),
+        ]
+        for loader in valid:
+            torch.manual_seed(0)
+            with warnings.catch_warnings(action="error"):
+                labels = torch.cat([y for _, y in batches_from(loader, mesh)])
+            assert torch.equal(labels.sort(0).values, Y.sort(0).values)
+            state = torch.get_rng_state()
+            torch.manual_seed(0), iter(loader)  # which draws the workers' seed
+            assert torch.equal(state, torch.get_rng_state())
+        split = [
+            DataLoader(Jittered(mine), 2),
+            DataLoader(Jittered(slice(rank(), None)), 1),
+            DataLoader(TensorDataset(X, Y), 2, sampler=SubsetRandomSampler(range(12)[mine])),
+            DataLoader(Streamed(lambda: (x + unseeded() for x in X[dist.get_rank() :: 2])), 2),
+            DataLoader(once(X[mine]), 2),
+            list(X[mine]),
+        ]
+        for loader in split:
+            with pytest.raises(ValueError, match="data_parallel_rank"):
+                batches_from(loader, mesh)
+
+    on_mesh(2, work)
+
+
+def test_a_dataset_that_each_process_has_drawn_without_a_seed_is_rank_zeros():
     def scenario(lab):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            train(lab, Task(mlp()), DataLoader(TensorDataset(X[rank() :: 2], Y[rank() :: 2]), 2))
-        return " ".join(str(warning.message) for warning in caught)
+        torch.manual_seed(rank())
+        return train(lab, Task(mlp()), DataLoader(TensorDataset(torch.randn(12, 10), Y), 4))
 
-    assert "data_parallel_rank" in Lab(2).run(scenario)[0]
+    matches_one_device(scenario)

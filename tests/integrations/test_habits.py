@@ -1,18 +1,23 @@
 """Scripts that were written for DDP take every process for a replica."""
 
+import os
 import warnings
-from itertools import chain
-from pathlib import Path
+from itertools import chain, count
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lab import Lab, Task, matches_one_device, mlp, vectors
+import torchmetrics
+from lab import Lab, Task, assert_same, matches_one_device, mlp, vectors
 from lightning.pytorch.callbacks import BasePredictionWriter
-from ranks import errors, rank
+from ranks import errors, free_port, rank
 from torch.distributed import all_gather_object
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset
+
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.health import RankError
 
 X, Y = (torch.cat(part)[:45] for part in zip(*vectors()))
 
@@ -76,53 +81,237 @@ def test_a_sampler_that_cannot_be_split_anew_is_refused(kind):
     assert all("splits the data 2 ways" in error for error in errors(2, work))
 
 
-@pytest.mark.parametrize(
-    ("mesh", "options", "sizes"),
-    [((2, 1), {}, [2, 1]), ((1, 2), {}, [1, 2]), ((2, 2), {}, [2, 2]), ((2, 1), {"layerwise": True}, [2, 2])],
-    ids=str,
-)
-def test_counting_processes_gets_one_warning_where_ranks_share_a_replica(mesh, options, sizes):
-    class Data(L.LightningDataModule):
-        def setup(self, stage):
-            self.batch_size = 24 // self.trainer.world_size
+class Data(L.LightningDataModule):
+    def setup(self, stage):
+        self.batch_size = 12 // self.trainer.world_size
+        self.validation = DataLoader(TensorDataset(X, Y), 4, sampler=DistributedSampler(X, shuffle=False))
+        self.validation_batches = len(self.validation)
+        self.downloads = self.trainer.global_rank == 0
 
-        def train_dataloader(self):
-            return lab.loader()
+    def train_dataloader(self):
+        sampler = DistributedSampler(X, self.trainer.world_size, self.trainer.global_rank)
+        return DataLoader(TensorDataset(X, Y), self.batch_size, sampler=sampler)
 
+    def val_dataloader(self):
+        sampler = StoresIndices(X)  # as a library's own, it leaves the numbers to torch.distributed
+        return [self.validation, DataLoader(TensorDataset(X, Y), 8 // dist.get_world_size(), sampler=sampler)]
+
+
+class Scaled(Task):
+    def configure_optimizers(self):
+        trainer = self.trainer
+        optimizer = torch.optim.SGD(self.parameters(), self.rate * trainer.num_devices * trainer.num_nodes)
+        steps = len(trainer.datamodule.train_dataloader()) + trainer.datamodule.validation_batches
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps), "interval": "step"}
+        ]
+
+    def training_step(self, batch):
+        outputs = self.all_gather(self.net(batch[0]), sync_grads=True)
+        if self.trainer.world_size > 1:
+            outputs = outputs.flatten(0, 1)
+        return super().training_step(batch) + outputs.view(len(batch[0]) * self.trainer.world_size, 5).std()
+
+    def validation_step(self, batch, index, dataloader_idx):
+        self.log("samples", float(len(batch[0])), reduce_fx="sum", sync_dist=True)
+        self.log("batches", 1.0, reduce_fx="sum", sync_dist=True)
+
+    def on_train_batch_end(self, output, batch, index):
+        self.log("seen", float(len(batch[0]) * self.trainer.world_size), on_epoch=True, reduce_fx="sum")
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_script_that_counts_processes_gives_what_ddp_gives_on_a_device_for_each_replica(replicas):
+    def scenario(lab):
+        if lab.mp == 1:
+            lab.strategy = lambda options: "ddp"
+            os.environ.setdefault("MASTER_PORT", str(free_port()))
+        trainer, module, data = lab.trainer(), Scaled(mlp()), Data()
+        module.rate = 0.02 * trainer.world_size
+        early = DistributedSampler(X, trainer.world_size, trainer.global_rank)
+        assert not warnings_of(lambda: trainer.fit(module, data))
+        assert data.downloads == (rank() == 0)
+        return module.state_dict(), trainer.callback_metrics, list(early)
+
+    want = Lab(1, replicas).run(scenario)
+    for number, got in enumerate(Lab(2, replicas).run(scenario)):
+        assert_same(got, want[number // 2])
+
+
+@pytest.mark.parametrize(("options", "sizes"), [({}, [2, 1]), ({"layerwise": True}, [2, 2])], ids=str)
+def test_a_collective_over_all_processes_keeps_its_meaning_and_gets_one_warning(options, sizes):
     class Counts(Task):
         def training_step(self, batch):
-            strategy, self.counted = self.trainer.strategy, [torch.ones(()), torch.ones(())]
+            strategy, self.counted = self.trainer.strategy, [torch.ones(()) for _ in range(3)]
             dist.all_reduce(self.counted[0], group=strategy.model_parallel_group)
             dist.all_reduce(self.counted[1], group=strategy.data_parallel_group)
             dist.barrier()
-            self.log("loss", loss := super().training_step(batch), sync_dist=True)
-            if self.global_step > 1:
-                all_gather_object([None] * self.trainer.world_size, "a result")
-            return loss
+            dist.all_gather_object(ranks := [None] * self.trainer.world_size, rank())
+            dist.all_reduce(self.counted[2])
+            assert (ranks, self.counted[2] / self.trainer.world_size) == ([0, 1], 1)
+            return super().training_step(batch)
+
+        def on_train_epoch_end(self):
+            all_gather_object([None] * self.trainer.world_size, "a result")
 
     def scenario(lab):
         module, trainer = Counts(mlp()), lab.trainer()
-        return warnings_of(lambda: trainer.fit(module, Data())), module.counted, trainer.world_size
+        return warnings_of(lambda: trainer.fit(module, lab.loader())), module.counted[:2]
 
-    lab = Lab(*mesh, **options)
-    said, counted, world_size = lab.run(scenario)[0]
-    assert (counted, world_size) == (sizes, lab.world)
-    assert len(said) == (0 if lab.replicas == lab.world else 2)
-    for message, remedy in zip(said, ["data_parallel_size", "data_parallel_group"]):
-        assert message.startswith(__file__)
-        assert remedy in message
+    said, counted = Lab(2, **options).run(scenario)[0]
+    assert counted == sizes
+    assert len(said) == (0 if options else 1)
+    assert all(message.startswith(__file__) and "data_parallel_group" in message for message in said)
+
+
+class Mixes(Task):
+    def training_step(self, batch):
+        dist.all_reduce(torch.ones(()) / self.trainer.world_size)
+
+
+class Indexes(Task):
+    def train_dataloader(self):
+        return DataLoader(X.chunk(self.trainer.world_size)[self.global_rank])
+
+
+class Waits(Task, IterableDataset):
+    def train_dataloader(self):
+        self.place, self.size = self.global_rank, self.trainer.world_size
+        return DataLoader(self)
+
+    def __iter__(self):
+        return (index for index in count() if index % self.size == self.place)
+
+
+class Schedules(Task):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LinearLR(optimizer), "interval": "step"}]
+
+
+class Sums(Task):
+    def setup(self, stage):
+        self.sampler = DistributedSampler(X, self.trainer.world_size, self.global_rank)
+
+    def on_train_epoch_end(self):
+        dist.all_reduce(torch.tensor(len(list(self.sampler))))
+
+
+class CountsEarly(Task):
+    def setup(self, stage):
+        self.batch_size = 12 // self.trainer.world_size
+
+
+def test_what_cannot_be_made_right_stops_with_the_remedy():
+    def scenario(lab):
+        early = DataLoader(TensorDataset(X, Y), 6, sampler=DistributedSampler(X, 2, rank()))
+        for kind, loader, message in [
+            (Mixes, lab.loader(), "has been given 1 as the world size.*data_parallel_group"),
+            (Indexes, None, "IndexError.*data_parallel_rank"),
+            (Waits, None, "the rank of a process.*data_parallel_rank"),
+            (Sums, lab.loader(), "sampler that is split by replica.*data_parallel_group"),
+            (Schedules, early, "estimated_stepping_batches"),
+        ]:
+            with pytest.raises((ValueError, RankError), match=message):
+                lab.trainer().fit(kind(mlp()), loader)
+        with pytest.raises((ValueError, RankError), match="'auto' has chosen 1"):
+            lab.trainer({"model_parallel_size": "auto"}).test(CountsEarly(mlp()), lab.loader())
+
+    Lab(2).run(scenario)
+
+
+class Evaluates(Task):
+    def __init__(self, net):
+        super().__init__(net)
+        self.error, self.labels, self.found = torchmetrics.MeanSquaredError(), torchmetrics.CatMetric(), {}
+
+    def validation_step(self, batch):
+        self.labels.update(batch[1])
+        self.log("unsynchronised", torch.ones((), device=self.device))
+
+    def evaluate(self, name, batches):
+        errors = []
+        self.error.reset()
+        for x, y in batches:
+            self.error.update(outputs := self.net(x.to(self.device)), y := y.to(self.device))
+            errors += (outputs - y).square().mean(1)
+        errors = torch.stack(errors)
+        self.log(f"{name} mean", errors.mean(), sync_dist=True, batch_size=len(errors))
+        self.log(f"{name} count", float(len(errors)), reduce_fx="sum", sync_dist=True)
+        self.log(f"{name} most", errors.max(), reduce_fx="max", sync_dist=True)
+        self.found[name] = [self.error.compute(), self.all_gather(len(errors)).sum(), self.labels.compute().sum()]
+        self.error.update(outputs[:0], y[:0])  # so that it is computed again after the run
+        return errors
+
+    def on_validation_epoch_end(self):
+        mine = slice(self.global_rank, None, self.trainer.world_size)
+        self.evaluate("slices", zip(X[mine].split(4), Y[mine].contiguous().split(4)))  # of different lengths
+
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        self.log("before", 1 / self.replicas, reduce_fx="sum", sync_dist=True)
+        data = TensorDataset(X[:44], Y[:44])
+        loader = DataLoader(data, 4, sampler=DistributedSampler(data) if dist.is_initialized() else None)
+        self.found["all"] = self.all_gather(self.evaluate("sampler", loader)).flatten().sort().values
+
+
+def evaluation(lab):
+    trainer, module = lab.trainer(), Evaluates(mlp())
+    module.replicas = lab.replicas
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer.fit(module, lab.loader(), lab.loader())
+    advice = [each for each in caught if "sync_dist" in str(each.message) or "world_size" in str(each.message)]
+    assert len(advice) == (lab.replicas > 1 and rank() == 0)
+    module.to(trainer.strategy.root_device)  # NCCL gathers nothing from the host
+    return module.found, trainer.callback_metrics, module.error.compute(), module.labels.compute().sum()
+
+
+@pytest.mark.parametrize("replicas", [2, pytest.param(1, marks=pytest.mark.cuda)])
+def test_a_loop_of_the_users_counts_every_sample_once(replicas):
+    matches_one_device(evaluation, 2, replicas)
+
+
+def test_one_replica_logs_with_no_collective_or_advice_and_one_rank_may_compute_a_metric():
+    class Prints(Evaluates):
+        def log_without_waiting(self, name):
+            begun = []
+            with Patches() as patches:
+                patches.wrap(Group, "_begin", lambda begin: lambda *args: begun.append(args) or begin(*args))
+                self.log(name, 1.0, reduce_fx="sum", sync_dist=True)
+            assert not begun
+
+        def training_step(self, batch):
+            self.log_without_waiting("in a step")
+            return super().training_step(batch)
+
+        def on_train_batch_end(self, *_):
+            self.log_without_waiting("after a step")
+
+        def on_validation_epoch_end(self):
+            self.found = self.trainer.is_global_zero and self.labels.compute()
+
+        def on_train_epoch_end(self):
+            self.log("once", 1.0, reduce_fx="sum", sync_dist=True)
+
+    def scenario(lab):
+        with warnings.catch_warnings(action="ignore"):
+            warnings.filterwarnings("error", ".*sync_dist=True")
+            logged = lab.fit(module := Prints(mlp()))["logged"]
+        return lab.last.strategy.broadcast(module.found), logged
+
+    matches_one_device(scenario)
 
 
 def test_a_prediction_writer_may_wait_for_the_others():
     class Writer(BasePredictionWriter):
         def write_on_epoch_end(self, trainer, module, predictions, indices):
-            name = trainer.strategy.broadcast(f"parts of {trainer.global_rank} {trainer.num_devices}")
+            name = trainer.strategy.broadcast(f"parts of {trainer.global_rank} {trainer.world_size}")
             torch.save(list(zip(chain(*indices[0]), torch.cat(predictions))), f"{name}.{trainer.global_rank}")
             trainer.strategy.barrier()
             if dist.is_initialized():
                 dist.barrier()
             if trainer.is_global_zero:
-                parts = [torch.load(path) for path in Path().glob(f"{name}.*")]
+                parts = [torch.load(f"{name}.{writer}") for writer in range(trainer.world_size)]
                 self.merged = sorted(chain(*parts), key=lambda pair: pair[0]), module.net[1].weight.norm()
 
     def scenario(lab):

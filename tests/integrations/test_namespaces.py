@@ -11,6 +11,7 @@ import lightning as L
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from lab import QUIET, Lab, Task, assert_same, matches_one_device, mlp, regression, sgd
@@ -48,7 +49,7 @@ def trainer_for(lab, strategy=None, **flags):
 def test_training_resuming_and_predicting(sharded_checkpoint):
     class Writer(pl.callbacks.BasePredictionWriter):
         def write_on_epoch_end(self, trainer, *_):
-            Path(f"written {trainer.world_size} {trainer.global_rank}").touch()
+            Path(f"written {dist.is_initialized()} {trainer.world_size} {trainer.global_rank}").touch()
 
     def scenario(lab):
         for epochs in (1, 3):
@@ -60,7 +61,7 @@ def test_training_resuming_and_predicting(sharded_checkpoint):
         return module.state_dict(), loaded.state_dict(), trainer.predict(module, lab.loader()), trainer.global_step
 
     assert matches_one_device(scenario, sharded_checkpoint=sharded_checkpoint)[-1] == 12
-    assert sorted(path.name for path in Path().glob("written 2*")) == ["written 2 0"]
+    assert sorted(path.name for path in Path().glob("written True*")) == ["written True 1 0"]
 
 
 def test_the_registered_name_the_hydra_group_and_a_subclass_serve_both():

@@ -18,19 +18,20 @@ def write_once(patches: Patches, trainer: Trainer, mesh: Mesh) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, namespace_of(trainer).BasePredictionWriter):
             for name in ("write_on_batch_end", "write_on_epoch_end"):
-                patches.wrap(callback, name, lambda write: partial(_among_writers, trainer.strategy, mesh, write))
+                patches.wrap(callback, name, lambda write: partial(_among_writers, trainer, mesh, write))
 
 
-def _among_writers(strategy: Any, mesh: Mesh, write: Callable, *args: Any, **kwargs: Any) -> None:
+def _among_writers(trainer: Trainer, mesh: Mesh, write: Callable, *args: Any, **kwargs: Any) -> None:
+    """The writers are numbered as DDP's ranks would be, so that one of them can find the files of all."""
     if mesh.model.rank > 0:
         return
-    writers = mesh.data
+    writers, strategy = mesh.data, trainer.strategy
 
     def barrier(*_: Any, **__: Any) -> None:
         writers.barrier("a barrier in a prediction writer")
 
     def broadcast(obj: Any, src: int = 0) -> Any:
-        return writers.broadcast_object(obj, src // mesh.model.size, "strategy.broadcast in a prediction writer")
+        return writers.broadcast_object(obj, src, "strategy.broadcast in a prediction writer")
 
     def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         if group.size() < mesh.world.size or group in mesh.process_groups:
@@ -44,6 +45,8 @@ def _among_writers(strategy: Any, mesh: Mesh, write: Callable, *args: Any, **kwa
         return run(mesh.users_groups["data"], *args, **kwargs)
 
     with Patches() as patches:
+        patches.set(type(trainer), "world_size", writers.size)
+        patches.set(type(trainer), "global_rank", writers.rank)
         patches.set(strategy, "barrier", barrier)
         patches.set(strategy, "broadcast", broadcast)
         around_collectives(patches, collective)
