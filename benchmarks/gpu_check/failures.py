@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gpu_check.comparisons import FLOAT32
@@ -24,7 +25,7 @@ class _Troubled(Task):
         if self.global_step == _TROUBLED_STEP:
             assert_sharded(self)
             self.since = time.monotonic()
-            if self.global_rank == self.trainer.world_size - 1:
+            if self.global_rank == dist.get_world_size() - 1:
                 self.trouble(self.net)
         loss = super().training_step(batch)
         loss.item()  # on a GPU, this is where the host blocks if a collective cannot end

@@ -118,7 +118,7 @@ def test_the_dry_run_leaves_no_trace(capfd):
             loss = super().training_step([batch[0].mul_(1.5), batch[1]])
             self.mean(loss.detach())
             self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=12)
-            with open(f"steps {self.trainer.world_size} {rank()}", "a") as file:
+            with open(f"steps {len(self.trainer.device_ids)} {rank()}", "a") as file:
                 file.write("x")
             return loss
 

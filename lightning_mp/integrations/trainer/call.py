@@ -19,7 +19,6 @@ from lightning_mp.comm import profiling
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.loaders import warn_of_equal_streams
 from lightning_mp.engine.loop import Goal, Loop
-from lightning_mp.integrations.metrics import counting_once
 from lightning_mp.integrations.trainer.apart import serve_in_hooks
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.hooks import keep_agreement_in_hooks
@@ -72,8 +71,7 @@ class TrainerCall:
         self._compares_streams = engine.replicas.size > 1
         replicas, has_copies = engine.replicas, engine.loaders is not None  # further ranks have the same samples
         patches.on_undo(self.signals.remove)
-        holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *trainer.callbacks]  # type: ignore[attr-defined]
-        patches.enter(counting_once(replicas, holders, has_copies))
+        trainer.strategy._counting.watch(patches, trainer)  # type: ignore[attr-defined]
         # torch's profiler hears of the spans by itself, and cProfile cannot be started twice.
         profiler = trainer.profiler  # type: ignore[attr-defined]
         if _SILENT_PROFILERS.isdisjoint(cls.__name__ for cls in type(profiler).__mro__):
@@ -101,7 +99,9 @@ class TrainerCall:
     def inspect_loader(self, loader: Any) -> None:
         if self.engine.loaders is None:
             return
-        self.engine.loaders.inspect(loader)
+        habits = self._trainer.strategy._habits  # type: ignore[attr-defined]
+        habits.samplers.split_for_loop(loader)
+        self.engine.loaders.inspect(loader, habits.knows_world_size)
         if isinstance(loader, DataLoader) and loader.worker_init_fn is None and int(os.getenv("PL_SEED_WORKERS", "0")):
             loader.worker_init_fn = partial(pl_worker_init_function, rank=self.engine.replicas.rank)
 

@@ -26,13 +26,14 @@ from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.engine import probes
 from lightning_mp.engine.config import Config, duration, one_of
 from lightning_mp.engine.engine import Engine
+from lightning_mp.engine.loaders import share_random_state
 from lightning_mp.engine.outputs import with_full_tensors
-from lightning_mp.engine.random_state import RandomState
 from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, old_pickles, whole_call
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
+from lightning_mp.integrations.trainer.counting import Counting
 from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
 from lightning_mp.parallel import batch_norm
@@ -168,16 +169,17 @@ class HybridParallelStrategy(DDPStrategy):
 
     @property
     def world_size(self) -> int:
-        if self._habits.note_world_size(sys._getframe(1)) and self._mesh_is_chosen():
-            self._habits.warn_of_world_size(self.num_processes * self.num_nodes, self.data_parallel_size)
-        return 1 if self.cluster_environment is None else self.cluster_environment.world_size()
+        processes = 1 if self.cluster_environment is None else self.cluster_environment.world_size()
+        return self._habits.world_size(self, processes, sys._getframe(1))
 
     @cached_property
     def _habits(self) -> Habits:
         return Habits()
 
-    def _mesh_is_chosen(self) -> bool:
-        return self._mesh is not None and (not self._config.is_auto or self._auto.size is not None)
+    @property
+    def _counting(self) -> Counting:
+        assert self._mesh is not None
+        return Counting(self._habits, self._mesh, self._replicas())
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -227,8 +229,8 @@ class HybridParallelStrategy(DDPStrategy):
         if self._mesh.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._mesh.notice}). Falling back on torch.distributed.")
         if final and not self._config.layerwise:
-            self._habits.warn_of_world_size(self._mesh.world.size, self._mesh.data.size)
-            RandomState(self.root_device).share(self._mesh.model, "sharing the random state")
+            self._habits.check_choice(self)
+            share_random_state(self._mesh.model, self.root_device)
         return self._mesh
 
     @contextmanager
@@ -388,12 +390,12 @@ class HybridParallelStrategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self._mesh is None or group not in (None, dist.group.WORLD):
             return super().reduce(tensor, group, reduce_op)
-        return collectives.reduce(tensor, self._replicas(), reduce_op, super().reduce)
+        return collectives.reduce(tensor, self._counting, reduce_op, super().reduce)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._mesh is None or group not in (None, dist.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
-        return collectives.all_gather(tensor, self._replicas(), sync_grads)
+        return collectives.all_gather(tensor, self._counting, sync_grads)
 
     # Checkpoints
 

@@ -9,20 +9,16 @@ from lightning_mp._compat.frames import with_room
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.health import RankError
-from lightning_mp.comm.mesh import Mesh
 from lightning_mp.integrations.trainer import apart, averaging, resuming
+from lightning_mp.integrations.trainer.own_samplers import OwnSamplers
 
 
 def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
     strategy: Any = trainer.strategy
-
-    def mesh_with_shared_samples() -> Mesh | None:
-        is_shared = strategy._mesh_is_chosen() and strategy._mesh.model.size > 1 and not strategy._config.layerwise
-        return strategy._mesh if is_shared else None
-
     try:
         with Patches() as patches:
-            strategy._habits.watch_collectives(patches, mesh_with_shared_samples)
+            if strategy._habits.watch(patches, trainer):
+                patches.set(strategy._habits, "samplers", OwnSamplers(patches, trainer, strategy._habits))
             apart.serve_outside_runs(patches, trainer, lambda: strategy._usable_mesh() if not strategy._call else None)
             averaging.wait_for_values(patches, trainer)
             return with_room(resuming.run_trainer_call, trainer, call, *args, **kwargs)

@@ -53,6 +53,7 @@ class Gate:
         self.state: Callable[[], int] = lambda: 0
         self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
         self.has_run_alone = False  # a module has, in this replica, so its buffers and modes may differ
+        self.calls_alone = 0  # of modules, on this rank
         self.was_open = False  # since the engine last cleared this
         self.gradients_may_differ = False
         self.trusts_order = False  # even to read, ranks at one place may go through the weights in their own orders
@@ -371,6 +372,7 @@ class Gate:
             if everyones[rank].value is not None:  # it is about to run a module
                 self._ahead.add(rank)
                 self.has_run_alone = True
+                self.calls_alone += rank == self._group.rank
 
     def _refuse(self, doing: str) -> None:
         texts = self._group.distinct(f"'{doing}'{places.aside(places.users_place())}", "a disagreement")
