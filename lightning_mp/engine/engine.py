@@ -97,7 +97,7 @@ class Engine:
 
         # Ranks that work on the same samples get the first one's batches and random state.
         self._broadcast = BatchBroadcast(mesh.model, device) if mesh.model.size > 1 and not config.layerwise else None
-        self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data)
+        self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data, config.dry_run)
         self.agreement: Agreement | None = None
         self.serving: Serving | None = None  # of code that only some ranks run
         self._context: Context | None = None

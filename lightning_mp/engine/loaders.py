@@ -52,8 +52,8 @@ def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
 class Loaders:
     """Its methods are collective within a replica."""
 
-    def __init__(self, broadcast: BatchBroadcast, replicas: Group) -> None:
-        self._broadcast, self._replicas, self._group = broadcast, replicas, broadcast.group
+    def __init__(self, broadcast: BatchBroadcast, replicas: Group, may_fork: bool) -> None:
+        self._broadcast, self._replicas, self._group, self._may_fork = broadcast, replicas, broadcast.group, may_fork
         self._unchecked: dict[int, Callable[[], Any]] = {}  # references to the loaders, by their serial numbers
         self._numbers = itertools.count()
         self._compared: set[object] = set()
@@ -93,7 +93,9 @@ class Loaders:
         return self._broadcast.batch(batch, is_moved)
 
     def _refuse_if_split(self, loader: Any) -> None:
-        cause = find_cause(loader, _is_stream(loader), self._group, self._broadcast.random_state)
+        cause = Cause.SAMPLES
+        if self._may_fork:
+            cause = find_cause(loader, _is_stream(loader), self._group, self._broadcast.random_state)
         if cause is Cause.NOISE:
             return
         if cause is Cause.SAMPLES:  # a dataset that each process has drawn, as `random_split` does, looks like a slice

@@ -24,7 +24,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.engine.batch import fingerprint
 from lightning_mp.engine.random_state import GENERATORS, RandomState
 from lightning_mp.engine.samplers import parts_of
-from lightning_mp.planning.isolation import Reply, run_isolated
+from lightning_mp.planning.isolation import Reply, Unfinished, run_isolated
 
 _SAMPLES, _SECONDS = 32, 30
 # Further fields: the sampler's indices, whether the loader has asked for its rank, and the count of in-place edits.
@@ -52,7 +52,7 @@ def find_cause(loader: Any, is_stream: bool, group: Group, random_state: RandomS
         reply((load(), load()))
 
     loads: list[_Fields] = [{}, {}, {}]
-    with suppress(Exception):
+    with suppress(Unfinished):
         loads[:2] = run_isolated(load_twice, _SECONDS)
         # A stream or a sampler may go on where it has stopped, and then only a new fork repeats it. But a new fork
         # repeats the draws of an unseeded generator too.

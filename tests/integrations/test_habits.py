@@ -146,6 +146,8 @@ def test_a_collective_over_all_processes_keeps_its_meaning_and_gets_one_warning(
             dist.all_reduce(self.counted[0], group=strategy.model_parallel_group)
             dist.all_reduce(self.counted[1], group=strategy.data_parallel_group)
             dist.barrier()
+            if self.trainer.world_size > 0 and self.trainer.world_size != 0:  # a guard counts nothing
+                dist.all_reduce(torch.ones(()))
             dist.all_gather_object(ranks := [None] * self.trainer.world_size, rank())
             dist.all_reduce(self.counted[2])
             assert (ranks, self.counted[2] / self.trainer.world_size) == ([0, 1], 1)
@@ -167,6 +169,13 @@ def test_a_collective_over_all_processes_keeps_its_meaning_and_gets_one_warning(
 class Mixes(Task):
     def training_step(self, batch):
         dist.all_reduce(torch.ones(()) / self.trainer.world_size)
+
+
+class Stores(Task):
+    def training_step(self, batch):
+        if (size := self.trainer.world_size) > 0:
+            dist.all_reduce(total := torch.ones(()))
+            total /= size
 
 
 class Indexes(Task):
@@ -207,6 +216,7 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
         early = DataLoader(TensorDataset(X, Y), 6, sampler=DistributedSampler(X, 2, rank()))
         for kind, loader, message in [
             (Mixes, lab.loader(), "has been given 1 as the world size.*data_parallel_group"),
+            (Stores, lab.loader(), "has been given 1 as the world size"),
             (Indexes, None, "IndexError.*data_parallel_rank"),
             (Waits, None, "the rank of a process.*data_parallel_rank"),
             (Sums, lab.loader(), "sampler that is split by replica.*data_parallel_group"),

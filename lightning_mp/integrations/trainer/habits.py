@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -62,6 +63,33 @@ class Hook:
     def counts_replicas(self) -> bool:
         is_an_end = self.name in ("", "teardown") or (self.name.endswith("end") and not self.is_frequent)
         return not (is_an_end or self.uses_processes or self.has_own_sampler)
+
+
+class _Replicas(int):
+    """The world size in a step. `if trainer.world_size > 1:` only compares and drops it, and so counts nothing."""
+
+    if_only_compared: Callable[[], None]
+    _is_compared = False
+
+    def __gt__(self, other: int) -> bool:
+        self._is_compared = True
+        return int(self) > other
+
+    def __eq__(self, other: object) -> bool:
+        self._is_compared = True
+        return int(self) == other
+
+    __ne__, __hash__ = object.__ne__, int.__hash__
+
+    def __le__(self, other: int) -> bool:
+        return not self > other
+
+    def __reduce__(self) -> tuple:
+        return int, (int(self),)
+
+    def __del__(self) -> None:
+        if self._is_compared:
+            self.if_only_compared()
 
 
 class Habits:
@@ -169,6 +197,9 @@ class Habits:
         if replicas is None:
             self.guessed_at = place
             return processes
+        if hook.is_frequent:
+            replicas = _Replicas(replicas)
+            replicas.if_only_compared = partial(setattr, hook, "got_replicas_at", hook.got_replicas_at)
         if not is_before_call:
             hook.got_replicas_at = place
         elif self._before_call is None and strategy.global_rank > 0:
