@@ -52,7 +52,7 @@ def warn_of_equal_streams(loaders: Any, batch: Any, replicas: Group) -> None:
 class Loaders:
     """Its methods are collective within a replica."""
 
-    def __init__(self, broadcast: BatchBroadcast, replicas: Group, may_fork: bool) -> None:
+    def __init__(self, broadcast: BatchBroadcast, replicas: Group, may_fork: bool = True) -> None:
         self._broadcast, self._replicas, self._group, self._may_fork = broadcast, replicas, broadcast.group, may_fork
         self._unchecked: dict[int, Callable[[], Any]] = {}  # references to the loaders, by their serial numbers
         self._numbers = itertools.count()
