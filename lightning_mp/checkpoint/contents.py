@@ -47,6 +47,7 @@ class Contents:
         self._numbers = {key: number for number, key in enumerate(described["tensors"])} | {REST: -1}
         self._tables: dict[int, np.ndarray] = {}
         self.blocks: list[list[int]] = described["blocks"]  # see `index.ending`
+        self.subfolder: str = described["subfolder"]
 
     def __contains__(self, key: str) -> bool:
         return key in self._numbers
@@ -72,12 +73,12 @@ class Contents:
                 yield from (self._entry(writer, row) for row in self._table(writer).tolist())
 
     def _entry(self, writer: int, row: tuple[int, int, int, int, int]) -> Entry:
-        return Entry(self._keys[row[0]], file_of(self._described["subfolder"], writer), *row[2:])
+        return Entry(self._keys[row[0]], file_of(self.subfolder, writer), *row[2:])
 
     def _table(self, writer: int) -> np.ndarray:
         if writer not in self._tables:
             place = (column[writer] for column in self._described["tables"])
-            entry = Entry("its table", file_of(self._described["subfolder"], writer), *place)
+            entry = Entry("its table", file_of(self.subfolder, writer), *place)
             self._tables[writer] = np.frombuffer(self._read(entry), _ROW)
         return self._tables[writer]
 
@@ -92,6 +93,10 @@ class TorchContents:
         self._checksums = getattr(index, "checksums", None)
         for tensor in self._tensors.values():
             getattr(tensor, "chunks", []).sort(key=lambda chunk: chunk.offsets)
+
+    @property
+    def subfolder(self) -> str:
+        return self.entry(REST, 0).file.partition("/")[0]
 
     def __contains__(self, key: str) -> bool:
         return key in self._tensors

@@ -1,6 +1,7 @@
 """`python -m lightning_mp.checkpoint.convert FOLDER FILE` turns a sharded checkpoint into an ordinary one."""
 
 import argparse
+import os
 import pickle
 
 from lightning_mp.checkpoint import folder, single
@@ -15,7 +16,7 @@ def main() -> None:
     try:
         if not folder.is_folder(args.folder):
             raise FileNotFoundError(f"{args.folder} is no folder, so it is no sharded checkpoint.")
-        if not single.is_local(args.file) or single.local_path(args.file).exists():
+        if not single.is_local(args.file) or os.path.lexists(single.local_path(args.file)):
             raise FileExistsError(f"{args.file} must be a local path where there is no file yet.")
         single.save(folder.load(args.folder, weights_only=not args.trust, lazy=False), args.file)
     except pickle.UnpicklingError as error:

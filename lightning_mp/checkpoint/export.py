@@ -2,40 +2,44 @@
 
 import json
 import os
+import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import fsspec
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_mp._compat.notices import rank_zero_warn, some
 from lightning_mp.checkpoint import lazy, pretrained, single, storage
-from lightning_mp.checkpoint.gathering import takes_part
+from lightning_mp.checkpoint.gathering import stopping_all_ranks, takes_part
 from lightning_mp.checkpoint.sources import is_weight
+from lightning_mp.comm.once import once_among_callers
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.alone.fetch import send_slices
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 _FILE = "model.safetensors"
+_OTHER_WEIGHTS = re.compile(r"model\.safetensors\.index\.json|pytorch_model\.bin(\.index\.json)?|adapter_config\.json")
 
 
 def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
     """Write `module`'s weights to `folder`/model.safetensors, for `load_weights` or `from_pretrained`.
 
     If all its parameters are in one transformers model, they get that model's names, and its config is written too.
-    Call it on all ranks, or during a Trainer call on rank 0 alone. An earlier file stays until the new one is whole.
+    Call it on all ranks. One rank may call it alone during a Trainer call, or if nothing is sharded. An earlier file
+    stays until the new one is whole.
     """
     model = pretrained.only_model_in(module)
     tensors = _tensors_of(model or module, pretrained.tied_names(model) if model else ())
     write = partial(_write, os.fspath(folder), tensors, model)
     sharded = next((tensor for tensor in tensors.values() if isinstance(tensor, ShardedTensor)), None)
     if sharded is None:
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            write(map(full_tensor, tensors.values()))
+        with single.failing_together(None, folder):
+            once_among_callers(lambda: write(map(full_tensor, tensors.values())), f"saving {os.fspath(folder)}")
         return
     context = sharded.context
     if context.gate is not None and not context.gate.run(lambda: context.alone is None, "save_weights", sharded):
@@ -45,21 +49,20 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
     mesh = sharded.sharding.group.of_mesh.mesh()
     with single.failing_together(mesh, folder):
         own = (each for each in tensors.values() if not isinstance(each, ShardedTensor) or takes_part(each, mesh))
-        _write_together(write if mesh.world.rank == 0 else None, map(_on_first_rank, own))
-
-
-def _write_together(write: Callable | None, values: Iterator[Any]) -> None:
-    try:
-        if write is not None:
-            write(values)
-    finally:  # the other ranks send all their slices, even if the disk is full
-        deque(values, maxlen=0)
+        values = map(_on_first_rank, own)
+        try:
+            if mesh.world.rank == 0:
+                write(values)
+        finally:  # the other ranks send all their slices, even if the disk is full
+            if not mesh.health.broken:
+                deque(values, maxlen=0)
 
 
 def _on_first_rank(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor, ShardedTensor):
         return full_tensor(tensor)
-    return send_slices(local_tensor(tensor), tensor.sharding, 0, None, f"saving {tensor.label}")
+    with stopping_all_ranks(tensor.sharding.group.health):
+        return send_slices(local_tensor(tensor), tensor.sharding, 0, None, f"saving {tensor.label}")
 
 
 def _tensors_of(module: nn.Module, tied: Any) -> dict[str, Tensor]:
@@ -77,18 +80,40 @@ def _tensors_of(module: nn.Module, tied: Any) -> dict[str, Tensor]:
 
 def _write(folder: str, tensors: dict[str, Tensor], model: Any, values: Iterator[Tensor]) -> None:
     """safetensors' own writer needs all the tensors at once. The format is a header, and then their bytes."""
-    header = _header(tensors)
-    files, path = fsspec.core.url_to_fs(f"{folder}/{_FILE}")
+    header, settings = _header(tensors), {} if model is None else pretrained.settings_of(model)
+    files, root = fsspec.core.url_to_fs(folder)
+    _check_folder(files, root, replaces_config=model is not None)
     lazy.rescue(f"{folder}/{_FILE}")
-    with storage.replacing(files, path) as file:
+    with ExitStack() as stack:  # no file is replaced until all are written
+        for name, text in settings.items():
+            file = stack.enter_context(storage.replacing(files, f"{root}/{name}"))
+            file.write(text.encode())
+            file.flush()
+        file = stack.enter_context(storage.replacing(files, f"{root}/{_FILE}"))
         file.write(len(header).to_bytes(8, "little") + header)
         for value in values:
             file.write(value.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
             del value
             heap.release()
-    for name, text in ({} if model is None else pretrained.settings_of(model)).items():
-        with storage.replacing(*fsspec.core.url_to_fs(f"{folder}/{name}")) as file:
-            file.write(text.encode())
+
+
+def _check_folder(files: Any, root: str, replaces_config: bool) -> None:
+    """An export replaces the files of the same names that an earlier export has, and leaves all others."""
+    files.invalidate_cache()
+    names = storage.names_in(files, root) if storage.kind(files, root) == "directory" else []
+    if "config.json" in names:
+        keys: set[str] = set()
+        with suppress(ValueError, TypeError):
+            keys = set(json.loads(files.cat_file(f"{root}/config.json")))
+        if replaces_config and keys.isdisjoint(("model_type", "transformers_version")):
+            raise FileExistsError("its config.json is not that of a transformers model; choose another folder")
+        if not replaces_config and "transformers_weights" in keys:
+            raise FileExistsError(f"its config.json names other weights than {_FILE}; choose another folder")
+    if others := sorted(filter(_OTHER_WEIGHTS.fullmatch, names)):
+        rank_zero_warn(
+            f"{root} also holds {some(others)} of another export, which stays. A program may read that in place of the "
+            f"new {_FILE}, so remove it and its weights once you no longer need them."
+        )
 
 
 def _header(tensors: dict[str, Tensor]) -> bytes:

@@ -3,12 +3,11 @@
 Tensors stand under their paths in an ordinary checkpoint, joined by dots, with their whole shapes. The entry
 `lightning_mp` holds the format's version and the rest of the checkpoint, with a meta tensor in place of each of them.
 Every save writes its data into a new subfolder and then replaces `.metadata`, so a save that stops changes nothing.
-Older data is removed only by a save that has succeeded.
+Older data is removed only by a save that has succeeded (see `removal.py`).
 """
 
 import os
 import pickle
-import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -21,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mp.checkpoint import contents, fragments, gathering, index, parts, single, storage
+from lightning_mp.checkpoint import contents, drafts, fragments, gathering, index, parts, removal, single, storage
 from lightning_mp.checkpoint.contents import AnyContents
 from lightning_mp.checkpoint.index import Chunk
 from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
@@ -43,14 +42,9 @@ def is_folder(path: Any) -> bool:
     return storage.kind(*fsspec.core.url_to_fs(str(path))) == "directory"
 
 
-def is_data(name: str) -> bool:
-    """Whether `name` is that of a save's subfolder."""
-    return re.fullmatch("data-[0-9a-f]{8}", name) is not None
-
-
 def is_ours(path: Any) -> bool:
     """A `CheckpointIO` plugin may write folders too."""
-    return is_folder(path) and any(map(is_data, storage.names_in(*fsspec.core.url_to_fs(str(path)))))
+    return is_folder(path) and removal.holds_a_save(*fsspec.core.url_to_fs(str(path)))
 
 
 def _key(path: Path) -> str:
@@ -97,21 +91,27 @@ def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None, storage_optio
     _check_labels(share.in_world, mesh.world)
     if mesh.world.rank == 0:
         share.values.append((index.REST, None, {"format_version": FORMAT_VERSION, "checkpoint": rest}))
-    _write(share, path, mesh, storage_options)
+    with drafts.writer() as writer:
+        _write(share, path, mesh, storage_options, writer)
 
 
-def _write(share: _Share, path: Any, mesh: Mesh, storage_options: dict | None) -> None:
-    rank = mesh.world.rank
-    with single.failing_together(mesh, path):
-        files, place = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
-        is_link = rank == 0 and storage.is_link(files, place)
-        if rank == 0 and not is_link and storage.kind(files, place) == "file":
-            raise FileExistsError("it is a file, and a sharded checkpoint is a folder; choose another name")
-    chosen = f"data-{secrets.token_hex(4)}", is_link, list(share.tensors)
-    subfolder, replaces_link, keys = mesh.world.broadcast_object(chosen, 0, _SAVING)
-    # What a link leads to is another checkpoint. So the folder is written beside the link, and then takes its place.
-    root = storage.draft_folder_of(place) if replaces_link else place
+def _write(share: _Share, path: Any, mesh: Mesh, storage_options: dict | None, writer: str) -> None:
+    rank, subfolder = mesh.world.rank, f"data-{secrets.token_hex(4)}"
+    is_link, created = False, list[str]()  # the folders that rank 0 makes, the outer one first
     try:
+        with single.failing_together(mesh, path):
+            files, place = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
+            if rank == 0:
+                # A link leads to another checkpoint. So the folder is written beside it, and then takes its place.
+                is_link = storage.is_link(files, place)
+                root = drafts.beside(place, writer) if is_link else place
+                created = [root] * _is_new(files, root) + [f"{root}/{subfolder}"]
+                draft = drafts.beside(f"{root}/{subfolder}/{index.NAME}", writer)
+                with storage.creating(files, draft):  # it tells other jobs that the subfolder is being written
+                    pass
+        chosen = subfolder, is_link and writer, list(share.tensors)
+        subfolder, link_writer, keys = mesh.world.broadcast_object(chosen, 0, _SAVING)
+        root = drafts.beside(place, link_writer) if link_writer else place
         fragment, table = b"", (0, 0, 0)
         with single.failing_together(mesh, path):
             if share.values:
@@ -119,17 +119,32 @@ def _write(share: _Share, path: Any, mesh: Mesh, storage_options: dict | None) -
                 fragment, table = parts.write(files, root, contents.file_of(subfolder, rank), share.values, numbers)
         joined, tables = _to_rank_zero(fragment, table, mesh.world)
     except BaseException:
-        if rank == 0:
-            _abandon(files, root, subfolder)
+        if created:
+            storage.discard(files, created.pop())
+        with suppress(Exception):
+            if created:  # another job may be saving into it by now
+                storage.remove_if_empty(files, created.pop())
         raise
     # From here on a failure removes nothing, since a call that raised may still have replaced the index.
     with single.failing_together(mesh, path):
         if rank == 0:
-            _commit(files, root, subfolder, share, joined, tables)
+            _commit(files, draft, share, joined, tables)
         if is_link:
             storage.replace_link(place, root)
     if rank == 0:
-        _remove_older_data(files, place, subfolder)
+        with suppress(Exception):  # the checkpoint is whole, and the next save tries again
+            removal.remove_unused_data(files, place, subfolder)
+        storage.discard_abandoned_drafts(files, place)
+
+
+def _is_new(files: Any, root: str) -> bool:
+    """Whether nothing is there yet. It raises if a save would destroy what is."""
+    kind = storage.kind(files, root)
+    if kind == "file":
+        raise FileExistsError("it is a file, and a sharded checkpoint is a folder; choose another name")
+    if kind is not None and removal.end_of_index(files, root) is not None and not removal.holds_a_save(files, root):
+        raise FileExistsError(f"its {index.NAME} was not written by lightning_mp; choose another name, or remove it")
+    return kind is None
 
 
 def _check_labels(labels: dict[str, str], group: Group) -> None:
@@ -153,44 +168,27 @@ def _to_rank_zero(fragment: bytes, table: tuple[int, int, int], world: Group) ->
     return None if joined is None else joined.numpy().data, tables
 
 
-def _abandon(files: Any, root: str, subfolder: str) -> None:
-    storage.discard(files, f"{root}/{subfolder}")
-    if storage.is_disk(files):
-        with suppress(OSError):  # it is not empty if it holds an earlier checkpoint
-            os.rmdir(root)
-
-
-def _commit(files: Any, root: str, subfolder: str, share: _Share, joined: Any, tables: list[list[int]]) -> None:
+def _commit(files: Any, draft: str, share: _Share, joined: Any, tables: list[list[int]]) -> None:
+    root, subfolder = os.path.split(os.path.dirname(draft))
     files.invalidate_cache()
     if storage.count_in(files, f"{root}/{subfolder}", ".distcp") < np.count_nonzero(tables[1]):
         raise OSError("rank 0 cannot see the other ranks' files; a sharded checkpoint needs storage that all share")
     storage.sync_folder(files, f"{root}/{subfolder}")
     chunkings = {key: share.layouts[key].chunking(tensor.shape) for key, tensor in share.tensors.items()}
-    pickled, name = [fragments.head(share.tensors), joined], f"{root}/{index.NAME}"
-    ending = index.ending(pickled, contents.describe(subfolder, chunkings, tables))
-    with storage.replacing(files, name) as file:
-        for buffer in (*pickled, ending):
+    buffers = [fragments.head(share.tensors), joined]
+    buffers.append(index.ending(buffers, contents.describe(subfolder, chunkings, tables)))
+    with storage.creating(files, draft) as file:
+        for buffer in buffers:
             file.write(buffer)
-    start = sum(map(len, pickled))  # the ending names the new subfolder, so no earlier index has the same
-    if files.info(name)["size"] != start + len(ending) or files.cat_file(name, start=start) != ending:
+    files.invalidate_cache()
+    if files.info(draft)["size"] != sum(map(len, buffers)):
+        raise OSError(f"{index.NAME} did not arrive whole")
+    before = removal.end_of_index(files, root)
+    storage.move(files, draft, f"{root}/{index.NAME}")
+    after = removal.end_of_index(files, root)  # another job may have replaced it again
+    if after == before or not index.is_sealed(after or b""):
         raise OSError(f"the file system did not replace {index.NAME}")
     storage.sync_folder(files, os.path.dirname(root))
-
-
-def _remove_older_data(files: Any, root: str, current: str) -> None:
-    with suppress(Exception):  # the checkpoint is whole, and the next save tries again
-        for name in storage.names_in(files, root):
-            if is_data(name) and name != current:
-                storage.discard(files, f"{root}/{name}")
-
-
-def remove(path: Any) -> None:
-    """The index goes first, so that a folder that is half removed does not pass for a checkpoint."""
-    files, root = fsspec.core.url_to_fs(str(path))
-    if not files.info(root).get("islink"):
-        with suppress(FileNotFoundError):
-            files.rm_file(f"{root}/{index.NAME}")
-    files.rm(root, recursive=True)
 
 
 def _open(reader: parts.Reader, ranks: Group | None) -> AnyContents:
@@ -202,7 +200,7 @@ def _open(reader: parts.Reader, ranks: Group | None) -> AnyContents:
         found = reader.read_contents()
         reader.check_index(found.blocks, ranks.rank, ranks.size)
         reader.check(found.share(ranks.rank, ranks.size))
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, MemoryError) as error:
         problem = error
     for theirs in ranks.distinct(problem, "checking a sharded checkpoint").values():
         if theirs is not None:

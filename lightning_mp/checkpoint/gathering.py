@@ -1,7 +1,8 @@
 """Brings the sharded tensors of a checkpoint to rank 0: all of them at once, or each when it is written."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.serialization import LATE_DTYPES, LateTensor
 from lightning_mp._compat.tensors import storage_id
 from lightning_mp.checkpoint.walk import replaced, with_whole_objects
+from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.parallel.layout import Layout
 from lightning_mp.tensor import heap
@@ -31,9 +33,21 @@ def takes_part(tensor: ShardedTensor, mesh: Mesh) -> bool:
     return layout.stored is None or layout.is_saved_by_this_group
 
 
+@contextmanager
+def stopping_all_ranks(health: Health) -> Iterator[None]:
+    """Around a gather. If it fails on this rank, as when memory runs out, the others stop and name the cause."""
+    try:
+        yield
+    except Exception as error:
+        with suppress(RankError):
+            health.fail(f"{type(error).__name__}: {error}", is_placed=True)
+        raise
+
+
 def _on_first_rank(tensor: ShardedTensor) -> Tensor | None:
-    value = gather(tensor.local, tensor.sharding, f"saving {tensor.label} in a checkpoint")
-    return None if value is None else value.cpu()
+    with stopping_all_ranks(tensor.sharding.group.health):
+        value = gather(tensor.local, tensor.sharding, f"saving {tensor.label} in a checkpoint")
+        return None if value is None else value.cpu()
 
 
 def collector(mesh: Mesh) -> Callable:

@@ -88,9 +88,14 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def is_sealed(end: bytes) -> bool:
+    """Whether a file that ends so has our checksum."""
+    return end[-_SEAL_BYTES:-8] == (_SEAL % 0)[:-8]
+
+
 def decode(content: bytes) -> Any:
     """torch's index. One without `checksums`, which the first release wrote, has no checksum of its own either."""
-    sealed = content[-_SEAL_BYTES:-8] == (_SEAL % 0)[:-8]
+    sealed = is_sealed(content)
     if sealed and content[-_SEAL_BYTES:] != _SEAL % zlib.crc32(content[:-_SEAL_BYTES]):
         raise ValueError("its checksum is wrong")
     index = _Unpickler(io.BytesIO(content)).load()

@@ -7,7 +7,7 @@ from typing import Any
 
 import fsspec
 
-from lightning_mp.checkpoint import folder, index, storage
+from lightning_mp.checkpoint import index, removal, storage
 
 
 def _completed_by(path: str) -> str | None:
@@ -19,8 +19,9 @@ def _completed_by(path: str) -> str | None:
     names = storage.names_in(files, name)
     if index.NAME in names:
         return f"{name}/{index.NAME}"
-    # A folder with files of other kinds is a `CheckpointIO` plugin's, and not ours to judge.
-    return None if all(folder.is_data(each) or each.startswith(".") for each in names) else name
+    # A folder with only files of other kinds is a `CheckpointIO` plugin's, and not ours to judge.
+    is_empty = all(removal.is_data(each) or each.startswith(".") for each in names)
+    return None if is_empty or removal.holds_a_save(files, name) else name
 
 
 def newest(paths: Iterable[str]) -> str | None:

@@ -19,6 +19,7 @@ from torch import Tensor
 from lightning_mp._compat.distributed_checkpoint import entry_in
 from lightning_mp.checkpoint import contents, fragments, index, storage
 from lightning_mp.checkpoint.index import Chunk, Entry
+from lightning_mp.checkpoint.memory import is_out_of_memory
 
 _BLOCK_BYTES = 1 << 20
 
@@ -54,9 +55,9 @@ def _compact(tensor: Tensor) -> Tensor:
 class Reader:
     """Reads a folder's entries, at a URL by their ranges. Any damage is an error that names the file."""
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Any, files: fsspec.AbstractFileSystem | None = None) -> None:
         self._path = path
-        self._files, self._root = fsspec.core.url_to_fs(str(path))
+        self._files, self._root = fsspec.core.url_to_fs(str(path)) if files is None else (files, path)
         if storage.is_disk(self._files):
             self._root = os.path.realpath(self._root)  # a link may move on while entries are still to be read
         self._kept = _Copies()
@@ -124,6 +125,8 @@ class Reader:
         try:
             yield
         except Exception as error:  # a damaged pickle or zip file can raise anything
+            if is_out_of_memory(error):
+                raise
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
                 raise OSError(f"Could not read {name} of {self._path} ({error}).") from error
             reason = str(error).partition("\n")[0][:160] or type(error).__name__

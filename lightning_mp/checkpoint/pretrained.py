@@ -41,6 +41,7 @@ def settings_of(model: Any) -> dict[str, str]:
     """The files that `save_pretrained` would put beside the weights."""
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    vars(config).pop("transformers_weights", None)  # it names the file that the model was loaded from
     files = {"config.json": config.to_json_string()}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()

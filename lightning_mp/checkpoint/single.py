@@ -20,6 +20,7 @@ from torch import Tensor
 from lightning_mp._compat.tensors import storage_id, storage_users
 from lightning_mp.checkpoint import lazy, storage
 from lightning_mp.checkpoint.gathering import Stream
+from lightning_mp.checkpoint.memory import is_out_of_memory
 from lightning_mp.checkpoint.walk import replaced
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor.geometry import Geometry
@@ -50,7 +51,8 @@ def save_from_slices(checkpoint: dict[str, Any], path: Any, mesh: Mesh) -> None:
                 with storage.replacing(*fsspec.core.url_to_fs(str(path))) as file:
                     stream.write(file)
         finally:
-            stream.finish()
+            if not mesh.health.broken:
+                stream.finish()
 
 
 @contextmanager
@@ -60,6 +62,8 @@ def failing_together(mesh: Mesh | None, path: Any) -> Iterator[None]:
     try:
         yield
     except Exception as caught:
+        if mesh is not None and mesh.health.broken:  # a collective would only hide the cause
+            raise
         error = caught
     # `torch.save` follows a failed write with a RuntimeError of its own.
     cause = error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else error
@@ -81,6 +85,8 @@ def naming_the_file(path: Any) -> Iterator[None]:
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(f"Cannot load {path}. {error}") from None
     except (RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         reason = str(error).splitlines()[0][:160] if str(error) else type(error).__name__
         raise RuntimeError(f"{path} is truncated, damaged or no checkpoint ({reason}). Use an earlier one.") from error
 

@@ -3,11 +3,11 @@
 fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing here relies on them.
 """
 
+import glob
 import os
 import posixpath
 import shutil
 import stat
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
@@ -15,6 +15,8 @@ from typing import IO
 from fsspec import AbstractFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
+
+from lightning_mp.checkpoint import drafts
 
 
 def kind(files: AbstractFileSystem, path: str) -> str | None:
@@ -26,13 +28,14 @@ def kind(files: AbstractFileSystem, path: str) -> str | None:
 
 
 def names_in(files: AbstractFileSystem, folder: str) -> list[str]:
+    if is_disk(files):  # fsspec would look at each file in turn
+        return os.listdir(folder)
     return [posixpath.basename(entry.rstrip("/")) for entry in files.ls(folder, detail=False)]
 
 
 def count_in(files: AbstractFileSystem, folder: str, suffix: str) -> int:
-    """How many names in the folder end so. On a disk it avoids fsspec, which would look at each file in turn."""
-    names = os.listdir(folder) if is_disk(files) else files.ls(folder, detail=False)
-    return "\0".join([*names, ""]).count(f"{suffix}\0")
+    """How many names in the folder end so."""
+    return "\0".join([*names_in(files, folder), ""]).count(f"{suffix}\0")
 
 
 def is_disk(files: AbstractFileSystem) -> bool:
@@ -57,32 +60,40 @@ def creating(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
 
 
-def _draft_of(path: str) -> str:
-    """It has no part of the name in its own, by which Lightning could take it for a checkpoint."""
-    folder, name = os.path.split(path)
-    return posixpath.join(folder, f".unfinished-{zlib.crc32(os.fsencode(name)):08x}")
-
-
-def draft_folder_of(path: str) -> str:
-    return f"{_draft_of(path)}-folder"
-
-
 @contextmanager
 def replacing(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete."""
+    """A file that takes the place of `path` only once it is complete. Of several writers at once, the last one wins."""
     if kind(files, path) == "directory":
         raise IsADirectoryError("it is a folder; choose another name, or set sharded_checkpoint=True")
-    draft = _draft_of(path)
-    try:
-        with creating(files, draft) as file:
-            yield file
-        if is_disk(files):
-            os.replace(draft, path)
-    except BaseException:
-        discard(files, draft)
-        raise
-    if not is_disk(files):
-        files.mv(draft, path)  # if it fails the draft stays: where moving means copying, it may be the only whole copy
+    if is_disk(files):  # to make room
+        discard_abandoned_drafts(files, path)
+    with drafts.writer() as writer:
+        draft = drafts.beside(path, writer)
+        try:
+            with creating(files, draft) as file:
+                yield file
+            if is_disk(files):
+                move(files, draft, path)
+                return
+        except BaseException:
+            discard(files, draft)
+            raise
+        # If this fails the draft stays: where moving means copying, it may be the only whole copy.
+        move(files, draft, path)
+    discard_abandoned_drafts(files, path)
+
+
+def write_text(path: str | os.PathLike, text: str) -> None:
+    """Replace a local file in one step."""
+    with replacing(LocalFileSystem(), os.path.realpath(path)) as file:
+        file.write(text.encode())
+
+
+def move(files: AbstractFileSystem, draft: str, path: str) -> None:
+    if is_disk(files):
+        os.replace(draft, path)
+    else:
+        files.mv(draft, path)
         forget(files, path)
     sync_folder(files, posixpath.dirname(path))
 
@@ -97,16 +108,16 @@ def forget(files: AbstractFileSystem, path: str) -> None:
 
 def relink(link: str, target: str) -> None:
     """Point a local symbolic link at `target`, with no moment at which there is none."""
-    draft = _draft_of(link)
-    with suppress(FileNotFoundError):
-        os.remove(draft)
-    try:
-        os.symlink(os.path.relpath(target, os.path.dirname(link)), draft)
-    except OSError:  # as Lightning does where there are no links
-        shutil.copy(target, draft)
     if os.path.isdir(link) and not os.path.islink(link):
-        shutil.rmtree(link)
-    os.replace(draft, link)
+        raise IsADirectoryError("it is a folder with files that are no part of a checkpoint; move them elsewhere")
+    discard_abandoned_drafts(LocalFileSystem(), os.path.abspath(link))
+    with drafts.writer() as writer:
+        draft = drafts.beside(link, writer)
+        try:
+            os.symlink(os.path.relpath(target, os.path.dirname(link)), draft)
+        except OSError:  # as Lightning does where there are no links
+            shutil.copy(target, draft)
+        os.replace(draft, link)
 
 
 def replace_link(link: str, folder: str) -> None:
@@ -133,7 +144,38 @@ def sync_folder(files: AbstractFileSystem, folder: str) -> None:
                 os.close(descriptor)
 
 
+def remove_files(files: AbstractFileSystem, paths: list[str]) -> None:
+    """At a URL `rm` needs the fewest requests, but it takes a name with brackets for a pattern."""
+    if not is_disk(files) and not any(map(glob.has_magic, paths)):
+        with suppress(FileNotFoundError):
+            return files.rm(paths)
+    for path in paths:
+        with suppress(FileNotFoundError):  # another job was first
+            files.rm_file(path)
+
+
+def remove_if_empty(files: AbstractFileSystem, folder: str) -> list[str]:
+    """Returns the names that keep the folder from being removed."""
+    files.invalidate_cache()
+    with suppress(FileNotFoundError):  # an object store has no empty folders
+        if names := names_in(files, folder):
+            return names
+        files.rmdir(folder)
+    return []
+
+
 def discard(files: AbstractFileSystem, path: str) -> None:
-    """Remove what no checkpoint needs. If that fails it only takes up room."""
+    """Remove a draft, or all that one save has written. If that fails it only takes up room."""
     with suppress(Exception):  # remote file systems raise their own kinds
-        files.rm(path, recursive=True)
+        if is_link(files, path):
+            os.remove(path)
+        else:
+            files.rm(path, recursive=True)
+
+
+def discard_abandoned_drafts(files: AbstractFileSystem, path: str) -> None:
+    folder, target = posixpath.split(path)
+    with suppress(Exception):  # the next save tries again
+        for name in names_in(files, folder):
+            if drafts.is_draft(name, target) and drafts.is_abandoned(files, f"{folder}/{name}"):
+                discard(files, f"{folder}/{name}")

@@ -1,5 +1,7 @@
 """`save_weights` writes what `load_weights` and `from_pretrained` open."""
 
+import shutil
+import time
 import weakref
 from pathlib import Path
 
@@ -9,12 +11,14 @@ import transformers
 from families import build
 from lab import Lab, Task, assert_same, matches_one_device, mlp, tokens
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, rank
+from ranks import alone, outcomes, rank
 from safetensors.torch import load_file
 from torch import nn
 
 from lightning_mp import full_tensor, load_weights, save_weights
 from lightning_mp.checkpoint import export
+from lightning_mp.comm import once
+from lightning_mp.comm.process_mesh import current_health
 
 
 @pytest.mark.parametrize(("family", "mesh"), [("gpt2", (3, 1)), ("llama", (2, 2))], ids=str)
@@ -81,3 +85,59 @@ def test_it_holds_one_tensor_and_a_failure_loses_nothing():
         return len(whole) > 0, rank(), full_tensor(module.net[1].weight).shape
 
     assert Lab(2).run(scenario) == [(True, 0, (23, 10)), (False, 1, (23, 10))]
+
+
+def test_a_whole_module_is_saved_by_all_ranks_together_or_by_any_alone():
+    def scenario(lab):
+        def slowly():
+            writes.append(time.sleep(0.02))
+
+        def full_disk():
+            raise OSError("No space left on device")
+
+        lab.trainer().fit(module := Task(mlp()), lab.loader())
+        writes, export.heap.release = [], slowly
+        for value in (1, 2):  # the second export replaces the first
+            module.net[1].weight.data.fill_(value)
+            save_weights(module, "all")
+            assert load_file("all/model.safetensors")["net.1.weight"].unique().tolist() == [value]
+            lab.last.strategy.barrier()
+        assert bool(writes) == (rank() == 0)
+        export.heap.release = full_disk if rank() == 0 else slowly
+        with pytest.raises(OSError, match="Could not write all .*No space left"):
+            save_weights(module, "all")
+        export.heap.release, once.PATIENCE_SECONDS = slowly, 0.05
+        for caller in range(3):
+            if rank() == caller:
+                save_weights(module, "one")
+                assert_same(load_file("one/model.safetensors"), module.state_dict(), 0)
+                shutil.rmtree("one")
+            lab.last.strategy.barrier()
+        if rank() == 2:  # once rank 0 has ended, and the store with it
+            while current_health().ask("check", ["anything"]) is not None:
+                time.sleep(0.02)
+            save_weights(module, "late")
+
+    found = outcomes(3, lambda: scenario(Lab(3)), linger=False)
+    assert not any(each.error for each in found), found
+    assert Path("late/model.safetensors").exists()
+
+
+def test_the_other_files_of_the_folder_stay():
+    net = build("llama", 1).net
+    net.save_pretrained("old", max_shard_size="10KB")
+    shards = {path: path.read_bytes() for path in Path("old").glob("model*")}
+    net.config.transformers_weights = "model.safetensors.index.json"
+    net.lm_head.weight.data.add_(1)
+    with pytest.warns(match="also holds model.safetensors.index.json of another export"):
+        save_weights(net, "old")
+    assert all(path.read_bytes() == content for path, content in shards.items()) and len(shards) > 2
+    load_weights(loaded := build("llama", 1).net, "old")
+    assert_same(loaded.state_dict(), net.state_dict(), 0)
+
+    Path("config.json").write_text('{"learning_rate": 0.1}')
+    with pytest.raises(OSError, match="config.json is not that of a transformers model"):
+        save_weights(net, ".")
+    assert not Path("model.safetensors").exists()
+    save_weights(mlp(), ".")
+    assert Path("config.json").read_text() == '{"learning_rate": 0.1}'

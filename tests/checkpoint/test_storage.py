@@ -22,7 +22,7 @@ from test_checkpoints import formats  # the import also registers "bucket://"
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader
 
-from lightning_mp.checkpoint import folder, index, single, storage
+from lightning_mp.checkpoint import folder, index, removal, single, storage
 from lightning_mp.comm import health
 
 FIXTURES = Path(__file__).parents[1] / "data"
@@ -153,6 +153,8 @@ def test_a_folder_replaces_a_link_and_spares_its_target_whichever_call_fails(tar
     single.save({"epoch": 1}, "file.ckpt")
     for after in (False, True):
         for number in itertools.count():
+            if os.path.lexists("last.ckpt"):
+                removal.remove("last.ckpt")
             storage.relink("./last.ckpt", target)
             fault, raised = Fault(number, errno.EACCES, after), True
             with suppress(OSError), fault.armed():

@@ -1,6 +1,7 @@
 """Saving, removing and loading checkpoints, for the strategy's hooks."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ from lightning_mp._compat.modules import loads_as_torch_does
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.trainer.internals import after_queued_writes, trainer_of
 from lightning_mp._compat.trainer.namespaces import namespace_of
-from lightning_mp.checkpoint import folder, gathering, lazy, single, storage
+from lightning_mp.checkpoint import folder, gathering, lazy, removal, single, storage
+from lightning_mp.checkpoint.memory import is_out_of_memory
 from lightning_mp.parallel.deferred.materialise import has_meta
 from lightning_mp.parallel.reshard import is_sharded
 
@@ -88,6 +90,8 @@ class Checkpoints:
             return
         with single.failing_together(self._strategy._usable_mesh(), linkpath):
             if self._strategy.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+                if os.path.isdir(linkpath) and not os.path.islink(linkpath):
+                    self._remove_now(linkpath)
                 storage.relink(linkpath, filepath)
         old, self._remove_after_linking = self._remove_after_linking, None
         if old is not None:
@@ -107,6 +111,13 @@ class Checkpoints:
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise ValueError(f"{path} is no Lightning checkpoint. For bare weights use `load_weights`.")
         return checkpoint
+
+    def explain(self, error: RuntimeError) -> str:
+        """For an error of `load_state_dict`, which reports a failed copy as it does a wrong name or shape."""
+        if re.search(r"(Missing|Unexpected) key\(s\)|size mismatch", str(error)):
+            return f"{self.last_loaded} does not match this module. {error}"
+        failure = "Memory ran out while loading" if is_out_of_memory(error) else "Could not load"
+        return f"{failure} {self.last_loaded}. {error}"
 
     def is_read_in_shards(self, module: nn.Module) -> bool:
         """Whether to shard a whole module before the last checkpoint is loaded into it.
@@ -146,7 +157,7 @@ class Checkpoints:
     def _remove_now(self, path: Any) -> None:
         try:
             if self._is_our_folder(path):
-                folder.remove(path)
+                removal.remove(path)
             else:
                 self._strategy.checkpoint_io.remove_checkpoint(path)
         except OSError as error:
