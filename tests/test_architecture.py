@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["_compat", "comm", "tensor", "parallel", "planning", "checkpoint", "engine", "advice", "integrations", "app"]
+ORDER = ["_compat", "comm", "tensor", "parallel", "checkpoint", "planning", "engine", "advice", "integrations", "app"]
 FILES = sorted((ROOT / "lightning_mp").glob("*/**/*.py"))
 TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text()) for file in FILES}
 LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"}

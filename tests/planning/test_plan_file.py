@@ -84,3 +84,25 @@ def test_a_missing_or_cut_off_file_is_refused():
     for name in ("missing.json", "short.json"):
         with pytest.raises(ValueError, match=name):
             Config.read({"plan": name})
+
+
+@pytest.mark.parametrize("wrong", [None, {"a": 1}])
+def test_a_value_of_the_wrong_type_is_refused_by_its_place(wrong):
+    whole = json.loads(VERSION_1.read_text())
+    for key in whole:
+        with pytest.raises(ValueError, match=f"edited.json: {key} must be"):
+            edited(lambda content, key=key: content.update({key: wrong}))
+    for key in whole["layers"][1].keys() - ({"bias", "ranges"} if wrong is None else set()):  # these two may be null
+        with pytest.raises(ValueError, match=rf'edited.json: (layers\[1\]\.{key}|the "{key}" of mix) must be'):
+            edited(lambda content, key=key: content["layers"][1].update({key: wrong}))
+
+
+def test_saving_replaces_a_plan_and_no_other_file():
+    plan = Config.read({"plan": VERSION_1}).given_plan
+    Path("plan.json").write_text(VERSION_1.read_text()[:100])
+    plan.save("plan.json")
+    assert dict(Config.read({"plan": "plan.json"}).given_plan) == STYLES
+    Path("results.json").write_text('{"loss": 1}')
+    with pytest.raises(FileExistsError, match="results.json is no plan"):
+        plan.save("results.json")
+    assert Path("results.json").read_text() == '{"loss": 1}'
