@@ -8,7 +8,6 @@ import glob
 import json
 import os
 import re
-import shutil
 import socket
 import sys
 import time
@@ -20,7 +19,9 @@ from typing import Any
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
-RECORD = Path(".lightning_mp_run/owner.json")
+from lightning_mp.app import results
+
+RECORD = results.RECORDS / "owner.json"
 _NOW, _ANY = re.compile(r"\$\{now:[^}]*\}"), "ANY_TIME"
 
 
@@ -56,8 +57,10 @@ def choose(config: DictConfig, section: DictConfig, agents: list[str], trains: b
             )
         if restarts or int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0):
             print("The job was restarted, but has no earlier run with these settings. This is new.", file=sys.stderr)
-        shutil.rmtree(folder / RECORD.parent, ignore_errors=True)
-        (folder / RECORD.parent).mkdir()
+        (folder / RECORD.parent).mkdir(exist_ok=True)
+        for pattern in ("attempt-*", "agent-*"):
+            for claim in (folder / RECORD.parent).glob(pattern):
+                claim.unlink()
         _claim(folder, attempt)
         (folder / RECORD).write_text(json.dumps(record))
     for agent in agents:

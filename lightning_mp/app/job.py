@@ -1,6 +1,8 @@
 """One job of the command: its checked settings, and the Trainer that they describe."""
 
+import glob
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from hydra.utils import instantiate
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import ListConfig
 
-from lightning_mp.app import metrics_file, rates, requeue
+from lightning_mp.app import metrics_file, rates, requeue, results
 from lightning_mp.app.arguments import key_of
 from lightning_mp.app.divergence import SAVE_EVERY, stop_if_diverged
 from lightning_mp.app.next_byte import ByteTask
@@ -28,6 +30,8 @@ from lightning_mp.engine.config import count, flag, one_of
 from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
 from lightning_mp.planning.planner import forced_axes
 from lightning_mp.planning.trace import Trace
+
+_OF_VALIDATION = ("val_check_interval", "check_val_every_n_epoch", "limit_val_batches", "num_sanity_val_steps")
 
 
 def devices_of(trainer: Any, parallelism: str) -> int:
@@ -49,13 +53,30 @@ def _task(config: dict[str, Any], model: str, overrides: Sequence[str]) -> Task:
     return OwnTask(config)
 
 
+def _refuse_idle_keys(config: dict[str, Any], task: Task, overrides: Sequence[str]) -> None:
+    """Those that would have no effect. A key that another refers to has one."""
+    for key in sorted(config["data"].keys() - {"path", "batch_size"}) if task.is_built_in else ():
+        if not any(re.search(rf"\$\{{[^}}]*\b{re.escape(key)}\b", each) for each in overrides):
+            raise ValueError(
+                f"data.{key} would have no effect. This model's data has a path and a batch_size, and the last tenth "
+                "of the text is held out for the test. For other data, give your own model._target_ and data._target_."
+            )
+    asked = [key for key in _OF_VALIDATION if config["trainer"].get(key)]
+    if asked and config["action"] == "fit" and not task.may_validate():
+        raise ValueError(
+            f"trainer.{asked[0]} would have no effect, since this model is not validated while it trains. Remove it, "
+            "or give a module of your own that has a validation_step and a val_dataloader."
+        )
+
+
 @dataclass(frozen=True)
 class Job:
     config: dict[str, Any]
     task: Task
     folder: Path
     sets_rate: bool  # also in a run that it resumes
-    is_restarted: bool = False  # and resumes from a checkpoint of its own
+    logs: str = ""  # the subfolder for metrics.csv
+    earlier_rows: int = 0  # of metrics.csv, if the job goes on with the run that wrote them
 
     @classmethod
     def read(cls, config: dict[str, Any], choices: Mapping[str, str], overrides: Sequence[str], folder: Path) -> "Job":
@@ -72,11 +93,26 @@ class Job:
             trainer["accelerator"] = "cpu"  # Apple's GPU cannot be shared among processes
         config["trust_ckpt"] = flag("trust_ckpt", config.get("trust_ckpt", False))
         task = _task(config, choices.get("model", ""), overrides)
+        _refuse_idle_keys(config, task, overrides)
         return cls(config, task, folder, "learning_rate" in map(key_of, overrides) and task.is_built_in)
 
     @property
     def devices(self) -> int:
         return devices_of(self.config["trainer"], "")
+
+    @property
+    def has_own_logger(self) -> bool:
+        """The command's, and not one of the user's."""
+        return "logger" not in self.config["trainer"]
+
+    def outputs(self) -> list[str]:
+        """Glob patterns for what it writes in its folder."""
+        if self.config["action"] == "plan":
+            paths = [os.path.normpath(self.folder / str(name)) for name in self.config["report"].values() if name]
+            return [glob.escape(os.path.relpath(p, self.folder)) for p in paths if Path(p).is_relative_to(self.folder)]
+        logs = [self.logs] if self.logs else results.LOGS
+        of_training = [*results.CHECKPOINTS, *self.task.outputs] if self.config["action"] == "fit" else []
+        return ["metrics.json", *of_training, *(logs if self.has_own_logger else ())]
 
     def strategy(self) -> HybridParallelStrategy:
         strategy = instantiate(self.config["parallelism"], _convert_="all")
@@ -96,8 +132,9 @@ class Job:
             callbacks.append(kinds.LambdaCallback(**rates.watching()))
         if self.devices * flags["num_nodes"] == 1:
             callbacks.append(kinds.LambdaCallback(**requeue.waiting()))
-        if self.is_restarted:
-            callbacks.append(kinds.LambdaCallback(on_load_checkpoint=partial(metrics_file.restore, self.folder)))
+        if self.earlier_rows and self.has_own_logger:
+            rewind = partial(metrics_file.rewind, self.folder, self.earlier_rows)
+            callbacks.append(kinds.LambdaCallback(on_load_checkpoint=rewind))
         if flags.get("enable_checkpointing", True):
             options = {"every_n_train_steps": SAVE_EVERY, "enable_version_counter": False}
             callbacks.append(kinds.ModelCheckpoint(self.folder / "checkpoints", "last", **options))
@@ -106,7 +143,7 @@ class Job:
         steps = flags.get("max_steps", -1)
         usual = {
             "strategy": self.strategy(),
-            "logger": namespace.loggers.CSVLogger(self.folder, name=None, version="", flush_logs_every_n_steps=1),
+            "logger": namespace.loggers.CSVLogger(self.folder, None, self.logs, flush_logs_every_n_steps=1),
             "callbacks": [kinds.LambdaCallback(on_train_batch_end=stop_if_diverged), *callbacks],
             "log_every_n_steps": min(10, steps) if steps > 0 else 10,
             "default_root_dir": self.folder,

@@ -36,10 +36,13 @@ class LanguageModel(L.LightningModule):
         self.log("test_loss", self._loss(tokens), sync_dist=True, batch_size=len(tokens))
 
     def on_test_end(self) -> None:
-        prompt = torch.tensor([self.prompt], device=self.device)
+        """It decodes greedily. `generate` would follow the model's own settings, which may ask for anything."""
+        tokens = torch.tensor([self.prompt], device=self.device)
         room = (getattr(self.net.config, "max_position_embeddings", None) or math.inf) - len(self.prompt)
-        options = {"max_new_tokens": max(min(_NEW_TOKENS, room), 1), "do_sample": False, "pad_token_id": 0}
-        self.continued = self.net.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[0].tolist()
+        for _ in range(int(max(min(_NEW_TOKENS, room), 1))):
+            logits = self.net(input_ids=tokens, use_cache=False).logits
+            tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+        self.continued = tokens[0].tolist()
 
     def configure_optimizers(self) -> Any:
         """The rate stays after its warm-up, so that a run can be resumed with more steps."""
@@ -57,6 +60,7 @@ class Passages:
     part: range
     tokenizer: Any
     length: int
+    vocabulary: int  # the rows of the model's embedding
 
     def __len__(self) -> int:
         return len(self.part)
@@ -73,5 +77,15 @@ class Passages:
             text = text[max(text.find(" ", 0, _LONGEST_WORD), 0) :] if start else text  # it may begin within a word
             tokens = self.tokenizer(text, verbose=False).input_ids
             if len(tokens) > self.length or size >= len(self.part):
-                return tokens[: self.length]
+                return self.checked(tokens[: self.length])
             size *= 2
+
+    def checked(self, tokens: list[int]) -> list[int]:
+        """Many a tokenizer has a few more tokens than its model, which does no harm until a text has one."""
+        if (largest := max(tokens, default=0)) >= self.vocabulary:
+            raise ValueError(
+                f"The tokenizer does not fit the model: it gives {self.tokenizer.decode([largest])!r} the id "
+                f"{largest}, and the model's vocabulary has {self.vocabulary} tokens. Remove that token from the text, "
+                "or enlarge the model with `resize_token_embeddings`."
+            )
+        return tokens

@@ -64,6 +64,11 @@ def _checked_job(config: DictConfig, of_hydra: Any, overrides: list[str], peers:
     root = Path(runtime.cwd, of_hydra.sweep.dir) if of_hydra.mode == RunMode.MULTIRUN else whole.folder
     for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
         logging.getLogger(name).setLevel(logging.WARNING)
-    if (job := restart.remainder(whole, root, overrides, peers)) is not None:
-        job.check(peers)
-    return job
+    return restart.begin(whole, root, overrides, _settings(config, of_hydra), peers)
+
+
+def _settings(config: DictConfig, of_hydra: Any) -> dict[str, str]:
+    """The files in which Hydra would store them, by their paths in the job's folder."""
+    files = {"config": config, "hydra": {"hydra": of_hydra}, "overrides": of_hydra.overrides.task}
+    folder = OneFolder.settings_folder
+    return {} if folder is None else {f"{folder}/{name}.yaml": OmegaConf.to_yaml(each) for name, each in files.items()}

@@ -1,31 +1,42 @@
-"""Carries metrics.csv over a restart. Lightning's CSVLogger deletes the file that it finds."""
+"""Lets a run add to the metrics.csv that it finds. Lightning's CSVLogger would delete it."""
 
 import csv
-from contextlib import suppress
+import io
 from pathlib import Path
 from typing import Any
 
-from lightning_mp.app.folders import RECORD
+from lightning_mp._compat.patches import Patches
+from lightning_mp.checkpoint import storage
 
-_NAME = "metrics.csv"
-KEPT = RECORD.with_name(_NAME)
-
-
-def set_aside(folder: Path) -> None:
-    """On rank 0. An attempt that ended before it loaded its checkpoint has done so already."""
-    if not (folder / KEPT).exists():
-        with suppress(FileNotFoundError):
-            (folder / _NAME).rename(folder / KEPT)
+NAME = "metrics.csv"
 
 
-def restore(folder: Path, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
-    """The hook `on_load_checkpoint`. The rows from the checkpoint's step on are left out, since those steps recur."""
-    if not trainer.is_global_zero or not (folder / KEPT).exists():
+def read(folder: Path) -> tuple[list[str], list[dict[str, str]]]:
+    """Its columns and its rows."""
+    path = folder / NAME
+    reader = csv.DictReader(io.StringIO(path.read_text() if path.exists() else ""))
+    return list(reader.fieldnames or ()), list(reader)
+
+
+def append_to(folder: Path, trainer: Any, loggers: Any) -> None:
+    """On rank 0, before each Trainer call. The logger's writer deletes the file only as it is made."""
+    with Patches() as patches:
+        patches.set(loggers.csv_logs.ExperimentWriter, "NAME_METRICS_FILE", f".no-{NAME}")
+        writer = trainer.logger.experiment
+    writer.metrics_file_path, writer.metrics_keys = str(folder / NAME), read(folder)[0]
+    if not writer.metrics_keys:  # a kill has left it empty, and the writer would add no header
+        (folder / NAME).unlink(missing_ok=True)
+
+
+def rewind(folder: Path, count: int, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
+    """The hook `on_load_checkpoint`. Of the first `count` rows it keeps those before the checkpoint's step.
+
+    The later steps recur. Rows after the first `count` are those of this attempt's test of the untrained model.
+    """
+    if not trainer.is_global_zero:
         return
-    with (folder / KEPT).open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["step"] and int(row["step"]) < checkpoint["global_step"]]
-    writer = trainer.logger.experiment
-    (folder / _NAME).unlink(missing_ok=True)
-    writer.metrics[:] = rows
-    writer.save()
-    (folder / KEPT).unlink()
+    columns, rows = read(folder)
+    writer = csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(row for row in rows[:count] if row["step"] and float(row["step"]) < checkpoint["global_step"])
+    storage.write_text(folder / NAME, text.getvalue())

@@ -25,13 +25,13 @@ def users_settings(hydra: Any, overrides: list[str]) -> list[str]:
     search = [each for each in typed if key_of(each) == "hydra.searchpath"]
     for default in loader.compute_defaults_list(hydra.job.config_name, search + overrides, RunMode.RUN).defaults:
         content, is_users = _file(hydra.runtime.config_sources, str(default.config_path))
-        for key, value in _leaves(default.package or "", content):
+        for key, value in leaves(default.package or "", content):
             if is_users:
                 found[key] = value
             else:  # the later file wins
                 found.pop(key, None)
     for override in OverridesParser.create().parse_overrides(overrides):
-        found.update(_leaves(override.key_or_group, override.value()))
+        found.update(leaves(override.key_or_group, override.value()))
     return [f"{key}={value}" for key, value in found.items()]
 
 
@@ -45,10 +45,10 @@ def _file(sources: Sequence[Any], name: str) -> tuple[dict[str, Any], bool]:
     return {}, False
 
 
-def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, inner in value.items():
-            yield from _leaves(f"{key}.{name}".lstrip("."), inner)
+            yield from leaves(f"{key}.{name}".lstrip("."), inner)
     else:
         yield key, value
 

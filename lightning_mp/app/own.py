@@ -161,6 +161,12 @@ class OwnTask(Task):
         """It may have no test."""
         return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
 
+    def may_validate(self) -> bool:
+        """A function may return a module or data of any class."""
+        model, *data = (target_of(each, self.config) for each in ("model", "data")[: 1 + self._has_data()])
+        has_loader = any(not isinstance(each, type) or _defines(each, "val_dataloader") for each in (model, *data))
+        return has_loader and (not isinstance(model, type) or _defines(model, "validation_step"))
+
     def can_test(self, module: Any, data: Any) -> bool:
         has_loader = any(_defines(type(each), "test_dataloader") for each in (module, data) if each is not None)
         return has_loader and _defines(type(module), "test_step")

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from lightning_mp.app.language_model import BYTES_A_TOKEN, LanguageModel, Passag
 from lightning_mp.app.peers import PeerError, Peers
 from lightning_mp.app.task import Task, read_text_settings
 from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
+from lightning_mp.checkpoint import storage
 from lightning_mp.checkpoint.export import save_weights
 from lightning_mp.checkpoint.weights import load_weights
 from lightning_mp.engine.config import count, number, whole_number
@@ -25,6 +26,7 @@ from lightning_mp.engine.config import count, number, whole_number
 _RATE, _RATE_OF_LORA = 5e-5, 5e-4
 _MOST_TESTED, _LEAST_TOKENS, _PROMPT_TOKENS = 256, 8, 12
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]  # of the model and its tokenizer
+_UNCHANGED = ["generation_config.json", "*processor*.json", "chat_template.json"]  # go with the tuned model as they are
 _WEIGHTS = [["model*.safetensors"], ["pytorch_model*.bin"]]  # the first kind that the model has
 
 
@@ -40,6 +42,8 @@ class Pretrained:
 
 class PretrainedTask(Task):
     has_weights, prints_results, steps_a_refresh = True, True, 1
+    outputs = ("model",)
+    _without_adapters: list[str] | None = None
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
@@ -52,8 +56,6 @@ class PretrainedTask(Task):
         context = count("model.context", given["context"], _LEAST_TOKENS)
         self._model = Pretrained(str(given["name"]), rank, context, None if prompt is None else str(prompt))
         self.global_batch = read_text_settings(config)
-        if "max_epochs" in config["trainer"]:
-            raise ValueError("model=pretrained draws its samples at random, and has no epochs. Use trainer.max_steps.")
         if config["trainer"].get("limit_test_batches") == 0:
             raise ValueError("model=pretrained reports the held-out loss, so trainer.limit_test_batches cannot be 0.")
         rate = config["learning_rate"]
@@ -69,18 +71,30 @@ class PretrainedTask(Task):
         with self._naming_the_model():
             local = self._local_folder()
             self._folder = local or str(hub.fetch(peers, self._model.name, [_SETTINGS]))
-            positions = getattr(self._network().config, "max_position_embeddings", None)
+            net = self._network()
+            positions = getattr(net.config, "max_position_embeddings", None)
+            self._vocabulary = len(net.get_input_embeddings().weight)
+            files = [file for pattern in _UNCHANGED for file in Path(self._folder).glob(pattern)]
+            self._unchanged = {file.name: file.read_text("utf-8-sig") for file in files}
+        try:
+            self._with_adapters(net)
+        except ValueError:  # PEFT refuses this layer of a state-space model, whose kernel reads its weight directly
+            self._without_adapters = ["out_proj"]
         if positions is not None and self._model.context > positions:
             raise ValueError(f"model.context={self._model.context} is more than the model's {positions} positions.")
         if self.config["action"] == "plan":
             return
         with self._naming_the_model():
             tokenizer = self._tokenizer()
-        prompt = len(tokenizer(self._model.prompt).input_ids) if self._model.prompt else 0
-        if positions is not None and prompt >= positions:
-            raise ValueError(f"model.prompt has {prompt} tokens, and the model only {positions} positions. Shorten it.")
-        self._corpus = Corpus(path, (tokenizer.eos_token or "\n\n").encode(), needs_text=True)
-        parts = [Passages(self._corpus, part, tokenizer, self._model.context) for part in parts_of(self._corpus)]
+        prompt = tokenizer(self._model.prompt).input_ids if self._model.prompt else []
+        if positions is not None and len(prompt) >= positions:
+            raise ValueError(
+                f"model.prompt has {len(prompt)} tokens, and the model only {positions} positions. Shorten it."
+            )
+        has_end = tokenizer.eos_token is not None and tokenizer.eos_token_id < self._vocabulary
+        self._corpus = Corpus(path, (tokenizer.eos_token if has_end else "\n\n").encode(), needs_text=True)
+        parts = self._passages(tokenizer)
+        parts[0].checked(prompt)
         length = min(len(each.tokens(0)) if len(each) else 0 for each in parts)
         if length < _LEAST_TOKENS:
             raise too_short(self._corpus, f"{HELD_OUT * _LEAST_TOKENS} tokens")
@@ -122,30 +136,27 @@ class PretrainedTask(Task):
 
     def _network(self) -> Any:
         """On the meta device."""
-        from transformers import (
-            MODEL_FOR_MASKED_LM_MAPPING,
-            AutoConfig,
-            AutoModelForCausalLM,
-            GenerationConfig,
-            logging,
-        )
+        from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM, logging
 
         logging.set_verbosity_error()
         config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         if getattr(config, "is_decoder", None) is False and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
             raise ValueError("it is an encoder, which sees the tokens that it is to predict")
         with torch.device("meta"):
-            net = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        with suppress(OSError):
-            net.generation_config = GenerationConfig.from_pretrained(self._folder)
-        return net
+            return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
     def _with_adapters(self, net: Any) -> Any:
         if not (rank := self._model.lora_rank):
             return net
         from peft import LoraConfig, get_peft_model
 
-        return get_peft_model(net, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+        layers: dict[str, Any] = {"target_modules": "all-linear", "exclude_modules": self._without_adapters}
+        return get_peft_model(net, LoraConfig(r=rank, lora_alpha=2 * rank, **layers))
+
+    def _passages(self, tokenizer: Any) -> list[Passages]:
+        """Those to train on, and those that are held out."""
+        corpus = self._corpus
+        return [Passages(corpus, part, tokenizer, self._model.context, self._vocabulary) for part in parts_of(corpus)]
 
     def outline(self) -> LanguageModel:
         return LanguageModel(self._with_adapters(self._network()), self._rate)
@@ -158,8 +169,8 @@ class PretrainedTask(Task):
         return LanguageModel(self._with_adapters(net), self._rate, tokens)
 
     def data(self) -> Text:
-        tokenizer, length, config = self._tokenizer(), self._model.context, self.config
-        training, held_out = (Passages(self._corpus, part, tokenizer, length) for part in parts_of(self._corpus))
+        length, config = self._model.context, self.config
+        training, held_out = self._passages(self._tokenizer())
         tested = min(-(-len(held_out) // (BYTES_A_TOKEN * length)), _MOST_TESTED)
         return Text(training, held_out, config["data"]["batch_size"], tested, config["seed"])
 
@@ -180,10 +191,17 @@ class PretrainedTask(Task):
             )
         if trained:
             save_weights(module.net.merge_and_unload() if self._model.lora_rank else module.net, folder / "model")
-            rank_zero_only(self._tokenizer().save_pretrained)(folder / "model")
+            self._save_settings(folder / "model")
+
+    @rank_zero_only
+    def _save_settings(self, folder: Path) -> None:
+        self._tokenizer().save_pretrained(folder)
+        for name, text in self._unchanged.items():
+            storage.write_text(folder / name, text)
 
     @rank_zero_only
     def _show(self, when: str, module: LanguageModel, metrics: dict[str, float]) -> None:
-        decode, edge = self._tokenizer().decode, len(module.prompt)
-        prompt, rest = decode(module.continued[:edge]), decode(module.continued[edge:])
+        tokenizer, added = self._tokenizer(), module.continued[len(module.prompt) :]
+        end = added.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in added else None
+        prompt, rest = tokenizer.decode(module.prompt), tokenizer.decode(added[:end])
         print(f"Held-out loss {when}: {metrics['test_loss']:.4f}. It continues {prompt!r} with\n  {rest!r}", flush=True)

@@ -5,14 +5,18 @@ import json
 import math
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import lightning as L
 import torch
 
+from lightning_mp.app import metrics_file, results
 from lightning_mp.app.divergence import checked, save_last
 from lightning_mp.app.job import Job
 from lightning_mp.app.restart import FINISHED, only_own_checkpoints
+from lightning_mp.checkpoint import storage
 
 
 def run(job: Job) -> None:
@@ -28,7 +32,8 @@ def run(job: Job) -> None:
     job.task.finish(module, metrics, job.folder)
     if trainer.is_global_zero:
         stored = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        (job.folder / "metrics.json").write_text(json.dumps(stored, indent=2) + "\n")
+        results.make_room(job.folder, ["metrics.json"])  # a test may have written one in the meantime
+        storage.write_text(job.folder / "metrics.json", json.dumps(stored, indent=2) + "\n")
         if job.config["action"] == "fit":
             (job.folder / FINISHED).touch()
         print(f"The results are in {job.folder}")
@@ -37,7 +42,7 @@ def run(job: Job) -> None:
 def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
     metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
     options = {"ckpt_path": job.config["ckpt_path"], "weights_only": not job.config["trust_ckpt"]}
-    with only_own_checkpoints(trainer, job.folder):
+    with _in_the_folder(job, trainer):
         trainer.fit(module, datamodule=data, **options)
     logged = job.task.after_fit(trainer)
     save_last(trainer, logged, job.folder / "checkpoints")
@@ -54,9 +59,18 @@ def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any
 
 def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
     options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
+    with _in_the_folder(job, trainer):
+        found = trainer.test(module, datamodule=data, ckpt_path=path, **options)
+    return checked(trainer, {name: value for each in found for name, value in each.items()})
+
+
+@contextmanager
+def _in_the_folder(job: Job, trainer: Any) -> Iterator[None]:
+    """Around a Trainer call."""
+    if job.has_own_logger and trainer.is_global_zero:
+        metrics_file.append_to(job.folder / job.logs, trainer, job.task.namespace.loggers)
     with only_own_checkpoints(trainer, job.folder):
-        results = trainer.test(module, datamodule=data, ckpt_path=path, **options)
-    return checked(trainer, {name: value for each in results for name, value in each.items()})
+        yield
 
 
 def quieten() -> None:

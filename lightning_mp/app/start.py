@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -11,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_mp.app import folders, workers
+from lightning_mp.app import folders, results, workers
 from lightning_mp.app.job import devices_of
 from lightning_mp.app.peers import Peers
 from lightning_mp.engine.config import one_of
@@ -19,6 +20,7 @@ from lightning_mp.engine.config import one_of
 
 class OneFolder(Callback):
     peers = Peers()  # Hydra gives a callback no other way to hand something to the jobs
+    settings_folder: str | None = ".hydra"
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         config.hydra.run.dir = self._agree(config, config.hydra.run)
@@ -26,9 +28,11 @@ class OneFolder(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         config.hydra.sweep.dir = folder = self._agree(config, config.hydra.sweep)
         override = f"hydra.sweep.dir={QuotedString(folder, Quote.single).with_quotes()}"
-        config.hydra.overrides.hydra.append(override)  # each job's config is composed anew from these
+        config.hydra.overrides.hydra += [override, "hydra.output_subdir=null"]  # each job is composed anew from these
 
     def _agree(self, config: DictConfig, section: DictConfig) -> str:
+        # Hydra would overwrite an earlier run's settings before the job is checked, so the job stores its own.
+        OneFolder.settings_folder, config.hydra.output_subdir = config.hydra.output_subdir, None
         try:
             action, choice = OmegaConf.select(config, "action"), config.hydra.runtime.choices.get("parallelism")
             action, peers = one_of("action", action, ("fit", "test", "plan")) or "fit", Peers()
@@ -39,6 +43,8 @@ class OneFolder(Callback):
             with peers.failing_together(workers.explain):
                 agents = peers.gather_from_nodes(folders.torchrun_agent())
                 folder = peers.once(lambda: folders.choose(config, section, agents, trains=action == "fit"))
+                if section is config.hydra.sweep:
+                    peers.once(lambda: str(results.make_room(Path(folder), ["multirun.yaml"])))
         except Exception as error:  # Hydra would only warn of it, and go on
             if os.environ.get("HYDRA_FULL_ERROR") == "1":
                 traceback.print_exc()

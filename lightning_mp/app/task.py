@@ -9,7 +9,6 @@ from typing import Any
 import lightning.pytorch
 import torch
 
-from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.app.peers import Peers
 from lightning_mp.engine.config import count
 
@@ -22,6 +21,7 @@ class Task(ABC):
     is_built_in = True  # its module and loaders are the command's, and take the key `learning_rate`
     prints_results = False  # in place of Lightning's table
     steps_a_refresh = 10  # of the progress bar
+    outputs: tuple[str, ...] = ()  # what `finish` writes in the run's folder after `fit`
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
@@ -51,6 +51,10 @@ class Task(ABC):
         with torch.device("meta"):
             return self.module()
 
+    def may_validate(self) -> bool:
+        """False if `fit` is known to run no validation."""
+        return False
+
     def can_test(self, module: Any, data: Any) -> bool:
         return True
 
@@ -71,8 +75,8 @@ def read_text_settings(config: dict[str, Any]) -> int:
     data, trainer = config["data"], config["trainer"]
     if data.pop("_target_", None) is not None:
         raise ValueError("data._target_ needs a LightningModule of your own as model._target_. Use data.path here.")
-    if unknown := sorted(data.keys() - {"path", "batch_size"}):
-        rank_zero_warn(f"data.{unknown[0]} means nothing for this model, whose data has a path and a batch_size.")
+    if "max_epochs" in trainer and "limit_train_batches" not in trainer:
+        raise ValueError("This model draws its samples at random, and has no epochs. Use trainer.max_steps.")
     data["path"], data["batch_size"] = absolute(data["path"]), count("data.batch_size", data["batch_size"])
     trainer["max_steps"] = count("trainer.max_steps", trainer["max_steps"])
     trainer.setdefault("use_distributed_sampler", False)

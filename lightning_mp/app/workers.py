@@ -18,7 +18,8 @@ from lightning_mp.comm.health import RankError
 
 _GRACE_SECONDS = 5
 _TORCHS = {  # its errors that run over many lines, by some of their words
-    "Error(s) in loading state_dict": "it is of another model. Repeat that run's model keys, such as model.lora_rank.",
+    "does not match this module. Error(s) in": "it is of another model. Repeat that run's model keys, such as "
+    "model.lora_rank.",
     "Weights only load failed": "it is no checkpoint, or holds objects that may run code. If it is one of your own, "
     "set trust_ckpt=true.",
 }

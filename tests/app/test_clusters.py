@@ -143,8 +143,7 @@ def test_torchrun_resumes_after_a_restart(unbroken, scontrol_calls):
     assert_same_results(results(only_folder()), results(unbroken))
 
 
-def test_plain_nodes_use_one_folder(unbroken, scontrol_calls, monkeypatch):
-    monkeypatch.setattr(workers.mp, "start_processes", partial(workers.mp.start_processes, start_method="fork"))
+def test_plain_nodes_use_one_folder(unbroken, scontrol_calls):
     words = [*TINY, *COMMON, *SHARDED, "trainer.devices=1", "trainer.num_nodes=2", "hydra.run.dir=runs/${now:%H%M%S}"]
     master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     for node in [python(MAIN, *words, **master, NODE_RANK=r, TZ=f"UTC+{r}") for r in "10"]:

@@ -35,7 +35,7 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree():
+def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree(spawned):
     shown = command("--multirun", "learning_rate=1e30,0.002", "hydra.sweep.dir=sweep", *SHORT, status=1)
     assert shown.count("are sharded over 2 ranks") == 2 and shown.count("The loss became nan in step") == 1
     assert shown.endswith("jobs failed: #0.\n") and "Traceback" not in shown
@@ -123,6 +123,11 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
         ("action=test", "needs ckpt_path"),
         ("action=train", "action must be one of"),
         ("trainer.devices=100000", "trainer.devices=100000 needs at least"),
+        ("+data.val_path=more.txt", "data.val_path would have no effect"),
+        ("+data.name=short data.path=${data.name}.txt", "data.path: .* is no file"),
+        ("+trainer.val_check_interval=5", "val_check_interval would have no effect"),
+        ("+trainer.max_epochs=2", "has no epochs"),
+        (f"model._target_={OWN}.Classifier +trainer.limit_val_batches=2", "limit_val_batches would have no effect"),
         ("model=pretrained", "needs model.name="),
         ("model=pretrained model.name=.", r"cannot use \.: .* a folder from"),
         ("model=pretrained model.name=./typo", "there is no such folder"),

@@ -210,8 +210,8 @@ def test_a_last_loss_that_is_not_finite_fails_the_run_and_loses_no_checkpoint():
     assert not Path("run/metrics.json").exists()
     with pytest.raises(AssertionError, match=r"is nan\. The run's last state is in .*diverged\.ckpt"):
         script(2, MAIN, *words, "trainer.max_steps=3", "+model.validation=nan")
-    steps = {path.stem: torch.load(path)["global_step"] for path in Path("run/checkpoints").iterdir()}
-    assert steps == {"last": 2, "diverged": 3}
+    steps = {str(path): torch.load(path)["global_step"] for path in Path("run").rglob("*.ckpt")}
+    assert steps == {"run/earlier/1/checkpoints/last.ckpt": 2, "run/checkpoints/diverged.ckpt": 3}
 
 
 def test_statistics_that_become_nan_do_not_reach_the_checkpoint(monkeypatch):

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import json
 import os
 import sys
 from functools import partial
@@ -65,6 +66,26 @@ def test_it_resumes_on_another_mesh():
     torch.testing.assert_close(still.state_dict(), got.state_dict())
     with pytest.raises(AssertionError, match="ckpt_path: it is of another model"):
         script(1, MAIN, *WORDS, "trainer.devices=1", "action=test", "ckpt_path=first/checkpoints/last.ckpt")
+
+
+def test_a_state_space_model_with_odd_settings_is_tuned_and_keeps_them():
+    config = transformers.MambaConfig(vocab_size=6, hidden_size=8, state_size=4, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).float().save_pretrained("tiny")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny")
+    tokenizer.add_tokens(["x", "y"]), tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.save_pretrained("tiny")
+    settings = {
+        "generation_config.json": {"do_sample": True, "num_return_sequences": 3},
+        "preprocessor_config.json": {"image_processor_type": "Gemma3ImageProcessor"},
+    }
+    for name, content in settings.items():
+        Path("tiny", name).write_text(json.dumps(content))
+    Path("text.jsonl").write_text('{"text": "a b c a b c"}\n' * 60)  # an end token would go between them
+    before = transformers.AutoModelForCausalLM.from_pretrained("tiny").backbone.layers[0].mixer
+    after = tuned("run", 1, "model.lora_rank=2", "data.path=text.jsonl", steps=2).backbone.layers[0].mixer
+    assert not torch.equal(after.in_proj.weight, before.in_proj.weight)
+    assert {name: json.loads(Path("run/model", name).read_text()) for name in settings} == settings
+    assert "does not fit the model: it gives '<end>' the id 6" in command(*WORDS, "model.prompt='a <end>'", status=1)
 
 
 def test_a_missing_package_gets_one_line(monkeypatch):
