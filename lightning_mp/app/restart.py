@@ -19,7 +19,7 @@ from lightning_mp.app.origins import leaves
 from lightning_mp.app.peers import Peers
 from lightning_mp.checkpoint import latest, storage
 
-_BEGUN, FINISHED = RECORD.with_name("begun"), RECORD.with_name("finished")
+FINISHED = RECORD.with_name("finished")
 
 
 def begin(job: Job, root: Path, overrides: list[str], settings: dict[str, str], peers: Peers) -> Job | None:
@@ -35,7 +35,9 @@ def begin(job: Job, root: Path, overrides: list[str], settings: dict[str, str], 
     if found is not None:
         job.config.update(ckpt_path=str(folder / found), trust_ckpt=True)  # this run wrote it
     job.check(peers)
-    if job.config["action"] == "test" and peers.once((folder / _BEGUN).exists):  # the training may still be logging
+    if job.config["action"] == "test" and peers.once(
+        (folder / results.BEGUN).exists
+    ):  # the training may still be logging
         job = replace(job, logs=results.TEST_LOGS)
     if found is None:
         peers.once(lambda: _take_folder(job, name, settings))
@@ -54,9 +56,9 @@ def _name(root: Path, overrides: list[str]) -> str:
 def _progress(job: Job, name: str) -> str | None:
     """On rank 0. The newest whole checkpoint that this job has written, or `FINISHED`, relative to its folder.
 
-    The file `_BEGUN` names the job, and a checkpoint that is older than that file is another job's.
+    The file `results.BEGUN` names the job, and a checkpoint that is older than that file is another job's.
     """
-    folder, begun = job.folder, job.folder / _BEGUN
+    folder, begun = job.folder, job.folder / results.BEGUN
     path = latest.newest(filter(None, [str(folder / "checkpoints/last.ckpt"), latest.newest_requeued(folder)]))
     if not begun.exists() or begun.read_text() != name:
         if path and not _resumes_in_place(job):
@@ -93,7 +95,7 @@ def _take_folder(job: Job, name: str, settings: dict[str, str]) -> None:
         storage.write_text(folder / path, text)
     if trains:
         (folder / FINISHED).unlink(missing_ok=True)
-        (folder / _BEGUN).write_text(name)
+        (folder / results.BEGUN).write_text(name)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from lightning_mp.checkpoint import storage
 
 RECORDS = Path(".lightning_mp_run")
+BEGUN = RECORDS / "begun"  # names the training run that has the folder
 _CLAIMED = RECORDS / "results.json"  # the patterns of the names that runs have written in the folder
 _NEVER_EDITED = (".ckpt", ".distcp", ".safetensors")  # a save replaces such a file, so a hard link keeps the old one
 
@@ -28,7 +29,13 @@ def make_room(
 
     Both are given as glob patterns. A result that holds one of the `needed` paths is copied, and stays too.
     """
-    claimed = _claimed(folder)
+    claimed, inputs = _claimed(folder), [Path(each).resolve() for each in needed]
+
+    def is_needed(name: str) -> bool:
+        return any(each.is_relative_to((folder / name).resolve()) for each in inputs)
+
+    # The user may have copied the checkpoint to resume from to where the run saves.
+    claimed |= {pattern for pattern in CHECKPOINTS if any(map(is_needed, _matches(folder, pattern)))}
     for pattern in set(written) - claimed:
         if names := _matches(folder, pattern):
             raise FileExistsError(
@@ -37,8 +44,7 @@ def make_room(
             )
     names = sorted({name for pattern in claimed & {*written, *outdated} for name in _matches(folder, pattern)})
     target = _new_subfolder(folder / "earlier") if names else folder
-    inputs = [Path(each).resolve() for each in needed]
-    kept = [name for name in names if any(each.is_relative_to((folder / name).resolve()) for each in inputs)]
+    kept = set(filter(is_needed, names))
     for name in names:
         source, destination = folder / name, target / name
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -56,13 +62,13 @@ def make_room(
 def _claimed(folder: Path) -> set[str]:
     with suppress(FileNotFoundError):
         return set(json.loads((folder / _CLAIMED).read_text()))
-    # Earlier releases kept no list. Hydra's copy of the settings shows that the folder is one of their runs'.
-    for settings in (folder / ".hydra/hydra.yaml", folder / "multirun.yaml"):
-        if settings.is_file() and b"app_name: lightning-mp" in settings.read_bytes():
-            has_model = (folder / "model/model.safetensors").exists()
-            of_hydra = [f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")]
-            return {*OF_A_RUN, *of_hydra, "multirun.yaml", "plan.json"} - (set() if has_model else {"model"})
-    return set()
+    # Earlier releases kept no list. A training run left its record, and Hydra its copy of the settings.
+    settings = filter(Path.is_file, (folder / ".hydra/hydra.yaml", folder / "multirun.yaml"))
+    if not (folder / BEGUN).exists() and not any(b"app_name: lightning-mp" in each.read_bytes() for each in settings):
+        return set()
+    has_model = (folder / "model/model.safetensors").exists()
+    of_hydra = [f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")]
+    return {*OF_A_RUN, *of_hydra, "multirun.yaml", "plan.json"} - (set() if has_model else {"model"})
 
 
 def _matches(folder: Path, pattern: str) -> list[str]:

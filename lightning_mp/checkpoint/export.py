@@ -49,7 +49,7 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
     mesh = sharded.sharding.group.of_mesh.mesh()
     with single.failing_together(mesh, folder):
         own = (each for each in tensors.values() if not isinstance(each, ShardedTensor) or takes_part(each, mesh))
-        values = map(_on_first_rank, own)
+        values: Iterator[Any] = map(_on_first_rank, own)
         try:
             if mesh.world.rank == 0:
                 write(values)

@@ -84,7 +84,8 @@ class _Round:
 
     def outcome(self, name: str) -> str | None:
         """What the worker reports, or None if the store has gone."""
-        if not self.wait(lambda: self.has("outcome"), time.monotonic() + default_store().timeout.total_seconds()):
+        timeout = default_store().timeout  # type: ignore[attr-defined]
+        if not self.wait(lambda: self.has("outcome"), time.monotonic() + timeout.total_seconds()):
             raise TimeoutError(f"another rank did not finish {name} within `timeout`")
         found = self.ask("get", "outcome")
         self._add("left", 1)

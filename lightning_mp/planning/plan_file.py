@@ -70,12 +70,12 @@ def write_json(content: dict[str, Any], path: str | os.PathLike) -> None:
 def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
     """The plan. Or only the styles, by globs, if the "ranges" are missing, as in the advice's file, or out of date."""
     try:
-        content = json.loads(Path(path).read_bytes())
+        content = json.loads(Path(path).read_bytes(), parse_float=_number)
         _check(content, {"format_version": int})
         if content["format_version"] > FORMAT_VERSION:
             raise ValueError(f"it has format version {content['format_version']}, which needs a newer lightning_mp")
         _check(content, {"layers": [{"name": str, "cut": str}]})
-        layers = content["layers"]
+        layers = [each | {"cut": each["cut"].strip().lower()} for each in content["layers"]]
         if "ranks" not in content or any(bool(each.get("ranges")) == (each["cut"] == "replicate") for each in layers):
             return {glob.escape(each["name"]): each["cut"] for each in layers}
         _check({"others": []} | content, _PLAN)
@@ -87,6 +87,11 @@ def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
     except (ValueError, TypeError, LookupError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"plan: cannot use {path}: {reason}. `strategy.plan.save(path)` writes a plan.") from None
+
+
+def _number(text: str) -> int | float:
+    """Some tools write 2 as 2.0."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _check(value: Any, kind: Any, place: str = "") -> None:

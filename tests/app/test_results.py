@@ -73,6 +73,12 @@ def test_only_what_a_run_has_written_is_moved():
     assert set(files()) == {"model/net.py", "checkpoints/mine.ckpt", "metrics.csv"}
 
 
+def test_a_checkpoint_that_was_copied_into_the_folder_can_be_resumed_from():
+    write(path := "run/checkpoints/last.ckpt")
+    results.make_room(Path("run"), results.CHECKPOINTS, results.OF_A_RUN, needed=[path])
+    assert files() == files("run/earlier/1") == {"checkpoints/last.ckpt": path.encode()}
+
+
 def test_the_folder_of_an_earlier_release_is_known_and_an_input_stays():
     write("run/metrics.json", "run/model/model.safetensors", "run/model/config.json", "run/checkpoints/last.ckpt/x")
     write("run/.hydra/hydra.yaml")

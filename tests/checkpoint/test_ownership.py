@@ -128,7 +128,9 @@ def out_of_memory(*_, **__):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 
-@pytest.mark.parametrize("export", [False, True], ids=["checkpoint", "weights"])
+@pytest.mark.parametrize(
+    "export", [False, True, pytest.param(False, marks=pytest.mark.cuda)], ids=["file", "weights", "cuda"]
+)
 def test_running_out_of_memory_in_a_save_is_named_on_all_ranks(export):
     def work():
         gathering._LATE_BYTES = 0

@@ -96,7 +96,7 @@ def test_a_whole_module_is_saved_by_all_ranks_together_or_by_any_alone():
             raise OSError("No space left on device")
 
         lab.trainer().fit(module := Task(mlp()), lab.loader())
-        writes, export.heap.release = [], slowly
+        writes, export.heap.release, once.PATIENCE_SECONDS = [], slowly, 60
         for value in (1, 2):  # the second export replaces the first
             module.net[1].weight.data.fill_(value)
             save_weights(module, "all")

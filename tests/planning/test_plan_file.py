@@ -97,6 +97,11 @@ def test_a_value_of_the_wrong_type_is_refused_by_its_place(wrong):
             edited(lambda content, key=key: content["layers"][1].update({key: wrong}))
 
 
+def test_numbers_with_a_point_and_styles_in_capitals_are_read():
+    config = edited(lambda content: content.update(ranks=2.0) or content["layers"][0].update(cut=" COLUMN"))
+    assert cuts(config.given_plan) == cuts(Config.read({"plan": VERSION_1}).given_plan)
+
+
 def test_saving_replaces_a_plan_and_no_other_file():
     plan = Config.read({"plan": VERSION_1}).given_plan
     Path("plan.json").write_text(VERSION_1.read_text()[:100])
