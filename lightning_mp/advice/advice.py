@@ -1,10 +1,8 @@
 """The result of comparing meshes: as text, as JSON and as a picture."""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from lightning_mp.advice.estimate import Estimate, badness
@@ -130,7 +128,7 @@ class Advice:
         best = plain(self.best) | {"why": self.why, "arguments": self.arguments, "overrides": self.overrides}
         content = {"format_version": _FORMAT_VERSION, "recommendation": best, "grids": list(map(plain, self.grids))}
         content |= {"layers": layers, "machine": asdict(self._machine), "notes": self._notes}
-        Path(path).write_text(json.dumps(content, indent=2) + "\n")
+        plan_file.write_json(content, path)
 
     def plot(self, path: str | os.PathLike) -> None:
         """Step time against the global batch for the best mesh of each mode. It needs matplotlib."""

@@ -44,6 +44,13 @@ class _Job:
 _jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, _Job] = weakref.WeakKeyDictionary()
 
 
+def current_health() -> Health:
+    """Not collective. That of the default process group's meshes, or a new one if no run has made any."""
+    assert dist.group.WORLD is not None
+    job = _jobs.get(dist.group.WORLD)
+    return Health(default_store(), dist.get_rank(), dist.get_world_size()) if job is None else job.health
+
+
 class ProcessMesh(Mesh):
     """A mesh of the processes of torch.distributed's default group."""
 

@@ -427,7 +427,7 @@ class HybridParallelStrategy(DDPStrategy):
         except RuntimeError as error:
             if "loading state_dict" not in str(error):
                 raise
-            raise RuntimeError(f"{self._checkpoints.last_loaded} does not match this module. {error}") from None
+            raise RuntimeError(self._checkpoints.explain(error)) from None
         if self._call is not None:
             self._call.engine.check_loaded(checkpoint["state_dict"])
 
