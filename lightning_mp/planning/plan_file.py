@@ -84,7 +84,9 @@ def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
         gathers, given_whole = map(tuple, content["gathers"]), [GivenWhole(*each) for each in content["given_whole"]]
         others = [Other(name, tuple(shape), why) for name, shape, why in content.get("others", ())]
         ranks, parameters, layerwise = content["ranks"], content["parameters"], content["layerwise"]
-        by_tokens = None if content.get("sequence_parallel") is None else frozenset(content["sequence_parallel"])
+        if (by_tokens := content.get("sequence_parallel")) is not None:
+            _check(by_tokens, [str], "sequence_parallel")
+            by_tokens = frozenset(by_tokens)
         return Plan(ranks, choices, list(gathers), parameters, given_whole, layerwise, by_tokens, others)
     except (ValueError, TypeError, LookupError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
