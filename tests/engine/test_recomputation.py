@@ -1,22 +1,30 @@
 """`activation_checkpointing` against one device that keeps all its activations."""
 
+import argparse
+import dataclasses
+import itertools
 import random
-from types import SimpleNamespace
+import threading
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from lab import Lab, Net, Task, matches_one_device, mlp, regression, tokens
-from ranks import errors
+from lab import Lab, Net, Task, matches_one_device, mlp, regression, sgd, tokens, vectors
+from lightning.fabric.utilities.data import AttributeDict
+from ranks import errors, rank
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from lightning_mp import HybridParallelStrategy
 from lightning_mp.engine.recomputation.blocks import named_blocks, repeated_blocks
 
 EXTRA_LOSSES = []
+RUNS = itertools.count()  # an iterator cannot be put back, so this counts second runs too
+SETTINGS = ModuleType("settings")
 
 
 def small_model(family="llama", kind="CausalLM", **sizes):
@@ -30,14 +38,12 @@ def names(root, blocks):
 
 
 class Block(nn.Module):
-    runs = 0  # on the class, where no snapshot looks
-
     def __init__(self, width=10):
         super().__init__()
         self.up, self.down = nn.Linear(width, 23), nn.Linear(23, width)
 
     def forward(self, x):
-        Block.runs += 1
+        next(RUNS)
         return x + F.dropout(self.down(F.dropout(self.up(x).tanh(), 0.3, self.training)), 0.3, self.training)
 
 
@@ -99,7 +105,7 @@ def test_blocks_run_twice_and_change_their_state_once(mp):
         task = Task(net, loss)
         net.blocks[1].up.register_forward_hook(lambda *_: task.log("calls", 1.0, on_epoch=True, reduce_fx="sum"))
         found = lab.fit(task)
-        assert Block.runs == (48 if lab.mp else 32)
+        assert next(RUNS) == (48 if lab.mp else 32)
         return found, [(block.calls, block.history) for block in net.blocks], random.random(), torch.rand(())
 
     matches_one_device(scenario, mp, activation_checkpointing=True)
@@ -140,6 +146,178 @@ def test_the_second_run_sees_the_settings_of_the_first():
     matches_one_device(lambda lab: lab.fit(Task(stack(Attending), loss)), 1, activation_checkpointing=True)
 
 
+def with_settings_and_counters():
+    """Each place holds a setting that lasts for the forward pass, and a counter."""
+    places, usage, total = [threading.local(), argparse.Namespace(), AttributeDict()], np.zeros(3), torch.zeros(())
+
+    class Counting(Block):
+        scale, activity = 1.0, None
+
+        def forward(self, x):
+            nonlocal total
+            SETTINGS.count += 1
+            Counting.count = getattr(Counting, "count", 0) + 1
+            usage[1] += 1
+            total = total + 1
+            hidden = self.up(x) * self.scale * SETTINGS.scale
+            for place in places:
+                place.count += 1
+                hidden = hidden * place.scale
+            if self.activity is None:
+                self.activity = hidden.detach().abs().sum(0)  # a sharded tensor
+            self.activity += hidden.detach().abs().sum(0)
+            return x + self.down((hidden + self.activity / 500).tanh())
+
+    def loss(net, batch):
+        for place in (*places, Counting, SETTINGS):
+            place.scale = 1.1
+        value = regression(net, batch)
+        for place in (*places, Counting, SETTINGS):
+            place.scale = 1.0
+        return value
+
+    for place in (*places, SETTINGS):
+        place.count = 0
+    task = Task(stack(Counting), loss)
+    return task, lambda: [[each.count for each in (*places, Counting, SETTINGS)], usage.tolist(), total]
+
+
+def with_containers_and_caches():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Memory:
+        rows: torch.Tensor
+        penalty: torch.Tensor
+
+    class Passing(Block):
+        def forward(self, x, shared, history, caches, memory, number):
+            shared["hidden"] = hidden = self.up(x) + shared["hidden"]
+            history.append(x)
+            x = (x + sum(history) / 4 + shared["sum"] + caches[0][:10] + caches[1][:10] + memory.rows[:10]).tanh()
+            caches[number][:10] += x.detach().mean(0)
+            memory.penalty.add_(x.square().mean())
+            if number:
+                shared["sum"] += x
+            return x + self.down(hidden.tanh())
+
+    def forward(s, x):
+        x, caches = s.first(x), [torch.zeros(9000), torch.zeros(9000)]
+        shared, history, memory = {"hidden": 0, "sum": x * 2}, [], Memory(torch.zeros(9000), torch.zeros(()))
+        for number, block in [*enumerate(s.blocks)] * 2:
+            x = block(x, shared, history, caches, memory=memory, number=number)
+            memory.rows[:10] += 0.1
+        penalties.append(memory.penalty)
+        return s.head(x) + memory.penalty / 10
+
+    penalties = []
+    return Task(stack(Passing, forward)), lambda: [each.item() for each in penalties]
+
+
+def with_checkpoints_of_its_own():
+    class Checkpointing(Block):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return checkpoint(super().forward, x.tanh(), use_reentrant=False).tanh()
+
+    def forward(s, x):
+        x = s.first(x)
+        for block in s.blocks:
+            x = block(checkpoint(block, checkpoint(block, x, use_reentrant=True), use_reentrant=False))
+        return s.head(x)
+
+    task = Task(stack(Checkpointing, forward))
+    return task, lambda: [block.calls for block in task.net.blocks]
+
+
+def with_the_checkpoints_of_transformers():
+    (model := small_model()).gradient_checkpointing_enable()
+    return Task(model, lambda net, batch: net(ids := batch[0].abs().mul(9).long(), labels=ids).loss), list
+
+
+@pytest.mark.parametrize("options", [{"mp": 1}, {"mp": 2, "sequence_parallel": True}], ids=str)
+def test_common_kinds_of_state_are_as_on_one_device(options):
+    def scenario(lab):
+        found = []
+        for build in (
+            with_settings_and_counters,
+            with_containers_and_caches,
+            with_checkpoints_of_its_own,
+            with_the_checkpoints_of_transformers,
+        ):
+            task, state = build()
+            lab.trainer(limit_val_batches=0).fit(task, lab.loader(vectors(steps=3)))
+            found.append((task.state_dict(), state()))
+        return found
+
+    matches_one_device(scenario, tolerance=1e-7, activation_checkpointing=True, **options)
+
+
+def test_large_weights_are_recognised_after_casts_and_gathers_and_in_compiled_blocks():
+    """They get no checksum, so the second run must be seen to use the same ones, also in a branch that is dropped."""
+
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down, self.unused = nn.Linear(10, 8000), nn.Linear(8000, 10), nn.Linear(10, 8000)
+
+        def forward(self, x):
+            self.unused(x)
+            return x + self.down(self.up(x).tanh())
+
+    def scenario(lab):
+        net = stack(Wide).float()
+        if lab.mp:
+            net.blocks[1].compile(backend="aot_eager")
+        batches = [tuple(each.float() for each in batch) for batch in vectors(steps=3)]
+        lab.trainer(precision="bf16-mixed", limit_val_batches=0).fit(Task(net), lab.loader(batches))
+        return net.first.weight.detach()
+
+    matches_one_device(scenario, 1, 2, tolerance=1e-2, shard_weights=True, activation_checkpointing=True)
+
+
+class Manual(Task):
+    def __init__(self, net):
+        super().__init__(net)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        regression(self.net, batch).backward()
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        (Task, {"mp": 2, "layerwise": True}),
+        (Manual, {"mp": 1, "dp": 2, "shard_weights": True}),
+        pytest.param(Task, {"mp": 2}, marks=pytest.mark.cuda),
+        pytest.param(Manual, {"mp": 1, "dp": 2}, marks=pytest.mark.cuda),
+    ],
+)
+def test_no_rank_updates_after_a_second_run_has_differed_on_one(kind, options):
+    class Drifting(Block):
+        def forward(self, x):
+            drift = next(RUNS) if len(updates) == 2 and rank() == 1 and self is net.blocks[0] else 0
+            return x + self.down((self.up(x) * (1 + self.up.bias.new_ones(()) * drift / 100)).tanh())
+
+    net, updates = stack(Drifting), []
+
+    def optimizer(parameters):
+        (made := sgd(parameters)).register_step_post_hook(lambda *_: updates.append(None))
+        return made
+
+    def scenario(lab):
+        task = kind(net.double())
+        task.make_optimizer = optimizer
+        with pytest.raises(RuntimeError, match=r"activation_checkpointing cannot repeat net.blocks.0 \(Drifting\)"):
+            lab.fit(task)
+        return len(updates)
+
+    assert Lab(activation_checkpointing=True, **options).run(scenario) == [2, 2]
+
+
 def test_only_the_inputs_of_blocks_are_kept():
     def scenario(lab):
         saved = []
@@ -155,21 +333,31 @@ def test_only_the_inputs_of_blocks_are_kept():
     assert Lab(1, activation_checkpointing="net.blocks.*").run(scenario) == [False]
 
 
-@pytest.mark.parametrize("what", ["whole", "blocks", "broken", "stateful"])
+@pytest.mark.parametrize("what", ["whole", "blocks", "broken", "stateful", "unsaved", "moved later"])
 def test_compiled(what):
     class Varied(Block):
         def __init__(self):
             super().__init__()
             self.norm, self.calls = nn.BatchNorm1d(10) if what == "stateful" else nn.LayerNorm(10), []
+            self.register_buffer("shift", torch.zeros(10), persistent=False)
 
         def forward(self, x):
             if what == "broken":
                 self.calls.append(x.sum().item())
                 torch._dynamo.graph_break()
-            return x + F.dropout(self.down(self.up(self.norm(x)).tanh()), 0.3, self.training)
+            y = x + F.dropout(self.down(self.up(self.norm(x) - self.shift).tanh()), 0.3, self.training)
+            if what == "unsaved":
+                self.shift.add_(y.detach().mean(0))
+            return y
+
+    def forward(s, x):
+        x = s.blocks(s.first(x))
+        if what == "moved later":
+            s.blocks[0].shift.add_(x.detach().mean(0))
+        return s.head(x)
 
     def scenario(lab):
-        net, tagged = stack(Varied), []
+        net, tagged = stack(Varied, forward), []
 
         def backend(graph, inputs):
             tagged.extend(node for node in graph.graph.nodes if "checkpoint" in str(node.target))
@@ -178,7 +366,7 @@ def test_compiled(what):
         for each in () if not lab.mp else net.blocks if what == "blocks" else [net]:
             each.compile(backend=backend, fullgraph=what in ("whole", "blocks"))
         found = lab.fit(Task(net))
-        assert bool(tagged) == bool(lab.mp and what == "whole")
+        assert bool(tagged) == bool(lab.mp and what in ("whole", "moved later"))
         return found, len(net.blocks[0].calls)
 
     matches_one_device(scenario, activation_checkpointing=True)

@@ -1,0 +1,42 @@
+"""A checkpoint inside another one saves its inputs through the outer one's hooks, which return ordinary tensors.
+
+So it is given the shard of each sharded input, and its second run gets a sharded tensor that is made of that.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_mp._compat.autograd import saved_tensor_hooks
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.recomputation import before_checkpoints
+from lightning_mp.tensor.context import TORCH_PATCHES
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, wrap
+
+
+@TORCH_PATCHES.installs
+def _install(patches: Patches) -> None:
+    before_checkpoints(patches, _with_shards)
+
+
+def _with_shards(function: Callable, args: tuple) -> tuple[Callable, tuple]:
+    if saved_tensor_hooks() is None:
+        return function, args
+    # By their places from the end, since the checkpoint's own settings come first.
+    sharded = {place - len(args): each for place, each in enumerate(args) if isinstance(each, Proxy) and each.context}
+    makers = {place: _maker_of(each) for place, each in sharded.items()}
+
+    def run_again(*saved: Any, **kwargs: Any) -> Any:
+        inputs = list(saved)
+        for place, make in makers.items():
+            inputs[place] = make(saved[place])
+        return function(*inputs, **kwargs)
+
+    return run_again, tuple(each.local if place - len(args) in sharded else each for place, each in enumerate(args))
+
+
+def _maker_of(tensor: Proxy) -> Callable:
+    """It keeps no activation alive, but for a view that no cut describes."""
+    if isinstance(tensor, ShardedTensor) and not tensor.is_of_parameter():
+        return partial(wrap, sharding=tensor.sharding, label=tensor.label)
+    return lambda _: tensor
