@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
-from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -22,7 +21,6 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils.checkpoint import CheckpointPolicy
 
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.tensors import version_or_zero
@@ -233,34 +231,6 @@ def tracing_collectives() -> Iterator[None]:
 def let_checkpoints_have_side_effects(patches: Patches) -> None:
     """Those of the Python code in one, such as filling a KV cache, then happen once, in the forward pass."""
     patches.enter(dynamo_config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
-
-
-def recompute_nothing_from_edited_inputs(patches: Patches) -> None:
-    """A graph edits its inputs when its forward pass ends. What a checkpoint has computed from them is saved."""
-    users_pass = functorch_config.joint_custom_pass
-
-    def save_readers(joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
-        edits = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        readers = [reader for edit in edits for reader in edit.args[0].users if reader is not edit]
-        for node in readers:
-            if getattr(node.target, "is_view", False) or isinstance(node.meta.get("val"), (tuple, list)):
-                readers += node.users
-            elif "recompute" in node.meta:
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        return joint if users_pass is None else users_pass(joint, inputs)
-
-    patches.enter(functorch_config.patch(joint_custom_pass=save_readers))
-
-
-def break_graph_after_edits() -> None:
-    """At the end of a checkpoint that Dynamo records. A backend would recompute it from the edited tensors."""
-    comptime(_break_graph_after_edits)
-
-
-def _break_graph_after_edits(context: Any) -> None:
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer
-    if tracer.has_input_mutation().has_mutation:
-        refuse_to_record("A recomputed block that edits a tensor from outside it")
 
 
 def draw_as_eager_code(patches: Patches) -> None:

@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch._dynamo.comptime import comptime
+from torch._functorch import config as functorch_config
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from lightning_mp._compat.dispatch import in_fake_mode
+from lightning_mp._compat.dynamo import refuse_to_record
 from lightning_mp._compat.patches import Patches
 
 # In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
@@ -86,6 +89,34 @@ def multiplies_coarsely(device: torch.device) -> bool:
     """Whether float32 products are rounded to fewer digits there, as with TF32."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def recompute_nothing_from_edited_inputs(patches: Patches) -> None:
+    """A graph edits its inputs when its forward pass ends. What a checkpoint has computed from them is saved."""
+    users_pass = functorch_config.joint_custom_pass
+
+    def save_readers(joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+        edits = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        readers = [reader for edit in edits for reader in edit.args[0].users if reader is not edit]
+        for node in readers:
+            if getattr(node.target, "is_view", False) or isinstance(node.meta.get("val"), (tuple, list)):
+                readers += node.users
+            elif "recompute" in node.meta:
+                node.meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+        return joint if users_pass is None else users_pass(joint, inputs)
+
+    patches.enter(functorch_config.patch(joint_custom_pass=save_readers))
+
+
+def break_graph_after_edits() -> None:
+    """At the end of a checkpoint that Dynamo records. A backend would recompute it from the edited tensors."""
+    comptime(_break_graph_after_edits)
+
+
+def _break_graph_after_edits(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer
+    if tracer.has_input_mutation().has_mutation:
+        refuse_to_record("A recomputed block that edits a tensor from outside it")
 
 
 def unrecorded() -> AbstractContextManager:

@@ -1,5 +1,6 @@
 """Pins what each private name of torch and Lightning does. The probes in test_releases.py pin more of them."""
 
+import contextlib
 import importlib
 import io
 from functools import partial
@@ -89,6 +90,26 @@ def test_what_changes_the_call_of_a_module():
     checkpoint(lambda x: seen.append(recomputation.is_recomputed()) or x, torch.ones(1), use_reentrant=False)
     assert seen == [False, True]
     assert straight_line(nn.Linear.forward.__code__)[:3] == ([("weight",), ("bias",)], [("F", "linear")], [])
+
+
+def test_recomputation():
+    weight, seen, given = nn.Parameter(torch.ones(2, 2)), [], []
+
+    def see(tensor):
+        source = recomputation.source_of(tensor, {id(weight)})
+        seen.append((source is not None and source[0] is weight, recomputation.is_result_of_running_kernel(tensor)))
+
+    def run(x):
+        with recomputation.watching_saved_tensors(see), contextlib.suppress(recomputation.StopRecomputation):
+            assert recomputation.is_recomputed()
+            return weight.half().t().sin().exp()
+
+    with Patches() as patches:
+        recomputation.before_checkpoints(patches, lambda function, args: given.append(args[-1]) or (function, args))
+        checkpoint(run, 7, use_reentrant=False).sum().backward()
+    assert seen == [(True, False), (False, True)] * 2 and given == [7]
+    assert recomputation.has_own_values(weight) and not recomputation.has_own_values(weight.to("meta"))
+    assert not recomputation.multiplies_coarsely(weight.device)
 
 
 def test_optimizers():

@@ -125,6 +125,14 @@ def test_a_kv_cache_is_filled_once(options):
     matches_one_device(scenario, tolerance=1e-6, activation_checkpointing=True, **options)
 
 
+def test_a_cache_that_holds_caches_is_filled_once():
+    def scenario(lab):
+        model = small_model("t5", "Seq2SeqLM", d_ff=8, d_kv=4, num_decoder_layers=2, decoder_start_token_id=0)
+        return lab.fit(Task(model, lambda net, batch: net(batch[0], labels=batch[0]).loss), tokens(steps=1))
+
+    matches_one_device(scenario, 1, activation_checkpointing=True)
+
+
 def test_the_second_run_sees_the_settings_of_the_first():
     settings = SimpleNamespace(scale=1.0)
 
@@ -270,8 +278,10 @@ def test_large_weights_are_recognised_after_casts_and_gathers_and_in_compiled_bl
         if lab.mp:
             net.blocks[1].compile(backend="aot_eager")
         batches = [tuple(each.float() for each in batch) for batch in vectors(steps=3)]
-        lab.trainer(precision="bf16-mixed", limit_val_batches=0).fit(Task(net), lab.loader(batches))
-        return net.first.weight.detach()
+        task = Task(net, optimizer=lambda parameters: torch.optim.SGD(parameters, 1e-3))
+        before = net.first.weight.detach().clone()
+        lab.trainer(precision="bf16-mixed", limit_val_batches=0).fit(task, lab.loader(batches))
+        return (net.first.weight.detach() - before) * 1e3
 
     matches_one_device(scenario, 1, 2, tolerance=1e-2, shard_weights=True, activation_checkpointing=True)
 
@@ -333,7 +343,7 @@ def test_only_the_inputs_of_blocks_are_kept():
     assert Lab(1, activation_checkpointing="net.blocks.*").run(scenario) == [False]
 
 
-@pytest.mark.parametrize("what", ["whole", "blocks", "broken", "stateful", "unsaved", "moved later"])
+@pytest.mark.parametrize("what", ["whole", "blocks", "broken", "stateful", "unsaved"])
 def test_compiled(what):
     class Varied(Block):
         def __init__(self):
@@ -352,7 +362,7 @@ def test_compiled(what):
 
     def forward(s, x):
         x = s.blocks(s.first(x))
-        if what == "moved later":
+        if what == "whole":
             s.blocks[0].shift.add_(x.detach().mean(0))
         return s.head(x)
 
@@ -366,7 +376,7 @@ def test_compiled(what):
         for each in () if not lab.mp else net.blocks if what == "blocks" else [net]:
             each.compile(backend=backend, fullgraph=what in ("whole", "blocks"))
         found = lab.fit(Task(net))
-        assert bool(tagged) == bool(lab.mp and what in ("whole", "moved later"))
+        assert bool(tagged) == bool(lab.mp and what == "whole")
         return found, len(net.blocks[0].calls)
 
     matches_one_device(scenario, activation_checkpointing=True)

@@ -12,15 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_mp._compat.autograd import in_backward_pass
 from lightning_mp._compat.dispatch import in_transform, unobserved
-from lightning_mp._compat.dynamo import (
-    break_graph_after_edits,
-    let_checkpoints_have_side_effects,
-    recompute_nothing_from_edited_inputs,
-)
+from lightning_mp._compat.dynamo import let_checkpoints_have_side_effects
 from lightning_mp._compat.modules import around_module_calls, has_saved_buffers
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
-from lightning_mp._compat.recomputation import StopRecomputation, is_recomputed, watching_saved_tensors
+from lightning_mp._compat.recomputation import (
+    StopRecomputation,
+    break_graph_after_edits,
+    is_recomputed,
+    recompute_nothing_from_edited_inputs,
+    watching_saved_tensors,
+)
 from lightning_mp.engine.loop import Loop
 from lightning_mp.engine.recomputation.blocks import named_blocks, repeated_blocks
 from lightning_mp.engine.recomputation.checksums import Checker, Run, refuse

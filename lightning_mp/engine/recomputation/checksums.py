@@ -26,7 +26,7 @@ from lightning_mp.engine.recomputation.values import SMALL_BYTES
 
 # A checksum has one number for each row of this many elements. The width is aligned and divides no usual size, so
 # rows differ even where a tensor repeats itself.
-_WIDTH, _LEAST_KEPT = 8 * 127, 64
+_WIDTH = 8 * 127
 # The relative difference that counts as rounding. A GPU gets more, since its kernels may add in any order.
 _ROUNDING = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 _GPU_FACTOR = 8
@@ -113,30 +113,30 @@ class Checker:
     """Makes checksums and compares them on the device. The host waits for that once, when a backward pass ends."""
 
     def __init__(self) -> None:
-        self._coefficients: dict[tuple, Tensor] = {}
+        self._vectors: dict[tuple, Tensor] = {}
         self._pending: list[tuple[Any, partial]] = []  # an event, and the verdict that can be read after it
 
     def checksum(self, tensor: Tensor) -> Tensor:
-        """Each row's product with a random unit vector, and then the last elements as they are."""
+        """Each row's product with a random unit vector. The last row is split up, so that there are enough numbers."""
         flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
         if not flat.is_floating_point() and flat.dtype != torch.bool:
             flat = flat.long() * 40_503 % 65_521  # an index that is off by one matters as much as any other
         flat = flat if flat.dtype in _ROUNDING else flat.float()
-        rows = max(len(flat) - _LEAST_KEPT, 0) // _WIDTH
-        if not rows:
+        if len(flat) <= _WIDTH:
             return flat.clone()
-        matrix, rest = flat[: rows * _WIDTH].view(rows, _WIDTH), flat[rows * _WIDTH :]
-        checksum = flat.new_empty(rows + len(rest))
-        torch.mv(matrix, self._coefficients_for(flat), out=checksum[:rows])  # autocast leaves a call with `out` alone
-        checksum[rows:] = rest
+        rows = (len(flat) - 1) // _WIDTH
+        matrices = flat[: rows * _WIDTH].view(rows, _WIDTH), flat[-_WIDTH:].view(-1, 8)
+        checksum = flat.new_empty(sum(map(len, matrices)))
+        for matrix, part in zip(matrices, checksum.split([*map(len, matrices)])):
+            torch.mv(matrix, self._unit_vector(matrix), out=part)  # autocast leaves a call with `out` alone
         return checksum
 
-    def _coefficients_for(self, flat: Tensor) -> Tensor:
-        if (key := (flat.dtype, flat.device)) not in self._coefficients:
-            drawn = torch.randn(_WIDTH, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
+    def _unit_vector(self, matrix: Tensor) -> Tensor:
+        if (key := (matrix.shape[1], matrix.dtype, matrix.device)) not in self._vectors:
+            drawn = torch.randn(key[0], generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
             drawn += drawn.sign()  # no element is to go unseen
-            self._coefficients[key] = (drawn / drawn.norm()).to(flat)
-        return self._coefficients[key]
+            self._vectors[key] = (drawn / drawn.norm()).to(matrix)
+        return self._vectors[key]
 
     def compare(self, first: Run, second: Run) -> None:
         """Raises at once for tensors on the CPU, and for those on a GPU when the backward pass ends."""
@@ -173,7 +173,7 @@ def _norms(olds: list[Tensor], news: list[Tensor]) -> Tensor:
     """For each pair of checksums: the norms of both, and that of their difference. Infinities and NaNs are left out."""
     old, new = torch.cat([*olds, *news]).double().view(2, -1)
     table = torch.stack([old, new, new - old])  # (3, the length of all checksums)
-    table = table.where(table[2].isfinite(), 0)
+    table.masked_fill_(~table[2].isfinite(), 0)
     return torch.stack([torch.linalg.vector_norm(part, dim=1) for part in table.split([*map(len, olds)], dim=1)])
 
 

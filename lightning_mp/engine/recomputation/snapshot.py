@@ -9,11 +9,11 @@ import operator
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -50,10 +50,9 @@ def _contents(container: Any) -> list:
     return [*base.keys(container), *base.values(container)] if issubclass(base, dict) else [*base.__iter__(container)]
 
 
-@lru_cache(maxsize=1024)
 def _base_of(kind: type) -> Any:
     """The built-in container that it derives from, if any. A subclass's own methods may do more, or refuse."""
-    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    return next(base for base in _CONTAINERS if issubclass(kind, base)) if issubclass(kind, _CONTAINERS) else None
 
 
 def _has(container: Any, contents: list) -> bool:
@@ -129,7 +128,7 @@ class Snapshot:
         self._seen.update(map(id, modules))
         self._buffers = {id(each) for module in modules for each in own_buffers(module).values()}
         self._code: list[Any] = [*{type(module) for module in modules}, *self._note_globals(*PARAMETRIZATION_CACHE)]
-        self._visit((args, kwargs), _DEPTH + 2, is_own=True)
+        self._visit((args, kwargs), 2 * _DEPTH, is_own=True)  # a cache may hold caches that hold layers
         for module in modules:
             self._visit(vars(module), _DEPTH, is_own=True)
         for each in self._code:
@@ -195,7 +194,7 @@ class Snapshot:
             metrics = [child for child in value.children() if next(child.parameters(), None) is None]
             self._seen.update((id(own_parameters(value)), *map(id, value.children())))
             parts += [vars(each) for metric in metrics for each in metric.modules()]
-        elif isinstance(value, ModuleType) or _is_opaque(type(value)):
+        elif isinstance(value, ModuleType) or _is_opaque(cast(Hashable, type(value))):
             return parts
         for name, member in vars(type(value)).items() if hasattr(type(value), "__slots__") else ():
             if isinstance(member, MemberDescriptorType) and hasattr(value, name):

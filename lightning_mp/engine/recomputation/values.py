@@ -103,8 +103,8 @@ class Values:
             elif each.copy is not None:  # later code may edit a cache that this call has only read
                 is_cache = (is_state and not each.is_buffer) or id(each.tensor) in self._handed_on
                 is_kept = each.kind in history.edited or self._is_early
-                key = id(each.tensor), each.version
-                each.copy = history.shared.setdefault(key, each.copy) if is_cache and is_kept else None
+                version = id(each.tensor), each.version
+                each.copy = history.shared.setdefault(version, each.copy) if is_cache and is_kept else None
         counted = {id(weight) for weight, version in self._versions if version_or_zero(weight) != version}
         for key, (weight, before) in self._weights.items():  # one that is watched again has been edited before
             history.edits_weight[key] = key in history.edits_weight or key in counted or _differ(weight, before)
