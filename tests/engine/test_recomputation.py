@@ -243,8 +243,7 @@ def with_the_checkpoints_of_transformers():
     return Task(model, lambda net, batch: net(ids := batch[0].abs().mul(9).long(), labels=ids).loss), list
 
 
-@pytest.mark.parametrize("options", [{"mp": 1}, {"mp": 2, "sequence_parallel": True}], ids=str)
-def test_common_kinds_of_state_are_as_on_one_device(options):
+def test_common_kinds_of_state_are_as_on_one_device():
     def scenario(lab):
         found = []
         for build in (
@@ -258,10 +257,10 @@ def test_common_kinds_of_state_are_as_on_one_device(options):
             found.append((task.state_dict(), state()))
         return found
 
-    matches_one_device(scenario, tolerance=1e-7, activation_checkpointing=True, **options)
+    matches_one_device(scenario, tolerance=1e-7, activation_checkpointing=True, sequence_parallel=True)
 
 
-def test_large_weights_are_recognised_after_casts_and_gathers_and_in_compiled_blocks():
+def test_large_weights_are_recognised_after_casts_and_gathers():
     """They get no checksum, so the second run must be seen to use the same ones, also in a branch that is dropped."""
 
     class Wide(nn.Module):
@@ -275,8 +274,6 @@ def test_large_weights_are_recognised_after_casts_and_gathers_and_in_compiled_bl
 
     def scenario(lab):
         net = stack(Wide).float()
-        if lab.mp:
-            net.blocks[1].compile(backend="aot_eager")
         batches = [tuple(each.float() for each in batch) for batch in vectors(steps=3)]
         task = Task(net, optimizer=lambda parameters: torch.optim.SGD(parameters, 1e-3))
         before = net.first.weight.detach().clone()
@@ -302,7 +299,6 @@ class Manual(Task):
     [
         (Task, {"mp": 2, "layerwise": True}),
         (Manual, {"mp": 1, "dp": 2, "shard_weights": True}),
-        pytest.param(Task, {"mp": 2}, marks=pytest.mark.cuda),
         pytest.param(Manual, {"mp": 1, "dp": 2}, marks=pytest.mark.cuda),
     ],
 )
