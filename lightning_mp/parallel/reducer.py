@@ -181,7 +181,8 @@ class Reducer:
         if self._buckets is None and self.follows_any_backward:
             if not self.blocked:
                 self._begin()
-            after_backward_pass(self._finish)
+            # After the pass's other callbacks, so that a rank on which one raises keeps the others from updating.
+            after_backward_pass(partial(after_backward_pass, self._finish))
 
     def _accumulated(self, leaf: Tensor) -> None:
         self.notice_pass()

@@ -141,8 +141,11 @@ def test_a_model_that_is_too_large_for_one_card_trains_on_two():
     assert Lab(2).run(scenario) == [4, 4]
 
 
-def assert_steady_steps_never_synchronise(lab, build, **flags):
-    """From the start of the third update to that of the fifth, so fetching a batch counts too."""
+def assert_steady_steps_never_synchronise(lab, build, waits=0, **flags):
+    """From the start of the third update to that of the fifth, so fetching a batch counts too.
+
+    The only exceptions are that many `waits` for the checksums of recomputed blocks.
+    """
 
     def scenario(lab):
         torch.set_default_dtype(torch.float32)
@@ -157,7 +160,8 @@ def assert_steady_steps_never_synchronise(lab, build, **flags):
         assert any(each.device == "cuda" for each in log.collectives[collectives])
         return log.synchronisations[synchronisations]
 
-    assert lab.run(scenario) == [[]] * lab.world
+    for found in lab.run(scenario):
+        assert [each.place.partition(":")[0] for each in found] == ["recomputation/checksums.py"] * waits
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -165,7 +169,8 @@ def test_a_steady_step_never_synchronises_the_device(mode):
     mp, dp, options = MODES[mode]
     build = partial(language_model, dropout=0.2, optimizer=torch.optim.AdamW)
     flags = {"precision": "bf16-mixed", "gradient_clip_val": 0.1, "accumulate_grad_batches": 2}
-    assert_steady_steps_never_synchronise(Lab(mp, dp, **options), build, **flags)
+    waits = 4 if mode == "activation_checkpointing" else 0  # for one event at the end of each backward pass
+    assert_steady_steps_never_synchronise(Lab(mp, dp, **options), build, waits, **flags)
 
 
 @pytest.mark.parametrize("mode", ["hybrid", "shard_optimizer", "shard_weights"])
