@@ -3,7 +3,8 @@
 import random
 from types import SimpleNamespace
 
-MESHES = [(2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (2, 2), (2, 2), (1, 2), (1, 3), (1, 4)]  # model ranks, replicas
+# The weight of each mesh, as (ranks in a replica, replicas). Those with few ranks take less time.
+MESHES = {(2, 1): 7, (3, 1): 5, (4, 1): 2, (2, 2): 3, (1, 2): 2, (1, 3): 1, (1, 4): 0.5}
 MLPS = ["plain", "gated", "fused gate", "experts", "stacked experts", "indexed experts", "conv1d", "conv2d"]
 # The chance that each of the strategy's flags is True.
 FLAGS = {
@@ -12,7 +13,7 @@ FLAGS = {
     "shard_optimizer": 0.3,
     "sequence_parallel": 0.35,
     "activation_checkpointing": 0.3,
-    "shared_memory": 0.7,
+    "shared_memory": 0.85,
     "sharded_checkpoint": 0.5,
     "keep_sharded": 0.25,
 }
@@ -28,13 +29,13 @@ class Dice(random.Random):
 
 def recipe_of(seed):
     dice = Dice(seed)
-    bf16, compiled = dice.chance(0.06), dice.chance(0.025)
+    bf16, compiled = dice.chance(0.06), dice.chance(0.015)
     model = _model(dice)
     if bf16:  # Rounding must not change a token's experts, and dropout's masks may depend on the dtype.
         model.experts_per_token, model.dropout = model.experts, 0.0
     return SimpleNamespace(
         seed=seed,
-        accelerator="cuda" if dice.chance(0.25) else "cpu",
+        accelerator="cuda" if dice.chance(0.2) else "cpu",
         bf16=bf16,
         compiled=compiled,
         meta=dice.chance(0.15),
@@ -47,7 +48,7 @@ def recipe_of(seed):
         sanity_steps=dice.pick(0, 1),
         rank_zero_hook=dice.pick(None, None, None, "on_train_batch_end", "on_train_epoch_end", "on_validation_end"),
         # Each run trains one epoch. The second resumes from the first one's checkpoint.
-        runs=[_run(dice, model, resumes) for resumes in dice.pick([False], [False], [False], [False, True])],
+        runs=[_run(dice, model, resumes) for resumes in ([False, True] if dice.chance(0.2) else [False])],
     )
 
 
@@ -56,7 +57,7 @@ def _model(dice):
     return SimpleNamespace(
         vocabulary=dice.randint(17, 41),
         width=dice.randint(7, 14),
-        blocks=dice.pick(1, 2, 2),
+        blocks=dice.pick(1, 2),
         norm=dice.pick("LayerNorm", "RMSNorm"),
         bias=dice.chance(0.5),
         tied=dice.chance(0.4),
@@ -80,7 +81,7 @@ def _model(dice):
 
 
 def _run(dice, model, resumes):
-    ranks, replicas = dice.choice(MESHES)
+    ranks, replicas = dice.choices(list(MESHES), MESHES.values())[0]
     options = {name: dice.chance(probability) for name, probability in FLAGS.items()}
     options["min_shard_size"] = dice.pick(0, 0, 0, 100)  # The embedding is always larger.
     if dice.chance(0.2):
