@@ -13,7 +13,9 @@ QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/te
 	tests/parallel/test_layout.py tests/planning/test_planner.py tests/planning/test_plan_file.py \
 	tests/engine/test_config.py tests/engine/test_engine.py tests/engine/test_planning.py
 
-.PHONY: demo test quick lint bench
+SEEDS ?= 0-99
+
+.PHONY: demo test quick generated lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-mp $(ARGS)
@@ -24,6 +26,9 @@ test: $(VENV)/.installed-dev
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 $(QUICK) $(ARGS)
+
+generated: $(VENV)/.installed-dev
+	SEEDS=$(SEEDS) $(BIN)/pytest -q -n 2 --tb=short --show-capture=stdout --disable-warnings tests/generated $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

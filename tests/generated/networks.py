@@ -113,7 +113,7 @@ class Experts(nn.Module):
         y = torch.zeros_like(tokens)
         for number in range(self.spec.experts):
             rows, slots = torch.where(chosen == number)
-            if len(rows):
+            if len(rows) or not self.spec.skips_idle_experts:
                 y.index_add_(0, rows, (self.expert(number, tokens[rows]) * weights[rows, slots, None]).to(y.dtype))
         return y.view_as(x)
 

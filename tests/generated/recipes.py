@@ -33,7 +33,7 @@ def recipe_of(seed):
     model = _model(dice)
     if bf16:  # Rounding must not change a token's experts, and dropout's masks may depend on the dtype.
         model.experts_per_token, model.dropout = model.experts, 0.0
-    return SimpleNamespace(
+    recipe = SimpleNamespace(
         seed=seed,
         accelerator="cuda" if dice.chance(0.2) else "cpu",
         bf16=bf16,
@@ -50,6 +50,9 @@ def recipe_of(seed):
         # Each run trains one epoch. The second resumes from the first one's checkpoint.
         runs=[_run(dice, model, resumes) for resumes in ([False, True] if dice.chance(0.2) else [False])],
     )
+    # Under layerwise, ranks that skip different sharded layers are refused. Stacked experts are not sharded there.
+    model.skips_idle_experts = model.mlp != "experts" or not any(run.options["layerwise"] for run in recipe.runs)
+    return recipe
 
 
 def _model(dice):

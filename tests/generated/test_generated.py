@@ -1,7 +1,7 @@
 """Generated models and options against one device. SEEDS, such as "0-999" or "7,12", says which to run."""
 
 import os
-import pprint
+import textwrap
 from contextlib import nullcontext
 from functools import partial
 
@@ -147,5 +147,5 @@ def seeds():
 @pytest.mark.parametrize("seed", seeds())
 def test_seed(seed):
     recipe = recipe_of(seed)
-    pprint.pp(recipe, width=120)  # pytest shows it if the seed fails.
+    print(textwrap.fill(repr(recipe).replace("namespace", ""), 120))  # pytest shows it if the seed fails.
     check(recipe)
