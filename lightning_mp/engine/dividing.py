@@ -17,6 +17,8 @@ def join_division(patches: Patches, context: Context, mesh: Mesh, is_needed: boo
         patches.set(division, "is_run", True)
         patches.on_undo(division.set_weights, [])
         patches.on_undo(division.exchange.edits.clear)  # in the next run, other ranks may have a new division
+        if context.layerwise:
+            patches.set(mesh.model, "serve_others", division.before_collective_in_replica)
     return division
 
 

@@ -142,6 +142,19 @@ class Division:
                 self._between_steps.wait("the end of a call")
             self._between_steps.forget()
 
+    def before_collective_in_replica(self, *_: object) -> None:
+        """Under `layerwise` the ranks of a replica may use different weights between two sharded layers.
+
+        The rank that this one is about to wait for may itself be waiting, by way of another replica, for this rank's
+        shard of a weight. So it first serves the other replicas, until none of them needs anything.
+        """
+        tag = "a sharded layer"
+        if self.exchange.is_serving:
+            self.exchange.wait(tag, may_go_on=True)
+        elif self._is_prefetching and self.gate is not None:
+            with self.mesh.data.steady():
+                self.gate.gather_weight(partial(self._between_steps.wait, tag, may_go_on=True))
+
     def transfer_of(self, root: ShardedTensor, dtype: torch.dtype | None = None) -> Transfer | None:
         """For a weight of the module or its gradient, which a replica can ask for during a step."""
         local, kind, number = root.local, Kind.WEIGHT, self._of_weights.get(id(root))
