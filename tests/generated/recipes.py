@@ -87,6 +87,7 @@ def _run(dice, model, resumes):
     ranks, replicas = dice.choices(list(MESHES), MESHES.values())[0]
     options = {name: dice.chance(probability) for name, probability in FLAGS.items()}
     options["min_shard_size"] = dice.pick(0, 0, 0, 100)  # The embedding is always larger.
+    options["bucket_cap_mb"] = dice.pick(25, 0.002)
     if dice.chance(0.2):
         globs = dice.sample(["net.blocks.0.*", "*.attention.*", "*.attention.out*", "net.head"], 2)
         options["plan"] = {glob: dice.pick("column", "row", "replicate") for glob in globs}
