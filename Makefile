@@ -28,7 +28,7 @@ quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 $(QUICK) $(ARGS)
 
 generated: $(VENV)/.installed-dev
-	SEEDS=$(SEEDS) $(BIN)/pytest -q -n 2 --tb=short --show-capture=stdout --disable-warnings tests/generated $(ARGS)
+	SEEDS=$(SEEDS) $(BIN)/pytest -q -n 2 --tb=short --show-capture=stdout --disable-warnings tests/generated/test_generated.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

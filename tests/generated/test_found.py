@@ -51,17 +51,18 @@ def test_a_forward_pass_on_one_rank_does_not_bring_that_rank_to_the_recompile_li
 
 def test_the_ranks_of_a_layerwise_replica_may_use_different_fsdp_weights_between_its_sharded_layers():
     def branch(net, x):
-        h = net.up(x).tanh()
+        h = F.glu(net.up(x))  # The first step's dry run gives `up` another cut.
         for scale in list(net.scales)[: int(x[0, 0])]:
             h = h * scale
         return net.down(h)
 
     def scenario(lab):
-        net = pair(branch, scales=nn.ParameterList(torch.rand(23) for _ in range(3)))
+        scales = nn.ParameterList(torch.rand(23) for _ in range(3))
+        net = Net(branch, up=nn.Linear(10, 46), down=nn.Linear(23, 5), scales=scales)
         batches = list(lab.loader())
         for step, (x, _) in enumerate(batches):
             x[0, 0] = (lab.replica + step + 1) % 4 if lab.replica in (0, 3) else 0
-        return lab.fit(Task(net), DataLoader(batches, batch_size=None))
+        return lab.fit(Task(net), DataLoader(batches, batch_size=None), num_sanity_val_steps=2)
 
     want = Lab(1, 4).run(scenario)[0]
     assert_same(Lab(2, 2, layerwise=True, shard_weights=True, timeout=30).run(scenario)[0], want)
