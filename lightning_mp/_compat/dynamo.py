@@ -192,6 +192,24 @@ def eagerly() -> Iterator[None]:
         _frames.set_eval_frame(callback)
 
 
+@contextmanager
+def ignoring_compile() -> Iterator[None]:
+    """Compiled functions that are called inside run eagerly. Unlike `eagerly`, it may begin in one and end outside."""
+
+    def unseen(function: Callable, *args: Any) -> Any:
+        callback = _frames.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _frames.set_eval_frame(callback)
+
+    stance = unseen(torch.compiler.set_stance, "force_eager")
+    try:
+        yield
+    finally:
+        unseen(stance.__exit__, None, None, None)
+
+
 def in_compiled_function() -> bool:
     """Whether a caller was given to `torch.compile`, so that Dynamo looks at each function that is called."""
     return bool(_frames.get_eval_frame_callback())

@@ -87,8 +87,8 @@ def duration(value: Any) -> timedelta:
 def styles(plan: Any) -> dict[str, str]:
     if _word(plan) is None:
         return {}
-    if isinstance(plan, Plan):
-        return {escape(name): style for name, style in plan.items()}
+    if isinstance(plan, Plan):  # A plan for replicas of one rank has had no choice but to replicate.
+        return {escape(name): style for name, style in plan.items() if plan.ranks > 1 or style != "replicate"}
     if not isinstance(plan, Mapping):
         found_instead = "There is no file" if isinstance(plan, (str, os.PathLike)) else "It is"
         raise ValueError(

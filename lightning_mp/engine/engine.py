@@ -362,6 +362,8 @@ class Engine:
             self._reducer.detach()
         with nullcontext() if self.serving is None else self.serving.resharding():
             self._follow_plan(self._loop.optimizers if self._trains else [])
+        if self._division is not None:  # An evaluation step may come next, and must find the new shards too.
+            self._division.set_weights(self._newcomers.divided())
 
     def _follow_plan(self, optimizers: Sequence[Any]) -> None:
         self._sharder.apply(self.plan, optimizers)

@@ -146,6 +146,7 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
             result = result.clone()
         elif is_view:
             note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
+            x.context.made += func in shapes.MAY_COPY  # It counts as a copy would, since another rank may make one.
         if len(result.sizes) == 2:
             result.reshaped_from = x.sizes
     elif func in shapes.DETACHES:
@@ -173,9 +174,12 @@ def _blank_if_unlike(x: Any) -> torch.Tensor | None:
 def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
     x: Any = args[0] if args else None
     blank = _blank_if_unlike(x) if func is torch.Tensor.contiguous else None
-    if blank is not None and result is x:
+    if func is torch.Tensor.contiguous and result is x:
         layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
-        return x if blank.is_contiguous(memory_format=layout) else x.clone(memory_format=layout)
+        if blank is not None and not blank.is_contiguous(memory_format=layout):
+            return x.clone(memory_format=layout)
+        x.context.made += 1  # It counts as a copy would, since another rank may make one.
+        return x
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
         refuse_tracing("it moves one to the meta device")
         return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
+from lightning_mp._compat.dynamo import ignoring_compile
 from lightning_mp.comm import places, roll_call
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
@@ -235,6 +236,8 @@ class Gate:
         if is_together:
             with self._meanwhile():
                 call.ending.enter_context(self.realign(len({everyones[rank].value for rank in replica}) > 1))
+        else:  # Further graphs would bring this rank to torch's recompile limit before the others.
+            call.ending.enter_context(ignoring_compile())
         return is_together
 
     def _prefetch_key(self, name: str, operands: Any) -> str | None:
