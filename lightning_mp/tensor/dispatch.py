@@ -171,7 +171,7 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
             result = result.clone()
         elif is_view:
             note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
-            x.context.made += func in shapes.MAY_COPY  # It counts as a copy would, since another rank may make one.
+            x.context.made += func in shapes.MAY_COPY and _others_may_copy(x)
         if len(result.sizes) == 2:
             result.reshaped_from = x.sizes
     elif func in shapes.DETACHES:
@@ -182,6 +182,11 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
             if is_alias(view.local, x.local):
                 note_view(view, x, func, args[1:], others, piece)
     return result
+
+
+def _others_may_copy(x: Any) -> bool:
+    """A slice of one head has views where larger ones need copies. Its view then counts as their copies do."""
+    return isinstance(x, ShardedTensor) and min(x.sharding.cut.counts) <= 1
 
 
 def _blank_if_unlike(x: Any) -> torch.Tensor | None:
@@ -203,7 +208,7 @@ def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
         layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
         if blank is not None and not blank.is_contiguous(memory_format=layout):
             return x.clone(memory_format=layout)
-        x.context.made += 1  # It counts as a copy would, since another rank may make one.
+        x.context.made += _others_may_copy(x)
         return x
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
         refuse_tracing("it moves one to the meta device")

@@ -16,6 +16,7 @@ FLAGS = {
     "shared_memory": 0.85,
     "sharded_checkpoint": 0.5,
     "keep_sharded": 0.25,
+    "dry_run": 0.6,
 }
 
 
