@@ -39,7 +39,9 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
     sharded = next((tensor for tensor in tensors.values() if isinstance(tensor, ShardedTensor)), None)
     if sharded is None:
         with single.failing_together(None, folder):
-            once_among_callers(lambda: write(map(full_tensor, tensors.values())), f"saving {os.fspath(folder)}")
+            files, path = fsspec.core.url_to_fs(f"{os.fspath(folder)}/{_FILE}")
+            work = partial(write, map(full_tensor, tensors.values()))
+            once_among_callers(work, lambda: storage.kind(files, path) is not None, f"saving {os.fspath(folder)}")
         return
     context = sharded.context
     if context.gate is not None and not context.gate.run(lambda: context.alone is None, "save_weights", sharded):

@@ -18,19 +18,19 @@ def _sort_key(key: Any) -> str:
     return str(key) if isinstance(key, (str, int)) else ""
 
 
-def replaced(value: Any, function: Callable[[Tensor, Path], Any], path: Path = ()) -> Any:
-    """A copy of the containers, with `function(tensor, its path)` in place of each tensor."""
-    if isinstance(value, Tensor):
+def replaced(value: Any, function: Callable[[Any, Path], Any], path: Path = (), kind: type = Tensor) -> Any:
+    """A copy of the containers, with `function(tensor, its path)` in place of each tensor, or each of a `kind`."""
+    if isinstance(value, kind):
         return function(value, path)
     if isinstance(value, dict):
         # `function` may be collective, and the order of a dict may differ from rank to rank.
-        items = {key: replaced(value[key], function, (*path, key)) for key in sorted(value, key=_sort_key)}
+        items = {key: replaced(value[key], function, (*path, key), kind) for key in sorted(value, key=_sort_key)}
         changed = {key: item for key, item in items.items() if item is not value[key]}
         value = copy.copy(value) if changed else value  # a state dict has attributes
         for key, item in changed.items():
             value[key] = item
     elif isinstance(value, (list, tuple)):
-        listed = [replaced(item, function, (*path, index)) for index, item in enumerate(value)]
+        listed = [replaced(item, function, (*path, index), kind) for index, item in enumerate(value)]
         if any(new is not old for new, old in zip(listed, value)):
             return getattr(value, "_make", type(value))(listed)
     return value

@@ -1,11 +1,11 @@
 """Does a piece of work once for the ranks that ask for it at the same time, be they all, some or one.
 
-No rank knows whether the others will ask, so this cannot be a collective. The ranks meet in torch.distributed's store
-and wait only briefly for each other. A rank that comes too late, or cannot reach the store, does the work again.
+No rank knows whether the others will ask, so this cannot be a collective. The ranks meet in torch.distributed's store.
+Each one's n-th call from a line belongs with the others' n-th, however late it comes.
 """
 
-import itertools
 import time
+from collections import Counter
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
@@ -18,29 +18,28 @@ from lightning_mp.comm.places import users_place
 from lightning_mp.comm.process_mesh import current_health
 
 PATIENCE_SECONDS = 3.0
-_CLOSED = 1 << 32  # is added to a round's count of arrivals, so that later ranks go on to the next round
+_calls = Counter[str]()
 _lonely_places: set[str | None] = set()  # lines of the user's at which this rank has waited in vain
 
 
-def once_among_callers(work: Callable[[], None], name: str) -> None:
+def once_among_callers(work: Callable[[], None], is_there: Callable[[], bool], name: str) -> None:
     """Ranks that call it from the same line of the user's, with the same `name`, return once one has done `work`.
 
-    That is rank 0 if it is among them. If `work` raises, the others raise an OSError with that cause.
+    That is rank 0 if it is among them. If `work` raises, the others raise an OSError with that cause. `is_there()` says
+    whether the result exists: a rank that cannot see it does the work again.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return work()
-    place = users_place()
-    meeting = _Round(current_health(), f"once/{sha256(ascii((name, place)).encode()).hexdigest()}")
-    patience = 0 if place in _lonely_places else PATIENCE_SECONDS
-    deadline, rank = time.monotonic() + patience, dist.get_rank()
+    place, rank = users_place(), dist.get_rank()
+    _calls[key := sha256(ascii((name, place)).encode()).hexdigest()] += 1
+    meeting = _Round(current_health(), f"once/{key}/{_calls[key]}")
+    deadline = time.monotonic() + (0 if place in _lonely_places else PATIENCE_SECONDS)
     if rank > 0:
         meeting.wait(lambda: meeting.has("worker"), deadline)
     if meeting.ask("compare_set", "worker", "", str(rank)) not in (None, b"%d" % rank):
-        if (outcome := meeting.outcome(name)) is None:
-            return work()
-        if outcome != "done":
+        if (outcome := meeting.outcome(name)) not in (None, "done"):
             raise OSError(outcome)
-        return None
+        return work() if rank == 0 or outcome is None or not is_there() else None
     outcome = "done"
     try:
         work()
@@ -55,14 +54,11 @@ def once_among_callers(work: Callable[[], None], name: str) -> None:
 
 
 class _Round:
-    """Making one joins the round that is open under `prefix`."""
+    """Making one joins the round under `prefix`."""
 
     def __init__(self, health: Health, prefix: str) -> None:
-        self._health, self._closed_rounds = health, f"{prefix}/closed"
-        for number in itertools.count(health.ask("add", self._closed_rounds, 0) or 0):
-            self._prefix = f"{prefix}/{number}"
-            if self._add("arrived", 1) < _CLOSED:
-                break
+        self._health, self._prefix = health, prefix
+        self._add("arrived", 1)
 
     def ask(self, method: str, key: str, *args: object) -> Any:
         return self._health.ask(method, f"{self._prefix}/{key}", *args)
@@ -92,11 +88,10 @@ class _Round:
         return found and found.decode()
 
     def close(self, outcome: str, deadline: float) -> int:
-        """Report to the ranks that come before `deadline`. Returns how many did."""
-        self.wait(lambda: self._add("arrived", 0) >= self._health.size, deadline)
-        others = max(self._add("arrived", _CLOSED) - _CLOSED - 1, 0)
-        self._health.ask("add", self._closed_rounds, 1)
+        """Report to the others. Returns how many have come before `deadline`."""
         self.ask("set", "outcome", outcome.encode(errors="replace"))
         # The store may end with this process, so it stays until they have read that.
+        self.wait(lambda: self._add("arrived", 0) >= self._health.size, deadline)
+        others = max(self._add("arrived", 0) - 1, 0)
         self.wait(lambda: self._add("left", 0) >= others, time.monotonic() + PATIENCE_SECONDS)
         return others

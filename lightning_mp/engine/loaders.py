@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.notices import rank_zero_warn
@@ -18,7 +18,10 @@ from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.reloading import Cause, find_cause
 from lightning_mp.engine.samplers import REMEDY, length_of, parts_of
 
-_SEED = "If the data is only random, seed it alike on all ranks, as with `seed_everything` at the top of the script."
+_SEED = (
+    "If the data is only random, seed it alike on all ranks, as with `seed_everything` at the top of the script. Sort "
+    "any set that it is built from, such as a vocabulary."
+)
 _unseeded = weakref.WeakSet[Group]()  # the replicas whose processes have begun with different random states
 
 
@@ -57,14 +60,16 @@ class Loaders:
         self._unchecked: dict[int, Callable[[], Any]] = {}  # references to the loaders, by their serial numbers
         self._numbers = itertools.count()
         self._compared: set[object] = set()
-        self._knows_world_size = False
+        self._knows_world_size = self._may_have_split = False
 
-    def inspect(self, loader: Any, knows_world_size: bool = False) -> None:
+    def inspect(self, loader: Any, knows_world_size: bool = False, has_launcher: bool = False) -> None:
         """Call it before a loader's first batch.
 
         `knows_world_size` says that the script has asked for the number of ranks, and so may have split the data.
+        With `has_launcher` it could read that number from its environment.
         """
-        self._knows_world_size = self._group.any([knows_world_size], "comparing the loaders")[0]
+        self._knows_world_size, had_none = self._group.any([knows_world_size, not has_launcher], "comparing loaders")
+        self._may_have_split = self._knows_world_size or not had_none or self._group not in _unseeded
         lengths = self._group.gather_objects(length_of(loader), "comparing the loaders")
         if len(set(lengths)) > 1:
             raise ValueError(f"{_name_of(loader)} has {lengths} batches on the ranks of one replica. {REMEDY} {_SEED}")
@@ -96,10 +101,10 @@ class Loaders:
         cause = Cause.SAMPLES
         if self._may_fork:
             cause = find_cause(loader, _is_stream(loader), self._group, self._broadcast.random_state)
-        if cause is Cause.NOISE:
+        if cause is Cause.NOISE or (cause is Cause.SAMPLES and self._is_drawn_subset(loader)):
             return
-        if cause is Cause.SAMPLES:  # a dataset that each process has drawn, as `random_split` does, looks like a slice
-            is_split = self._knows_world_size or _is_stream(loader) or self._group not in _unseeded
+        if cause is Cause.SAMPLES:  # a dataset that each process has drawn looks like a slice
+            is_split = self._may_have_split or _is_stream(loader)
         else:
             is_split = cause is Cause.RANK or (self._knows_world_size and _is_stream(loader))
         if is_split or self._holds_rank(loader):
@@ -111,11 +116,19 @@ class Loaders:
             f"is right if the data is random and unseeded. If it is split by rank, samples are lost. {REMEDY}"
         )
 
+    def _is_drawn_subset(self, loader: Any) -> bool:
+        """As `random_split` gives. Subsets that divide the data among the ranks would share at most their padding."""
+        subsets = [part for part in parts_of(loader) if isinstance(part, Subset)]
+        mine = set(map(int, subsets[0].indices)) if subsets else set[int]()
+        common = mine & self._group.broadcast_object(mine, 0, tag := "comparing the subsets")
+        return not self._group.any([len(common) <= 1 or (self._group.rank > 0 and common == mine)], tag)[0]
+
     def _holds_rank(self, loader: Any, beside: int | None = None) -> bool:
         """Whether an attribute of the loader or of a part of it is the global rank, and another one is `beside`."""
         rank, names = self._replicas.rank * self._group.size + self._group.rank, set[tuple[int, str]]()
         for index, part in enumerate(parts_of(loader)):
-            numbers = {name: value for name, value in getattr(part, "__dict__", {}).items() if type(value) is int}
+            attributes = getattr(part, "__dict__", {}).items()
+            numbers = {name: int(each) for name, each in attributes if isinstance(each, int) and type(each) is not bool}
             if beside is None or beside in numbers.values():
                 names |= {(index, name) for name, value in numbers.items() if value == rank}
         return bool(names.intersection(*self._group.gather_objects(names, "comparing the loaders")))

@@ -14,12 +14,12 @@ from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
 
-RanksFor = Callable[[Iterable[Tensor], str], Group]  # the ranks over which some tensors are to be gathered
+RanksFor = Callable[[Metric, Iterable[Tensor], str], Group]  # the ranks over which its states are to be gathered
 
 
 @contextmanager
 def counting_once(ranks_for: RanksFor, holders: Iterable[Any], afterwards: RanksFor | None) -> Iterator[None]:
-    """All metrics gather over `ranks_for(their states, a tag)`.
+    """All metrics gather over `ranks_for(the metric, its states, a tag)`.
 
     Where several ranks have the same samples, `afterwards` takes its place at the end. It serves the metrics of
     `holders` that still have samples, until they are updated again.
@@ -63,7 +63,7 @@ def _gathering_over(ranks_for: RanksFor, original: Callable) -> Callable:
         distributed_available: Callable | None = None,
     ) -> None:
         if should_sync and process_group is None and self.process_group is None:
-            ranks = ranks_for(_states_of(self), tag := f"computing {type(self).__name__}")
+            ranks = ranks_for(self, _states_of(self), tag := f"computing {type(self).__name__}")
             ranks.meet(tag)
             process_group, should_sync = ranks.process_group, ranks.size > 1
         original(self, dist_sync_fn, process_group, should_sync, distributed_available)

@@ -139,7 +139,7 @@ class ConsistencyCheck:
         self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
         self._records: list[Record] = []
         self._digests = Counter[str]()
-        self._sketched: dict[int, tuple[weakref.ref, int]] = {}  # many layers read one mask, and three one input
+        self._sketched: dict[int, tuple[Any, ...]] = {}  # many layers read one mask, and three one input
         self._in_flight = deque[_InFlight]()
         self._has_rounded_apart = False
         self._suspect_steps = 0
@@ -163,11 +163,13 @@ class ConsistencyCheck:
         key, label = hash((arguments.digest, *map(digest_of, sharded))), sharded[0].label
         if arguments.floats:
             self._records.append(Record(key, label, _NUMBER, _FLOAT_ROUNDING, arguments.floats))
-        for place, tensor in enumerate(whole):
-            known = self._sketched.get(id(tensor))
-            if known is None or known[0]() is not tensor or known[1] != version_or_zero(tensor):
-                self._sketched[id(tensor)] = weakref.ref(tensor), version_or_zero(tensor)
-                self._note(key + 1 + place, label, _INPUT, tensor, not (is_input or tensor.requires_grad))
+        for place, tensor in enumerate(whole, key + 1):
+            source, version, record = self._sketched.get(id(tensor), (None, None, None))
+            if source is None or source() is not tensor or version != version_or_zero(tensor):
+                record = self._note(place, label, _INPUT, tensor, not (is_input or tensor.requires_grad))
+                self._sketched[id(tensor)] = weakref.ref(tensor), version_or_zero(tensor), record
+            elif record is not None:  # on another rank this may be a new tensor
+                self._records.append(Record(place, label, _INPUT, record.tolerance, record.values))
         return key
 
     def note_checksum(self, key: int, label: str, checksum: int) -> None:
@@ -197,15 +199,18 @@ class ConsistencyCheck:
     def _note_gradient(self, key: int, label: str, output: int, grads: tuple) -> None:
         self._note(key, label, _GRADIENT, grads[output], False)
 
-    def _note(self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0) -> None:
+    def _note(
+        self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0
+    ) -> Record | None:
         if in_function_mode() or in_dispatch_mode() or in_transform() or torch.jit.is_tracing():
             with unobserved():
                 return self._note(key, label, what, tensor, may_be_mask, tolerance)
-        if _has_values(tensor):
-            values, least = sketch(tensor, may_be_mask), rounding(tensor)
-            tolerance = least and max(least, tolerance, self.compiled_rounding)
-            self._records.append(Record(key, label, what, tolerance, values.tolist() if values.is_cpu else values))
-        return None
+        if not _has_values(tensor):
+            return None
+        values, least = sketch(tensor, may_be_mask), rounding(tensor)
+        tolerance = least and max(least, tolerance, self.compiled_rounding)
+        self._records.append(Record(key, label, what, tolerance, values.tolist() if values.is_cpu else values))
+        return self._records[-1]
 
     # Comparing
 

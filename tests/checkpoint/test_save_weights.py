@@ -107,6 +107,11 @@ def test_a_whole_module_is_saved_by_all_ranks_together_or_by_any_alone():
         with pytest.raises(OSError, match="Could not write all .*No space left"):
             save_weights(module, "all")
         export.heap.release, once.PATIENCE_SECONDS = slowly, 0.05
+        module.net[1].weight.data.fill_(rank())
+        time.sleep(0.3 * rank())
+        save_weights(module, "staggered")
+        lab.last.strategy.barrier()
+        assert not load_file("staggered/model.safetensors")["net.1.weight"].any()
         for caller in range(3):
             if rank() == caller:
                 save_weights(module, "one")

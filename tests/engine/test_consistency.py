@@ -34,11 +34,12 @@ def zeroing(h, column):
 DIFFERENCES = {
     "an input": (lambda s, x, n: s.down(s.up(x * (1 + 1e-7 * n))), "gave net.up different inputs"),
     "the order of the samples": (lambda s, x, n: s.down(s.up(x.roll(n, 0))), "gave net.up different inputs"),
+    "a second view": (lambda s, x, n: s.down(s.up(x) + s.up(x.flip(1) if n else x)), "gave net.up different inputs"),
     "a mask": (lambda s, x, n: s.down(s.up(x).masked_fill(torch.arange(23).to(x) == n, 0)), "different inputs"),
     "a float": (lambda s, x, n: s.down(s.up(x) * (1 + 1e-3 * n)), "different numbers"),
     "an index": (lambda s, x, n: s.down(s.up(x)[n : n + 1].expand(12, 23)), "different calls"),
     "a branch": (lambda s, x, n: s.down((F.relu if n else F.gelu)(s.up(x))), "different calls"),
-    "an edit through a view": (lambda s, x, n: s.down(zeroing(s.up(x), n)), "different calls"),
+    "an edit through a view": (lambda s, x, n: s.down(zeroing(s.up(x), n)), "output of net.up"),
     "only a gradient": (lambda s, x, n: scaling_its_gradient(s.down(s.up(x)), 1 + n), "different gradients"),
 }
 

@@ -10,8 +10,18 @@ import torch.distributed as dist
 from lab import Task, matches_one_device, mlp, regression, vectors
 from ranks import on_mesh, rank
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    random_split,
+)
 
+from lightning_mp.comm.health import RankError
 from lightning_mp.engine.batch import BatchBroadcast
 from lightning_mp.engine.loaders import Loaders
 
@@ -186,9 +196,25 @@ def test_noise_is_told_from_data_that_is_split_by_rank():
     on_mesh(2, work)
 
 
-def test_a_dataset_that_each_process_has_drawn_without_a_seed_is_rank_zeros():
+def test_data_that_each_process_has_drawn_is_rank_zeros_or_refused_if_it_may_be_a_slice():
+    class Prepared(L.LightningDataModule):
+        def prepare_data(self):
+            torch.rand(3)
+
+        def setup(self, stage):
+            self.inputs = torch.randn(12, 10)
+
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(self.inputs, Y), 4)
+
     def scenario(lab):
         torch.manual_seed(rank())
-        return train(lab, Task(mlp()), DataLoader(TensorDataset(torch.randn(12, 10), Y), 4))
+        drawn = train(lab, Task(mlp()), DataLoader(random_split(TensorDataset(X, Y), [9, 3])[0], 3))
+        lab.trainer().fit(prepared := Task(mlp()), Prepared())
+        if lab.mp:  # its launcher has told it the rank
+            torch.manual_seed(rank())
+            with pytest.raises((ValueError, RankError), match="gives each rank other samples"):
+                train(lab, Task(mlp()), DataLoader(Subset(TensorDataset(X, Y), range(rank(), 12, 2)), 3))
+        return drawn, prepared.state_dict()
 
     matches_one_device(scenario)

@@ -1,6 +1,7 @@
 """Scripts that were written for DDP take every process for a replica."""
 
 import os
+import time
 import warnings
 from itertools import chain, count
 
@@ -178,6 +179,19 @@ class Stores(Task):
             total /= size
 
 
+class StoresEarly(Task):
+    def setup(self, stage):
+        self.size = self.trainer.world_size
+
+    def training_step(self, batch):
+        dist.all_reduce(torch.ones(()))
+
+
+class CountsFirst(Task):
+    def on_train_end(self):
+        self.all_gather(24), self.all_gather(0.5 + rank())
+
+
 class Indexes(Task):
     def train_dataloader(self):
         return DataLoader(X.chunk(self.trainer.world_size)[self.global_rank])
@@ -217,6 +231,8 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
         for kind, loader, message in [
             (Mixes, lab.loader(), "has been given 1 as the world size.*data_parallel_group"),
             (Stores, lab.loader(), "has been given 1 as the world size"),
+            (StoresEarly, lab.loader(), "has been given 1 as the world size"),
+            (CountsFirst, lab.loader(), "each process's own count"),
             (Indexes, None, "IndexError.*data_parallel_rank"),
             (Waits, None, "the rank of a process.*data_parallel_rank"),
             (Sums, lab.loader(), "sampler that is split by replica.*data_parallel_group"),
@@ -279,6 +295,76 @@ def evaluation(lab):
 @pytest.mark.parametrize("replicas", [2, pytest.param(1, marks=pytest.mark.cuda)])
 def test_a_loop_of_the_users_counts_every_sample_once(replicas):
     matches_one_device(evaluation, 2, replicas)
+
+
+def own_sums(module, *sampler_arguments):
+    data, total, count = TensorDataset(X[:44], Y[:44]), 0, 0
+    sampler = DistributedSampler(data, *sampler_arguments) if dist.is_initialized() else None
+    for x, y in DataLoader(data, 11, sampler=sampler):
+        total, count = total + (module.net(x) - y).square().sum().detach(), count + len(x)
+    return total, count
+
+
+def test_a_count_goes_over_the_same_ranks_as_its_sum():
+    class Counts(Task):
+        def __init__(self, net):
+            super().__init__(net)
+            self.seen, self.loss_sum, self.found = torchmetrics.SumMetric(), 0, {}
+
+        def mean(self, total, count):
+            return self.all_gather(total).sum() / self.all_gather(count).sum()
+
+        def training_step(self, batch):
+            self.seen.update(len(batch[0]))
+            self.loss_sum += (loss := super().training_step(batch)).detach()
+            return loss
+
+        def on_train_epoch_end(self):
+            self.sums, classes = own_sums(self, self.trainer.world_size, self.global_rank), torch.arange(12) // 4
+            confusion = torchmetrics.ConfusionMatrix("multiclass", num_classes=3)
+            for index in DistributedSampler(classes, shuffle=False) if dist.is_initialized() else range(12):
+                confusion.update(classes[index, None], classes[index, None])
+            self.found["metrics"] = self.seen.compute(), confusion.compute()
+            self.found["of the steps"] = self.mean(self.loss_sum, self.global_step)
+            self.found["of the loop"] = self.mean(*self.sums)
+
+        def on_train_end(self):
+            self.found["in a later hook"] = self.mean(*self.sums)
+
+    def scenario(lab):
+        lab.trainer(limit_val_batches=0).fit(module := Counts(mlp()), lab.loader())
+        return module.found, module.mean(*own_sums(module))
+
+    matches_one_device(scenario)
+
+
+def test_the_world_size_counts_replicas_at_the_end_too_and_still_guards_what_all_processes_need():
+    class Guards(Task):
+        def setup(self, stage):
+            cache, self.hparams["size"] = self.trainer.default_root_dir + ".cache", self.trainer.world_size
+            if self.trainer.is_global_zero:
+                time.sleep(0.2)
+                torch.save(X, cache)
+            if self.trainer.world_size > 1:
+                dist.barrier()
+            self.found = [torch.load(cache), 1.0 + rank()]
+            if self.trainer.num_devices >= 2:
+                self.found[1] = self.trainer.strategy.broadcast(self.found[1])
+
+        def training_step(self, batch):
+            outputs = self.net(batch[0])
+            if self.trainer.world_size != 1:
+                outputs = self.all_gather(outputs, sync_grads=True).flatten(0, 1)
+            return (outputs @ batch[1].T).logsumexp(1).mean()
+
+        def on_train_epoch_end(self):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * self.trainer.world_size
+            self.found.append(self.all_gather(1.5).sum() / self.trainer.world_size)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["size"] = self.trainer.world_size
+
+    matches_one_device(lambda lab: (lab.fit(module := Guards(mlp()), max_epochs=2), module.found))
 
 
 def test_one_replica_logs_with_no_collective_or_advice_and_one_rank_may_compute_a_metric():

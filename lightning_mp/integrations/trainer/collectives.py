@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_mp.integrations.trainer.counting import Counting
@@ -16,7 +17,7 @@ from lightning_mp.tensor.sharded import full_tensor
 def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Callable) -> Tensor:
     """`lightnings` is `DDPStrategy.reduce`, for the cases that are no plain sum or mean."""
     tensor, tag = full_tensor(tensor, "strategy.reduce"), "a value logged with sync_dist=True"
-    ranks = counting.ranks_for([tensor], tag)
+    ranks = counting.ranks_for([tensor], tag, counts_copies=reduce_op in ("sum", None, dist.ReduceOp.SUM))
     if ranks.size == 1:
         return tensor
     if ranks is not counting.replicas and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
@@ -34,9 +35,13 @@ def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Calla
 def all_gather(tensor: Tensor, counting: Counting, sync_grads: bool) -> Tensor:
     """From one rank the tensor is returned as it is, as on one device, unless the caller counts on several ranks."""
     tensor = full_tensor(tensor, "all_gather")
-    ranks = counting.ranks_for([tensor], "all_gather")
+    ranks = counting.ranks_for([tensor], "all_gather", counts_copies=True)
     if ranks.size == 1:
-        return tensor.unsqueeze(0) if counting.habits.hook.got_processes_at else tensor
+        habits = counting.habits
+        if habits.is_told_distributed or not habits.hook.counts_replicas:
+            return tensor.unsqueeze(0)
+        habits.hook.has_gathered_from_one = bool(habits.hook.name)
+        return tensor
     tensor = tensor if sync_grads else tensor.detach()
     stacked, tag = Shard(ranks, 0, even(ranks.size, ranks.size)), f"all_gather of {tuple(tensor.shape)}"
     return redistribute(tensor.unsqueeze(0), stacked, Copied(ranks), tag)

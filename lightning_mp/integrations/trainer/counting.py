@@ -1,16 +1,20 @@
 """Chooses the ranks over which a value is reduced or gathered, so that each sample counts once.
 
 The ranks of a replica usually have copies of one value, and then one rank of each replica takes part. After a loop of
-the user's that has given each process other samples, all ranks must. The values themselves show which it is.
+the user's that has given each process other samples, all ranks must. Values that differ show that, and for a
+metric so does where it was updated. Equal whole numbers can be either: they go as the hook's last value has.
 """
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_mp._compat.metrics import on_updates
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import logged
 from lightning_mp.comm.group import Group
@@ -20,6 +24,7 @@ from lightning_mp.integrations.metrics import counting_once
 from lightning_mp.integrations.trainer.habits import Habits, Hook
 
 _ROUNDING, _ROUNDING_ON_GPUS = 1e-5, 1e-3  # relative to a tensor's largest element
+_with_own_samples = WeakIdKeyDictionary()  # the metrics that a loop over a sampler for all processes has updated
 
 
 class Counting:
@@ -32,55 +37,65 @@ class Counting:
     def watch(self, patches: Patches, trainer: Trainer) -> None:
         """Make torchmetrics and `self.log` count so, until `patches` end."""
         holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *trainer.callbacks]  # type: ignore[attr-defined]
-        patches.enter(counting_once(self.ranks_for, holders, self._ranks_after_the_run if self._has_copies else None))
+        after_the_run = self._ranks_after_the_run if self._has_copies else None
+        patches.enter(counting_once(self._ranks_for_metric, holders, after_the_run))
         if self._has_copies:
             logged.keep_origins(patches, trainer, self.habits.origin, self.habits.back_in)
+            on_updates(patches, self._note_update)
         if self.replicas.size == 1:
             logged.advise_sync_dist_if(patches, trainer, lambda: self.habits.hook.has_own_sampler)
 
-    def ranks_for(self, tensors: Iterable[Tensor], tag: str) -> Group:
-        """Collective, unless the values are known to be copies or only some ranks of the replica ask."""
+    def _note_update(self, metric: Any, is_reset: bool) -> None:
+        if is_reset:
+            _with_own_samples.pop(metric, None)
+        elif self.habits.hook.has_own_sampler:
+            _with_own_samples[metric] = None
+
+    def _ranks_for_metric(self, metric: Any, states: Iterable[Tensor], tag: str) -> Group:
+        return self._mesh.world if metric in _with_own_samples else self.ranks_for(states, tag)
+
+    def _ranks_after_the_run(self, metric: Any, states: Iterable[Tensor], tag: str) -> Group:
+        """One rank may compute a metric alone then, so it is compared only if there is cause."""
+        return self._ranks_for_metric(metric, states, tag) if self.habits.has_had_own_sampler else self.replicas
+
+    def ranks_for(self, tensors: Iterable[Tensor], tag: str, counts_copies: bool = False) -> Group:
+        """Collective, unless the values are known to be copies or only some ranks of the replica ask.
+
+        `counts_copies` says that copies would change the result, as they do a sum and not a mean.
+        """
         mesh, origin = self._mesh, self.habits.origin()
         if origin is None or not self._has_copies or mesh.health.broken:
             return self.replicas
         if (gate := self.habits.gate()) and (gate.is_together or gate.is_in_module_call):
             return self.replicas
-        compare = partial(self._are_own, list(tensors), origin, tag)
+        compare = partial(self._compare, list(tensors), origin, tag)
         if gate and not origin.has_own_sampler:  # code on one rank may compute a metric, as on one device
-            are_own = gate.run(lambda: compare() if gate.is_together else None, tag, (), Turn.EDIT)
+            found = gate.run(lambda: compare() if gate.is_together else None, tag, (), Turn.EDIT)
         else:
-            are_own = compare()
-        if are_own is None or not mesh.data.any([are_own], tag)[0]:
+            found = compare()
+        if found is None:
             return self.replicas
-        if origin.got_replicas_at and not origin.has_own_sampler:
+        differ, are_fractions, has_own_loop = mesh.data.any(found, tag)
+        if differ and origin.got_replicas_at and not origin.has_own_sampler:
             raise ValueError(
                 f"The ranks of one replica have different values for {tag}, though {origin.got_replicas_at} has been "
                 "given the number of replicas as the world size. Pair it with `trainer.strategy.data_parallel_rank`, "
                 "not with the global rank."
             )
-        return mesh.world
+        if counts_copies:
+            differ = _follow(origin.verdicts, differ, are_fractions, has_own_loop, tag)
+        return mesh.world if differ else self.replicas
 
-    def _ranks_after_the_run(self, tensors: Iterable[Tensor], tag: str) -> Group:
-        """For a metric. One rank may compute it alone then, so it is compared only if there is cause."""
-        return self.ranks_for(tensors, tag) if self.habits.has_had_own_sampler else self.replicas
-
-    def _are_own(self, tensors: Sequence[Tensor], origin: Hook, tag: str) -> bool:
-        replica = self._mesh.model
-        mine = (
-            origin.has_own_sampler or origin.has_run_alone,
-            [(tuple(each.shape), str(each.dtype)) for each in tensors],
-        )
-        have_own, layouts = zip(*replica.gather_objects(mine, tag))
-        if any(layout != layouts[0] for layout in layouts):
-            return True
-        differs = False
-        for tensor in tensors:
-            if tensor.numel():
-                replica.broadcast(first := tensor.detach().clone(), 0, tag)
-                differs |= _differ(tensor.detach(), first, self._tolerance(tensor.dtype, all(have_own)))
-        # Loops over equally many samples have equal counts, which are no copies.
-        are_counts = all(have_own) and all(each.numel() == 1 and _is_whole(each.item()) for each in tensors)
-        return replica.any([differs or are_counts], tag)[0]
+    def _compare(self, tensors: Sequence[Tensor], origin: Hook, tag: str) -> list[bool]:
+        """Whether the replica's values differ, whether they have fractions, and whether all its ranks had a loop."""
+        replica, layout = self._mesh.model, [(tuple(each.shape), str(each.dtype)) for each in tensors]
+        have_own, layouts = zip(*replica.gather_objects((origin.has_own_sampler or origin.has_run_alone, layout), tag))
+        differs, has_fractions = any(each != layout for each in layouts), False
+        for tensor in [] if differs else filter(Tensor.numel, tensors):
+            replica.broadcast(first := tensor.detach().clone(), 0, tag)
+            differs |= _differ(tensor.detach(), first, self._tolerance(tensor.dtype, all(have_own)))
+            has_fractions |= first.is_complex() or (first.is_floating_point() and bool(first.frac().any()))
+        return replica.any([differs, has_fractions, all(have_own)], tag)
 
     def _tolerance(self, dtype: torch.dtype, have_own_samples: bool) -> float:
         is_exact = have_own_samples or self._mesh.is_deterministic
@@ -100,5 +115,18 @@ def _differ(values: Tensor, first: Tensor, tolerance: float) -> bool:
     return not torch.allclose(values, first, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _is_whole(number: complex) -> bool:
-    return not isinstance(number, complex) and number % 1 == 0
+def _follow(verdicts: dict[bool, str], differ: bool, are_fractions: bool, has_own_loop: bool, tag: str) -> bool:
+    """Whether a value is each process's own. A count must go over the same ranks as the sum that it divides.
+
+    `verdicts` has the hook's last one before its own loop and after it: "own", "copies", or "assumed" for whole numbers
+    that were taken for copies.
+    """
+    if differ and verdicts.get(has_own_loop) == "assumed":
+        raise ValueError(
+            f"The ranks of one replica have different values for {tag}, so an earlier one that was equal on all of "
+            "them, and was counted once, may have been each process's own count. Gather the values that differ "
+            "first, or split the loop's data by `trainer.strategy.data_parallel_rank` and `data_parallel_size`."
+        )
+    if differ or are_fractions:
+        verdicts[has_own_loop] = "own" if differ else "copies"
+    return verdicts.setdefault(has_own_loop, "own" if has_own_loop else "assumed") == "own"

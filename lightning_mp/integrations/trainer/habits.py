@@ -1,8 +1,8 @@
 """Code that was written for DDP takes every process for a replica. This makes it right where ranks share one.
 
 In the user's code `trainer.world_size` counts replicas, as it would under DDP on one device for each. It counts
-processes only where that code deals with them itself: after its own collective over all of them, and in the hooks that
-end an epoch or a run, where scripts evaluate and gather by hand. A hook that mixes the two meanings is an error.
+processes only once a hook has dealt with them itself, by a collective over all of them or by dividing work
+among them. Code that mixes the two meanings gets an error.
 """
 
 import math
@@ -10,8 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -25,8 +24,10 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.engine.samplers import rank_of_replica
+from lightning_mp.integrations.trainer.world_size import Reading, WorldSize
 
 _MEAN_THE_SAME = ("barrier", "monitored_barrier", "broadcast")  # whether or not ranks share their samples
+_LISTS_OF_RESULTS = {"all_gather": "tensor_list", "all_gather_object": "object_list"}  # of torch.distributed
 _USE_REPLICAS = "use `trainer.strategy.data_parallel_size`, and `data_parallel_rank` in place of the global rank"
 
 
@@ -35,13 +36,20 @@ class Hook:
     """What the user's code has done so far in one call of a hook or a step. Outside any, the name is empty."""
 
     name: str = ""
-    got_replicas_at: str | None = None  # the place that has been given the number of replicas as the world size
-    got_processes_at: str | None = None
-    uses_processes: bool = False  # it has run a collective over all of them
+    readings: list[Reading] = field(default_factory=list)  # that were given the number of replicas
+    got_rank_at: str | None = None  # the last place that has read the global rank
+    has_gathered_from_one: bool = False  # `self.all_gather` has returned a tensor as it is, as on one device
+    verdicts: dict[bool, str] = field(default_factory=dict)  # on whether its values were copies: see `counting.py`
+    uses_processes: bool = False  # it has run a collective over all of them, or divided work among them
     has_own_sampler: bool = False  # it has iterated over a sampler that gives each process other samples
     has_changed_sampler: bool = False  # or over one that was made for the processes, and is split by replica
     has_run_alone: bool = False  # it has run a sharded module on inputs that only this rank has
     calls_alone: int | None = None  # the gate's count of such calls at the start, while the hook runs
+
+    @property
+    def got_replicas_at(self) -> str | None:
+        """The last place that has counted with the number of replicas."""
+        return next((each.place for each in reversed(self.readings) if not each.is_guard), None)
 
     @property
     def is_step(self) -> bool:
@@ -61,48 +69,27 @@ class Hook:
 
     @property
     def counts_replicas(self) -> bool:
-        is_an_end = self.name in ("", "teardown") or (self.name.endswith("end") and not self.is_frequent)
-        return not (is_an_end or self.uses_processes or self.has_own_sampler)
-
-
-class _Replicas(int):
-    """The world size in a step. `if trainer.world_size > 1:` only compares and drops it, and so counts nothing."""
-
-    if_only_compared: Callable[[], None]
-    _is_compared = False
-
-    def __gt__(self, other: int) -> bool:
-        self._is_compared = True
-        return int(self) > other
-
-    def __eq__(self, other: object) -> bool:
-        self._is_compared = True
-        return int(self) == other
-
-    __ne__, __hash__ = object.__ne__, int.__hash__
-
-    def __le__(self, other: int) -> bool:
-        return not self > other
-
-    def __reduce__(self) -> tuple:
-        return int, (int(self),)
-
-    def __del__(self) -> None:
-        if self._is_compared:
-            self.if_only_compared()
+        return not (self.uses_processes or self.has_own_sampler)
 
 
 class Habits:
     """A strategy has one. Its patches last for a Trainer call."""
 
-    hook = Hook()
     knows_world_size = False  # the script has asked for it
+    is_told_distributed = False  # it has found `world_size > 1`, and so expects a leading axis from `all_gather`
     has_had_own_sampler = False  # a hook has, in any call
     guessed_at: str | None = None  # a place that has counted processes before "auto" chose the mesh
     samplers: Any = None  # the `OwnSamplers` of the Trainer call
     _has_warned = frozenset[str]()
     _strategy: Any = None  # during a Trainer call
     _before_call: Callable[[], Any] | None = None  # undoes the patch that a read before the call has made
+
+    def __init__(self) -> None:
+        self.hook = Hook()
+        self._readings: list[Reading] = []  # of earlier hooks, whose numbers the script has stored
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Habits()) | state)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"knows_world_size": self.knows_world_size, "guessed_at": self.guessed_at}
@@ -115,10 +102,9 @@ class Habits:
         if count_processes(strategy) in (1, count_replicas(strategy)):
             return False
         patches.set(self, "_strategy", strategy)
+        patches.on_undo(setattr, self, "hook", Hook())
         patches.wrap(trainer.profiler, "profile", self._following_hooks)  # type: ignore[attr-defined]
         around_collectives(patches, self._collective)
-        for name in ("all_gather", "all_gather_object"):
-            patches.wrap(dist, name, self._with_room_for_all)
         for name in ("num_devices", "num_nodes"):
             patches.set(type(trainer), name, self._factor_of_world_size(trainer, name))
         return True
@@ -140,14 +126,14 @@ class Habits:
             is_beyond = hook.got_replicas_at and self._strategy.global_rank >= (count_replicas(self._strategy) or 0)
             if not is_beyond or "data_parallel_" in str(error):
                 raise
-            cause = f"{self._counted(hook)} If that is the cause, {_USE_REPLICAS}."
+            cause = f"{self._counted(hook.got_replicas_at)} If that is the cause, {_USE_REPLICAS}."
             raise ValueError(
                 f"{hook.name} has failed on rank {self._strategy.global_rank}: {error!r}. {cause}"
             ) from error
         finally:
             self.hook = outer
-        if hook.got_processes_at and not (hook.uses_processes or hook.has_own_sampler or self._has_run_alone(hook)):
-            self._warn_of_processes(hook.got_processes_at)
+            if hook.readings:
+                self._readings = [each for each in (*self._readings, *hook.readings) if each.is_held]
 
     def _calls_alone(self) -> int:
         gate = self.gate()
@@ -179,6 +165,13 @@ class Habits:
 
     # The numbers
 
+    def note_rank(self, reader: FrameType) -> None:
+        """`prompts[self.global_rank :: self.trainer.world_size]` divides a hook's work among the processes."""
+        if self.hook.name and not self.hook.is_frequent and not self.hook.sets_up:
+            while reader.f_code.co_name == "global_rank" and reader.f_back is not None:
+                reader = reader.f_back  # from the Trainer's and the module's own properties
+            self.hook.got_rank_at = places.place_of(reader)
+
     def world_size(self, strategy: Any, processes: int, reader: FrameType) -> int:
         """What the code in `reader` is to be given."""
         if reader.f_code.co_name == "world_size" and not places.is_users(reader) and reader.f_back is not None:
@@ -188,24 +181,30 @@ class Habits:
         place, hook = places.place_of(reader), self.hook
         is_before_call = self._strategy is None and strategy._mesh is None
         self.knows_world_size = True
-        if not is_before_call and not hook.counts_replicas:
-            if hook.name:
-                hook.got_processes_at = place
-            elif self._strategy is None:
-                self._warn_of_processes(place)
+        if self._strategy is None and not is_before_call:  # scripts evaluate and gather by hand after a call
+            self._warn_of_processes(place)
+            return processes
+        hook.uses_processes |= hook.got_rank_at == place
+        if not hook.counts_replicas:
             return processes
         if replicas is None:
             self.guessed_at = place
             return processes
-        if hook.is_frequent:
-            replicas = _Replicas(replicas)
-            replicas.if_only_compared = partial(setattr, hook, "got_replicas_at", hook.got_replicas_at)
-        if not is_before_call:
-            hook.got_replicas_at = place
-        elif self._before_call is None and strategy.global_rank > 0:
-            _pair_with_replicas(patches := Patches(), replicas, processes, strategy.global_rank)
-            self._before_call = weakref.finalize(self, patches.undo)
-        return replicas
+        if is_before_call:
+            if self._before_call is None and strategy.global_rank > 0:
+                _pair_with_replicas(patches := Patches(), replicas, processes, strategy.global_rank)
+                self._before_call = weakref.finalize(self, patches.undo)
+            return replicas
+        if not hook.name:  # a dataset's code, say
+            return replicas
+        hook.readings.append(reading := Reading(place, processes))
+        return WorldSize.of(replicas, reading, self._is_distributed)
+
+    def _is_distributed(self) -> bool:
+        """Not where the test chooses a sampler, or is to say whether an earlier `all_gather` has added an axis."""
+        is_told = not (self.hook.makes_loaders_or_optimizers or self.hook.has_gathered_from_one)
+        self.is_told_distributed |= is_told
+        return is_told
 
     def check_choice(self, strategy: Any) -> None:
         """Once "auto" has chosen the mesh."""
@@ -224,7 +223,8 @@ class Habits:
         def read(each: Trainer) -> int:
             if each is not trainer or not places.is_users(reader := sys._getframe(1)):
                 return original.__get__(each)
-            strategy = self._strategy
+            if (strategy := self._strategy).num_nodes == 1:
+                return 1 if name == "num_nodes" else self.world_size(strategy, count_processes(strategy), reader)
             size = self.world_size(strategy, count_processes(strategy), reader)
             nodes = math.gcd(size, strategy.num_nodes)
             return nodes if name == "num_nodes" else size // nodes
@@ -245,16 +245,16 @@ class Habits:
         patches.set(dist, "get_world_size", wrapped)
         return patches
 
-    def _counted(self, hook: Hook) -> str:
+    def _counted(self, place: str | None) -> str:
         return (
-            f"{hook.got_replicas_at} has been given {count_replicas(self._strategy)} as the world size, since that "
+            f"{place} has been given {count_replicas(self._strategy)} as the world size, since that "
             f"is the number of replicas that the {count_processes(self._strategy)} processes form."
         )
 
     def _warn_of_processes(self, place: str) -> None:
         self._warn(
             "world_size",
-            f"{place} reads `world_size` at the end of an epoch or a run, where it counts all processes, though "
+            f"{place} reads `world_size` after a Trainer call, where it counts all processes, though "
             f"several of them share a replica. To count batches or samples there, {_USE_REPLICAS}.",
         )
 
@@ -265,38 +265,28 @@ class Habits:
 
     # The user's own collectives
 
-    def _with_room_for_all(self, gather: Callable) -> Callable:
-        """A list for the results that has been sized by `trainer.world_size` gets an entry for each process."""
-
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            strategy = None if torch.compiler.is_compiling() else self._strategy
-            group = args[2] if len(args) > 2 else kwargs.get("group")
-            results = args[0] if args else None
-            is_short = strategy is not None and isinstance(results, list) and len(results) == count_replicas(strategy)
-            if is_short and results and group in (None, dist.group.WORLD):
-                like, missing = results[0], range(len(results), count_processes(strategy))
-                results += [torch.empty_like(like) if isinstance(like, torch.Tensor) else None for _ in missing]
-                self.hook.got_replicas_at = None
-            return gather(*args, **kwargs)
-
-        return wrapped
-
     def _collective(self, run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         strategy = self._strategy
         mesh = None if name in _MEAN_THE_SAME or strategy is None else strategy._mesh
         if mesh is not None and group.size() == mesh.world.size and group not in mesh.process_groups:
-            caller = sys._getframe(2)
+            caller, results = sys._getframe(2), None
             while places.package_of(caller) in ("torch", "lightning_mp") and caller.f_back is not None:
+                if argument := _LISTS_OF_RESULTS.get(caller.f_code.co_name):
+                    results = caller.f_locals.get(argument)
                 caller = caller.f_back
-            if places.is_users(caller) and (count_replicas(strategy) or group.size()) < group.size():
+            if places.is_users(caller) and (replicas := count_replicas(strategy) or group.size()) < group.size():
+                if isinstance(results, list) and len(results) == replicas:  # `trainer.world_size` has sized it
+                    like, missing = results[0], range(replicas, group.size())
+                    results += [torch.empty_like(like) if isinstance(like, torch.Tensor) else None for _ in missing]
+                    self.hook.readings.clear()
                 self._note_collective(f"{places.place_of(caller)} runs a collective ({name}) over all processes.")
         return run(group, *args, **kwargs)
 
     def _note_collective(self, fact: str) -> None:
         hook = self.hook
-        if hook.got_replicas_at:
+        if place := hook.got_replicas_at or next((each.place for each in self._readings if each.is_held), None):
             raise ValueError(
-                f"{fact} But {self._counted(hook)} Pass `group=trainer.strategy.data_parallel_group` to count each "
+                f"{fact} But {self._counted(place)} Pass `group=trainer.strategy.data_parallel_group` to count each "
                 "sample once, or use `torch.distributed.get_world_size(torch.distributed.group.WORLD)` there."
             )
         if hook.has_changed_sampler:
@@ -307,8 +297,7 @@ class Habits:
         hook.uses_processes = bool(hook.name)
         self._warn(
             "collective",
-            f"{fact} The ranks of a replica have the same samples, so each would count that often, and a `world_size` "
-            "that was read in an earlier hook counts only the replicas. Pass "
+            f"{fact} The ranks of a replica have the same samples, so each would count that often. Pass "
             "`group=trainer.strategy.data_parallel_group`, or use `self.all_gather`. But leave it as it is if it sums "
             "up a loop of your own, which has given each process other samples.",
         )

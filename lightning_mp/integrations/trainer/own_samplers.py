@@ -15,6 +15,7 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.engine.samplers import REMEDY, rank_of_replica, samplers_for, split_by_replica
 from lightning_mp.integrations.trainer.habits import Habits, Hook, count_processes, count_replicas
+from lightning_mp.integrations.trainer.world_size import WorldSize
 
 
 class OwnSamplers:
@@ -40,6 +41,10 @@ class OwnSamplers:
             sampler: Any, dataset: Any, num_replicas: Any = None, rank: Any = None, *rest: Any, **named: Any
         ) -> None:
             self._made[id(sampler)], hook, asked = sampler, self._habits.hook, num_replicas
+            if isinstance(asked, WorldSize):  # a hook that sets nothing up makes the sampler for a loop of its own
+                is_own = not hook.sets_up and rank in (None, self._strategy.global_rank)
+                hook.readings[:] = [each for each in hook.readings if not is_own or each is not asked.reading]
+                asked = num_replicas = self._processes if is_own else int(asked)
             if replicas := count_replicas(self._strategy):
                 if num_replicas is None and hook.makes_loaders_or_optimizers and self._is_mesh_final():
                     num_replicas = replicas
@@ -88,7 +93,8 @@ class OwnSamplers:
             if id(sampler) in self._made or not self._trainer.training:
                 continue
             fact = f"{type(sampler).__name__} was made for all processes before this call, and is split by replica"
-            if any(config.interval == "step" for config in self._trainer.lr_scheduler_configs):
+            counts_epochs = self._trainer.max_epochs != -1  # a schedule for `max_steps` alone needs no length
+            if counts_epochs and any(config.interval == "step" for config in self._trainer.lr_scheduler_configs):
                 raise ValueError(
                     f"{fact} only now. So a `len(loader)` from before was too small, and the learning rate's schedule "
                     f"may be built on it. {REMEDY} Or base the schedule on `trainer.estimated_stepping_batches`."

@@ -22,6 +22,7 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import internals, launchers, run_patches
 from lightning_mp._compat.trainer.namespaces import namespace_of
+from lightning_mp.checkpoint.walk import replaced
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
@@ -30,6 +31,7 @@ from lightning_mp.engine.config import Config, duration, one_of
 from lightning_mp.engine.engine import Engine
 from lightning_mp.engine.loaders import share_random_state
 from lightning_mp.engine.outputs import with_full_tensors
+from lightning_mp.engine.random_state import RandomState
 from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, old_pickles, whole_call
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
@@ -38,6 +40,7 @@ from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.counting import Counting
 from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
+from lightning_mp.integrations.trainer.world_size import WorldSize
 from lightning_mp.parallel import batch_norm
 from lightning_mp.parallel.deferred import materialise
 from lightning_mp.planning.plan import Plan
@@ -176,6 +179,11 @@ class HybridParallelStrategy(DDPStrategy):
     def world_size(self) -> int:
         processes = 1 if self.cluster_environment is None else self.cluster_environment.world_size()
         return self._habits.world_size(self, processes, sys._getframe(1))
+
+    @property
+    def global_rank(self) -> int:
+        self._habits.note_rank(sys._getframe(1))
+        return 0 if self.cluster_environment is None else self.cluster_environment.global_rank()
 
     @cached_property
     def _habits(self) -> Habits:
@@ -385,6 +393,9 @@ class HybridParallelStrategy(DDPStrategy):
             super().barrier()
         elif not self._is_failing():  # the name is left out of the check, as ranks may meet from different places
             self._mesh.world.barrier("a barrier")
+            if name == "pre_setup" and not (self._config.layerwise or self._config.is_auto):
+                # `prepare_data` has run on one rank, and may have drawn random numbers.
+                RandomState(self.root_device).share(self._mesh.model, "sharing the random state")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self._mesh is None:
@@ -424,6 +435,8 @@ class HybridParallelStrategy(DDPStrategy):
         with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
             if self._call is not None and not self._is_failing():
                 self._call.engine.check_consistency()
+            if self._habits.knows_world_size:  # `weights_only` loads no subclass of int
+                checkpoint = replaced(checkpoint, lambda size, _: int(size), kind=WorldSize)
             self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
