@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -33,6 +33,7 @@ torch_is_profiling = torch._C._autograd._profiler_enabled
 in_transform = torch._C._are_functorch_transforms_active  # of `torch.func`
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_function_stack_length, _tracing_state = torch._C._len_torch_function_stack, torch._C._get_tracing_state
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 _dispatch_mode, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 
@@ -46,11 +47,20 @@ def in_fake_mode() -> bool:
     return _dispatch_mode(_FAKE) is not None
 
 
+def is_observed() -> bool:
+    """Whether a mode, a transform or a TorchScript tracer sees the calls on ordinary tensors."""
+    return bool(_function_stack_length() or in_dispatch_mode() or in_transform() or _tracing_state())
+
+
+def unobserved() -> AbstractContextManager:
+    """For work on ordinary tensors that none of them is to see."""
+    return _without_observers() if is_observed() else nullcontext()
+
+
 @contextmanager
-def unobserved() -> Iterator[None]:
-    """For work on ordinary tensors that no mode, transform or TorchScript tracer is to see."""
+def _without_observers() -> Iterator[None]:
     with ExitStack() as stack:
-        if torch._C._len_torch_function_stack():
+        if _function_stack_length():
             modes = [torch.overrides._pop_mode() for _ in function_modes()]
             for mode in modes:
                 stack.callback(torch.overrides._push_mode, mode)
@@ -58,7 +68,7 @@ def unobserved() -> Iterator[None]:
             stack.enter_context(without_dispatch_modes())
         if in_transform():
             stack.enter_context(outside_transforms())
-        if tracing := torch._C._get_tracing_state():
+        if tracing := _tracing_state():
             _set_tracing_state(None)
             stack.callback(_set_tracing_state, tracing)
         yield

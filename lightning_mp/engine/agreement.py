@@ -23,7 +23,6 @@ from lightning_mp.engine.module_state import Look, Newcomers, broadcast_common, 
 from lightning_mp.engine.random_state import RandomState
 from lightning_mp.engine.serving import Serving
 from lightning_mp.tensor import edits, mirrors
-from lightning_mp.tensor.consistency import Report
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.sketch import on_host
 
@@ -38,7 +37,7 @@ class _Report(NamedTuple):
     drawers: int
     state_after_draws: int  # at the end of the step
     is_compiled: bool
-    records: list[Report]  # of the `ConsistencyCheck`
+    records: list[int]  # of the `ConsistencyCheck`
     hyperparameters: int  # that the updates have used
     has_newcomers: bool
     news: Any  # for the caller of the meeting
@@ -182,7 +181,7 @@ class Agreement:
             drawers=self._drawers,
             state_after_draws=self._state_after_draws,
             is_compiled=self._runs_compiled(),
-            records=[] if self._check is None else self._check.reports(waits),
+            records=[] if self._check is None else self._check.checksums(waits),
             hyperparameters=self._hyperparameters.take_used(),
             has_newcomers=has_newcomers,
             news=news,

@@ -307,7 +307,7 @@ class Engine:
             output = with_full_tensors(function(*args))
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if training and self._context is not None and self._context.check is not None:
-                self._context.check.note_loss(loss)
+                self._context.check.end_step(loss)
         if not training and self.agreement is not None:  # before anybody gets the output
             if self._goal is Goal.PREDICT:
                 self.mesh.synchronize()

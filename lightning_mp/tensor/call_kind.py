@@ -14,6 +14,7 @@ from lightning_mp.tensor.steps import functions
 
 # Their result stands for their first operand. One rank may make such a copy alone, and each names its own device.
 _COPIES = shapes.DETACHES | frozenset(functions("type type_as")) | pointwise.CASTS.difference(functions("full_like"))
+_TAKE_A_SHAPE = frozenset(functions("view_as reshape_as expand_as"))  # and not the values of their other operand
 
 
 class CallKind(NamedTuple):
@@ -24,17 +25,21 @@ class CallKind(NamedTuple):
     whole: list[int]  # those that meet the slices
     is_edit: bool
     is_layer: bool
+    is_plain: bool  # it has only sharded tensors and exact arguments, and neither edits nor is a layer
 
     @classmethod
     def of(cls, func: Callable, args: tuple, kwargs: dict, tensors: list[Any], step: Any) -> "CallKind":
         """`step` is None if the call has run on gathered tensors. Its operands then meet slices only by an edit."""
         name, is_edit = name_of(func), bool(edited_by(func, args, kwargs))
         sharded = [place for place, each in enumerate(tensors) if isinstance(each, Proxy)]
-        is_read = is_edit or (step is not None and not name.endswith("_as"))  # or else it only lends its shape
+        is_read = is_edit or (step is not None and func not in _TAKE_A_SHAPE)
         first = int(kwargs.get("beta") == 0)  # it may then be `torch.empty`
         whole = [place for place in range(first, len(tensors)) if is_read and place not in sharded]
         arguments = None if func in _COPIES else Arguments.of(name, args, kwargs)
-        return cls(arguments, sharded, whole, is_edit, isinstance(step, Dense))
+        is_plain = not (whole or is_edit or isinstance(step, Dense) or arguments is None or arguments.floats)
+        return cls(
+            arguments, sharded, whole, is_edit, isinstance(step, Dense), is_plain and len(sharded) == len(tensors)
+        )
 
     def record(self, check: ConsistencyCheck, tensors: list[Any], result: Any, has_communicated: bool) -> None:
         sharded = [tensors[place] for place in self.sharded]

@@ -3,7 +3,7 @@
 Each rank runs the user's code by itself, and anything in its process may make that differ: an unseeded generator, the
 order of a set, its rank. So the ranks record whatever meets a slice, and compare their records when they next meet:
 
-- a sketch of each whole operand, and of the gradient of each whole result;
+- a sketch of each whole operand and of the loss, and in steps 1, 2, 4, 8, ... of the gradient of each whole result;
 - the floats among the arguments, which may differ by rounding too;
 - a digest of the calls, with all other arguments, that have led to a tensor that is communicated or edited.
 
@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.autograd import in_backward_pass
-from lightning_mp._compat.dispatch import in_dispatch_mode, in_function_mode, in_transform, is_transformed, unobserved
-from lightning_mp._compat.tensors import is_batched, version_or_zero
+from lightning_mp._compat.dispatch import is_observed, is_transformed, unobserved
+from lightning_mp._compat.tensors import base_of, is_batched, version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import distance
 from lightning_mp.tensor.containers import tensors_in
@@ -105,6 +105,12 @@ class Report(NamedTuple):
     digests: dict[str, int]  # by label: the sum of those of the tensors that were communicated or edited
     is_compiled: bool  # ranks may break their graphs at different places, so their digests mean nothing
 
+    def checksum(self) -> int:
+        return hash((sum(self.digests.values()), *[(each.key, *each.values) for each in self.records]))
+
+
+_EMPTY = Report([], {}, False).checksum()
+
 
 class _InFlight:
     """A report whose sketches are on their way to the host."""
@@ -137,12 +143,13 @@ class ConsistencyCheck:
         self.group = group
         self._is_paused = False
         self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
+        self.compares_gradients = True
         self._records: list[Record] = []
         self._digests = Counter[str]()
-        self._sketched: dict[int, tuple[Any, ...]] = {}  # many layers read one mask, and three one input
+        self._sketched: dict[tuple, tuple[Any, Any]] = {}  # many layers read one mask, and three one input
         self._in_flight = deque[_InFlight]()
         self._has_rounded_apart = False
-        self._suspect_steps = 0
+        self._suspect_steps = self._steps = 0
 
     # Recording
 
@@ -164,10 +171,14 @@ class ConsistencyCheck:
         if arguments.floats:
             self._records.append(Record(key, label, _NUMBER, _FLOAT_ROUNDING, arguments.floats))
         for place, tensor in enumerate(whole, key + 1):
-            source, version, record = self._sketched.get(id(tensor), (None, None, None))
-            if source is None or source() is not tensor or version != version_or_zero(tensor):
+            base = base_of(tensor) if type(tensor) is Tensor else None  # each block may take its own view of a table
+            source, view = (
+                (tensor, ()) if base is None else (base, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+            )
+            known, record = self._sketched.get(name := (id(source), version_or_zero(source), view), (None, None))
+            if known is None or known() is not source:
                 record = self._note(place, label, _INPUT, tensor, not (is_input or tensor.requires_grad))
-                self._sketched[id(tensor)] = weakref.ref(tensor), version_or_zero(tensor), record
+                self._sketched[name] = weakref.ref(source), record
             elif record is not None:  # on another rank this may be a new tensor
                 self._records.append(Record(place, label, _INPUT, record.tolerance, record.values))
         return key
@@ -178,7 +189,7 @@ class ConsistencyCheck:
     def note_mixing(self, key: int, label: str, result: Any) -> None:
         """After a call that has communicated or edited slices. A whole result's gradient will meet the slices too."""
         self._digests[label] += key
-        for place, tensor in enumerate(tensors_in(result)):
+        for place, tensor in enumerate(tensors_in(result) if self.compares_gradients else ()):
             if type(tensor) is Tensor and tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))
 
@@ -189,12 +200,18 @@ class ConsistencyCheck:
                 self._note(hash((key, place)), label, _RESULT, tensor, False, math.inf)
         self.note_mixing(key, label, results)
 
-    def note_loss(self, loss: Any) -> None:
-        """All ranks record it, however their graphs are compiled. It may be near 0 by chance, so 1 joins its scale."""
+    def end_step(self, loss: Any) -> None:
+        """After the user's part of a training step. All ranks record its loss, however their graphs are compiled.
+
+        Gradients can differ without the loss only through a hook or a custom Function, so few steps pay for them.
+        """
+        self._steps += 1
+        self.compares_gradients = not _has_values(loss) or self._steps & (self._steps + 1) == 0
         if _has_values(loss):
-            with unobserved():
-                padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=1)
-            self._note(0, "the loss", _LOSS, padded, False)
+            with unobserved():  # where it rounds apart it may be near 0 by chance, so 1 joins its scale
+                padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
+            coarsest = max((each.tolerance for each in self._records if each.tolerance < 1), default=0.0)
+            self._note(0, "the loss", _LOSS, padded, False, coarsest)  # autocast has ended by now
 
     def _note_gradient(self, key: int, label: str, output: int, grads: tuple) -> None:
         self._note(key, label, _GRADIENT, grads[output], False)
@@ -202,7 +219,7 @@ class ConsistencyCheck:
     def _note(
         self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0
     ) -> Record | None:
-        if in_function_mode() or in_dispatch_mode() or in_transform() or torch.jit.is_tracing():
+        if is_observed():
             with unobserved():
                 return self._note(key, label, what, tensor, may_be_mask, tolerance)
         if not _has_values(tensor):
@@ -214,28 +231,29 @@ class ConsistencyCheck:
 
     # Comparing
 
-    def reports(self, wait: bool) -> list[Report]:
-        """Those that are ready to be compared. Unless it is to `wait` for the device, the last ones come later."""
+    def checksums(self, wait: bool) -> list[int]:
+        """Of the reports that are ready. Unless it is to `wait` for the device, the last ones come later."""
         self._in_flight.append(_InFlight(Report(self._records, dict(self._digests), self.compiled_rounding > 0)))
         self._records = []
         self._digests.clear()
         self._sketched.clear()
-        return [each.report for each in takewhile(lambda each: each.has_arrived(wait), self._in_flight)]
+        return [each.report.checksum() for each in takewhile(lambda each: each.has_arrived(wait), self._in_flight)]
 
-    def compare(self, everyones: Sequence[list[Report]]) -> None:
-        """With all ranks' `reports`. They all raise the same error, or none."""
-        for first, *others in zip(*everyones):
-            self._in_flight.popleft()
-            distinct = [other for other in {id(each): each for each in others}.values() if other != first]
-            suspects = [found for other in distinct if (found := self._find_suspect(first, other))]
-            if suspects or first.records:
+    def compare(self, everyones: Sequence[list[int]]) -> None:
+        """With all ranks' `checksums`. It is collective if those differ. All ranks raise the same error, or none."""
+        for checksums in zip(*everyones):
+            report, suspects = self._in_flight.popleft().report, []
+            if len(set(checksums)) > 1:
+                first, *others = self.group.distinct(report, "comparing the ranks' computations").values()
+                suspects = [found for other in others if (found := self._find_suspect(first, other))]
+            if suspects or checksums[0] != _EMPTY:
                 self._suspect_steps = self._suspect_steps + 1 if suspects else 0
             if self._suspect_steps >= _MOST_SUSPECT_STEPS:
                 self._refuse(suspects[0].what, suspects[0].label)
 
     def compare_now(self, tag: str) -> None:
         """Collective. It waits for the device."""
-        self.compare(self.group.gather_objects(self.reports(wait=True), tag))
+        self.compare(self.group.gather_objects(self.checksums(wait=True), tag))
 
     def _find_suspect(self, first: Report, other: Report) -> Record | None:
         """Raises if the reports differ by more than rounding. Returns a record whose difference may be a tipped ReLU.

@@ -13,7 +13,7 @@ from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.call_kind import CallKind
-from lightning_mp.tensor.consistency import ConsistencyCheck
+from lightning_mp.tensor.consistency import ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.divided import dispatch as divided
 from lightning_mp.tensor.divided.shares import is_divided
@@ -75,8 +75,13 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
     sent = check and check.group.collectives
     result = shortcut(func, tensors, slices, dict(zip(kwargs, named)) if kwargs else kwargs)
     result = _finish(func, args, kwargs, result) if func in _UNFINISHED else result
-    if check is not None and check.is_recording():
-        kind.record(check, tensors, result, check.group.collectives != sent)
+    if check is None:
+        return result
+    has_communicated = check.group.collectives != sent
+    if kind.is_plain and type(result) is ShardedTensor and not has_communicated and result is not tensors[0]:
+        result.call_digest = hash((kind.arguments.digest, *map(digest_of, tensors)))  # all that `record` would do
+    elif check.is_recording():
+        kind.record(check, tensors, result, has_communicated)
     return result
 
 

@@ -39,8 +39,8 @@ DIFFERENCES = {
     "a float": (lambda s, x, n: s.down(s.up(x) * (1 + 1e-3 * n)), "different numbers"),
     "an index": (lambda s, x, n: s.down(s.up(x)[n : n + 1].expand(12, 23)), "different calls"),
     "a branch": (lambda s, x, n: s.down((F.relu if n else F.gelu)(s.up(x))), "different calls"),
-    "an edit through a view": (lambda s, x, n: s.down(zeroing(s.up(x), n)), "output of net.up"),
-    "only a gradient": (lambda s, x, n: scaling_its_gradient(s.down(s.up(x)), 1 + n), "different gradients"),
+    "an edit through a view": (lambda s, x, n: s.down(zeroing(s.up(x), n)), "different calls"),
+    "only the loss": (lambda s, x, n: s.down(s.up(x)) + 1e-6 * n, "different values of the loss"),
 }
 
 
@@ -78,6 +78,11 @@ def test_a_difference_in_the_last_step_alone_is_found(device):
         return {name: error_of(fit_with, lab, forward) for name, (forward, _) in DIFFERENCES.items()}
 
     all_say(Lab(2).run(scenario), {name: words for name, (_, words) in DIFFERENCES.items()})
+
+
+def test_a_difference_in_the_backward_pass_alone_is_found_in_step_four():
+    forward = lambda s, x, n: scaling_its_gradient(s.down(s.up(x)), 1 + n)  # noqa: E731
+    assert all("different gradients" in each for each in Lab(2).run(lambda lab: error_of(fit_with, lab, forward, [3])))
 
 
 @pytest.mark.parametrize("device", DEVICES)

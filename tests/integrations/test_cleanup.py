@@ -230,6 +230,7 @@ def test_nothing_is_left_and_another_fit_works():
 
     def work():
         warnings.simplefilter("ignore")
+        gc.collect()  # an earlier test may have left sharded tensors in a cycle, and with them the patches
         usual, libraries = changed_by_ddp(Lab(2)), Fingerprint(namespaces())
         left = [line for each in runs for line in left_behind(*each, libraries, usual)]
         return left, Lab(2).fit(Failing(), DATA)["weights"]

@@ -40,13 +40,15 @@ class _Call:
         self._arguments: tuple[tuple, dict] | None = args, kwargs
         self._first: tuple[Snapshot, Run] | None = None
 
-    def __call__(self, _: Tensor) -> Any:
+    def __call__(self, on_device: Tensor) -> Any:
         if self._arguments is None:
             raise RuntimeError(
                 f"This backward pass goes through a call of {self._name} from several updates ago, "
                 "which activation_checkpointing cannot repeat. Detach what is kept from one step to the next."
             )
-        return self._run_first(*self._arguments) if self._first is None else self._run_again(*self._first)
+        if self._first is None:
+            return self._run_first(*self._arguments)
+        return self._run_again(*self._first, on_device.is_meta)
 
     def _run_first(self, args: tuple, kwargs: dict) -> Any:
         owner, weights = self._owner, [local_of(each) for each in self._block.parameters()]
@@ -62,9 +64,11 @@ class _Call:
             snapshot.after_call()
         return result
 
-    def _run_again(self, snapshot: Snapshot, first: Run) -> None:
+    def _run_again(self, snapshot: Snapshot, first: Run, is_on_meta: bool) -> None:
         if (weight := snapshot.values.lost_weight()) is not None:
             refuse(self._name, f"a weight of shape {tuple(weight.shape)} was modified by an inplace operation")
+        if is_on_meta and snapshot.values.has_lost_input():  # in `advise`, where no checksum can show if that matters
+            refuse(self._name, "an input was modified by an inplace operation")
         second = Run(self._owner.checker, self._name, self._weights, first)
         with (
             snapshot.rewound() as (args, kwargs),

@@ -42,30 +42,40 @@ _SETTINGS: list[tuple[Callable, Callable]] = [
 
 def _contents(container: Any) -> list:
     """A mapping's keys come before its values. A class counts as the mapping of its attributes."""
+    if type(container) is dict or type(container) is OrderedDict:  # most are a module's empty tables of hooks
+        return [*container, *container.values()] if container else []
     if isinstance(container, np.ndarray):
         return [container.tobytes()]
     if isinstance(container, type):
         return [*vars(container), *vars(container).values()]
-    base = _base_of(type(container))
+    base = _base_of(cast(Hashable, type(container)))
     return [*base.keys(container), *base.values(container)] if issubclass(base, dict) else [*base.__iter__(container)]
 
 
+@lru_cache(maxsize=1024)
 def _base_of(kind: type) -> Any:
     """The built-in container that it derives from, if any. A subclass's own methods may do more, or refuse."""
     return next(base for base in _CONTAINERS if issubclass(kind, base)) if issubclass(kind, _CONTAINERS) else None
 
 
-def _has(container: Any, contents: list) -> bool:
-    present = _contents(container)
-    if isinstance(container, np.ndarray):
+def _are_same(container: Any, present: list, contents: list) -> bool:
+    if not present or type(container) is np.ndarray:
         return present == contents
     return len(present) == len(contents) and all(map(operator.is_, present, contents))
 
 
+def _has(container: Any, contents: list) -> bool:
+    return _are_same(container, _contents(container), contents)
+
+
+def _refill_changed(pairs: list[tuple[Any, list]]) -> None:
+    for container, contents in pairs:
+        if not _has(container, contents):
+            _refill(container, contents)
+
+
 def _refill(container: Any, contents: list) -> None:
-    if _has(container, contents):
-        return
-    base, items = _base_of(type(container)), zip(contents, contents[len(contents) // 2 :])
+    base, items = _base_of(cast(Hashable, type(container))), zip(contents, contents[len(contents) // 2 :])
     if isinstance(container, np.ndarray):
         container[...] = np.frombuffer(contents[0], container.dtype).reshape(container.shape)
     elif isinstance(container, type):
@@ -162,7 +172,7 @@ class Snapshot:
             return
         self._seen.add(id(value))
         inner: Any = ()
-        if (base := _base_of(kind)) is not None:
+        if (base := _base_of(cast(Hashable, kind))) is not None:
             if base.__len__(value) <= _MOST_ITEMS:
                 self._containers.append((value, contents := _contents(value), is_own))
                 inner = contents if kind is base else [*contents, *self._parts_of(value)]
@@ -226,10 +236,13 @@ class Snapshot:
         """Inside, all is as it was then. Afterwards all is as it is now. It gives the arguments for the second run."""
         with ExitStack() as back:
             substitutes = self.values.rewind(back)
+            back.callback(_refill_changed, afterwards := list[tuple[Any, list]]())
             for container, old, is_ours in self._containers:
-                contents = [_substituted(each, substitutes) for each in old]
-                if is_ours or not _has(container, contents):  # any other may be another thread's
-                    back.callback(_refill, container, _contents(container))
+                present, contents = _contents(container), old and [_substituted(each, substitutes) for each in old]
+                has_changed = not _are_same(container, present, contents)
+                if is_ours or has_changed:  # any other may be another thread's
+                    afterwards.append((container, present))
+                if has_changed:
                     _refill(container, contents)
             for get, put, value in self._settings:
                 back.callback(_set, get, put, get())

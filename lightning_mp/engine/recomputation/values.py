@@ -115,6 +115,12 @@ class Values:
         edited = (weight for weight, version in self._versions if version_or_zero(weight) != version)
         return next((weight for weight in edited if id(weight) not in self._weights), None)
 
+    def has_lost_input(self) -> bool:
+        """Whether an input has been edited since the call, and there is no copy of it."""
+        return any(
+            id(each.tensor) in self._inputs and each.copy is None and each.has_new_version() for each in self._values
+        )
+
     def rewind(self, back: ExitStack) -> dict[int, Tensor]:
         """Until `back` closes. Returns, by their ids, the tensors to use in place of those that are in a graph."""
         substitutes = {}
