@@ -13,7 +13,7 @@ from lightning_mp._compat.dispatch import any_autocast, without_autocast
 
 LENGTH = 8
 _PRIME = (1 << 31) - 1
-_SMALL = 1 << 10  # elements, which one product projects
+_SMALL = 1 << 8  # elements, which one product projects
 _CHUNK = 1 << 22  # elements that are converted at a time, since a mask may be too large to be held as floats
 # How far apart, relative to their size, kernels that are not deterministic leave the results of equal inputs.
 _ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-11}

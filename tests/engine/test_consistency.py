@@ -204,7 +204,7 @@ def test_keys_and_values_keep_their_own_gradients():
     matches_one_device(scenario, 2, sequence_parallel=True)
 
 
-@pytest.mark.parametrize("size", [1, 7, 1024, 1025, 70_001, (1 << 22) + 3])
+@pytest.mark.parametrize("size", [1, 7, 256, 257, 70_001, (1 << 22) + 3])
 def test_a_sketch_shows_any_element_and_keeps_distances(size):
     x = torch.randn(size)
     for place in {0, size // 2, size - 1}:

@@ -122,10 +122,13 @@ class Checker:
         if not flat.is_floating_point() and flat.dtype != torch.bool:
             flat = flat.long() * 40_503 % 65_521  # an index that is off by one matters as much as any other
         flat = flat if flat.dtype in _ROUNDING else flat.float()
-        if len(flat) <= _WIDTH:
+        if len(flat) <= _WIDTH // 8:
             return flat.clone()
-        rows = (len(flat) - 1) // _WIDTH
-        matrices = flat[: rows * _WIDTH].view(rows, _WIDTH), flat[-_WIDTH:].view(-1, 8)
+        if len(flat) <= _WIDTH:
+            matrices = flat[: len(flat) // 8 * 8].view(-1, 8), flat[-8:].view(1, 8)
+        else:
+            rows = (len(flat) - 1) // _WIDTH
+            matrices = flat[: rows * _WIDTH].view(rows, _WIDTH), flat[-_WIDTH:].view(-1, 8)
         checksum = flat.new_empty(sum(map(len, matrices)))
         for matrix, part in zip(matrices, checksum.split([*map(len, matrices)])):
             torch.mv(matrix, self._unit_vector(matrix), out=part)  # autocast leaves a call with `out` alone
@@ -171,8 +174,8 @@ class Checker:
 
 def _norms(olds: list[Tensor], news: list[Tensor]) -> Tensor:
     """For each pair of checksums: the norms of both, and that of their difference. Infinities and NaNs are left out."""
-    old, new = torch.cat([*olds, *news]).double().view(2, -1)
-    table = torch.stack([old, new, new - old])  # (3, the length of all checksums)
+    table = torch.cat([*olds, *news, *news]).double().view(3, -1)  # (3, the length of all checksums)
+    table[2] -= table[0]
     table.masked_fill_(~table[2].isfinite(), 0)
     return torch.stack([torch.linalg.vector_norm(part, dim=1) for part in table.split([*map(len, olds)], dim=1)])
 
