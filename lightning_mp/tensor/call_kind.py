@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from lightning_mp.tensor.alone.calls import edited_by
 from lightning_mp.tensor.consistency import Arguments, ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.dense import Dense
-from lightning_mp.tensor.sharded import Proxy
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor
 from lightning_mp.tensor.steps import functions
 
 # Their result stands for their first operand. One rank may make such a copy alone, and each names its own device.
@@ -46,9 +48,11 @@ class CallKind(NamedTuple):
         if self.arguments is None:
             key = digest_of(sharded[0])
         else:
-            key = check.note_call(self.arguments, sharded, [tensors[place] for place in self.whole], self.is_layer)
+            whole = [tensors[place] for place in self.whole]
+            key = check.note_call(self.arguments, sharded, whole, self.is_layer)
         if has_communicated or self.is_edit:
             check.note_mixing(key, sharded[0].label, result)
-        for each in (result,) if isinstance(result, Proxy) else tensors_in(result):
-            if isinstance(each, Proxy) and each is not sharded[0]:
-                each.call_digest = key
+        if type(result) is not Tensor:
+            for each in (result,) if type(result) is ShardedTensor else tensors_in(result):
+                if isinstance(each, Proxy) and each is not sharded[0]:
+                    each.call_digest = key

@@ -145,7 +145,7 @@ class ConsistencyCheck:
         self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
         self.compares_gradients = True
         self._records: list[Record] = []
-        self._digests = Counter[str]()
+        self._digests: dict[str, int] = {}
         self._sketched: dict[tuple, tuple[Any, Any]] = {}  # many layers read one mask, and three one input
         self._in_flight = deque[_InFlight]()
         self._has_rounded_apart = False
@@ -171,10 +171,11 @@ class ConsistencyCheck:
         if arguments.floats:
             self._records.append(Record(key, label, _NUMBER, _FLOAT_ROUNDING, arguments.floats))
         for place, tensor in enumerate(whole, key + 1):
-            base = base_of(tensor) if type(tensor) is Tensor else None  # each block may take its own view of a table
-            source, view = (
-                (tensor, ()) if base is None else (base, (tensor.shape, tensor.stride(), tensor.storage_offset()))
-            )
+            # An activation is known by its id. Of a table, each block may take a view of its own.
+            base = None if is_input or type(tensor) is not Tensor else base_of(tensor)
+            source, view = tensor, ()
+            if base is not None:
+                source, view = base, (tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[assignment]
             known, record = self._sketched.get(name := (id(source), version_or_zero(source), view), (None, None))
             if known is None or known() is not source:
                 record = self._note(place, label, _INPUT, tensor, not (is_input or tensor.requires_grad))
@@ -188,7 +189,7 @@ class ConsistencyCheck:
 
     def note_mixing(self, key: int, label: str, result: Any) -> None:
         """After a call that has communicated or edited slices. A whole result's gradient will meet the slices too."""
-        self._digests[label] += key
+        self._digests[label] = self._digests.get(label, 0) + key
         for place, tensor in enumerate(tensors_in(result) if self.compares_gradients else ()):
             if type(tensor) is Tensor and tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))

@@ -17,6 +17,7 @@ _SMALL = 1 << 8  # elements, which one product projects
 _CHUNK = 1 << 22  # elements that are converted at a time, since a mask may be too large to be held as floats
 # How far apart, relative to their size, kernels that are not deterministic leave the results of equal inputs.
 _ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-11}
+_DETERMINISTIC = {dtype: min(each, _ROUNDING[torch.float32]) for dtype, each in _ROUNDING.items()}
 
 
 def sketch(tensor: Tensor, may_be_mask: bool = True) -> Tensor:
@@ -28,9 +29,11 @@ def sketch(tensor: Tensor, may_be_mask: bool = True) -> Tensor:
 
 
 def _sketch(x: Tensor, may_be_mask: bool) -> Tensor:
+    if not may_be_mask and x.dtype in _ROUNDING and x.is_contiguous():  # a layer's input, which most are
+        return _projected(x)
     if 0 in x.stride():  # an expanded axis has nothing more to show
         x = x[tuple(slice(None) if stride else 0 for stride in x.stride())]
-    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).reshape(-1)
+    flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).contiguous().view(-1)
     if not may_be_mask and flat.dtype in _ROUNDING:
         return _projected(flat)
     if len(flat) <= _CHUNK:
@@ -46,25 +49,25 @@ def _as_floats(flat: Tensor) -> Tensor:
     return (flat.long() * 40_503 % 65_521).float()  # an index that is off by one matters as much as any other
 
 
-def _projected(flat: Tensor) -> Tensor:
-    """A large vector is folded into a matrix, whose rows are projected first. So the coefficients stay few."""
-    size = len(flat)
-    of_rows, last = _coefficients(size, flat.dtype, flat.device)
+def _projected(x: Tensor) -> Tensor:
+    """A large, contiguous tensor is folded into a matrix, whose rows are projected first. So coefficients stay few."""
+    size = x.numel()
+    width, of_rows, last = _coefficients(size, x.dtype, x.device)
     if of_rows is None:
-        return last.mv(flat)
-    width = len(of_rows)
+        return last.mv(x.view(-1))
     if rest := size % width:
+        flat = x.view(-1)
         return last.mv(torch.cat([flat[:-rest].view(-1, width).mv(of_rows), flat[-rest:]]))
-    return last.mv(flat.view(-1, width).mv(of_rows))
+    return last.mv(x.view(-1, width).mv(of_rows))
 
 
 @lru_cache(maxsize=256)
-def _coefficients(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor | None, Tensor]:
+def _coefficients(size: int, dtype: torch.dtype, device: torch.device) -> tuple[int, Tensor | None, Tensor]:
     if size <= _SMALL:
-        return None, _random_matrix(_SMALL, dtype, device)[:, :size]
+        return size, None, _random_matrix(_SMALL, dtype, device)[:, :size]
     width = 1 << (size.bit_length() + 1) // 2
     matrix = _random_matrix(2 * width, dtype, device)
-    return matrix[-1, -width:], matrix[:, : size // width + size % width]
+    return width, matrix[-1, -width:], matrix[:, : size // width + size % width]
 
 
 @lru_cache(maxsize=64)
@@ -78,11 +81,13 @@ def _random_matrix(columns: int, dtype: torch.dtype, device: torch.device) -> Te
 
 def rounding(tensor: Tensor) -> float:
     """How far rounding alone may take two ranks' values of this tensor apart, in eager code."""
+    if tensor.is_cpu and (exact := _DETERMINISTIC.get(tensor.dtype)):
+        return exact
     dtype, device = tensor.dtype.to_real(), tensor.device.type
     if dtype not in _ROUNDING:
         return 0.0
     if dtype == torch.float64 or device == "cpu" or torch.are_deterministic_algorithms_enabled():
-        return min(_ROUNDING[dtype], _ROUNDING[torch.float32])
+        return _DETERMINISTIC[dtype]
     if torch.is_autocast_enabled(device):
         return max(_ROUNDING[dtype], _ROUNDING[torch.get_autocast_dtype(device)])
     # TF32 has float16's precision. Convolutions use it by default, and a benchmark may choose them other algorithms.
