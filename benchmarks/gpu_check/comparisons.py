@@ -227,6 +227,14 @@ def on_the_first_card(lab: Lab) -> Results:
     return lab.fit(Task(Llama()).to(torch.device(lab.device.type, 0)))
 
 
+@step("a view of a weight from before the run", FLOAT32, grids=[PAIR])
+def kept_view(lab: Lab) -> Results:
+    module = Task(mlp(32, 256, 10, 10)).to(lab.device)
+    kept = list(module.parameters())[-1].data, next(module.parameters()).data[:1]
+    shrink = LambdaCallback(on_train_batch_end=lambda *_: [each.mul_(0.5) for each in kept])
+    return lab.fit(module, _vectors(8, 32), callbacks=[shrink])
+
+
 class _PartlyOnTheHost(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -297,7 +297,8 @@ class Habits:
         hook.uses_processes = bool(hook.name)
         self._warn(
             "collective",
-            f"{fact} The ranks of a replica have the same samples, so each would count that often. Pass "
+            f"{fact} The ranks of a replica have the same samples, so each would count that often, and a number "
+            "that was computed from `world_size` earlier counts only the replicas. Pass "
             "`group=trainer.strategy.data_parallel_group`, or use `self.all_gather`. But leave it as it is if it sums "
             "up a loop of your own, which has given each process other samples.",
         )
