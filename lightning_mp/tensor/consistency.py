@@ -3,7 +3,7 @@
 Each rank runs the user's code by itself, and anything in its process may make that differ: an unseeded generator, the
 order of a set, its rank. So the ranks record whatever meets a slice, and compare their records when they next meet:
 
-- a sketch of each whole operand and of the loss, and in steps 1, 2, 4, 8, ... of the gradient of each whole result;
+- a sketch of each whole operand, of the loss and of the first whole gradient, and in steps 1, 2, 4, ... of all those;
 - the floats among the arguments, which may differ by rounding too;
 - a digest of the calls, with all other arguments, that have led to a tensor that is communicated or edited.
 
@@ -143,7 +143,7 @@ class ConsistencyCheck:
         self.group = group
         self._is_paused = False
         self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
-        self.compares_gradients = True
+        self._gradients_due = math.inf  # how many more this step is to sketch
         self._records: list[Record] = []
         self._digests: dict[str, int] = {}
         self._sketched: dict[tuple, tuple[Any, Any]] = {}  # many layers read one mask, and three one input
@@ -190,7 +190,7 @@ class ConsistencyCheck:
     def note_mixing(self, key: int, label: str, result: Any) -> None:
         """After a call that has communicated or edited slices. A whole result's gradient will meet the slices too."""
         self._digests[label] = self._digests.get(label, 0) + key
-        for place, tensor in enumerate(tensors_in(result) if self.compares_gradients else ()):
+        for place, tensor in enumerate(tensors_in(result)):
             if type(tensor) is Tensor and tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))
 
@@ -204,10 +204,10 @@ class ConsistencyCheck:
     def end_step(self, loss: Any) -> None:
         """After the user's part of a training step. All ranks record its loss, however their graphs are compiled.
 
-        Gradients can differ without the loss only through a hook or a custom Function, so few steps pay for them.
+        Later gradients differ without the first only through a hook or a custom Function, so few steps pay for them.
         """
         self._steps += 1
-        self.compares_gradients = not _has_values(loss) or self._steps & (self._steps + 1) == 0
+        self._gradients_due = 1 if _has_values(loss) and self._steps & (self._steps - 1) else math.inf
         if _has_values(loss):
             with unobserved():  # where it rounds apart it may be near 0 by chance, so 1 joins its scale
                 padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
@@ -215,7 +215,8 @@ class ConsistencyCheck:
             self._note(0, "the loss", _LOSS, padded, False, coarsest)  # autocast has ended by now
 
     def _note_gradient(self, key: int, label: str, output: int, grads: tuple) -> None:
-        self._note(key, label, _GRADIENT, grads[output], False)
+        if self._gradients_due and self._note(key, label, _GRADIENT, grads[output], False):
+            self._gradients_due -= 1
 
     def _note(
         self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0
