@@ -1,5 +1,6 @@
 """What a rank does and reads to save and to resume. It must not grow with the number of ranks."""
 
+import gc
 import itertools
 import pickle
 import shutil
@@ -44,6 +45,7 @@ def test_a_rank_makes_no_more_calls_among_more_ranks(mode, kind, monkeypatch):
     monkeypatch.setattr(scale_checkpoints, "WEIGHTS", 2)
 
     def work():
+        gc.disable()  # a collection would run callbacks in whichever rank it interrupts
         return [list(scale_checkpoints.costs(mode, kind, ranks, count_calls)) for ranks in (8, 16, 64)][1:]
 
     for (action, number, few), (_, _, many) in zip(*alone(work)):

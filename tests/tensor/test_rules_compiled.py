@@ -1,7 +1,4 @@
-"""The calls of test_rules.py under `torch.compile`, with symbolic sizes. SEED chooses other shapes and cuts.
-
-The ranks take turns to compile, which halves the time. The results are gathered, so both see a wrong slice.
-"""
+"""The calls of test_rules.py under `torch.compile`, with symbolic sizes. SEED chooses other shapes and cuts."""
 
 import os
 import random
@@ -27,13 +24,11 @@ def compiled_outcome(call, values, shardings, axis):
     return got, [str(each.message) for each in caught if "uncompiled" in str(each.message)]
 
 
-def compare(group, call, values, shardings, axis, compiles):
+def compare(group, call, values, shardings, axis):
     counts = [group.collectives]
     want = outcome(call, values, shardings, axis)
     counts.append(group.collectives)
-    got, left_out = (
-        compiled_outcome(call, values, shardings, axis) if compiles else (outcome(call, values, shardings, axis), [])
-    )
+    got, left_out = compiled_outcome(call, values, shardings, axis)
     torch.testing.assert_close(got, want, equal_nan=True)
     assert group.collectives - counts[1] <= counts[1] - counts[0]
     assert all("mutation on a view" in why for why in left_out), left_out  # one that no cut describes
@@ -41,7 +36,7 @@ def compare(group, call, values, shardings, axis, compiles):
 
 def try_all(group, calls):
     chance = random.Random(SEED)
-    for number, call in enumerate(calls):
+    for call in calls:
         while True:
             shape, axis = chance.sample([4, 6, 8, 12], 3), chance.randrange(-3, 3)
             values, first = [torch.rand(shape) * 0.8 + 0.1 for _ in range(2)], some_sharding(chance, group, shape)
@@ -51,7 +46,7 @@ def try_all(group, calls):
             first = Shard(group, first.axis, even(first.cut.size, group.size))
         shardings = first, chance.choice([None, first, first])
         try:
-            compare(group, call, values, shardings, axis, compiles=(number + SEED) % group.size == group.rank)
+            compare(group, call, values, shardings, axis)
         except Exception as error:
             raise AssertionError(f"line {call.__code__.co_firstlineno}: {shape} {axis} {shardings}") from error
 
