@@ -22,15 +22,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_mp._compat.autograd import in_backward_pass
-from lightning_mp._compat.dispatch import is_observed, is_transformed, unobserved
-from lightning_mp._compat.tensors import base_of, is_batched, version_or_zero
+from lightning_mp._compat.dispatch import is_observed, unobserved
+from lightning_mp._compat.tensors import base_of, version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import distance
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.sketch import rounding, sketch
+from lightning_mp.tensor.sketch import has_values, rounding, sketch
 
 # Once rounding has set the ranks apart it may tip a ReLU or a router, and later values then differ by far more.
 _AFTER_ROUNDING = 0.25
@@ -207,8 +207,8 @@ class ConsistencyCheck:
         Later gradients differ without the first only through a hook or a custom Function, so few steps pay for them.
         """
         self._steps += 1
-        self._gradients_due = 1 if _has_values(loss) and self._steps & (self._steps - 1) else math.inf
-        if _has_values(loss):
+        self._gradients_due = 1 if has_values(loss) and self._steps & (self._steps - 1) else math.inf
+        if has_values(loss):
             with unobserved():  # where it rounds apart it may be near 0 by chance, so 1 joins its scale
                 padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
             coarsest = max((each.tolerance for each in self._records if each.tolerance < 1), default=0.0)
@@ -224,7 +224,7 @@ class ConsistencyCheck:
         if is_observed():
             with unobserved():
                 return self._note(key, label, what, tensor, may_be_mask, tolerance)
-        if not _has_values(tensor):
+        if not has_values(tensor):
             return None
         values, least = sketch(tensor, may_be_mask), rounding(tensor)
         tolerance = least and max(least, tolerance, self.compiled_rounding)
@@ -293,11 +293,3 @@ def _pairs(first: Report, other: Report) -> Iterable[tuple[Record, list[float]]]
         theirs[each.key].append(each.values)
     common = {key for key, count in counts.items() if len(theirs[key]) == count}
     return [(each, theirs[each.key].popleft()) for each in first.records if each.key in common]
-
-
-def _has_values(tensor: Any) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
-        return False
-    return not (
-        tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_transformed(tensor) or is_batched(tensor)
-    )

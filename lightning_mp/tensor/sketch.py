@@ -5,11 +5,13 @@ elements changes a sketch as much as other values do.
 """
 
 from functools import lru_cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_mp._compat.dispatch import any_autocast, without_autocast
+from lightning_mp._compat.dispatch import any_autocast, is_transformed, without_autocast
+from lightning_mp._compat.tensors import is_batched
 
 LENGTH = 8
 _PRIME = (1 << 31) - 1
@@ -18,6 +20,14 @@ _CHUNK = 1 << 22  # elements that are converted at a time, since a mask may be t
 # How far apart, relative to their size, kernels that are not deterministic leave the results of equal inputs.
 _ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-11}
 _DETERMINISTIC = {dtype: min(each, _ROUNDING[torch.float32]) for dtype, each in _ROUNDING.items()}
+
+
+def has_values(tensor: Any) -> bool:
+    """Whether it is an ordinary, dense tensor with elements that can be read."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
+        return False
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return not (is_special or is_transformed(tensor) or is_batched(tensor))
 
 
 def sketch(tensor: Tensor, may_be_mask: bool = True) -> Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.dispatch import is_transformed, tree_leaves
+from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.alone.names import base_of, record_of
 from lightning_mp.tensor.sharded import ShardedTensor, WholeView
-from lightning_mp.tensor.sketch import on_host
+from lightning_mp.tensor.sketch import has_values, on_host
 
 Fingerprint = tuple[int, list[list[float]]]
 _PLAIN = (bool, int, float, complex, str, slice, range, np.number, torch.dtype, type(None))
@@ -25,7 +25,7 @@ def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
             checksum = zlib.crc32(repr(_describe_sharded(leaf)).encode(), checksum)
         elif with_values and isinstance(leaf, Tensor):
             checksum = zlib.crc32(f"{tuple(leaf.shape)} {leaf.dtype} {leaf.requires_grad}".encode(), checksum)
-            if not _has_values(leaf):
+            if not has_values(leaf):
                 continue
             if leaf.is_cpu or not (leaf.is_floating_point() or leaf.is_complex()):
                 raw = leaf.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided((leaf.numel(),), (1,))
@@ -45,12 +45,6 @@ def sharded_in(operands: Any) -> list[ShardedTensor]:
 
 def are_alike(first: Fingerprint, other: Fingerprint) -> bool:
     return first[0] == other[0] and not any(differ(a, b) for a, b in zip(first[1], other[1]))
-
-
-def _has_values(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_transformed(tensor)
-    return is_plain and not is_special and tensor.numel() > 0
 
 
 def _describe_sharded(tensor: ShardedTensor | WholeView) -> tuple:
