@@ -1,5 +1,6 @@
 """The private parts of torch.distributed, and its names that differ between releases."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
@@ -58,6 +59,21 @@ def around_collectives(patches: Patches, wrapper: Callable) -> None:
     for name in _COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, partial(wrap, name))
+
+
+def around_world_size(patches: Patches, wrapper: Callable) -> None:
+    """`get_world_size(group)` returns `wrapper(the size, the group, its caller's frame)`, however it was imported."""
+
+    def wrap(get_size: Callable) -> Callable:
+        def wrapped(group: Any) -> int:
+            caller = sys._getframe(2)  # beyond the frame that `Patches.wrap` adds
+            if caller.f_code.co_name != "get_world_size" or caller.f_back is None:
+                return get_size(group)
+            return wrapper(get_size(group), group, caller.f_back)
+
+        return wrapped
+
+    patches.wrap(dist.distributed_c10d, "_get_group_size", wrap)
 
 
 def before_new_groups(patches: Patches, function: Callable[[], None]) -> None:

@@ -134,11 +134,13 @@ class Agreement:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
-            self._compare_whole_weights(where)
+            self.compare_whole_weights(f"after {where}")
+        if self._check is not None and name == "on_train_epoch_end":
+            self._check.starts_epoch = True
         mirrors.check_all(self._context)
 
-    def _compare_whole_weights(self, hook: str) -> None:
-        """A frozen one may be an average that only the first rank keeps, so the others take it over."""
+    def compare_whole_weights(self, when: str) -> None:
+        """Collective. A frozen weight may be an average that only the first rank keeps, so the others take it over."""
         named = self._module.named_parameters()
         known = {name: p for name, p in named if is_plain(p) and self._newcomers.is_known(p)}
         sums = {name: on_host(p) for name, p in known.items() if p.numel()}
@@ -147,11 +149,11 @@ class Agreement:
         frozen = {known[name] for name in differing if name in known and not known[name].requires_grad}
         for name in differing:
             if name in known and known[name] not in frozen:
-                self._refuse_difference(f"values of {name} after {hook}")
+                self._refuse_difference(f"values of {name} {when}")
         if differing:
             broadcast_common(self._module, self._group, skip=set(self._module.parameters()) - frozen)
             rank_zero_warn(
-                f"The ranks of one replica had different values of {differing[0]}, which is frozen, after {hook}. All "
+                f"The ranks of one replica had different values of {differing[0]}, which is frozen, {when}. All "
                 "take the first one's from there on. If the steps use it, make every edit on all ranks."
             )
 

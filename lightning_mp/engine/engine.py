@@ -241,6 +241,12 @@ class Engine:
         if self._context is not None and self._context.check is not None:
             self._context.check.compare_now("comparing the ranks' computations")
 
+    def check_before_saving(self) -> None:
+        """Raises if the ranks of a replica no longer train one model."""
+        self.check_consistency()
+        if self.agreement is not None:
+            self.agreement.compare_whole_weights("at a checkpoint")
+
     def check_gradients(self) -> None:
         """After code that may have changed them on some ranks only, and before they are used."""
         if self.serving is not None:

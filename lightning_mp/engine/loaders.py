@@ -62,14 +62,14 @@ class Loaders:
         self._compared: set[object] = set()
         self._knows_world_size = self._may_have_split = False
 
-    def inspect(self, loader: Any, knows_world_size: bool = False, has_launcher: bool = False) -> None:
+    def inspect(self, loader: Any, knows_world_size: bool = False, knows_rank: bool = False) -> None:
         """Call it before a loader's first batch.
 
         `knows_world_size` says that the script has asked for the number of ranks, and so may have split the data.
-        With `has_launcher` it could read that number from its environment.
+        `knows_rank` says that it has asked for its rank, or that a launcher has put both into its environment.
         """
-        self._knows_world_size, had_none = self._group.any([knows_world_size, not has_launcher], "comparing loaders")
-        self._may_have_split = self._knows_world_size or not had_none or self._group not in _unseeded
+        self._knows_world_size, one_lacks_it = self._group.any([knows_world_size, not knows_rank], "comparing loaders")
+        self._may_have_split = self._knows_world_size or not one_lacks_it or self._group not in _unseeded
         lengths = self._group.gather_objects(length_of(loader), "comparing the loaders")
         if len(set(lengths)) > 1:
             raise ValueError(f"{_name_of(loader)} has {lengths} batches on the ranks of one replica. {REMEDY} {_SEED}")

@@ -3,7 +3,8 @@
 Each rank runs the user's code by itself, and anything in its process may make that differ: an unseeded generator, the
 order of a set, its rank. So the ranks record whatever meets a slice, and compare their records when they next meet:
 
-- a sketch of each whole operand, of the loss and of the first whole gradient, and in steps 1, 2, 4, ... of all those;
+- a sketch of each whole operand, of the loss and of the first whole gradient, and of all whole gradients in steps
+  1, 2, 4, ... and in each epoch's first;
 - the floats among the arguments, which may differ by rounding too;
 - a digest of the calls, with all other arguments, that have led to a tensor that is communicated or edited.
 
@@ -57,7 +58,7 @@ class Arguments(NamedTuple):
         return cls(_digest((name, args, named), floats), floats)
 
     def checksum(self) -> int:
-        """Of the floats too."""
+        """A digest that covers the floats too."""
         return zlib.crc32(repr(self).encode())
 
 
@@ -86,7 +87,7 @@ def _digest(value: Any, floats: list[float]) -> int:
 
 
 def digest_of(tensor: Any) -> int:
-    """Of the calls that have led to a sharded tensor."""
+    """The digest of the calls that have led to a sharded tensor."""
     return _digest_of_text(tensor.label) if tensor.call_digest is None else tensor.call_digest
 
 
@@ -137,12 +138,13 @@ class _InFlight:
 
 
 class ConsistencyCheck:
-    """For the ranks of one replica, while they share their samples."""
+    """Records and compares what the ranks of one replica compute, while they share their samples."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self._is_paused = False
         self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
+        self.starts_epoch = False  # whether the next training step is an epoch's first
         self._gradients_due = math.inf  # how many more this step is to sketch
         self._records: list[Record] = []
         self._digests: dict[str, int] = {}
@@ -154,11 +156,11 @@ class ConsistencyCheck:
     # Recording
 
     def is_recording(self) -> bool:
-        """Not in a checkpoint's second run, which stops at a point that may differ from rank to rank."""
+        """A recomputation is not recorded, since it stops at a point that may differ from rank to rank."""
         return not self._is_paused and not (in_backward_pass() and torch.is_grad_enabled())
 
     def run_unrecorded(self, run: Callable[[], Any]) -> tuple[Any, bool]:
-        """For a rule, whose own calls may depend on the rank. Returns its result, and whether it has communicated."""
+        """Runs a rule, whose own calls may depend on the rank. Returns its result, and whether it has communicated."""
         sent, self._is_paused = self.group.collectives, True
         try:
             return run(), self.group.collectives != sent
@@ -188,26 +190,27 @@ class ConsistencyCheck:
         self._records.append(Record(key, label, _CALLS, 0.0, [float(checksum)]))
 
     def note_mixing(self, key: int, label: str, result: Any) -> None:
-        """After a call that has communicated or edited slices. A whole result's gradient will meet the slices too."""
+        """Records a call that has communicated or edited slices, and later the gradients of its whole results."""
         self._digests[label] = self._digests.get(label, 0) + key
         for place, tensor in enumerate(tensors_in(result)):
             if type(tensor) is Tensor and tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))
 
     def note_compiled_results(self, key: int, label: str, results: Sequence[Any]) -> None:
-        """Their inputs are compared, so they only show whether the ranks' kernels have rounded differently."""
+        """A graph's inputs are compared, so its results only show whether the kernels have rounded differently."""
         for place, tensor in enumerate(results):
             if type(tensor) is Tensor and tensor.requires_grad:
                 self._note(hash((key, place)), label, _RESULT, tensor, False, math.inf)
         self.note_mixing(key, label, results)
 
     def end_step(self, loss: Any) -> None:
-        """After the user's part of a training step. All ranks record its loss, however their graphs are compiled.
+        """Records a training step's loss, which all ranks have, however their graphs are compiled.
 
         Later gradients differ without the first only through a hook or a custom Function, so few steps pay for them.
         """
         self._steps += 1
-        self._gradients_due = 1 if has_values(loss) and self._steps & (self._steps - 1) else math.inf
+        is_thorough, self.starts_epoch = self.starts_epoch or self._steps.bit_count() == 1, False
+        self._gradients_due = 1 if has_values(loss) and not is_thorough else math.inf
         if has_values(loss):
             with unobserved():  # where it rounds apart it may be near 0 by chance, so 1 joins its scale
                 padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
@@ -234,7 +237,7 @@ class ConsistencyCheck:
     # Comparing
 
     def checksums(self, wait: bool) -> list[int]:
-        """Of the reports that are ready. Unless it is to `wait` for the device, the last ones come later."""
+        """Returns the checksums of the reports that are ready. Unless it is to `wait`, the last ones come later."""
         self._in_flight.append(_InFlight(Report(self._records, dict(self._digests), self.compiled_rounding > 0)))
         self._records = []
         self._digests.clear()
@@ -242,7 +245,7 @@ class ConsistencyCheck:
         return [each.report.checksum() for each in takewhile(lambda each: each.has_arrived(wait), self._in_flight)]
 
     def compare(self, everyones: Sequence[list[int]]) -> None:
-        """With all ranks' `checksums`. It is collective if those differ. All ranks raise the same error, or none."""
+        """Takes all ranks' `checksums`, and communicates if those differ. All ranks raise the same error, or none."""
         for checksums in zip(*everyones):
             report, suspects = self._in_flight.popleft().report, []
             if len(set(checksums)) > 1:

@@ -30,6 +30,10 @@ def zeroing(h, column):
     return h
 
 
+def scaled_bias(layer, factor):
+    return torch._foreach_mul([layer.bias.detach()], factor)[0]
+
+
 # Each forward pass takes `n`, which is the rank in one late step and otherwise 0. And what the error says.
 DIFFERENCES = {
     "an input": (lambda s, x, n: s.down(s.up(x * (1 + 1e-7 * n))), "gave net.up different inputs"),
@@ -40,6 +44,8 @@ DIFFERENCES = {
     "an index": (lambda s, x, n: s.down(s.up(x)[n : n + 1].expand(12, 23)), "different calls"),
     "a branch": (lambda s, x, n: s.down((F.relu if n else F.gelu)(s.up(x))), "different calls"),
     "an edit through a view": (lambda s, x, n: s.down(zeroing(s.up(x), n)), "different calls"),
+    "a scalar for a list": (lambda s, x, n: s.down(s.up(x) * scaled_bias(s.up, 1.0 + n)), "different numbers"),
+    "an integer for a list": (lambda s, x, n: s.down(s.up(x) * scaled_bias(s.up, [1 + n])), "different calls"),
     "only the loss": (lambda s, x, n: s.down(s.up(x)) + 1e-6 * n, "different values of the loss"),
 }
 
@@ -83,6 +89,27 @@ def test_a_difference_in_the_last_step_alone_is_found(device):
 def test_a_difference_in_the_backward_pass_alone_is_found_in_step_four():
     forward = lambda s, x, n: scaling_its_gradient(s.down(s.up(x)), 1 + n)  # noqa: E731
     assert all("different gradients" in each for each in Lab(2).run(lambda lab: error_of(fit_with, lab, forward, [3])))
+
+
+def test_a_difference_in_a_later_gradient_is_found_in_an_epochs_first_step_and_before_a_checkpoint():
+    def late_in(lab, step, **flags):
+        def forward(s, x):
+            factor = 1 + rank() * (lab.last.global_step == step)
+            return s.last(scaling_its_gradient(s.down(s.up(x)), factor) * s.gain)
+
+        last = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5))
+        task = Task(pair(forward, last=last, gain=nn.Parameter(torch.ones(5))))
+        task.net.gain.register_hook(lambda grad: grad * (1 + rank() * (lab.last.global_step == step == 4)))
+        return error_of(lab.trainer(max_epochs=2, limit_val_batches=0, **flags).fit, task, lab.loader(vectors(steps=6)))
+
+    def scenario(lab):
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+        saving = late_in(lab, 4, callbacks=[saver], enable_checkpointing=True)
+        return {"epoch": late_in(lab, 6), "checkpoint": f"{saving} {max(os.listdir('saved'))}"}
+
+    found = Lab(2).run(scenario)
+    all_say(found, {"epoch": "different gradients", "checkpoint": "values of net.gain at a checkpoint"})
+    assert found[0]["checkpoint"].endswith("step=4.ckpt")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,4 +1,5 @@
 import random
+import sys
 import warnings
 from dataclasses import dataclass
 
@@ -7,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lab import Task, matches_one_device, mlp, regression, vectors
+from lab import Lab, Task, matches_one_device, mlp, regression, vectors
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from ranks import on_mesh, rank
 from torch import nn
 from torch.utils.data import (
@@ -218,3 +220,27 @@ def test_data_that_each_process_has_drawn_is_rank_zeros_or_refused_if_it_may_be_
         return drawn, prepared.state_dict()
 
     matches_one_device(scenario)
+
+
+def test_an_unseeded_script_that_has_read_its_rank_may_have_sliced_its_data_by_it():
+    class Slices(Task):
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(X[self.read_rank() :: 2], Y[rank() :: 2]), 3)
+
+    def fit(lab, read_rank):
+        torch.manual_seed(rank())
+        trainer = lab.trainer()
+        module.read_rank = read_rank
+        trainer.fit(module)
+
+    def scenario(lab):
+        LightningEnvironment.creates_processes_externally = False  # as if Lightning had started the ranks
+        type(lab.trainer().strategy.launcher)._call_children_scripts = lambda launcher: None
+        sys.modules["lightning.pytorch.strategies.launchers.subprocess_script"]._launch_process_observer = id
+        for read_rank in (lambda: module.global_rank, lambda: module.local_rank, lambda: dist.get_rank()):
+            with pytest.raises((ValueError, RankError), match="gives each rank other samples"):
+                fit(lab, read_rank)
+        fit(lab, rank)
+
+    module = Slices(mlp())
+    Lab(2).run(scenario)

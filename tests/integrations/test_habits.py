@@ -1,6 +1,7 @@
 """Scripts that were written for DDP take every process for a replica."""
 
 import os
+import pickle
 import time
 import warnings
 from itertools import chain, count
@@ -9,11 +10,14 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as distributed_nn
 import torchmetrics
+import yaml
 from lab import Lab, Task, assert_same, matches_one_device, mlp, vectors
 from lightning.pytorch.callbacks import BasePredictionWriter
+from omegaconf import OmegaConf
 from ranks import errors, free_port, rank
-from torch.distributed import all_gather_object
+from torch.distributed import all_gather_object, get_world_size
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset
 
 from lightning_mp._compat.patches import Patches
@@ -167,21 +171,73 @@ def test_a_collective_over_all_processes_keeps_its_meaning_and_gets_one_warning(
     assert all(message.startswith(__file__) and "data_parallel_group" in message for message in said)
 
 
-class Mixes(Task):
+class Averages(Task):
+    """Each mean reads the world size before its all-reduce."""
+
     def training_step(self, batch):
-        dist.all_reduce(torch.ones(()) / self.trainer.world_size)
+        loss = super().training_step(batch)
+        size, means, count = (
+            self.trainer.world_size,
+            loss.detach().repeat(3),
+            torch.tensor([len(batch[0])]).to(self.device),
+        )
+        if size > 1:
+            means[1] /= self.trainer.world_size
+            dist.all_reduce(means)
+            dist.all_reduce(count, async_op=True).wait()
+            means[0] /= size
+            means[2] = means[2].item() / dist.get_world_size()
+        self.found = means, count
+        return loss
 
 
-class Stores(Task):
+@pytest.mark.parametrize("replicas", [2, pytest.param(1, marks=pytest.mark.cuda)])
+def test_an_all_reduce_of_a_hook_that_counts_replicas_runs_over_them(replicas):
+    def scenario(lab):
+        said = warnings_of(lambda: lab.trainer().fit(module, lab.loader()))
+        assert len(said) == (lab.mp is not None and rank() == 0)
+        return module.found
+
+    module = Averages(mlp())
+    matches_one_device(scenario, 2, replicas)
+
+
+class MixesRanks(Task):
     def training_step(self, batch):
-        if (size := self.trainer.world_size) > 0:
-            dist.all_reduce(total := torch.ones(()))
-            total /= size
+        dist.all_reduce(torch.tensor(rank()) / self.trainer.world_size)
 
 
-class StoresEarly(Task):
+class AsksForBoth(Task):
+    def training_step(self, batch):
+        dist.all_reduce(torch.tensor([len(batch[0]) * self.trainer.world_size, get_world_size()]))
+
+
+class AsksForBothInTurn(Task):
+    def training_step(self, batch):
+        dist.all_reduce(total := torch.tensor(1.0 * self.trainer.world_size))
+        total /= dist.get_world_size(dist.group.WORLD)
+
+
+class Gathers(Task):
+    def training_step(self, batch):
+        size = self.trainer.world_size
+        dist.all_gather_object([None] * size, 1.0)
+
+
+class Differentiates(Task):
+    def training_step(self, batch):
+        distributed_nn.all_reduce(super().training_step(batch) / self.trainer.world_size)
+
+
+class Keeps(Task):
+    """It keeps something made of the world size, by which it could divide its sum."""
+
+    def __init__(self, net, kept=lambda size: size, size=None):
+        super().__init__(net)
+        self.kept, self.size = kept, size
+
     def setup(self, stage):
-        self.size = self.trainer.world_size
+        self.size = self.size or self.kept(self.trainer.world_size)
 
     def training_step(self, batch):
         dist.all_reduce(torch.ones(()))
@@ -229,9 +285,9 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
     def scenario(lab):
         early = DataLoader(TensorDataset(X, Y), 6, sampler=DistributedSampler(X, 2, rank()))
         for kind, loader, message in [
-            (Mixes, lab.loader(), "has been given 1 as the world size.*data_parallel_group"),
-            (Stores, lab.loader(), "has been given 1 as the world size"),
-            (StoresEarly, lab.loader(), "has been given 1 as the world size"),
+            (MixesRanks, lab.loader(), "has been given 1 as the world size.*data_parallel_group"),
+            *[(kind, lab.loader(), "has been given 1") for kind in (AsksForBoth, Gathers, Differentiates, Keeps)],
+            (AsksForBothInTurn, lab.loader(), "counts all processes"),
             (CountsFirst, lab.loader(), "each process's own count"),
             (Indexes, None, "IndexError.*data_parallel_rank"),
             (Waits, None, "the rank of a process.*data_parallel_rank"),
@@ -244,6 +300,35 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
             lab.trainer({"model_parallel_size": "auto"}).test(CountsEarly(mlp()), lab.loader())
 
     Lab(2).run(scenario)
+
+
+def test_a_sum_over_all_processes_is_refused_only_while_the_script_has_a_divisor_that_counts_replicas():
+    def scenario(lab):
+        for kept in (lambda n: 12 * n, lambda n: 5 + n * 12, lambda n: 1 / n, int, float, lambda n: max(1, n)):
+            with pytest.raises((ValueError, RankError), match="has been given 1 as the world size"):
+                lab.trainer().fit(Keeps(mlp(), kept), lab.loader())
+        for as_in_spawned_ranks in (False, True):
+            trainer = lab.trainer()
+            module = Keeps(mlp(), size=trainer.world_size)
+            if as_in_spawned_ranks:
+                trainer, module.size = pickle.loads(pickle.dumps((trainer, module.size)))
+            with pytest.raises((ValueError, RankError), match="has been given 1 as the world size"):
+                trainer.fit(module, lab.loader())
+        for kept in (lambda n: 0.1 * n, lambda n: (45 + n - 1) // n, lambda n: 45 // (n * 4), str):
+            trainer = lab.trainer(limit_train_batches=1)
+            print(trainer.world_size)
+            trainer.fit(Keeps(mlp(), kept), lab.loader())
+
+    Lab(2).run(scenario)
+
+
+def test_the_world_size_goes_into_a_config_as_any_integer_does():
+    def scenario(lab):
+        config, size = OmegaConf.create(), lab.trainer().world_size
+        config.size, config.batch = size, 12 * size
+        return OmegaConf.to_yaml(config), yaml.safe_dump([size]), size > 1, 12 * size == 1
+
+    matches_one_device(scenario)
 
 
 class Evaluates(Task):

@@ -77,6 +77,16 @@ def test_the_registered_name_the_hydra_group_and_a_subclass_serve_both():
                 assert type(each.checkpoint_io) is namespace.plugins.TorchCheckpointIO
 
 
+def test_a_library_that_looks_for_ddp_finds_in_the_object_what_it_finds_for_the_name():
+    for namespace in (pl, L.pytorch):
+        for given in (HybridParallelStrategy(), Own(), pickle.loads(pickle.dumps(Own()))):
+            assert not isinstance(given, namespace.strategies.DDPStrategy)
+            namespace.Trainer(accelerator="cpu", devices=2, strategy=given, **QUIET)
+            named = namespace.Trainer(accelerator="cpu", devices=2, strategy="lightning_mp", **QUIET).strategy
+            for each in (given, named, pickle.loads(pickle.dumps(given))):
+                assert isinstance(each, namespace.strategies.DDPStrategy)
+
+
 def test_a_subclass_keeps_its_methods():
     def scenario(lab):
         trainer = trainer_for(lab, Own(min_shard_size=0))

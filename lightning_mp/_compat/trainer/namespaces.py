@@ -27,6 +27,7 @@ class Namespace:
         self.ModelCheckpoint = find("callbacks.ModelCheckpoint")
         self.MPSAccelerator = find("accelerators.MPSAccelerator")
         self.OnExceptionCheckpoint = find("callbacks.OnExceptionCheckpoint")
+        self.ParallelStrategy = find("strategies.ParallelStrategy")
         self.SIGTERMException = find("utilities.exceptions.SIGTERMException")
         self.SLURMEnvironment = find("plugins.environments.SLURMEnvironment", _FABRICS[name])
         self.StrategyRegistry = find("strategies.StrategyRegistry")

@@ -99,7 +99,7 @@ class TrainerCall:
         habits = self._trainer.strategy._habits  # type: ignore[attr-defined]
         habits.samplers.split_for_loop(loader)
         has_launcher = self._trainer.strategy.cluster_environment.creates_processes_externally  # type: ignore[attr-defined]
-        self.engine.loaders.inspect(loader, habits.knows_world_size, has_launcher)
+        self.engine.loaders.inspect(loader, habits.knows_world_size, has_launcher or habits.knows_rank)
         if isinstance(loader, DataLoader) and loader.worker_init_fn is None and int(os.getenv("PL_SEED_WORKERS", "0")):
             loader.worker_init_fn = partial(pl_worker_init_function, rank=self.engine.replicas.rank)
 

@@ -86,6 +86,10 @@ class Counting:
             differ = _follow(origin.verdicts, differ, are_fractions, has_own_loop, tag)
         return mesh.world if differ else self.replicas
 
+    def are_copies(self, tensors: Sequence[Tensor], tag: str) -> bool:
+        """Collective. Whether, in every replica, all ranks have the same values."""
+        return not self._mesh.data.any(self._compare(tensors, self.habits.hook, tag), tag)[0]
+
     def _compare(self, tensors: Sequence[Tensor], origin: Hook, tag: str) -> list[bool]:
         """Whether the replica's values differ, whether they have fractions, and whether all its ranks had a loop."""
         replica, layout = self._mesh.model, [(tuple(each.shape), str(each.dtype)) for each in tensors]

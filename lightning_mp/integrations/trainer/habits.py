@@ -2,7 +2,7 @@
 
 In the user's code `trainer.world_size` counts replicas, as it would under DDP on one device for each. It counts
 processes only once a hook has dealt with them itself, by a collective over all of them or by dividing work
-among them. Code that mixes the two meanings gets an error.
+among them. own_collectives.py deals with code that mixes the two meanings.
 """
 
 import math
@@ -14,20 +14,17 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler
 
-from lightning_mp._compat.distributed import around_collectives
+from lightning_mp._compat.distributed import around_world_size
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.engine.samplers import rank_of_replica
 from lightning_mp.integrations.trainer.world_size import Reading, WorldSize
 
-_MEAN_THE_SAME = ("barrier", "monitored_barrier", "broadcast")  # whether or not ranks share their samples
-_LISTS_OF_RESULTS = {"all_gather": "tensor_list", "all_gather_object": "object_list"}  # of torch.distributed
 _USE_REPLICAS = "use `trainer.strategy.data_parallel_size`, and `data_parallel_rank` in place of the global rank"
 
 
@@ -36,11 +33,12 @@ class Hook:
     """What the user's code has done so far in one call of a hook or a step. Outside any, the name is empty."""
 
     name: str = ""
-    readings: list[Reading] = field(default_factory=list)  # that were given the number of replicas
+    readings: list[Reading] = field(default_factory=list)  # of the world size, which gave the number of replicas
     got_rank_at: str | None = None  # the last place that has read the global rank
     has_gathered_from_one: bool = False  # `self.all_gather` has returned a tensor as it is, as on one device
     verdicts: dict[bool, str] = field(default_factory=dict)  # on whether its values were copies: see `counting.py`
     uses_processes: bool = False  # it has run a collective over all of them, or divided work among them
+    has_summed_over_replicas: bool = False  # its all-reduce over all processes has run over the replicas
     has_own_sampler: bool = False  # it has iterated over a sampler that gives each process other samples
     has_changed_sampler: bool = False  # or over one that was made for the processes, and is split by replica
     has_run_alone: bool = False  # it has run a sharded module on inputs that only this rank has
@@ -49,7 +47,7 @@ class Hook:
     @property
     def got_replicas_at(self) -> str | None:
         """The last place that has counted with the number of replicas."""
-        return next((each.place for each in reversed(self.readings) if not each.is_guard), None)
+        return next((each.place for each in reversed(self.readings) if each.is_counted), None)
 
     @property
     def is_step(self) -> bool:
@@ -73,10 +71,12 @@ class Hook:
 
 
 class Habits:
-    """A strategy has one. Its patches last for a Trainer call."""
+    """What the script has been told about the ranks. Each strategy has one, whose patches last for a Trainer call."""
 
     knows_world_size = False  # the script has asked for it
+    knows_rank = False  # the script has read the global rank where it may make its data
     is_told_distributed = False  # it has found `world_size > 1`, and so expects a leading axis from `all_gather`
+    has_counted_processes = False  # it has asked torch.distributed for their number, and may have stored that
     has_had_own_sampler = False  # a hook has, in any call
     guessed_at: str | None = None  # a place that has counted processes before "auto" chose the mesh
     samplers: Any = None  # the `OwnSamplers` of the Trainer call
@@ -86,13 +86,26 @@ class Habits:
 
     def __init__(self) -> None:
         self.hook = Hook()
-        self._readings: list[Reading] = []  # of earlier hooks, whose numbers the script has stored
+        self._readings: list[Reading] = []  # whose numbers the script may still hold
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Habits()) | state)
+        if (place := state.get("held_at")) is not None:
+            self._readings.append(Reading(place, 0, bool, holders=1))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"knows_world_size": self.knows_world_size, "guessed_at": self.guessed_at}
+        known = {name: getattr(self, name) for name in ("knows_world_size", "knows_rank", "guessed_at")}
+        return known | {"held_at": self.has_replicas_from}
+
+    @property
+    def has_replicas_from(self) -> str | None:
+        """Where the script has read the number of replicas, if it still holds that or this hook has used it."""
+        return self.hook.got_replicas_at or next((each.place for each in self._readings if each.holders), None)
+
+    @property
+    def is_choosing(self) -> bool:
+        """Under "auto", `setup` and one call of a loader hook come before the choice of the mesh."""
+        return self._strategy._config.is_auto and self._strategy._call is None
 
     def watch(self, patches: Patches, trainer: Trainer) -> bool:
         """Returns False, and patches nothing, if every process is a replica."""
@@ -104,7 +117,7 @@ class Habits:
         patches.set(self, "_strategy", strategy)
         patches.on_undo(setattr, self, "hook", Hook())
         patches.wrap(trainer.profiler, "profile", self._following_hooks)  # type: ignore[attr-defined]
-        around_collectives(patches, self._collective)
+        around_world_size(patches, self._torchs_world_size)
         for name in ("num_devices", "num_nodes"):
             patches.set(type(trainer), name, self._factor_of_world_size(trainer, name))
         return True
@@ -120,20 +133,18 @@ class Habits:
         outer, hook = self.hook, Hook(action.rpartition(".")[2], calls_alone=self._calls_alone())
         self.hook = hook
         try:
-            with profiled as entered, self._with_torchs_world_size() if hook.sets_up else nullcontext():
+            with profiled as entered, self._noting_torchs_rank() if hook.sets_up else nullcontext():
                 yield entered
         except (LookupError, ValueError, AssertionError) as error:
             is_beyond = hook.got_replicas_at and self._strategy.global_rank >= (count_replicas(self._strategy) or 0)
             if not is_beyond or "data_parallel_" in str(error):
                 raise
-            cause = f"{self._counted(hook.got_replicas_at)} If that is the cause, {_USE_REPLICAS}."
+            cause = f"{self.explain(hook.got_replicas_at)} If that is the cause, {_USE_REPLICAS}."
             raise ValueError(
                 f"{hook.name} has failed on rank {self._strategy.global_rank}: {error!r}. {cause}"
             ) from error
         finally:
             self.hook = outer
-            if hook.readings:
-                self._readings = [each for each in (*self._readings, *hook.readings) if each.is_held]
 
     def _calls_alone(self) -> int:
         gate = self.gate()
@@ -158,22 +169,30 @@ class Habits:
         return replace(hook, has_run_alone=self._has_run_alone(hook), calls_alone=None)
 
     def back_in(self, origin: Hook | None) -> Patches:
-        """Makes it the running hook again, for a later use of its value."""
+        """Makes `origin` the running hook again, while a value that it has made is reduced."""
         patches = Patches()
         patches.set(self, "hook", origin or Hook("training_step"))
         return patches
 
     # The numbers
 
-    def note_rank(self, reader: FrameType) -> None:
-        """`prompts[self.global_rank :: self.trainer.world_size]` divides a hook's work among the processes."""
-        if self.hook.name and not self.hook.is_frequent and not self.hook.sets_up:
-            while reader.f_code.co_name == "global_rank" and reader.f_back is not None:
-                reader = reader.f_back  # from the Trainer's and the module's own properties
-            self.hook.got_rank_at = places.place_of(reader)
+    def note_rank(self, strategy: Any, reader: FrameType) -> None:
+        """Code that sets a run up may split the data by the rank that it reads.
+
+        In other hooks, `prompts[self.global_rank :: self.trainer.world_size]` divides the work among the processes.
+        """
+        hook = self.hook
+        if hook.is_frequent if hook.name else strategy._mesh is not None:
+            return
+        while reader.f_code.co_name in ("global_rank", "local_rank") and reader.f_back is not None:
+            reader = reader.f_back  # from the Trainer's and the module's own properties
+        if hook.name and not hook.sets_up:
+            hook.got_rank_at = places.place_of(reader)
+        else:
+            self.knows_rank |= places.is_users(reader)
 
     def world_size(self, strategy: Any, processes: int, reader: FrameType) -> int:
-        """What the code in `reader` is to be given."""
+        """Returns the world size that the code in `reader` is to be given."""
         if reader.f_code.co_name == "world_size" and not places.is_users(reader) and reader.f_back is not None:
             reader = reader.f_back  # from the Trainer's own property
         if not places.is_users(reader) or processes == 1 or (replicas := count_replicas(strategy)) == processes:
@@ -182,7 +201,11 @@ class Habits:
         is_before_call = self._strategy is None and strategy._mesh is None
         self.knows_world_size = True
         if self._strategy is None and not is_before_call:  # scripts evaluate and gather by hand after a call
-            self._warn_of_processes(place)
+            self.warn(
+                "world_size",
+                f"{place} reads `world_size` after a Trainer call, where it counts all processes, though "
+                f"several of them share a replica. To count batches or samples there, {_USE_REPLICAS}.",
+            )
             return processes
         hook.uses_processes |= hook.got_rank_at == place
         if not hook.counts_replicas:
@@ -190,24 +213,28 @@ class Habits:
         if replicas is None:
             self.guessed_at = place
             return processes
-        if is_before_call:
-            if self._before_call is None and strategy.global_rank > 0:
-                _pair_with_replicas(patches := Patches(), replicas, processes, strategy.global_rank)
-                self._before_call = weakref.finalize(self, patches.undo)
-            return replicas
-        if not hook.name:  # a dataset's code, say
-            return replicas
-        hook.readings.append(reading := Reading(place, processes))
-        return WorldSize.of(replicas, reading, self._is_distributed)
+        if is_before_call and self._before_call is None and strategy.global_rank > 0:
+            _pair_with_replicas(patches := Patches(), replicas, processes, strategy.global_rank)
+            self._before_call = weakref.finalize(self, patches.undo)
+        reading = Reading(place, processes, self._is_distributed)
+        held = {each.place: each for each in self._readings if each.holders}  # one for each place is enough
+        self._readings = [*held.values(), reading]
+        if hook.name:
+            hook.readings.append(reading)
+        return WorldSize.of(replicas, reading)
 
     def _is_distributed(self) -> bool:
-        """Not where the test chooses a sampler, or is to say whether an earlier `all_gather` has added an axis."""
-        is_told = not (self.hook.makes_loaders_or_optimizers or self.hook.has_gathered_from_one)
+        """Whether a test such as `world_size > 1` is answered for the processes.
+
+        It is answered for the replicas where it may choose a sampler, or ask if an `all_gather` has added an axis.
+        """
+        hook = self.hook
+        is_told = bool(hook.name) and not (hook.makes_loaders_or_optimizers or hook.has_gathered_from_one)
         self.is_told_distributed |= is_told
         return is_told
 
     def check_choice(self, strategy: Any) -> None:
-        """Once "auto" has chosen the mesh."""
+        """Raises if "auto" has chosen fewer replicas than the script was told of before the choice."""
         place, self.guessed_at = self.guessed_at, None
         if place is not None and strategy.data_parallel_size < count_processes(strategy):
             raise ValueError(
@@ -217,7 +244,7 @@ class Habits:
             )
 
     def _factor_of_world_size(self, trainer: Trainer, name: str) -> property:
-        """`num_devices * num_nodes` is another way to write it."""
+        """Scripts also write the world size as `num_devices * num_nodes`."""
         original = getattr(type(trainer), name)
 
         def read(each: Trainer) -> int:
@@ -231,77 +258,43 @@ class Habits:
 
         return property(read)
 
-    def _with_torchs_world_size(self) -> Patches:
-        """It serves the user's collectives, so it counts replicas only where loaders and optimizers are made."""
-        patches, get_world_size = Patches(), dist.get_world_size
+    def _torchs_world_size(self, size: int, group: Any, reader: FrameType) -> int:
+        """`dist.get_world_size()` serves the user's collectives, so it usually counts processes."""
+        strategy, hook = self._strategy, self.hook
+        if group not in (None, dist.group.WORLD) or not places.is_users(reader):
+            return size
+        if group is None and (hook.makes_loaders_or_optimizers or hook.has_summed_over_replicas):
+            return self.world_size(strategy, size, reader)
+        if hook.has_summed_over_replicas:
+            raise ValueError(
+                f"{places.place_of(reader)} counts all processes, but this hook's all-reduce has run over the "
+                f"replicas. {self.explain(hook.got_replicas_at)} Use one of the two numbers in both places."
+            )
+        self.knows_world_size |= hook.sets_up and group is None
+        self.has_counted_processes |= not hook.uses_processes
+        return size
+
+    def _noting_torchs_rank(self) -> Patches:
+        patches, get_rank = Patches(), dist.get_rank
 
         def wrapped(group: Any = None) -> int:
-            size = get_world_size(group)
-            if group is not None or self._strategy is None or not places.is_users(reader := sys._getframe(1)):
-                return size
-            self.knows_world_size = True
-            return self.world_size(self._strategy, size, reader) if self.hook.makes_loaders_or_optimizers else size
+            self.knows_rank |= group is None and places.is_users(sys._getframe(1))
+            return get_rank(group)
 
-        patches.set(dist, "get_world_size", wrapped)
+        patches.set(dist, "get_rank", wrapped)
         return patches
 
-    def _counted(self, place: str | None) -> str:
+    def explain(self, place: str | None) -> str:
         return (
             f"{place} has been given {count_replicas(self._strategy)} as the world size, since that "
             f"is the number of replicas that the {count_processes(self._strategy)} processes form."
         )
 
-    def _warn_of_processes(self, place: str) -> None:
-        self._warn(
-            "world_size",
-            f"{place} reads `world_size` after a Trainer call, where it counts all processes, though "
-            f"several of them share a replica. To count batches or samples there, {_USE_REPLICAS}.",
-        )
-
-    def _warn(self, habit: str, message: str) -> None:
+    def warn(self, habit: str, message: str) -> None:
+        """Warns once for each habit."""
         if habit not in self._has_warned:
             self._has_warned |= {habit}
             rank_zero_warn(message)
-
-    # The user's own collectives
-
-    def _collective(self, run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        strategy = self._strategy
-        mesh = None if name in _MEAN_THE_SAME or strategy is None else strategy._mesh
-        if mesh is not None and group.size() == mesh.world.size and group not in mesh.process_groups:
-            caller, results = sys._getframe(2), None
-            while places.package_of(caller) in ("torch", "lightning_mp") and caller.f_back is not None:
-                if argument := _LISTS_OF_RESULTS.get(caller.f_code.co_name):
-                    results = caller.f_locals.get(argument)
-                caller = caller.f_back
-            if places.is_users(caller) and (replicas := count_replicas(strategy) or group.size()) < group.size():
-                if isinstance(results, list) and len(results) == replicas:  # `trainer.world_size` has sized it
-                    like, missing = results[0], range(replicas, group.size())
-                    results += [torch.empty_like(like) if isinstance(like, torch.Tensor) else None for _ in missing]
-                    self.hook.readings.clear()
-                self._note_collective(f"{places.place_of(caller)} runs a collective ({name}) over all processes.")
-        return run(group, *args, **kwargs)
-
-    def _note_collective(self, fact: str) -> None:
-        hook = self.hook
-        if place := hook.got_replicas_at or next((each.place for each in self._readings if each.is_held), None):
-            raise ValueError(
-                f"{fact} But {self._counted(place)} Pass `group=trainer.strategy.data_parallel_group` to count each "
-                "sample once, or use `torch.distributed.get_world_size(torch.distributed.group.WORLD)` there."
-            )
-        if hook.has_changed_sampler:
-            raise ValueError(
-                f"{fact} But this hook has used a sampler that is split by replica, so each sample would count once "
-                "for every rank of its replica. Pass `group=trainer.strategy.data_parallel_group`."
-            )
-        hook.uses_processes = bool(hook.name)
-        self._warn(
-            "collective",
-            f"{fact} The ranks of a replica have the same samples, so each would count that often, and a number "
-            "that was computed from `world_size` earlier counts only the replicas. Pass "
-            "`group=trainer.strategy.data_parallel_group`, or use `self.all_gather`. But leave it as it is if it sums "
-            "up a loop of your own, which has given each process other samples.",
-        )
 
 
 def count_processes(strategy: Any) -> int:
@@ -309,7 +302,7 @@ def count_processes(strategy: Any) -> int:
 
 
 def count_replicas(strategy: Any) -> int | None:
-    """None until "auto" has chosen."""
+    """Returns None until "auto" has chosen the mesh."""
     config = strategy._config
     if config.is_auto and not config.layerwise and strategy._auto.size is None:
         return config.data_parallel_size
@@ -317,13 +310,13 @@ def count_replicas(strategy: Any) -> int | None:
 
 
 def _pair_with_replicas(patches: Patches, replicas: int, processes: int, global_rank: int) -> None:
-    """For the samplers that are made before a Trainer call."""
+    """Gives the replica's rank to samplers that are made for the replicas before a Trainer call."""
     init = DistributedSampler.__init__
 
     def wrapped(
         sampler: Any, dataset: Any, num_replicas: Any = None, rank: Any = None, *rest: Any, **named: Any
     ) -> None:
         rank = rank_of_replica(num_replicas, rank, replicas, processes, global_rank)
-        init(sampler, dataset, num_replicas, rank, *rest, **named)
+        init(sampler, dataset, num_replicas and num_replicas.real, rank, *rest, **named)
 
     patches.set(DistributedSampler, "__init__", wrapped)

@@ -19,7 +19,7 @@ from lightning_mp.integrations.trainer.world_size import WorldSize
 
 
 class OwnSamplers:
-    """For one Trainer call in which ranks may share a replica."""
+    """Follows the samplers during one Trainer call in which ranks may share a replica."""
 
     def __init__(self, patches: Patches, trainer: Trainer, habits: Habits) -> None:
         self._trainer, self._habits = trainer, habits
@@ -32,21 +32,17 @@ class OwnSamplers:
         for cls in (DistributedSampler, DataLoader):
             patches.wrap(cls, "__len__", self._splitting_first)
 
-    def _is_mesh_final(self) -> bool:
-        """Under "auto", `setup` and one call of a loader hook come before the choice."""
-        return not self._strategy._config.is_auto or self._strategy._call is not None
-
     def _making(self, init: Callable) -> Callable:
         def wrapped(
             sampler: Any, dataset: Any, num_replicas: Any = None, rank: Any = None, *rest: Any, **named: Any
         ) -> None:
             self._made[id(sampler)], hook, asked = sampler, self._habits.hook, num_replicas
-            if isinstance(asked, WorldSize):  # a hook that sets nothing up makes the sampler for a loop of its own
-                is_own = not hook.sets_up and rank in (None, self._strategy.global_rank)
-                hook.readings[:] = [each for each in hook.readings if not is_own or each is not asked.reading]
-                asked = num_replicas = self._processes if is_own else int(asked)
+            if isinstance(asked, WorldSize):  # a hook that sets nothing up makes the sampler for its own loop
+                is_own = bool(hook.name) and not hook.sets_up and rank in (None, self._strategy.global_rank)
+                asked.reading.is_counted &= not is_own
+                asked = num_replicas = self._processes if is_own else asked.real
             if replicas := count_replicas(self._strategy):
-                if num_replicas is None and hook.makes_loaders_or_optimizers and self._is_mesh_final():
+                if num_replicas is None and hook.makes_loaders_or_optimizers and not self._habits.is_choosing:
                     num_replicas = replicas
                 rank = rank_of_replica(num_replicas, rank, replicas, self._processes, self._strategy.global_rank)
             init(sampler, dataset, num_replicas, rank, *rest, **named)
@@ -70,7 +66,7 @@ class OwnSamplers:
         def wrapped(loader: Any) -> int:
             hook = self._habits.hook
             if hook.sets_up and hook.counts_replicas and samplers_for(self._processes, loader):
-                if self._is_mesh_final():
+                if not self._habits.is_choosing:
                     self._split(loader)
                 elif not hook.makes_loaders_or_optimizers:
                     self._habits.guessed_at = places.users_place()
@@ -88,7 +84,7 @@ class OwnSamplers:
         return samplers
 
     def split_for_loop(self, loader: Any) -> None:
-        """For a loader of the Trainer's. Nothing shows whether its length was taken before the Trainer call."""
+        """Splits the samplers of a Trainer's loader. Nothing shows whether its length was taken before the call."""
         for sampler in self._split(loader):
             if id(sampler) in self._made or not self._trainer.training:
                 continue

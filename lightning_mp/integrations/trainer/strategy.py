@@ -48,7 +48,7 @@ from lightning_mp.planning.plan import Plan
 _HANDLED = "_lightning_mp_handled"  # marks an exception that the other ranks have been told of
 
 
-class HybridParallelStrategy(DDPStrategy):
+class HybridParallelStrategy(namespaces.Base):
     """Trains an unmodified module on a mesh of replicas × model-parallel ranks, with one device's results.
 
     Args:
@@ -98,7 +98,8 @@ class HybridParallelStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         ours = {name: value for name, value in locals().items() if name in _ARGUMENTS}
-        super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
+        with namespaces.as_ddp_strategy(self):
+            super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
         self._config = Config.read(ours | kwargs)
         self._auto = AutoMesh()
         self._asked_start_method = one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
@@ -121,12 +122,13 @@ class HybridParallelStrategy(DDPStrategy):
         if old_pickles.is_old(state):
             state = vars(HybridParallelStrategy()) | old_pickles.migrated(self, state)
         vars(self).update(state)
+        self.accelerator = self._accelerator
 
     @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
     def accelerator(self, accelerator: Any) -> None:
         """The first thing that a Trainer hands its strategy, and so where that learns the Trainer's namespace."""
         if accelerator is not None:
-            self.__class__ = namespaces.class_for(type(self), namespace_of(accelerator))
+            self.__class__ = namespaces.class_for(type(self), namespace_of(accelerator).name)
         self._accelerator = accelerator
 
     # The mesh
@@ -182,8 +184,13 @@ class HybridParallelStrategy(DDPStrategy):
 
     @property
     def global_rank(self) -> int:
-        self._habits.note_rank(sys._getframe(1))
+        self._habits.note_rank(self, sys._getframe(1))
         return 0 if self.cluster_environment is None else self.cluster_environment.global_rank()
+
+    @property
+    def local_rank(self) -> int:
+        self._habits.note_rank(self, sys._getframe(1))
+        return super().local_rank
 
     @cached_property
     def _habits(self) -> Habits:
@@ -434,9 +441,9 @@ class HybridParallelStrategy(DDPStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
             if self._call is not None and not self._is_failing():
-                self._call.engine.check_consistency()
+                self._call.engine.check_before_saving()
             if self._habits.knows_world_size:  # `weights_only` loads no subclass of int
-                checkpoint = replaced(checkpoint, lambda size, _: int(size), kind=WorldSize)
+                checkpoint = replaced(checkpoint, lambda size, _: size.real, kind=WorldSize)
             self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:

@@ -10,6 +10,7 @@ from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.operators import check_and_unscale, foreach_norm, on_lists
 from lightning_mp.comm import labels, ops
 from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor.consistency import Arguments
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import on_whole
 from lightning_mp.tensor.redistribute import tracked
@@ -49,15 +50,33 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
     if not _agree(places[0]):
         return on_whole(func, args, kwargs)
     results = func(*map_tensors(_local, args), **kwargs)
-    firsts = [place[0] for place in places]
+    firsts, digests = [place[0] for place in places], _record(func, args, kwargs, places)
     if func.__name__.endswith("_"):
         for target in firsts:
             if isinstance(target, ShardedTensor):
                 note_edit(target)
         return None if results is None else args[0]
-    return tuple(
-        wrap(out, t.sharding, label=t.label) if isinstance(t, ShardedTensor) else out for out, t in zip(results, firsts)
-    )
+    outputs = list(results)
+    for index, first in enumerate(firsts):
+        if isinstance(first, ShardedTensor):
+            outputs[index] = wrap(outputs[index], first.sharding, label=first.label)
+            outputs[index].call_digest = digests.get(index)
+    return tuple(outputs)
+
+
+def _record(func: Callable, args: tuple, kwargs: dict, places: list[tuple]) -> dict[int, int]:
+    """Tells the consistency check of one call for each place, since the lists' order may differ between ranks."""
+    digests, common = {}, [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, (list, tuple))]
+    for index, place in enumerate(places):
+        check = place[0].context.check if isinstance(place[0], ShardedTensor) else None
+        if check is not None and check.is_recording() and not in_fake_mode():
+            operands = [*place, *common]
+            sharded = [each for each in operands if isinstance(each, ShardedTensor)]
+            whole = [each for each in operands if isinstance(each, Tensor) and not isinstance(each, Proxy)]
+            digests[index] = check.note_call(Arguments.of(func.__name__, operands, {}), sharded, whole, is_input=False)
+            if func.__name__.endswith("_"):
+                check.note_mixing(digests[index], place[0].label, None)
+    return digests
 
 
 def _groups(tensors: Sequence[Tensor]) -> list[Any]:
