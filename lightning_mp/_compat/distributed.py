@@ -6,8 +6,11 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives
 
+from lightning_mp._compat.dynamo import breaks_the_graph
 from lightning_mp._compat.patches import Patches
 
 # The methods of a process group that every function of torch.distributed ends in, under the names of all releases.
@@ -59,6 +62,27 @@ def around_collectives(patches: Patches, wrapper: Callable) -> None:
     for name in _COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             patches.wrap(dist.ProcessGroup, name, partial(wrap, name))
+
+
+def before_functional_all_reduce(patches: Patches, function: Callable[[str, Any], None], flags: Any) -> None:
+    """Calls `function(the op, the group)`. Compiled code leaves it out, unless `flags.has_redirected`.
+
+    With that flag the graph breaks there, so that a compiled `dist.all_reduce` ends in its process group's method.
+    """
+
+    @breaks_the_graph
+    def call(op: str, group: Any) -> None:
+        function(op, group)
+
+    def wrap(all_reduce: Callable) -> Callable:
+        def wrapped(self: Any, reduceOp: str, group: Any, tag: str = "") -> Any:
+            if flags.has_redirected or not torch.compiler.is_compiling():
+                call(reduceOp, group)
+            return all_reduce(self, reduceOp, group, tag)
+
+        return wrapped
+
+    patches.replace(_functional_collectives, "all_reduce", wrap)
 
 
 def around_world_size(patches: Patches, wrapper: Callable) -> None:

@@ -340,6 +340,7 @@ class Group:
         tag = labels.filled_in(tag) + thread
         for group in self._within:
             group.meet(tag)
+        self.health.world_collectives += self.size == self.health.size
         header = _header(tag, shape, torch.uint8 if tensor is None else tensor.dtype, self._history)
         if self.device is not None:
             self.position += 1

@@ -36,6 +36,7 @@ class Health:
         self.rank, self.size = rank, size
         self.broken = False
         self.cause: str | None = None  # of the first failure, on any rank
+        self.world_collectives = 0  # how many collectives all ranks have run together
         self.store_lost: str | None = None  # how it was lost
         self.store_frozen = False  # its process is there, but did not answer in time
         self._recoveries = 0

@@ -1,7 +1,7 @@
 """Does a piece of work once for the ranks that ask for it at the same time, be they all, some or one.
 
 No rank knows whether the others will ask, so this cannot be a collective. The ranks meet in torch.distributed's store.
-Each one's n-th call from a line belongs with the others' n-th, however late it comes.
+Each one's n-th call from a line since the last collective of all ranks belongs with the others' n-th, however late.
 """
 
 import time
@@ -30,9 +30,9 @@ def once_among_callers(work: Callable[[], None], is_there: Callable[[], bool], n
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return work()
-    place, rank = users_place(), dist.get_rank()
-    _calls[key := sha256(ascii((name, place)).encode()).hexdigest()] += 1
-    meeting = _Round(current_health(), f"once/{key}/{_calls[key]}")
+    place, rank, health = users_place(), dist.get_rank(), current_health()
+    _calls[key := sha256(ascii((name, place, health.world_collectives)).encode()).hexdigest()] += 1
+    meeting = _Round(health, f"once/{key}/{_calls[key]}")
     deadline = time.monotonic() + (0 if place in _lonely_places else PATIENCE_SECONDS)
     if rank > 0:
         meeting.wait(lambda: meeting.has("worker"), deadline)

@@ -134,14 +134,14 @@ class Agreement:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
-            self.compare_whole_weights(f"after {where}")
+            self.compare_whole_weights(f"after {where}", with_frozen=not self._context.layerwise)  # DDP leaves them
         if self._check is not None and name == "on_train_epoch_end":
             self._check.starts_epoch = True
         mirrors.check_all(self._context)
 
-    def compare_whole_weights(self, when: str) -> None:
+    def compare_whole_weights(self, when: str, with_frozen: bool = False) -> None:
         """Collective. A frozen weight may be an average that only the first rank keeps, so the others take it over."""
-        named = self._module.named_parameters()
+        named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad or with_frozen]
         known = {name: p for name, p in named if is_plain(p) and self._newcomers.is_known(p)}
         sums = {name: on_host(p) for name, p in known.items() if p.numel()}
         first, *others = self._group.gather_objects(sums, "comparing the whole weights")

@@ -112,6 +112,12 @@ def test_a_whole_module_is_saved_by_all_ranks_together_or_by_any_alone():
         save_weights(module, "staggered")
         lab.last.strategy.barrier()
         assert not load_file("staggered/model.safetensors")["net.1.weight"].any()
+        for callers in (1, 3):  # from one line, first rank 0 alone and then all
+            module.net[1].weight.data.fill_(callers)
+            if rank() < callers:
+                save_weights(module, "again")
+                assert load_file("again/model.safetensors")["net.1.weight"].unique().tolist() == [callers]
+            lab.last.strategy.barrier()
         for caller in range(3):
             if rank() == caller:
                 save_weights(module, "one")

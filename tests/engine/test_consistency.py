@@ -131,6 +131,20 @@ def test_the_tolerance_follows_the_precision_and_no_wrong_weights_are_saved(devi
         assert all("different inputs" in each and "Saved: step=2" in each for each in found.values()), found
 
 
+def test_a_checkpoint_leaves_each_ranks_own_frozen_weight_alone_under_layerwise():
+    def forward(s, x):
+        s.seen.data += x.sum()
+        return s.down(s.up(x))
+
+    def scenario(lab):
+        saver = ModelCheckpoint("saved", every_n_train_steps=1)
+        task = Task(pair(forward, seen=nn.Parameter(torch.zeros(()), requires_grad=False)))
+        lab.trainer(callbacks=[saver], enable_checkpointing=True, limit_val_batches=0).fit(task, lab.loader())
+        return task.net.seen.item(), sum(x.sum().item() for x, _ in lab.loader())
+
+    assert all(seen == pytest.approx(own) for seen, own in Lab(2, layerwise=True).run(scenario))
+
+
 def test_compiled_code_is_checked_too():
     cases = {
         "an input": (lambda s, x, n: s.down(s.up(x * (1 + 1e-3 * n))), "different"),

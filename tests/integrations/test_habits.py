@@ -10,6 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.distributed.nn.functional as distributed_nn
 import torchmetrics
 import yaml
@@ -243,6 +244,46 @@ class Keeps(Task):
         dist.all_reduce(torch.ones(()))
 
 
+class SumsThenDivides(Task):
+    def on_train_start(self):
+        dist.all_reduce(torch.ones(()))
+
+    def on_train_end(self):
+        return 1.0 / self.trainer.world_size
+
+
+class DividesThenSums(Task):
+    on_train_start, on_train_end = SumsThenDivides.on_train_end, SumsThenDivides.on_train_start
+
+
+class SplitsWork(Task):
+    def on_train_end(self):
+        start = self.global_rank
+        return X[start :: self.trainer.world_size]
+
+
+class GathersOwnValues(Task):
+    def on_train_end(self):
+        size = self.trainer.world_size
+        return self.all_gather(0.5 + rank()).sum() / size
+
+
+class DividesByProcesses(Task):
+    def on_train_end(self):
+        return self.trainer.strategy.reduce(torch.ones(()), reduce_op="sum") / dist.get_world_size()
+
+
+class DividesBatch(Task):
+    def setup(self, stage):
+        self.batch_size = 12 // dist.get_world_size()
+
+
+class CountsSamples(Task):
+    def training_step(self, batch):
+        dist.all_reduce(torch.ones(()))
+        self.seen = 100 + len(batch[0]) * self.trainer.world_size
+
+
 class CountsFirst(Task):
     def on_train_end(self):
         self.all_gather(24), self.all_gather(0.5 + rank())
@@ -285,9 +326,18 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
     def scenario(lab):
         early = DataLoader(TensorDataset(X, Y), 6, sampler=DistributedSampler(X, 2, rank()))
         for kind, loader, message in [
-            (MixesRanks, lab.loader(), "has been given 1 as the world size.*data_parallel_group"),
-            *[(kind, lab.loader(), "has been given 1") for kind in (AsksForBoth, Gathers, Differentiates, Keeps)],
-            (AsksForBothInTurn, lab.loader(), "counts all processes"),
+            (MixesRanks, lab.loader(), "given the number of replicas.*data_parallel_group"),
+            *[
+                (kind, lab.loader(), "given the number of replicas")
+                for kind in (AsksForBoth, Gathers, Differentiates, Keeps)
+            ],
+            (AsksForBothInTurn, lab.loader(), "given the number of processes"),
+            *[(kind, lab.loader(), "number of replicas") for kind in (SumsThenDivides, DividesThenSums, SplitsWork)],
+            (GathersOwnValues, lab.loader(), "data_parallel_rank"),
+            *[
+                (kind, lab.loader(), "number of processes")
+                for kind in (DividesByProcesses, DividesBatch, CountsSamples)
+            ],
             (CountsFirst, lab.loader(), "each process's own count"),
             (Indexes, None, "IndexError.*data_parallel_rank"),
             (Waits, None, "the rank of a process.*data_parallel_rank"),
@@ -305,14 +355,14 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
 def test_a_sum_over_all_processes_is_refused_only_while_the_script_has_a_divisor_that_counts_replicas():
     def scenario(lab):
         for kept in (lambda n: 12 * n, lambda n: 5 + n * 12, lambda n: 1 / n, int, float, lambda n: max(1, n)):
-            with pytest.raises((ValueError, RankError), match="has been given 1 as the world size"):
+            with pytest.raises((ValueError, RankError), match="given the number of replicas"):
                 lab.trainer().fit(Keeps(mlp(), kept), lab.loader())
         for as_in_spawned_ranks in (False, True):
             trainer = lab.trainer()
             module = Keeps(mlp(), size=trainer.world_size)
             if as_in_spawned_ranks:
                 trainer, module.size = pickle.loads(pickle.dumps((trainer, module.size)))
-            with pytest.raises((ValueError, RankError), match="has been given 1 as the world size"):
+            with pytest.raises((ValueError, RankError), match="given the number of replicas"):
                 trainer.fit(module, lab.loader())
         for kept in (lambda n: 0.1 * n, lambda n: (45 + n - 1) // n, lambda n: 45 // (n * 4), str):
             trainer = lab.trainer(limit_train_batches=1)
@@ -320,6 +370,48 @@ def test_a_sum_over_all_processes_is_refused_only_while_the_script_has_a_divisor
             trainer.fit(Keeps(mlp(), kept), lab.loader())
 
     Lab(2).run(scenario)
+
+
+def test_printing_guards_and_maxima_do_not_change_what_the_world_size_counts():
+    class Chatty(Task):
+        def setup(self, stage):
+            self.global_batch, self.seen = 12 * self.trainer.world_size, 0
+
+        def on_train_start(self):
+            print(f"rank {self.global_rank} of {self.trainer.world_size}")
+            if self.global_rank == 0:
+                print("starting")
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * self.trainer.world_size
+
+        def training_step(self, batch):
+            if dist.is_initialized():
+                dist.all_reduce(torch.tensor(rank()), op=dist.ReduceOp.MAX)
+            self.seen += len(batch[0]) * self.trainer.world_size
+            return super().training_step(batch)
+
+    matches_one_device(lambda lab: (lab.fit(module := Chatty(mlp())), module.seen))
+
+
+def test_functional_and_compiled_sums_are_followed_too():
+    class Functional(Task):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            if dist.is_initialized():
+                return loss * funcol.all_reduce(torch.ones(()), "sum", dist.group.WORLD) / self.trainer.world_size
+            return loss
+
+    class Compiled(Task):
+        def training_step(self, batch):
+            size = self.trainer.world_size
+            return super().training_step(batch) * total(torch.ones(())) / size
+
+    @torch.compile(backend="aot_eager")
+    def total(x):
+        if dist.is_initialized():
+            dist.all_reduce(x)
+        return x + 0
+
+    matches_one_device(lambda lab: [lab.fit(kind(mlp())) for kind in (Functional, Compiled)])
 
 
 def test_the_world_size_goes_into_a_config_as_any_integer_does():

@@ -87,6 +87,17 @@ def test_a_library_that_looks_for_ddp_finds_in_the_object_what_it_finds_for_the_
                 assert isinstance(each, namespace.strategies.DDPStrategy)
 
 
+def test_a_subclass_may_mix_in_one_of_ddp_strategy():
+    class Mine(L.pytorch.strategies.DDPStrategy):
+        pass
+
+    class Both(Mine, HybridParallelStrategy):
+        pass
+
+    assert isinstance(Mine(), L.pytorch.strategies.DDPStrategy) and isinstance(both := Both(), Mine)
+    assert both.broadcast(1) == 1
+
+
 def test_a_subclass_keeps_its_methods():
     def scenario(lab):
         trainer = trainer_for(lab, Own(min_shard_size=0))

@@ -1,4 +1,4 @@
-"""The two patches that must be there before any strategy is. They stay, and change only what would be an error."""
+"""The patches that must be there before any strategy is. They stay, and change nothing for other strategies."""
 
 import functools
 from collections.abc import Callable
@@ -30,3 +30,12 @@ def prefer_cpu_to_mps(names: Namespace, strategy_name: str) -> None:
 def around_loading(names: Namespace, wrapper: Callable) -> None:
     """`load_from_checkpoint` reads through `wrapper(Lightning's reader, path, ...)`."""
     names.saving.pl_load = functools.partial(wrapper, names.saving.pl_load)
+
+
+def hide_from_isinstance(base: Any, is_hidden: Callable[[type], bool]) -> None:
+    """`isinstance` and `issubclass` deny that the hidden subclasses derive from `base`, which is an abstract class."""
+
+    def subclass_hook(cls: type, subclass: type) -> Any:
+        return False if cls is base and is_hidden(subclass) else NotImplemented
+
+    base.__subclasshook__ = classmethod(subclass_hook)

@@ -14,10 +14,12 @@ from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sharded import full_tensor
 
 
-def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Callable) -> Tensor:
-    """`lightnings` is `DDPStrategy.reduce`, for the cases that are no plain sum or mean."""
+def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Callable, is_users: bool) -> Tensor:
+    """`lightnings` is `DDPStrategy.reduce`, for what is no plain sum or mean. `is_users` says who has called."""
     tensor, tag = full_tensor(tensor, "strategy.reduce"), "a value logged with sync_dist=True"
-    ranks = counting.ranks_for([tensor], tag, counts_copies=reduce_op in ("sum", None, dist.ReduceOp.SUM))
+    ranks = counting.ranks_for([tensor], tag, counts_copies=(is_sum := reduce_op in ("sum", None, dist.ReduceOp.SUM)))
+    if is_sum and is_users:
+        counting.habits.note_combining(over_processes=ranks is not counting.replicas)
     if ranks.size == 1:
         return tensor
     if ranks is not counting.replicas and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
@@ -36,6 +38,7 @@ def all_gather(tensor: Tensor, counting: Counting, sync_grads: bool) -> Tensor:
     """From one rank the tensor is returned as it is, as on one device, unless the caller counts on several ranks."""
     tensor = full_tensor(tensor, "all_gather")
     ranks = counting.ranks_for([tensor], "all_gather", counts_copies=True)
+    counting.habits.note_combining(over_processes=ranks is not counting.replicas)
     if ranks.size == 1:
         habits = counting.habits
         if habits.is_told_distributed or not habits.hook.counts_replicas:

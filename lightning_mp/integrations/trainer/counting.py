@@ -21,7 +21,8 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.integrations.metrics import counting_once
-from lightning_mp.integrations.trainer.habits import Habits, Hook
+from lightning_mp.integrations.trainer.habits import Habits
+from lightning_mp.integrations.trainer.running_hook import Hook
 
 _ROUNDING, _ROUNDING_ON_GPUS = 1e-5, 1e-3  # relative to a tensor's largest element
 _with_own_samples = WeakIdKeyDictionary()  # the metrics that a loop over a sampler for all processes has updated

@@ -2,7 +2,7 @@
 
 In the user's code `trainer.world_size` counts replicas, as it would under DDP on one device for each. It counts
 processes only once a hook has dealt with them itself, by a collective over all of them or by dividing work
-among them. own_collectives.py deals with code that mixes the two meanings.
+among them. mixing.py refuses code that mixes the two meanings.
 """
 
 import math
@@ -10,7 +10,8 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -23,51 +24,11 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.engine.samplers import rank_of_replica
-from lightning_mp.integrations.trainer.world_size import Reading, WorldSize
+from lightning_mp.integrations.trainer.mixing import Mixing
+from lightning_mp.integrations.trainer.running_hook import Hook
+from lightning_mp.integrations.trainer.world_size import Reading, TrackedInt
 
 _USE_REPLICAS = "use `trainer.strategy.data_parallel_size`, and `data_parallel_rank` in place of the global rank"
-
-
-@dataclass
-class Hook:
-    """What the user's code has done so far in one call of a hook or a step. Outside any, the name is empty."""
-
-    name: str = ""
-    readings: list[Reading] = field(default_factory=list)  # of the world size, which gave the number of replicas
-    got_rank_at: str | None = None  # the last place that has read the global rank
-    has_gathered_from_one: bool = False  # `self.all_gather` has returned a tensor as it is, as on one device
-    verdicts: dict[bool, str] = field(default_factory=dict)  # on whether its values were copies: see `counting.py`
-    uses_processes: bool = False  # it has run a collective over all of them, or divided work among them
-    has_summed_over_replicas: bool = False  # its all-reduce over all processes has run over the replicas
-    has_own_sampler: bool = False  # it has iterated over a sampler that gives each process other samples
-    has_changed_sampler: bool = False  # or over one that was made for the processes, and is split by replica
-    has_run_alone: bool = False  # it has run a sharded module on inputs that only this rank has
-    calls_alone: int | None = None  # the gate's count of such calls at the start, while the hook runs
-
-    @property
-    def got_replicas_at(self) -> str | None:
-        """The last place that has counted with the number of replicas."""
-        return next((each.place for each in reversed(self.readings) if each.is_counted), None)
-
-    @property
-    def is_step(self) -> bool:
-        return self.name.endswith("_step")
-
-    @property
-    def is_frequent(self) -> bool:
-        return self.is_step or any(word in self.name for word in ("batch", "backward", "grad"))
-
-    @property
-    def makes_loaders_or_optimizers(self) -> bool:
-        return self.name.endswith("dataloader") or self.name == "configure_optimizers"
-
-    @property
-    def sets_up(self) -> bool:
-        return self.makes_loaders_or_optimizers or self.name in ("setup", "configure_model", "on_fit_start")
-
-    @property
-    def counts_replicas(self) -> bool:
-        return not (self.uses_processes or self.has_own_sampler)
 
 
 class Habits:
@@ -77,6 +38,7 @@ class Habits:
     knows_rank = False  # the script has read the global rank where it may make its data
     is_told_distributed = False  # it has found `world_size > 1`, and so expects a leading axis from `all_gather`
     has_counted_processes = False  # it has asked torch.distributed for their number, and may have stored that
+    has_redirected = False  # an all-reduce of its own over all processes has run over the replicas
     has_had_own_sampler = False  # a hook has, in any call
     guessed_at: str | None = None  # a place that has counted processes before "auto" chose the mesh
     samplers: Any = None  # the `OwnSamplers` of the Trainer call
@@ -85,22 +47,14 @@ class Habits:
     _before_call: Callable[[], Any] | None = None  # undoes the patch that a read before the call has made
 
     def __init__(self) -> None:
-        self.hook = Hook()
-        self._readings: list[Reading] = []  # whose numbers the script may still hold
+        self.hook, self.mixing = Hook(), Mixing()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Habits()) | state)
-        if (place := state.get("held_at")) is not None:
-            self._readings.append(Reading(place, 0, bool, holders=1))
+        vars(self).update(state, hook=Hook(), mixing=Mixing(state.get("kept_from")))
 
     def __getstate__(self) -> dict[str, Any]:
         known = {name: getattr(self, name) for name in ("knows_world_size", "knows_rank", "guessed_at")}
-        return known | {"held_at": self.has_replicas_from}
-
-    @property
-    def has_replicas_from(self) -> str | None:
-        """Where the script has read the number of replicas, if it still holds that or this hook has used it."""
-        return self.hook.got_replicas_at or next((each.place for each in self._readings if each.holders), None)
+        return known | {"kept_from": self.mixing.kept_from()}
 
     @property
     def is_choosing(self) -> bool:
@@ -136,15 +90,18 @@ class Habits:
             with profiled as entered, self._noting_torchs_rank() if hook.sets_up else nullcontext():
                 yield entered
         except (LookupError, ValueError, AssertionError) as error:
-            is_beyond = hook.got_replicas_at and self._strategy.global_rank >= (count_replicas(self._strategy) or 0)
+            is_beyond = hook.readings and self._strategy.global_rank >= (count_replicas(self._strategy) or 0)
             if not is_beyond or "data_parallel_" in str(error):
                 raise
-            cause = f"{self.explain(hook.got_replicas_at)} If that is the cause, {_USE_REPLICAS}."
+            place = hook.got_replicas_at or hook.readings[-1].place
             raise ValueError(
-                f"{hook.name} has failed on rank {self._strategy.global_rank}: {error!r}. {cause}"
+                f"{hook.name} has failed on rank {self._strategy.global_rank}: {error!r}. {place} has "
+                f"been given the number of replicas as the world size. If that is the cause, {_USE_REPLICAS}."
             ) from error
         finally:
             self.hook = outer
+        if hook.readings or hook.process_readings or hook.over_processes_at:
+            self.mixing.after_hook(hook, is_first_rank=self.is_choosing or self._strategy.model_parallel_rank == 0)
 
     def _calls_alone(self) -> int:
         gate = self.gate()
@@ -176,20 +133,20 @@ class Habits:
 
     # The numbers
 
-    def note_rank(self, strategy: Any, reader: FrameType) -> None:
-        """Code that sets a run up may split the data by the rank that it reads.
-
-        In other hooks, `prompts[self.global_rank :: self.trainer.world_size]` divides the work among the processes.
-        """
+    def rank(self, strategy: Any, rank: int, reader: FrameType) -> int:
+        """Returns `rank` for the code in `reader`, and notes that it may split data or work by it."""
         hook = self.hook
         if hook.is_frequent if hook.name else strategy._mesh is not None:
-            return
+            return rank
         while reader.f_code.co_name in ("global_rank", "local_rank") and reader.f_back is not None:
             reader = reader.f_back  # from the Trainer's and the module's own properties
-        if hook.name and not hook.sets_up:
-            hook.got_rank_at = places.place_of(reader)
-        else:
-            self.knows_rank |= places.is_users(reader)
+        if not places.is_users(reader):
+            return rank
+        self.knows_rank |= hook.sets_up or not hook.name
+        if not hook.name:
+            return rank
+        hook.rank_readings.append(reading := Reading(places.place_of(reader)))
+        return rank if hook.sets_up or rank == 0 else TrackedInt.of(rank, reading)
 
     def world_size(self, strategy: Any, processes: int, reader: FrameType) -> int:
         """Returns the world size that the code in `reader` is to be given."""
@@ -207,31 +164,37 @@ class Habits:
                 f"several of them share a replica. To count batches or samples there, {_USE_REPLICAS}.",
             )
             return processes
-        hook.uses_processes |= hook.got_rank_at == place
-        if not hook.counts_replicas:
-            return processes
+        if not hook.sets_up and any(each.place == place for each in hook.rank_readings):
+            hook.split_readings.append(reading := Reading(place))  # `prompts[rank::world_size]` divides the work
+            return TrackedInt.of(processes, reading)
+        if not hook.counts_replicas and not hook.over_replicas_at:
+            return self._processes(processes, place)
         if replicas is None:
             self.guessed_at = place
             return processes
         if is_before_call and self._before_call is None and strategy.global_rank > 0:
             _pair_with_replicas(patches := Patches(), replicas, processes, strategy.global_rank)
             self._before_call = weakref.finalize(self, patches.undo)
-        reading = Reading(place, processes, self._is_distributed)
-        held = {each.place: each for each in self._readings if each.holders}  # one for each place is enough
-        self._readings = [*held.values(), reading]
+        self.mixing.follow(reading := Reading(place, partial(self._for_guards, replicas, processes)))
         if hook.name:
             hook.readings.append(reading)
-        return WorldSize.of(replicas, reading)
+        return TrackedInt.of(replicas, reading)
 
-    def _is_distributed(self) -> bool:
-        """Whether a test such as `world_size > 1` is answered for the processes.
+    def _processes(self, processes: int, place: str) -> int:
+        if not self.hook.name:
+            return processes
+        self.hook.process_readings.append(reading := Reading(place, partial(self._for_guards, processes, processes)))
+        return TrackedInt.of(processes, reading)
 
-        It is answered for the replicas where it may choose a sampler, or ask if an `all_gather` has added an axis.
+    def _for_guards(self, given: int, processes: int) -> int:
+        """A test such as `world_size > 1` is answered for the processes.
+
+        It is answered as `given` where it may choose a sampler, or ask whether an `all_gather` has added an axis.
         """
         hook = self.hook
         is_told = bool(hook.name) and not (hook.makes_loaders_or_optimizers or hook.has_gathered_from_one)
         self.is_told_distributed |= is_told
-        return is_told
+        return processes if is_told else given
 
     def check_choice(self, strategy: Any) -> None:
         """Raises if "auto" has chosen fewer replicas than the script was told of before the choice."""
@@ -263,32 +226,28 @@ class Habits:
         strategy, hook = self._strategy, self.hook
         if group not in (None, dist.group.WORLD) or not places.is_users(reader):
             return size
-        if group is None and (hook.makes_loaders_or_optimizers or hook.has_summed_over_replicas):
+        if group is None and (hook.makes_loaders_or_optimizers or hook.is_redirected):
             return self.world_size(strategy, size, reader)
-        if hook.has_summed_over_replicas:
-            raise ValueError(
-                f"{places.place_of(reader)} counts all processes, but this hook's all-reduce has run over the "
-                f"replicas. {self.explain(hook.got_replicas_at)} Use one of the two numbers in both places."
-            )
-        self.knows_world_size |= hook.sets_up and group is None
-        self.has_counted_processes |= not hook.uses_processes
-        return size
+        self.has_counted_processes |= not hook.over_processes_at
+        self.knows_world_size |= hook.sets_up
+        if group is not None and not hook.is_redirected:  # the script has said what it means
+            return size
+        return self._processes(size, places.place_of(reader))
 
     def _noting_torchs_rank(self) -> Patches:
         patches, get_rank = Patches(), dist.get_rank
 
         def wrapped(group: Any = None) -> int:
-            self.knows_rank |= group is None and places.is_users(sys._getframe(1))
-            return get_rank(group)
+            return self.rank(self._strategy, get_rank(), sys._getframe(1)) if group is None else get_rank(group)
 
         patches.set(dist, "get_rank", wrapped)
         return patches
 
-    def explain(self, place: str | None) -> str:
-        return (
-            f"{place} has been given {count_replicas(self._strategy)} as the world size, since that "
-            f"is the number of replicas that the {count_processes(self._strategy)} processes form."
-        )
+    def note_combining(self, over_processes: bool) -> None:
+        """The user's code has asked Lightning for a sum or a gather, and may divide its result by the world size."""
+        if self.hook.name:
+            place = next(map(places.place_of, filter(places.is_users, places.stack())), self.hook.name)
+            setattr(self.hook, "over_processes_at" if over_processes else "over_replicas_at", place)
 
     def warn(self, habit: str, message: str) -> None:
         """Warns once for each habit."""

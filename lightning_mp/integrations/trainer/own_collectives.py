@@ -1,13 +1,13 @@
 """Watches the collectives that the user's own code runs over all processes, where several ranks share a replica.
 
-They keep their meaning, with a warning. But a script that has been given the number of replicas as the world size
-would divide by the wrong number. If the hook has just read it, its all-reduce runs over the replicas where that loses
-nothing. Anything else is an error.
+They keep their meaning, with a warning. But if the hook has just been given the number of replicas as the world size,
+its all-reduce runs over the replicas, provided that this loses nothing. mixing.py refuses the other such cases.
 """
 
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -15,44 +15,70 @@ import torch
 import torch.distributed as dist
 
 from lightning_mp._compat.autograd import forward_grad_enabled, in_backward_pass
+from lightning_mp._compat.distributed import around_collectives, before_functional_all_reduce
+from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.integrations.trainer.habits import Habits, count_replicas
 
-_MEAN_THE_SAME = ("barrier", "monitored_barrier", "broadcast")  # whether or not ranks share their samples
+# These give the same result whether or not ranks share their samples.
+_MEAN_THE_SAME = ("barrier", "monitored_barrier", "broadcast")
+_IGNORE_COPIES = (dist.ReduceOp.MAX, dist.ReduceOp.MIN, dist.ReduceOp.AVG, dist.ReduceOp.BAND, dist.ReduceOp.BOR)
 _LISTS_OF_RESULTS = {"all_gather": "tensor_list", "all_gather_object": "object_list"}  # of torch.distributed
 _USE_GROUP = "Pass `group=trainer.strategy.data_parallel_group`"
 
 
-def run_collective(strategy: Any, run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+def watch(patches: Patches, strategy: Any) -> None:
+    def before_functional(op: str, group: Any) -> None:
+        if op == "sum" and isinstance(group, dist.ProcessGroup) and (caller := _users_call(strategy, group)[0]):
+            _check_and_warn(strategy._habits, "allreduce", places.place_of(caller))
+
+    around_collectives(patches, partial(_run, strategy))
+    # Dynamo makes a functional all-reduce of an ordinary one, which must go on being redirected.
+    before_functional_all_reduce(patches, before_functional, strategy._habits)
+
+
+def _run(strategy: Any, run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
     """Takes the place of each method of a process group. `run` is the method."""
-    mesh, habits = strategy._mesh, strategy._habits
-    if name in _MEAN_THE_SAME or mesh is None or group.size() != mesh.world.size or group in mesh.process_groups:
+    ops = [each.reduceOp for each in args if hasattr(each, "reduceOp")]
+    if name in _MEAN_THE_SAME or any(op == harmless for op in ops for harmless in _IGNORE_COPIES):
         return run(group, *args, **kwargs)
-    (caller, results), replicas = _caller_and_results(), count_replicas(strategy) or group.size()
-    if replicas == group.size() or not places.is_users(caller):
+    caller, results = _users_call(strategy, group)
+    if caller is None:
         return run(group, *args, **kwargs)
-    fact = f"{places.place_of(caller)} runs a collective ({name}) over all processes."
+    habits, place = strategy._habits, places.place_of(caller)
     if name == "allreduce" and _is_meant_for_replicas(strategy, args[0]):
-        habits.hook.has_summed_over_replicas, cause = True, habits.explain(habits.hook.got_replicas_at)
-        habits.warn("collective", f"{fact} But {cause} So it runs over the replicas. {_USE_GROUP} to say so.")
-        return run(mesh.users_groups["data"], *args, **kwargs)
-    if isinstance(results, list) and len(results) == replicas:  # `trainer.world_size` has sized the list
-        like, missing = results[0], range(replicas, group.size())
+        habits.hook.over_replicas_at, habits.hook.is_redirected, habits.has_redirected = place, True, True
+        habits.warn(
+            "collective",
+            f"{place} asks for a sum over all processes. It runs over the replicas, since "
+            f"{habits.hook.got_replicas_at} has been given their number as the world size. {_USE_GROUP} to say so.",
+        )
+        return run(strategy._mesh.users_groups["data"], *args, **kwargs)
+    if isinstance(results, list) and len(results) == count_replicas(strategy):  # `trainer.world_size` has sized it
+        like, missing = results[0], range(len(results), group.size())
         results += [torch.empty_like(like) if isinstance(like, torch.Tensor) else None for _ in missing]
         for reading in habits.hook.readings:
             reading.is_counted = False
-    _check_and_warn(habits, fact)
+    _check_and_warn(habits, name, place)
     return run(group, *args, **kwargs)
 
 
-def _caller_and_results() -> tuple[FrameType, Any]:
-    """The first frame outside torch, and the list that it has passed to an all-gather."""
+def _users_call(strategy: Any, group: dist.ProcessGroup) -> tuple[FrameType | None, Any]:
+    """The user's frame that has started a collective over all processes, and the list that it has passed to a gather.
+
+    The frame is None if the collective is another one, or if every process is a replica.
+    """
+    mesh = strategy._mesh
+    if mesh is None or group.size() != mesh.world.size or group in mesh.process_groups:
+        return None, None
+    if count_replicas(strategy) in (None, group.size()):
+        return None, None
     caller, results = sys._getframe(1), None
-    while places.package_of(caller) in ("torch", "lightning_mp") and caller.f_back is not None:
+    while places.package_of(caller) in ("torch", "lightning_mp", "typing_extensions") and caller.f_back is not None:
         if argument := _LISTS_OF_RESULTS.get(caller.f_code.co_name):
             results = caller.f_locals.get(argument)
         caller = caller.f_back
-    return caller, results
+    return caller if places.is_users(caller) else None, results
 
 
 def _is_meant_for_replicas(strategy: Any, tensors: Any) -> bool:
@@ -70,19 +96,15 @@ def _is_meant_for_replicas(strategy: Any, tensors: Any) -> bool:
     return strategy._counting.are_copies(tensors if isinstance(tensors, list) else [tensors], tag)
 
 
-def _check_and_warn(habits: Habits, fact: str) -> None:
-    hook = habits.hook
-    if place := habits.has_replicas_from:
-        raise ValueError(
-            f"{fact} But {habits.explain(place)} {_USE_GROUP} to count each sample once. Or say what that line means, "
-            "with `trainer.strategy.data_parallel_size` or `dist.get_world_size(dist.group.WORLD)`."
-        )
+def _check_and_warn(habits: Habits, name: str, place: str) -> None:
+    hook, fact = habits.hook, f"{place} runs a collective ({name}) over all processes."
+    habits.mixing.before_collective(hook, place, is_sum="reduce" in name)
     if hook.has_changed_sampler:
         raise ValueError(
             f"{fact} But this hook has used a sampler that is split by replica, so each sample would count once for "
             f"every rank of its replica. {_USE_GROUP}."
         )
-    hook.uses_processes = bool(hook.name)
+    hook.over_processes_at = place if hook.name else None
     habits.warn(
         "collective",
         f"{fact} The ranks of a replica have the same samples, so each would count that often. {_USE_GROUP}, or use "

@@ -14,8 +14,9 @@ from lightning_mp._compat.notices import rank_zero_info
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.engine.samplers import REMEDY, rank_of_replica, samplers_for, split_by_replica
-from lightning_mp.integrations.trainer.habits import Habits, Hook, count_processes, count_replicas
-from lightning_mp.integrations.trainer.world_size import WorldSize
+from lightning_mp.integrations.trainer.habits import Habits, count_processes, count_replicas
+from lightning_mp.integrations.trainer.running_hook import Hook
+from lightning_mp.integrations.trainer.world_size import TrackedInt
 
 
 class OwnSamplers:
@@ -37,9 +38,11 @@ class OwnSamplers:
             sampler: Any, dataset: Any, num_replicas: Any = None, rank: Any = None, *rest: Any, **named: Any
         ) -> None:
             self._made[id(sampler)], hook, asked = sampler, self._habits.hook, num_replicas
-            if isinstance(asked, WorldSize):  # a hook that sets nothing up makes the sampler for its own loop
+            if isinstance(rank, TrackedInt):
+                rank.reading.is_counted, rank = False, rank.real
+            if isinstance(asked, TrackedInt):  # a hook that sets nothing up makes the sampler for its own loop
                 is_own = bool(hook.name) and not hook.sets_up and rank in (None, self._strategy.global_rank)
-                asked.reading.is_counted &= not is_own
+                asked.reading.is_counted &= not is_own or asked.real == self._processes
                 asked = num_replicas = self._processes if is_own else asked.real
             if replicas := count_replicas(self._strategy):
                 if num_replicas is None and hook.makes_loaders_or_optimizers and not self._habits.is_choosing:

@@ -23,6 +23,7 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import internals, launchers, run_patches
 from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.checkpoint.walk import replaced
+from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
@@ -40,7 +41,7 @@ from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.counting import Counting
 from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
-from lightning_mp.integrations.trainer.world_size import WorldSize
+from lightning_mp.integrations.trainer.world_size import TrackedInt
 from lightning_mp.parallel import batch_norm
 from lightning_mp.parallel.deferred import materialise
 from lightning_mp.planning.plan import Plan
@@ -48,7 +49,7 @@ from lightning_mp.planning.plan import Plan
 _HANDLED = "_lightning_mp_handled"  # marks an exception that the other ranks have been told of
 
 
-class HybridParallelStrategy(namespaces.Base):
+class HybridParallelStrategy(DDPStrategy):
     """Trains an unmodified module on a mesh of replicas × model-parallel ranks, with one device's results.
 
     Args:
@@ -98,8 +99,7 @@ class HybridParallelStrategy(namespaces.Base):
         **kwargs: Any,
     ) -> None:
         ours = {name: value for name, value in locals().items() if name in _ARGUMENTS}
-        with namespaces.as_ddp_strategy(self):
-            super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
+        super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
         self._config = Config.read(ours | kwargs)
         self._auto = AutoMesh()
         self._asked_start_method = one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
@@ -184,13 +184,12 @@ class HybridParallelStrategy(namespaces.Base):
 
     @property
     def global_rank(self) -> int:
-        self._habits.note_rank(self, sys._getframe(1))
-        return 0 if self.cluster_environment is None else self.cluster_environment.global_rank()
+        rank = 0 if self.cluster_environment is None else self.cluster_environment.global_rank()
+        return self._habits.rank(self, rank, sys._getframe(1))
 
     @property
     def local_rank(self) -> int:
-        self._habits.note_rank(self, sys._getframe(1))
-        return super().local_rank
+        return self._habits.rank(self, super().local_rank, sys._getframe(1))
 
     @cached_property
     def _habits(self) -> Habits:
@@ -420,7 +419,7 @@ class HybridParallelStrategy(namespaces.Base):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self._mesh is None or group not in (None, dist.group.WORLD):
             return super().reduce(tensor, group, reduce_op)
-        return collectives.reduce(tensor, self._counting, reduce_op, super().reduce)
+        return collectives.reduce(tensor, self._counting, reduce_op, super().reduce, places.is_users(sys._getframe(1)))
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._mesh is None or group not in (None, dist.group.WORLD):
@@ -442,8 +441,7 @@ class HybridParallelStrategy(namespaces.Base):
         with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
             if self._call is not None and not self._is_failing():
                 self._call.engine.check_before_saving()
-            if self._habits.knows_world_size:  # `weights_only` loads no subclass of int
-                checkpoint = replaced(checkpoint, lambda size, _: size.real, kind=WorldSize)
+            checkpoint = replaced(checkpoint, lambda size, _: size.real, kind=TrackedInt)  # `weights_only` refuses them
             self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:

@@ -1,18 +1,15 @@
 """What holds from the first hook of a Trainer call to its last. The launcher runs each rank's call through `run`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_mp._compat.distributed import around_collectives
 from lightning_mp._compat.frames import with_room
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.health import RankError
-from lightning_mp.integrations.trainer import apart, averaging, resuming
-from lightning_mp.integrations.trainer.own_collectives import run_collective
+from lightning_mp.integrations.trainer import apart, averaging, own_collectives, resuming
 from lightning_mp.integrations.trainer.own_samplers import OwnSamplers
 
 
@@ -22,7 +19,7 @@ def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
         with Patches() as patches:
             if strategy._habits.watch(patches, trainer):
                 patches.set(strategy._habits, "samplers", OwnSamplers(patches, trainer, strategy._habits))
-                around_collectives(patches, partial(run_collective, strategy))
+                own_collectives.watch(patches, strategy)
             apart.serve_outside_runs(patches, trainer, lambda: strategy._usable_mesh() if not strategy._call else None)
             averaging.wait_for_values(patches, trainer)
             return with_room(resuming.run_trainer_call, trainer, call, *args, **kwargs)
