@@ -24,7 +24,7 @@ _FORMER, _RELAYED = "lightning_mp.former", "lightning_mp.relayed"
 
 @dataclass(eq=False)
 class _Former:
-    """A node that no new graph leads to. This record lives as long as that node, and keeps the current one alive."""
+    """The hooks of a node from before a resharding. The record lives as long as that node, and holds the new one."""
 
     prehooks: dict
     hooks: dict
@@ -40,7 +40,7 @@ def leaf_in_graph(parameter: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 def accumulator_of(parameter: Tensor) -> Any:
-    """None if nobody can be holding the node."""
+    """Returns the parameter's AccumulateGrad node, or None if no such node exists that the user could hold."""
     leaf = leaf_in_graph(parameter) if parameter.requires_grad else None
     return get_gradient_edge(leaf).node if leaf is not None and may_have_accumulator(leaf) else None
 

@@ -172,7 +172,7 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
     if func in shapes.RESHAPES:
         blank, is_view = _blank_if_unlike(x) if func in shapes.MAY_COPY else None, is_alias(result.local, x.local)
         if is_view and blank is not None and not is_alias(blank.reshape(result.sizes), blank):
-            x.context.made -= 1  # another rank's slice may have been copied at once, and it counts one tensor
+            x.context.made -= 1  # the view and its clone count as one tensor, like another rank's direct copy
             result = result.clone()
         elif is_view:
             note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
@@ -190,12 +190,18 @@ def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> 
 
 
 def _others_may_copy(x: Any) -> bool:
-    """A slice of one head has views where larger ones need copies. Its view then counts as their copies do."""
+    """Whether another rank may have copied where this one got a view, as happens if some slice has a single head.
+
+    A copy gets a serial number and a view gets none, so the caller then counts the view, to keep the ranks in step.
+    """
     return isinstance(x, ShardedTensor) and min(x.sharding.cut.counts) <= 1
 
 
 def _blank_if_unlike(x: Any) -> torch.Tensor | None:
-    """`blank_like(x)`. None if the slice is contiguous, or has a view of another shape, just where the whole does."""
+    """Returns `blank_like(x)`, whose strides decide between a view and a copy as on one device.
+
+    The result is None where the slice's own strides are sure to lead to the same decision, which saves time.
+    """
     if not isinstance(x, ShardedTensor):
         return blank_like(x, None)
     root, calls = x.lineage or (x, ())

@@ -44,7 +44,7 @@ class Geometry(NamedTuple):
         return cls(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     def blank(self, dtype: torch.dtype) -> Tensor:
-        """A tensor without memory that has it."""
+        """Returns a tensor without memory that has this geometry."""
         return torch.empty(self.extent(), dtype=dtype, device=nowhere()).as_strided(*self)
 
     def extent(self) -> int:
@@ -69,7 +69,7 @@ def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tupl
 
 
 def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
-    """Gradients reach it only through the elements of the view, as with `as_strided`."""
+    """Returns the tensor that owns a view's memory. Gradients reach it only through the view's elements."""
     base = tensor.base if isinstance(tensor, WholeView) else tensor
     if base.lineage is None or not base.lineage.calls:
         return base
@@ -80,22 +80,29 @@ def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
 
 
 def order_of_root(root: ShardedTensor, tag: str | None) -> Order:
-    """It takes a collective where a slice has one element along its axis. Without `tag` it is then a guess."""
+    """Returns the memory order that `root` would have on one device.
+
+    If a slice has one element along the sharded axis, that takes a collective. Without `tag` each rank then guesses.
+    """
     if min(root.sharding.cut.counts) <= 1 and root.is_of_parameter():
         return None
     return memory_order(root.local, root.sharding.axis) if tag is None else agreed_order(root, tag)
 
 
 def keeping_order(result: Tensor, operands: Sequence[Any], axis: int) -> Tensor:
-    """For an elementwise result of slices that have one element along `axis`, as when a rank has a single head.
+    """Corrects the strides of an elementwise result whose slices have one element along `axis`, as with a single head.
 
     The whole result would have its first operand's memory order. But such slices count as contiguous wherever that
-    axis lies, and torch then forgets where.
+    axis lies, and torch then forgets where. It remembers if the first operand is broadcast.
     """
     if not result.is_contiguous():
         return result
-    first = next((each for each in operands if isinstance(each, Tensor) and each.shape == result.shape), None)
-    order = None if first is None or not first.is_contiguous() else memory_order(first, axis)
+    first = next((each for each in operands if isinstance(each, Tensor) and each.ndim == result.ndim), None)
+    order = (
+        memory_order(first, axis)
+        if first is not None and first.shape == result.shape and first.is_contiguous()
+        else None
+    )
     if order is None or memory_order(result, axis) == order:
         return result
     place = order.index(axis)

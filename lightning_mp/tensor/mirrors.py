@@ -66,7 +66,7 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Of a dense tensor's memory."""
+    """Returns the CRC-32 of a dense tensor's memory."""
     return zlib.crc32(tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).cpu().numpy().data)
 
 
@@ -87,7 +87,7 @@ def merge(target: Tensor, before: Tensor, after: Tensor) -> None:
 
 
 class Mirror:
-    """`value` is whole, and now equal to the slices of which `local` is one."""
+    """Keeps the whole tensor `value` equal to the ranks' slices. `local` is this rank's. They must start equal."""
 
     def __init__(self, local: Tensor, sharding: Shard, label: str, value: Tensor) -> None:
         self._label = label
@@ -95,7 +95,7 @@ class Mirror:
             self.value = value.data
         self._follow(local, sharding)
         self._bytes = value.untyped_storage().nbytes()
-        self._own_holders = math.inf  # of somebody else's memory, they cannot be told apart
+        self._own_holders = math.inf  # the references that are ours; unknown unless the mirror owns its memory
         self.is_written = False  # since the ranks last compared their values
         self.age = 0  # how often `settle` has kept it
 
@@ -105,9 +105,9 @@ class Mirror:
             self._seen = sharding.take(self.value).clone()  # this rank's part, when the two last agreed
 
     def open(self, key: Any = None, owns_memory: bool = False, neighbours: int = 0) -> "Mirror":
-        """All ranks of the group must do so. Without `key` it cannot be found by one.
+        """Registers the mirror, which all ranks of the group must do. `find` finds it only if it has a `key`.
 
-        A mirror that `owns_memory` lasts while anything uses its storage, apart from so many `neighbours`.
+        A mirror that `owns_memory` lasts while more tensors use its storage than itself and its `neighbours`.
         """
         if owns_memory:
             self._own_holders = self._holders() - storage_users(self.value) + 2 + neighbours
@@ -171,7 +171,7 @@ class Mirror:
         return not _equal(self._local(), self._seen)
 
     def refresh(self) -> None:
-        """Collective."""
+        """Collective. Carries writes to the slices, checks that the ranks agree, and gathers the mirror again."""
         self.flush()
         _check([self], self._sharding.group)
         self.gather()
@@ -211,7 +211,7 @@ def _sum_of_bits(tensor: Tensor) -> int:
 
 
 def _by_group(context: Context) -> dict[Group, list[Mirror | None]]:
-    """None stands for one whose slice has gone."""
+    """Returns the open mirrors of each group. None stands for a mirror whose slice has been freed."""
     found = defaultdict(list)
     for group, ref in context.mirrors:
         found[group].append(ref())
@@ -245,7 +245,10 @@ def refresh(local: Tensor) -> None:
 
 
 def check_all(context: Context) -> None:
-    """Collective in a replica. The others may be elsewhere, so mirrors that span replicas are left to `settle`."""
+    """Checks that a replica's ranks have written the same to their mirrors. It is collective within the replica.
+
+    Other replicas are not in lockstep here, so mirrors that span replicas are left to `settle`.
+    """
     for group, mirrors in _by_group(context).items():
         if group is group.of_mesh.mesh().model:
             _check(mirrors, group)
@@ -278,7 +281,7 @@ def settle(context: Context | None) -> None:
 
 
 def drop_unless_common(context: Context, group: Group) -> None:
-    """Collective, before a run. A rank that has had no sharded tensor left since the last one has forgotten them."""
+    """Collective, before a run. Closes all mirrors if any rank has none, as when it has freed its sharded tensors."""
     if group.any([not context.mirrors], "raw memory in use")[0]:
         for _, ref in list(context.mirrors):
             if (mirror := ref()) is not None:

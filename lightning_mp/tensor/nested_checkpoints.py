@@ -1,6 +1,6 @@
 """A checkpoint inside another one saves its inputs through the outer one's hooks, which return ordinary tensors.
 
-So it is given the shard of each sharded input, and its second run gets a sharded tensor that is made of that.
+So the inner checkpoint saves only the shard of each sharded input, and its second run wraps that shard again.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def _install(patches: Patches) -> None:
 def _with_shards(function: Callable, args: tuple) -> tuple[Callable, tuple]:
     if saved_tensor_hooks() is None:
         return function, args
-    # By their places from the end, since the checkpoint's own settings come first.
+    # Positions count from the end, since the checkpoint's own settings come before the function's arguments.
     sharded = {place - len(args): each for place, each in enumerate(args) if isinstance(each, Proxy) and each.context}
     makers = {place: _maker_of(each) for place, each in sharded.items()}
 
@@ -36,7 +36,10 @@ def _with_shards(function: Callable, args: tuple) -> tuple[Callable, tuple]:
 
 
 def _maker_of(tensor: Proxy) -> Callable:
-    """It keeps no activation alive, but for a view that no cut describes."""
+    """Returns a function that rebuilds `tensor` from its saved shard.
+
+    The function holds the tensor itself only if that is a weight, or a view that no cut describes.
+    """
     if isinstance(tensor, ShardedTensor) and not tensor.is_of_parameter():
         return partial(wrap, sharding=tensor.sharding, label=tensor.label)
     return lambda _: tensor

@@ -19,7 +19,7 @@ from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import full_tensor
+from lightning_mp.tensor.sharded import full_tensor, wrap
 
 LABEL = "the.weight"
 # Each is 4×4, and is taken from a square weight of the given size.
@@ -202,3 +202,36 @@ def test_every_function_that_torch_lets_a_subclass_override():
     for faults, refused, compared in on_mesh(2, work):
         assert not faults, "\n".join(faults)
         assert not refused and compared > 450, (refused, compared)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_slice_of_one_head_is_copied_where_the_whole_is(ranks):
+    layouts = [
+        lambda x: x,
+        lambda x: x.transpose(1, 2),
+        lambda x: x.transpose(1, 2) * 2,
+        lambda x: (x.transpose(1, 2) * 2).transpose(1, 2),
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: x.permute(2, 0, 1, 3).sum(-1, keepdim=True) * x.permute(2, 0, 1, 3),
+        lambda x: x[..., :2],
+    ]
+    calls = [Tensor.contiguous, Tensor.ravel, *(lambda x, a=a: x.flatten(*a) for a in [(0, 1), (1, 2), (2,)])]
+
+    def edited(x, layout, call):
+        source = layout(x)
+        result = call(source).add_(1)
+        source.mul_(2)
+        return described([source, result])
+
+    def work(mesh):
+        faults = []
+        for heads, layout, call in itertools.product((2, 3, 5), layouts, calls):
+            whole = torch.arange(24.0 * heads).view(2, 3, heads, 4)
+            sharding = Shard(mesh.model, 2, Cut([head * ranks // heads for head in range(heads)], ranks))
+            if not same(
+                edited(wrap(sharding.take(whole).clone(), sharding), layout, call), edited(whole, layout, call)
+            ):
+                faults.append((heads, layouts.index(layout), calls.index(call)))
+        return faults
+
+    assert on_mesh(ranks, work) == [[]] * ranks
