@@ -126,7 +126,9 @@ class Sharder:
     def _shared_with_user(self, moving: dict[str, nn.Parameter]) -> dict[str, int]:
         """See `aliases.held_elsewhere`. Moving a weight to another device ends the sharing on one device too."""
         ordinary = {name: p for name, p in moving.items() if type(p) is nn.Parameter and p.device == self._device}
-        shared = {} if self._mesh.is_fake else aliases.held_elsewhere(ordinary, self._module, self._agreeing)
+        if self._mesh.is_fake:
+            return {}
+        shared = aliases.held_elsewhere(ordinary, self._module, self._agreeing, self._device)
         if shared:
             rank_zero_warn(
                 f"{len(shared)} weights, such as {min(shared)}, share their memory with something from before the run: "

@@ -3,7 +3,9 @@
 import gc
 import warnings
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from lab import Lab, Task, assert_same, matches_one_device, mlp, pair, regression, vectors
 from lightning.pytorch.callbacks import LambdaCallback
@@ -96,6 +98,79 @@ def test_only_memory_that_is_held_elsewhere_is_mirrored():
     for in_one_buffer, with_a_graph in Lab(2).run(scenario):
         assert in_one_buffer == [0] * 4
         assert with_a_graph[0] > 0 and with_a_graph[2:] == [0, 0]
+
+
+def initial():
+    return np.linspace(-0.2, 0.2, 115)
+
+
+def test_a_weight_goes_on_sharing_the_memory_that_it_has_borrowed():
+    def scenario(lab):
+        path = f"{lab.folder}{rank()}.bin"
+        initial().tofile(path)
+        kept = [initial(), np.tile(initial(), 2), bytearray(initial()), initial(), *map(torch.tensor, [initial()] * 2)]
+        makers = [
+            lambda: torch.from_numpy(kept[0]),
+            lambda: torch.from_numpy(kept[1][115:]),
+            lambda: torch.frombuffer(kept[2], dtype=torch.float64),
+            lambda: torch.from_dlpack(kept[3]),
+            lambda: torch.from_numpy(kept[4].numpy()),
+            lambda: kept[5][:],
+            lambda: torch.from_numpy(np.memmap(path, np.float64, "r+")),
+        ]
+        module, seen = Task(mlp(*(nn.Linear(23, 5) if i % 2 == 0 else nn.Linear(5, 23) for i in range(8)))), []
+        for layer, make in zip(module.net[2:], makers):
+            layer.weight = nn.Parameter(make().view(layer.weight.shape))
+
+        def after_batch(*_):
+            assert not lab.mp or all(local_tensor(layer.weight).numel() < 115 for layer in module.net[2:])
+            for each in kept:
+                array = np.frombuffer(each) if isinstance(each, bytearray) else each
+                array *= 1.1
+                seen.append(torch.tensor(array.tolist()))
+            seen.append(torch.tensor(np.fromfile(path)))
+
+        return [train(lab, module, on_train_batch_end=after_batch), seen]
+
+    matches_one_device(scenario)
+
+
+def test_loaded_weights_and_dropped_arrays_get_no_mirror():
+    def scenario(lab):
+        path, weights, counts = f"weights{rank()}", {"w": torch.tensor(initial())}, []
+        torch.save(weights, f"{path}.pt")
+        safetensors.torch.save_file(weights, f"{path}.safetensors")
+        np.save(f"{path}.npy", initial())
+        flat = np.tile(initial(), 2)
+        loaded = [
+            torch.load(f"{path}.pt")["w"],
+            torch.load(f"{path}.pt", mmap=True)["w"],
+            safetensors.torch.load_file(f"{path}.safetensors")["w"],
+            safetensors.torch.load(safetensors.torch.save(weights))["w"],
+            torch.from_numpy(np.load(f"{path}.npy", mmap_mode="c")),
+            torch.from_numpy(torch.tensor(initial()).numpy()),
+            torch.from_numpy(flat[:115]),
+            torch.from_numpy(flat[115:]),
+        ]
+        module = Task(mlp(*(nn.Linear(23, 5) if i % 2 == 0 else nn.Linear(5, 23) for i in range(8))))
+        for layer in module.net[2:-1]:
+            layer.weight = nn.Parameter(loaded.pop().view(layer.weight.shape))
+        del flat
+        train(lab, module, on_train_batch_end=lambda *_: counts.append(len(module.net[-1].weight.context.mirrors)))
+        return counts
+
+    assert Lab(2).run(scenario) == [[0] * 4] * 2
+
+
+def test_ranks_may_not_train_a_weight_in_one_mapped_file():
+    def scenario(lab):
+        module = Task(mlp())
+        module.net[0].weight = nn.Parameter(torch.from_numpy(np.memmap("common.bin", np.float64, "r+", shape=10)))
+        with pytest.raises(ValueError, match="2 ranks have a trainable weight in the memory-mapped file"):
+            train(lab, module)
+
+    initial().tofile("common.bin")
+    Lab(2).run(scenario)
 
 
 def test_a_write_to_kept_memory_on_one_rank_is_refused():
