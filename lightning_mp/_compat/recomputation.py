@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.comptime import comptime
 from torch._functorch import config as functorch_config
+from torch._higher_order_ops import wrap as recorded
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from lightning_mp._compat.dispatch import in_fake_mode
-from lightning_mp._compat.dynamo import refuse_to_record
+from lightning_mp._compat.dynamo import CHECKPOINT_CONTEXT, SET_DATA, refuse_to_record
 from lightning_mp._compat.patches import Patches
 
 # In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
@@ -47,7 +48,7 @@ def watching_saved_tensors(see: Callable[[Tensor], None]) -> AbstractContextMana
 
 
 def before_checkpoints(patches: Patches, change: Callable[[Callable, tuple], tuple[Callable, tuple]]) -> None:
-    """`change` gives the function for a non-reentrant checkpoint's second run, and the arguments to save for that."""
+    """Passes each non-reentrant checkpoint's function and arguments through `change`. Only its second run uses them."""
 
     def wrap(start: Callable) -> Callable:
         def changed(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,21 +61,24 @@ def before_checkpoints(patches: Patches, change: Callable[[Callable, tuple], tup
 
 
 def is_result_of_running_kernel(tensor: Tensor) -> bool:
-    """For a tensor that is being saved: whether the operator of torch's that saves it has just computed it."""
+    """Whether a tensor that autograd is saving is the output of the built-in operator that saves it."""
     node: Any = tensor.grad_fn
     is_builtin = node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
     return is_builtin and node._sequence_nr() == torch._C._autograd._get_sequence_nr() - 1
 
 
 def has_own_values(tensor: Tensor) -> bool:
-    """Whether it is a dense array in memory, unlike a meta tensor or a subclass that wraps others."""
+    """Whether the tensor is a dense array in memory, unlike a meta tensor or a subclass that wraps others."""
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or not torch._C._has_storage(tensor)
     is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
     return tensor.layout == torch.strided and not is_wrapper and not is_special
 
 
 def source_of(tensor: Tensor, weights: Collection[int]) -> tuple[Tensor, tuple] | None:
-    """The weight that it is a view, a cast or an all-gather of, if any, and which view. `weights` are their ids."""
+    """Returns the weight of which the tensor is a view, a cast or an all-gather, and the view's offset and strides.
+
+    `weights` are the ids of the weights to look for. The result is None for any other tensor.
+    """
     base = tensor if tensor._base is None else tensor._base
     view = tensor.storage_offset() - base.storage_offset(), tensor.stride()
     node, is_gathered = base.grad_fn, False
@@ -86,39 +90,81 @@ def source_of(tensor: Tensor, weights: Collection[int]) -> tuple[Tensor, tuple] 
 
 
 def multiplies_coarsely(device: torch.device) -> bool:
-    """Whether float32 products are rounded to fewer digits there, as with TF32."""
+    """Whether float32 products are rounded to fewer digits on this device, as with TF32."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
-def recompute_nothing_from_edited_inputs(patches: Patches) -> None:
-    """A graph edits its inputs when its forward pass ends. What a checkpoint has computed from them is saved."""
+def _is_custom_operator(node: fx.Node) -> bool:
+    """An operator that edits its arguments is the first argument of a wrapper in a functionalised graph."""
+    operators = [each for each in (node.target, *node.args[:1]) if isinstance(each, torch._ops.OpOverload)]
+    return any(each.namespace not in ("aten", "prims", "lightning_mp") for each in operators)
+
+
+def save_what_cannot_be_recomputed(patches: Patches) -> None:
+    """Makes the compiler save those results in a checkpoint that a second run might not reproduce.
+
+    The compiler recomputes a functionalised graph: Python code has run once, edits are applied once when the forward
+    pass ends, and torch's random operators replay their state. So the two runs are equal without a checksum, with two
+    exceptions. An input that the graph edits has changed by the second run, and a custom operator may keep state or
+    draw random numbers unseen.
+    """
     users_pass = functorch_config.joint_custom_pass
 
-    def save_readers(joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
+    def mark_saved(joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
         edits = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        readers = [reader for edit in edits for reader in edit.args[0].users if reader is not edit]
-        for node in readers:
+        saved = [reader for edit in edits for reader in edit.args[0].users if reader is not edit]
+        saved += filter(_is_custom_operator, joint.graph.nodes)
+        for node in saved:
             if getattr(node.target, "is_view", False) or isinstance(node.meta.get("val"), (tuple, list)):
-                readers += node.users
+                saved += node.users
             elif "recompute" in node.meta:
                 node.meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
         return joint if users_pass is None else users_pass(joint, inputs)
 
-    patches.enter(functorch_config.patch(joint_custom_pass=save_readers))
+    patches.enter(functorch_config.patch(joint_custom_pass=mark_saved))
+
+
+def run_recorded_checkpoints_with(patches: Patches, run: Callable[[fx.GraphModule, tuple], Any], user: Any) -> None:
+    """`run(body, args)` replaces a checkpoint in a Dynamo graph that runs uncompiled, as under `backend="eager"`.
+
+    torch would recompute such a checkpoint with other random numbers, and repeat its edits. `user` is a Python module
+    that runs such bodies with its own import of `checkpoint`.
+    """
+
+    def wrap(original: Callable) -> Callable:
+        def changed(body: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            is_left_to_torch = in_fake_mode() or CHECKPOINT_CONTEXT in body.meta
+            return original(body, *args, **kwargs) if is_left_to_torch else run(body, args)
+
+        return changed
+
+    patches.wrap(recorded, "tag_activation_checkpoint_impl", wrap)
+    patches.wrap(user, "checkpoint", wrap)
 
 
 def break_graph_after_edits() -> None:
-    """At the end of a checkpoint that Dynamo records. A backend would recompute it from the edited tensors."""
+    """Breaks the graph if the checkpoint that Dynamo is recording has edited a tensor from outside it.
+
+    Call this at the checkpoint's end. A backend would otherwise recompute the block from the edited tensors.
+    """
     comptime(_break_graph_after_edits)
+
+
+def _edits_through_data(node: fx.Node) -> bool:
+    """Whether the node assigns to `.data`, or is a weight's `.data` that is then edited. Neither counts a version."""
+    if node.target is torch._C._autograd._get_data_attr:
+        weight: Any = node.args[0]
+        return isinstance(weight.meta["example_value"], torch.nn.Parameter) and node.meta["example_value"]._version > 0
+    return node.target in (Tensor.set_, *SET_DATA)
 
 
 def _break_graph_after_edits(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer
-    if tracer.has_input_mutation().has_mutation:
+    if any(map(_edits_through_data, tracer.graph.nodes)) or tracer.has_input_mutation().has_mutation:
         refuse_to_record("A recomputed block that edits a tensor from outside it")
 
 
 def unrecorded() -> AbstractContextManager:
-    """For work that the recomputation would not repeat call by call, or that overwrites its own results."""
+    """Hides work from selective checkpointing, if a second run would not repeat it or it overwrites its results."""
     return _pop_mode_temporarily() if is_recorded() else nullcontext()

@@ -23,7 +23,7 @@ from lightning_mp import HybridParallelStrategy
 from lightning_mp.engine.recomputation.blocks import named_blocks, repeated_blocks
 
 EXTRA_LOSSES = []
-RUNS = itertools.count()  # an iterator cannot be put back, so this counts second runs too
+count_run = itertools.count().__next__  # a built-in method's state cannot be put back, so this counts second runs too
 SETTINGS = ModuleType("settings")
 
 
@@ -43,7 +43,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 23), nn.Linear(23, width)
 
     def forward(self, x):
-        next(RUNS)
+        count_run()
         return x + F.dropout(self.down(F.dropout(self.up(x).tanh(), 0.3, self.training)), 0.3, self.training)
 
 
@@ -105,7 +105,7 @@ def test_blocks_run_twice_and_change_their_state_once(mp):
         task = Task(net, loss)
         net.blocks[1].up.register_forward_hook(lambda *_: task.log("calls", 1.0, on_epoch=True, reduce_fx="sum"))
         found = lab.fit(task)
-        assert next(RUNS) == (48 if lab.mp else 32)
+        assert count_run() == (48 if lab.mp else 32)
         return found, [(block.calls, block.history) for block in net.blocks], random.random(), torch.rand(())
 
     matches_one_device(scenario, mp, activation_checkpointing=True)
@@ -220,6 +220,34 @@ def with_containers_and_caches():
     return Task(stack(Passing, forward)), lambda: [each.item() for each in penalties]
 
 
+def with_iterators():
+    """Iterators are attributes, arguments and variables of a closure. One draws random numbers, and one runs out."""
+
+    def noise():
+        while True:
+            yield torch.rand(10) * random.random()
+
+    shared, ticks = noise(), itertools.count()
+
+    class Iterating(Block):
+        def __init__(self):
+            super().__init__()
+            self.shifts, self.few = itertools.cycle([0.1, 0.2, 0.3]), iter([0.5, 0.25])
+
+        def forward(self, x, skips):
+            x = super().forward(x + next(shared) + next(self.shifts) + next(self.few, 0) + next(ticks) / 10)
+            return x * next(skips)
+
+    def forward(s, x):
+        x = s.first(x)
+        skips = iter([x.sin(), x.cos()])
+        return s.head(s.blocks[1](s.blocks[0](x, skips), skips=skips))
+
+    random.seed(0)
+    task = Task(stack(Iterating, forward))
+    return task, lambda: [next(ticks), next(shared), [(next(b.shifts), type(b.shifts)) for b in task.net.blocks]]
+
+
 def with_checkpoints_of_its_own():
     class Checkpointing(Block):
         calls = 0
@@ -249,6 +277,7 @@ def test_common_kinds_of_state_are_as_on_one_device():
         for build in (
             with_settings_and_counters,
             with_containers_and_caches,
+            with_iterators,
             with_checkpoints_of_its_own,
             with_the_checkpoints_of_transformers,
         ):
@@ -305,7 +334,7 @@ class Manual(Task):
 def test_no_rank_updates_after_a_second_run_has_differed_on_one(kind, options):
     class Drifting(Block):
         def forward(self, x):
-            drift = next(RUNS) if len(updates) == 2 and rank() == 1 and self is net.blocks[0] else 0
+            drift = count_run() if len(updates) == 2 and rank() == 1 and self is net.blocks[0] else 0
             return x + self.down((self.up(x) * (1 + self.up.bias.new_ones(()) * drift / 100)).tanh())
 
     net, updates = stack(Drifting), []

@@ -16,15 +16,15 @@ REFUSED = r"activation_checkpointing cannot repeat 0 \(Block\)"
 
 
 class Block(nn.Module):
-    """`function(block, x, run)` learns the number of the run from an iterator, which nothing can put back."""
+    """`function(block, x, run)` learns the number of the run from a built-in method, whose state cannot be put back."""
 
     def __init__(self, function, **parts):
         super().__init__()
-        self.function, self.runs, self.parts = function, itertools.count(), nn.ModuleDict(parts)
+        self.function, self.runs, self.parts = function, itertools.count().__next__, nn.ModuleDict(parts)
         self.up, self.down, self.other = (nn.Linear(200, 200) for _ in range(3))
 
     def forward(self, x):
-        return self.function(self, x, next(self.runs))
+        return self.function(self, x, self.runs())
 
 
 def train(function, dtype=torch.float32, autocast=False, rows=50, **parts):
@@ -37,7 +37,7 @@ def train(function, dtype=torch.float32, autocast=False, rows=50, **parts):
             loss = net(torch.randn(rows, 200, dtype=dtype, requires_grad=True)).sum()
         loss.backward(retain_graph=True)
         loss.backward()
-    return next(net[0].runs)
+    return net[0].runs()
 
 
 def swapped(length, run):
@@ -126,3 +126,66 @@ def test_no_false_alarm(case):
         assert train(function, lstm=nn.LSTM(200, 9), bags=nn.EmbeddingBag(9, 4), norm=nn.BatchNorm1d(200)) >= 3
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+CALLS = []
+
+
+@torch.library.custom_op("recomputation_test::counted_noise", mutates_args=())
+def counted_noise(x: torch.Tensor) -> torch.Tensor:
+    CALLS.append(None)
+    return torch.rand_like(x) * len(CALLS)
+
+
+counted_noise.register_fake(torch.empty_like)
+
+
+class Changing(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.up, self.down = function, nn.Linear(4, 4), nn.Linear(4, 4)
+        self.calls, self.history, self.mean = 0, [], torch.zeros(4)
+        self.register_buffer("variance", torch.ones(4), persistent=False)
+
+    def forward(self, x):
+        return x + self.down(self.function(self, self.up(x)).tanh())
+
+
+def with_state_in_the_graph(block, x):
+    block.calls += 1
+    block.history.append(None)
+    return F.dropout(F.batch_norm(x, block.mean, block.variance, training=True)) * block.calls * len(block.history)
+
+
+def assigning_data(block, x):
+    block.mean.data = block.mean + 1
+    return x * (block.mean + 1)
+
+
+def editing_a_weight(block, x):
+    block.down.weight.data.mul_(0.9)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function, backend",
+    [
+        (with_state_in_the_graph, "aot_eager"),
+        (with_state_in_the_graph, "eager"),
+        (lambda _, x: x * counted_noise(x.detach()), "aot_eager"),
+        (assigning_data, "aot_eager"),
+        (editing_a_weight, "aot_eager"),
+    ],
+)
+def test_blocks_in_one_compiled_graph_are_as_without_recomputation(function, backend):
+    def step(is_recomputed):
+        torch.manual_seed(0), CALLS.clear(), torch.compiler.reset()
+        net = nn.Sequential(Changing(function), Changing(function))
+        with Patches() as patches:
+            Recomputation(patches, net, True, Loop()).is_active = is_recomputed
+            forward = torch.compile(lambda x: net(x), backend=backend, disable=not is_recomputed)
+            forward(torch.randn(5, 4)).square().sum().backward()
+        states = [[block.mean, block.variance, block.calls, len(block.history)] for block in net]
+        return [p.grad for p in net.parameters()], states, len(CALLS)
+
+    torch.testing.assert_close(step(True), step(False))

@@ -1,9 +1,11 @@
 """Runs the chosen blocks under torch's checkpoint, so that running them again changes nothing, and checks that."""
 
 import contextvars
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ from lightning_mp._compat.recomputation import (
     StopRecomputation,
     break_graph_after_edits,
     is_recomputed,
-    recompute_nothing_from_edited_inputs,
+    run_recorded_checkpoints_with,
+    save_what_cannot_be_recomputed,
     watching_saved_tensors,
 )
 from lightning_mp.engine.loop import Loop
@@ -29,11 +32,12 @@ from lightning_mp.engine.recomputation.checksums import Checker, Run, refuse
 from lightning_mp.engine.recomputation.snapshot import Snapshot
 from lightning_mp.engine.recomputation.values import History, Values, local_of
 from lightning_mp.tensor import nested_checkpoints  # noqa: F401  (it adds its patch)
+from lightning_mp.tensor.compiled import graphs
 from lightning_mp.tensor.containers import tensors_in
 
 
 class _Call:
-    """One call of a block. torch's checkpoint makes it, and then makes it again."""
+    """One call of a block. torch's checkpoint runs this object in the forward pass, and again in the backward pass."""
 
     def __init__(self, owner: "Recomputation", call: Callable, block: nn.Module, args: tuple, kwargs: dict) -> None:
         self._owner, self._call, self._block, self._name = owner, call, block, owner.name_of(block)
@@ -47,18 +51,20 @@ class _Call:
                 "which activation_checkpointing cannot repeat. Detach what is kept from one step to the next."
             )
         if self._first is None:
-            return self._run_first(*self._arguments)
+            return self._run_first(*self._arguments, on_device.device)
         return self._run_again(*self._first, on_device.is_meta)
 
-    def _run_first(self, args: tuple, kwargs: dict) -> Any:
-        owner, weights = self._owner, [local_of(each) for each in self._block.parameters()]
+    def _run_first(self, args: tuple, kwargs: dict, device: torch.device) -> Any:
+        passed = [each for each in args if isinstance(each, nn.Parameter)]  # a Dynamo graph takes all its weights so
+        owner, weights = self._owner, [local_of(each) for each in (*self._block.parameters(), *passed)]
+        device = torch.device("cpu") if device.type == "meta" else device
         self._weights, self._variables = set(map(id, weights)), contextvars.copy_context()
         with unobserved(), torch.no_grad():
             values = Values(owner.history_of(self._block), owner.era, (*args, *kwargs.values()), weights)
-            snapshot = Snapshot(self._block, args, kwargs, values)
+            snapshot = Snapshot(self._block, args, kwargs, values, device)
         run = Run(owner.checker, self._name, self._weights)
         self._first = snapshot, run  # the block may take a gradient, for which it runs again before it has returned
-        with watching_saved_tensors(run.note):
+        with snapshot.recording() as (args, kwargs), watching_saved_tensors(run.note):
             result = self._call(self._block, *args, **kwargs)
         with unobserved():
             snapshot.after_call()
@@ -84,11 +90,11 @@ class _Call:
 
 
 class Recomputation:
-    """`chosen` is True for the repeated blocks, or globs of their names. It is in force until `patches` end."""
+    """Recomputes blocks of `module` until `patches` end. `chosen` is True for the repeated blocks, or name globs."""
 
     def __init__(self, patches: Patches, module: nn.Module, chosen: bool | Sequence[str], loop: Loop) -> None:
         self._module, self._chosen, self.loop, self.checker = module, chosen, loop, Checker()
-        self.is_active = False  # in a training step
+        self.is_active = False  # True during a training step
         self._calls: weakref.WeakKeyDictionary[_Call, int] = weakref.WeakKeyDictionary()
         self._updates = self.era = 0  # an era lasts from one update to the next
         self._histories: dict[int, History] = {}
@@ -101,7 +107,8 @@ class Recomputation:
             )
         around_module_calls(patches, self._wrap)
         let_checkpoints_have_side_effects(patches)
-        recompute_nothing_from_edited_inputs(patches)
+        save_what_cannot_be_recomputed(patches)
+        run_recorded_checkpoints_with(patches, partial(self._checkpointed, operator.call, kwargs={}), graphs)
         patches.enter(torch.autograd.set_multithreading_enabled(False))  # both runs see the same thread-local values
         patches.on_undo(self._let_go, float("inf"))
 
@@ -110,18 +117,22 @@ class Recomputation:
         blocks = repeated_blocks(module) if isinstance(chosen, bool) else named_blocks(module, chosen)
         self._blocks, self._classes = {id(block): block for block in blocks}, tuple({type(block) for block in blocks})
         self._names = {id(each): name for name, each in module.named_modules() if id(each) in self._blocks}
-        # A compiler's own checkpoint would leave it to the backend whether a buffer is updated twice. Dynamo does not
-        # see that a kernel does so, as batch norm's does.
+        # Blocks with buffers stay out of compiled checkpoints, where the backend decides whether a buffer is updated
+        # twice. Dynamo does not see an update that a kernel makes, as batch norm's kernel does.
         self._stateful = tuple(id(block) for block in blocks if any(map(has_saved_buffers, block.modules())))
 
     def name_of(self, block: nn.Module) -> str:
-        return f"{self._names[id(block)]} ({type(block).__name__})"
+        name = self._names.get(id(block))
+        return "a block in a graph of torch.compile" if name is None else f"{name} ({type(block).__name__})"
 
     def history_of(self, block: nn.Module) -> History:
         return self._histories.setdefault(id(block), History(self.era, self._copies))
 
     def before_step(self, has_changed: bool) -> None:
-        """It lets go of old calls: a KV cache and the graph hold each other, which only a backward pass would end."""
+        """Finds the blocks again if the module has changed, and releases the calls of earlier updates.
+
+        A KV cache and the autograd graph refer to each other, so a call without a backward pass would never be freed.
+        """
         if has_changed:
             self._find_blocks()
         self.era += self.loop.updates != self._updates
@@ -155,7 +166,7 @@ class Recomputation:
         return call_module
 
     def _after_graph_break(self, made: list[_Call], call: Callable, block: nn.Module, args: tuple, kwargs: dict) -> Any:
-        """Dynamo then leaves all of the checkpoint to eager code."""
+        """Runs a block whose checkpoint Dynamo has left to eager code, because the block breaks the graph."""
         if not made:
             made.append(self._new_call(call, block, args, kwargs))
         return made[0](_on_device_of(block, args, kwargs))
@@ -175,7 +186,7 @@ class Recomputation:
 
 
 def _on_device_of(block: nn.Module, args: tuple, kwargs: dict) -> Tensor:
-    """The checkpoint learns from its arguments whose random state and autocast to restore."""
+    """An empty tensor on the block's device. It tells the checkpoint which random state and autocast to keep."""
     first = next(block.parameters(), None)
     devices = [each.device for each in (*tensors_in((args, kwargs)), *([] if first is None else [first]))]
     return torch.empty(0, device=next((each for each in devices if each.type != "cpu"), "cpu"))

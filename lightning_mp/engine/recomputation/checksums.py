@@ -47,11 +47,14 @@ class _Saved(NamedTuple):
     identity: Hashable  # its shape and dtype, and for a weight which one it is
     order: list[int]  # the axes in the order in which they are read, without those that are only broadcast
     checksum: Tensor | None
-    weight: Tensor | None = None  # kept, so that its id stays its own
+    weight: Tensor | None = None  # kept alive, so that no other tensor gets its id
 
 
 class Run:
-    """The tensors that one run of a block saves. `weights` are the ids of the block's, and `first` is its first run."""
+    """Records the tensors that one run of a block saves.
+
+    `weights` are the ids of the block's weights. A second run gets the record of the first as `first`.
+    """
 
     def __init__(self, checker: "Checker", block: str, weights: Collection[int], first: "Run | None" = None) -> None:
         self.block, self.saved, self.rounding = block, list[_Saved](), 0.0
@@ -96,7 +99,7 @@ class Run:
 
 
 def _is_data(tensor: Tensor) -> bool:
-    """Kernels also save workspaces of bytes and seeds of one or two integers, which they may leave uninitialised."""
+    """Whether the tensor gets a checksum. Kernels also save byte workspaces and seeds, which may be uninitialised."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return tensor.numel() > 0 and tensor.dtype != torch.float4_e2m1fn_x2
     return tensor.dtype in (torch.int8, torch.int16, torch.int32, torch.int64) and tensor.numel() > 2
@@ -117,7 +120,10 @@ class Checker:
         self._pending: list[tuple[Any, partial]] = []  # an event, and the verdict that can be read after it
 
     def checksum(self, tensor: Tensor) -> Tensor:
-        """Each row's product with a random unit vector. The last row is split up, so that there are enough numbers."""
+        """Multiplies each row of the flattened tensor by a random unit vector.
+
+        The last row is split into shorter ones, so that a small tensor also gets a checksum of many numbers.
+        """
         flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
         if not flat.is_floating_point() and flat.dtype != torch.bool:
             flat = flat.long() * 40_503 % 65_521  # an index that is off by one matters as much as any other
@@ -137,7 +143,7 @@ class Checker:
     def _unit_vector(self, matrix: Tensor) -> Tensor:
         if (key := (matrix.shape[1], matrix.dtype, matrix.device)) not in self._vectors:
             drawn = torch.randn(key[0], generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
-            drawn += drawn.sign()  # no element is to go unseen
+            drawn += drawn.sign()  # a factor near zero would hide its element
             self._vectors[key] = (drawn / drawn.norm()).to(matrix)
         return self._vectors[key]
 
@@ -164,7 +170,7 @@ class Checker:
             self._wait()
 
     def _wait(self) -> None:
-        """The device has the rest of the backward pass to work on meanwhile."""
+        """Waits for the pending comparisons. The device meanwhile works on the rest of the backward pass."""
         pending, self._pending = self._pending, []
         for event, verdict in pending:
             if not event.query():

@@ -5,6 +5,7 @@ and the globals of its code refer to (a list of auxiliary losses), the random ge
 settings of torch that a `with` block around the model may have changed. `checksums.py` finds what this leaves out.
 """
 
+import io
 import operator
 import random
 import sys
@@ -22,13 +23,14 @@ from torch.backends import cuda
 
 from lightning_mp._compat.modules import PARAMETRIZATION_CACHE, all_modules, own_buffers, own_parameters
 from lightning_mp.engine.random_state import GENERATORS
+from lightning_mp.engine.recomputation.iterators import Recording
 from lightning_mp.engine.recomputation.values import SMALL_BYTES, Values
 
 _CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, list, deque, set)
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), ModuleType, torch.dtype, torch.device, torch.Size})
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "lightning", "lightning_fabric", "pytorch_lightning"}
 _LIBRARIES = (_LIBRARIES | {"lightning_mp"}) - {"__main__"}
-_DEPTH, _MOST_ITEMS = 6, 10_000  # beyond them lie datasets and the like
+_DEPTH, _MOST_ITEMS = 6, 10_000  # whatever is deeper or longer is taken for a dataset
 _SETTINGS: list[tuple[Callable, Callable]] = [
     (random.getstate, random.setstate),
     (np.random.get_state, np.random.set_state),
@@ -41,7 +43,7 @@ _SETTINGS: list[tuple[Callable, Callable]] = [
 
 
 def _contents(container: Any) -> list:
-    """A mapping's keys come before its values. A class counts as the mapping of its attributes."""
+    """Lists a container's items, with a mapping's keys before its values. A class counts as a dict of attributes."""
     if type(container) is dict or type(container) is OrderedDict:  # most are a module's empty tables of hooks
         return [*container, *container.values()] if container else []
     if isinstance(container, np.ndarray):
@@ -54,7 +56,7 @@ def _contents(container: Any) -> list:
 
 @lru_cache(maxsize=1024)
 def _base_of(kind: type) -> Any:
-    """The built-in container that it derives from, if any. A subclass's own methods may do more, or refuse."""
+    """The built-in container that `kind` derives from, if any. We use its methods, since overrides may have effects."""
     return next(base for base in _CONTAINERS if issubclass(kind, base)) if issubclass(kind, _CONTAINERS) else None
 
 
@@ -94,8 +96,8 @@ def _refill(container: Any, contents: list) -> None:
             (base.update if base is set else base.extend)(container, contents)
 
 
-def _substituted(value: Any, substitutes: dict[int, Tensor]) -> Any:
-    """A tuple is made anew. Other containers are refilled in place, since the block may share them with other code."""
+def _substituted(value: Any, substitutes: dict[int, Any]) -> Any:
+    """Replaces a value, or the items of a tuple, by their substitutes. Mutable containers are refilled elsewhere."""
     if not isinstance(value, tuple):
         return substitutes.get(id(value), value)
     items = [_substituted(item, substitutes) for item in value]
@@ -121,13 +123,20 @@ def _is_opaque(kind: type) -> bool:
     return _is_of_a_library(kind) and any(name == "__call__" or name[0] != "_" for name in dir(kind))
 
 
-class Snapshot:
-    """`values` takes the tensors that are found."""
+@lru_cache(maxsize=1024)
+def _is_foreign_iterator(kind: type) -> bool:
+    """Whether it is a generator or a library's iterator, whose position is no attribute that could be put back."""
+    return issubclass(kind, Iterator) and _is_of_a_library(kind) and not issubclass(kind, io.IOBase)
 
-    def __init__(self, block: nn.Module, args: tuple, kwargs: dict, values: Values) -> None:
-        self._args, self._kwargs, self.values = args, kwargs, values
+
+class Snapshot:
+    """The state around one call of a block that runs on `device`. The tensors in it are handed to `values`."""
+
+    def __init__(self, block: nn.Module, args: tuple, kwargs: dict, values: Values, device: torch.device) -> None:
+        self._args, self._kwargs, self.values, self._device = args, kwargs, values, device
+        self._recordings: dict[int, Recording] = {}  # by the iterator's id
         self._seen: set[int] = set()
-        # Each with its contents, and whether it is the call's own or has been changed by it.
+        # Each entry is a container, its contents before the call, and whether the call owns it or has changed it.
         self._containers: list[tuple[Any, list, bool]] = []
         self._settings: list[tuple[Callable, Callable, Any]] = []  # how to read each, how to set it, and its value
         for get, put in _SETTINGS:
@@ -152,7 +161,10 @@ class Snapshot:
         self._note_setting(partial(getattr, owner, name), partial(setattr, owner, name))
 
     def _note_globals(self, table: dict, names: Sequence[str]) -> list[Any]:
-        """Those with one of the `names`, also in the Python modules among them, as in `config.scale`."""
+        """Records and returns the globals in `table` that have one of the `names`.
+
+        The user's Python modules among them are searched too, which finds a value such as `config.scale`.
+        """
         tables, found = [table], []
         for each in tables:
             for name in filter(each.__contains__, names):
@@ -183,6 +195,8 @@ class Snapshot:
             self.values.note(value, is_own, id(value) in self._buffers)
         elif kind in GENERATORS:
             self._note_setting(*(partial(each, value) for each in GENERATORS[kind]))
+        elif _is_foreign_iterator(cast(Hashable, kind)):
+            self._recordings[id(value)] = Recording(value, self._device)
         else:
             inner = self._parts_of(value)
             is_own &= not isinstance(value, nn.Module)
@@ -200,7 +214,7 @@ class Snapshot:
         if isinstance(value, type):
             return self._members_of(value)
         parts = list(value) if isinstance(value, tuple) and len(value) <= _MOST_ITEMS else []
-        if isinstance(value, nn.Module):  # one around the block. Its metrics may be updated, but no other layer runs.
+        if isinstance(value, nn.Module):  # it is outside the block, which may update its metrics but runs no layer
             metrics = [child for child in value.children() if next(child.parameters(), None) is None]
             self._seen.update((id(own_parameters(value)), *map(id, value.children())))
             parts += [vars(each) for metric in metrics for each in metric.modules()]
@@ -227,20 +241,44 @@ class Snapshot:
             found += self._note_globals(function.__globals__, _names_in(function.__code__))
         return found
 
+    @contextmanager
+    def recording(self) -> Iterator[tuple[tuple, dict]]:
+        """Surrounds the first run, and yields its arguments. Inside, a recorder stands in for each iterator."""
+        recorders = {key: recording.recorder() for key, recording in self._recordings.items()}
+        self._substitute(recorders)
+        try:
+            yield _substituted(self._args, recorders), self._kwargs
+        finally:
+            self._substitute({id(each): each.iterator for each in recorders.values()})
+            for each in recorders.values():
+                each.advance = None
+
+    def _substitute(self, substitutes: dict[int, Any]) -> None:
+        if substitutes:
+            present = [(container, _contents(container)) for container, _, _ in self._containers]
+            _refill_changed([(each, [_substituted(item, substitutes) for item in items]) for each, items in present])
+            for get, put, _ in self._settings:
+                if id(value := get()) in substitutes:
+                    put(substitutes[id(value)])
+
     def after_call(self) -> None:
         self._containers = [(each, old, is_own or not _has(each, old)) for each, old, is_own in self._containers]
         self.values.after_call()
 
     @contextmanager
     def rewound(self) -> Iterator[tuple[tuple, dict]]:
-        """Inside, all is as it was then. Afterwards all is as it is now. It gives the arguments for the second run."""
+        """Surrounds the second run, and yields its arguments.
+
+        Inside, the state is as it was before the first run. On exit the present state is put back.
+        """
         with ExitStack() as back:
-            substitutes = self.values.rewind(back)
+            substitutes: dict[int, Any] = self.values.rewind(back)
+            substitutes |= {key: recording.player() for key, recording in self._recordings.items()}
             back.callback(_refill_changed, afterwards := list[tuple[Any, list]]())
             for container, old, is_ours in self._containers:
                 present, contents = _contents(container), old and [_substituted(each, substitutes) for each in old]
                 has_changed = not _are_same(container, present, contents)
-                if is_ours or has_changed:  # any other may be another thread's
+                if is_ours or has_changed:  # another thread may be using any other container
                     afterwards.append((container, present))
                 if has_changed:
                     _refill(container, contents)

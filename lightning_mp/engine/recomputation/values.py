@@ -27,7 +27,10 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _differ(tensor: Tensor, before: Tensor) -> bool:
-    """Kernels and `.data` edit without counting a version. This waits for the device, so only early calls ask."""
+    """Compares values, since an edit by a kernel or through `.data` does not raise a tensor's version.
+
+    This synchronises the device, so only a block's calls before its first update use it.
+    """
     return not tensor.is_meta and not torch.equal(tensor, before)
 
 
@@ -35,7 +38,7 @@ def _differ(tensor: Tensor, before: Tensor) -> bool:
 class History:
     """What a block's earlier calls have shown. Copying every large tensor for every call would cost too much."""
 
-    first_era: int  # that of its first call. The calls of this era are early: they copy and compare all tensors.
+    first_era: int  # the era of the block's first call. Calls in that era are *early*: they copy all tensors.
     shared: weakref.WeakValueDictionary  # copies by their tensor's id and version, which all blocks share
     edited: set[Hashable] = field(default_factory=set)  # kinds of tensors that change between a call's two runs
     edited_unseen: set[Hashable] = field(default_factory=set)  # those that a call edits without counting a version
@@ -57,7 +60,10 @@ class _Value:
 
 
 class Values:
-    """Those of one call. *State* is a dense tensor that needs no gradient, or the shard of one."""
+    """Copies of the tensors that one call of a block can reach, as they were before the call.
+
+    *State* here means a dense tensor that needs no gradient, or the shard of such a tensor.
+    """
 
     def __init__(self, history: History, era: int, arguments: Sequence[Any], weights: Sequence[Tensor]) -> None:
         self._history, self._is_early = history, era == history.first_era
@@ -69,7 +75,7 @@ class Values:
         self._weights = {id(weight): (weight, weight.detach().clone()) for weight in watched}
 
     def note(self, tensor: Tensor, is_own: bool, is_buffer: bool) -> None:
-        """`is_own` if it belongs to the block or to its arguments."""
+        """Records a tensor, and copies it if it may change. `is_own` says that the block or its arguments hold it."""
         is_input = id(tensor) in self._inputs
         tensor = tensor.base if isinstance(tensor, WholeView) and not is_input else tensor
         local = local_of(tensor)
@@ -106,7 +112,7 @@ class Values:
                 version = id(each.tensor), each.version
                 each.copy = history.shared.setdefault(version, each.copy) if is_cache and is_kept else None
         counted = {id(weight) for weight, version in self._versions if version_or_zero(weight) != version}
-        for key, (weight, before) in self._weights.items():  # one that is watched again has been edited before
+        for key, (weight, before) in self._weights.items():  # a weight is only watched again if it was edited before
             history.edits_weight[key] = key in history.edits_weight or key in counted or _differ(weight, before)
         self._weights = {key: pair for key, pair in self._weights.items() if history.edits_weight[key]}
 
@@ -122,7 +128,10 @@ class Values:
         )
 
     def rewind(self, back: ExitStack) -> dict[int, Tensor]:
-        """Until `back` closes. Returns, by their ids, the tensors to use in place of those that are in a graph."""
+        """Gives the tensors their old values until `back` closes.
+
+        A tensor in an autograd graph cannot be rewound in place. Substitutes for those are returned, by their ids.
+        """
         substitutes = {}
         for each in self._values:
             tensor, local = each.tensor, local_of(each.tensor)
