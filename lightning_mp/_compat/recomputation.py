@@ -153,7 +153,7 @@ def break_graph_after_edits() -> None:
 
 def _edits_through_data(node: fx.Node) -> bool:
     """Whether the node assigns to `.data`, or is a weight's `.data` that is then edited. Neither counts a version."""
-    if node.target is torch._C._autograd._get_data_attr:
+    if node.target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
         weight: Any = node.args[0]
         return isinstance(weight.meta["example_value"], torch.nn.Parameter) and node.meta["example_value"]._version > 0
     return node.target in (Tensor.set_, *SET_DATA)
