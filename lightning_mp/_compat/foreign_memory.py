@@ -38,7 +38,12 @@ def _probes() -> tuple[int | None, dict[int, bool]]:
     if sys.platform == "linux":  # libstdc++ lays the context out as: data, two words of closure, two functions
         for probe, owner in zip(probes, (array, buffer, None)):
             found = _deleter_and_context(probe)
-            if found and deleter in (None, found[0]) and (words := _words(found[1], 5))[0] == probe.data_ptr():
+            if (
+                found
+                and all(found)
+                and deleter in (None, found[0])
+                and (words := _words(found[1], 5))[0] == probe.data_ptr()
+            ):
                 deleter, kinds[words[4]] = found[0], words[1] == id(owner)
     return deleter, kinds
 
