@@ -1,11 +1,18 @@
-"""Has `torch.save` ask for a tensor's values only when it writes them, as it does for a tensor on a device."""
+"""The private parts of `torch.save`.
 
+It asks for a `LateTensor`'s values only when it writes them, as it does for a tensor on a device.
+"""
+
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_mp._compat.patches import Patches
 
 LATE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -36,3 +43,13 @@ class LateTensor:
         typed: Any = torch.storage.TypedStorage(wrap_storage=self._storage, dtype=blank.dtype, _internal=True)
         typed._fake_device = torch.device("cpu")
         return torch._utils._rebuild_tensor_v2, (typed, 0, tuple(blank.shape), blank.stride(), False, OrderedDict())
+
+
+def save_with_python_pickler(patches: Patches) -> None:
+    """`torch.save` uses the pickler that is written in Python, which looks each value's type up in a table."""
+    module = SimpleNamespace(Pickler=pickle._Pickler)
+
+    def wrap(save: Callable) -> Callable:
+        return lambda obj, file, used, *rest: save(obj, file, module if used is pickle else used, *rest)
+
+    patches.wrap(torch.serialization, "_save", wrap)

@@ -233,10 +233,11 @@ def with_iterators():
         def __init__(self):
             super().__init__()
             self.shifts, self.few = itertools.cycle([0.1, 0.2, 0.3]), iter([0.5, 0.25])
+            self.batches = iter(torch.utils.data.DataLoader(range(99)))
 
         def forward(self, x, skips):
             x = super().forward(x + next(shared) + next(self.shifts) + next(self.few, 0) + next(ticks) / 10)
-            return x * next(skips)
+            return x * next(skips) + next(self.batches) / len(self.batches)
 
     def forward(s, x):
         x = s.first(x)

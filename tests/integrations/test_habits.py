@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import statistics
 import time
 import warnings
 from itertools import chain, count
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -262,6 +264,12 @@ class SplitsWork(Task):
         return X[start :: self.trainer.world_size]
 
 
+class SplitsByTorchsRank(Task):
+    def on_train_end(self):
+        size = self.trainer.world_size
+        return X[dist.get_rank() :: size]
+
+
 class GathersOwnValues(Task):
     def on_train_end(self):
         size = self.trainer.world_size
@@ -333,6 +341,7 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
             ],
             (AsksForBothInTurn, lab.loader(), "given the number of processes"),
             *[(kind, lab.loader(), "number of replicas") for kind in (SumsThenDivides, DividesThenSums, SplitsWork)],
+            (SplitsByTorchsRank, lab.loader(), "may split its work"),
             (GathersOwnValues, lab.loader(), "data_parallel_rank"),
             *[
                 (kind, lab.loader(), "number of processes")
@@ -392,6 +401,57 @@ def test_printing_guards_and_maxima_do_not_change_what_the_world_size_counts():
     matches_one_device(lambda lab: (lab.fit(module := Chatty(mlp())), module.seen))
 
 
+def test_a_mean_over_all_processes_may_stand_beside_other_uses_of_the_world_size():
+    def world_size():
+        return dist.get_world_size() if dist.is_initialized() else 1
+
+    class Reports(Task):
+        def training_step(self, batch):
+            self.seen = float(self.global_step * 12 * self.trainer.world_size)
+            return super().training_step(batch)
+
+        def on_train_start(self):
+            own = self.global_rank
+            size = self.trainer.world_size
+            print(f"rank {own} of {size}")
+
+        def on_train_epoch_end(self):
+            self.mean = self.all_gather(X).mean() if world_size() > 1 else X.mean()
+
+        def on_train_end(self):
+            if dist.is_initialized():
+                dist.all_reduce(self.mean)
+            self.mean /= world_size()
+            self.items = range(8)[
+                self.global_rank  # a long expression
+                :: self.trainer.world_size
+            ]  # fmt: skip
+
+    def scenario(lab):
+        lab.fit(module := Reports(mlp()))
+        assert module.items == range(rank(), 8, lab.world)
+        return module.seen, module.mean
+
+    matches_one_device(scenario)
+
+
+def test_files_that_are_named_by_the_rank_are_not_counted_by_the_replicas():
+    class Merges(Task):
+        def on_test_epoch_end(self):
+            torch.save({self.global_rank: X}, f"part {self.global_rank}")
+            self.trainer.strategy.barrier()
+
+        def on_test_end(self):
+            if self.trainer.is_global_zero:
+                return [torch.load(f"part {each}") for each in range(self.trainer.world_size)]
+
+    def work():
+        Lab(2, 2).trainer().test(Merges(mlp()), Lab(2, 2).loader(), verbose=False)
+        Lab(2, 2).trainer().test(Task(mlp()), Lab(2, 2).loader(), verbose=False)
+
+    assert all("name a file for each" in error for error in errors(4, work))
+
+
 def test_functional_and_compiled_sums_are_followed_too():
     class Functional(Task):
         def training_step(self, batch):
@@ -414,11 +474,13 @@ def test_functional_and_compiled_sums_are_followed_too():
     matches_one_device(lambda lab: [lab.fit(kind(mlp())) for kind in (Functional, Compiled)])
 
 
-def test_the_world_size_goes_into_a_config_as_any_integer_does():
+def test_the_world_size_goes_into_configs_files_and_arrays_as_any_integer_does():
     def scenario(lab):
         config, size = OmegaConf.create(), lab.trainer().world_size
         config.size, config.batch = size, 12 * size
-        return OmegaConf.to_yaml(config), yaml.safe_dump([size]), size > 1, 12 * size == 1
+        torch.save({size: [12 * size]}, file := f"saved {rank()}")
+        others = torch.load(file), statistics.mean([size, size]), (np.ones(1, "float32") / size).dtype
+        return OmegaConf.to_yaml(config), yaml.safe_dump([size]), size > 1, 12 * size == 1, others
 
     matches_one_device(scenario)
 

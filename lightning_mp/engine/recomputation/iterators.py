@@ -23,6 +23,12 @@ class StandIn:
     def __next__(self) -> Any:
         return self._call(self.iterator.__next__)
 
+    def __len__(self) -> int:
+        return len(self.iterator)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.iterator)
+
     def send(self, value: Any) -> Any:
         return self._call(partial(self.iterator.send, value))  # type: ignore[attr-defined]
 

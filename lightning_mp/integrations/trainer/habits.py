@@ -87,7 +87,7 @@ class Habits:
         outer, hook = self.hook, Hook(action.rpartition(".")[2], calls_alone=self._calls_alone())
         self.hook = hook
         try:
-            with profiled as entered, self._noting_torchs_rank() if hook.sets_up else nullcontext():
+            with profiled as entered, nullcontext() if hook.is_frequent else self._noting_torchs_rank():
                 yield entered
         except (LookupError, ValueError, AssertionError) as error:
             is_beyond = hook.readings and self._strategy.global_rank >= (count_replicas(self._strategy) or 0)
@@ -100,8 +100,8 @@ class Habits:
             ) from error
         finally:
             self.hook = outer
-        if hook.readings or hook.process_readings or hook.over_processes_at:
-            self.mixing.after_hook(hook, is_first_rank=self.is_choosing or self._strategy.model_parallel_rank == 0)
+        if hook.readings or hook.process_readings or hook.rank_readings or hook.over_processes_at:
+            self.mixing.after_hook(hook, count_replicas(self._strategy) or 1)
 
     def _calls_alone(self) -> int:
         gate = self.gate()
@@ -146,7 +146,7 @@ class Habits:
         if not hook.name:
             return rank
         hook.rank_readings.append(reading := Reading(places.place_of(reader)))
-        return rank if hook.sets_up or rank == 0 else TrackedInt.of(rank, reading)
+        return rank if hook.sets_up else TrackedInt.of(rank, reading)
 
     def world_size(self, strategy: Any, processes: int, reader: FrameType) -> int:
         """Returns the world size that the code in `reader` is to be given."""
@@ -164,7 +164,7 @@ class Habits:
                 f"several of them share a replica. To count batches or samples there, {_USE_REPLICAS}.",
             )
             return processes
-        if not hook.sets_up and any(each.place == place for each in hook.rank_readings):
+        if not hook.sets_up and any(_is_in_expression(each, reader) for each in hook.rank_readings):
             hook.split_readings.append(reading := Reading(place))  # `prompts[rank::world_size]` divides the work
             return TrackedInt.of(processes, reading)
         if not hook.counts_replicas and not hook.over_replicas_at:
@@ -230,7 +230,8 @@ class Habits:
             return self.world_size(strategy, size, reader)
         self.has_counted_processes |= not hook.over_processes_at
         self.knows_world_size |= hook.sets_up
-        if group is not None and not hook.is_redirected:  # the script has said what it means
+        if group is not None and not hook.is_redirected:
+            hook.has_asked_world = True
             return size
         return self._processes(size, places.place_of(reader))
 
@@ -254,6 +255,15 @@ class Habits:
         if habit not in self._has_warned:
             self._has_warned |= {habit}
             rank_zero_warn(message)
+
+
+def _is_in_expression(rank: Reading, frame: FrameType) -> bool:
+    """Whether the frame is evaluating an expression with this rank: its number lives, but is in no variable."""
+    if not rank.holders or rank.place.rpartition(":")[0] != frame.f_code.co_filename:
+        return False
+    values = list(frame.f_locals.values())
+    values += [each for value in values for each in getattr(value, "__dict__", {}).values()]
+    return not any(isinstance(value, TrackedInt) and value.reading is rank for value in values)
 
 
 def count_processes(strategy: Any) -> int:

@@ -6,10 +6,11 @@ in different hooks, and Python does not show most divisions. So the check is on 
 
 from typing import NoReturn
 
+from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp.integrations.trainer.running_hook import Hook, last_counted
 from lightning_mp.integrations.trainer.world_size import Reading
 
-REMEDY = (
+_REMEDY = (
     "To count each sample once, use `data_parallel_size` and `data_parallel_rank` of `trainer.strategy`, and pass "
     "`group=trainer.strategy.data_parallel_group` to collectives. To work with all processes, use "
     "`dist.get_world_size(dist.group.WORLD)`."
@@ -22,7 +23,8 @@ class Mixing:
     def __init__(self, kept_from: str | None = None) -> None:
         self._readings: list[Reading] = []  # that gave the number of replicas, and that the script may still have
         self._counted_at = kept_from  # where an earlier hook has got the number that it may have put into a total
-        self._summed_at: str | None = None  # where one has summed over all processes
+        self._summed_at: str | None = None  # where one has summed over all processes, and not divided by their number
+        self._named_at: str | None = None  # where one has formatted the rank, as into a file's name
 
     def follow(self, reading: Reading) -> None:
         kept = {each.place: each for each in self._readings if each.holders or each.has_escaped}
@@ -38,33 +40,64 @@ class Mixing:
 
     def before_collective(self, hook: Hook, place: str, is_sum: bool) -> None:
         """Checks a collective of the user's that is about to run over all processes."""
-        if replicas_at := hook.got_replicas_at or (self.kept_from() if is_sum else self.held_from()):
+        if replicas_at := hook.got_replicas_at or self.held_from():
             _refuse(replicas_at, f"{place} runs a collective over all processes")
-        if is_sum:
-            self._summed_at = place
+        hook.has_summed |= is_sum
 
-    def after_hook(self, hook: Hook, is_first_rank: bool) -> None:
+    def after_hook(self, hook: Hook, replicas: int) -> None:
         """Only now is it known which of its readings the hook has computed with."""
-        replicas_at, processes_at = hook.got_replicas_at, last_counted(hook.process_readings)
-        if hook.over_processes_at and (place := replicas_at or self.held_from()):
+        self._check_sums(hook)
+        _check_process_readings(hook)
+        if not hook.sets_up:
+            self._check_ranks(hook, replicas)
+
+    def _check_sums(self, hook: Hook) -> None:
+        if hook.over_processes_at and (place := hook.got_replicas_at or self.held_from()):
             _refuse(place, f"{hook.over_processes_at} combines the values of all processes")
-        if processes_at and hook.over_replicas_at and hook.counts_replicas:
-            _refuse_processes(processes_at, f"{hook.over_replicas_at} combines the values of the replicas")
-        for each in hook.process_readings:
-            if each.has_divided and hook.sets_up and not hook.rank_readings:
-                _refuse_processes(each.place, "it seems to divide a batch by it")
-            if each.is_accumulated and hook.is_frequent and hook.over_processes_at:
-                _refuse_processes(each.place, "it seems to count samples with it")
-        if replicas_at and not hook.sets_up and not hook.over_replicas_at:
-            if not is_first_rank and (rank_at := last_counted(hook.rank_readings)):
-                _refuse(replicas_at, f"{rank_at} computes with the rank of a process")
+        if hook.has_summed and not (last_counted(hook.process_readings) or hook.has_asked_world):
+            self._summed_at = hook.over_processes_at
+            if place := self.kept_from():
+                _refuse(place, f"{self._summed_at} sums over all processes")
+        if hook.got_replicas_at and not hook.sets_up and not hook.over_replicas_at:
+            self._counted_at = hook.got_replicas_at
             if self._summed_at:
-                _refuse(replicas_at, f"{self._summed_at} has summed over all processes")
-            self._counted_at = replicas_at
+                _refuse(self._counted_at, f"{self._summed_at} has summed over all processes")
+
+    def _check_ranks(self, hook: Hook, replicas: int) -> None:
+        """Ranks count processes. So the number of replicas must not split work by them, or count their files."""
+        beside_sizes = {each.place for each in hook.readings if each.is_printed}  # as in "rank 1 of 4"
+        names = (each.place for each in hook.rank_readings if each.is_printed and each.place not in beside_sizes)
+        self._named_at = next(names, self._named_at)
+        sizes = [each for each in hook.readings if each.is_counted and not each.is_multiplied]
+        if not sizes or hook.over_replicas_at:
+            return
+        if rank_at := last_counted(hook.rank_readings):
+            fact = f"{rank_at} reads the rank of a process, by which it may split its work"
+        elif self._named_at and replicas > 1 and not hook.is_frequent:
+            fact = f"{self._named_at} formats the rank of a process, by which it may name a file for each"
+        else:
+            return
+        if place := next((each.place for each in sizes if not each.is_printed), None):
+            _refuse(place, fact)
+        rank_zero_warn(f"{_mixes(sizes[0].place, fact)} If it only prints them, all is well.")
+
+
+def _check_process_readings(hook: Hook) -> None:
+    if (place := last_counted(hook.process_readings)) and hook.over_replicas_at and hook.counts_replicas:
+        _refuse_processes(place, f"{hook.over_replicas_at} combines the values of the replicas")
+    for each in hook.process_readings:
+        if each.has_divided and hook.sets_up and not hook.rank_readings:
+            _refuse_processes(each.place, "it seems to divide a batch by it")
+        if each.is_accumulated and hook.is_frequent and hook.over_processes_at:
+            _refuse_processes(each.place, "it seems to count samples with it")
+
+
+def _mixes(place: str, fact: str) -> str:
+    return f"{place} has been given the number of replicas as the world size, but {fact}. {_REMEDY}"
 
 
 def _refuse(place: str, fact: str) -> NoReturn:
-    raise ValueError(f"{place} has been given the number of replicas as the world size, but {fact}. {REMEDY}")
+    raise ValueError(_mixes(place, fact))
 
 
 def _refuse_processes(place: str, fact: str) -> NoReturn:

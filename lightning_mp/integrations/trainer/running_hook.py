@@ -19,10 +19,12 @@ class Hook:
     readings: list[Reading] = field(default_factory=list)
     process_readings: list[Reading] = field(default_factory=list)
     rank_readings: list[Reading] = field(default_factory=list)
-    split_readings: list[Reading] = field(default_factory=list)  # of the world size, on the line of the rank's
+    split_readings: list[Reading] = field(default_factory=list)  # of the world size, in one expression with the rank
     # Where the hook's own sums and gathers were last over all processes, and over the replicas.
     over_processes_at: str | None = None
     over_replicas_at: str | None = None
+    has_summed: bool = False  # by a collective of torch.distributed's over all processes
+    has_asked_world: bool = False  # for the size of `dist.group.WORLD`, which has only one meaning
     is_redirected: bool = False  # its all-reduce over all processes has run over the replicas
     has_gathered_from_one: bool = False  # `self.all_gather` has returned a tensor as it is, as on one device
     verdicts: dict[bool, str] = field(default_factory=dict)  # on whether its values were copies: see `counting.py`

@@ -9,7 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_mp._compat.patches import SharedPatches
+from lightning_mp._compat.serialization import save_with_python_pickler
 from lightning_mp.comm import places
+
+# While any such number lives, `torch.save` must write it as an int, since `torch.load` refuses a subclass.
+_saving_as_int = SharedPatches()
+_saving_as_int.installs(save_with_python_pickler)
 
 
 @dataclass(eq=False)
@@ -20,6 +26,8 @@ class Reading:
     for_guards: Callable[[], int] | None = None  # gives the value by which a test such as `> 1` is answered
     holders: int = 0  # how many copies and multiples of the number the script has
     is_counted: bool = True  # False if the number has only been compared or printed, or has sized a list or a sampler
+    is_printed: bool = False  # or formatted, as into a file's name
+    is_multiplied: bool = False  # by an integer, such as a batch size
     has_escaped: bool = False  # it has gone into a plain number, whose life cannot be followed
     is_accumulated: bool = False  # a multiple of it was added to something, as to a running count of samples
     has_divided: bool = False  # as in `batch_size // world_size`
@@ -29,7 +37,8 @@ def _comparison(compare: Callable[[int, Any], bool]) -> Callable:
     """A test such as `> 1` guards barriers and broadcasts, which all processes need."""
 
     def method(self: "TrackedInt", other: Any) -> bool:
-        self.is_inspected, for_guards = not self.is_multiple, None if self.is_multiple else self.reading.for_guards
+        self.inspected_at = places.place_of(sys._getframe(1))
+        for_guards = None if self.is_multiple else self.reading.for_guards
         is_guard = type(other) is int and compare(1, other) != compare(2, other) == compare(3, other)
         return compare(for_guards() if is_guard and for_guards else self.real, other)
 
@@ -38,7 +47,7 @@ def _comparison(compare: Callable[[int, Any], bool]) -> Callable:
 
 def _printing(convert: Callable) -> Callable:
     def method(self: "TrackedInt", *others: Any) -> str:
-        self.is_inspected = not self.is_multiple
+        self.inspected_at, self.reading.is_printed = places.place_of(sys._getframe(1)), True
         return convert(self.real, *others)
 
     return method
@@ -53,7 +62,7 @@ def _escaping(convert: Callable) -> Callable:
 
 
 class _EqualToInt(type):
-    """OmegaConf and PyYAML look a value's exact type up in a table, and would refuse a subclass of int."""
+    """OmegaConf, PyYAML and Python's pickler look up a value's exact type, and must find the entry of int."""
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is int
@@ -67,12 +76,17 @@ class TrackedInt(int, metaclass=_EqualToInt):
 
     reading: Reading
     is_multiple: bool
-    is_inspected = False  # it has been compared or printed
+    inspected_at: str | None = None  # where it was last compared or printed
+    _patches: object
+
+    def __new__(cls, *args: Any) -> Any:
+        """Code that converts a value to the type of another, as `statistics.mean` does, gets a plain int."""
+        return int(*args)
 
     @classmethod
     def of(cls, value: int, reading: Reading, is_multiple: bool = False) -> "TrackedInt":
-        number = cls(value)
-        number.reading, number.is_multiple = reading, is_multiple
+        number = int.__new__(cls, value)
+        number.reading, number.is_multiple, number._patches = reading, is_multiple, _saving_as_int.hold()
         reading.holders += 1
         return number
 
@@ -86,6 +100,7 @@ class TrackedInt(int, metaclass=_EqualToInt):
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
+        self.reading.is_multiplied = True
         return TrackedInt.of(self.real * other.real, self.reading, is_multiple=True)
 
     def __add__(self, other: Any) -> Any:
@@ -103,8 +118,14 @@ class TrackedInt(int, metaclass=_EqualToInt):
 
     __rmul__, __radd__ = __mul__, __add__
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        """NumPy would widen an array's dtype for a subclass of int."""
+        plain = [each.real if isinstance(each, TrackedInt) else each for each in inputs]
+        return getattr(ufunc, method)(*plain, **kwargs)
+
     def __del__(self) -> None:
+        """A number that ends on the line that has inspected it was in no variable, and so had no other use."""
         self.reading.holders -= 1
         dropper = sys._getframe().f_back
-        if self.is_inspected and dropper and places.place_of(dropper) == self.reading.place:
+        if not self.is_multiple and dropper and places.place_of(dropper) == self.inspected_at:
             self.reading.is_counted = False
