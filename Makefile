@@ -7,6 +7,8 @@ BIN := $(abspath $(VENV))/bin
 # compile on this Python, which is harmless.
 PIP := $(BIN)/pip install -q --no-compile
 COMPILE := $(BIN)/python -m compileall -qq -j0 -x '/tests?/' $(VENV)/lib || true
+# The tests start many Pythons, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no second process, and the main ones of those that do.
 QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/test_ops.py tests/comm/test_transports.py \
 	tests/tensor/test_cut.py tests/tensor/test_redistribute.py tests/tensor/test_rules.py tests/tensor/test_layerwise.py \

@@ -1,9 +1,8 @@
-import gc
 import logging
 import os
 import signal
 import sys
-import warnings
+from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,6 +12,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [sys.path[0], str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
 )
+
+# Otherwise gloo's thread interrupts the one that holds its lock, and then spins for the rest of its time slice.
+if sys.platform == "linux":
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
 import torch
@@ -36,17 +40,9 @@ logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
 
 
 def pytest_collection_finish():
-    """Otherwise each collection in a forked rank walks, and so copies, every object that the imports have made.
+    from forking import prepare_for_forks
 
-    A Trainer call beforehand fills Python's caches, such as those of `isinstance`, once for all forks.
-    """
-    from lab import Lab, Task, mlp
-
-    with warnings.catch_warnings(action="ignore"):
-        Lab().trainer(accelerator="cpu").validate(Task(mlp()), Lab().loader(), verbose=False)
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(700)  # the default, which startup/ has raised in a worker of xdist
+    prepare_for_forks()
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +52,4 @@ def float64_in_a_fresh_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     # The ranks of two tests outnumber the cores, so one that waits should soon sleep.
     monkeypatch.setattr("lightning_mp.comm.transports.shared_memory._YIELD_SECONDS", 3e-4)
+    monkeypatch.setattr("lightning_mp.advice.measure._SECONDS", 0)  # Its fewest rounds will do.

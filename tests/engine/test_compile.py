@@ -128,13 +128,6 @@ def eager(task, **_):
     pass
 
 
-@pytest.fixture(autouse=True, scope="module")
-def compiler_loaded():
-    """Once here, and not in every forked rank."""
-    torch.compile(lambda x: F.gelu(x @ x.t()), backend="aot_eager", dynamic=True)(torch.ones(2, 3))
-    torch.compiler.reset()
-
-
 def test_like_blocks_share_a_graph_and_send_what_eager_ones_do():
     build = gpt(depth=3, p=0.2)
     assert check(build, blocks, options={"shared_memory": False}) == (1, check(build, eager)[1], [])

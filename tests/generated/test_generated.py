@@ -17,9 +17,6 @@ from recipes import recipe_of
 from torch.utils.data import DataLoader
 
 from lightning_mp import full_tensor, local_tensor
-from lightning_mp.tensor.context import TORCH_PATCHES
-
-TORCH_PATCHES.hold()  # They are undone at once. What they have cached spares each forked rank a tenth of its time.
 
 TOLERANCE = 1e-9  # in float64
 BF16_FACTOR = 4  # times the distance between one device's results in bf16-mixed and in float32
