@@ -1,12 +1,15 @@
 """Hugging Face models from small configs. Run this file to print the table of the docs."""
 
+import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import transformers
-from lab import Lab, Task, tokens, vectors
+from lab import Lab, Task, assert_same, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
+from ranks import alone
 
 transformers.AutoModel, transformers.PreTrainedModel  # noqa: B018  (imported once here, not in every forked rank)
 
@@ -97,24 +100,29 @@ def build(name, blocks):
     return Task(model.train(), family.loss)
 
 
-def collectives_a_block(task, data):
-    """What one more block adds to a steady step on two ranks, and the share of the weights that is sharded."""
+def collectives_a_block(task, data, tolerance=None):
+    """What one more block adds to a steady step on two ranks, and the share of the weights that is sharded.
+
+    With a `tolerance`, the run with two blocks must also give one device's result.
+    """
 
     def scenario(lab):
-        steps = []
-        for blocks in (2, 3):
-            marks = []
-            mark = LambdaCallback(
-                on_train_batch_end=lambda t, *_, m=marks: m.append(t.strategy._mesh.model.collectives)
-            )
-            lab.trainer(callbacks=[mark]).fit(task(blocks), lab.loader(data))
-            steps.append(marks[-1] - marks[-2])
-        return steps[1] - steps[0], lab.last.strategy.plan.sharded_share
+        marks = []
+        mark = LambdaCallback(on_train_batch_end=lambda t, *_: marks.append(t.strategy._mesh.model.collectives))
+        result = lab.fit(task(2), data, callbacks=[mark])
+        with_two = marks[-1] - marks[-2]
+        lab.trainer(callbacks=[mark]).fit(task(3), lab.loader(data))
+        return result, marks[-1] - marks[-2] - with_two, lab.last.strategy.plan.sharded_share
 
-    return Lab(2).run(scenario)[0]
+    found = Lab(2).run(scenario)
+    if tolerance is not None:
+        want = alone(lambda: Lab().fit(task(2), data))
+        assert_same([result for result, *_ in found], [want] * 2, tolerance)
+    return found[0][1:]
 
 
 if __name__ == "__main__":
+    os.chdir(tempfile.mkdtemp())  # The runs save checkpoints.
     torch.set_default_dtype(torch.float64)
     for name, family in FAMILIES.items():
         collectives, share = collectives_a_block(lambda blocks, name=name: build(name, blocks), family.data())

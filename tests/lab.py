@@ -1,5 +1,6 @@
 """Runs a scenario on one device and on a mesh, and compares what it returns."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -160,3 +161,24 @@ def matches_one_device(scenario, mp=2, dp=1, tolerance=1e-9, **options):
     for got in Lab(mp, dp, **options).run(scenario):
         assert_same(got, want, tolerance)
     return want
+
+
+def each_matches_one_device(scenarios, mp=2, dp=1, tolerance=1e-9, **options):
+    """`matches_one_device` for scenarios by name, in one launch of the ranks. None may leave a library patched."""
+
+    def run_all(*mesh, **options):
+        found = {}
+        for number, (name, scenario) in enumerate(scenarios.items()):
+            if rank() == 0:
+                print(f"Running {name!r} on {mesh or 'one device'}", flush=True)  # pytest shows it after a failure.
+            lab = Lab(*mesh, **options)
+            lab.folder /= str(number)
+            gc.collect()  # The last scenario's sharded tensors end here, and with them the patches of torch.
+            torch.manual_seed(0)
+            found[name] = scenario(lab)
+        return found
+
+    want = alone(run_all)
+    assert want and all(each is not None for each in want.values())
+    for got in results(mp * dp, lambda: run_all(mp, dp, **options)):
+        assert_same(got, want, tolerance)

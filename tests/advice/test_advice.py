@@ -14,7 +14,7 @@ from blocks import SEQUENCES, Block
 from families import build
 from lab import Lab, Net, Task, assert_same, mlp, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import errors, rank
+from ranks import errors, rank, results
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -74,10 +74,13 @@ def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name, divided):
 
     grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0, precision="64-true", shard_weights=divided).grids
     assert [mesh.mode for mesh in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
-    for mesh in grids:
-        options = {"layerwise": mesh.mode == "layerwise", "shared_memory": False, "shard_weights": divided}
-        lab = Lab(mesh.model_parallel_size, mesh.data_parallel_size, **options)
-        assert lab.run(scenario)[0] == (mesh.collectives, mesh.elements_sent, mesh.bytes_sent), mesh
+    options = {"shared_memory": False, "shard_weights": divided}
+    labs = [
+        Lab(mesh.model_parallel_size, mesh.data_parallel_size, layerwise=mesh.mode == "layerwise", **options)
+        for mesh in grids
+    ]
+    for mesh, sent in zip(grids, results(4, lambda: list(map(scenario, labs)))[0], strict=True):
+        assert sent == (mesh.collectives, mesh.elements_sent, mesh.bytes_sent), mesh
 
 
 def wide():
@@ -120,9 +123,9 @@ def test_advice_leaves_the_module_alone_and_writes_its_files():
 
 def test_seventy_billion_parameters_on_512_gpus():
     with torch.device("meta"):
-        pairs = [layer for _ in range(70) for layer in (nn.Linear(16384, 30720), nn.GELU(), nn.Linear(30720, 16384))]
+        pairs = [layer for _ in range(10) for layer in (nn.Linear(43008, 81920), nn.GELU(), nn.Linear(81920, 43008))]
     advice = advise(
-        nn.Sequential(*pairs), torch.empty(4096, 16384, device="meta"), 512, link="infiniband", precision="bf16-true"
+        nn.Sequential(*pairs), torch.empty(4096, 43008, device="meta"), 512, link="infiniband", precision="bf16-true"
     )
     assert advice.best.fits and not advice.grids[0].fits and advice.grids[0].weights > 2 * 70e9
     assert "trainer.num_nodes=64" in advice.overrides

@@ -7,6 +7,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import huggingface_hub
 import peft  # noqa: F401  (so that no fork has to import it)
@@ -34,9 +35,9 @@ def tiny():
 
 
 def tuned(folder, ranks, *words, steps=8):
-    shown = script(
-        ranks, MAIN, *WORDS, f"trainer.devices={ranks}", f"trainer.max_steps={steps}", f"hydra.run.dir={folder}", *words
-    )
+    words = f"trainer.devices={ranks}", f"trainer.max_steps={steps}", f"hydra.run.dir={folder}", *words
+    with patch("lightning_mp.app.language_model._NEW_TOKENS", 3):  # The sample text would take a third of the time.
+        shown = script(ranks, MAIN, *WORDS, *words)
     assert ranks == 1 or ("Held-out loss before" in shown and "Held-out loss after" in shown)  # one starts its own
     return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/model")
 

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
-from lab import Lab, Net, Task, matches_one_device, mlp, vectors
+from lab import Lab, Net, Task, each_matches_one_device, matches_one_device, mlp, vectors
 from lightning.pytorch import callbacks
 from lightning.pytorch.tuner import Tuner
 from ranks import rank
@@ -122,9 +122,8 @@ SCENARIOS = {
 
 
 @pytest.mark.parametrize("mesh", [(2, 1, {}), (2, 2, {"shard_optimizer": True})], ids=["1x2", "2x2"])
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_one_devices_result(name, mesh):
-    matches_one_device(SCENARIOS[name], *mesh[:2], **mesh[2])
+def test_one_devices_result(mesh):
+    each_matches_one_device(SCENARIOS, *mesh[:2], **mesh[2])
 
 
 def test_a_module_that_stays_sharded_goes_through_further_calls():

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from lab import Lab, Net, Task, matches_one_device, mlp, needs_jit, pair, regression, vectors
+from lab import Lab, Net, Task, each_matches_one_device, matches_one_device, mlp, needs_jit, pair, regression, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors
 from torch import nn
@@ -33,7 +33,7 @@ centre = Centre.apply
 
 
 def by_another_name():
-    gc.unfreeze()  # such names are found through the garbage collector, from which conftest.py hides this module
+    gc.unfreeze()  # such names are found through the garbage collector, from which forking.py hides this module
     return pair(lambda self, x: self.down(centre(self.up(x)).tanh()))
 
 
@@ -122,7 +122,6 @@ NETS = {
     "custom function of a weight": lambda: pair(
         lambda s, x: s.down(F.linear(x, Quantised.apply(s.up.weight), s.up.bias))
     ),
-    "custom function by another name": by_another_name,
     "gradient hook": lambda: pair(gradient_hook),
     "TorchScript": scripted,
     "module hooks": hooked,
@@ -141,12 +140,18 @@ GRIDS = {"1x3": (3, 1, {}), "2x2": (2, 2, {}), "layerwise": (2, 1, {"layerwise":
 
 
 @pytest.mark.parametrize("mesh", GRIDS)
-@pytest.mark.parametrize("name", NETS)
-def test_unusual_code_gives_one_devices_result(name, mesh):
+def test_unusual_code_gives_one_devices_result(mesh):
     mp, dp, options = GRIDS[mesh]
-    if name == "module hooks" and mesh != "1x3":
-        pytest.skip("a hook that normalises sees one replica's gradient, under DDP too")
-    matches_one_device(lambda lab: lab.fit(Task(NETS[name]())), mp, dp, **options)
+    scenarios = {name: lambda lab, make=make: lab.fit(Task(make())) for name, make in NETS.items()}
+    if mesh != "1x3":
+        del scenarios["module hooks"]  # A hook that normalises sees one replica's gradient, under DDP too.
+    each_matches_one_device(scenarios, mp, dp, **options)
+
+
+@pytest.mark.parametrize("mesh", GRIDS)
+def test_a_custom_function_by_another_name(mesh):
+    mp, dp, options = GRIDS[mesh]
+    matches_one_device(lambda lab: lab.fit(Task(by_another_name())), mp, dp, **options)
 
 
 def random_network(seed):

@@ -6,7 +6,7 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lab import Lab, Task, assert_same, matches_one_device, mlp, pair, regression, sgd, vectors
+from lab import Lab, Task, assert_same, each_matches_one_device, matches_one_device, mlp, pair, regression, sgd, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 from ranks import alone
@@ -55,13 +55,12 @@ OPTIMIZERS = {kind.__name__: kind for kind in (*updates.ELEMENTWISE, optim.Adafa
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("mesh", [(3, 1, False), (2, 2, True)], ids=["1x3", "2x2 divided"])
-def test_any_optimizer(name, mesh):
-    def scenario(lab):
+def test_any_optimizer(mesh):
+    def scenario(name, lab):
         return lab.fit(Task(mlp(), optimizer=OPTIMIZERS[name]), gradient_clip_val=None if "fused" in name else 0.5)
 
-    matches_one_device(scenario, *mesh[:2], shard_optimizer=mesh[2])
+    each_matches_one_device({name: partial(scenario, name) for name in OPTIMIZERS}, *mesh[:2], shard_optimizer=mesh[2])
 
 
 def test_muon_and_lbfgs():
@@ -72,14 +71,13 @@ def test_muon_and_lbfgs():
     matches_one_device(scenario)
 
 
-@pytest.mark.parametrize("kind", updates.ELEMENTWISE)
-def test_updating_in_pieces_changes_no_bit(kind, monkeypatch):
+def test_updating_in_pieces_changes_no_bit(monkeypatch):
     monkeypatch.setattr(updates, "PIECE", 64)
 
-    def scenario(lab):
+    def scenario(kind, lab):
         return lab.fit(Task(mlp(), optimizer=partial(kind, foreach=False)), options={"min_shard_size": 10**9})
 
-    matches_one_device(scenario, tolerance=0)
+    each_matches_one_device({kind.__name__: partial(scenario, kind) for kind in updates.ELEMENTWISE}, tolerance=0)
 
 
 def test_replicas_divide_the_optimizers_state():
@@ -205,9 +203,8 @@ SCENARIOS = {
 
 
 @pytest.mark.parametrize("options", [{}, {"layerwise": True}, {"shard_optimizer": True}], ids=str)
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_gradients(name, options):
-    matches_one_device(SCENARIOS[name], 2, 2, **options)
+def test_gradients(options):
+    each_matches_one_device(SCENARIOS, 2, 2, **options)
 
 
 def test_a_step_may_be_skipped():

@@ -13,8 +13,7 @@ def test_any_packing_needs_four_collectives_a_block(packing):
     def task(blocks):
         return Task(nn.Sequential(*(Block(packing) for _ in range(blocks))))
 
-    matches_one_device(lambda lab: lab.fit(task(2), SEQUENCES))
-    assert collectives_a_block(task, SEQUENCES)[0] == 4
+    assert collectives_a_block(task, SEQUENCES, tolerance=1e-9)[0] == 4
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -81,8 +80,7 @@ def test_the_plan_names_what_forced_a_gather():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_hugging_face_families(name):
     family = FAMILIES[name]
-    matches_one_device(lambda lab: lab.fit(build(name, 2), family.data()), tolerance=family.tolerance)
-    collectives, share = collectives_a_block(lambda blocks: build(name, blocks), family.data())
+    collectives, share = collectives_a_block(lambda blocks: build(name, blocks), family.data(), family.tolerance)
     assert (collectives, share > 0.8) == (family.collectives, True)
 
 

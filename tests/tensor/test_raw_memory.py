@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from families import build
-from lab import Lab, Net, Task, matches_one_device, mlp, needs_jit, pair, tokens, vectors
+from lab import Lab, Net, Task, each_matches_one_device, matches_one_device, mlp, needs_jit, pair, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
 from ranks import errors, rank
 from safetensors.torch import load_file, save_file, save_model
@@ -303,21 +303,20 @@ def normalise(layer):
         nn.utils.parametrizations.weight_norm(layer)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_it_gives_one_devices_result(name):
-    def scenario(lab):
+def test_it_gives_one_devices_result():
+    def scenario(name, lab):
         result = SCENARIOS[name](lab)
         context = lab.mp and find_context(lab.last.strategy._mesh.model)
         assert not (context and context.mirrors) or name == "memory that is kept"
         return result
 
-    matches_one_device(scenario, 3)
+    each_matches_one_device({name: functools.partial(scenario, name) for name in SCENARIOS}, 3)
 
 
-@pytest.mark.parametrize("name", ["a kernel that takes pointers", "a function that recomputes", "weight_norm"])
 @pytest.mark.parametrize("layerwise", [False, True])
-def test_it_does_with_replicas_too(name, layerwise):
-    matches_one_device(SCENARIOS[name], 2, 2, layerwise=layerwise)
+def test_it_does_with_replicas_too(layerwise):
+    names = "a kernel that takes pointers", "a function that recomputes", "weight_norm"
+    each_matches_one_device({name: SCENARIOS[name] for name in names}, 2, 2, layerwise=layerwise)
 
 
 def read(path):
