@@ -133,8 +133,10 @@ def test_like_blocks_share_a_graph_and_send_what_eager_ones_do():
     assert check(build, blocks, options={"shared_memory": False}) == (1, check(build, eager)[1], [])
 
 
-def test_inductor_keeps_the_collectives_and_the_masks():
+def test_inductor_keeps_the_collectives_and_the_masks(monkeypatch):
     """It takes long, so the model is tiny. `BACKEND=inductor` gives it the other tests too."""
+    # Each rank would otherwise compile and run a probe for each vector instruction set.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
 
     def build():
         return Task(

@@ -1,5 +1,6 @@
 """Every way to start the ranks, and how a launched job ends."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -47,8 +48,11 @@ def test_a_notebook_forks():
     assert_trained()
 
 
-def test_torchrun_restarts_a_job_that_has_failed():
+def test_torchrun_restarts_a_job_that_has_failed(monkeypatch):
+    agent = logging.getLogger("torch.distributed.elastic.multiprocessing.api")  # It reports the ranks' errors.
+    monkeypatch.setattr(agent, "handlers", [logging.FileHandler("output", delay=True)])
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    torchrun += ["--run-path", "--start-method=fork"]  # This spares four Pythons their imports.
     assert "the first attempt" in finished(python(*torchrun, "--max-restarts=1", program.__file__, "none", "once"))
     assert_trained()
 
