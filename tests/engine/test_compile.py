@@ -133,10 +133,8 @@ def test_like_blocks_share_a_graph_and_send_what_eager_ones_do():
     assert check(build, blocks, options={"shared_memory": False}) == (1, check(build, eager)[1], [])
 
 
-def test_inductor_keeps_the_collectives_and_the_masks(monkeypatch):
+def test_inductor_keeps_the_collectives_and_the_masks():
     """It takes long, so the model is tiny. `BACKEND=inductor` gives it the other tests too."""
-    # Each rank would otherwise compile and run a probe for each vector instruction set.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
 
     def build():
         return Task(
@@ -146,7 +144,9 @@ def test_inductor_keeps_the_collectives_and_the_masks(monkeypatch):
             )
         )
 
-    assert check(build, data=vectors(), backend="inductor") == (1, 2, [])
+    # Each rank would otherwise compile and run a probe for each vector instruction set.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        assert check(build, data=vectors(), backend="inductor") == (1, 2, [])
 
 
 def test_a_module_with_its_loss_takes_any_length_and_validates():
