@@ -10,6 +10,7 @@ import pickle
 import re
 import zlib
 from collections.abc import Sequence
+from enum import Enum, EnumType
 from typing import Any, NamedTuple
 
 import torch
@@ -73,10 +74,19 @@ def decode_contents(tail: bytes) -> dict[str, Any]:
     return contents
 
 
+def _enum_member(kind: Any, name: str) -> Enum:
+    """Stands for `getattr`, by which early releases of Python 3.11 pickle an enum's member."""
+    if not isinstance(kind, EnumType):
+        raise pickle.UnpicklingError("it refers to builtins.getattr, which no checkpoint of lightning_mp does")
+    return kind[name]
+
+
 class _Unpickler(pickle.Unpickler):
     """The index may name torch's classes for it and nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         known = {
             "torch": name == "Size" or isinstance(vars(torch).get(name), torch.dtype),
             "torch.distributed.checkpoint.metadata": name.endswith(

@@ -15,7 +15,7 @@ import torch
 from lab import Lab, Task, assert_same, mlp
 from ranks import alone, errors, on_mesh, rank
 from test_checkpoints import Bucket
-from torch.distributed.checkpoint import FileSystemReader, load
+from torch.distributed.checkpoint import FileSystemReader, load, metadata
 
 from lightning_mp import load_weights, local_tensor
 from lightning_mp.checkpoint import folder, index, parts, single
@@ -225,3 +225,20 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused():
             folder.save({"weight": wrap(own_part(WHOLE, shard), shard)}, f"{rank()}.ckpt", mesh)
 
     on_mesh(2, work)
+
+
+def test_an_index_may_use_getattr_for_an_enum_as_python_3_11_2_does_and_for_nothing_else():
+    class Attribute:
+        def __init__(self, *arguments):
+            self.arguments = arguments
+
+        def __reduce__(self):
+            return getattr, self.arguments
+
+    def decoded(*arguments):
+        return index.decode(pickle.dumps(metadata.Metadata({}, Attribute(*arguments)))).planner_data
+
+    member = next(iter(metadata._MEM_FORMAT_ENCODING))
+    assert decoded(type(member), member.name) is member
+    with pytest.raises(pickle.UnpicklingError, match="builtins.getattr"):
+        decoded(torch.Size, "count")
