@@ -128,13 +128,6 @@ def eager(task, **_):
     pass
 
 
-@pytest.fixture(autouse=True, scope="module")
-def compiler_loaded():
-    """Once here, and not in every forked rank."""
-    torch.compile(lambda x: F.gelu(x @ x.t()), backend="aot_eager", dynamic=True)(torch.ones(2, 3))
-    torch.compiler.reset()
-
-
 def test_like_blocks_share_a_graph_and_send_what_eager_ones_do():
     build = gpt(depth=3, p=0.2)
     assert check(build, blocks, options={"shared_memory": False}) == (1, check(build, eager)[1], [])
@@ -151,7 +144,9 @@ def test_inductor_keeps_the_collectives_and_the_masks():
             )
         )
 
-    assert check(build, data=vectors(), backend="inductor") == (1, 2, [])
+    # Each rank would otherwise compile and run a probe for each vector instruction set.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        assert check(build, data=vectors(), backend="inductor") == (1, 2, [])
 
 
 def test_a_module_with_its_loss_takes_any_length_and_validates():
