@@ -83,6 +83,20 @@ def clipping(lab: Lab) -> Results:
     return results | {"norms": torch.stack(norms)}
 
 
+class _CountsProcesses(Task):
+    def training_step(self, batch: Any) -> Tensor:
+        size, samples = self.trainer.world_size, torch.tensor(len(batch[0]), device=self.device)
+        if size > 1:
+            torch.distributed.all_reduce(samples)
+        return super().training_step(batch) * len(batch[0]) * size / samples
+
+
+@step("an all-reduce of the script's own", FLOAT32, grids=[SQUARE])
+def own_all_reduce(lab: Lab) -> Results:
+    """The world size counts the replicas, so the sum must run over them."""
+    return lab.fit(_CountsProcesses(Llama()))
+
+
 class _Evaluated(Task):
     def validation_step(self, batch: Any) -> None:
         assert torch.is_inference_mode_enabled() or self.trainer.state.fn == "fit"
