@@ -12,8 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests that need no second process, and the main ones of those that do.
 QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/test_ops.py tests/comm/test_transports.py \
 	tests/tensor/test_cut.py tests/tensor/test_redistribute.py tests/tensor/test_rules.py tests/tensor/test_layerwise.py \
-	tests/parallel/test_layout.py tests/planning/test_planner.py tests/planning/test_plan_file.py \
-	tests/engine/test_config.py tests/engine/test_engine.py tests/engine/test_planning.py
+	tests/params/test_layout.py tests/plan/test_planner.py tests/plan/test_plan_file.py \
+	tests/run/test_config.py tests/run/test_engine.py tests/run/test_planning.py
 
 SEEDS ?= 0-99
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lightning_mp import HybridParallelStrategy
-from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.tracer import Tracer
+from lightning_mp.plan.planner import make_plan
+from lightning_mp.plan.tracer import Tracer
 
 
 def seconds_to_plan(layers: int) -> float:

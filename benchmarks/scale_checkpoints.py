@@ -22,11 +22,11 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.transports.base import Counts, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
-from lightning_mp.parallel.optimizer.divided_state import DividedState
+from lightning_mp.params.fsdp.shards import divided
+from lightning_mp.params.fsdp.state import FSDPState
+from lightning_mp.params.optimizer.zero1 import Zero1State
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.context import context_of
-from lightning_mp.tensor.divided.division import Division
-from lightning_mp.tensor.divided.shares import divided
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import own_part, wrap
 
@@ -133,7 +133,7 @@ class Rank:
         self.mesh = Mesh(model, data, world=world)
         self._context = context_of(model)
         if mode in ("shard_weights", "hybrid"):
-            self._context.division = Division(self.mesh)
+            self._context.fsdp = FSDPState(self.mesh)
         self.length = SHARD[0] * 8 if mode == "shard_optimizer" else length  # of a weight's sharded axis
         self.shards = [self._shard(weight % 2 if size > 1 else 0) for weight in range(WEIGHTS)]
 
@@ -146,7 +146,7 @@ class Rank:
     def _shard(self, axis: int) -> Shard:
         model = self.mesh.model
         in_replica = Shard(model, axis, cuts.even(self.length, model.size)) if model.size > 1 else None
-        shard = divided(in_replica, [self.length], self.mesh) if self._context.division else in_replica
+        shard = divided(in_replica, [self.length], self.mesh) if self._context.fsdp else in_replica
         assert shard is not None
         return shard
 
@@ -164,7 +164,7 @@ class Rank:
         if self.mode == "shard_optimizer":
             optimizer = torch.optim.SGD(parameters := [nn.Parameter(torch.empty(0)) for _ in weights])
             optimizer.state.update({parameters[n]: each for n, each in state.items()})
-            optimizer.state = state = DividedState(optimizer, self.mesh, lambda _: True)  # type: ignore[assignment]
+            optimizer.state = state = Zero1State(optimizer, self.mesh, lambda _: True)  # type: ignore[assignment]
 
         def run() -> None:
             listed = dict(enumerate(state.everything().values())) if self.mode == "shard_optimizer" else state

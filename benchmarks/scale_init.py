@@ -15,11 +15,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from lightning_mp import local_tensor
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.engine.config import Config
-from lightning_mp.engine.dividing import join_division
-from lightning_mp.engine.engine import Engine
-from lightning_mp.engine.loop import Loop
-from lightning_mp.engine.sharder import Sharder
+from lightning_mp.params.fsdp.lifetime import join_fsdp
+from lightning_mp.run.config import Config
+from lightning_mp.run.engine import Engine
+from lightning_mp.run.loop import Loop
+from lightning_mp.run.sharder import Sharder
 from lightning_mp.tensor.context import context_of
 
 TENSOR_PARALLEL = 8  # ranks; the replicas divide each slice further, as with `shard_weights`
@@ -36,7 +36,7 @@ def measure(ranks: int) -> tuple[float, int]:
     plan, divides = Engine(model, mesh, Config.read({}), Loop()).plan, mesh.data.size > 1
     context, sharder = context_of(mesh.model), Sharder(model, mesh, mesh.world, 1 << 14 if divides else None)
     with Patches() as patches:
-        join_division(patches, context, mesh, divides)
+        join_fsdp(patches, context, mesh, divides)
         start = time.process_time()
         sharder.give_values(plan, ())
         return time.process_time() - start, sum(local_tensor(each).numel() for each in model.parameters())

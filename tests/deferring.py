@@ -5,7 +5,7 @@ from lab import assert_same
 
 from lightning_mp.checkpoint.weights import pending_weights
 from lightning_mp.comm.group import Group
-from lightning_mp.parallel.deferred import materialise
+from lightning_mp.init import materialise
 
 
 def on_meta(make):

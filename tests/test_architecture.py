@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["_compat", "comm", "tensor", "parallel", "checkpoint", "planning", "engine", "advice", "integrations", "app"]
+ORDER = ["_compat", "comm", "tensor", "params", "init", "layerwise", "checkpoint", "plan", "run"]
+ORDER += ["advice", "integrations", "app"]
 FILES = sorted((ROOT / "lightning_mp").glob("*/**/*.py"))
 TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text()) for file in FILES}
 LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"}
@@ -46,9 +47,9 @@ def test_a_package_imports_only_those_before_it():
 
 
 def test_the_engine_imports_no_lightning():
-    for module in [module for module in TREES if module.startswith("lightning_mp.engine.")]:
+    for module in [module for module in TREES if module.startswith("lightning_mp.run.")]:
         assert not loaded_by(module)[1] & LIGHTNING, module
-    assert "lightning_mp.tensor.rules.dense" in loaded_by("lightning_mp.engine.engine")[0]
+    assert "lightning_mp.tensor.rules.dense" in loaded_by("lightning_mp.run.engine")[0]
     assert "lightning" in loaded_by("lightning_mp.advice.advise")[1]
 
 

@@ -17,7 +17,7 @@ from gpu_check.llama import Llama, Shape, causal_attention
 from gpu_check.steps import PAIR, SQUARE, Tolerance, step
 from lightning_mp import load_weights, local_tensor, save_weights
 from lightning_mp.comm.group import Group
-from lightning_mp.parallel.deferred import drawing, materialise
+from lightning_mp.init import drawing, materialise
 
 FLOAT32 = Tolerance(
     1e-3,

@@ -8,7 +8,7 @@ from typing import Any
 _STRATEGY = "lightning_mp.integrations.trainer"
 _MOVED = {
     "layers": {},
-    "layers.find": {"Layer": "lightning_mp.planning.discovery.Layer"},
+    "layers.find": {"Layer": "lightning_mp.plan.discovery.Layer"},
     "layers.linear": {
         "ColumnParallelLinear": "lightning_mp.ColumnParallelLinear",
         "RowParallelLinear": "lightning_mp.RowParallelLinear",
@@ -17,7 +17,7 @@ _MOVED = {
     "strategy.choice": {"GridChoice": f"{_STRATEGY}.auto.AutoMesh"},
     "strategy.hybrid": {"HybridParallelStrategy": "lightning_mp.HybridParallelStrategy"},
     "strategy.launch": {"Spawner": "lightning.pytorch.strategies.launchers._MultiProcessingLauncher"},
-    "strategy.settings": {"Settings": "lightning_mp.engine.config.Config"},
+    "strategy.settings": {"Settings": "lightning_mp.run.config.Config"},
     "strategy.signals": {"EarlyRequeue": f"{_STRATEGY}.signals.EarlyRequeue"},
 }
 

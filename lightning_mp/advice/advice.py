@@ -8,9 +8,9 @@ from typing import Any
 from lightning_mp.advice.estimate import Estimate, badness
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
-from lightning_mp.planning import plan_file
-from lightning_mp.planning.plan import Plan
-from lightning_mp.planning.printing import counted, shape_text, table
+from lightning_mp.plan import plan_file
+from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.printing import counted, shape_text, table
 
 _FORMAT_VERSION = 1
 

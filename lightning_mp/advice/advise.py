@@ -16,7 +16,7 @@ from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
 from lightning_mp.advice.remedies import remedy
-from lightning_mp.engine.config import Config, count
+from lightning_mp.run.config import Config, count
 
 
 def advise(

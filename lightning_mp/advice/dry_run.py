@@ -24,16 +24,16 @@ from lightning_mp.advice.meter import Footprint, Meter, Work
 from lightning_mp.advice.update import Update, update_by
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.places import explain
-from lightning_mp.engine.config import Config
-from lightning_mp.engine.engine import Engine
-from lightning_mp.engine.loop import Loop
-from lightning_mp.engine.random_state import RandomState
-from lightning_mp.parallel.sparse_mean import sparse_layers
-from lightning_mp.planning.plan import Plan
-from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.sequence import between_layers
-from lightning_mp.planning.trace import Trace
-from lightning_mp.planning.tracer import Tracer
+from lightning_mp.params.sparse_mean import sparse_layers
+from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.planner import make_plan
+from lightning_mp.plan.sequence import between_layers
+from lightning_mp.plan.trace import Trace
+from lightning_mp.plan.tracer import Tracer
+from lightning_mp.run.config import Config
+from lightning_mp.run.engine import Engine
+from lightning_mp.run.loop import Loop
+from lightning_mp.run.random_state import RandomState
 from lightning_mp.tensor import imitation
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import full_tensor, local_tensor

@@ -9,7 +9,7 @@ from lightning_mp.advice.meter import Work
 from lightning_mp.advice.update import Update
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.fake import FakeTransport
-from lightning_mp.planning.plan import Plan
+from lightning_mp.plan.plan import Plan
 
 _LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
 _SPARED_BY_FUSING = 2 / 3  # Adam then reads four tensors and writes three, in place of some twenty passes

@@ -9,7 +9,7 @@ import torch
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.torch_patches import disarm_fork
 from lightning_mp.advice.machine import Machine
-from lightning_mp.planning.isolation import Reply, Unfinished, run_isolated
+from lightning_mp.plan.isolation import Reply, Unfinished, run_isolated
 
 Result = TypeVar("Result")
 _PROBE_SECONDS = 60.0

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from lightning_mp._compat.checkout import CONFIGS
-from lightning_mp.engine.config import number, one_of
+from lightning_mp.run.config import number, one_of
 
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
 _RESERVE = 0.1  # of a rank's memory, for the kernels' own workspaces and for fragmentation

@@ -23,7 +23,7 @@ from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import FRESH_BYTES, Meter, Work
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.process_mesh import ProcessMesh
-from lightning_mp.parallel.host_memory import container_limit
+from lightning_mp.params.host_memory import container_limit
 
 Probe = Callable[[], object]
 

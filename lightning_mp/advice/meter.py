@@ -17,7 +17,7 @@ from lightning_mp._compat.operators import (
     UNSAFE_VIEW,
     edits_operands,
 )
-from lightning_mp.planning.without_values import MetaKernels
+from lightning_mp.plan.without_values import MetaKernels
 from lightning_mp.tensor.containers import tensors_in
 
 _aten = torch.ops.aten

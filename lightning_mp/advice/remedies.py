@@ -5,7 +5,7 @@ from itertools import product
 
 from lightning_mp.advice.dry_run import MeshShape, Options
 from lightning_mp.advice.estimate import Estimate
-from lightning_mp.engine.config import Config
+from lightning_mp.run.config import Config
 
 
 def _ways(layout: MeshShape, config: Config) -> list[tuple[Options, Options]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_mp.advice.meter import Footprint, Meter, Work
-from lightning_mp.parallel.optimizer import updates
+from lightning_mp.params.optimizer import updates
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import local_tensor
 

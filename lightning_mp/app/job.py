@@ -26,10 +26,10 @@ from lightning_mp.app.peers import Peers
 from lightning_mp.app.pretrained import Pretrained, PretrainedTask
 from lightning_mp.app.room import check_room
 from lightning_mp.app.task import Task, absolute
-from lightning_mp.engine.config import count, flag, one_of
 from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
-from lightning_mp.planning.planner import forced_axes
-from lightning_mp.planning.trace import Trace
+from lightning_mp.plan.planner import forced_axes
+from lightning_mp.plan.trace import Trace
+from lightning_mp.run.config import count, flag, one_of
 
 _OF_VALIDATION = ("val_check_interval", "check_val_every_n_epoch", "limit_val_batches", "num_sanity_val_steps")
 

@@ -16,7 +16,7 @@ from lightning_mp.app.networks import BYTES
 from lightning_mp.app.peers import Peers
 from lightning_mp.app.task import Task, read_text_settings
 from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
-from lightning_mp.engine.config import count, number
+from lightning_mp.run.config import count, number
 
 _TEST_BATCHES = 64
 

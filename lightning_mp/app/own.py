@@ -16,7 +16,7 @@ from torch import nn
 from lightning_mp._compat.trainer.internals import attach
 from lightning_mp.app.peers import Peers
 from lightning_mp.app.task import Task
-from lightning_mp.engine.config import count
+from lightning_mp.run.config import count
 
 _NEWER, _OLDER = "lightning.pytorch", "pytorch_lightning"
 _OF_THE_LENGTH = re.compile("(min|max)_(steps|epochs)|max_time|accumulate_grad_batches|limit_train_batches")

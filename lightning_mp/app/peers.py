@@ -15,7 +15,7 @@ from lightning.fabric.plugins import environments
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_mp.comm.store import without_old_keys
-from lightning_mp.engine.config import count, duration
+from lightning_mp.run.config import count, duration
 
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # it is "True" if the ranks' parent serves the store at MASTER_PORT
 _LEAST_PATIENCE = timedelta(minutes=5)  # processes take their time to start, however short a step's timeout is

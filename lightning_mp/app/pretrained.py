@@ -21,7 +21,7 @@ from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
 from lightning_mp.checkpoint import storage
 from lightning_mp.checkpoint.export import save_weights
 from lightning_mp.checkpoint.weights import load_weights
-from lightning_mp.engine.config import count, number, whole_number
+from lightning_mp.run.config import count, number, whole_number
 
 _RATE, _RATE_OF_LORA = 5e-5, 5e-4
 _MOST_TESTED, _LEAST_TOKENS, _PROMPT_TOKENS = 256, 8, 12

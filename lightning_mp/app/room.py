@@ -4,7 +4,7 @@ import psutil
 from torch import nn
 
 from lightning_mp.advice.advice import size_text
-from lightning_mp.parallel.host_memory import container_limit
+from lightning_mp.params.host_memory import container_limit
 
 _LEAST_FOR_A_PROCESS = 350e6  # bytes, for Python with torch and Lightning
 _OF_A_TRAINED_WEIGHT = 4  # itself, its gradient, and Adam's two moments

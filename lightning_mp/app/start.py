@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from lightning_mp.app import folders, results, workers
 from lightning_mp.app.job import devices_of
 from lightning_mp.app.peers import Peers
-from lightning_mp.engine.config import one_of
+from lightning_mp.run.config import one_of
 
 
 class OneFolder(Callback):

@@ -10,7 +10,7 @@ import lightning.pytorch
 import torch
 
 from lightning_mp.app.peers import Peers
-from lightning_mp.engine.config import count
+from lightning_mp.run.config import count
 
 
 class Task(ABC):

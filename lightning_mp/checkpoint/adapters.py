@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.modules import own_children
 from lightning_mp.checkpoint.sources import is_weight
-from lightning_mp.parallel.deferred.callers import IDENTITY
+from lightning_mp.init.callers import IDENTITY
 
 _BLIND = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights` that read no base weight
 

@@ -11,7 +11,7 @@ import numpy as np
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from lightning_mp.checkpoint.index import REST, Chunk, Entry
-from lightning_mp.parallel.layout import Chunking
+from lightning_mp.params.layout import Chunking
 
 # A row of a table. The rest of the checkpoint has the tensor number -1, and `start` is along the tensor's cut axis.
 _ROW = np.dtype([(name, "<i8") for name in ("tensor", "start", "offset", "length", "checksum")])

@@ -18,8 +18,8 @@ from lightning_mp.checkpoint import lazy, pretrained, single, storage
 from lightning_mp.checkpoint.gathering import stopping_all_ranks, takes_part
 from lightning_mp.checkpoint.sources import is_weight
 from lightning_mp.comm.once import once_among_callers
+from lightning_mp.run.solo.fetch import send_slices
 from lightning_mp.tensor import heap
-from lightning_mp.tensor.alone.fetch import send_slices
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 _FILE = "model.safetensors"

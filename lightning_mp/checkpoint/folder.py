@@ -27,7 +27,7 @@ from lightning_mp.checkpoint.lazy import tensor as lazy_tensor
 from lightning_mp.checkpoint.walk import Path, replaced, with_whole_objects
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.parallel.layout import Layout
+from lightning_mp.params.layout import Layout
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor
 

@@ -14,7 +14,7 @@ from lightning_mp._compat.tensors import storage_id
 from lightning_mp.checkpoint.walk import replaced, with_whole_objects
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.parallel.layout import Layout
+from lightning_mp.params.layout import Layout
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.redistribute import gather
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, ordinary

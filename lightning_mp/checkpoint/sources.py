@@ -15,7 +15,7 @@ from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp._compat.modules import EXTRA_STATE
 from lightning_mp.checkpoint import folder, single
 from lightning_mp.checkpoint.lazy import lazy_tensor
-from lightning_mp.parallel.deferred.edit_log import Lazy
+from lightning_mp.init.edit_log import Lazy
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import LazyTensor, full_tensor, own_part
 

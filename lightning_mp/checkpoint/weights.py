@@ -13,8 +13,8 @@ from lightning_mp.checkpoint import adapters, pretrained
 from lightning_mp.checkpoint.lazy import lazy_tensor
 from lightning_mp.checkpoint.matching import Match, best_match, extra_state_keys
 from lightning_mp.checkpoint.sources import Source
-from lightning_mp.parallel.deferred import building
-from lightning_mp.parallel.deferred import tensor as deferred
+from lightning_mp.init import building
+from lightning_mp.init import tensor as deferred
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_mp._compat.accumulators import hook_tables, may_have_accumulator, redirect_multi_grad_hooks
+from lightning_mp.params.fsdp.shards import cut_in_replica, is_fsdp
 from lightning_mp.tensor.context import Context
-from lightning_mp.tensor.divided.shares import cut_in_replica, is_divided
 from lightning_mp.tensor.rules.autograd import graph_tensor, on_slices
 from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor
 
@@ -33,8 +33,8 @@ class _Former:
 
 def leaf_in_graph(parameter: Tensor) -> Tensor:
     """The ordinary leaf at which a backward pass delivers the parameter's gradient."""
-    if isinstance(parameter, ShardedTensor) and is_divided(parameter):
-        return parameter.context.division.graph.stand_in(parameter)
+    if isinstance(parameter, ShardedTensor) and is_fsdp(parameter):
+        return parameter.context.fsdp.graph.stand_in(parameter)
     return graph_tensor(parameter)
 
 
@@ -71,8 +71,8 @@ def succeed(old: Any, parameter: Tensor, tensor_hooks: dict | None) -> bool:
     before, after = (each if cut is None else on_slices(each, cut, lambda: label) for each in (run_prehooks, run_hooks))
     new.register_prehook(lambda grads: None if (grad := before(grads[0])) is None else (grad,))
     new.register_hook(lambda _, grads: after(grads[0]))
-    if isinstance(parameter, ShardedTensor) and is_divided(parameter):
-        parameter.context.division.graph.may_have_node_hooks = True
+    if isinstance(parameter, ShardedTensor) and is_fsdp(parameter):
+        parameter.context.fsdp.graph.may_have_node_hooks = True
     return bool(tensor_hooks or own.prehooks or own.hooks)
 
 

@@ -36,7 +36,7 @@ class Context:
         self.terms_made = 0  # in this step
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers whose outputs are sharded so
         self.layerwise = False  # an ordinary tensor is then sharded by samples, and otherwise replicated
-        self.division: Any = None  # while the replicas divide weights: see `divided/division.py`
+        self.fsdp: Any = None  # while the replicas divide weights: see `divided/division.py`
         # For each module that an engine has left sharded: the trace that its plan was made from.
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.

@@ -10,16 +10,16 @@ from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.comm.roll_call import Turn
+from lightning_mp.layerwise import dispatch as layerwise
+from lightning_mp.params.fsdp import dispatch as divided
+from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.run.solo import calls as alone
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
-from lightning_mp.tensor.alone import calls as alone
 from lightning_mp.tensor.call_kind import CallKind
 from lightning_mp.tensor.consistency import ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.divided import dispatch as divided
-from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like, note_view
-from lightning_mp.tensor.layerwise import dispatch as layerwise
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
     attention,
@@ -65,7 +65,7 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
         return _in_any_state(func, args, kwargs)
     if slices is None or named is None or context.gate or context.alone or context.mirrors or context.layerwise:
         return _in_any_state(func, args, kwargs)
-    if context.division is not None and any(map(is_divided, tensors)):
+    if context.fsdp is not None and any(map(is_fsdp, tensors)):
         return _in_any_state(func, args, kwargs)
     key = tuple(parts)
     shortcut, kind = context.shortcuts.get(key, (None, None))
@@ -94,7 +94,7 @@ def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
         if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
             if (context.gate or context.alone) and alone.needs_decision(func, args):
                 return _run_at_the_gate(context, func, args, kwargs)
-            if context.division is not None and any(map(is_divided, tensors)):
+            if context.fsdp is not None and any(map(is_fsdp, tensors)):
                 return divided.run(func, args, kwargs, tensors, partial(_run_mirrored, func, args, kwargs, tensors))
             if context.mirrors:
                 return _run_mirrored(func, args, kwargs, tensors)
@@ -117,7 +117,7 @@ def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, tensors, any(t.context.layerwise and not is_divided(t) for t in sharded))
+    result = _run(func, args, kwargs, tensors, any(t.context.layerwise and not is_fsdp(t) for t in sharded))
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:

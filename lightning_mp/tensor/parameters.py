@@ -112,8 +112,8 @@ def assign_data(target: Any, value: Tensor) -> None:
 
 
 def _assign_slice(target: ShardedTensor, value: Any) -> None:
-    if target.context.division is not None:
-        target.context.division.before_edit([target], (value,), "setting .data of")
+    if target.context.fsdp is not None:
+        target.context.fsdp.before_edit([target], (value,), "setting .data of")
     part = own_part(value.detach(), target.sharding)
     changed = (part.dtype, part.device) != (target.dtype, target.device)
     target.local.data = part

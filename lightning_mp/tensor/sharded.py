@@ -121,7 +121,7 @@ class ShardedTensor(Proxy):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        node, division = self.local.grad_fn, self.context.division
+        node, division = self.local.grad_fn, self.context.fsdp
         return node if node is None or division is None else division.graph.node_of_view(self) or node
 
     @property
@@ -171,10 +171,10 @@ class ShardedTensor(Proxy):
         else:
             if value is None and self.context.gradient_memory is not None:
                 self.context.gradient_memory.keep(self.local)
-            if value is not None and self.context.division is not None:
-                self.context.division.before_edit([self], (value,), "setting .grad of")
-            elif self.local.grad is not None and self.context.division is not None:
-                self.context.division.before_clearing(self)
+            if value is not None and self.context.fsdp is not None:
+                self.context.fsdp.before_edit([self], (value,), "setting .grad of")
+            elif self.local.grad is not None and self.context.fsdp is not None:
+                self.context.fsdp.before_clearing(self)
             self.sparse_grad = value if value is not None and value.is_sparse else None
             value = value if self.sparse_grad is None else None
             self.local.grad = None if value is None else own_part(value, self.sharding)
@@ -198,7 +198,7 @@ class ShardedTensor(Proxy):
         if self.context.alone is not None:
             memo[id(self)] = ordinary(self, full_tensor(self.detach()))
             return memo[id(self)]
-        if (division := self.context.division) is not None and (twin := division.copy_in_step(self)) is not None:
+        if (division := self.context.fsdp) is not None and (twin := division.copy_in_step(self)) is not None:
             memo[id(self)] = twin
             return twin
         local = copy.deepcopy(local_tensor(self).data, memo)
@@ -245,7 +245,7 @@ class WholeView(Proxy):
         """torch finds a leaf's AccumulateGrad node behind the node of a view, so a view of a leaf must have one."""
         if self.local.grad_fn is not None or not self.local.requires_grad:
             return self.base.grad_fn
-        division = self.context.division
+        division = self.context.fsdp
         return (division and division.graph.node_of_view(self.base)) or node_of_view(self.local)
 
     def is_conj(self) -> bool:
@@ -407,7 +407,7 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     order = memory_order(tensor.local, axis)
     if min(cut.counts) > 1 or tensor.ndim == 1 or tensor.context.alone is not None:
         return order
-    if tensor.context.division is not None and tensor.context.division.must_gather(tensor):
+    if tensor.context.fsdp is not None and tensor.context.fsdp.must_gather(tensor):
         return None  # the other replicas cannot be asked
     if tensor.context.gate is not None:
         return tensor.context.gate.run(partial(agreed_order, tensor, tag), tag, tensor)
@@ -417,8 +417,8 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
 def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
     if tensor.context.alone is not None:
         return tensor.context.alone.whole(tensor, order)
-    if tensor.context.division is not None and tensor.context.division.must_gather(tensor):
-        return tensor.context.division.whole(tensor, tag, order)
+    if tensor.context.fsdp is not None and tensor.context.fsdp.must_gather(tensor):
+        return tensor.context.fsdp.whole(tensor, tag, order)
     local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
     if not tensor.context.layerwise:
         whole, check = redistribute(local, tensor.sharding, Replicate(group), tag, order), tensor.context.check

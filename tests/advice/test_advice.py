@@ -23,8 +23,8 @@ from lightning_mp.advice import picture
 from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.estimate import estimate
 from lightning_mp.advice.machine import Machine
-from lightning_mp.engine.config import Config
 from lightning_mp.integrations.trainer import auto
+from lightning_mp.run.config import Config
 
 SLOW_LINK = dict(vars(Machine.of("pcie")), bandwidth=1e8, latency=1e-7, operation_seconds=1e-9)
 SLOW_LINK = {name: value for name, value in SLOW_LINK.items() if isinstance(value, float)}

@@ -28,7 +28,7 @@ from lightning_mp.comm import health, process_groups, watchdog
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.base import Counts
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
-from lightning_mp.parallel import batch_norm
+from lightning_mp.params import batch_norm
 from lightning_mp.tensor import mirrors
 
 LIKE_NCCL = {"process_group_backend": "cpu:gloo"}

@@ -27,8 +27,8 @@ import lightning_mp
 from lightning_mp import HybridParallelStrategy
 from lightning_mp._compat import checkout, dispatch, releases, systems, torch_patches
 from lightning_mp.comm import ops
-from lightning_mp.engine import probes
-from lightning_mp.parallel.optimizer import updates
+from lightning_mp.params.optimizer import updates
+from lightning_mp.run import probes
 from lightning_mp.tensor import bypasses, custom_functions, fallback, mirrors
 
 FUTURE = "3.0.0.dev1+cpu"

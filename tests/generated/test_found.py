@@ -8,9 +8,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_mp.engine.config import Config
-from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import guess
+from lightning_mp.plan.planner import make_plan
+from lightning_mp.plan.trace import guess
+from lightning_mp.run.config import Config
 
 
 @pytest.mark.parametrize("merge", [lambda y: y.flatten(2), lambda y: y.contiguous().view(*y.shape[:2], -1)])

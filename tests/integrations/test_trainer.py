@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_mp import local_tensor
-from lightning_mp.parallel import host_memory
+from lightning_mp.params import host_memory
 
 
 def fit_with(callback, **flags):

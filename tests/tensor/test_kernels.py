@@ -19,9 +19,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lightning_mp import linear_traffic
 from lightning_mp._compat.flex import called_under_inductor
-from lightning_mp.planning.planner import make_plan
-from lightning_mp.planning.trace import guess
-from lightning_mp.planning.tracer import Tracer
+from lightning_mp.plan.planner import make_plan
+from lightning_mp.plan.trace import guess
+from lightning_mp.plan.tracer import Tracer
 from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.cut import Cut, aligned, even

@@ -14,7 +14,7 @@ import torch
 from ranks import on_mesh
 from torch import Tensor, nn
 
-from lightning_mp.parallel.reshard import reshard_with_copies
+from lightning_mp.params.reshard import reshard_with_copies
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut

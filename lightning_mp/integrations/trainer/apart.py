@@ -14,10 +14,10 @@ from lightning.pytorch import Trainer
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import run_patches
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.engine.engine import Engine
-from lightning_mp.engine.serving import Serving
 from lightning_mp.integrations.trainer.hooks import users_hooks
-from lightning_mp.parallel.reshard import is_sharded
+from lightning_mp.params.reshard import is_sharded
+from lightning_mp.run.engine import Engine
+from lightning_mp.run.solo.serving import Serving
 
 _BEFORE_AN_UPDATE = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _OUTSIDE_A_RUN = ("setup", "on_load_checkpoint", "on_fit_end", "teardown")

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_mp.engine.config import flag
+from lightning_mp.run.config import flag
 
 # They tune or unlock in DDP what is always done here.
 _WITHOUT_EFFECT = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "check_reduction")

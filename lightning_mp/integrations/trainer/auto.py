@@ -17,8 +17,8 @@ from lightning_mp.advice.advise import compare, divisors
 from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.measure import measure
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.engine.config import Config
-from lightning_mp.parallel.reshard import is_sharded
+from lightning_mp.params.reshard import is_sharded
+from lightning_mp.run.config import Config
 
 KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
 

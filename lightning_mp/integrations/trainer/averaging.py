@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer.internals import averaged_copies
 from lightning_mp._compat.trainer.namespaces import namespace_of
-from lightning_mp.engine.engine import Engine
-from lightning_mp.parallel.deferred.materialise import has_meta
+from lightning_mp.init.materialise import has_meta
+from lightning_mp.run.engine import Engine
 
 _postponed: weakref.WeakKeyDictionary[Trainer, list[Callable]] = weakref.WeakKeyDictionary()
 

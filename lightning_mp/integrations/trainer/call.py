@@ -16,14 +16,14 @@ from lightning_mp._compat.trainer import run_patches
 from lightning_mp._compat.trainer.internals import running_hook
 from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.comm import profiling
-from lightning_mp.engine.engine import Engine
-from lightning_mp.engine.loaders import warn_of_equal_streams
-from lightning_mp.engine.loop import Goal, Loop
 from lightning_mp.integrations.trainer.apart import serve_in_hooks
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.hooks import keep_agreement_in_hooks
 from lightning_mp.integrations.trainer.signals import Signals
 from lightning_mp.integrations.trainer.writers import write_once
+from lightning_mp.run.engine import Engine
+from lightning_mp.run.loaders import warn_of_equal_streams
+from lightning_mp.run.loop import Goal, Loop
 
 _SILENT_PROFILERS = {"PassThroughProfiler", "PyTorchProfiler", "AdvancedProfiler"}
 

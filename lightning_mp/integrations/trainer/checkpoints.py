@@ -14,8 +14,8 @@ from lightning_mp._compat.trainer.internals import after_queued_writes, trainer_
 from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.checkpoint import folder, gathering, lazy, removal, single, storage
 from lightning_mp.checkpoint.memory import is_out_of_memory
-from lightning_mp.parallel.deferred.materialise import has_meta
-from lightning_mp.parallel.reshard import is_sharded
+from lightning_mp.init.materialise import has_meta
+from lightning_mp.params.reshard import is_sharded
 
 if TYPE_CHECKING:
     from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy

@@ -23,10 +23,10 @@ from lightning_mp._compat.distributed import around_world_size
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
-from lightning_mp.engine.samplers import rank_of_replica
 from lightning_mp.integrations.trainer.mixing import Mixing
 from lightning_mp.integrations.trainer.running_hook import Hook
 from lightning_mp.integrations.trainer.world_size import Reading, TrackedInt
+from lightning_mp.run.samplers import rank_of_replica
 
 _USE_REPLICAS = "use `trainer.strategy.data_parallel_size`, and `data_parallel_rank` in place of the global rank"
 

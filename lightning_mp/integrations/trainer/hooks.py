@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
-from lightning_mp.engine.engine import Engine
+from lightning_mp.run.engine import Engine
 
 # The hooks that Lightning calls on every rank.
 _HOOKS = {name for name in vars(Callback) if name.startswith("on_") and "checkpoint" not in name} - {"on_exception"}

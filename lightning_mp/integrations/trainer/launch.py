@@ -15,9 +15,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_mp._compat.trainer import internals
 from lightning_mp.comm.store import without_old_keys
-from lightning_mp.parallel.deferred.materialise import built_on_meta
-from lightning_mp.parallel.host_memory import lack_of_room
-from lightning_mp.parallel.reshard import reshard
+from lightning_mp.init.materialise import built_on_meta
+from lightning_mp.params.host_memory import lack_of_room
+from lightning_mp.params.reshard import reshard
 from lightning_mp.tensor.parameters import replace
 
 _SAVED_PATHS = ("last_model_path", "best_model_path")  # attributes of a `ModelCheckpoint`

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lightning_mp.engine.config import Config
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
+from lightning_mp.run.config import Config
 
 
 def is_old(state: dict[str, Any]) -> bool:

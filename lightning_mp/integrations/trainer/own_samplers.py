@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_mp._compat.notices import rank_zero_info
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
-from lightning_mp.engine.samplers import REMEDY, rank_of_replica, samplers_for, split_by_replica
 from lightning_mp.integrations.trainer.habits import Habits, count_processes, count_replicas
 from lightning_mp.integrations.trainer.running_hook import Hook
 from lightning_mp.integrations.trainer.world_size import TrackedInt
+from lightning_mp.run.samplers import REMEDY, rank_of_replica, samplers_for, split_by_replica
 
 
 class OwnSamplers:

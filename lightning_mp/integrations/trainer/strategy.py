@@ -27,12 +27,7 @@ from lightning_mp.comm import places
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
-from lightning_mp.engine import probes
-from lightning_mp.engine.config import Config, duration, one_of
-from lightning_mp.engine.engine import Engine
-from lightning_mp.engine.loaders import share_random_state
-from lightning_mp.engine.outputs import with_full_tensors
-from lightning_mp.engine.random_state import RandomState
+from lightning_mp.init import materialise
 from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, old_pickles, whole_call
 from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
@@ -42,9 +37,14 @@ from lightning_mp.integrations.trainer.counting import Counting
 from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
 from lightning_mp.integrations.trainer.world_size import TrackedInt
-from lightning_mp.parallel import batch_norm
-from lightning_mp.parallel.deferred import materialise
-from lightning_mp.planning.plan import Plan
+from lightning_mp.params import batch_norm
+from lightning_mp.plan.plan import Plan
+from lightning_mp.run import probes
+from lightning_mp.run.config import Config, duration, one_of
+from lightning_mp.run.engine import Engine
+from lightning_mp.run.loaders import share_random_state
+from lightning_mp.run.outputs import with_full_tensors
+from lightning_mp.run.random_state import RandomState
 
 _HANDLED = "_lightning_mp_handled"  # marks an exception that the other ranks have been told of
 

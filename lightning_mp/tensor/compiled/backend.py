@@ -10,13 +10,13 @@ from torch import Tensor, fx
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.tensors import is_alias
+from lightning_mp.layerwise.compiled import around_layers
+from lightning_mp.params.fsdp.compiled import around_gathers
+from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.compiled import graphs
-from lightning_mp.tensor.compiled.divided import around_gathers
-from lightning_mp.tensor.compiled.layerwise import around_layers
 from lightning_mp.tensor.compiled.pieces import in_pieces
 from lightning_mp.tensor.compiled.slices import OnSlices, Untraceable
-from lightning_mp.tensor.divided.shares import is_divided
 from lightning_mp.tensor.sharded import Proxy, WholeView
 
 
@@ -31,7 +31,7 @@ class ShardedBackend:
         graphs.add_rules_for_primitives()
         eager = graphs.for_eager_use(module)
         name = f"compiled code ({zlib.crc32(eager.code.encode()):x})"
-        if any(map(is_divided, inputs)):
+        if any(map(is_fsdp, inputs)):
             in_stretches = around_gathers(graphs.for_eager_use(module), inputs, self._backend)
             return partial(_run_divided, in_stretches, eager, places, name)
         if any(inputs[place].context.layerwise for place in places):

@@ -24,12 +24,11 @@ from lightning_mp.tensor.sharded import (
 _CALLING = (
     "_compat",
     "integrations",
-    "engine",
-    "tensor.alone.patches",
-    "tensor.alone.gate",
-    "parallel.feed_forward",
-    "parallel.optimizer",
+    "run",
+    "layerwise.feed_forward",
+    "params.optimizer",
 )
+_NOT_CALLING = tuple(f"run.solo.{name}" for name in ("answers", "calls", "fetch", "names", "reader"))
 
 
 @TORCH_PATCHES.installs
@@ -37,7 +36,8 @@ def _install(patches: Patches) -> None:
     dynamo.on_encounter(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
     for name, module in list(sys.modules.items()):
         if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):  # that one has networks
-            dynamo.start_no_graph_in(module, nor_beneath=not name.removeprefix("lightning_mp.").startswith(_CALLING))
+            name = name.removeprefix("lightning_mp.")
+            dynamo.start_no_graph_in(module, nor_beneath=not name.startswith(_CALLING) or name in _NOT_CALLING)
 
 
 def _as_ordinary(encounter: dynamo.Encounter) -> Any:

@@ -1,0 +1,221 @@
+"""The edits that a meta tensor has had, kept so that they can be replayed with values (deferred initialisation)."""
+
+import itertools
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lightning_mp._compat.dispatch import tree_leaves, tree_map_only
+from lightning_mp._compat.modules import TRUNCATED_NORMAL
+from lightning_mp._compat.tensors import base_of
+from lightning_mp.init.streams import Draw, note_draw
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import own_part
+
+_LOG = "_lightning_mp_edit_log"
+_OVERWRITING = {  # their result does not depend on what the tensor held
+    *("copy_", "fill_", "zero_", "constant_", "eye", "dirac_", "orthogonal_", "sparse_", "kaiming_uniform_"),
+    *("normal_", "uniform_", "trunc_normal_", TRUNCATED_NORMAL, "bernoulli_", "exponential_", "random_"),
+}
+_WRITING = {  # these set some elements, whatever those held
+    *("__setitem__", "index_put_", "index_fill_", "index_copy_", "masked_fill_", "masked_scatter_", "scatter_"),
+    *("fill_diagonal_", "tril_", "triu_", "put_", "cauchy_", "geometric_", "log_normal_"),
+}
+_RANDOM = re.compile("normal|uniform|rand|bernoulli|exponential|cauchy|geometric|orthogonal|sparse|dropout")
+
+# Puts all edits in one order. It starts at the time, so that a spawned process counts on after its parent.
+serials = itertools.count(time.time_ns())
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor's place in its storage. Among an edit's arguments it stands for that part of the edited storage."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def on(self, base: Tensor) -> Tensor:
+        return base.as_strided(self.shape, self.stride, self.offset)
+
+    def covers(self, layout: "View") -> bool:
+        repeats = any(size > 1 and not stride for size, stride in zip(self.shape, self.stride))
+        return not repeats and torch.Size(self.shape).numel() == torch.Size(layout.shape).numel()
+
+
+class Lazy:
+    """An edit's argument that is read, usually from a file, only when the edit is replayed."""
+
+    def read(self) -> Tensor:
+        """The caller may edit the result."""
+        raise NotImplementedError
+
+    def read_part(self, part: Shard) -> Tensor:
+        """This rank's shard of the value. A subclass may be able to read it without the rest."""
+        return own_part(self.read(), part)
+
+
+class Edit(NamedTuple):
+    """A call that changed a storage. Without `func` it cannot be replayed, and the values are lost from then on."""
+
+    serial: int
+    layout: View  # of the whole storage at that time
+    dtype: torch.dtype
+    func: Callable | None
+    args: tuple
+    kwargs: dict
+    overwrites: bool  # it sets every element
+    initialiser: int | None  # the module whose `reset_parameters` or `_init_weights` it is part of
+    casts: tuple[torch.dtype, ...] = ()  # that came after it
+    draw: Draw | None = None  # if it takes random numbers, or stands for an initialiser that may
+    is_partial: bool = False  # it goes through an index, or a view of a part
+
+    @property
+    def writes(self) -> bool:
+        """It gives values to elements that had none."""
+        name = getattr(self.func, "__name__", "")
+        return name in _OVERWRITING or name in _WRITING or "out" in self.kwargs
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.func is Tensor.copy_ and any(isinstance(each, Tensor) for each in self.args)
+
+    @property
+    def is_load(self) -> bool:
+        return self.overwrites and self.func is Tensor.copy_ and isinstance(self.args[-1], Lazy)
+
+
+@dataclass(eq=False)
+class EditLog:
+    """One storage's history. Views share it, and a copy starts with the same edits, so it gets the same values."""
+
+    layout: View
+    dtype: torch.dtype
+    edits: list[Edit] = field(default_factory=list)
+    origin: int = field(default_factory=lambda: next(serials))  # a copy has the same one
+    born: int = 0  # when a module first registered it
+    owner: tuple[int, str] | None = None  # that module, and the name there
+    built_on_meta: bool = False  # that module was seen being built there
+    computed_from: str | None = None  # names the loaded tensor, for one that no module has
+    working_dtype: torch.dtype | None = None  # edits are computed in this one, if it was cast ahead of its time
+    is_copy: bool = False  # all this is still its original's
+    moved: bool = False  # it came to the meta device from another one, so its earlier edits are unknown
+    displaced: tuple["EditLog", ...] = ()  # tensors whose place it took: they drew random numbers too
+
+    def note(self, func: Callable, args: tuple, kwargs: dict, initialiser: int | None = None) -> None:
+        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, View)]
+        overwrites = func.__name__ in _OVERWRITING and len(views) == 1 and views[0].covers(self.layout)
+        dtype, casts = (self.working_dtype, (self.dtype,)) if self.working_dtype else (self.dtype, ())
+        draw = note_draw(kwargs.get("generator")) if _RANDOM.search(func.__name__) else None
+        is_partial = self.is_partial(func, views[0]) if views else False
+        if overwrites:  # so that loading again and again keeps only one copy
+            self.edits = [edit for edit in self.edits if not edit.is_snapshot]
+        call = func, args, kwargs
+        self.edits.append(
+            Edit(next(serials), self.layout, dtype, *call, overwrites, initialiser, casts, draw, is_partial)
+        )
+
+    def note_loss(self, initialiser: int | None = None, **details: Any) -> None:
+        """`details` are fields of the `Edit`."""
+        if initialiser is not None and "draw" not in details:
+            details["draw"] = note_draw()
+        edit = Edit(next(serials), self.layout, self.dtype, None, (), {}, False, initialiser)
+        self.edits.append(edit._replace(**details))
+
+    def is_partial(self, func: Callable, view: View) -> bool:
+        return func.__name__ in _WRITING or not view.covers(self.layout)
+
+    def displace(self, old: "EditLog") -> None:
+        """Only the draws of `old` matter from now on."""
+        if any(edit.is_snapshot for edit in old.edits):
+            old = replace(old, edits=[edit for edit in old.edits if not edit.is_snapshot])
+        self.displaced = (*self.displaced, old)
+
+    def copied(self, layout: View, dtype: torch.dtype) -> "EditLog":
+        edits = list(self.edits)
+        if edits and dtype != self.dtype:
+            edits[-1] = edits[-1]._replace(casts=(*edits[-1].casts, dtype))
+        return replace(self, layout=layout, dtype=dtype, edits=edits, working_dtype=None, is_copy=True)
+
+    def from_file(self, view: View) -> Lazy | None:
+        """A part's present value, if it is what a file holds."""
+        return _Loaded(self.edits[-1], self.layout, view) if self.edits and self.edits[-1].is_load else None
+
+
+@dataclass(frozen=True)
+class _Loaded(Lazy):
+    load: Edit
+    layout: View
+    view: View
+
+    def read(self) -> Tensor:
+        return self.view.on(laid_out(evaluate([self.load], None), self.layout))
+
+    def read_part(self, part: Shard) -> Tensor:
+        target, value = self.load.args
+        if not target == self.load.layout == self.layout == self.view:  # the tensor is not the one that was loaded
+            return super().read_part(part)
+        return reduce(Tensor.to, (self.load.dtype, *self.load.casts), value.read_part(part))
+
+
+def log_of(tensor: Tensor) -> EditLog:
+    """It is kept with the storage. Call this with `__torch_function__` off, or on a plain tensor."""
+    kept = vars(tensor.untyped_storage())
+    if _LOG not in kept:
+        base = tensor if (viewed := base_of(tensor)) is None else viewed
+        flat = View((tensor.untyped_storage().nbytes() // base.element_size(),), (1,), 0)
+        kept[_LOG] = EditLog(View.of(base) if View.of(base).covers(flat) else flat, base.dtype)
+    return kept[_LOG]
+
+
+def set_log(tensor: Tensor, log: EditLog) -> None:
+    vars(tensor.untyped_storage())[_LOG] = log
+
+
+def laid_out(value: Tensor, layout: View) -> Tensor:
+    if View.of(value) == layout:
+        return value
+    return torch.empty_strided(layout.shape, layout.stride, dtype=value.dtype, device="cpu").copy_(value)
+
+
+def evaluate(edits: Sequence[Edit], value: Tensor | None, real: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    """A storage's content after `edits`, none of which is lost. `value` is what it held before, if that matters.
+
+    `real` gives what to use for each ordinary tensor among the arguments.
+    """
+    for edit in edits:
+        layout = edit.layout
+        if edit.is_load and edit.args[0] == layout:  # no second whole tensor is needed
+            value = laid_out(edit.args[1].read().to(edit.dtype).expand(layout.shape), layout)
+        else:
+            if value is None:
+                value = torch.empty_strided(layout.shape, layout.stride, dtype=edit.dtype, device="cpu")
+            value = laid_out(value if value.dtype == edit.dtype else value.to(edit.dtype), layout)
+            _call(edit, value, real)
+        for dtype in edit.casts:
+            value = value.to(dtype)
+    assert value is not None
+    return value
+
+
+def _call(edit: Edit, base: Tensor, real: Callable[[Tensor], Tensor]) -> None:
+    def given(argument: Any) -> Tensor:
+        if isinstance(argument, View):
+            return argument.on(base)
+        return argument.read() if isinstance(argument, Lazy) else real(argument)
+
+    assert edit.func is not None
+    args, kwargs = tree_map_only((View, Lazy, Tensor), given, (edit.args, edit.kwargs))
+    # `drawing.py` may have replaced that function since the edit was logged.
+    func = getattr(torch.nn.init, TRUNCATED_NORMAL) if edit.func.__name__ == TRUNCATED_NORMAL else edit.func
+    func(*args, **kwargs)

@@ -1,0 +1,65 @@
+"""Decides what becomes of a call on a sharded tensor, where each rank has samples of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_mp.layerwise import layers
+from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.rules import pointwise, shapes
+from lightning_mp.tensor.rules.autograd import as_sharded, graph_tensor, seeds_of
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.tables import Lookup
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
+from lightning_mp.tensor.steps import Aligned, Composite, Step
+
+
+def run(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
+    """In place of `step.run()`."""
+    if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor):
+        layer = layers.column if step.weight.sharding.axis == step.out_axis else layers.row
+        return layer(step, step.weight, layers.Samples.of(step.x, step.weight))
+    if isinstance(step, Lookup) and isinstance(step.table, ShardedTensor) and step.table.sharding.cut.complete:
+        return layers.lookup(step, step.table)
+    return step.run() if _is_same_on_all_ranks(step, func, args, kwargs) else NotImplemented
+
+
+def _is_same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict) -> bool:
+    """Rules take ordinary operands and numbers to be the same on all ranks. Here they may come from a rank's data."""
+    if isinstance(step, Composite) or func in shapes.VIEWS:
+        return True
+    tensors = tensors_in((args, kwargs))
+    if not isinstance(step, Aligned) or any(map(tracked, tensors)):
+        return False
+    only_sharded = not kwargs and all(isinstance(arg, ShardedTensor) for arg in args)
+    is_reduction = step.across is not None and len(tensors) == 1
+    return step.in_place or only_sharded or is_reduction or func in pointwise.CASTS
+
+
+def grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
+    """`torch.autograd.grad`.
+
+    A backward pass gives a slice the mean over the ranks' losses, but DDP gives each rank the gradient of its own. So
+    there is one pass for each rank, in which the others' losses count for nothing.
+    """
+    outputs, seeds = seeds_of(outputs, grad_outputs)
+    weight = next((x for x in inputs if isinstance(x, ShardedTensor)), None)
+    if weight is None:
+        return func(outputs, map_tensors(graph_tensor, inputs), seeds, **kwargs)
+    if kwargs.get("create_graph"):
+        raise RuntimeError(
+            f"Under layerwise=True the gradient of {weight.label} cannot be differentiated again. Use layerwise=False, "
+            "or keep the layer whole with `plan={'<its name>': 'replicate'}`."
+        )
+    group, own = weight.sharding.group, tuple[Any, ...]()
+    seeds = [torch.ones_like(out) if seed is None else seed for out, seed in zip(outputs, seeds)]
+    for rank in range(group.size):
+        options: dict[str, Any] = kwargs | {"retain_graph": rank < group.size - 1 or kwargs.get("retain_graph")}
+        scaled = [seed * (rank == group.rank) for seed in seeds]
+        grads = as_sharded(func(outputs, map_tensors(graph_tensor, inputs), scaled, **options), inputs)
+        grads = tuple(full_tensor(g, "autograd.grad") * group.size if isinstance(g, Proxy) else g for g in grads)
+        if rank == group.rank:
+            own = grads
+    return own

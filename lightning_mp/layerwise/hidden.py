@@ -1,0 +1,142 @@
+"""The values inside a feed-forward block, where a column layer's output stays sharded by features until a row layer.
+
+No rank can read such a value alone. So it is made only for code that is known to do nothing else with it than to call
+`FUNCTIONS` and operators, on all ranks alike. `parallel/feed_forward.py` finds that code.
+"""
+
+from collections.abc import Callable
+from functools import partial, partialmethod
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_mp.layerwise import layers
+from lightning_mp.layerwise.layers import Samples
+from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.fsdp.uses import Gathering
+from lightning_mp.tensor import fused_dropout
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.rules import pointwise
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.sharded import ShardedTensor
+from lightning_mp.tensor.steps import describe, functions, probe
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
+_OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")] + ["__neg__"]
+_NAMES = [name + suffix for name in pointwise.NAMES if name != "clone" for suffix in ("", "_")]  # it takes a layout
+METHODS = frozenset(name for name in _NAMES if hasattr(Tensor, name))
+_POINTWISE = frozenset(functions(" ".join(_NAMES + _OPERATORS)))
+FUNCTIONS = _POINTWISE | {F.linear, F.dropout}
+
+
+class Hidden:
+    """It stands in for a tensor with this rank's samples. `block` is a checksum of the code that it passes through.
+
+    `local` is that tensor. Or, if there are `features`, a matrix of all `samples` with this rank's features.
+    """
+
+    def __init__(
+        self, local: Tensor, block: int, features: Shard | None = None, samples: Samples | None = None
+    ) -> None:
+        self.local, self.block, self.features, self.samples = local, block, features, samples
+
+    def own_samples(self) -> Tensor:
+        """Collective if it is sharded by features, which it then is no more."""
+        if self.features is not None and self.samples is not None:
+            self.local = self.samples.own(self.local, self.features, "a value in a feed-forward block")
+            self.features = self.samples = None
+        return self.local
+
+    def like(self, local: Tensor) -> "Hidden":
+        return Hidden(local, self.block, self.features, self.samples)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> "Hidden":
+        special = _SPECIAL.get(func)
+        result = None if special is None else special(*args, **kwargs or {})
+        return _call(func, args, kwargs or {}) if result is None else result
+
+    def __getattr__(self, name: str) -> Callable:
+        if name not in METHODS:
+            raise AttributeError(
+                f"A value between paired layers has no {name!r}, since no rank has all of it. "
+                "To read it, put a forward hook on one of the layers: then they do not pair."
+            )
+        return partial(_method, self, name)
+
+
+def _method(x: Hidden, name: str, *args: Any, **kwargs: Any) -> Hidden:
+    return _call(getattr(Tensor, name), (x, *args), kwargs)
+
+
+for _name in _OPERATORS:
+    setattr(Hidden, _name, partialmethod(_method, _name))
+
+
+def _call(func: Callable, args: tuple, kwargs: dict) -> Hidden:
+    """On the features where the call is pointwise and its operands lie alike, and otherwise on this rank's samples."""
+    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, (Hidden, Tensor))]
+    hidden = [each for each in operands if isinstance(each, Hidden)]
+    lie_alike = len(hidden) == len(operands) and len({(each.features, each.samples) for each in hidden}) == 1
+    if not (lie_alike and func in _POINTWISE):
+        for each in hidden:
+            each.own_samples()
+
+    def local(value: Any) -> Any:
+        return value.local if isinstance(value, Hidden) else value
+
+    result = func(*map(local, args), **{name: local(value) for name, value in kwargs.items()})
+    edited = [each for each in hidden if each.local is result]
+    return edited[0] if edited else hidden[0].like(result)
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
+    if not isinstance(input, Hidden) or not isinstance(weight, ShardedTensor) or isinstance(bias, Hidden):
+        return None
+    if weight.context.gate is not None:
+        return weight.context.gate.run(partial(_linear, input, weight, bias), "linear", weight)
+    if weight.context.alone is not None:
+        return None
+    if is_fsdp(weight) or is_fsdp(bias):
+        with Gathering() as gathering:
+            operands = [gathering.use(t) if isinstance(t, ShardedTensor) and is_fsdp(t) else t for t in (weight, bias)]
+            return None if is_fsdp(operands[1]) else _linear(input, *operands)
+    if weight.sharding.axis == 0:
+        step = describe(F.linear, (input.own_samples(), weight, bias), {})
+        return _column(step, weight, input.block) if isinstance(step, Dense) else None
+    if input.samples is None or input.features != layers.features_of(weight):
+        return None
+    step = describe(F.linear, (probe(weight.shape[1:]), weight, bias), {})
+    if not isinstance(step, Dense):
+        return None
+    return Hidden(layers.row_product(step, weight, input.samples, input.local), input.block)
+
+
+def _column(step: Dense, weight: ShardedTensor, block: int) -> Hidden:
+    """One rank may be outside the block, as when it alone has a hook there. Then all take their own samples back."""
+    samples = Samples.of(step.x, weight, block)
+    has_partner = not weight.gathers_output and (step.bias is None or layers.has_own_bias(step, weight))
+    if has_partner and set(samples.blocks) == {block}:
+        return Hidden(layers.column_product(step, weight, samples), block, layers.features_of(weight), samples)
+    return Hidden(layers.column(step, weight, samples), block)
+
+
+def _dropout(x: Hidden, p: Any, training: Any, inplace: Any) -> Hidden | None:
+    """Each rank draws the mask of its own samples, as under DDP. Only that travels, and only forward."""
+    if x.features is None or x.samples is None or not isinstance(p, (int, float)) or not isinstance(training, bool):
+        return None
+    if not (training and 0 < p < 1):  # it draws nothing
+        result = F.dropout(x.local, p, training, inplace)
+    else:
+        ones = x.local.new_ones(*x.samples.own_shape, x.features.cut.size)
+        keep = x.samples.spread(F.dropout(ones, p, True, inplace).bool(), x.features, "the mask of a dropout")
+        if fused_dropout.serves(x.local) and not inplace:  # only that kernel does not round its factor to the dtype
+            result = (x.local * keep).mul_(1 / (1 - p))
+        else:
+            factors = keep.to(x.local.dtype).div_(1 - p)
+            result = x.local.mul_(factors) if inplace else x.local * factors
+    return x if result is x.local else x.like(result)
+
+
+_SPECIAL: dict[Callable, Callable[..., Hidden | None]] = {F.linear: _linear, F.dropout: _dropout}  # None: as any call

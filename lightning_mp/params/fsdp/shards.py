@@ -1,0 +1,67 @@
+"""How a replica's slice of a tensor is divided into the replicas' shares."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import SHARDED_TYPES, ShardedTensor, WholeView, sharding_of
+
+
+def divided(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
+    """How to store a weight that a replica uses as `in_replica` says. It stays so if some share would be empty."""
+    replicas = mesh.data.size
+    if in_replica is None:
+        axis = next((axis for axis, size in enumerate(shape) if size >= replicas), None)
+        return None if axis is None else Shard(mesh.data, axis, cuts.even(shape[axis], replicas))
+    if min(in_replica.cut.counts) < replicas:
+        return in_replica
+    return Shard(mesh.world, in_replica.axis, _subdivided(in_replica.cut, replicas))
+
+
+@lru_cache(maxsize=256)
+def _subdivided(cut: Cut, replicas: int) -> Cut:
+    ranks, owners = cut.owners, cut.owners
+    for rank, count in enumerate(cut.counts):
+        owners[ranks == rank] += cuts.even(count, replicas).owners * cut.ranks
+    return Cut(owners, cut.ranks * replicas)
+
+
+def parted(stored: Shard) -> tuple[Shard | None, Shard | None]:
+    """The inverse: how the whole lies in a replica, and how this rank's slice of it lies on the replicas."""
+    mesh = stored.group.of_mesh.mesh()
+    if stored.group is mesh.model:
+        return stored, None
+    if stored.group is mesh.data:
+        return None, stored
+    slices, shares = _parted(stored.cut, mesh.model.size, mesh.model.rank)
+    return Shard(mesh.model, stored.axis, slices), Shard(mesh.data, stored.axis, shares)
+
+
+@lru_cache(maxsize=256)
+def _parted(cut: Cut, ranks: int, rank: int) -> tuple[Cut, Cut]:
+    replicas, within = np.divmod(cut.pattern, ranks)
+    shares = Cut(replicas[within == rank], cut.ranks // ranks, cut.block, cut.tiles)
+    return Cut(within, ranks, cut.block, cut.tiles), shares
+
+
+def cut_in_replica(tensor: Any) -> Shard | None:
+    """How tensor parallelism shards it."""
+    return parted(tensor.sharding)[0] if is_fsdp(tensor) else sharding_of(tensor)
+
+
+def is_fsdp(tensor: Any) -> bool:
+    base = tensor.base if type(tensor) is WholeView else tensor
+    if type(base) not in SHARDED_TYPES or (division := base.context.fsdp) is None:
+        return False
+    return base.sharding.group is not division.mesh.model
+
+
+def is_replicas_own(tensor: Any) -> bool:
+    """Whether it is sharded within a replica only, so that the others may have other values of it."""
+    return isinstance(tensor, (ShardedTensor, WholeView)) and not is_fsdp(tensor)

@@ -1,0 +1,111 @@
+"""Where a stored tensor lies on the mesh: a weight, a gradient or an optimizer's state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.params.fsdp.shards import is_fsdp, parted
+from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.placement import Replicate, Shard
+from lightning_mp.tensor.sharded import full_tensor, local_tensor, sharding_of
+
+
+@dataclass(frozen=True)
+class Owned:
+    """One rank of the axis has the value, and the others have nothing."""
+
+    rank: int
+
+
+class Chunking(NamedTuple):
+    """How a saved tensor is cut: chunk `i` runs from `edges[i]` to `edges[i + 1]`, and rank `writers[i]` saves it."""
+
+    axis: int
+    edges: list[int]
+    writers: list[int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A placement along each axis of the mesh. It says who reduces the tensor's gradient, and who saves which part."""
+
+    mesh: Mesh
+    model: Replicate | Shard
+    data: Replicate | Shard | Owned  # a `Shard` is one of the replica's slice
+    stored: Shard | None = None  # the two together
+
+    @classmethod
+    def of(cls, tensor: Tensor, mesh: Mesh) -> "Layout":
+        """A tensor that is sharded in no way of this mesh counts as replicated: any rank can gather it."""
+        sharding = sharding_of(tensor)
+        if sharding is not None and sharding.group is mesh.model:
+            return cls(mesh, sharding, Replicate(mesh.data), sharding)
+        if sharding is not None and sharding.group.of_mesh is mesh.model.of_mesh and is_fsdp(tensor):
+            in_replica, shares = parted(sharding)
+            return cls(mesh, in_replica or Replicate(mesh.model), shares or Replicate(mesh.data), sharding)
+        if sharding is not None and sharding.group is mesh.world:  # as `over_world` gives
+            cut, size = sharding.cut, mesh.model.size
+            if len(replicas := np.unique(cut.pattern // size)) == 1:
+                within = Cut(cut.pattern % size, size, cut.block, cut.tiles)
+                return cls(mesh, Shard(mesh.model, sharding.axis, within), Owned(int(replicas[0])), sharding)
+        return cls(mesh, Replicate(mesh.model), Replicate(mesh.data))
+
+    def over_world(self, length: int) -> Shard:
+        """An owned tensor as one that is sharded over all ranks, so that all can use it. `length` is its first size."""
+        assert isinstance(self.data, Owned)
+        world, first = self.mesh.world, self.data.rank * self.mesh.model.size
+        if isinstance(self.model, Replicate):
+            return Shard(world, 0, Cut([first], world.size, length))
+        _, axis, cut = self.model
+        return Shard(world, axis, Cut(cut.pattern + first, world.size, cut.block, cut.tiles))
+
+    def reduction_group(self, layerwise: bool) -> Group | None:
+        """The ranks that hold the same part, and whose gradients of it may differ.
+
+        Those of one replica differ if each has its own samples. On accelerators they may too, since kernels there need
+        not be deterministic, and the copies of a weight would drift apart.
+        """
+        if isinstance(self.data, Shard):  # its gradient is the mean over the replicas already
+            return self.mesh.model if isinstance(self.model, Replicate) else None
+        differ_in_replica = layerwise or not self.mesh.is_deterministic
+        return self.mesh.world if isinstance(self.model, Replicate) and differ_in_replica else self.mesh.data
+
+    @property
+    def is_saved_by_this_group(self) -> bool:
+        """Whether the ranks with which this one shares the tensor are the first such."""
+        mesh = self.mesh
+        is_first_copy = mesh.data.rank == 0 or not isinstance(self.data, Replicate)
+        return is_first_copy and (self.stored is None or self.stored.group is not mesh.data or mesh.model.rank == 0)
+
+    def chunks(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
+        """The offsets and values that this rank saves. Over all ranks, each element is in one chunk."""
+        if self.stored is None:
+            value = full_tensor(tensor, "a checkpoint").detach()
+            return [((0,) * value.ndim, value)] if self.mesh.world.rank == 0 else []
+        group, axis, cut = self.stored
+        ranges = cut.ranges_of(group.rank)
+        if not ranges or not self.is_saved_by_this_group:
+            return []
+        parts = local_tensor(tensor).detach().split([stop - start for start, stop in ranges], axis)
+        offsets = [tuple(start if each == axis else 0 for each in range(tensor.ndim)) for start, _ in ranges]
+        return list(zip(offsets, parts))
+
+    def chunking(self, shape: Sequence[int]) -> Chunking:
+        """What `chunks` gives on all ranks. Tensors that are cut alike get the same object."""
+        if self.stored is None:
+            return _chunking(0, Cut([0], 1, shape[0] if shape else 1), 1)
+        group, axis, cut = self.stored
+        return _chunking(axis, cut, self.mesh.model.size if group is self.mesh.data else 1)
+
+
+@lru_cache(maxsize=4096)
+def _chunking(axis: int, cut: Cut, stride: int) -> Chunking:
+    """`stride` is the distance in the world between neighbours in the cut's group."""
+    edges, owners = cut.runs
+    return Chunking(axis, edges.tolist(), (owners * stride).tolist())

@@ -1,0 +1,102 @@
+"""Traces a step before it has run: in an isolated fork, where the weights are on the meta device.
+
+So it takes next to no memory, and the user sees nothing of it. Values are made up, so the trace may take another branch
+than the real step will. That can only cost speed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_mp._compat.torch_patches import disarm_fork
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.places import aside, explain, users_place
+from lightning_mp.plan.discovery import can_shard
+from lightning_mp.plan.isolation import Reply, Unfinished, run_isolated
+from lightning_mp.plan.trace import Trace
+from lightning_mp.plan.tracer import MOST_EVENTS, Tracer
+from lightning_mp.plan.without_values import MetaDevices, MetaKernels, blank_on_meta
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.parameters import replace
+from lightning_mp.tensor.sharded import Proxy
+from lightning_mp.tensor.swap import become
+
+_REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
+
+
+def trace_ahead(
+    module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float
+) -> tuple[Trace | None, str | None]:
+    """The trace of `step(*args)` as far as that gets within `seconds`, and why it has stopped if it has not finished.
+
+    No other rank takes part.
+    """
+    # The fork cannot read from a device. Only plain containers are searched here, since others may run the user's code.
+    on_host = {id(tensor): _stand_in(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
+    weights: list[Tensor] = []  # freeing them in the fork might call the device's driver
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        return _stand_in(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
+
+    def in_fork(reply: Reply) -> None:
+        torch.set_num_threads(1)  # the pool's threads have stayed in the parent
+        tracer = _BriefTracer(module, reply)
+        weights.extend(_take_values(module, mesh))
+        try:
+            batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
+            with disarm_fork(), MetaKernels(), MetaDevices(), tracer.tracing():
+                step(*batch)
+        except BaseException as error:
+            reply((tracer.trace, explain(error)))
+        reply((tracer.trace, None))
+
+    try:
+        return run_isolated(in_fork, seconds)
+    except Unfinished as error:
+        return None, str(error)
+
+
+class _BriefTracer(Tracer):
+    """It ends the dry run once the trace is full. A loop that waits for some value might go on for ever."""
+
+    def __init__(self, module: nn.Module, reply: Reply) -> None:
+        super().__init__(module)
+        self._reply = reply
+
+    def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(self.trace.events) > MOST_EVENTS:
+            self._reply((self.trace, f"it made more than {MOST_EVENTS:,} calls{aside(users_place())}"))
+        return super().__torch_function__(*args, **kwargs)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor
+    if tensor.nbytes > _REAL_BYTES or tensor.is_meta:
+        return blank_on_meta(tensor)
+    return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
+    """Cut the fork off from the weights and the other ranks. Returns their memory, which it must not free."""
+    for group in (mesh.model, mesh.data, mesh.world):
+        group.become_fake()
+    if (gate := context_of(mesh.model).gate) is not None:
+        gate.close()
+    real = []
+    tensors = {id(each): each for each in (*filter(can_shard, module.parameters()), *context_of(mesh.model).live)}
+    for tensor in tensors.values():
+        real.append((tensor.local if isinstance(tensor, Proxy) else tensor).detach())
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if isinstance(tensor, nn.Parameter):
+            replace(tensor, blank)
+        else:
+            become(tensor, blank)
+    for buffer in module.buffers():
+        if type(buffer) is Tensor and buffer.is_cpu and buffer.layout == torch.strided and buffer.is_shared():
+            become(buffer, _stand_in(buffer))  # shared memory is read-only here
+    return real

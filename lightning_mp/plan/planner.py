@@ -1,0 +1,250 @@
+"""From a trace and the user's settings to a plan."""
+
+import difflib
+import fnmatch
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from lightning_mp.plan.discovery import COMPUTED, Layer, layer_name
+from lightning_mp.plan.flow import Port
+from lightning_mp.plan.plan import Choice, GivenWhole, Other, Plan
+from lightning_mp.plan.regions import Region, choose, find_regions
+from lightning_mp.plan.trace import CUSTOM_FUNCTION, Trace, Use, plain_use
+from lightning_mp.plan.traffic import LATENCY, messages, messages_by_groups
+from lightning_mp.tensor.rules.channels import LEAST_CHANNELS
+
+MIN_SHARD_SIZE = 65_536
+
+
+def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | None]:
+    """The axis that the user asks for, by weight. Of several globs that match a layer, the last counts."""
+    layers = trace.layers
+    # These may still turn out to be layers, when a step is traced.
+    matrices = [layer_name(name) for name, shape in trace.shardable.items() if len(shape) >= 2]
+    styles = {layer: layer.requested for layer in layers if layer.requested and not layer.obstacle}
+    for glob, style in overrides.items():
+        matched = [layer for layer in layers if fnmatch.filter(layer.aliases, glob)]
+        usable = [layer for layer in matched if layer.takes(style)]
+        if not usable and (matched or not fnmatch.filter(matrices, glob)):
+            names = [layer.name for layer in layers if not layer.obstacle]
+            hint = f"Names include {difflib.get_close_matches(glob, names, 4, 0)}." if names else "There is none."
+            if matched:
+                name, obstacle = matched[0].name, matched[0].obstacle
+                hint = f"{name} stays whole: {obstacle}." if obstacle else f'{name} can only be cut as a "column".'
+            raise ValueError(f"plan: {glob!r} matches no shardable layer. {hint}")
+        styles |= dict.fromkeys(usable, style)
+    axes: dict[str, int | None] = {}
+    for layer, style in sorted(styles.items(), key=lambda pair: not pair[0].is_plain):  # the others give way
+        if axes.setdefault(layer.weight, layer.axis(style)) != layer.axis(style) and layer.is_plain:
+            raise ValueError(
+                f"plan: {layer.name} shares its weight with a layer that is given another cut. Name only one of them."
+            )
+    return axes
+
+
+class _Planner:
+    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int, layerwise: bool) -> None:
+        self.trace, self.ranks, self.least, self.layerwise = trace, ranks, least, layerwise
+        self.forced = forced_axes(trace, overrides)
+        self.layers: dict[str, Layer] = {}
+        for layer in sorted(
+            trace.layers, key=lambda layer: (not layer.obstacle, not layer.by_features, not layer.is_table)
+        ):
+            self.layers.setdefault(layer.weight, layer)  # of tied layers, the one with the strictest needs
+        self.uses: dict[str, list[Use]] = defaultdict(list)
+        for use in trace.uses:
+            self.uses[use.weight].append(use)
+        self.readers = Counter(use.x for use in trace.uses if self._is_large(use.weight))
+        self.kept_whole: dict[str, str] = {}
+        closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
+        self.regions: list[Region] = []
+        if ranks > 1 and layerwise:  # outside a feed-forward block, each layer gives the ranks their own samples back
+            self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed, self._is_large)[0]))
+        elif ranks > 1:
+            self.regions, self.kept_whole = self._find_regions(closed)
+        self.chosen = choose(self.regions, self._gain)
+
+    def _is_in_one_block(self, region: Region) -> bool:
+        blocks = {self.trace.blocks.get(weight) for weight, _ in region.ports}
+        return len(blocks) == 1 and None not in blocks and not region.exits and not region.obstacle
+
+    def _find_regions(self, closed: set[Port]) -> tuple[list[Region], dict[str, str]]:
+        """A table whose features meet a layer's outputs, as a bias for each head does, is cut as those are."""
+        tables = {(table, 1) for table in self._narrow_tables()} & closed
+        found = find_regions(self.trace, self.ranks, closed - tables, self._is_large)
+        for region in found[0] if tables else ():
+            if any(axis == self.layers[w].out_axis for w, axis in region.ports if not self.layers[w].is_table):
+                closed = closed - tables.intersection(region.ports)
+        return found if closed.isdisjoint(tables) else find_regions(self.trace, self.ranks, closed, self._is_large)
+
+    def _narrow_tables(self) -> list[str]:
+        """Those whose rows are as wide as no layer, and so are no tokens' embeddings."""
+        widths = {len(side.span) for use in self.trace.uses for side in (use.inputs, use.outputs)}
+        tables = [w for w, layer in self.layers.items() if layer.is_table and not self.uses[w] and w not in self.forced]
+        return [w for w in tables if not self._obstacle(w) and self.layers[w].shape[1] not in widths]
+
+    def _obstacle(self, weight: str) -> str | None:
+        layer = self.layers[weight]
+        if layer.obstacle or self.ranks == 1:
+            return layer.obstacle or "there is one model-parallel rank"
+        if layer.is_plain:
+            return None
+        if weight in self.trace.foreign:
+            return f"it meets a {self.trace.foreign[weight]}, which may compute in its own way"
+        return "layerwise=True shards only matrices and plain tables" if self.layerwise else None
+
+    def _is_large(self, weight: str) -> bool:
+        return weight in self.forced or math.prod(self.layers[weight].shape) >= self.least
+
+    def _axes(self, weight: str) -> list[int]:
+        """The cuts that are open to a weight, the one that wins a draw first."""
+        layer = self.layers[weight]
+        if self._obstacle(weight):
+            return []
+        if weight in self.forced:
+            return [axis for axis in [self.forced[weight]] if axis is not None]
+        if layer.is_table or weight in self.trace.lookups:
+            axes = [int(layer.by_features)]
+        elif layer.groups is not None and layer.groups > 1:
+            axes = [0] if layer.is_cut_by_groups(self.ranks) else [1]
+        else:
+            axes = [layer.out_axis, layer.in_axis]
+        least = self.ranks * (1 if layer.groups is None else LEAST_CHANNELS)
+        return [axis for axis in axes if layer.shape[axis] >= least and (weight, axis) not in self.trace.merged]
+
+    def _cost(self, weight: str, axis: int | None, paired: bool, latency: int = LATENCY) -> float:
+        layer = self.layers[weight]
+        uses = self.uses[weight] or ([] if layer.is_table else [plain_use(layer, -1, -1)])
+        if axis is None:
+            return 0
+        if axis == 0 and layer.is_cut_by_groups(self.ranks):
+            sent = [m for use in uses for m in messages_by_groups(use, self.ranks, paired)]
+        else:
+            sent = [m for use in uses for m in messages(use, axis, self.ranks, paired, self._readers(use))]
+        return sum(number * (elements + latency) for number, elements in sent)
+
+    def _readers(self, use: Use) -> float:
+        """Those that share the cost of summing its input's gradient. A small layer adds nothing to a large one's."""
+        large = self.readers[use.x]
+        return (large or 1) if self._is_large(use.weight) else math.inf if large else 1
+
+    def _whole_because(self, weight: str) -> str | None:
+        if obstacle := self._obstacle(weight):
+            return obstacle
+        if weight in self.forced:
+            return "`plan` says so" if self.forced[weight] is None else None
+        if not self._is_large(weight):
+            return f"fewer weights than min_shard_size={self.least}"
+        if weight in self.kept_whole:
+            return self.kept_whole[weight]
+        if weight in self.trace.other_uses and not self.uses[weight] and weight not in self.trace.lookups:
+            return _read_by(self.trace.other_uses[weight])
+        if self.least and self.layers[weight].groups is not None and not self._pays(weight):
+            return "its activations are larger than its weight, so a cut would send more than it saves"
+        return None if self._axes(weight) else "it is too narrow for so many ranks"
+
+    def _pays(self, weight: str) -> bool:
+        """Whether a convolution, with a partner, sends less than its gradient would take under data parallelism."""
+        sent = sum(min(math.prod(use.x_shape), math.prod(use.y_shape)) for use in self.uses[weight])
+        return sent <= math.prod(self.layers[weight].shape)
+
+    def _alone(self, weight: str) -> int | None:
+        if self._whole_because(weight):
+            return None
+        return min(self._axes(weight), key=lambda axis: self._cost(weight, axis, False))
+
+    def _gain(self, region: Region) -> float:
+        if all(self._alone(weight) is None for weight, _ in region.ports):
+            return 0
+        saved = sum(self._cost(w, self._alone(w), False) - self._cost(w, axis, True) for w, axis in region.ports)
+        exits = sum(each.elements / self.ranks + LATENCY * (not each.is_loss) for each in region.exits)
+        return saved - exits + 1  # at equal traffic, the work between the layers is still divided
+
+    def plan(self) -> Plan:
+        region_of = {weight: (region, axis) for region in self.chosen for weight, axis in region.ports}
+        obstacles = {port: region.obstacle for region in self.regions for port in region.ports}
+        sides = defaultdict(list)  # (region, whether the axis is the output's) -> names of layers
+        for each in self.chosen:
+            for weight, d in each.ports:
+                sides[each, d == self.layers[weight].out_axis].append(self.layers[weight].name)
+        names = {key: tuple(found) for key, found in sides.items()}
+        choices = []
+        for layer in self.trace.layers:
+            weight = layer.weight
+            region, axis = region_of.get(weight) or (None, self._alone(weight))
+            traffic = round(self._cost(weight, axis, region is not None, 0))
+            if layer.is_table and axis is not None:
+                traffic = 0 if axis and region else self.trace.lookups[weight] // (self.ranks if axis else 1)
+            if axis is None:
+                choices.append(Choice(layer, self._whole_because(weight) or ""))
+            elif region is None:
+                why = ("by features" if axis else "by vocabulary") if layer.is_table else "the cheaper cut"
+                why = "by groups" if axis == 0 and layer.is_cut_by_groups(self.ranks) else why
+                why = "`plan` says so" if weight in self.forced else why
+                obstacle = not self.trace.is_guess and not layer.is_table and obstacles.get((weight, layer.out_axis))
+                if obstacle and axis == layer.out_axis:
+                    why += f"; its output is whole ({obstacle})"
+                choices.append(Choice(layer, why, axis, layer.cut(axis, self.ranks), traffic=traffic))
+            else:
+                side = axis == layer.out_axis
+                partners = names.get((region, not side), ())
+                partners = () if partners == (self.layers[weight].name,) else partners  # a head's own table
+                why = "feeds the loss" if any(each.is_loss for each in region.exits) else "feeds itself"
+                why = "by groups" if layer.is_cut_by_groups(self.ranks) else why
+                why = f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else why
+                why = "by vocabulary" if layer.is_table and axis == 0 else why
+                choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
+        exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
+        gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
+        given_whole, others = self._given_whole(choices), list(_others(self.trace, choices))
+        return Plan(self.ranks, choices, gathers, self.trace.parameters, given_whole, self.layerwise, others=others)
+
+    def _given_whole(self, choices: Sequence[Choice]) -> list[GivenWhole]:
+        """What custom Functions take of the layers that are sharded."""
+        sharded = {c.layer.weight: c for c in choices if c.axis is not None}
+        found = [
+            GivenWhole(name, "weight", sharded[w].layer.name) for name, w in self.trace.given_whole if w in sharded
+        ]
+        for each in (each for region in self.regions for each in region.exits if each.why == CUSTOM_FUNCTION):
+            weight, axis = each.port
+            if weight in sharded and sharded[weight].axis == axis:
+                found.append(GivenWhole(each.function, "output", sharded[weight].layer.name))
+        return list(dict.fromkeys(found))
+
+
+def _read_by(function: str) -> str:
+    return f"it is read by {function}, in a way that no cut is known for"
+
+
+def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[Other]:
+    listed = {c.layer.weight for c in choices} | {c.layer.bias for c in choices if c.style == "column"}
+    computed = tuple(f"{layer.name}." for layer in trace.layers if layer.obstacle == COMPUTED)
+    reasons = {name: _read_by(function) for name, function in trace.other_uses.items()}
+    reasons |= {name: f"it is read by the custom function {function}" for function, name in trace.given_whole}
+    reasons |= dict.fromkeys(trace.lookups, "it is looked up, but is no embedding layer's weight")
+    unused = "no step has yet shown it to be a layer's weight" if trace.is_guess else "the step has not used it"
+    for name, shape in trace.shapes.items():
+        if name not in listed:
+            why = "a layer's weight is computed from it" if name.startswith(computed) else reasons.get(name, unused)
+            yield Other(name, shape, trace.obstacles.get(name, why))
+
+
+def _listed(names: Sequence[str], near: str) -> str:
+    """Without the modules that they have in common with `near`."""
+
+    def short(name: str) -> str:
+        parts = name.split(".")
+        rest = ".".join(parts[len(os.path.commonprefix([parts[:-1], near.split(".")[:-1]])) :])
+        return name if rest.isdigit() else rest
+
+    first = list(map(short, names[:3]))
+    return ", ".join([*first, "..."] if len(names) > 3 else first)
+
+
+def make_plan(
+    trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None, layerwise: bool = False
+) -> Plan:
+    least = MIN_SHARD_SIZE if min_shard_size is None else min_shard_size
+    return _Planner(trace, ranks, overrides, least, layerwise).plan()

@@ -1,0 +1,160 @@
+"""A plan as text: all the weights, the largest first, in lines that fit a terminal."""
+
+import math
+import os
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from lightning_mp.plan.discovery import COMPUTED, Layer
+from lightning_mp.plan.trace import CUSTOM_FUNCTION
+
+if TYPE_CHECKING:
+    from lightning_mp.plan.plan import GivenWhole, Plan
+
+_WIDTH, _NAME_WIDTH = 100, 44
+_MOST_ROWS, _MOST_NOTES = 12, 8
+_CUSTOM_FUNCTIONS = (
+    "A custom autograd.Function gets whole tensors in every step: each rank does all its work, and holds whole what it "
+    "saves. To divide that, use torch's own operations there, such as F.linear or F.scaled_dot_product_attention. To "
+    "spare the gathering, keep those layers whole with `plan={'<name>': 'replicate'}`."
+)
+
+
+class _Row(NamedTuple):
+    name: str
+    shape: str
+    style: str
+    why: str
+    weights: int
+    number: int = 1  # of the layers or parameters that it stands for
+
+
+def describe(plan: "Plan") -> str:
+    sharded = sum(choice.axis is not None for choice in plan.choices)
+    head = f"{sharded} of {len(plan)} layers are sharded over {plan.ranks} ranks"
+    rows = _largest_first([*_alike(_with_the_rest(list(_rows(plan)), plan.parameters))])
+    rows[_MOST_ROWS:] = _summed_up(rows[_MOST_ROWS:])
+    total = max(plan.parameters, 1)
+    common = len(os.path.commonprefix([name.split(".")[:-1] for name in plan if len(name) > _NAME_WIDTH]))
+    cells = [
+        (counted(_short(r.name, common), r.number), r.shape, _share(r.weights / total), r.style, r.why) for r in rows
+    ]
+    lines = [part for line, row in zip(table(cells), rows) for part in _fitted(line, row.why)]
+    notes = [part for note in _notes(plan) for part in _wrapped(note, "  ", "    ")]
+    return "\n".join([f"{head} ({plan.sharded_share:.1%} of the weights)", *lines, *notes])
+
+
+def _rows(plan: "Plan") -> Iterator[_Row]:
+    """Each weight counts in one of them. A row layer's bias is among the vectors, since it is whole."""
+    cuts, seen = plan.cuts(), set[str | None]()
+    for choice in plan.choices:
+        layer = choice.layer
+        weights = math.prod(layer.shape) * (layer.weight not in seen and choice.why != COMPUTED)
+        weights += layer.shape[layer.out_axis] * (layer.bias in cuts and layer.bias not in seen)
+        why = choice.why if layer.weight not in seen else f"{choice.why} (tied)"
+        seen |= {layer.weight, layer.bias}
+        yield _Row(layer.name, shape_text(layer), choice.style, why, weights)
+    for name, shape, why in plan.others:
+        if len(shape) > 1:
+            yield _Row(name, "×".join(map(str, shape)), "replicate", why, math.prod(shape))
+    if vectors := [math.prod(shape) for _, shape, _ in plan.others if len(shape) <= 1]:
+        yield _Row("vectors", "", "replicate", "such as norms", sum(vectors), len(vectors))
+
+
+def _with_the_rest(rows: list[_Row], total: int) -> list[_Row]:
+    """A plan from an earlier release does not know all weights."""
+    rest = total - sum(row.weights for row in rows)
+    why = "the saved plan does not list them; a new one may shard them"
+    return [*rows, _Row("unlisted", "", "replicate", why, rest)] if rest > 0 else rows
+
+
+def _alike(rows: Sequence[_Row]) -> Iterator[_Row]:
+    """One for those that differ only in their numbers, as repeated blocks do."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[pattern(row.name), row.shape, row.style, pattern(row.why)].append(row)
+    for (name, *_), each in groups.items():
+        weights = sum(row.weights for row in each)
+        yield each[0] if len(each) == 1 else each[0]._replace(name=name, weights=weights, number=len(each))
+
+
+def _summed_up(rows: Sequence[_Row]) -> list[_Row]:
+    """One for all that are sharded, and one for each reason to stay whole."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[(row.style, row.why) if row.style == "replicate" else ("sharded", "see plan.choices")].append(row)
+    totals = {key: (sum(row.weights for row in each), sum(row.number for row in each)) for key, each in groups.items()}
+    summed = [each[0] if len(each) == 1 else _Row("others", "", *key, *totals[key]) for key, each in groups.items()]
+    return _largest_first(summed)
+
+
+def _largest_first(rows: list[_Row]) -> list[_Row]:
+    return sorted(rows, key=lambda row: -row.weights)
+
+
+def _share(share: float) -> str:
+    return ("<0.1%" if 0 < share < 0.001 else f"{share:.1%}").rjust(6)
+
+
+def _short(name: str, common: int) -> str:
+    """Still a glob that matches the name. Its first `common` parts go first, and then those after the next one."""
+    parts = name.split(".")
+    first, *rest = parts[min(common, len(parts) - 1) :]
+    start = ["*"] * bool(common) + [first]
+    ends = (rest[n:] for n in range(1, len(rest)) if any(map(str.isidentifier, rest[n:])))
+    tries = [parts, [*start, *rest], *([*start, "*", *end] for end in ends)]
+    globs = (re.sub(r"\*(\.\*)+", "*", ".".join(each)) for each in tries)
+    return next((glob for glob in globs if len(glob) <= _NAME_WIDTH), "*" + name[1 - _NAME_WIDTH :])
+
+
+def _fitted(line: str, why: str) -> list[str]:
+    """A reason that is too long for its row goes below it."""
+    return [line] if len(line) <= _WIDTH else [line.removesuffix(why).rstrip(), *_wrapped(why, " " * 6, " " * 6)]
+
+
+def _wrapped(text: str, first: str, others: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=others, break_on_hyphens=False)
+
+
+def _notes(plan: "Plan") -> Iterator[str]:
+    yield from _custom_function_notes(plan.given_whole)
+    gathers = Counter(
+        (pattern(layer), function, why) for layer, function, why in plan.gathers if why != CUSTOM_FUNCTION
+    )
+    for (layer, function, why), _ in gathers.most_common(_MOST_NOTES):
+        yield f"{function} gathers the output of {layer}: {why}"
+    if len(gathers) > _MOST_NOTES:
+        yield f"and {len(gathers) - _MOST_NOTES} more gathers: see plan.gathers"
+    if plan.by_tokens is not None:
+        names = ", ".join(sorted(set(map(pattern, plan.by_tokens)))[:4])
+        yield f"divided by tokens: the outputs of {names or 'no layer, since none leads to a column layer'}"
+
+
+def _custom_function_notes(given: Sequence["GivenWhole"]) -> list[str]:
+    layers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for function, part, layer in given:
+        layers[function, part][pattern(layer)] = None
+    notes = [f"{function} gathers the {part} of {', '.join(names)}" for (function, part), names in layers.items()]
+    return [*notes[:_MOST_NOTES], _CUSTOM_FUNCTIONS] if notes else []
+
+
+def counted(name: str, count: int) -> str:
+    return name if count == 1 else f"{name} (×{count})"
+
+
+def shape_text(layer: Layer) -> str:
+    """Inputs × outputs for a matrix, and otherwise the shape of the weight."""
+    shape = (layer.shape[layer.in_axis], layer.shape[layer.out_axis]) if len(layer.shape) == 2 else layer.shape
+    return "×".join(map(str, shape))
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def pattern(text: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?=\.|$)", "*", text)

@@ -1,0 +1,176 @@
+"""A trace: what happened to the outputs of a module's dense layers in one step. It is plain data."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_mp.layerwise.feed_forward import find_blocks
+from lightning_mp.plan.discovery import Layer, can_shard, find_layers, must_stay_whole
+
+_USUAL_ROWS = 128
+
+
+class Side(NamedTuple):
+    """Some indices of one axis of a weight."""
+
+    axis: int
+    span: range
+    stacked: int = 1  # the axis has so many matrices one after the other, and the span is that within any of them
+
+
+class Use(NamedTuple):
+    """One product with a weight. `x` and `y` number the input and the output. The rest is as in `steps.Reading`."""
+
+    weight: str
+    inputs: Side
+    outputs: Side
+    x: int
+    x_shape: tuple[int, ...]
+    y: int
+    y_shape: tuple[int, ...]
+    needs_grad: bool
+    x_axes: Sequence[int | None] = (-2, None)
+    x_axis: int = -1
+    y_axis: int = -1
+    multiple: int = 1
+
+
+Shape = tuple[int, ...]
+
+
+class Value(NamedTuple):
+    """A tensor of the step. One that does not derive from a layer's output has no number."""
+
+    number: int | None
+    shape: Shape
+
+
+class Operand(NamedTuple):
+    number: int | None
+    shape: Shape
+    axes: Sequence[int | None]  # as in `steps.Aligned`
+
+
+# Each of these five is a call that the step of the same name describes (see `tensor/steps.py`).
+class AlignedCall(NamedTuple):
+    name: str
+    operands: list[Operand]
+    results: list[Value]
+    reduces_slices: bool = False  # it needs no gather, even if it mixes the features
+    is_loss: bool = False
+
+
+class JoinedCall(NamedTuple):
+    name: str
+    operands: list[Operand]
+    results: list[Value]
+    axis: int
+
+
+class ReshapedCall(NamedTuple):
+    name: str
+    operand: Value
+    result: Value
+
+
+class IndexedCall(NamedTuple):
+    name: str
+    operand: Value
+    results: list[Value]
+    indices: list[list[Any]]  # for each result
+
+
+class ByGroupsCall(NamedTuple):
+    name: str
+    operand: Value
+    result: Value
+    axis: int
+    groups: int
+
+
+class LookupCall(NamedTuple):
+    table: str
+    result: Value
+
+
+class OpaqueCall(NamedTuple):
+    """A call that takes its operands whole."""
+
+    name: str
+    operands: list[Value]
+    why: str
+
+
+Event = Use | AlignedCall | JoinedCall | ReshapedCall | IndexedCall | ByGroupsCall | LookupCall | OpaqueCall
+NO_RULE = "no rule covers this call"
+CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
+
+
+@dataclass
+class Trace:
+    layers: list[Layer]
+    shapes: dict[str, Shape]  # of all parameters, be they a known layer's or not
+    obstacles: dict[str, str]  # why some of them cannot be sharded
+    blocks: dict[str, int]  # of the parameters that are in a feed-forward block: its number
+    is_guess: bool = True
+    events: list[Event] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
+    lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
+    foreign: dict[str, str] = field(default_factory=dict)  # weight -> a subclass of Tensor that took over a call on it
+    merged: set[tuple[str, int]] = field(default_factory=set)  # a weight, and an axis that is lost before its use
+    given_whole: list[tuple[str, str]] = field(default_factory=list)  # a custom Function, and a parameter that it got
+
+    @classmethod
+    def of(cls, root: nn.Module) -> "Trace":
+        """An empty one."""
+        pinned = must_stay_whole(root)
+        named = {name: p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
+        obstacles = {name: f"it is a {type(p).__name__}" for name, p in named.items() if not can_shard(p)}
+        obstacles |= {name: pinned[id(p)] for name, p in named.items() if id(p) in pinned}
+        shapes = {name: tuple(p.shape) for name, p in named.items()}
+        return cls(find_layers(root, pinned), shapes, obstacles, find_blocks(root))
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def shardable(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in self.shapes.items() if name not in self.obstacles}
+
+    def add(self, use: Use) -> None:
+        self.uses.append(use)
+        self.events.append(use)
+
+
+def plain_use(layer: Layer, x: int, y: int, needs_grad: bool = True) -> Use:
+    inputs, outputs = (Side(axis, range(layer.shape[axis])) for axis in (layer.in_axis, layer.out_axis))
+    x_shape, y_shape = ((_USUAL_ROWS, len(side.span)) for side in (inputs, outputs))
+    return Use(layer.weight, inputs, outputs, x, x_shape, y, y_shape, needs_grad)
+
+
+def guess(root: nn.Module) -> Trace:
+    """Before any step: the layers of a Sequential feed one another, unless something with weights is in between."""
+    trace, numbers = Trace.of(root), count()
+    dense = {layer.name: layer for layer in trace.layers if not (layer.is_table or layer.obstacle or layer.shape[2:])}
+    first = next((name for name, _ in root.named_parameters()), None)
+    for path, module in root.named_modules():
+        value, width = next(numbers), None
+        if not isinstance(module, nn.Sequential):
+            continue
+        for name, child in module.named_children():
+            layer = dense.get(f"{path}.{name}".lstrip("."))
+            if layer is not None:
+                x = value if layer.shape[layer.in_axis] == width else next(numbers)
+                value, width = next(numbers), layer.shape[layer.out_axis]
+                trace.add(plain_use(layer, x, value, layer.weight != first))
+            elif next(child.parameters(), None) is not None:
+                width = None
+    return trace

@@ -1,0 +1,271 @@
+"""Watches a module run, and writes down what happens to the outputs of its layers."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp._compat.dispatch import in_transform
+from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp.init.tensor import Deferred
+from lightning_mp.plan.discovery import Layer, layer_name
+from lightning_mp.plan.trace import (
+    CUSTOM_FUNCTION,
+    NO_RULE,
+    AlignedCall,
+    ByGroupsCall,
+    IndexedCall,
+    JoinedCall,
+    LookupCall,
+    OpaqueCall,
+    Operand,
+    ReshapedCall,
+    Shape,
+    Side,
+    Trace,
+    Use,
+    Value,
+)
+from lightning_mp.plan.weight_views import View, follow, indices_of
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context import TORCH_PATCHES
+from lightning_mp.tensor.custom_functions import SeesCustomFunctions, StandIn
+from lightning_mp.tensor.fallback import name_of, on_whole
+from lightning_mp.tensor.rules.channels import ByGroups
+from lightning_mp.tensor.rules.contractions import Contraction
+from lightning_mp.tensor.rules.convolution import Convolution
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.grouped import Grouped
+from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
+from lightning_mp.tensor.sharded import Proxy
+from lightning_mp.tensor.steps import (
+    HANDLERS,
+    RULES,
+    Aligned,
+    Composite,
+    Indexed,
+    Joined,
+    Reading,
+    Reshaped,
+    Split,
+    describe,
+)
+
+MOST_EVENTS = 50_000  # a step that generates text repeats itself long before
+_READS = ("__setitem__", "item", "tolist", "numpy")  # they need the values, and return no tensor
+_DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
+_PRODUCTS, _LOOKUPS = (Dense, Contraction, Grouped, Convolution), (Lookup, LookupByFeatures)
+
+
+class _Seen:
+    """Facts about tensors, which it does not keep alive. They end if a tensor gets another shape in place."""
+
+    def __init__(self) -> None:
+        self._facts: dict[int, tuple[weakref.ref, Shape, Any]] = {}
+
+    def __getitem__(self, tensor: Tensor) -> Any:
+        ref, shape, fact = self._facts.get(id(tensor), (None, None, None))
+        return fact if ref is not None and ref() is tensor and shape == _shape(tensor) else None
+
+    def __setitem__(self, tensor: Tensor, fact: Any) -> None:
+        self._facts[id(tensor)] = (weakref.ref(tensor), _shape(tensor), fact)
+
+
+def _has_own_functions(kind: Any) -> bool:
+    handler = getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER)
+    return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, Deferred, StandIn, nn.Parameter))
+
+
+class Tracer(SeesCustomFunctions):
+    """It changes no result."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self.trace = Trace.of(root)
+        self.trace.is_guess = False
+        self._values, self._numbers = _Seen(), count()  # the number of each tensor that derives from a layer's output
+        self._views = _Seen()  # the `View` of each that derives from a parameter
+        for name, parameter in root.named_parameters():
+            if name in self.trace.shardable:
+                self._views[parameter] = View.of(name, parameter.shape)
+        self._confirmed: set[str] = set()
+        self._places: dict[str, list[int]] = defaultdict(list)  # of each weight's layers in the trace
+        for place, layer in enumerate(self.trace.layers):
+            self._places[layer.weight].append(place)
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        patches = TORCH_PATCHES.hold()  # without them it would not hear of custom Functions
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
+        del patches
+
+    def custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
+        """It gets whole tensors, so inside it they are nobody's output."""
+        tensors = tensors_in((args, kwargs))
+        if len(self.trace.given_whole) < MOST_EVENTS:
+            self.trace.given_whole += [(name, self._views[t].parameter) for t in tensors if self._views[t] is not None]
+        known = [(t, self._values[t]) for t in tensors if self._values[t] is not None]
+        self._record_opaque(name, tensors, CUSTOM_FUNCTION)
+        for tensor, _ in known:
+            self._values[tensor] = None
+        result = apply(*args, **kwargs)
+        for tensor, value in known:
+            self._values[tensor] = value
+        return result
+
+    def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if len(self.trace.events) > MOST_EVENTS or (func in HANDLERS and func not in RULES):
+            return func(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
+        usual = known and not in_transform() and not any(t.is_nested for t in tensors)
+        with unrecorded():
+            step = describe(func, args, kwargs) if usual else None
+        if step is None and func in HANDLERS:
+            return func(*args, **kwargs)
+        if isinstance(step, Composite) and step.verbatim:
+            with self:
+                return step.run()
+        is_taken_over = known and self._note_foreign(tensors)
+        result = on_whole(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
+        results = tensors_in(result)
+        if isinstance(step, Composite):  # run for real, it would save other tensors than a recomputation does
+            with self, torch.no_grad(), unrecorded():
+                twins = tensors_in(step.run())
+            for real, twin in zip(results, twins):
+                self._values[real], self._views[real] = self._values[twin], self._views[twin]
+        elif known and (results or name_of(func) in _READS):
+            self._record(name_of(func), step, tensors, results)
+        return result
+
+    def _note_foreign(self, tensors: list[Tensor]) -> bool:
+        """Whether a subclass would get this call on a weight before the rules do, and might go round them."""
+        kind = next((type(each) for each in tensors if _has_own_functions(type(each))), None)
+        if kind is None:
+            return False
+        weights = [self._views[each].parameter for each in tensors if self._views[each] is not None]
+        self.trace.foreign |= dict.fromkeys(weights, kind.__name__)
+        return any(not self.trace.layers[place].is_plain for weight in weights for place in self._places[weight])
+
+    def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+        if isinstance(step, _LOOKUPS) and self._views[step.table] is not None:
+            self._record_lookup(step, results[0])
+            return
+        if isinstance(step, _PRODUCTS) and any(self._record_use(each, results[0]) for each in step.readings()):
+            return
+        step = (
+            step.aligned() if isinstance(step, Dense) else step.by_groups() if isinstance(step, Convolution) else step
+        )
+        self._follow_weights(name, step, tensors, results)
+        if all(self._values[tensor] is None for tensor in tensors):
+            return
+        if isinstance(step, Joined):
+            self.trace.events.append(JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis))
+        elif isinstance(step, Aligned) and (not step.in_place or self._values[step.operands[0]] is not None):
+            operands, reduces_slices = self._operands(step), step.across is not None
+            self.trace.events.append(AlignedCall(name, operands, self._new(results), reduces_slices, step.is_loss))
+        elif isinstance(step, Reshaped):
+            self.trace.events.append(ReshapedCall(name, self._value(step.tensor), self._new(results)[0]))
+        elif isinstance(step, (Indexed, Split)):
+            self.trace.events.append(IndexedCall(name, self._value(step.tensor), self._new(results), indices_of(step)))
+        elif isinstance(step, ByGroups):
+            operand, (result,) = self._value(step.x), self._new(results)
+            self.trace.events.append(ByGroupsCall(name, operand, result, step.axis, step.groups))
+        else:
+            self._record_opaque(name, tensors, NO_RULE)
+            self._new(results)
+
+    def _record_opaque(self, name: str, tensors: list[Tensor], why: str) -> None:
+        operands = [self._value(tensor) for tensor in tensors if self._values[tensor] is not None]
+        if operands:
+            self.trace.events.append(OpaqueCall(name, operands, why))
+
+    def _value(self, tensor: Tensor) -> Value:
+        return Value(self._values[tensor], _shape(tensor))
+
+    def _operands(self, step: Aligned) -> list[Operand]:
+        return [Operand(*self._value(tensor), step.axes_of(place)) for place, tensor in enumerate(step.operands)]
+
+    def _new(self, results: list[Tensor]) -> list[Value]:
+        return [Value(self._number(tensor), _shape(tensor)) for tensor in results]
+
+    def _number(self, tensor: Tensor) -> int:
+        self._values[tensor] = number = next(self._numbers)
+        return number
+
+    def _record_lookup(self, step: Lookup | LookupByFeatures, result: Tensor) -> None:
+        view, trace = self._views[step.table], self.trace
+        table, shape = view.parameter, trace.shardable[view.parameter]
+        trace.lookups[table] += result.numel()
+        if view != View.of(table, shape):
+            return
+        trace.events.append(LookupCall(table, self._new([result])[0]))
+        by_features = isinstance(step, LookupByFeatures)
+        for place in self._places[table] if by_features else ():
+            if (layer := trace.layers[place]).is_table and not layer.by_features:
+                trace.layers[place] = replace(layer, by_features=True)
+        if not self._places[table] and not getattr(step, "is_sparse", False):  # replicas would make its gradient dense
+            self._add_layer(table, bias=None, in_axis=0, out_axis=1, is_table=True, by_features=by_features)
+
+    def _record_use(self, reading: Reading, result: Tensor) -> bool:
+        view, x = self._views[reading.weight], reading.x
+        if view is None:
+            return False
+        weight, inputs, outputs = view.parameter, view.sides[reading.in_axis], view.sides[reading.out_axis]
+        if inputs is None and outputs is not None and reading.weight.shape == self.trace.shardable[weight]:
+            inputs = Side(reading.in_axis, range(reading.weight.shape[reading.in_axis]))  # as when it is standardised
+            self.trace.merged.add((weight, inputs.axis))
+        if inputs is None or outputs is None or inputs.axis == outputs.axis:
+            return False
+        if weight not in self._confirmed:
+            self._confirm(weight, inputs, outputs, reading)
+        number = self._number(x) if self._values[x] is None else self._values[x]
+        values = number, tuple(x.shape), self._number(result), tuple(result.shape)
+        needs_grad = x.requires_grad or not torch.is_grad_enabled()
+        axes = list(reading.x_axes), reading.x_axis, reading.y_axis
+        self.trace.add(Use(weight, inputs, outputs, *values, needs_grad, *axes, reading.multiple))
+        return True
+
+    def _confirm(self, weight: str, inputs: Side, outputs: Side, reading: Reading) -> None:
+        """The first use shows a layer that the structure did not, or which way round its weight is."""
+        self._confirmed.add(weight)
+        layers, shapes = self.trace.layers, self.trace.shardable
+        places = [place for place in self._places[weight] if not layers[place].is_table]
+        stacked = max(inputs.stacked, outputs.stacked)
+        found: Any = {"in_axis": inputs.axis, "out_axis": outputs.axis, "groups": reading.groups, "stacked": stacked}
+        if any(found.items() <= vars(layers[place]).items() for place in places):
+            return
+        bias = None if reading.bias is None else self._views[reading.bias]
+        found["bias"] = bias.parameter if bias and shapes[bias.parameter] == (shapes[weight][outputs.axis],) else None
+        if places:
+            layers[places[0]] = replace(layers[places[0]], **found)
+        elif not self._places[weight]:
+            self._add_layer(weight, **found)
+
+    def _add_layer(self, weight: str, **fields: Any) -> None:
+        name, layers = layer_name(weight), self.trace.layers
+        self._places[weight].append(len(layers))
+        layers.append(Layer(name, weight, shape=self.trace.shardable[weight], aliases=(name,), **fields))
+
+    def _follow_weights(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+        weights = [t for t in tensors if self._views[t] is not None]
+        if not weights:
+            return
+        self.trace.other_uses |= {self._views[each].parameter: name for each in weights}
+        source = max(weights, key=lambda t: t.numel())
+        # A router's choice may pick the experts.
+        if not any(self._values[t] is not None and t.is_floating_point() and t is not source for t in tensors):
+            for result, view in zip(results, follow(self._views[source], step, source, results)):
+                self._views[result] = view
+
+
+def _shape(tensor: Tensor) -> Shape:
+    return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)

@@ -1,0 +1,69 @@
+"""Follows a parameter through the calls that only rearrange it, pick some of it, or work on its elements."""
+
+import math
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_mp.plan.trace import Side
+from lightning_mp.tensor.rules.channels import ByGroups
+from lightning_mp.tensor.steps import Aligned, Indexed, Reshaped, Split
+
+
+class View(NamedTuple):
+    """For each axis of a tensor that derives from a parameter, the parameter's indices that lie along it."""
+
+    parameter: str
+    sides: tuple[Side | None, ...]
+
+    @classmethod
+    def of(cls, name: str, shape: tuple[int, ...]) -> "View":
+        return cls(name, tuple(Side(d, range(n)) for d, n in enumerate(shape)))
+
+
+def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list[View | None]:
+    """For each result of a call on `source`."""
+    parameter, sides = view
+    if isinstance(step, Aligned) and len(results) == 1:
+        axes = next((step.axes_of(i) for i, t in enumerate(step.operands) if t is source), ())
+        moved, result = dict(zip(axes, sides)), results[0]
+        is_picked = source.ndim > 2 and not any(t.is_floating_point() for t in step.operands if t is not source)
+        if result.numel() == source.numel() or (is_picked and sum(axis is not None for axis in axes) > 1):
+            return [View(parameter, tuple(moved.get(d) for d in range(-result.ndim, 0)))]
+    elif isinstance(step, Reshaped) and _unstacks(view, step.shape, source.shape):
+        return [View(parameter, (None, Side(0, range(step.shape[1]), step.shape[0]), sides[1]))]
+    elif isinstance(step, Reshaped):
+        kept = {place: side for place, side in zip(_places(source.shape), sides) if place[1] > 1}
+        return [View(parameter, tuple(map(kept.get, _places(step.shape))))]
+    elif isinstance(step, ByGroups) and step.x is source and results[0].shape == source.shape:
+        return [View(parameter, tuple(side if d == step.axis else None for d, side in enumerate(sides)))]
+    elif isinstance(step, (Indexed, Split)):
+        return [_indexed(view, index) for index in indices_of(step)]
+    return []
+
+
+def _unstacks(view: View, new: Any, old: Any) -> bool:
+    """As when the matrices of all experts are stored as the rows of one."""
+    is_matrix = len(old) == 2 and view == View.of(view.parameter, old)
+    return is_matrix and len(new) == 3 and min(new) > 1 and new[2] == old[1]
+
+
+def _places(shape: Any) -> list[tuple[int, int]]:
+    """A reshape keeps an axis if it keeps this pair: the elements before the axis, and its size."""
+    return [(math.prod(shape[:d]), size) for d, size in enumerate(shape)]
+
+
+def _indexed(view: View, index: list[Any]) -> View:
+    old = iter(view.sides)
+    pairs = [(None if item is None else next(old), item) for item in index]
+    kept: list[Any] = [(side, item) for side, item in pairs if item is None or isinstance(item, slice)]
+    return View(view.parameter, tuple(side and side._replace(span=side.span[item]) for side, item in kept))
+
+
+def indices_of(step: Indexed | Split) -> list[list[Any]]:
+    """For each result, the index that takes it from the tensor."""
+    if isinstance(step, Indexed):
+        return [step.index]
+    edges, axes = list(accumulate(step.sizes, initial=0)), range(step.tensor.ndim)
+    return [[slice(a, b) if d == step.axis else slice(None) for d in axes] for a, b in zip(edges, edges[1:])]

@@ -1,0 +1,245 @@
+"""Keeps the ranks of one replica alike where user code could part them: in steps, and in hooks between the steps.
+
+Code on rank 0 alone may draw random numbers, so the ranks take over rank 0's random state around each of the user's
+hooks. They also compare which sharded tensors they have edited, since each edits only its own slice.
+"""
+
+import io
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm import places, profiling
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.roll_call import differ
+from lightning_mp.run.hyperparameters import Hyperparameters
+from lightning_mp.run.module_state import Look, NewParameters, broadcast_common, broadcast_packed, is_plain
+from lightning_mp.run.random_state import RandomState
+from lightning_mp.run.solo.serving import Serving
+from lightning_mp.tensor import edits, mirrors
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.sketch import on_host
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others when they meet. The integers are checksums."""
+
+    random_state: int
+    has_drawn: bool  # since the last meeting
+    edits: int
+    draws: int
+    drawers: int
+    state_after_draws: int  # at the end of the step
+    is_compiled: bool
+    records: list[int]  # of the `ConsistencyCheck`
+    hyperparameters: int  # that the updates have used
+    has_new_parameters: bool
+    news: Any  # for the caller of the meeting
+
+
+class Agreement:
+    """With `random_state=None` the ranks have their own samples and random numbers, as under `layerwise`."""
+
+    def __init__(
+        self, module: nn.Module, serving: Serving, random_state: RandomState | None, newcomers: NewParameters
+    ) -> None:
+        self._module, self._serving, self._gate, self._group = module, serving, serving.gate, serving.gate.mesh.model
+        self._random, self._new_parameters = random_state, newcomers
+        self._edits = Counter[str]()
+        self._digest = 0  # of the random state at the last meeting
+        self._context = context_of(self._group)
+        self._parted = False  # in this hook, the ranks have drawn different random numbers
+        self.edit_places: dict[str, str | None] = {}
+        self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
+        self._drawers = 0  # and one of the sizes of the graphs that have drawn
+        self._state_after_draws = 0
+        self._is_compiled = False  # on any rank, at the last meeting
+        self._check = self._context.check
+        self._last_change: str | None = None  # the hook that last changed hyperparameters on some ranks only
+
+    def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
+        """To the sharded tensors and the optimizers, until `patches` end."""
+        self._hyperparameters = Hyperparameters(patches, optimizers)
+        context = self._context
+        patches.set(context, "is_in_hook", False)
+        patches.set(context, "edits", self._edits)
+        patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
+        if self._random is not None:
+            self._gate.state, self._gate.realign = self._random.digest, self._realign
+
+    def before_step(self, has_new_parameters: bool) -> None:
+        look = self._serving.look_at_module()
+        looks = self._meet("the start of a step", has_new_parameters and self._random is not None, look and tuple(look))
+        if any(looks):
+            self._serving.share_module_state([each and Look(*each) for each in looks])
+
+    def after_step(self) -> None:
+        if (self._draws or self._runs_compiled()) and self._random is not None:
+            self._state_after_draws = zlib.crc32(self._random.torchs()[-1])
+
+    def _runs_compiled(self) -> bool:
+        return self._is_compiled or (self._check is not None and self._check.compiled_rounding > 0)
+
+    def before_end(self) -> None:
+        if self._check is not None:
+            self._meet("the end of a run", waits=True)
+
+    @contextmanager
+    def _realign(self, random_states_differ: bool) -> Iterator[None]:
+        """A module that runs on all ranks draws the first rank's numbers. If it draws none, each keeps its own."""
+        self._serving.realigned()
+        if self._random is None or not random_states_differ:
+            yield
+            return
+        own = self._random.dump()
+        self._random.share(self._group, "calling a module")
+        shared = self._random.digest()
+        yield
+        if self._random.digest() == shared:
+            self._random.restore(io.BytesIO(own))
+        else:
+            self._parted = True
+
+    @contextmanager
+    def hook(self, name: str, place: str | None = None, is_frequent: bool = False) -> Iterator[None]:
+        """Collective. Around code of the user's that all ranks run between the steps.
+
+        After a frequent one, whole weights are compared only if their versions suggest it. `.data` counts none.
+        """
+        if self._context.is_in_hook:
+            yield
+            return
+        self._meet(f"the start of {name}")
+        self._context.is_in_hook, self._parted, versions = True, False, self._new_parameters.versions()
+        rates = self._hyperparameters.present()
+        with self._gate.apart(name, ends_in_a_meeting=True):
+            try:
+                yield
+            finally:
+                self._context.is_in_hook = False
+            changes = self._new_parameters.versions() - versions, self._hyperparameters.present() - rates
+            edited, rates_changes = map(
+                set, zip(*self._meet(f"the end of {name}", news=changes, waits=not is_frequent))
+            )
+        where = f"{name}{places.aside(place)}"
+        if len(rates_changes) > 1:
+            self._last_change = where
+        if self._parted:
+            broadcast_common(self._module, self._group, with_gradients=True)
+        elif len(edited) > 1 or not is_frequent:
+            self._serving.share_module_state()
+            self.compare_whole_weights(f"after {where}", with_frozen=not self._context.layerwise)  # DDP leaves them
+        if self._check is not None and name == "on_train_epoch_end":
+            self._check.starts_epoch = True
+        mirrors.check_all(self._context)
+
+    def compare_whole_weights(self, when: str, with_frozen: bool = False) -> None:
+        """Collective. A frozen weight may be an average that only the first rank keeps, so the others take it over."""
+        named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad or with_frozen]
+        known = {name: p for name, p in named if is_plain(p) and self._new_parameters.is_known(p)}
+        sums = {name: on_host(p) for name, p in known.items() if p.numel()}
+        first, *others = self._group.gather_objects(sums, "comparing the whole weights")
+        differing = [n for n in first if any(differ(first[n], other.get(n, first[n])) for other in others)]
+        frozen = {known[name] for name in differing if name in known and not known[name].requires_grad}
+        for name in differing:
+            if name in known and known[name] not in frozen:
+                self._refuse_difference(f"values of {name} {when}")
+        if differing:
+            broadcast_common(self._module, self._group, skip=set(self._module.parameters()) - frozen)
+            rank_zero_warn(
+                f"The ranks of one replica had different values of {differing[0]}, which is frozen, {when}. All "
+                "take the first one's from there on. If the steps use it, make every edit on all ranks."
+            )
+
+    def _refuse_difference(self, what: str) -> None:
+        self._group.health.fail(
+            f"The ranks of one replica have different {what}, so they no longer train one model. Make every such "
+            "change on all ranks, not under `is_global_zero`.",
+            is_placed=True,
+        )
+
+    def _before_drawing(self, group: Group, graph_size: int) -> None:
+        """In a step the ranks must not wait for each other, so there they only compare afterwards."""
+        if group is self._group and self._context.is_in_hook:
+            self._meet("drawing random numbers for a sharded tensor")
+        elif group is self._group and self._random is not None:
+            self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
+            self._drawers = zlib.crc32(graph_size.to_bytes(8), self._drawers)
+
+    def _meet(self, tag: str, has_new_parameters: bool = False, news: Any = None, waits: bool = False) -> list[Any]:
+        """Returns the `news` of all ranks. Unless it `waits` for the device, its last sketches are compared later."""
+        digest = 0 if self._random is None else self._random.digest()
+        mine = _Report(
+            random_state=digest,
+            has_drawn=digest != self._digest,
+            edits=edits.checksum(self._edits),
+            draws=self._draws,
+            drawers=self._drawers,
+            state_after_draws=self._state_after_draws,
+            is_compiled=self._runs_compiled(),
+            records=[] if self._check is None else self._check.checksums(waits),
+            hyperparameters=self._hyperparameters.take_used(),
+            has_new_parameters=has_new_parameters,
+            news=news,
+        )
+        self._draws = self._drawers = 0
+        told = profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
+        first, *others = everyones = [_Report(*each) for each in told]
+        self._is_compiled = any(each.is_compiled for each in everyones)
+        if any(other.edits != first.edits for other in others):
+            self._refuse_edits()
+        self._edits.clear()
+        self.edit_places.clear()
+        if not all(self._have_drawn_alike(first, other) for other in others):
+            self._group.health.fail(
+                "In the last step, some ranks drew random numbers that the others did not, so dropout or other noise "
+                "on sharded tensors differed between them. Give the code that runs on some ranks only a "
+                "`torch.Generator` of its own, or move it to a hook."
+            )
+        if any(other.hyperparameters != first.hyperparameters for other in others):
+            cause = f"after {self._last_change}" if self._last_change else "in the last update"
+            self._refuse_difference(f"learning rates, weight decays or momenta {cause}")
+        differing = [other for other in others if other.random_state != first.random_state]
+        if differing and self._random is not None:
+            self._random.share(self._group, tag)
+            self._parted |= any(other.has_drawn for other in differing)
+        self._digest = first.random_state
+        if any(each.has_new_parameters for each in everyones):
+            self._new_parameters.share_in_replica(self._group)
+        if self._check is not None:
+            self._check.compare([each.records for each in everyones])
+            if self._is_compiled and first.hyperparameters and self._gate.mesh.is_deterministic:  # after an update
+                self._undo_drift()
+        return [each.news for each in everyones]
+
+    def _undo_drift(self) -> None:
+        """The ranks' compiled kernels may round differently. On accelerators the gradients are averaged instead."""
+        weights = self._new_parameters.whole_and_trained()
+        if self._group.all_equal(" ".join(weights), "listing the weights"):
+            broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
+        else:
+            broadcast_common(self._module, self._group)
+
+    def _have_drawn_alike(self, first: _Report, other: _Report) -> bool:
+        """A graph notes its draws at its end, and the ranks may break their graphs at other places."""
+        if first.drawers == other.drawers or not self._is_compiled:
+            return first.draws == other.draws
+        return first.state_after_draws == other.state_after_draws
+
+    def _refuse_edits(self) -> None:
+        mine = self._edits, self.edit_places
+        everyones, where = zip(*self._group.gather_objects(mine, "comparing the edits of sharded tensors"))
+        label, counts = edits.first_difference(everyones)
+        place = where[counts.index(max(counts))].get(label)
+        self._group.health.fail(
+            f"The ranks of one replica edited {label} {counts} times{places.aside(place)}. It is sharded, so an "
+            "edit on some ranks changes only some of it. Make every edit on all ranks, not under `is_global_zero`. "
+            "To divide an optimizer's work among the ranks, use shard_optimizer=True.",
+            is_placed=place is not None,
+        )

@@ -1,0 +1,436 @@
+"""One run of a module on a mesh. A loop drives it like this:
+
+engine = Engine(module, mesh, config, loop)
+engine.start()
+loop.optimizers = [optimizer := SGD(module.parameters())]
+engine.adopt_optimizers()
+for batch in loader:
+    loss = engine.step(compute_loss, (engine.share_batch(batch),), training=True)
+    with engine.backward():
+        loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    loop.updates += 1
+engine.close()
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp._compat.dynamo import draw_as_eager_code, eagerly
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm import profiling
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.init import materialise
+from lightning_mp.layerwise import feed_forward
+from lightning_mp.params import whole  # noqa: F401  (`whole` adds its patches)
+from lightning_mp.params.fsdp.lifetime import fsdp_for_leftovers, join_fsdp
+from lightning_mp.params.fsdp.state import FSDPState
+from lightning_mp.params.linear import show_cuts
+from lightning_mp.params.optimizer.order import OptimizerOrder
+from lightning_mp.params.optimizer.sharded import ShardedOptimizer, ShardedOptimizers
+from lightning_mp.params.reducer import Reducer
+from lightning_mp.params.reshard import is_sharded
+from lightning_mp.plan.plan import Plan
+from lightning_mp.run.agreement import Agreement
+from lightning_mp.run.batch import BatchBroadcast
+from lightning_mp.run.config import Config
+from lightning_mp.run.loaders import Loaders
+from lightning_mp.run.loop import Goal, Loop
+from lightning_mp.run.module_state import NewParameters, broadcast_attributes, broadcast_buffers, broadcast_weights
+from lightning_mp.run.outputs import with_full_tensors
+from lightning_mp.run.planning import Planning, report
+from lightning_mp.run.recomputation.calls import Recomputation
+from lightning_mp.run.sharder import Sharder
+from lightning_mp.run.solo.serving import Serving
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.gradient_memory import GradientMemory
+
+_CPU = torch.device("cpu")
+_LEAST_DIVIDED = 1 << 14  # elements; a norm's weight or a bias would cost more time than it saves memory
+
+
+class Engine:
+    """Every method is collective. `previous` is the engine of the module's last run, if there was one."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        mesh: Mesh,
+        config: Config,
+        loop: Loop,
+        goal: Goal = Goal.TRAIN,
+        device: torch.device = _CPU,
+        previous: "Engine | None" = None,
+    ) -> None:
+        self.module, self.mesh, self.config, self._loop, self._goal = module, mesh, config, loop, goal
+        self._trains = goal is Goal.TRAIN
+        self.replicas = mesh.world if config.layerwise else mesh.data  # the ranks that have other samples
+        if self._trains and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
+            raise ValueError(
+                "Replicas would initialise lazy layers differently. Run one batch through the module first."
+            )
+        self._slices = mesh.model.size
+        self._divides_weights = config.shard_weights and mesh.data.size > 1
+        self._divides_state = config.shard_optimizer and not self._divides_weights
+        if config.layerwise and goal is Goal.PREDICT and not (is_sharded(module) or materialise.has_meta(module)):
+            self._slices = 1  # the ranks may have different numbers of batches, so they must not wait for each other
+        agreeing = mesh.world if self._trains or self._divides_weights else mesh.model
+        traces = self._trains or not self._divides_weights  # a replica may have no batch to evaluate, and so to trace
+        self._planning = Planning(module, mesh, config, agreeing, self._slices, traces)
+        least = _LEAST_DIVIDED if config.min_shard_size is None else config.min_shard_size
+        self._sharder = Sharder(module, mesh, agreeing, device, least if self._divides_weights else None)
+        self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
+        self._reported: dict[str, str] | None = None if previous is None else previous._reported
+
+        self.optimizers: ShardedOptimizers = ShardedOptimizers() if previous is None else previous.optimizers
+        self.optimizer_may_draw = False  # random numbers, since it is not torch's own
+        self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer or self._divides_weights)
+        self._reducer: Reducer | None = None
+        self._gradient_memory = GradientMemory()
+        self._buffers_are_due = True
+
+        # Ranks that work on the same samples get the first one's batches and random state.
+        self._broadcast = BatchBroadcast(mesh.model, device) if mesh.model.size > 1 and not config.layerwise else None
+        self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data, config.dry_run)
+        self.agreement: Agreement | None = None
+        self.serving: Serving | None = None  # of code that only some ranks run
+        self._context: Context | None = None
+        self._fsdp: FSDPState | None = None
+        self._recomputation: Recomputation | None = None
+        self._patches = Patches()
+        self._is_tracing = False  # the current step
+        self._awaited: list[str] | None = None  # tensors that have no values until a checkpoint is loaded
+
+    @property
+    def plan(self) -> Plan:
+        return self._planning.plan
+
+    # The start and the end
+
+    def start(self, loaded_later: Collection[str] = ()) -> None:
+        """Shard rank 0's module. Tensors on the meta device get values, but for those that are `loaded_later`."""
+        module, mesh, config = self.module, self.mesh, self.config
+        if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
+            self._context = context = context_of(mesh.model)
+            self._patches.enter(context.in_run())
+            context.layerwise = config.layerwise and mesh.model.size > 1
+            mirrors.drop_unless_common(context, mesh.world)
+            self._fsdp = join_fsdp(self._patches, context, mesh, self._divides_weights)
+        broadcast_weights(module, mesh.world)
+        if not config.layerwise:
+            broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
+        if materialise.has_meta(module) and not mesh.is_fake:
+            self._awaited = self._sharder.give_values(self.plan, loaded_later)
+        self._follow_plan([])
+        # The move changes nothing on a rank whose device already has the module. It therefore comes before the ranks
+        # begin to compare their edits and to name their tensors.
+        self._loop.move_module()
+        if self._fsdp is not None:
+            self._fsdp.exchange.edits.clear()
+        if self._context is not None and mesh.data.size > 1 and not self._divides_weights:
+            self._fsdp = fsdp_for_leftovers(self._patches, self._context, mesh)
+
+        has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
+        if self._trains and has_peers:
+            exchange = None if self._fsdp is None else self._fsdp.exchange
+            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes, exchange)
+            if self._fsdp is not None:
+                self._patches.set(self._fsdp, "on_gradient", self._reducer.notice_pass)
+            self._patches.on_undo(self._reducer.detach)
+        if self._trains and self._context is not None:
+            self._patches.set(self._context, "gradient_memory", self._gradient_memory)
+            self._patches.on_undo(self._gradient_memory.let_go)
+        self._new_parameters = NewParameters(module)
+        if self._fsdp is not None:
+            self._fsdp.set_weights(self._new_parameters.divided())
+        if mesh.world.size > 1:  # a device's thread and the host's would race each other to their collectives
+            self._patches.enter(torch.autograd.set_multithreading_enabled(False))
+        divides = self._fsdp is not None or (self._divides_state and self._trains and mesh.data.size > 1)
+        if self._slices > 1 or divides:
+            self.serving = Serving(self._patches, module, mesh, lambda: self._loop.optimizers, divides)
+        if self._slices > 1:
+            assert self.serving is not None
+            random_state = None if self._broadcast is None else self._broadcast.random_state
+            self.agreement = Agreement(module, self.serving, random_state, self._new_parameters)
+            self.agreement.listen(self._patches, lambda: self._loop.optimizers)
+            if config.layerwise:
+                feed_forward.pair_layers(self._patches)
+            else:
+                draw_as_eager_code(self._patches)
+        if self._trains and config.activation_checkpointing:
+            self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
+
+    def shard_alike(self, copies: Sequence[nn.Module]) -> None:
+        """Deep copies of the module get rank 0's values, and follow its cuts. Not so if some ranks lack them."""
+        if self._context is None or not self.mesh.world.all_equal(len(copies), "counting copies"):
+            return
+        for each in copies:
+            broadcast_weights(each, self.mesh.world)
+            self._sharder.add_copy(each)
+
+    def check_loaded(self, state: Mapping[str, Tensor]) -> None:
+        """After loading the tensors that `start` has left without values."""
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            materialise.check_loaded(self.module, awaited, state, self.mesh.world)
+
+    def close(self, keep_sharded: bool | None = False) -> None:
+        """The module and its optimizers become ordinary again, unless they are to stay sharded or a rank has failed.
+
+        With None they stay so only if a host lacks the memory.
+        """
+        try:
+            with self.together("the end of a run"):
+                self._close(keep_sharded)
+        finally:
+            self._patches.undo()
+            self.serving = self.agreement = None
+
+    def _close(self, keep_sharded: bool | None) -> None:
+        context, self._context = self._context, None
+        if self._reducer is not None:
+            self._reducer.detach()
+        if context is not None:
+            context.clear_taps()
+            mirrors.settle(context)
+        if keep_sharded is None and context is not None and not self.mesh.health.broken:
+            keep_sharded = not self._sharder.hosts_have_room(self._loop.optimizers)
+        if keep_sharded:
+            self._planning.keep_for_later_runs()
+        if self.mesh.health.broken:
+            if not self.optimizers.any_is_divided:
+                self.optimizers.release()
+            return
+        if self.agreement is not None:
+            self.agreement.before_end()
+        if self.serving is not None:
+            self.serving.drop_differing_gradients()
+        if keep_sharded:
+            self.optimizers.leave_device()
+        else:
+            self.optimizers.release()
+            self._sharder.unshard(self._loop.optimizers, self.serving.make_whole if self.serving else lambda _: None)
+        self.mesh.drain("the end of a run")  # rank 0 holds the store, so it must not end before the others are done
+
+    # Code that all ranks run, and code that only some may
+
+    def together(self, tag: str) -> AbstractContextManager:
+        """Around code in which all ranks do the same. It saves them asking each other whether they do."""
+        return nullcontext() if self.serving is None else self.serving.gate.together(tag)
+
+    def apart(self, tag: str) -> AbstractContextManager:
+        """Around code of the user's inside `together`."""
+        return nullcontext() if self.serving is None else self.serving.gate.apart(tag)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around an optimizer's step, with its closure."""
+        with self.together("an optimizer's step"):
+            yield
+            if self._fsdp is not None:  # before the weights are used or saved
+                self._fsdp.exchange.wait("the end of an optimizer's step")
+
+    def check_consistency(self) -> None:
+        """Raises if the steps so far have mixed slices of different computations. It waits for the device."""
+        if self._context is not None and self._context.check is not None:
+            self._context.check.compare_now("comparing the ranks' computations")
+
+    def check_before_saving(self) -> None:
+        """Raises if the ranks of a replica no longer train one model."""
+        self.check_consistency()
+        if self.agreement is not None:
+            self.agreement.compare_whole_weights("at a checkpoint")
+
+    def check_gradients(self) -> None:
+        """After code that may have changed them on some ranks only, and before they are used."""
+        if self.serving is not None:
+            self.serving.check_gradients()
+
+    # Optimizers
+
+    @contextmanager
+    def making_optimizers(self) -> Iterator[None]:
+        show_cuts(self.module, False)  # layers may be chosen by their exact class
+        with Patches() as meanwhile:
+            if self.serving is not None:  # an optimizer may copy the parameters before they are put in one order
+                meanwhile.set(self.serving.gate, "trusts_order", True)
+            yield
+        show_cuts(self.module)
+        self._align_optimizers()
+
+    def adopt_optimizers(self) -> None:
+        """The loop's, in place of any earlier ones."""
+        self.optimizers = ShardedOptimizers()
+        for optimizer in self._loop.optimizers:
+            self.beside(optimizer)
+
+    def beside(self, optimizer: Any) -> ShardedOptimizer:
+        return self.optimizers.beside(optimizer, self.mesh, self._divides_state)
+
+    def _align_optimizers(self) -> None:
+        optimizers = self._loop.optimizers
+        if self._optimizer_order.follow(optimizers, self._loop.schedulers):
+            self.optimizer_may_draw |= any(not type(each).__module__.startswith("torch.optim.") for each in optimizers)
+
+    # A step
+
+    def share_batch(self, batch: Any, source: object = None, is_moved: bool = False) -> Any:
+        """The batch that this rank is to work on. See `Loaders.share`."""
+        if self.loaders is None or self.serving is None:
+            return batch
+        with self.serving.gate.together("broadcasting the batch", self.mesh.model):
+            return profiling.timed("handover of the batch", self.loaders.share, batch, source, is_moved)
+
+    def step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool = True) -> Any:
+        """Returns `function(*args)`, with no sharded tensor in it. A dry run must not use up the arguments."""
+        with self.together("the start of a training step") if training else nullcontext():
+            return self._step(function, args, training, can_dry_run)
+
+    def _step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool) -> Any:
+        self.mesh.watch()  # a run inside a hook of this one has ended the watch
+        self._gradient_memory.let_go()
+        self._agree(training)
+        self._reshard_if_due(training)
+        self._is_tracing = self._planning.is_first(training)
+        if self._is_tracing and can_dry_run and self._planning.plan_ahead(partial(self._dry_step, function), args):
+            self._reshard()
+        self._share_buffers(training)
+        if training and self._fsdp is not None:
+            self._fsdp.before_training_step(self._new_parameters.divided())
+
+        with ExitStack() as stack:
+            if self._is_tracing:
+                stack.enter_context(self._tracing(training))
+            stack.enter_context(self._running(training))
+            if training:
+                stack.enter_context(self._exchanging("a training step"))
+            output = with_full_tensors(function(*args))
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            if training and self._context is not None and self._context.check is not None:
+                self._context.check.end_step(loss)
+        if not training and self.agreement is not None:  # before anybody gets the output
+            if self._goal is Goal.PREDICT:
+                self.mesh.synchronize()
+            self.mesh.model.compare_queued("the end of a step")
+        return output
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around a backward pass. Afterwards the gradients are averaged over the replicas."""
+        reducing = nullcontext() if self._reducer is None else self._reducer.backward_pass()
+        with self.together("a backward pass"), Patches() as meanwhile:
+            self.check_gradients()
+            if self._context is not None:
+                meanwhile.set(self._context, "is_training", True)
+            idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
+            meanwhile.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
+            if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
+                meanwhile.enter(eagerly())
+            with self.mesh.steady(within_replica=not self._is_tracing), self._exchanging("a backward pass"), reducing:
+                yield
+            if self.agreement is not None:
+                self.mesh.model.compare_queued("the end of a backward pass")
+                if self._is_tracing:  # most differences show at once, and then no update has spoilt the weights
+                    self.check_consistency()
+            mirrors.settle(self._context)
+
+    def _exchanging(self, part: str) -> AbstractContextManager:
+        """Around a part of a training step, in which each replica uses the divided weights in its own way."""
+        if self._fsdp is None or self._fsdp.exchange.is_serving:
+            return nullcontext()
+        return self._fsdp.exchange.serving(part)
+
+    def no_sync(self) -> AbstractContextManager:
+        """Backward passes inside only accumulate."""
+        return nullcontext() if self._reducer is None else self._reducer.no_sync()
+
+    def _agree(self, training: bool) -> None:
+        """On what the user's code may have changed since the last step."""
+        if training or self._fsdp is None:  # replicas may evaluate unequally long
+            mirrors.settle(self._context)
+        has_new_parameters = (
+            self.mesh.world.size > 1 or self._recomputation is not None
+        ) and self._new_parameters.look()
+        if self.agreement is not None and (training or self._broadcast is not None):
+            self.agreement.before_step(has_new_parameters)
+        if training:
+            self._new_parameters.share_among_replicas(self.replicas, self.mesh.data)
+            self._align_optimizers()
+            if self._recomputation is not None:
+                self._recomputation.before_step(has_new_parameters)
+            if self._context is not None and self._context.assigned:
+                self._sharder.rejoin(self._loop.optimizers)
+
+    def _reshard_if_due(self, training: bool) -> None:
+        all_are_here = training or not self._trains or self.replicas.size == 1  # replicas may evaluate unequally long
+        if all_are_here and self._reshard_after is not None and self._loop.updates > self._reshard_after:
+            self._reshard()
+
+    def _reshard(self) -> None:
+        self._reshard_after = None
+        if self._reducer is not None:
+            self._reducer.detach()
+        with nullcontext() if self.serving is None else self.serving.resharding():
+            self._follow_plan(self._loop.optimizers if self._trains else [])
+        if self._fsdp is not None:  # An evaluation step may come next, and must find the new shards too.
+            self._fsdp.set_weights(self._new_parameters.divided())
+
+    def _follow_plan(self, optimizers: Sequence[Any]) -> None:
+        self._sharder.apply(self.plan, optimizers)
+        if self._context is not None:
+            self._patches.set(self._context, "by_tokens", self.plan.by_tokens or frozenset())
+
+    def _dry_step(self, function: Callable, *args: Any) -> None:
+        self._loop.prepare_dry_run()
+        function(*args)
+
+    def _share_buffers(self, training: bool) -> None:
+        """As DDP does: before the first step, and before each that follows a reduction."""
+        if self._trains and self.replicas.size > 1 and self.config.broadcast_buffers:
+            if self._buffers_are_due:
+                broadcast_buffers(self.module, self.replicas)
+            self._buffers_are_due = training and self._reducer is not None and not self._reducer.blocked
+
+    @contextmanager
+    def _tracing(self, training: bool) -> Iterator[None]:
+        updates = self._loop.updates
+        with eagerly(), self._planning.tracing(training):
+            yield
+        # A training step's graph may live until the optimizer has stepped. After another step, no update need pass.
+        self._reshard_after = updates if training else updates - 1
+        if (training or not self._trains) and dict(self.plan) != self._reported:
+            self._reported = dict(self.plan)
+            report(self.plan)
+
+    @contextmanager
+    def _running(self, training: bool) -> Iterator[None]:
+        """Around the user's own part of a step."""
+        context, reducer = self._context, self._reducer if training else None
+        may_update = training and self._loop.is_manual
+        if reducer is not None:
+            reducer.attach()
+            reducer.follows_any_backward = may_update
+        if context is not None and self.agreement is not None:
+            context.edit_places = self.agreement.edit_places
+        if self._recomputation is not None:
+            self._recomputation.is_active = training
+        try:
+            with self.mesh.steady(within_replica=not self._is_tracing and not may_update):
+                yield
+        finally:
+            if self._recomputation is not None:
+                self._recomputation.is_active = False
+            if context is not None:
+                context.clear_taps()
+                context.edit_places = None
+            if self.agreement is not None:
+                self.agreement.after_step()
+            if reducer is not None:
+                reducer.follows_any_backward = False

@@ -1,0 +1,236 @@
+"""Gives the ranks rank 0's module: at the start, and for what is added to it later."""
+
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers, own_parameters
+from lightning_mp._compat.tensors import version_or_zero
+from lightning_mp.comm.group import Group
+from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own
+from lightning_mp.run.random_state import GENERATORS
+from lightning_mp.run.solo.names import base_of
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
+
+_PACKED_BYTES = 1 << 20
+_SENDING_BUFFERS = "sending the first rank's buffers"
+
+
+def is_plain(value: Any) -> bool:
+    plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return plain and not (value.is_meta or value.is_nested or value.is_quantized)
+
+
+def _broadcast(tensor: Tensor, group: Group, tag: str) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        dense = tensor.data.contiguous()
+        group.broadcast(dense, 0, tag, via_device=True)
+        if dense.data_ptr() != tensor.data_ptr() and not torch.equal(dense, tensor):  # an expanded one takes no copy
+            tensor.data.copy_(dense)
+
+
+def broadcast_weights(module: nn.Module, group: Group) -> None:
+    tensors = {name: t for name, t in chain(module.named_parameters(), module.named_buffers()) if is_plain(t)}
+    mine = {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()}
+    for rank, theirs in (everyones := group.distinct(mine, "comparing the modules")).items():
+        if theirs != everyones[0]:
+            name = min(name for name, _ in theirs.items() ^ everyones[0].items())
+            raise ValueError(
+                f"Every rank must build the same module, but {name} is {everyones[0].get(name, 'missing')} on rank 0 "
+                f"and {theirs.get(name, 'missing')} on rank {rank}."
+            )
+    for name in everyones[0]:
+        _broadcast(tensors[name], group, f"sending rank 0's {name}")
+
+
+def broadcast_attributes(root: nn.Module, group: Group, spared: tuple[type, ...]) -> None:
+    """Tensors and random generators that are no buffers. They take part in a replica's results all the same."""
+    found = {
+        f"{path}.{name}": value
+        for path, module in root.named_modules()
+        for name, value in ({} if isinstance(module, spared) else vars(module)).items()
+        if (is_plain(value) and value.grad_fn is None) or type(value) in GENERATORS
+    }
+    _broadcast_alike(found, group)
+
+
+def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = False, skip: Container = ()) -> None:
+    """The whole parameters and buffers that all ranks have, but for the parameters in `skip`."""
+    found: dict[str, Any] = {name: p for name, p in module.named_parameters() if p not in skip}
+    if with_gradients:
+        found |= {f"{name}.grad": parameter.grad for name, parameter in found.items()}
+    found |= dict(module.named_buffers())
+    _broadcast_alike({name: tensor for name, tensor in found.items() if is_plain(tensor)}, group)
+
+
+def broadcast_modes(root: nn.Module, group: Group) -> None:
+    """Which modules are in training mode, and which parameters are frozen."""
+    modules, parameters = dict(root.named_modules()), dict(root.named_parameters())
+    mine = {name: each.training for name, each in modules.items()}, {n: p.requires_grad for n, p in parameters.items()}
+    training, trained = group.broadcast_object(mine, 0, "sending rank 0's modes")
+    for name, module in modules.items():
+        module.training = training.get(name, module.training)
+    for name, parameter in parameters.items():
+        if parameter.requires_grad != trained.get(name, parameter.requires_grad):
+            with torch.inference_mode(False):
+                parameter.requires_grad_(trained[name])
+
+
+class NewParameters:
+    """Parameters that join the module during a run. Each rank has drawn its own values for them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
+        self._everywhere = WeakIdKeyDictionary(self._in_replica)
+        self._refs, self._buffers = list[weakref.ref](), list[weakref.ref]()
+        self._by_name: list[tuple[str, weakref.ref]] = []
+        self._waiting: list[str] = []  # for the other replicas' values
+        self.look()
+
+    def look(self) -> bool:
+        """Whether the parameters are others than at the last look, or the number of buffers is."""
+        modules = all_modules(self._module)
+        parameters = [p for module in modules for p in own_parameters(module).values() if p is not None]
+        buffers = [each for module in modules for each in own_buffers(module).values() if each is not None]
+        same_count = (len(parameters), len(buffers)) == (len(self._refs), len(self._buffers))
+        if same_count and all(ref() is p for ref, p in zip(self._refs, parameters)):
+            return False
+        self._refs, self._buffers = list(map(weakref.ref, parameters)), list(map(weakref.ref, buffers))
+        self._waiting = [name for name, p in self._module.named_parameters() if p not in self._everywhere]
+        self._by_name = sorted((name, weakref.ref(p)) for name, p in self._module.named_parameters())
+        return True
+
+    def whole_and_trained(self) -> dict[str, Tensor]:
+        """Of the parameters at the last look, in the same order on every rank."""
+        named: Any = ((name, ref()) for name, ref in self._by_name)
+        return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
+
+    def divided(self) -> list[Any]:
+        """Likewise, the weights that the replicas divide."""
+        return [p for _, ref in self._by_name if is_fsdp(p := ref())]
+
+    def is_known(self, parameter: nn.Parameter) -> bool:
+        """Whether the ranks of the replica have had the same values of it."""
+        return parameter in self._in_replica
+
+    def versions(self) -> int:
+        """A sum that rises with each edit in place of a whole parameter or a buffer, of those at the last look."""
+        tensors: list[Any] = [ref() for ref in (*self._refs, *self._buffers)]
+        return sum(version_or_zero(each) for each in tensors if type(each) in (nn.Parameter, Tensor))
+
+    def share_in_replica(self, group: Group) -> None:
+        """Collective."""
+        broadcast_common(self._module, group, skip=self._in_replica)
+        self._in_replica.update(dict.fromkeys(self._module.parameters()))
+
+    def share_among_replicas(self, replicas: Group, same_slice: Group) -> None:
+        """Collective if one is trained: their gradients are averaged, so then every replica must have it."""
+        for name in sorted(self._waiting):
+            parameter = self._module.get_parameter(name)
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                group = same_slice if isinstance(parameter, ShardedTensor) else replicas
+                if not is_fsdp(parameter):
+                    _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
+                self._everywhere[parameter] = None
+                self._waiting.remove(name)
+
+
+def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
+    """Those that every rank has, under the same name and with the same shape."""
+    mine = {name: (tuple(v.shape), v.dtype, v.is_cpu) if isinstance(v, Tensor) else None for name, v in found.items()}
+    everyones = group.distinct(mine, "comparing the modules")
+    for name in everyones[0]:
+        if all(name in theirs and theirs[name] == everyones[0][name] for theirs in everyones.values()):
+            share = _broadcast if isinstance(found[name], Tensor) else _broadcast_generator
+            share(found[name], group, f"sending rank 0's {name}")
+
+
+def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
+    get, put = GENERATORS[type(generator)]
+    put(generator, group.broadcast_object(get(generator), 0, tag))
+
+
+def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in sorted(named_buffers(module), key=lambda pair: pair[0]) if is_plain(each)}
+
+
+def broadcast_buffers(module: nn.Module, group: Group) -> None:
+    """The first replica's, as DDP sends them before a step. All ranks must have the same ones."""
+    named = sorted(named_buffers(module), key=lambda pair: pair[0])
+    buffers = [each for _, each in named if is_plain(each) or _is_of_one_replica(each)]
+    small = [each for each in buffers if each.nbytes <= _PACKED_BYTES]
+    for together in (*([each] for each in buffers if each.nbytes > _PACKED_BYTES), small):
+        wholes = [each if is_plain(each) else full_tensor(each.data, _SENDING_BUFFERS) for each in together]
+        broadcast_packed(wholes, group, _SENDING_BUFFERS)
+        for buffer, whole in zip(together, wholes):
+            if buffer is not whole and group.rank:
+                with torch.inference_mode():  # in which it may have been made
+                    buffer.data.copy_(whole)
+
+
+def _is_of_one_replica(buffer: Any) -> bool:
+    """Whether it is sharded, and may differ between the replicas: a step has assigned an activation to it, say."""
+    return is_replicas_own(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.layerwise
+
+
+def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
+    """Small tensors travel together. All ranks must give alike ones, in one order."""
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        if tensor.nbytes > _PACKED_BYTES:
+            _broadcast(tensor, group, tag)
+        else:
+            kinds[tensor.dtype, tensor.device].append(tensor.data)
+    for alike in kinds.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+        group.broadcast(flat, 0, tag)
+        if group.rank == 0:
+            continue
+        with torch.inference_mode():  # in which a buffer may have been made
+            for tensor, value in zip(alike, flat.split([each.numel() for each in alike])):
+                is_expanded = any(size > 1 and not stride for stride, size in zip(tensor.stride(), tensor.shape))
+                if not is_expanded:
+                    tensor.copy_(value.view(tensor.shape))
+
+
+class Look(NamedTuple):
+    modes_have_changed: bool  # since the last look
+    buffers: int  # a checksum of their names and kinds, or 0 if there are none
+
+
+class ModuleState:
+    """Buffers, `training` and `requires_grad`. A hook may change them on one rank, and then the first rank's count."""
+
+    def __init__(self, module: nn.Module, replica: Group) -> None:
+        self._module, self._replica = module, replica
+        self._modes: list[bool] = []
+
+    def look(self) -> Look:
+        kinds = [(name, each.shape, each.dtype, each.is_cpu) for name, each in _whole_buffers(self._module).items()]
+        before, self._modes = self._modes, self._present_modes()
+        return Look(before != self._modes, zlib.crc32(repr(kinds).encode()) if kinds else 0)
+
+    def share(self, everyones: Sequence[Look | None] = (None,)) -> None:
+        """Collective. The ranks' looks spare work. Buffers are always sent, since `.data` changes them unseen."""
+        buffers = {each and each.buffers for each in everyones}
+        if None in buffers or len(buffers) > 1:
+            broadcast_common(self._module, self._replica, skip=set(self._module.parameters()))
+        elif buffers != {0}:
+            with self._replica.steady():
+                broadcast_packed(_whole_buffers(self._module).values(), self._replica, _SENDING_BUFFERS)
+        if any(each is None or each.modes_have_changed for each in everyones):
+            broadcast_modes(self._module, self._replica)
+            self._modes = self._present_modes()
+
+    def _present_modes(self) -> list[bool]:
+        modules = all_modules(self._module)
+        parameters = (p for module in modules for p in own_parameters(module).values() if p is not None)
+        return [module.training for module in modules] + [p.requires_grad for p in parameters]

@@ -1,0 +1,130 @@
+"""Which plan a run follows, and from when.
+
+It starts on a guess from the module's structure. Before the first training step, and before the first evaluation step
+if that comes earlier, a dry run of that step gives the plan. The real step is traced too: a model may need its values
+to run, and then the plan changes once more. A plan that the user gives back takes the place of all that, and
+`dry_run=False` leaves out the dry run.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from lightning_mp._compat.notices import rank_zero_info, rank_zero_warn
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.plan.dry_run import trace_ahead
+from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.planner import MIN_SHARD_SIZE, make_plan
+from lightning_mp.plan.sequence import between_layers
+from lightning_mp.plan.trace import Trace, guess
+from lightning_mp.plan.tracer import Tracer
+from lightning_mp.run.config import Config
+from lightning_mp.tensor.context import find_context
+
+_DRY_RUN_SECONDS = 60.0
+
+
+class Planning:
+    """Its methods are collective over `agreeing`, the ranks that follow one plan. `ranks` is the number of slices."""
+
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, config: Config, agreeing: Group, ranks: int, traces: bool = True
+    ) -> None:
+        self._module, self._mesh, self._config, self._agreeing, self._ranks = module, mesh, config, agreeing, ranks
+        self._trace = self._first_trace()
+        given = config.given_plan
+        fits = given is not None and given.fits(self._trace, ranks, config.layerwise)
+        self._is_given = agreeing.broadcast_object(fits, 0, "planning")
+        self._divides_tokens = config.sequence_parallel and ranks > 1 and not config.layerwise
+        self.plan: Plan = self._agreed(self._make_plan())
+        self._traces_training = self._traces_evaluation = traces and ranks > 1 and not mesh.is_fake
+        self._has_warned = False  # of a dry run that did not finish
+
+    def _first_trace(self) -> Trace:
+        """A module that is still sharded from an earlier run keeps its cuts, unless it has changed."""
+        guessed, context = guess(self._module), find_context(self._mesh.model)
+        known: Trace | None = None if context is None else context.traces.pop(self._module, None)
+        if known is None or known.parameters != guessed.parameters:
+            return guessed
+        layers = {(layer.weight, layer.shape) for layer in known.layers}
+        return known if all((layer.weight, layer.shape) in layers for layer in guessed.layers) else guessed
+
+    def keep_for_later_runs(self) -> None:
+        if (context := find_context(self._mesh.model)) is not None:
+            context.traces[self._module] = self._trace
+
+    def _make_plan(self) -> Plan:
+        config, plan = self._config, self._config.given_plan
+        if plan is None or not self._is_given:
+            plan = make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
+        if not self._divides_tokens:
+            return plan if plan.by_tokens is None else replace(plan, by_tokens=None)
+        if plan.by_tokens is not None and self._trace.is_guess:
+            return plan
+        return replace(plan, by_tokens=between_layers(plan, self._trace))
+
+    def _agreed(self, plan: Plan | None) -> Any:
+        return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
+
+    def is_first(self, training: bool) -> bool:
+        """Whether a step of this kind is still to be traced."""
+        return self._traces_training if training else self._traces_evaluation
+
+    def plan_ahead(self, step: Callable, args: tuple) -> bool:
+        """From a dry run of `step(*args)` on the first rank. Returns whether there is a new plan."""
+        if self._is_given or not self._config.dry_run:
+            return False
+        plan = None
+        if self._agreeing.rank == 0 and self._may_shard_anything():
+            seconds = min(_DRY_RUN_SECONDS, self._config.timeout.total_seconds() / 4)  # the other ranks are waiting
+            trace, problem = trace_ahead(self._module, step, args, self._mesh, seconds)
+            if problem is not None and not self._has_warned:
+                self._has_warned = True
+                rank_zero_warn(
+                    f"The dry run that plans the sharding did not finish: {problem.rstrip('.')}. Results are not "
+                    "affected, but the first step may be slower and need more memory than later ones. A saved plan "
+                    "(`plan=path`) avoids that, and `dry_run=False` skips the dry run."
+                )
+            if trace is not None and _weights_seen(trace) >= max(_weights_seen(self._trace), 1):  # it may stop early
+                self._trace = trace
+                plan = self._make_plan()
+        plan = self._agreed(plan)
+        self.plan = self.plan if plan is None else plan
+        return plan is not None
+
+    def _may_shard_anything(self) -> bool:
+        least = MIN_SHARD_SIZE if self._config.min_shard_size is None else self._config.min_shard_size
+        has_large = any(len(shape) >= 2 and math.prod(shape) >= least for shape in self._trace.shardable.values())
+        return has_large or self.plan.sharded_share > 0
+
+    @contextmanager
+    def tracing(self, training: bool) -> Iterator[None]:
+        """Around the first real step. It plans anew."""
+        tracer = Tracer(self._module)
+        with tracer.tracing():
+            yield
+        self._trace = tracer.trace
+        if not self._is_given or self._divides_tokens:  # a given plan may have been made without sequence parallelism
+            self.plan = self._agreed(self._make_plan())
+        self._traces_evaluation = False
+        if training:
+            self._traces_training = False
+
+
+def _weights_seen(trace: Trace) -> int:
+    return len({use.weight for use in trace.uses} | trace.lookups.keys() | trace.foreign.keys())
+
+
+def report(plan: Plan) -> None:
+    if plan.sharded_share:
+        rank_zero_info(f"\nlightning_mp: {plan}")  # a progress bar may be on the line
+    else:
+        rank_zero_warn(
+            "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "
+            f"model_parallel_size=1 for data parallelism.\n{plan}"
+        )

@@ -1,0 +1,177 @@
+"""Keeps a module sharded as a plan says."""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_mp._compat.dynamo import recheck_parameters
+from lightning_mp._compat.notices import rank_zero_warn
+from lightning_mp.checkpoint.weights import pending_weights
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.init import materialise
+from lightning_mp.params import aliases
+from lightning_mp.params.fsdp.shards import divided
+from lightning_mp.params.host_memory import lack_of_room
+from lightning_mp.params.linear import show_cuts
+from lightning_mp.params.optimizer.order import parameters_of
+from lightning_mp.params.optimizer.sharded import follow_parameter
+from lightning_mp.params.reshard import reshard_with_copies, unshard
+from lightning_mp.params.sparse_mean import sparse_tables
+from lightning_mp.plan.discovery import can_shard, divisible, layer_name
+from lightning_mp.plan.plan import Plan
+from lightning_mp.tensor import heap, sparse
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context import find_context
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, sharding_of
+
+
+class _Target(NamedTuple):
+    """What a plan wants of one parameter."""
+
+    sharding: Shard | None
+    label: str
+    gathers_output: bool = False
+
+
+def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Layers that were made from a set are registered in another order on each rank."""
+    return dict(sorted(module.named_parameters(), key=lambda pair: pair[0]))
+
+
+def _cut_alike(copy: nn.Module, originals: dict[str, Any]) -> None:
+    for name, twin in _by_name(copy).items():
+        original = originals.get(name)
+        if original is not None and can_shard(twin) and twin.shape == original.shape:
+            label, gathers_output = getattr(original, "label", name), getattr(original, "gathers_output", False)
+            reshard_with_copies(twin, sharding_of(original), label, gathers_output)
+
+
+class Sharder:
+    """Its methods are collective over `agreeing`, the ranks that follow one plan."""
+
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, least_divided: int | None = None
+    ) -> None:
+        """The module will run on `device`. The replicas divide the weights with `least_divided` elements or more."""
+        self._module, self._mesh, self._agreeing, self._least_divided = module, mesh, agreeing, least_divided
+        self._device = device
+        live = () if (context := find_context(mesh.model)) is None else context.live
+        self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # of other runs
+        self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
+        self._copies: list[nn.Module] = []
+
+    def _targets(self, plan: Plan) -> dict[str, _Target]:
+        """For the layers that still have the shape that they were planned with."""
+        shapes = {name: p.shape for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
+        targets = {
+            name: _Target(Shard(self._mesh.model, axis, cut), choice.layer.name, not choice.paired)
+            for name, (axis, cut, choice) in plan.cuts().items()
+            if shapes.get(choice.layer.weight) == choice.layer.shape
+            and shapes.get(name) in (choice.layer.shape, (cut.size,))
+        }
+        if self._least_divided is not None:
+            for name, parameter in divisible(self._module).items():
+                target = targets.get(name, _Target(None, layer_name(name)))
+                if parameter.numel() >= max(self._least_divided, 1):
+                    targets[name] = target._replace(sharding=divided(target.sharding, parameter.shape, self._mesh))
+        return targets
+
+    def give_values(self, plan: Plan, loaded_later: Collection[str]) -> list[str]:
+        """To the tensors on the meta device, but for those that are `loaded_later`. Returns the names of those."""
+        module = self._module
+        shardings = {name: target.sharding for name, target in self._targets(plan).items() if target.sharding}
+        return materialise.give_values(module, shardings, pending_weights(module), loaded_later, self._mesh.world)
+
+    def apply(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
+        """One tensor at a time, with its gradient and its optimizer state."""
+        planned, parameters = self._targets(plan), _by_name(self._module)
+        targets = {name: planned.get(name, _Target(None, name)) for name in parameters}
+        moving = {name: p for name, p in parameters.items() if sharding_of(p) != targets[name].sharding}
+        pinned = aliases.newly_shared(moving, self._holders, self._agreeing)
+        if pinned:
+            rank_zero_warn(
+                f"{len(pinned)} weights, such as {min(pinned)}, keep their first cut and not the plan's, since a view "
+                "of them or their gradient is kept somewhere. That costs only speed. Keep a `.clone()` instead, if "
+                "that serves."
+            )
+        shared = self._shared_with_user({name: p for name, p in moving.items() if name not in pinned})
+        tables = sparse_tables(self._module)
+        for name, parameter in parameters.items():
+            if name in pinned:
+                continue
+            memory = parameter.data if name in shared else None
+            if name in planned or isinstance(parameter, ShardedTensor):
+                reshard_with_copies(parameter, *targets[name])
+            if memory is not None and isinstance(parameter, ShardedParameter):
+                aliases.keep_as_mirror(parameter, memory, shared[name])
+            if id(parameter) in tables and isinstance(parameter, ShardedTensor) and not plan.layerwise:
+                sparse.allow(parameter)
+            if name in moving:
+                for optimizer in optimizers:
+                    follow_parameter(optimizer, parameter)
+            if can_shard(parameter) and (name in moving or id(parameter) not in self._holders):
+                self._holders[id(parameter)] = aliases.holders(parameter)
+        for each in self._copies:
+            _cut_alike(each, parameters)
+        show_cuts(self._module)
+        recheck_parameters(self._module)
+        heap.release()
+
+    def _shared_with_user(self, moving: dict[str, nn.Parameter]) -> dict[str, int]:
+        """See `aliases.held_elsewhere`. Moving a weight to another device ends the sharing on one device too."""
+        ordinary = {name: p for name, p in moving.items() if type(p) is nn.Parameter and p.device == self._device}
+        if self._mesh.is_fake:
+            return {}
+        shared = aliases.held_elsewhere(ordinary, self._module, self._agreeing, self._device)
+        if shared:
+            rank_zero_warn(
+                f"{len(shared)} weights, such as {min(shared)}, share their memory with something from before the run: "
+                "a `state_dict()`, `.data`, a view, an array, or the graph of a forward pass. So that it follows the "
+                "training, every rank keeps these weights whole beside its shards, and gathers them after each update. "
+                "To save that memory and time, delete it before the Trainer call, or keep a `.clone()` instead."
+            )
+        return shared
+
+    def add_copy(self, copy: nn.Module) -> None:
+        """A deep copy of the module, which from now on is cut as that is."""
+        self._copies.append(copy)
+        _cut_alike(copy, _by_name(self._module))
+        heap.release()
+
+    def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
+        """Let parameters share the memory of the ordinary tensors that were assigned to them."""
+        for parameter in aliases.rejoin(_by_name(self._module).values(), self._mesh.model):
+            self._holders[id(parameter)] = 0
+            for optimizer in optimizers:
+                follow_parameter(optimizer, parameter)
+            show_cuts(self._module)
+
+    def _owned(self, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+        owned: list[torch.Tensor] = [p for each in (self._module, *self._copies) for p in _by_name(each).values()]
+        for optimizer in optimizers:
+            states, parameters = getattr(optimizer, "state", {}), parameters_of(optimizer)
+            places = {id(parameter): place for place, parameter in enumerate(parameters)}
+            owned += tensors_in([states[key] for key in sorted(states, key=lambda key: places.get(id(key), -1))])
+        return owned
+
+    def hosts_have_room(self, optimizers: Sequence[Optimizer]) -> bool:
+        """For every rank's whole module and optimizers. It warns if not."""
+        lack = lack_of_room(self._owned(optimizers), self._mesh.world)
+        if lack is not None:
+            rank_zero_warn(
+                f"The module stays sharded: whole copies for all ranks of a host would take {lack[0] / 1e9:.3g} GB "
+                f"more, and {lack[1] / 1e9:.3g} GB are free. From here on use it on all ranks, or save it with "
+                "`trainer.save_checkpoint` or `lightning_mp.save_weights`. keep_sharded=False makes it whole anyway."
+            )
+        return lack is None
+
+    def unshard(self, optimizers: Sequence[Optimizer], take_own: Callable[[list], None]) -> None:
+        unshard(self._owned(optimizers), self._mesh.model, set(self._older), take_own)
+        show_cuts(self._module)
+        recheck_parameters(self._module)

@@ -1,0 +1,416 @@
+"""Decides, wherever the user's code may differ between the ranks, whether a call runs together or alone.
+
+The gate is in one of three states:
+
+- *open*: before a rank uses a sharded tensor or joins a collective, it answers a roll call.
+- *together*: the ranks are known to do the same, as in a training step. They compute on their slices and ask nothing.
+- *alone*: for one call, this rank fetches whole tensors from the others, which wait at the roll call.
+
+One decision covers a whole call of a module, so a forward pass costs one roll call. It is taken for each replica.
+Under FSDP all ranks must still join each all-gather. They do so until their next roll call, and prefetch the weights
+that the same call used the last time.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_mp._compat.dispatch import unobserved
+from lightning_mp._compat.dynamo import ignoring_compile
+from lightning_mp.comm import places, roll_call
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
+from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_alone, going_in_any_order, going_together
+from lightning_mp.run.solo import answers
+from lightning_mp.run.solo.fetch import gather_named, mirror_named, send_named
+from lightning_mp.run.solo.names import Names, Owned
+from lightning_mp.run.solo.reader import Reader
+from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.fingerprints import sharded_in
+from lightning_mp.tensor.sharded import ShardedTensor
+
+_WAITING = (
+    "None of these can go on without the others. One rank may read, copy, run or save the model alone. But all must "
+    "make the same collective calls (`sync_dist=True`, `barrier`, `trainer.save_checkpoint`), take the same steps, and "
+    "join the backward pass of a forward pass that they made together."
+)
+
+
+class Gate:
+    """Collective. `group` is the replica, or all ranks if the replicas divide anything. It starts as *together*."""
+
+    def __init__(self, mesh: Mesh, group: Group, root: nn.Module, owned: Owned) -> None:
+        self.mesh, self._group, self._root, self._context = mesh, group, root, context_of(mesh.model)
+        self.names = Names(self._context, owned, mesh.model, self._members)
+        self.reader = Reader(self)
+        self.errands: dict[str, Callable] = {
+            "sending": self._send,
+            "gathering": self._gather,
+            "mirroring": self._mirror,
+        }
+        # The engine sets these. `realign(whether the ranks' states differ)` is around a module that runs together.
+        self.state: Callable[[], int] = lambda: 0
+        self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
+        self.has_run_alone = False  # a module has, in this replica, so its buffers and modes may differ
+        self.calls_alone = 0  # of modules, on this rank
+        self.was_open = False  # since the engine last cleared this
+        self.gradients_may_differ = False
+        self.trusts_order = False  # even to read, ranks at one place may go through the weights in their own orders
+        self._is_in_any_order = False  # the current call
+        self._ahead: set[int] = set()  # the ranks that have run a module alone since all last waited for each other
+        self._module_call: answers.ModuleCall | None = None
+        self._callers = set(places.stack())  # the frames from here outwards may differ from rank to rank
+        self._token = group.broadcast_object(secrets.token_hex(4), 0, "the start of a run")
+        self._roll_calls = self._openings = 0
+        self._is_ended = self.is_in_replica = False
+        self.names.start_over()
+
+    # The states
+
+    @property
+    def is_together(self) -> bool:
+        return self._is_ended or (self._context.gate is not self and self._context.alone is not self.reader)
+
+    @property
+    def are_all_together(self) -> bool:
+        return self.is_together and not self.is_in_replica
+
+    @property
+    def is_in_module_call(self) -> bool:
+        return self._module_call is not None
+
+    def open(self) -> None:
+        """At the end of code that the ranks have run together."""
+        self.name_new_tensors(self.is_in_replica)
+        self._set(is_open=True)
+        self.was_open = True
+
+    def name_new_tensors(self, in_replica: bool = False) -> None:
+        self._openings += 1
+        with unobserved():
+            self.names.name_new_tensors(f"{self._token}.{self._roll_calls}.{self._openings}", in_replica)
+
+    def close(self, in_replica: bool = False) -> None:
+        self._set(in_replica=in_replica)
+        self._context.made = 0
+
+    def end(self) -> None:
+        self.close()
+        self.names.start_over()
+        self.reader.let_go()
+        self._callers, self._is_ended = set(), True
+        # Without cycles the context ends at once, and so do its patches.
+        del self.reader, self.names, self.errands, self.state, self.realign
+
+    def _set(self, is_open: bool = False, is_alone: bool = False, in_replica: bool = False) -> None:
+        """`in_replica` says that the ranks are together there, and the other replicas anywhere."""
+        self.is_in_replica = in_replica and self._context.fsdp is not None
+        if self._context.fsdp is not None:
+            self._context.fsdp.gate = self if in_replica else None
+        self._context.gate, self._context.alone = self if is_open else None, self.reader if is_alone else None
+        for group in (self.mesh.model, self.mesh.data, self.mesh.world):
+            waits = is_open or is_alone or (self.is_in_replica and group is not self.mesh.model)
+            group.before_collective = self._before_collective if waits else None
+
+    @contextmanager
+    def _meanwhile(self, is_alone: bool = False) -> Iterator[None]:
+        before = self._context.gate is self, self._context.alone is self.reader, self.is_in_replica
+        self._set(is_alone=is_alone)
+        try:
+            yield
+        finally:
+            self._set(*before)
+
+    def alone(self) -> AbstractContextManager:
+        """For code that is known to be this rank's own."""
+        return self._meanwhile(is_alone=True)
+
+    def together(self, tag: str, group: Group | None = None) -> AbstractContextManager:
+        """Collective over `group`, by default all ranks. Around code in which they do the same."""
+        return nullcontext() if self.is_together else self._closed(tag, group or self._group)
+
+    @contextmanager
+    def _closed(self, tag: str, group: Group) -> Iterator[None]:
+        self.wait(tag, self._members(group))
+        self.close(in_replica=group is not self._group)
+        try:
+            yield
+        finally:
+            self.open()
+
+    def in_replica(self, tag: str) -> AbstractContextManager:
+        return self.together(tag, self.mesh.model)
+
+    @contextmanager
+    def apart(self, tag: str, ends_in_a_meeting: bool = False) -> Iterator[None]:
+        """Collective. Around code of the user's inside `together`. At its end the ranks wait for each other.
+
+        `ends_in_a_meeting` says that those of a replica have just done so.
+        """
+        if not self.is_together or self._is_cut_off():
+            yield
+            return
+        division = self._context.fsdp
+        with nullcontext() if division is None else division.outside_step(f"the start of {tag}"):
+            self.open()
+            try:
+                yield
+                if not ends_in_a_meeting or self._group is not self.mesh.model:
+                    self.wait_for_all(f"the end of {tag}")
+            finally:
+                self.close()
+
+    # Calls
+
+    def run(
+        self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ, per_replica: bool = False
+    ) -> Any:
+        """Returns `function()`, in the state that the roll call decides on. `operands` are what it works on.
+
+        With `per_replica` each replica makes the call for itself, even if the replicas divide an operand.
+        """
+        call = self._module_call
+        if self._is_cut_off():
+            with self._meanwhile():
+                return function()
+        if call is not None:
+            group, is_together = self.mesh.model, self._decide_for_module(call, operands)
+        else:
+            if turn >= Turn.EDIT:
+                self.reader.mirror_copies()
+            group = self.mesh.model if per_replica else self._widest_group(operands)
+            is_together = self._decide(name, operands, turn, group, per_replica)
+        if is_together:
+            self.close(in_replica=call is not None or group is not self._group)
+        else:
+            self._set(is_alone=True)
+        if call is not None:
+            call.is_decided = True
+            return function()
+        try:
+            return function()
+        finally:
+            self._leave()
+
+    def call_module(self, call: Callable, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+        """The decision falls at its first use of a sharded tensor. The root is left out: its code may know the rank."""
+        if self._module_call is not None or module is self._root:
+            return call(module, *args, **kwargs)
+        self._module_call = current = answers.ModuleCall(module, (args, kwargs))
+        try:
+            result = call(module, *args, **kwargs)
+            if current.is_decided and self.is_together and self._context.check is not None:
+                self._context.check.compare_now(f"the end of {type(module).__name__}")
+            return result
+        finally:
+            self._module_call = None
+            current.ending.close()
+            if current.is_decided:
+                self._leave()
+
+    def gradient_of(self, tensor: ShardedTensor) -> Tensor:
+        return self.reader.gradient_of(tensor)
+
+    def _leave(self) -> None:
+        in_any_order, self._is_in_any_order = self._is_in_any_order, False
+        if self.is_together and not in_any_order:  # or else what the ranks have made does not line up
+            self.open()
+        else:
+            self._set(is_open=True)
+
+    def _decide(self, name: str, operands: Any, turn: Turn, group: Group, prefetches: bool) -> bool:
+        # Under layerwise a rank's values are its own, and the rules for a replica's slices know it.
+        with_values = not self._context.layerwise or group is not self.mesh.model
+        is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
+        prefetch = self._prefetch_key(name, operands) if prefetches else None
+        start = Answer(turn, self._members(group), name, self._place(), is_apart=is_apart, prefetch=prefetch)
+        return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
+
+    def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:
+        replica, name = self._members(self.mesh.model), type(call.module).__name__
+        start = Answer(Turn.READ, replica, name, self._place(), prefetch=self._prefetch_key(name, operands))
+        with_values = not self._context.layerwise
+
+        def answer() -> Answer:
+            have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
+            found = answers.for_module(start, call, operands, with_values)
+            return found._replace(is_apart=have_own_caches, value=self.state())
+
+        is_together, everyones = self._roll_call(answer, name)
+        if is_together:
+            with self._meanwhile():
+                call.ending.enter_context(self.realign(len({everyones[rank].value for rank in replica}) > 1))
+        else:  # Further graphs would bring this rank to torch's recompile limit before the others.
+            call.ending.enter_context(ignoring_compile())
+        return is_together
+
+    def _prefetch_key(self, name: str, operands: Any) -> str | None:
+        """Calls of one name that begin with the same tensors are expected to gather the same weights."""
+        return None if self._context.fsdp is None else " ".join([name, *(t.label for t in sharded_in(operands))])
+
+    def _place(self) -> int:
+        frames = takewhile(lambda frame: frame not in self._callers, places.stack())
+        return hash(tuple(frame.f_lineno for frame in frames if places.is_users(frame)))
+
+    def _widest_group(self, operands: Any) -> Group:
+        if self._group is self.mesh.model:
+            return self._group
+        groups = {tensor.sharding.group for tensor in sharded_in(operands)}
+        return self.mesh.model if groups <= {self.mesh.model} else self._group
+
+    # Waiting, and serving meanwhile
+
+    def wait(self, tag: str, among: Sequence[int], value: Any = None) -> list[Any]:
+        """Until the ranks `among` all wait for `tag`. Returns their values, or this replica's if all have the same."""
+        if self._is_cut_off():
+            return [value] * len(among)
+        self.reader.check_memory()
+        self.reader.mirror_copies()
+        everyones = self._roll_call(lambda: Answer(Turn.WAIT, among, tag, value=value), tag)[1]
+        return [answer.value for rank, answer in everyones.items() if rank in among]
+
+    def wait_for_all(self, tag: str, value: Any = None) -> list[Any]:
+        return self.wait(tag, self._members(self._group), value)
+
+    def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
+        """`ranks` are numbered as torch.distributed does."""
+        first = self.mesh.world.rank - self._group.rank
+        among = sorted(rank - first for rank in ranks if 0 <= rank - first < self._group.size)
+        if len(among) > 1:
+            evenly = range(among[0], among[-1] + 1, among[1] - among[0])  # as `_members` gives the mesh's groups
+            self.wait(tag, evenly if list(evenly) == among else tuple(among))
+
+    def gather_in_replica(self, value: Any, tag: str) -> list[Any]:
+        """`gather_objects`, which needs no collective beside the roll call."""
+        if self.is_together or self._is_cut_off():
+            return self.mesh.model.gather_objects(value, tag)
+        return self.wait(tag, self._members(self.mesh.model), value)
+
+    def summon(self, errand: str, *args: Any) -> Any:
+        """Have all ranks call `errands[errand](*args)`, and return this rank's result."""
+        everyone = self._members(self._group)
+        return self._roll_call(lambda: Answer(Turn.ERRAND, everyone, (errand, *args)), errand)[0]
+
+    def fetch(self, name: str, order: tuple[int, ...] | None) -> Tensor | None:
+        """The whole tensor, or None if a rank lacks its slice."""
+        return self.summon("sending", name, self._group.rank, order)
+
+    def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
+        record = self.names.find(name)
+        members = () if record is None else self._members(record.sharding.group)
+        return send_named(record, members, receiver, order, self._group)
+
+    def mirror(self, name: str, strides: tuple[int, ...]) -> None:
+        """Turn this rank's copy of a tensor into a mirror, which all ranks that share the tensor keep up to date."""
+        self.summon("mirroring", name, self._group.rank, strides)
+
+    def _mirror(self, name: str, holder: int, strides: tuple[int, ...]) -> None:
+        record, copy = self.names.find(name), self.reader.take_copy(name) if holder == self._group.rank else None
+        members = () if record is None else self._members(record.sharding.group)
+        mirror_named(record, members, holder, copy, strides, self._group)
+
+    def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
+        """Run an all-gather that the other replicas join without being asked at a roll call."""
+        with self._meanwhile(), unobserved():
+            return gather()
+
+    def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
+        """This replica's slice of a divided tensor, or None if a rank lacks its share."""
+        return self.summon("gathering", name, dtype)
+
+    def _gather(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
+        return gather_named(self.names.find(name), dtype, self._group)
+
+    def _before_collective(self, group: Group, tag: str) -> None:
+        if len(among := self._members(group)) > 1:
+            self.wait(tag, among)
+
+    def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, Answers]:
+        """Whether this rank goes on together with the others, or the result of its errand. And the last answers."""
+        group, replica, mine = self._group, self._members(self.mesh.model), None
+        division = self._context.fsdp
+        if self.is_in_replica:  # or what it has made so far would stay without a name
+            self.name_new_tensors(in_replica=True)
+        with self._meanwhile(), unobserved():
+            while True:
+                if division is not None:
+                    division.stop_prefetching()
+                mine = mine or answer()
+                everyones, names_were_withdrawn = self._exchange(mine)
+                if division is not None:  # a replica's own backward pass is averaged with no other
+                    self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in everyones.values())
+                if names_were_withdrawn:
+                    mine = None
+                elif errands := dict.fromkeys(each.what for each in everyones.values() if each.turn == Turn.ERRAND):
+                    results = {errand: self.errands[errand[0]](*errand[1:]) for errand in errands}
+                    if mine.turn == Turn.ERRAND:
+                        return results[mine.what], everyones
+                elif together := going_together(everyones):
+                    if division is not None and (keys := {everyones[rank].prefetch for rank in together} - {None}):
+                        division.start_prefetching(min(map(str, keys)))
+                    if group.rank in together:
+                        self._rejoin(mine, replica)
+                        return True, everyones
+                elif together := going_in_any_order(everyones):
+                    if group.rank in together:
+                        self._rejoin(mine, replica)
+                        self._is_in_any_order = True
+                        return True, everyones
+                elif alone := going_alone(everyones):
+                    self._part([rank for rank in alone if rank in replica], everyones)
+                    if group.rank in alone:
+                        return False, everyones
+                    mine = None if self._ahead else mine
+                else:
+                    self._refuse(doing)
+
+    def _exchange(self, mine: Answer) -> tuple[Answers, bool]:
+        """One round of a roll call. Returns the answers that matter, and whether names had to be withdrawn."""
+        mine, model = mine._replace(names=self.names.news()), self.mesh.model
+        everyones = told = roll_call.gather(mine, model, self._group.rank - model.rank)
+        is_summary = False
+        if self._group is not model:
+            shared = self.names.between_replicas([each.names for each in told.values()])
+            summary = roll_call.summarise(told, shared, self._group)
+            is_summary, everyones = summary is not None, summary or roll_call.gather(mine, self._group)
+            told = told if is_summary else everyones
+        self._roll_calls, self._openings = self._roll_calls + 1, 0
+        return everyones, self.names.hear({rank: each.names for rank, each in told.items()}, is_summary)
+
+    def _rejoin(self, answer: Answer, replica: Sequence[int]) -> None:
+        self.reader.let_go(is_checked=answer.turn == Turn.WAIT)
+        if answer.turn == Turn.WAIT and all(rank in answer.among for rank in replica):
+            self._ahead.clear()
+
+    def _part(self, ranks: list[int], everyones: Answers) -> None:
+        for rank in ranks:
+            self.gradients_may_differ |= everyones[rank].turn == Turn.GRADIENT
+            if everyones[rank].value is not None:  # it is about to run a module
+                self._ahead.add(rank)
+                self.has_run_alone = True
+                self.calls_alone += rank == self._group.rank
+
+    def _refuse(self, doing: str) -> None:
+        texts = self._group.distinct(f"'{doing}'{places.aside(places.users_place())}", "a disagreement")
+        first = self.mesh.world.rank - self._group.rank
+        listed = ", ".join(f"rank {first + rank} is at {text}" for rank, text in texts.items())
+        self.mesh.health.fail(f"The ranks are out of step: {listed}. {_WAITING}", is_placed=True)
+
+    def _is_cut_off(self) -> bool:
+        """After a failure, or in the fork of a dry run."""
+        return self._group.health.broken or self.mesh.is_fake
+
+    def _members(self, group: Group) -> range:
+        """Those of its ranks that take part in the roll call, under their numbers there."""
+        own, width = self._group, self.mesh.model.size
+        if group is own or group is self.mesh.world:
+            return range(own.size)
+        if group is self.mesh.model:
+            return range(own.rank - group.rank, own.rank - group.rank + width)
+        return range(own.rank % width, own.size, width)

@@ -1,0 +1,268 @@
+"""Names by which one rank can ask the others for their slices of a tensor.
+
+A name belongs to the memory, so views share it. A weight or an optimizer's state is named after its path in the module.
+Any other tensor is named by the order in which the ranks made it together, and each rank keeps its slice for as long as
+any rank still has the tensor.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_mp._compat.tensors import has_storage
+from lightning_mp.comm.group import Group
+from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.context import Context
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, WholeView
+
+_KEY = "_lightning_mp_names"  # of a slice's storage, so that they end with it
+
+Owned = Callable[[], Iterable[tuple[str, Tensor]]]  # the weights and the optimizers' state, each with its path
+
+
+@dataclass(eq=False)
+class Record:
+    name: str
+    label: str
+    find: mirrors.Alias  # this rank's slice
+    sharding: Shard
+    is_owned: bool  # training uses it, and so all ranks hold it
+    leaf: Callable[[], ShardedTensor | None] = lambda: None  # whose gradient can be asked for
+    holders: dict[int, weakref.ref] = field(default_factory=dict)  # this rank's tensors that share its memory
+    dropped_by: set[int] = field(default_factory=set)  # the ranks that have said that they have none left
+
+
+class News(NamedTuple):
+    """What a rank tells the others at a roll call."""
+
+    made: int  # a checksum of how many tensors it has made
+    gradients: list[tuple[str, str]]  # that it holds: the name of each, and that of its weight
+    dropped: list[str]
+    unknown: list[str]  # in reply to `dropped`
+
+
+def base_of(tensor: Any) -> ShardedTensor:
+    return tensor.base if isinstance(tensor, WholeView) else tensor
+
+
+def is_gradient(tensor: Any) -> bool:
+    lineage = base_of(tensor).lineage
+    return lineage is not None and lineage.root.is_gradient
+
+
+def _key(tensor: ShardedTensor) -> tuple:
+    """Where the tensor that is no view lies in the storage."""
+    root = tensor.as_lineage().root
+    return root.sharding.group.handle, root.offset, root.shape, root.strides
+
+
+def _records(tensor: ShardedTensor) -> dict[tuple, Record]:
+    return vars(tensor.local.untyped_storage()).setdefault(_KEY, {}) if has_storage(tensor.local) else {}
+
+
+def record_of(tensor: Any) -> Record | None:
+    base = base_of(tensor)
+    return _records(base).get(_key(base))
+
+
+class Names:
+    """`members` gives the ranks of a group, numbered as in the roll call. This is one of them."""
+
+    def __init__(self, context: Context, owned: Owned, model: Group, members: Callable[[Group], Sequence[int]]) -> None:
+        self._context, self._owned, self._model, self._members = context, owned, model, members
+        self._by_name: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
+        self._kept: dict[str, tuple[Record, Tensor | None]] = {}
+        self._idle: set[str] = set()  # kept ones that may have lost their last holder
+        self._gradients: list[tuple[str, str]] = []
+        self._unknown: list[str] = []
+        self._stamp, self._common_stamp, self._made = "", "", 0  # the latest of this replica, and of all ranks
+        self._unconfirmed: list[Record] = []  # named by order since the last roll call
+
+    def find(self, name: str) -> Record | None:
+        return self._by_name.get(name)
+
+    def is_owned(self, tensor: Any) -> bool:
+        """Whether it shares its memory with a weight, its gradient or its state. It looks at them all."""
+        records = _records(base_of(tensor))
+        return is_gradient(tensor) or any(_records(base_of(each)) is records for _, each in self._owned_slices())
+
+    def name_new_tensors(self, stamp: str, in_replica: bool) -> None:
+        """At the end of code that the ranks have run together. `stamp` is the same on all, and never comes again."""
+        context, self._stamp = self._context, stamp
+        self._common_stamp = self._common_stamp if in_replica else stamp
+        made, context.made = context.made, 0
+        self._made = hash((self._made, made))
+        paths: dict[tuple, tuple[str, ShardedTensor]] | None = None
+        for tensor in self._note_new_tensors():
+            base = base_of(tensor)
+            root = base.as_lineage().root
+            if record_of(base) is None and not root.is_gradient and has_storage(base.local):
+                if paths is None:
+                    paths = {(id(_records(each)), _key(each)): (path, each) for path, each in self._owned_slices()}
+                if found := paths.get((id(_records(base)), _key(base))):
+                    # Replicas that lack a part of the divided state make new stand-ins for it after each update.
+                    is_stand_in = root.sharding.group is not self._model and context.fsdp is None
+                    path = found[0] if is_stand_in else f"{found[0]} {self._stamp_for(base)}"
+                    self._add(path, found[1], is_owned=True)
+                elif (name := f"{stamp}.{root.number}") not in self._by_name:
+                    self._unconfirmed.append(self._add(name, base))
+            self._note(tensor)
+
+    def note_gradient(self, weight: ShardedTensor, gradient: ShardedTensor) -> None:
+        """Only this rank may have asked for it. The others learn its name at the next roll call."""
+        if (of_weight := record_of(weight)) is not None:
+            name = f"the gradient of {of_weight.name} {self._stamp_for(weight)}"
+            record = record_of(gradient) or self._add(name, gradient)
+            self._gradients.append((record.name, of_weight.name))
+
+    def _stamp_for(self, tensor: ShardedTensor) -> str:
+        return self._stamp if tensor.sharding.group is self._model else self._common_stamp
+
+    def forget_holder(self, tensor: Any) -> None:
+        """It is about to become an ordinary tensor."""
+        if (record := record_of(tensor)) is not None:
+            record.holders.pop(id(tensor), None)
+            self._idle.add(record.name)
+
+    def start_over(self) -> None:
+        """Keep no slice. The tensors that are left are noted anew, under the names that they have."""
+        for record, _ in self._kept.values():
+            record.holders.clear()
+            record.dropped_by.clear()
+        self._kept.clear()
+        for tensor in self._context.live:
+            tensor.is_noted = False
+
+    @contextmanager
+    def resharding(self) -> Iterator[None]:
+        """Meanwhile only the user's tensors hold their slices, so that those which get another cut are freed."""
+        held = [record for record, _ in self._kept.values() if record.holders]
+        for record in held:
+            self._kept[record.name] = record, None
+            self._idle.add(record.name)
+            record.holders.clear()
+        yield
+        for record in held:
+            self._kept[record.name] = record, record.find()
+        for tensor in self._context.live:
+            if tensor.is_noted:
+                self._note(tensor)
+
+    def news(self) -> tuple:
+        self._note_new_tensors()
+        idle = [self._idle.pop() for _ in range(len(self._idle))]
+        dropped = sorted(name for name in idle if name in self._kept and not self._kept[name][0].holders)
+        news = News(self._made, self._gradients, dropped, self._unknown)
+        self._made, self._gradients, self._unknown = 0, [], []
+        return tuple(news)
+
+    def between_replicas(self, in_replica: Sequence[tuple]) -> tuple:
+        """The part of this rank's news that concerns other replicas. `in_replica` has that of its replica's ranks."""
+        told = [News(*each) for each in in_replica]
+        mine = told[self._model.rank]
+        made = mine.made if any(map(self._spans_replicas, self._unconfirmed)) else None
+        dropped = [name for name in mine.dropped if self._spans_replicas(self._kept[name][0])]
+        return made, len({news.made for news in told}) > 1, mine.gradients, dropped, mine.unknown
+
+    def _spans_replicas(self, record: Record) -> bool:
+        return record.sharding.group is not self._model
+
+    def hear(self, everyones: Mapping[int, tuple], is_summary: bool) -> bool:
+        """Returns whether names had to be withdrawn, in any replica.
+
+        A summary has only this replica's news, since `between_replicas` has given the same on all ranks.
+        """
+        told, replica = {rank: News(*each) for rank, each in everyones.items()}, self._members(self._model)
+
+        def speakers(rank: int, record: Record) -> Iterable[int]:
+            return self._members(record.sharding.group) if is_summary and self._spans_replicas(record) else [rank]
+
+        for rank, news in told.items():
+            for name, of_weight in news.gradients:
+                if (record := self._keep_gradient(name, of_weight, rank)) is not None:
+                    record.dropped_by.difference_update(speakers(rank, record))
+        gone = set[Record]()
+        for rank, news in told.items():
+            self._unknown += [name for name in news.dropped if name not in self._kept]
+            for record in [self._kept[name][0] for name in (*news.dropped, *news.unknown) if name in self._kept]:
+                record.dropped_by.update(speakers(rank, record))
+                gone.add(record)
+        for record in gone:
+            if record.dropped_by.issuperset(self._members(record.sharding.group)):
+                self._withdraw(record)
+        unconfirmed, self._unconfirmed = self._unconfirmed, []
+        if len({told[rank].made for rank in replica}) > 1:  # then equal numbers may mean different tensors
+            for record in unconfirmed:
+                self._withdraw(record)
+        replicas_differ = self._context.fsdp is not None and len({news.made for news in told.values()}) > 1
+        for record in filter(self._spans_replicas, unconfirmed if replicas_differ else ()):
+            self._withdraw(record)
+        return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in told.items())
+
+    def _keep_gradient(self, name: str, of_weight: str, holder: int) -> Record | None:
+        """Returns its record, if this rank has a slice of the gradient that `holder` has."""
+        weight = self._by_name[of_weight].leaf() if of_weight in self._by_name else None
+        if weight is not None and holder not in self._members(weight.sharding.group):
+            return None
+        if name not in self._kept and weight is not None and weight.local.grad is not None:
+            self._add(name, weight.wrapped_gradient())
+        return self._kept[name][0] if name in self._kept else None
+
+    def _owned_slices(self) -> Iterable[tuple[str, ShardedTensor]]:
+        return ((path, each) for path, each in self._owned() if isinstance(each, ShardedTensor))
+
+    def _add(self, name: str, tensor: ShardedTensor, is_owned: bool = False) -> Record:
+        root = tensor.as_lineage().root
+        local = tensor.local.detach().as_strided(root.shape, root.strides, root.offset)
+        record = _records(tensor)[_key(tensor)] = Record(
+            name, tensor.label, mirrors.Alias(local), root.sharding, is_owned
+        )
+        if tensor.is_leaf and not (tensor.lineage and tensor.lineage.calls):
+            record.leaf = weakref.ref(tensor)
+        self._register(record)
+        return record
+
+    def _register(self, record: Record) -> None:
+        self._by_name[record.name] = record
+        if not record.is_owned and record.name not in self._kept and (local := record.find()) is not None:
+            self._kept[record.name] = record, local
+            self._idle.add(record.name)
+
+    def _withdraw(self, record: Record) -> None:
+        self._by_name.pop(record.name, None)
+        if (local := self._kept.pop(record.name, (record, None))[1]) is not None:
+            records = vars(local.untyped_storage())[_KEY]
+            for key in [key for key, each in records.items() if each is record]:
+                del records[key]
+
+    def _note_new_tensors(self) -> list[Any]:
+        found = []
+        for tensor in reversed(self._context.live):
+            if tensor.is_noted:
+                break
+            tensor.is_noted = True
+            found.append(tensor)
+            self._note(tensor)
+        return found[::-1]
+
+    def _note(self, tensor: Any) -> None:
+        """As a holder of its record."""
+        record = record_of(tensor)
+        if record is None:
+            return
+        self._register(record)
+        if isinstance(tensor, ShardedParameter) and not isinstance(record.leaf(), ShardedParameter):
+            record.leaf = weakref.ref(tensor)  # its `.data` has been set to a tensor that already had a name
+        if not record.is_owned:
+            key, holders, idle, name = id(tensor), record.holders, self._idle, record.name
+
+            def gone(_: object) -> None:
+                holders.pop(key, None)
+                idle.add(name)
+
+            holders[key] = weakref.ref(tensor, gone)

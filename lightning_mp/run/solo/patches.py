@@ -1,0 +1,74 @@
+"""The ways past the gate that involve no sharded tensor at first: calling a module, autograd, torch.distributed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_mp._compat.accumulators import replace_gradient_edges
+from lightning_mp._compat.autograd import around_backward_passes
+from lightning_mp._compat.distributed import around_collectives, before_new_groups
+from lightning_mp._compat.modules import around_module_calls
+from lightning_mp._compat.patches import Patches
+from lightning_mp.comm import places
+from lightning_mp.comm.roll_call import Turn
+from lightning_mp.run.solo.gate import Gate
+from lightning_mp.tensor.accumulators import parameter_of
+from lightning_mp.tensor.context import context_of
+
+
+def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], None]) -> None:
+    """Until `patches` end. `before_backward` is called before a backward pass that the ranks make together."""
+    context = context_of(gate.mesh.model)
+
+    def calling(call: Callable) -> Callable:
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or context.gate is not gate:
+                return call(module, *args, **kwargs)
+            return gate.call_module(call, module, args, kwargs)
+
+        return call_module
+
+    def backward(run: Callable[[], Any], outputs: Any) -> Any:
+        if context.gate is not gate:
+            return run()
+        return gate.run(partial(checked, run), "backward", outputs, Turn.GRADIENT)
+
+    def checked(run: Callable[[], Any]) -> Any:
+        if gate.is_together:
+            before_backward()
+        else:
+            gate.reader.gradient_place = places.users_place()
+        return run()
+
+    def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        exchange = None if context.fsdp is None else context.fsdp.exchange
+        is_serving = exchange is not None and exchange.is_serving and not exchange.is_busy
+        if (is_serving or not gate.are_all_together) and not _is_called_by_a_transport():
+            tag, ranks, mesh = f"torch.distributed's {name}", dist.get_process_group_ranks(group), gate.mesh
+            if not gate.are_all_together:
+                gate.wait_for_ranks(tag, ranks)
+            elif exchange and set(ranks).issuperset(range(mesh.model.rank, mesh.world.size, mesh.model.size)):
+                exchange.wait(tag)
+        return run(group, *args, **kwargs)
+
+    def new_group() -> None:
+        if not gate.is_together:
+            gate.wait_for_ranks("torch.distributed's new_group", range(gate.mesh.world.size))
+
+    before_new_groups(patches, new_group)
+    if gate.mesh.model.size > 1 or context.fsdp is not None:
+        around_module_calls(patches, calling)
+        around_backward_passes(patches, backward)
+        replace_gradient_edges(patches, partial(parameter_of, context))
+    around_collectives(patches, collective)
+
+
+def _is_called_by_a_transport() -> bool:
+    """It has waited at the gate already."""
+    return any(
+        str(frame.f_globals.get("__name__")).startswith("lightning_mp.comm.transports") for frame in places.stack()
+    )

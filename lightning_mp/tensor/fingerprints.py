@@ -1,0 +1,56 @@
+"""Describes the operands of a call, so that ranks can tell whether they are about to compute the same."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_mp._compat.dispatch import tree_leaves
+from lightning_mp.comm.roll_call import differ
+from lightning_mp.run.solo.names import base_of, record_of
+from lightning_mp.tensor.sharded import ShardedTensor, WholeView
+from lightning_mp.tensor.sketch import has_values, on_host
+
+Fingerprint = tuple[int, list[list[float]]]
+_PLAIN = (bool, int, float, complex, str, slice, range, np.number, torch.dtype, type(None))
+
+
+def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
+    """A checksum, and sketches of the values on devices, which may differ in their last bits from rank to rank."""
+    checksum, sketches = 0, []
+    for leaf in tree_leaves(operands):
+        if isinstance(leaf, (ShardedTensor, WholeView)):
+            checksum = zlib.crc32(repr(_describe_sharded(leaf)).encode(), checksum)
+        elif with_values and isinstance(leaf, Tensor):
+            checksum = zlib.crc32(f"{tuple(leaf.shape)} {leaf.dtype} {leaf.requires_grad}".encode(), checksum)
+            if not has_values(leaf):
+                continue
+            if leaf.is_cpu or not (leaf.is_floating_point() or leaf.is_complex()):
+                raw = leaf.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided((leaf.numel(),), (1,))
+                checksum = zlib.crc32(raw.view(torch.uint8).numpy().data, checksum)
+            else:
+                sketches.append(on_host(leaf))
+        elif with_values:
+            described = repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf).__name__
+            raw_bytes = leaf.tobytes() if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject else b""
+            checksum = zlib.crc32(described.encode() + raw_bytes, checksum)
+    return checksum, sketches
+
+
+def sharded_in(operands: Any) -> list[ShardedTensor]:
+    return [base_of(each) for each in tree_leaves(operands) if isinstance(each, (ShardedTensor, WholeView))]
+
+
+def are_alike(first: Fingerprint, other: Fingerprint) -> bool:
+    return first[0] == other[0] and not any(differ(a, b) for a, b in zip(first[1], other[1]))
+
+
+def _describe_sharded(tensor: ShardedTensor | WholeView) -> tuple:
+    base, record = base_of(tensor), record_of(tensor)
+    calls = () if base.lineage is None else base.lineage.calls
+    view = [(func.__name__, args, kwargs, piece) for func, args, kwargs, piece in calls]
+    geometry = tensor.geometry if isinstance(tensor, WholeView) else None
+    name = tensor.label if record is None else record.name
+    return name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, view, geometry
