@@ -121,7 +121,7 @@ class ShardedOptimizer:
                     parameter.grad = None
         zero_grad(set_to_none)
 
-    def _division(self) -> Any:
+    def _fsdp(self) -> Any:
         context = find_context(self._mesh.model)
         return None if context is None else context.fsdp
 
