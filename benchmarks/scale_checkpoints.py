@@ -27,6 +27,7 @@ from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.optimizer.zero1 import Zero1State
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.mode import Level
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import own_part, wrap
 
@@ -133,7 +134,7 @@ class Rank:
         self.mesh = Mesh(model, data, world=world)
         self._context = context_of(model)
         if mode in ("shard_weights", "hybrid"):
-            self._context.fsdp = FSDPState(self.mesh)
+            self._context.set_mode(Level.WEIGHTS, FSDPState(self.mesh))
         self.length = SHARD[0] * 8 if mode == "shard_optimizer" else length  # of a weight's sharded axis
         self.shards = [self._shard(weight % 2 if size > 1 else 0) for weight in range(WEIGHTS)]
 
@@ -146,7 +147,7 @@ class Rank:
     def _shard(self, axis: int) -> Shard:
         model = self.mesh.model
         in_replica = Shard(model, axis, cuts.even(self.length, model.size)) if model.size > 1 else None
-        shard = divided(in_replica, [self.length], self.mesh) if self._context.fsdp else in_replica
+        shard = divided(in_replica, [self.length], self.mesh) if self._context.modes else in_replica
         assert shard is not None
         return shard
 

@@ -18,8 +18,8 @@ from lightning_mp.checkpoint import lazy, pretrained, single, storage
 from lightning_mp.checkpoint.gathering import stopping_all_ranks, takes_part
 from lightning_mp.checkpoint.sources import is_weight
 from lightning_mp.comm.once import once_among_callers
-from lightning_mp.run.solo.fetch import send_slices
 from lightning_mp.tensor import heap
+from lightning_mp.tensor.redistribute import send_slices
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 _FILE = "model.safetensors"
@@ -44,8 +44,10 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
             once_among_callers(work, lambda: storage.kind(files, path) is not None, f"saving {os.fspath(folder)}")
         return
     context = sharded.context
-    if context.gate is not None and not context.gate.run(lambda: context.alone is None, "save_weights", sharded):
-        with context.gate.alone():
+    if context.undecided is not None and not context.undecided.decide(
+        lambda: context.solo is None, "save_weights", sharded
+    ):
+        with context.undecided.solo():
             write(map(full_tensor, tensors.values()))
         return
     mesh = sharded.sharding.group.of_mesh.mesh()

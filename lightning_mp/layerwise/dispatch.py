@@ -4,19 +4,51 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
+from lightning_mp._compat.dynamo import Backend
 from lightning_mp.layerwise import layers
+from lightning_mp.layerwise.compiled import around_layers
+from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.tensor.compiled.graphs import for_eager_use
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.dispatch import run_on_shards
+from lightning_mp.tensor.mode import Mode, Order
+from lightning_mp.tensor.placement import Copied
+from lightning_mp.tensor.redistribute import redistribute, tracked, with_mean_gradient
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.autograd import as_sharded, graph_tensor, seeds_of
 from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.rules.tables import Lookup
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, local_tensor
 from lightning_mp.tensor.steps import Aligned, Composite, Step
 
 
-def run(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
+class Layerwise(Mode):
+    splits_samples = True
+
+    def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
+        return any(isinstance(each, Proxy) and each.context is not None and not is_fsdp(each) for each in tensors)
+
+    def run_call(
+        self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
+    ) -> Any:
+        if func is torch.autograd.grad:
+            return _grad(func, *args, **kwargs)
+        return run_on_shards(func, args, kwargs, tensors, lambda step: _run_step(step, func, args, kwargs))
+
+    def compile(self, graph: fx.GraphModule, inputs: list[Any], backend: Backend) -> Callable:
+        sharded = [index for index, each in enumerate(inputs) if isinstance(each, Proxy)]
+        return around_layers(for_eager_use(graph), sharded, backend)
+
+    def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor:
+        """Each rank uses the full tensor in a loss of its own, so the shard gets the mean of their gradients."""
+        group, tag = tensor.sharding.group, f"gathering {tensor.label} for {tag}"
+        local = with_mean_gradient(local_tensor(tensor), group.size)
+        return redistribute(local, tensor.sharding, Copied(group), tag, order)
+
+
+def _run_step(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
     """In place of `step.run()`."""
     if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor):
         layer = layers.column if step.weight.sharding.axis == step.out_axis else layers.row
@@ -38,7 +70,7 @@ def _is_same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict)
     return step.in_place or only_sharded or is_reduction or func in pointwise.CASTS
 
 
-def grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
+def _grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
     """`torch.autograd.grad`.
 
     A backward pass gives a slice the mean over the ranks' losses, but DDP gives each rank the gradient of its own. So

@@ -94,9 +94,9 @@ def _call(func: Callable, args: tuple, kwargs: dict) -> Hidden:
 def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
     if not isinstance(input, Hidden) or not isinstance(weight, ShardedTensor) or isinstance(bias, Hidden):
         return None
-    if weight.context.gate is not None:
-        return weight.context.gate.run(partial(_linear, input, weight, bias), "linear", weight)
-    if weight.context.alone is not None:
+    if weight.context.undecided is not None:
+        return weight.context.undecided.decide(partial(_linear, input, weight, bias), "linear", weight)
+    if weight.context.solo is not None:
         return None
     if is_fsdp(weight) or is_fsdp(bias):
         with Gathering() as gathering:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.fsdp.shards import fsdp_of, is_fsdp
 from lightning_mp.tensor import heap, mirrors
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, root_of
@@ -136,7 +136,7 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
     found = others()
     marks = [_mark(tensor) for tensor in found]
     tag, mine = "finding the sharded tensors that remain", Counter(sorted(marks))
-    in_replica, division = group.distinct(mine, tag).values(), context and context.fsdp
+    in_replica, division = group.distinct(mine, tag).values(), fsdp_of(context)
     everywhere = division.mesh.world.distinct(mine, tag).values() if division else []
     common = [
         tensor

@@ -85,7 +85,7 @@ def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
     """Cut the fork off from the weights and the other ranks. Returns their memory, which it must not free."""
     for group in (mesh.model, mesh.data, mesh.world):
         group.become_fake()
-    if (gate := context_of(mesh.model).gate) is not None:
+    if (gate := context_of(mesh.model).undecided) is not None:
         gate.close()
     real = []
     tensors = {id(each): each for each in (*filter(can_shard, module.parameters()), *context_of(mesh.model).live)}

@@ -134,7 +134,9 @@ class Agreement:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
-            self.compare_whole_weights(f"after {where}", with_frozen=not self._context.layerwise)  # DDP leaves them
+            self.compare_whole_weights(
+                f"after {where}", with_frozen=not self._context.splits_samples
+            )  # DDP leaves them
         if self._check is not None and name == "on_train_epoch_end":
             self._check.starts_epoch = True
         mirrors.check_all(self._context)

@@ -28,6 +28,7 @@ from lightning_mp.comm import profiling
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.init import materialise
 from lightning_mp.layerwise import feed_forward
+from lightning_mp.layerwise.dispatch import Layerwise
 from lightning_mp.params import whole  # noqa: F401  (`whole` adds its patches)
 from lightning_mp.params.fsdp.lifetime import fsdp_for_leftovers, join_fsdp
 from lightning_mp.params.fsdp.state import FSDPState
@@ -51,6 +52,7 @@ from lightning_mp.run.solo.serving import Serving
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.gradient_memory import GradientMemory
+from lightning_mp.tensor.mode import Level
 
 _CPU = torch.device("cpu")
 _LEAST_DIVIDED = 1 << 14  # elements; a norm's weight or a bias would cost more time than it saves memory
@@ -120,7 +122,7 @@ class Engine:
         if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
             self._context = context = context_of(mesh.model)
             self._patches.enter(context.in_run())
-            context.layerwise = config.layerwise and mesh.model.size > 1
+            context.set_mode(Level.SAMPLES, Layerwise() if config.layerwise and mesh.model.size > 1 else None)
             mirrors.drop_unless_common(context, mesh.world)
             self._fsdp = join_fsdp(self._patches, context, mesh, self._divides_weights)
         broadcast_weights(module, mesh.world)

@@ -16,8 +16,7 @@ from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
 from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own
 from lightning_mp.run.random_state import GENERATORS
-from lightning_mp.run.solo.names import base_of
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
+from lightning_mp.tensor.sharded import ShardedTensor, base_of, full_tensor, local_tensor
 
 _PACKED_BYTES = 1 << 20
 _SENDING_BUFFERS = "sending the first rank's buffers"
@@ -178,7 +177,7 @@ def broadcast_buffers(module: nn.Module, group: Group) -> None:
 
 def _is_of_one_replica(buffer: Any) -> bool:
     """Whether it is sharded, and may differ between the replicas: a step has assigned an activation to it, say."""
-    return is_replicas_own(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.layerwise
+    return is_replicas_own(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.splits_samples
 
 
 def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_mp._compat.accumulators import hook_tables, may_have_accumulator, redirect_multi_grad_hooks
-from lightning_mp.params.fsdp.shards import cut_in_replica, is_fsdp
 from lightning_mp.tensor.context import Context
+from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.autograd import graph_tensor, on_slices
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, autograd_leaf, sharding_of
 
 # Keys of a node's `metadata`: its own `_Former`, and weak references to those whose hooks it runs.
 _FORMER, _RELAYED = "lightning_mp.former", "lightning_mp.relayed"
@@ -31,24 +31,24 @@ class _Former:
     current: Any = None
 
 
-def leaf_in_graph(parameter: Tensor) -> Tensor:
-    """The ordinary leaf at which a backward pass delivers the parameter's gradient."""
-    if isinstance(parameter, ShardedTensor) and is_fsdp(parameter):
-        return parameter.context.fsdp.graph.stand_in(parameter)
-    return graph_tensor(parameter)
+def _leaf_and_sharding(parameter: Tensor, exposed: bool = False) -> tuple[Tensor, Shard | None]:
+    """Returns the ordinary leaf at which a backward pass delivers the parameter's gradient, and how it is sharded."""
+    found = autograd_leaf(parameter, exposed) if isinstance(parameter, ShardedTensor) else None
+    return found or (graph_tensor(parameter), sharding_of(parameter))
 
 
 @torch.inference_mode(False)
 def accumulator_of(parameter: Tensor) -> Any:
     """Returns the parameter's AccumulateGrad node, or None if no such node exists that the user could hold."""
-    leaf = leaf_in_graph(parameter) if parameter.requires_grad else None
+    leaf = _leaf_and_sharding(parameter)[0] if parameter.requires_grad else None
     return get_gradient_edge(leaf).node if leaf is not None and may_have_accumulator(leaf) else None
 
 
 @torch.inference_mode(False)
 def succeed(old: Any, parameter: Tensor, tensor_hooks: dict | None) -> bool:
     """Let the parameter's new node stand in for the `old` one. Returns whether any hook depends on that."""
-    new: Any = get_gradient_edge(leaf_in_graph(parameter)).node
+    leaf, cut = _leaf_and_sharding(parameter, exposed=True)
+    new: Any = get_gradient_edge(leaf).node
     own = _Former(*hook_tables(old))
     old.metadata[_FORMER], inherited = own, old.metadata.get(_RELAYED, [])
     relayed = new.metadata[_RELAYED] = [*inherited, weakref.ref(own)]
@@ -67,12 +67,10 @@ def succeed(old: Any, parameter: Tensor, tensor_hooks: dict | None) -> bool:
         for hook in [hook for former in _living(relayed) for hook in former.hooks.values()]:
             hook((), (grad,))
 
-    cut, label = cut_in_replica(parameter), getattr(parameter, "label", "")
+    label = getattr(parameter, "label", "")
     before, after = (each if cut is None else on_slices(each, cut, lambda: label) for each in (run_prehooks, run_hooks))
     new.register_prehook(lambda grads: None if (grad := before(grads[0])) is None else (grad,))
     new.register_hook(lambda _, grads: after(grads[0]))
-    if isinstance(parameter, ShardedTensor) and is_fsdp(parameter):
-        parameter.context.fsdp.graph.may_have_node_hooks = True
     return bool(tensor_hooks or own.prehooks or own.hooks)
 
 
@@ -85,5 +83,5 @@ def parameter_of(context: Context, node: Any) -> Tensor | None:
     former = node.metadata.get(_FORMER)
     leaf = getattr(node if former is None else former.current, "variable", None)
     sharded = (each for each in context.live if type(each) is ShardedParameter and each.requires_grad)
-    found = None if leaf is None else next((each for each in sharded if leaf_in_graph(each) is leaf), None)
+    found = None if leaf is None else next((each for each in sharded if _leaf_and_sharding(each)[0] is leaf), None)
     return leaf if found is None and former is not None else found

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_mp.run.solo.calls import edited_by
+from lightning_mp.tensor.calls import edited_by
 from lightning_mp.tensor.consistency import Arguments, ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of

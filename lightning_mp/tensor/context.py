@@ -13,6 +13,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.tensor.consistency import ConsistencyCheck
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.live import Live
+from lightning_mp.tensor.mode import Level, Mode, Solo, Undecided
 from lightning_mp.tensor.taps import Taps
 
 TORCH_PATCHES = SharedPatches()  # `bypasses.py` and `custom_functions.py` make them
@@ -35,8 +36,6 @@ class Context:
         self.terms: list[Any] = []
         self.terms_made = 0  # in this step
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers whose outputs are sharded so
-        self.layerwise = False  # an ordinary tensor is then sharded by samples, and otherwise replicated
-        self.fsdp: Any = None  # while the replicas divide weights: see `divided/division.py`
         # For each module that an engine has left sharded: the trace that its plan was made from.
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.
@@ -48,11 +47,27 @@ class Context:
         self.is_in_hook = False  # of the user's, where the ranks meet before each draw
 
         self.is_training = False  # in the backward pass of a training step
-        # For code on some ranks only: see `alone/gate.py`. While the ranks are together, the first two are None.
-        self.gate: Any = None  # while it is open
-        self.alone: Any = None  # this rank's `Reader`, while it is alone
-        self.made = 0  # the tensors that are no views, since the ranks last came together
-        self.index_of_optimizer: Callable[[Any], int | None] = lambda _: None
+        self.made = 0  # how many tensors other than views the ranks have made since they last entered lockstep
+        # `set_mode` sets these.
+        self.mode_at: list[Mode | None] = [None] * len(Level)
+        self.modes: tuple[Mode, ...] = ()  # the active ones, in the order of their levels
+        self.undecided: Undecided | None = None
+        self.solo: Solo | None = None
+        self.splits_samples = False
+
+    def set_mode(self, level: Level, mode: Mode | None) -> None:
+        self.mode_at[level] = mode
+        self.modes = tuple(filter(None, self.mode_at))
+        if level is Level.RANKS:
+            self.undecided = mode if isinstance(mode, Undecided) else None
+            self.solo = mode if isinstance(mode, Solo) else None
+        elif level is Level.SAMPLES:
+            self.splits_samples = mode is not None and mode.splits_samples
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether all ranks of the tensor-parallel group are known to make the same calls."""
+        return self.mode_at[Level.RANKS] is None
 
     @contextmanager
     def in_run(self) -> Iterator[None]:

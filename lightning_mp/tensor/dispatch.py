@@ -1,6 +1,6 @@
 """Sends each call on a sharded tensor to its rule, or else to the gathered tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,17 +9,14 @@ import torch
 from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias, version_or_zero
-from lightning_mp.comm.roll_call import Turn
-from lightning_mp.layerwise import dispatch as layerwise
-from lightning_mp.params.fsdp import dispatch as divided
-from lightning_mp.params.fsdp.shards import is_fsdp
-from lightning_mp.run.solo import calls as alone
 from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
 from lightning_mp.tensor.call_kind import CallKind
+from lightning_mp.tensor.calls import edited_by
 from lightning_mp.tensor.consistency import ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import blank_like, note_view
+from lightning_mp.tensor.mode import Mode
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
     attention,
@@ -42,7 +39,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     tables,
 )
 from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, refuse_tracing
-from lightning_mp.tensor.steps import HANDLERS, RULES, Composite, describe
+from lightning_mp.tensor.steps import HANDLERS, RULES, Composite, Step, describe
 
 _UNFINISHED = shapes.MAY_VIEW | pointwise.CASTS
 
@@ -63,14 +60,15 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
             break
     else:
         return _in_any_state(func, args, kwargs)
-    if slices is None or named is None or context.gate or context.alone or context.mirrors or context.layerwise:
+    if slices is None or named is None or context.mirrors:
         return _in_any_state(func, args, kwargs)
-    if context.fsdp is not None and any(map(is_fsdp, tensors)):
-        return _in_any_state(func, args, kwargs)
+    for mode in context.modes:
+        if mode.intercepts(func, args, tensors):
+            return _through(context.modes, func, args, kwargs, tensors)
     key = tuple(parts)
     shortcut, kind = context.shortcuts.get(key, (None, None))
     if shortcut is None:
-        return _run(func, args, kwargs, tensors, False, partial(shortcuts.remember, context.shortcuts, key, tensors))
+        return _run(func, args, kwargs, tensors, None, partial(shortcuts.remember, context.shortcuts, key, tensors))
     check = context.check
     sent = check and check.group.collectives
     result = shortcut(func, tensors, slices, dict(zip(kwargs, named)) if kwargs else kwargs)
@@ -89,35 +87,39 @@ def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
     if not forward_grad_enabled():
         custom_functions.refuse_unguarded(args)
     tensors = tensors_in((args, kwargs) if kwargs else args)
-    is_layerwise = False
     for tensor in tensors:
-        if isinstance(tensor, Proxy) and (context := tensor.context) is not None:
-            if (context.gate or context.alone) and alone.needs_decision(func, args):
-                return _run_at_the_gate(context, func, args, kwargs)
-            if context.fsdp is not None and any(map(is_fsdp, tensors)):
-                return divided.run(func, args, kwargs, tensors, partial(_run_mirrored, func, args, kwargs, tensors))
-            if context.mirrors:
-                return _run_mirrored(func, args, kwargs, tensors)
-            is_layerwise = is_layerwise or context.layerwise
-    return _run(func, args, kwargs, tensors, is_layerwise)
+        if isinstance(tensor, Proxy) and (context := tensor.context) is not None and (context.modes or context.mirrors):
+            return _through(context.modes, func, args, kwargs, tensors)
+    return _run(func, args, kwargs, tensors, None)
 
 
-def _run_at_the_gate(context: Any, func: Callable, args: tuple, kwargs: dict) -> Any:
-    if context.alone is not None:
-        return alone.run_alone(context.alone, func, args, kwargs)
-    decided = partial(_torch_function, Proxy, func, (), args, kwargs)
-    turn = alone.turn_of(func, args, kwargs)
-    per_replica = turn <= Turn.GRADIENT and alone.is_per_replica(func, args, kwargs)
-    return context.gate.run(decided, name_of(func), (args, kwargs), turn, per_replica)
+def _through(modes: Sequence[Mode], func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:
+    """Gives the call to the first of the `modes` that intercepts it, or else to its rule."""
+    for index, mode in enumerate(modes):
+        if mode.intercepts(func, args, tensors):
+            proceed = partial(_through, modes[index + 1 :], func, args, kwargs, tensors)
+            return mode.run_call(func, args, kwargs, tensors, proceed)
+    return run_on_shards(func, args, kwargs, tensors)
 
 
-def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:
-    """Keeps the operands' mirrors equal to their slices."""
+def redispatch(func: Callable, args: tuple, kwargs: dict) -> Any:
+    """Dispatches a call from the start, for a mode that has changed which modes are active."""
+    return _torch_function(Proxy, func, (), args, kwargs)
+
+
+def run_on_shards(
+    func: Callable,
+    args: tuple,
+    kwargs: dict,
+    tensors: list[torch.Tensor],
+    run_step: Callable[[Step], Any] | None = None,
+) -> Any:
+    """Runs a call past all modes, and keeps its operands' mirrors current. `run_step` replaces `Step.run`."""
     sharded = [tensor for tensor in tensors if isinstance(tensor, Proxy) and tensor.context is not None]
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, tensors, any(t.context.layerwise and not is_fsdp(t) for t in sharded))
+    result = _run(func, args, kwargs, tensors, run_step)
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:
@@ -126,17 +128,21 @@ def _run_mirrored(func: Callable, args: tuple, kwargs: dict, tensors: list[torch
 
 
 def _run(
-    func: Callable, args: tuple, kwargs: dict, tensors: list[Any], is_layerwise: bool, remember: Callable | None = None
+    func: Callable,
+    args: tuple,
+    kwargs: dict,
+    tensors: list[Any],
+    run_step: Callable[[Step], Any] | None,
+    remember: Callable | None = None,
 ) -> Any:
     result, check = NotImplemented, _recording_check(tensors)
     if func in HANDLERS:
-        handler: Any = layerwise.grad if is_layerwise and func is torch.autograd.grad else HANDLERS[func]
-        if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+        if (result := HANDLERS[func](func, *args, **kwargs)) is not NotImplemented:
             return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
     elif not in_transform() and not in_forward_ad() and (step := describe(func, args, kwargs)) is not None:
         kind = partial(CallKind.of, func, args, kwargs, tensors, step)
         if check is None or (isinstance(step, Composite) and step.verbatim):  # the calls in its body are recorded
-            result, has_communicated = layerwise.run(step, func, args, kwargs) if is_layerwise else step.run(), None
+            result, has_communicated = step.run() if run_step is None else run_step(step), None
         else:
             result, has_communicated = check.run_unrecorded(step.run)
         if result is not NotImplemented:
@@ -147,7 +153,7 @@ def _run(
                 kind().record(check, tensors, result, has_communicated)
             return result
     result = on_whole(func, args, kwargs)  # its gathers record themselves
-    if check is not None and (isinstance(result, Proxy) or alone.edited_by(func, args, kwargs)):
+    if check is not None and (isinstance(result, Proxy) or edited_by(func, args, kwargs)):
         CallKind.of(func, args, kwargs, tensors, None).record(check, tensors, result, has_communicated=False)
     return _cast(func, args, kwargs, result) if func in pointwise.CASTS else result
 

@@ -60,15 +60,15 @@ class _Gathered:
             self.edits = count_edits(self.value)
             return
         with unrecorded():
-            self.before = base.local.detach().clone() if base.context.alone is None else base.local
-            self.checksum = mirrors.checksum(self.value) if base.context.alone is not None and edits_unseen else None
+            self.before = base.local.detach().clone() if base.context.solo is None else base.local
+            self.checksum = mirrors.checksum(self.value) if base.context.solo is not None and edits_unseen else None
 
     def write_back(self) -> None:
         base, value = self.base, self.value
-        if base.context.alone is not None:
+        if base.context.solo is not None:
             is_edited = version_of(value) != self.version or Geometry.of(value) != self.geometry
             if is_edited or (self.checksum is not None and self.checksum != mirrors.checksum(value)):
-                base.context.alone.refuse_edit(base.label)
+                base.context.solo.reject_edit(base.label)
             return
         if Geometry.of(value) != self.geometry:  # resized, as an `out` may be
             if base.lineage is not None or base.is_of_parameter():
@@ -116,8 +116,8 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
     """`opaque` is for a function that is not torch's own: it has its own backward, and may not be called twice."""
     tag, transformed, edits_unseen = name_of(func), in_transform(), opaque or isinstance(func, OPERATOR_TYPES)
     for tensor in tensors_in((args, kwargs)):
-        if isinstance(tensor, (ShardedTensor, WholeView)) and tensor.context.gate is not None:
-            return tensor.context.gate.run(partial(on_whole, func, args, kwargs, opaque), tag, (args, kwargs))
+        if isinstance(tensor, (ShardedTensor, WholeView)) and tensor.context.undecided is not None:
+            return tensor.context.undecided.decide(partial(on_whole, func, args, kwargs, opaque), tag, (args, kwargs))
     gathered: dict[int, _Gathered] = {}
     stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp.comm.roll_call import differ
-from lightning_mp.run.solo.names import base_of, record_of
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView
+from lightning_mp.tensor.records import record_of
+from lightning_mp.tensor.sharded import ShardedTensor, WholeView, base_of
 from lightning_mp.tensor.sketch import has_values, on_host
 
 Fingerprint = tuple[int, list[list[float]]]

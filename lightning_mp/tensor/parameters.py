@@ -82,13 +82,13 @@ def assign_data(target: Any, value: Tensor) -> None:
     if target is value:  # as when a module is moved to the device that it is on
         return
     refuse_tracing("it assigns to `.data`")
-    if context is not None and context.gate is not None:
+    if context is not None and context.undecided is not None:
         turn = Turn.EDIT_OF_WEIGHTS if isinstance(target, Proxy) else Turn.EDIT
         operands = (target, value) if isinstance(target, Proxy) else value
-        context.gate.run(partial(assign_data, target, value), "setting .data", operands, turn)
-    elif context is not None and context.alone is not None:
+        context.undecided.decide(partial(assign_data, target, value), "setting .data", operands, turn)
+    elif context is not None and context.solo is not None:
         if isinstance(target, Proxy):
-            context.alone.make_own(target)
+            context.solo.make_own(target)
         target.data = full_tensor(value.detach(), "`.data`")
     elif isinstance(value, WholeView) and value.base.is_of_parameter():
         raise sharing_error(value)
@@ -112,8 +112,8 @@ def assign_data(target: Any, value: Tensor) -> None:
 
 
 def _assign_slice(target: ShardedTensor, value: Any) -> None:
-    if target.context.fsdp is not None:
-        target.context.fsdp.before_edit([target], (value,), "setting .data of")
+    for mode in target.context.modes:
+        mode.before_assigning(target, "data", value)
     part = own_part(value.detach(), target.sharding)
     changed = (part.dtype, part.device) != (target.dtype, target.device)
     target.local.data = part

@@ -91,6 +91,24 @@ def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor |
     return _gather(local, shard, tag, receiver)
 
 
+def send_slices(local: Tensor, shard: Shard, receiver: int, order: tuple[int, ...] | None, tag: str) -> Tensor | None:
+    """Collective. `receiver` gets the whole tensor, with its axes in `order`, and the others None."""
+    sizes = shard.shape_of(local.shape)
+    others = [axis for axis in range(local.ndim) if axis != shard.axis]
+    if not others or not math.prod(sizes) or (order is None and lies_by_rank(sizes, shard)):
+        return gather(local, shard, tag, receiver)
+    axis, whole = max(others, key=sizes.__getitem__), None
+    if shard.group.rank == receiver:
+        layout = order or tuple(range(local.ndim))
+        whole = torch.empty_permuted(sizes, layout, dtype=local.dtype, device=local.device)
+    step = max(4 * _LARGE * sizes[axis] // (math.prod(sizes) * local.itemsize), 1)
+    for number, piece in enumerate(local.split(step, axis)):
+        gathered = gather(piece, shard, tag, receiver)
+        if whole is not None and gathered is not None:
+            whole.narrow(axis, number * step, piece.shape[axis]).copy_(gathered)
+    return whole
+
+
 def _gather_in_pieces(local: Tensor, shard: Shard, tag: str, receiver: int, pieces: int) -> Tensor | None:
     """A stack of all experts is so large that the receiver should not hold it twice."""
     whole = local.new_empty(shard.shape_of(local.shape)) if shard.group.rank == receiver else None
@@ -173,7 +191,7 @@ def _have_own_samples(source: Placement, target: Placement) -> bool:
     if isinstance(source, Shard) and isinstance(target, Copied):  # each uses the others' in a loss of its own
         return True
     context = find_context(source.group)
-    return context is not None and context.layerwise
+    return context is not None and context.splits_samples
 
 
 def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool) -> Tensor:

@@ -27,7 +27,7 @@ from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import mirrors, sparse
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
-from lightning_mp.tensor.redistribute import redistribute, tracked, with_mean_gradient
+from lightning_mp.tensor.redistribute import redistribute, tracked
 
 _UNVERSIONED = "_lightning_mp_unversioned"
 
@@ -121,8 +121,8 @@ class ShardedTensor(Proxy):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        node, division = self.local.grad_fn, self.context.fsdp
-        return node if node is None or division is None else division.graph.node_of_view(self) or node
+        node = self.local.grad_fn
+        return node if node is None or not self.context.modes else _node_of_mode(self) or node
 
     @property
     def scatters_output(self) -> bool:
@@ -154,9 +154,11 @@ class ShardedTensor(Proxy):
                 return self.sparse_grad
         if grad is None:
             self.last_grad = None
-        elif (guard := context.gate or context.alone) is not None:
-            return guard.gradient_of(self)
-        elif getattr(self.last_grad, "local", None) is not grad:
+            return None
+        for mode in context.modes:
+            if (found := mode.gradient(self)) is not None:
+                return found
+        if getattr(self.last_grad, "local", None) is not grad:
             self.last_grad = self.wrapped_gradient()
         return self.last_grad
 
@@ -164,17 +166,17 @@ class ShardedTensor(Proxy):
     def grad(self, value: Tensor | None) -> None:
         if value is not None and value.shape != self.sizes:
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
-        if self.context.gate is not None:
-            self.context.gate.run(partial(setattr, self, "grad", value), "setting .grad", (self, value), Turn.GRADIENT)
-        elif self.context.alone is not None:
-            self.context.alone.set_gradient(self, value)
+        if self.context.undecided is not None:
+            self.context.undecided.decide(
+                partial(setattr, self, "grad", value), "setting .grad", (self, value), Turn.GRADIENT
+            )
+        elif self.context.solo is not None:
+            self.context.solo.set_gradient(self, value)
         else:
             if value is None and self.context.gradient_memory is not None:
                 self.context.gradient_memory.keep(self.local)
-            if value is not None and self.context.fsdp is not None:
-                self.context.fsdp.before_edit([self], (value,), "setting .grad of")
-            elif self.local.grad is not None and self.context.fsdp is not None:
-                self.context.fsdp.before_clearing(self)
+            for mode in self.context.modes:
+                mode.before_assigning(self, "grad", value)
             self.sparse_grad = value if value is not None and value.is_sparse else None
             value = value if self.sparse_grad is None else None
             self.local.grad = None if value is None else own_part(value, self.sharding)
@@ -193,14 +195,12 @@ class ShardedTensor(Proxy):
         return twin
 
     def __deepcopy__(self, memo: dict) -> Tensor:
-        if self.context.gate is not None:
-            return self.context.gate.run(partial(self.__deepcopy__, memo), "copying", self)
-        if self.context.alone is not None:
-            memo[id(self)] = ordinary(self, full_tensor(self.detach()))
-            return memo[id(self)]
-        if (division := self.context.fsdp) is not None and (twin := division.copy_in_step(self)) is not None:
-            memo[id(self)] = twin
-            return twin
+        if self.context.undecided is not None:
+            return self.context.undecided.decide(partial(self.__deepcopy__, memo), "copying", self)
+        for mode in self.context.modes:
+            if (found := mode.deepcopy(self)) is not None:
+                memo[id(self)] = found
+                return found
         local = copy.deepcopy(local_tensor(self).data, memo)
         twin = memo[id(self)] = wrap(local, self.sharding, type(self), self.label)
         twin.requires_grad, twin.gathers_output = self.requires_grad, self.gathers_output
@@ -245,8 +245,7 @@ class WholeView(Proxy):
         """torch finds a leaf's AccumulateGrad node behind the node of a view, so a view of a leaf must have one."""
         if self.local.grad_fn is not None or not self.local.requires_grad:
             return self.base.grad_fn
-        division = self.context.fsdp
-        return (division and division.graph.node_of_view(self.base)) or node_of_view(self.local)
+        return _node_of_mode(self.base) or node_of_view(self.local)
 
     def is_conj(self) -> bool:
         return self.kind[1]
@@ -265,6 +264,28 @@ class WholeView(Proxy):
 
     def within(self, gathered_base: Tensor) -> Tensor:
         return reinterpret(gathered_base, self.geometry, *self.kind)
+
+
+def base_of(tensor: Any) -> ShardedTensor:
+    """Returns the sharded tensor that a `WholeView` is a view of. Any other tensor is returned as it is."""
+    return tensor.base if isinstance(tensor, WholeView) else tensor
+
+
+def is_gradient(tensor: Any) -> bool:
+    """Returns whether a sharded tensor is a `.grad`, or a view of one."""
+    lineage = base_of(tensor).lineage
+    return lineage is not None and lineage.root.is_gradient
+
+
+def autograd_leaf(tensor: ShardedTensor, exposed: bool) -> tuple[Tensor, Shard | None] | None:
+    """Asks the modes: see `Mode.autograd_leaf`."""
+    return next(filter(None, (mode.autograd_leaf(tensor, exposed) for mode in tensor.context.modes)), None)
+
+
+def _node_of_mode(view: ShardedTensor) -> Any:
+    """Returns the `grad_fn` for a view whose gradient a mode collects at a leaf of its own, and otherwise None."""
+    found = autograd_leaf(view, exposed=True)
+    return found and node_of_view(found[0])
 
 
 def node_of_view(leaf: Tensor) -> Any:
@@ -405,27 +426,25 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     """`memory_order`, the same on all ranks: strides say little about an axis of one element."""
     group, axis, cut = tensor.sharding
     order = memory_order(tensor.local, axis)
-    if min(cut.counts) > 1 or tensor.ndim == 1 or tensor.context.alone is not None:
+    if min(cut.counts) > 1 or tensor.ndim == 1:
         return order
-    if tensor.context.fsdp is not None and tensor.context.fsdp.must_gather(tensor):
-        return None  # the other replicas cannot be asked
-    if tensor.context.gate is not None:
-        return tensor.context.gate.run(partial(agreed_order, tensor, tag), tag, tensor)
+    for mode in tensor.context.modes:
+        if (found := mode.memory_order(tensor, order)) is not NotImplemented:
+            return found
+    if tensor.context.undecided is not None:
+        return tensor.context.undecided.decide(partial(agreed_order, tensor, tag), tag, tensor)
     return group.broadcast_object(order, cut.counts.index(max(cut.counts)), tag)
 
 
 def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
-    if tensor.context.alone is not None:
-        return tensor.context.alone.whole(tensor, order)
-    if tensor.context.fsdp is not None and tensor.context.fsdp.must_gather(tensor):
-        return tensor.context.fsdp.whole(tensor, tag, order)
-    local, group, tag = local_tensor(tensor), tensor.sharding.group, f"gathering {tensor.label} for {tag}"
-    if not tensor.context.layerwise:
-        whole, check = redistribute(local, tensor.sharding, Replicate(group), tag, order), tensor.context.check
-        if check is not None and tensor.call_digest is not None and check.is_recording():
-            check.note_mixing(tensor.call_digest, tensor.label, whole)
-        return whole
-    return redistribute(with_mean_gradient(local, group.size), tensor.sharding, Copied(group), tag, order)
+    for mode in tensor.context.modes:
+        if (full := mode.all_gather(tensor, tag, order)) is not None:
+            return full
+    target, check = Replicate(tensor.sharding.group), tensor.context.check
+    full = redistribute(local_tensor(tensor), tensor.sharding, target, f"gathering {tensor.label} for {tag}", order)
+    if check is not None and tensor.call_digest is not None and check.is_recording():
+        check.note_mixing(tensor.call_digest, tensor.label, full)
+    return full
 
 
 def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
@@ -437,8 +456,8 @@ def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
         return tensor
     if isinstance(tensor, LazyTensor):
         return tensor.read()
-    if tensor.context.gate is not None:
-        return tensor.context.gate.run(partial(full_tensor, tensor, tag), tag, tensor)
+    if tensor.context.undecided is not None:
+        return tensor.context.undecided.decide(partial(full_tensor, tensor, tag), tag, tensor)
     if isinstance(tensor, WholeView):
         return tensor.within(tensor.gathered_base(tag))
     assert isinstance(tensor, ShardedTensor)

@@ -67,11 +67,11 @@ class Counting:
         mesh, origin = self._mesh, self.habits.origin()
         if origin is None or not self._has_copies or mesh.health.broken:
             return self.replicas
-        if (gate := self.habits.gate()) and (gate.is_together or gate.is_in_module_call):
+        if (gate := self.habits.gate()) and (gate.is_together or gate.in_module_call):
             return self.replicas
         compare = partial(self._compare, list(tensors), origin, tag)
         if gate and not origin.has_own_sampler:  # code on one rank may compute a metric, as on one device
-            found = gate.run(lambda: compare() if gate.is_together else None, tag, (), Turn.EDIT)
+            found = gate.decide(lambda: compare() if gate.is_together else None, tag, (), Turn.EDIT)
         else:
             found = compare()
         if found is None:

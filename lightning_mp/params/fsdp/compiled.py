@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
@@ -9,9 +10,10 @@ from torch import Tensor, fx
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.params.fsdp.dispatch import PRODUCTS, narrowed_dtype
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.fsdp.shards import is_fsdp, state_of
 from lightning_mp.params.fsdp.uses import Gathering
-from lightning_mp.tensor.compiled.graphs import inputs_of
+from lightning_mp.tensor.compiled.backend import tag_of, takes_a_mirror
+from lightning_mp.tensor.compiled.graphs import for_eager_use, inputs_of
 from lightning_mp.tensor.compiled.pieces import in_pieces
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import WholeView, full_tensor
@@ -21,7 +23,19 @@ _SHARE, _LEAST_BYTES = 1 / 8, 32 << 20
 _EDITS = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow}
 
 
-def around_gathers(module: fx.GraphModule, inputs: Sequence[Any], backend: dynamo.Backend) -> fx.GraphModule:
+def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], backend: dynamo.Backend) -> Callable:
+    eager, index = for_eager_use(graph), next(index for index, each in enumerate(inputs) if is_fsdp(each))
+    return partial(_run, _around_gathers(for_eager_use(graph), inputs, backend), eager, index, tag_of(eager))
+
+
+def _run(compiled: Callable, eager: Callable, index: int, tag: str, *args: Any) -> Any:
+    context = args[index].context
+    if context.undecided is not None and context.undecided.in_module_call:
+        return context.undecided.decide(partial(_run, compiled, eager, index, tag, *args), tag, args)
+    return (compiled if context.in_lockstep and not takes_a_mirror(context, args) else eager)(*args)
+
+
+def _around_gathers(module: fx.GraphModule, inputs: Sequence[Any], backend: dynamo.Backend) -> fx.GraphModule:
     """Changes `module`. What edits a divided tensor, or lets a view of one out, stays eager and so finds the shares."""
     given = {node: each for node, each in zip(inputs_of(module), inputs) if is_fsdp(each)}
     eager: set[fx.Node] = set()
@@ -30,7 +44,7 @@ def around_gathers(module: fx.GraphModule, inputs: Sequence[Any], backend: dynam
             users = _users_of_memory(node)
             if any(_edits_or_keeps(user, node) for user in users):
                 eager |= {user for user in users if user.op != "output"}
-    most = max(_SHARE * next(iter(given.values())).context.fsdp.exchange.total_bytes, _LEAST_BYTES)
+    most = max(_SHARE * state_of(next(iter(given.values()))).exchange.total_bytes, _LEAST_BYTES)
     starts, held = set(), set[fx.Node]()
     for node in module.graph.nodes:
         used = {each for each in node.all_input_nodes if each in given}

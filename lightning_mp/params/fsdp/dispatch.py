@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,8 @@ from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias
 from lightning_mp.params.fsdp import uses
 from lightning_mp.params.fsdp.schedule import Kind
-from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own
-from lightning_mp.params.fsdp.state import FSDPState
-from lightning_mp.run.solo.calls import AUTOGRAD, changes_nothing, differentiate, edited_by, needs_decision
+from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own, state_of
+from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by, uses_values
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import root_of
@@ -22,6 +21,9 @@ from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.sharded import Proxy, WholeView, full_tensor
 from lightning_mp.tensor.steps import describe, functions
+
+if TYPE_CHECKING:
+    from lightning_mp.params.fsdp.state import FSDPState
 
 # Autocast narrows their operands on every device, so the shares are narrowed before they travel.
 PRODUCTS = frozenset(functions("linear addmm matmul __matmul__ mm bmm conv1d conv2d conv3d"))
@@ -41,14 +43,14 @@ _LATER = "Do that in `on_before_optimizer_step`, or in a hook from the weight's 
 def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_shares: Callable[[], Any]) -> Any:
     """Some of the call's `tensors` are divided. `on_shares` makes the call as for any sharded tensor."""
     divided: list[Any] = list(filter(is_fsdp, tensors))
-    division = divided[0].context.fsdp
+    division = state_of(divided[0])
     if func in _LAYERS:
         return on_gathered(func, args, kwargs)
     if func in AUTOGRAD:
         return differentiate(_if_divided(uses.in_graph), _if_divided(full_tensor), func, args, kwargs)
     for tensor in divided:
         division.graph.note(tensor)
-    if not needs_decision(func, args):
+    if not uses_values(func, args):
         return on_shares()
     if func in pointwise.CASTS and func is not Tensor.clone and changes_nothing(func, args, kwargs):
         return args[0]
@@ -83,7 +85,7 @@ def _check_early_use(func: Callable, label: str, is_edit: bool) -> None:
         raise RuntimeError(f"{name_of(func)} edits {label} while that accumulates. {cause} {_LATER}")
 
 
-def _is_common(division: FSDPState, func: Callable, operands: Any, divided: list[Any]) -> bool:
+def _is_common(division: "FSDPState", func: Callable, operands: Any, divided: list[Any]) -> bool:
     """Whether all replicas make this call. For a step's uses of weights nobody asks, since they seldom do."""
     if division.gate is not None:
         return False

@@ -2,15 +2,30 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.cut import Cut
+from lightning_mp.tensor.mode import Level
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import SHARDED_TYPES, ShardedTensor, WholeView, sharding_of
+
+if TYPE_CHECKING:
+    from lightning_mp.params.fsdp.state import FSDPState
+
+
+def fsdp_of(context: Context | None) -> "FSDPState | None":
+    """Returns the context's FSDP mode, if it has one."""
+    return None if context is None else context.mode_at[Level.WEIGHTS]  # type: ignore[return-value]
+
+
+def state_of(tensor: Any) -> "FSDPState":
+    """Returns the mode of a tensor that is known to be FSDP-sharded."""
+    return tensor.context.mode_at[Level.WEIGHTS]
 
 
 def divided(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
@@ -57,7 +72,7 @@ def cut_in_replica(tensor: Any) -> Shard | None:
 
 def is_fsdp(tensor: Any) -> bool:
     base = tensor.base if type(tensor) is WholeView else tensor
-    if type(base) not in SHARDED_TYPES or (division := base.context.fsdp) is None:
+    if type(base) not in SHARDED_TYPES or (division := base.context.mode_at[Level.WEIGHTS]) is None:
         return False
     return base.sharding.group is not division.mesh.model
 

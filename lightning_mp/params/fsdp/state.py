@@ -3,34 +3,55 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from lightning_mp._compat.dynamo import Backend
 from lightning_mp._compat.tensors import storage_id
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp import uses
+from lightning_mp.params.fsdp import compiled, dispatch, uses
 from lightning_mp.params.fsdp.schedule import Kind, Transfer
 from lightning_mp.params.fsdp.scheduler import Scheduler
-from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own
+from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own, parted
 from lightning_mp.params.fsdp.transfers import Route
-from lightning_mp.run.solo.names import is_gradient, record_of
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fingerprints import are_alike, fingerprint
 from lightning_mp.tensor.geometry import root_of
+from lightning_mp.tensor.mode import Mode, Order
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, local_tensor, ordinary
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ShardedParameter,
+    ShardedTensor,
+    full_tensor,
+    is_gradient,
+    local_tensor,
+    ordinary,
+)
 
 
-class FSDPState:
-    """The part of a `Context` that exists while the replicas divide its weights."""
+class OtherReplicas(Protocol):
+    """Reaches the other replicas outside a training step, where they may be running any code."""
+
+    def wait_for_all(self, tag: str, value: Any = None) -> list[Any]: ...
+
+    def gather_weight(self, gather: Callable[[], Any]) -> Any: ...
+
+    def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None: ...
+
+
+class FSDPState(Mode):
+    """The mode of a mesh whose replicas shard the weights among them."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.exchange, self.graph = mesh, Scheduler(mesh), uses.Graph()
         self._between_steps, self._is_prefetching = Scheduler(mesh), False  # it only gathers weights, for the gate
         self.is_run = False  # an engine runs, or a gate is open
-        self.gate: Any = None  # while a call is together in this replica, and the others are anywhere
+        self.gate: OtherReplicas | None = None  # while a call is together in this replica, and the others are anywhere
         self.on_gradient: Callable[[], None] = lambda: None  # the reducer's, for a pass that it has not been told of
         self._is_agreed = False  # the current call
         self._weights: list[tuple[ShardedTensor, Tensor]] = []  # each with its share
@@ -104,13 +125,9 @@ class FSDPState:
             return
         may_differ = self.is_own or (not self._is_agreed and any(map(is_replicas_own, tensors_in(operands))))
         if may_differ and not self.all_do(f"{how} {targets[0].label}", operands):
-            self._refuse_edit(targets[0].label)
+            self._reject_edit(targets[0].label)
         self.exchange.edits.update(target.label for target in targets)
         self.exchange.forget()
-
-    def before_clearing(self, weight: ShardedTensor) -> None:
-        if is_fsdp(weight):
-            self.exchange.edits[f"the gradient of {weight.label}"] += 1
 
     def is_accumulating(self, tensor: Any) -> bool:
         """Whether it is a gradient that DDP would not have averaged yet."""
@@ -119,7 +136,7 @@ class FSDPState:
         transfer = self.transfer_of(root_of(tensor))
         return transfer is not None and transfer.number in self.exchange.accumulating
 
-    def _refuse_edit(self, label: str) -> NoReturn:
+    def _reject_edit(self, label: str) -> NoReturn:
         self.mesh.health.fail(
             f"The replicas edited {label} with different values. With shard_weights=True they have only one copy of "
             "it. Average the values over `strategy.data_parallel_group` first. A replica gets a copy of its own from "
@@ -178,13 +195,13 @@ class FSDPState:
 
     def gathered(self, root: ShardedTensor, dtype: torch.dtype | None, keep: bool = True) -> Tensor:
         """The replica's slice of a tensor that is no view, without gradient, to be read only."""
-        if root.context.gate is not None:  # in `autograd.grad`, which the gate does not see
-            with root.context.gate.in_replica(f"gathering {root.label}"):
+        if root.context.undecided is not None:  # in `autograd.grad`, which the gate does not see
+            with root.context.undecided.in_replica(f"gathering {root.label}"):
                 return self.gathered(root, dtype)
         if self.exchange.is_serving and (transfer := self.transfer_of(root, dtype)) is not None:
             return self.exchange.gathered(transfer, keep)
         transfer = self.transfer_of(root, dtype) if self.gate is not None and self._is_prefetching else None
-        if transfer is not None and transfer.kind == Kind.WEIGHT:
+        if self.gate is not None and transfer is not None and transfer.kind == Kind.WEIGHT:
             with self.mesh.data.steady():
                 return self.gate.gather_weight(partial(self._between_steps.gathered, transfer, keep))
         if self.gate is not None and (record := record_of(root)) is not None:
@@ -202,20 +219,51 @@ class FSDPState:
         self.exchange.reduce(transfer.number, gradient)
         return True
 
-    # For `sharded.py`
+    # The methods of `Mode`
 
-    def must_gather(self, tensor: ShardedTensor) -> bool:
-        """Whether a plain all-gather will not do: the others may not be there, or the gradient is this replica's."""
+    def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
+        return any(map(is_fsdp, tensors))
+
+    def run_call(
+        self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
+    ) -> Any:
+        return dispatch.run(func, args, kwargs, tensors, proceed)
+
+    def compile(self, graph: fx.GraphModule, inputs: list[Any], backend: Backend) -> Callable | None:
+        return compiled.compile_graph(graph, inputs, backend) if any(map(is_fsdp, inputs)) else None
+
+    def owns(self, tensor: Tensor) -> bool:
+        return is_fsdp(tensor)
+
+    def _must_gather(self, tensor: ShardedTensor) -> bool:
+        """A plain all-gather will not do if other replicas may not join it, or if the gradient is this replica's."""
         return is_fsdp(tensor) and (self.is_own or tracked(tensor))
 
-    def whole(self, tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
-        """In place of that all-gather."""
+    def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor | None:
+        if not self._must_gather(tensor):
+            return None
         value = full_tensor(uses.in_replica(tensor, keep=False), tag)
         layout = order or tuple(range(value.ndim))
         return torch.empty_permuted(value.shape, layout, dtype=value.dtype, device=value.device).copy_(value)
 
-    def copy_in_step(self, tensor: Any) -> Tensor | None:
-        """A deep copy that is made there is the replica's own, which may train it. Any other stays divided."""
+    def memory_order(self, tensor: ShardedTensor, local_order: Order) -> Order:
+        return None if self._must_gather(tensor) else NotImplemented
+
+    def deepcopy(self, tensor: ShardedTensor) -> Tensor | None:
+        """A copy that is made inside a step is the replica's own, which may train it. Any other stays FSDP-sharded."""
         if not (self.exchange.is_serving and is_fsdp(tensor)):
             return None
-        return ordinary(tensor, uses.in_replica(tensor.detach()).clone())
+        return ordinary(tensor, uses.in_replica(cast(ShardedTensor, tensor.detach())).clone())
+
+    def before_assigning(self, tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
+        if value is not None:
+            self.before_edit([tensor], (value,), f"setting .{field} of")
+        elif tensor.local.grad is not None and is_fsdp(tensor):
+            self.exchange.edits[f"the gradient of {tensor.label}"] += 1
+
+    def autograd_leaf(self, tensor: ShardedTensor, exposed: bool) -> tuple[Tensor, Shard | None] | None:
+        if not is_fsdp(tensor):
+            return None
+        self.graph.may_have_node_hooks |= exposed
+        leaf = tensor if type(tensor) is ShardedParameter else self.graph.leaf_of(tensor)
+        return self.graph.stand_in(leaf), parted(leaf.sharding)[0]

@@ -16,12 +16,12 @@ from torch.autograd import Function
 from lightning_mp._compat.autograd import direct, saved_tensor_hooks
 from lightning_mp._compat.recomputation import is_recomputed, unrecorded
 from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
-from lightning_mp.params.fsdp.shards import is_fsdp, parted
+from lightning_mp.params.fsdp.shards import parted, state_of
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.parameters import refuse_old_graph
 from lightning_mp.tensor.redistribute import as_gradient, tracked
 from lightning_mp.tensor.rules.autograd import on_slices, run_hooks
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, node_of_view, wrap
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, wrap
 
 
 class Graph:
@@ -47,13 +47,6 @@ class Graph:
                 "and that cannot be followed back. Make the edit under `torch.no_grad()`, or not in place."
             )
         return leaf
-
-    def node_of_view(self, tensor: ShardedTensor) -> Any:
-        """The `grad_fn` for a view of a divided tensor, which leads to the stand-in. None if it is not divided."""
-        if not is_fsdp(tensor):
-            return None
-        self.may_have_node_hooks = True
-        return node_of_view(self.stand_in(self.leaf_of(tensor)))
 
     def stand_in(self, tensor: ShardedTensor) -> Tensor:
         """It lives as long as a graph that leads to it, or whoever else holds it."""
@@ -82,7 +75,7 @@ def _accumulated(tensor: ShardedTensor, local: Tensor, stand_in: Tensor) -> None
         refuse_old_graph(stand_in)
     if grad is None or not local.requires_grad:
         return
-    division, hooks = tensor.context.fsdp, getattr(tensor, "hooks", (None, None))[1]
+    division, hooks = state_of(tensor), getattr(tensor, "hooks", (None, None))[1]
     if grad.requires_grad or tensor.own_grad is not None or not division.accumulate(tensor, as_gradient(grad)):
         whole, before = full_tensor(_as_sharded(grad, tensor), "a replica's own gradient"), tensor.grad
         tensor.own_grad = whole if before is None else whole + full_tensor(before)
@@ -125,14 +118,14 @@ def in_graph(tensor: ShardedTensor) -> Tensor:
         )
     if not tensor.requires_grad:
         return torch.zeros(())  # torch says what is wrong with that
-    return _as_sharded(tensor.context.fsdp.graph.stand_in(tensor), tensor)
+    return _as_sharded(state_of(tensor).graph.stand_in(tensor), tensor)
 
 
 def in_replica(
     tensor: ShardedTensor, dtype: torch.dtype | None = None, keep: bool = True, seen: Callable | None = None
 ) -> Tensor:
     """The tensor as this replica would have it without `shard_weights`, differentiably, to be read only."""
-    division, calls = tensor.context.fsdp, () if tensor.lineage is None else tensor.lineage.calls
+    division, calls = state_of(tensor), () if tensor.lineage is None else tensor.lineage.calls
     is_tracked = tracked(tensor)
     with unrecorded():
         if is_tracked:
@@ -208,4 +201,4 @@ def _gather_again(root: ShardedTensor, local: Tensor, version: int, dtype: torch
     if getattr(root, "local", None) is not local:
         refuse_old_graph(local)
     _unchanged(local, version, root.label)
-    return root.context.fsdp.gathered(root, dtype).as_strided(*geometry)
+    return state_of(root).gathered(root, dtype).as_strided(*geometry)

@@ -13,6 +13,7 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group, takes_step_hooks
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.params.fsdp.shards import fsdp_of
 from lightning_mp.params.optimizer import updates
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.zero1 import Zero1State, placed
@@ -98,8 +99,8 @@ class ShardedOptimizer:
         if is_recording():  # Dynamo would call it once, and then use its lists in every step
             refuse_to_record("Listing the slices that an optimizer updates")
         context = find_context(self._mesh.model)
-        if context is not None and context.gate is not None:  # the slices are about to change, without its knowing
-            is_divided = self.divided or context.fsdp is not None
+        if context is not None and context.undecided is not None:  # the slices are about to change, without its knowing
+            is_divided = self.divided or fsdp_of(context) is not None
             (self._mesh.world if is_divided else self._mesh.model).barrier("an optimizer's step")
         if self.divided:
             if self.optimizer.state is not self._state.own:
@@ -115,15 +116,14 @@ class ShardedOptimizer:
     def _zero_grad(self, zero_grad: Callable, set_to_none: bool = True) -> None:
         """torch would ask for each gradient first, and so have a sharded tensor made of it."""
         context = find_context(self._mesh.model)
-        if set_to_none and context is not None and not (context.gate or context.alone):
+        if set_to_none and context is not None and context.in_lockstep:
             for parameter in parameters_of(self.optimizer):
                 if type(parameter) is ShardedParameter and parameter.local.grad is not None:
                     parameter.grad = None
         zero_grad(set_to_none)
 
     def _fsdp(self) -> Any:
-        context = find_context(self._mesh.model)
-        return None if context is None else context.fsdp
+        return fsdp_of(find_context(self._mesh.model))
 
     @breaks_the_graph
     def _before_step(self, _: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:

@@ -50,12 +50,9 @@ class Zero1State(UserDict, dict):  # type: ignore[misc]
         if self._mesh.health.broken:
             return self.own
         if not self._is_current:
-            context = context_of(self._mesh.model)
-            gate, number = context.gate, context.index_of_optimizer(self._optimizer)
-            if gate is None or number is None:
+            undecided = context_of(self._mesh.model).undecided  # if there is one, only this rank may be looking
+            if undecided is None or not undecided.list_state(self._optimizer):
                 self.show()
-            else:  # this rank may be the only one to look
-                gate.summon("listing the state", number)
         return self._shown
 
     def views(self) -> tuple[State, State]:

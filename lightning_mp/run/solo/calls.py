@@ -1,9 +1,8 @@
 """Which calls on sharded tensors need a decision of the gate, and how they run on a rank that is alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -12,36 +11,18 @@ from lightning_mp._compat.operators import works_on_lists
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.params.fsdp.shards import is_fsdp
-from lightning_mp.run.solo.names import is_gradient, record_of
-from lightning_mp.run.solo.reader import Reader
-from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
-from lightning_mp.tensor.geometry import blank_like
+from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.dense import Dense
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor
-from lightning_mp.tensor.steps import HANDLERS, Composite, describe
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor, is_gradient
+from lightning_mp.tensor.steps import Composite, describe
 
-AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_EDITING_OPERATORS = {f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor div".split()}  # noqa: SIM905
-
-
-def needs_decision(func: Callable, args: tuple) -> bool:
-    """A question about a tensor needs none, or else its handler asks for one."""
-    if func in HANDLERS:
-        return func in AUTOGRAD or works_on_lists(name_of(func))
-    return func not in shapes.DETACHES or not (args and isinstance(args[0], ShardedTensor))
-
-
-def edited_by(func: Callable, args: tuple, kwargs: dict) -> list[Any]:
-    """The sharded tensors that the call says it changes."""
-    name = name_of(func).partition(".")[0]
-    is_in_place = name.endswith("_") and not name.endswith("__") and name != "detach_"
-    edits = is_in_place or name == "__setitem__" or name in _EDITING_OPERATORS or kwargs.get("inplace") is True
-    first = args[:1] or list(kwargs.values())[:1]
-    targets = tensors_in([first if edits else (), kwargs.get("out")])
-    return [each for each in targets if isinstance(each, (ShardedTensor, WholeView))]
+if TYPE_CHECKING:
+    from lightning_mp.run.solo.reader import Reader
 
 
 def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
@@ -61,14 +42,14 @@ def is_per_replica(func: Callable, args: tuple, kwargs: dict) -> bool:
     return any(map(is_fsdp, tensors)) and (has_data or func in shapes.MAY_VIEW or func in AUTOGRAD)
 
 
-def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
+def run_alone(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in AUTOGRAD:
         return differentiate(reader.in_graph, full_tensor, func, args, kwargs)
     if targets := edited_by(func, args, kwargs):
         for target in targets:
             if isinstance(target, (ShardedTensor, WholeView)):  # it may have shared its memory with an earlier one
                 if tracked(target):  # its place in the graph would be lost
-                    reader.refuse_edit(target.label)
+                    reader.reject_edit(target.label)
                 reader.make_own(target)
         return func(*args, **kwargs)
     if works_on_lists(name_of(func)) and args and len(args[0]) > 1:
@@ -83,35 +64,13 @@ def run_alone(reader: Reader, func: Callable, args: tuple, kwargs: dict) -> Any:
     return on_whole(func, args, kwargs)
 
 
-def differentiate(in_graph: Callable, whole: Callable, func: Callable, args: tuple, kwargs: dict) -> Any:
-    """One of `AUTOGRAD`, with `in_graph(t)` for each tensor that it is asked about, and then `whole(t)` for all."""
-    if func is torch.autograd.grad:
-        args = (args[0], map_tensors(in_graph, args[1]), *args[2:])
-    elif kwargs.get("inputs"):
-        kwargs = kwargs | {"inputs": map_tensors(in_graph, kwargs["inputs"])}
-    args, kwargs = map_tensors(whole, (args, kwargs))
-    return func(*args, **kwargs)
-
-
 def _one_at_a_time(func: Callable, args: tuple, kwargs: dict) -> Any:
     places = range(len(args[0]))
     results = [func(*([a[i]] if isinstance(a, (list, tuple)) else a for a in args), **kwargs) for i in places]
     return args[0] if name_of(func).endswith("_") else tuple(result[0] for result in results)
 
 
-def changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:
-    """As when a module is moved to the device that it is on."""
-    x = args[0] if args else None
-    is_plain = isinstance(x, ShardedTensor) and len(tensors_in((args, kwargs))) == 1
-    if not is_plain or "memory_format" in kwargs:
-        return False
-    if func is Tensor.contiguous:
-        return blank_like(x, None).is_contiguous()  # type: ignore[arg-type]
-    empty = x.local.new_empty(0)  # type: ignore[union-attr]
-    return func(empty, *args[1:], **kwargs) is empty
-
-
-def _saving_no_weight(reader: Reader, step: Dense) -> Tensor:
+def _saving_no_weight(reader: "Reader", step: Dense) -> Tensor:
     """The graph would hold every whole weight until the backward pass. That fetches each again instead."""
     call, weight = step.call, step.weight.local  # type: ignore[attr-defined]
     versions = version_or_zero(weight), version_or_zero(step.x)

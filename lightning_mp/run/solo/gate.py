@@ -27,12 +27,17 @@ from lightning_mp.comm import places, roll_call
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_alone, going_in_any_order, going_together
-from lightning_mp.run.solo import answers
+from lightning_mp.params.fsdp.shards import fsdp_of
+from lightning_mp.run.solo import answers, calls
 from lightning_mp.run.solo.fetch import gather_named, mirror_named, send_named
 from lightning_mp.run.solo.names import Names, Owned
 from lightning_mp.run.solo.reader import Reader
+from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.dispatch import redispatch
+from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.fingerprints import sharded_in
+from lightning_mp.tensor.mode import Level, Undecided
 from lightning_mp.tensor.sharded import ShardedTensor
 
 _WAITING = (
@@ -42,10 +47,13 @@ _WAITING = (
 )
 
 
-class Gate:
+class Gate(Undecided):
     """Collective. `group` is the replica, or all ranks if the replicas divide anything. It starts as *together*."""
 
-    def __init__(self, mesh: Mesh, group: Group, root: nn.Module, owned: Owned) -> None:
+    def __init__(
+        self, mesh: Mesh, group: Group, root: nn.Module, owned: Owned, optimizers: Callable[[], Sequence[Any]]
+    ) -> None:
+        self._optimizers = optimizers
         self.mesh, self._group, self._root, self._context = mesh, group, root, context_of(mesh.model)
         self.names = Names(self._context, owned, mesh.model, self._members)
         self.reader = Reader(self)
@@ -53,6 +61,7 @@ class Gate:
             "sending": self._send,
             "gathering": self._gather,
             "mirroring": self._mirror,
+            "listing the state": self._list_state,
         }
         # The engine sets these. `realign(whether the ranks' states differ)` is around a module that runs together.
         self.state: Callable[[], int] = lambda: 0
@@ -75,14 +84,14 @@ class Gate:
 
     @property
     def is_together(self) -> bool:
-        return self._is_ended or (self._context.gate is not self and self._context.alone is not self.reader)
+        return self._is_ended or (self._context.undecided is not self and self._context.solo is not self.reader)
 
     @property
     def are_all_together(self) -> bool:
         return self.is_together and not self.is_in_replica
 
     @property
-    def is_in_module_call(self) -> bool:
+    def in_module_call(self) -> bool:  # type: ignore[override]
         return self._module_call is not None
 
     def open(self) -> None:
@@ -106,28 +115,29 @@ class Gate:
         self.reader.let_go()
         self._callers, self._is_ended = set(), True
         # Without cycles the context ends at once, and so do its patches.
-        del self.reader, self.names, self.errands, self.state, self.realign
+        del self.reader, self.names, self.errands, self.state, self.realign, self._optimizers
 
     def _set(self, is_open: bool = False, is_alone: bool = False, in_replica: bool = False) -> None:
         """`in_replica` says that the ranks are together there, and the other replicas anywhere."""
-        self.is_in_replica = in_replica and self._context.fsdp is not None
-        if self._context.fsdp is not None:
-            self._context.fsdp.gate = self if in_replica else None
-        self._context.gate, self._context.alone = self if is_open else None, self.reader if is_alone else None
+        fsdp = fsdp_of(self._context)
+        self.is_in_replica = in_replica and fsdp is not None
+        if fsdp is not None:
+            fsdp.gate = self if in_replica else None
+        self._context.set_mode(Level.RANKS, self if is_open else self.reader if is_alone else None)
         for group in (self.mesh.model, self.mesh.data, self.mesh.world):
             waits = is_open or is_alone or (self.is_in_replica and group is not self.mesh.model)
             group.before_collective = self._before_collective if waits else None
 
     @contextmanager
     def _meanwhile(self, is_alone: bool = False) -> Iterator[None]:
-        before = self._context.gate is self, self._context.alone is self.reader, self.is_in_replica
+        before = self._context.undecided is self, self._context.solo is self.reader, self.is_in_replica
         self._set(is_alone=is_alone)
         try:
             yield
         finally:
             self._set(*before)
 
-    def alone(self) -> AbstractContextManager:
+    def solo(self) -> AbstractContextManager:
         """For code that is known to be this rank's own."""
         return self._meanwhile(is_alone=True)
 
@@ -156,7 +166,7 @@ class Gate:
         if not self.is_together or self._is_cut_off():
             yield
             return
-        division = self._context.fsdp
+        division = fsdp_of(self._context)
         with nullcontext() if division is None else division.outside_step(f"the start of {tag}"):
             self.open()
             try:
@@ -168,7 +178,27 @@ class Gate:
 
     # Calls
 
-    def run(
+    def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
+        return uses_values(func, args)
+
+    def run_call(
+        self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
+    ) -> Any:
+        turn = calls.turn_of(func, args, kwargs)
+        per_replica = turn <= Turn.GRADIENT and calls.is_per_replica(func, args, kwargs)
+        return self.decide(partial(redispatch, func, args, kwargs), name_of(func), (args, kwargs), turn, per_replica)
+
+    def list_state(self, optimizer: Any) -> bool:
+        number = next((number for number, each in enumerate(self._optimizers()) if each is optimizer), None)
+        if number is not None:
+            self.summon("listing the state", number)
+        return number is not None
+
+    def _list_state(self, number: int) -> None:
+        self._optimizers()[number].state.show()
+        self.name_new_tensors()
+
+    def decide(
         self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ, per_replica: bool = False
     ) -> Any:
         """Returns `function()`, in the state that the roll call decides on. `operands` are what it works on.
@@ -214,8 +244,8 @@ class Gate:
             if current.is_decided:
                 self._leave()
 
-    def gradient_of(self, tensor: ShardedTensor) -> Tensor:
-        return self.reader.gradient_of(tensor)
+    def gradient(self, tensor: ShardedTensor) -> Tensor:
+        return self.reader.gradient(tensor)
 
     def _leave(self) -> None:
         in_any_order, self._is_in_any_order = self._is_in_any_order, False
@@ -226,7 +256,7 @@ class Gate:
 
     def _decide(self, name: str, operands: Any, turn: Turn, group: Group, prefetches: bool) -> bool:
         # Under layerwise a rank's values are its own, and the rules for a replica's slices know it.
-        with_values = not self._context.layerwise or group is not self.mesh.model
+        with_values = not self._context.splits_samples or group is not self.mesh.model
         is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
         prefetch = self._prefetch_key(name, operands) if prefetches else None
         start = Answer(turn, self._members(group), name, self._place(), is_apart=is_apart, prefetch=prefetch)
@@ -235,7 +265,7 @@ class Gate:
     def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:
         replica, name = self._members(self.mesh.model), type(call.module).__name__
         start = Answer(Turn.READ, replica, name, self._place(), prefetch=self._prefetch_key(name, operands))
-        with_values = not self._context.layerwise
+        with_values = not self._context.splits_samples
 
         def answer() -> Answer:
             have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
@@ -252,7 +282,7 @@ class Gate:
 
     def _prefetch_key(self, name: str, operands: Any) -> str | None:
         """Calls of one name that begin with the same tensors are expected to gather the same weights."""
-        return None if self._context.fsdp is None else " ".join([name, *(t.label for t in sharded_in(operands))])
+        return None if fsdp_of(self._context) is None else " ".join([name, *(t.label for t in sharded_in(operands))])
 
     def _place(self) -> int:
         frames = takewhile(lambda frame: frame not in self._callers, places.stack())
@@ -334,7 +364,7 @@ class Gate:
     def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, Answers]:
         """Whether this rank goes on together with the others, or the result of its errand. And the last answers."""
         group, replica, mine = self._group, self._members(self.mesh.model), None
-        division = self._context.fsdp
+        division = fsdp_of(self._context)
         if self.is_in_replica:  # or what it has made so far would stay without a name
             self.name_new_tensors(in_replica=True)
         with self._meanwhile(), unobserved():

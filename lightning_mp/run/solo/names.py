@@ -8,33 +8,19 @@ any rank still has the tensor.
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lightning_mp._compat.tensors import has_storage
 from lightning_mp.comm.group import Group
+from lightning_mp.params.fsdp.shards import fsdp_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context
-from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, WholeView
-
-_KEY = "_lightning_mp_names"  # of a slice's storage, so that they end with it
+from lightning_mp.tensor.records import RECORDS, Record, key_of, record_of, records_in
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, base_of, is_gradient
 
 Owned = Callable[[], Iterable[tuple[str, Tensor]]]  # the weights and the optimizers' state, each with its path
-
-
-@dataclass(eq=False)
-class Record:
-    name: str
-    label: str
-    find: mirrors.Alias  # this rank's slice
-    sharding: Shard
-    is_owned: bool  # training uses it, and so all ranks hold it
-    leaf: Callable[[], ShardedTensor | None] = lambda: None  # whose gradient can be asked for
-    holders: dict[int, weakref.ref] = field(default_factory=dict)  # this rank's tensors that share its memory
-    dropped_by: set[int] = field(default_factory=set)  # the ranks that have said that they have none left
 
 
 class News(NamedTuple):
@@ -44,30 +30,6 @@ class News(NamedTuple):
     gradients: list[tuple[str, str]]  # that it holds: the name of each, and that of its weight
     dropped: list[str]
     unknown: list[str]  # in reply to `dropped`
-
-
-def base_of(tensor: Any) -> ShardedTensor:
-    return tensor.base if isinstance(tensor, WholeView) else tensor
-
-
-def is_gradient(tensor: Any) -> bool:
-    lineage = base_of(tensor).lineage
-    return lineage is not None and lineage.root.is_gradient
-
-
-def _key(tensor: ShardedTensor) -> tuple:
-    """Where the tensor that is no view lies in the storage."""
-    root = tensor.as_lineage().root
-    return root.sharding.group.handle, root.offset, root.shape, root.strides
-
-
-def _records(tensor: ShardedTensor) -> dict[tuple, Record]:
-    return vars(tensor.local.untyped_storage()).setdefault(_KEY, {}) if has_storage(tensor.local) else {}
-
-
-def record_of(tensor: Any) -> Record | None:
-    base = base_of(tensor)
-    return _records(base).get(_key(base))
 
 
 class Names:
@@ -88,8 +50,8 @@ class Names:
 
     def is_owned(self, tensor: Any) -> bool:
         """Whether it shares its memory with a weight, its gradient or its state. It looks at them all."""
-        records = _records(base_of(tensor))
-        return is_gradient(tensor) or any(_records(base_of(each)) is records for _, each in self._owned_slices())
+        records = records_in(base_of(tensor))
+        return is_gradient(tensor) or any(records_in(base_of(each)) is records for _, each in self._owned_slices())
 
     def name_new_tensors(self, stamp: str, in_replica: bool) -> None:
         """At the end of code that the ranks have run together. `stamp` is the same on all, and never comes again."""
@@ -103,10 +65,10 @@ class Names:
             root = base.as_lineage().root
             if record_of(base) is None and not root.is_gradient and has_storage(base.local):
                 if paths is None:
-                    paths = {(id(_records(each)), _key(each)): (path, each) for path, each in self._owned_slices()}
-                if found := paths.get((id(_records(base)), _key(base))):
+                    paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_slices()}
+                if found := paths.get((id(records_in(base)), key_of(base))):
                     # Replicas that lack a part of the divided state make new stand-ins for it after each update.
-                    is_stand_in = root.sharding.group is not self._model and context.fsdp is None
+                    is_stand_in = root.sharding.group is not self._model and fsdp_of(context) is None
                     path = found[0] if is_stand_in else f"{found[0]} {self._stamp_for(base)}"
                     self._add(path, found[1], is_owned=True)
                 elif (name := f"{stamp}.{root.number}") not in self._by_name:
@@ -199,7 +161,7 @@ class Names:
         if len({told[rank].made for rank in replica}) > 1:  # then equal numbers may mean different tensors
             for record in unconfirmed:
                 self._withdraw(record)
-        replicas_differ = self._context.fsdp is not None and len({news.made for news in told.values()}) > 1
+        replicas_differ = fsdp_of(self._context) is not None and len({news.made for news in told.values()}) > 1
         for record in filter(self._spans_replicas, unconfirmed if replicas_differ else ()):
             self._withdraw(record)
         return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in told.items())
@@ -219,7 +181,7 @@ class Names:
     def _add(self, name: str, tensor: ShardedTensor, is_owned: bool = False) -> Record:
         root = tensor.as_lineage().root
         local = tensor.local.detach().as_strided(root.shape, root.strides, root.offset)
-        record = _records(tensor)[_key(tensor)] = Record(
+        record = records_in(tensor)[key_of(tensor)] = Record(
             name, tensor.label, mirrors.Alias(local), root.sharding, is_owned
         )
         if tensor.is_leaf and not (tensor.lineage and tensor.lineage.calls):
@@ -236,7 +198,7 @@ class Names:
     def _withdraw(self, record: Record) -> None:
         self._by_name.pop(record.name, None)
         if (local := self._kept.pop(record.name, (record, None))[1]) is not None:
-            records = vars(local.untyped_storage())[_KEY]
+            records = vars(local.untyped_storage())[RECORDS]
             for key in [key for key, each in records.items() if each is record]:
                 del records[key]
 

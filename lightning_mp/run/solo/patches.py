@@ -15,6 +15,7 @@ from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.roll_call import Turn
+from lightning_mp.params.fsdp.shards import fsdp_of
 from lightning_mp.run.solo.gate import Gate
 from lightning_mp.tensor.accumulators import parameter_of
 from lightning_mp.tensor.context import context_of
@@ -26,16 +27,16 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
 
     def calling(call: Callable) -> Callable:
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or context.gate is not gate:
+            if torch.compiler.is_compiling() or context.undecided is not gate:
                 return call(module, *args, **kwargs)
             return gate.call_module(call, module, args, kwargs)
 
         return call_module
 
     def backward(run: Callable[[], Any], outputs: Any) -> Any:
-        if context.gate is not gate:
+        if context.undecided is not gate:
             return run()
-        return gate.run(partial(checked, run), "backward", outputs, Turn.GRADIENT)
+        return gate.decide(partial(checked, run), "backward", outputs, Turn.GRADIENT)
 
     def checked(run: Callable[[], Any]) -> Any:
         if gate.is_together:
@@ -45,7 +46,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
         return run()
 
     def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        exchange = None if context.fsdp is None else context.fsdp.exchange
+        exchange = None if (fsdp := fsdp_of(context)) is None else fsdp.exchange
         is_serving = exchange is not None and exchange.is_serving and not exchange.is_busy
         if (is_serving or not gate.are_all_together) and not _is_called_by_a_transport():
             tag, ranks, mesh = f"torch.distributed's {name}", dist.get_process_group_ranks(group), gate.mesh
@@ -60,7 +61,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
             gate.wait_for_ranks("torch.distributed's new_group", range(gate.mesh.world.size))
 
     before_new_groups(patches, new_group)
-    if gate.mesh.model.size > 1 or context.fsdp is not None:
+    if gate.mesh.model.size > 1 or fsdp_of(context) is not None:
         around_module_calls(patches, calling)
         around_backward_passes(patches, backward)
         replace_gradient_edges(patches, partial(parameter_of, context))

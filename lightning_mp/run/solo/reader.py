@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,14 +14,17 @@ from lightning_mp._compat.autograd import direct, node_class
 from lightning_mp._compat.dispatch import tree_leaves, unobserved
 from lightning_mp._compat.tensors import storage_users
 from lightning_mp.comm import places
-from lightning_mp.run.solo.names import base_of, record_of
+from lightning_mp.run.solo.calls import run_alone
 from lightning_mp.tensor import mirrors
+from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.fingerprints import Fingerprint, fingerprint
 from lightning_mp.tensor.geometry import Geometry, blank_like, order_of_root, root_of
+from lightning_mp.tensor.mode import Order, Solo
 from lightning_mp.tensor.parameters import replace
+from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.autograd import run_hooks
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView, reinterpret
+from lightning_mp.tensor.sharded import ShardedTensor, WholeView, base_of, full_tensor, ordinary, reinterpret
 from lightning_mp.tensor.swap import become
 
 if TYPE_CHECKING:
@@ -63,7 +67,7 @@ class _Copy:
         return storage_users(self.value) > self._own_users
 
 
-class Reader:
+class Reader(Solo):
     def __init__(self, gate: "Gate") -> None:
         self._gate = gate
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -71,9 +75,25 @@ class Reader:
         self._copies: dict[str, _Copy] = {}
         self.gradient_place: str | None = None  # where this rank last changed gradients alone
 
+    # Calls
+
+    def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
+        return uses_values(func, args)
+
+    def run_call(
+        self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
+    ) -> Any:
+        return run_alone(self, func, args, kwargs)
+
     # Values
 
-    def whole(self, tensor: ShardedTensor, order: tuple[int, ...] | None) -> Tensor:
+    def memory_order(self, tensor: ShardedTensor, local_order: Order) -> Order:
+        return local_order
+
+    def deepcopy(self, tensor: ShardedTensor) -> Tensor:
+        return ordinary(tensor, full_tensor(tensor.detach()))
+
+    def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor:
         """In place of an all-gather."""
         with unobserved(), torch.no_grad():
             if tensor.lineage is None or not tensor.lineage.calls:
@@ -111,7 +131,7 @@ class Reader:
 
     # Gradients: they are whole, and this rank's own, as under DDP
 
-    def gradient_of(self, tensor: ShardedTensor) -> ShardedTensor:
+    def gradient(self, tensor: ShardedTensor) -> ShardedTensor:
         """The tensor does not hold the result, so that the other ranks keep their slices only while the user does."""
         gradient = self._gradients.get(id(tensor))
         if gradient is None or gradient.local is not tensor.local.grad:
@@ -124,7 +144,7 @@ class Reader:
         """Around a call that was made alone, and is repeated for its backward pass."""
         if self._gate.is_together:
             self.refuse(_MIXED_GRAPH)
-        return self._gate.alone()
+        return self._gate.solo()
 
     def is_in_own_graph(self, operands: Any) -> bool:
         """Whether a backward pass from them would reach a tensor that this rank has fetched."""
@@ -164,7 +184,7 @@ class Reader:
         grad, before, leaf.grad = leaf.grad, tensor.grad, None
         assert grad is not None
         if isinstance(before, ShardedTensor):
-            before = self.whole(before, None)
+            before = self.all_gather(before, "a gradient", None)
         self.set_gradient(tensor, grad if before is None else grad + before)
         for hook in list((getattr(tensor, "hooks", (None, None))[1] or {}).values()):
             hook(tensor)
@@ -193,7 +213,7 @@ class Reader:
         """Before an edit. A copy or an activation becomes whole on this rank, with all that shares its memory."""
         names, record = self._gate.names, record_of(tensor)
         if names.is_owned(tensor):
-            self.refuse_edit(tensor.label)
+            self.reject_edit(tensor.label)
         sharing = [each for each in tensor.context.live if record_of(each) is record]
         with unobserved(), torch.inference_mode(False), torch.no_grad():
             root = self._fetch_root(tensor)
@@ -206,7 +226,7 @@ class Reader:
                 else:
                     become(each, value.requires_grad_(each.requires_grad and each.is_leaf))
 
-    def refuse_edit(self, label: str, place: str | None = None) -> NoReturn:
+    def reject_edit(self, label: str, place: str | None = None) -> NoReturn:
         self._gate.mesh.health.fail(
             f"This rank edited {label}{places.aside(place)}, and the others did not, or with other values. "
             "It is sharded, so that would change only a part of it. Make every edit on all ranks, not under "
@@ -261,4 +281,4 @@ class Reader:
     def _check(self, copy: _Copy) -> None:
         with unobserved():
             if mirrors.checksum(copy.value) != copy.bits:
-                self.refuse_edit(f"the memory of {copy.label}", copy.place)
+                self.reject_edit(f"the memory of {copy.label}", copy.place)

@@ -10,7 +10,7 @@ from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.fsdp.shards import fsdp_of, is_fsdp
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.zero1 import Zero1State
 from lightning_mp.params.reshard import reshard
@@ -35,17 +35,15 @@ class Serving:
     ) -> None:
         self._module, self._mesh, self._optimizers = module, mesh, optimizers
         self._context = context_of(mesh.model)
-        if self._context.fsdp is not None:
-            patches.set(self._context.fsdp, "is_run", True)
-        outer = self._context.gate  # of the run in whose hook this one is
-        if outer is not None:
+        if fsdp_of(self._context) is not None:
+            patches.set(fsdp_of(self._context), "is_run", True)
+        outer = self._context.undecided  # of the run in whose hook this one is
+        if isinstance(outer, Gate):
             patches.enter(outer.together("the start of a run"))
-        self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, module, self._owned)
+        self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, module, self._owned, optimizers)
         gate.realign = self.realigned
         self._state = ModuleState(module, mesh.model)
-        gate.errands["listing the state"] = self._list_state
-        patches.set(self._context, "index_of_optimizer", self._index_of)
-        if mesh.model.size > 1 and not self._context.layerwise and not mesh.is_fake:
+        if mesh.model.size > 1 and not self._context.splits_samples and not mesh.is_fake:
             patches.set(self._context, "check", ConsistencyCheck(mesh.model))
         lead_to_gate(patches, gate, self.check_gradients)
         patches.on_undo(gate.end)
@@ -60,13 +58,6 @@ class Serving:
                     tensors = [each for each in tree_leaves(state.get(parameter)) if isinstance(each, Tensor)]
                     yield from ((f"state {number}.{view}.{place}.{i}", each) for i, each in enumerate(tensors))
 
-    def _index_of(self, optimizer: Any) -> int | None:
-        return next((number for number, each in enumerate(self._optimizers()) if each is optimizer), None)
-
-    def _list_state(self, number: int) -> None:
-        self._optimizers()[number].state.show()
-        self.gate.name_new_tensors()
-
     def realigned(self, _: bool = False) -> AbstractContextManager:
         """Before a module runs on all ranks."""
         if self.gate.has_run_alone:
@@ -76,12 +67,12 @@ class Serving:
     def look_at_module(self) -> Look | None:
         """Not collective. None if no code of the user's can have changed it since the last step."""
         was_open, self.gate.was_open = self.gate.was_open, not self.gate.is_together
-        return self._state.look() if was_open and not self._context.layerwise else None
+        return self._state.look() if was_open and not self._context.splits_samples else None
 
     def share_module_state(self, looks: Sequence[Look | None] = (None,)) -> None:
         """Under `layerwise` each rank has its own, as under DDP."""
         self.gate.has_run_alone = False
-        if not self._context.layerwise:
+        if not self._context.splits_samples:
             self._state.share(looks)
 
     def check_gradients(self) -> None:
@@ -113,13 +104,16 @@ class Serving:
 
     def _differing_gradients(self) -> tuple[list[str], str | None]:
         reader = self.gate.reader
-        mine = reader.describe_gradients(self._module, with_values=not self._context.layerwise), reader.gradient_place
+        mine = (
+            reader.describe_gradients(self._module, with_values=not self._context.splits_samples),
+            reader.gradient_place,
+        )
         everyones, their_places = zip(*self._mesh.model.gather_objects(mine, "comparing the gradients"))
         first = everyones[0].items()
         names = [
             name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in everyones)
         ]
-        if self._context.fsdp is not None and not self.gate.is_in_replica:
+        if fsdp_of(self._context) is not None and not self.gate.is_in_replica:
             divided = {name: mine[0][name] for name, p in self._module.named_parameters() if is_fsdp(p)}
             told = self._mesh.world.distinct((divided, reader.gradient_place), "comparing the gradients").values()
             names += [name for name in divided if any(each.get(name) != divided[name] for each, _ in told)]
@@ -128,7 +122,7 @@ class Serving:
 
     def make_whole(self, leftovers: list[Tensor]) -> None:
         """At the end of a run. Each rank gives the sharded tensors that it alone still holds."""
-        with self.gate.apart("a run"), self.gate.alone():
+        with self.gate.apart("a run"), self.gate.solo():
             for tensor in leftovers:
                 with suppress(NotKept):
                     reshard(tensor, None)

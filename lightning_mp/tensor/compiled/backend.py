@@ -10,9 +10,6 @@ from torch import Tensor, fx
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.tensors import is_alias
-from lightning_mp.layerwise.compiled import around_layers
-from lightning_mp.params.fsdp.compiled import around_gathers
-from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.compiled import graphs
 from lightning_mp.tensor.compiled.pieces import in_pieces
@@ -29,13 +26,10 @@ class ShardedBackend:
         if not places:  # the code has only asked for their shapes, or passed them on
             return self._backend(module, inputs)
         graphs.add_rules_for_primitives()
+        for mode in next((each.context.modes for each in inputs if isinstance(each, Proxy) and each.context), ()):
+            if (compiled := mode.compile(module, inputs, self._backend)) is not None:
+                return compiled
         eager = graphs.for_eager_use(module)
-        name = f"compiled code ({zlib.crc32(eager.code.encode()):x})"
-        if any(map(is_fsdp, inputs)):
-            in_stretches = around_gathers(graphs.for_eager_use(module), inputs, self._backend)
-            return partial(_run_divided, in_stretches, eager, places, name)
-        if any(inputs[place].context.layerwise for place in places):
-            return around_layers(eager, places, self._backend)
         views = [node for node, each in zip(graphs.inputs_of(eager), inputs) if isinstance(each, WholeView)]
         if views:
             return in_pieces(eager, {user for node in views for user in node.users}, self._backend)
@@ -46,34 +40,32 @@ class ShardedBackend:
             targets = [node.target for node in eager.graph.nodes if node.name == error.node and node.op != "output"]
             alike = {node for node in eager.graph.nodes if node.target in targets}
             return in_pieces(eager, alike, self._backend) if alike else eager
-        return partial(_run, on_slices, eager, places, name)
+        return partial(_run, on_slices, eager, places, tag_of(eager))
 
 
-def _takes_a_mirror(context: Any, args: tuple) -> bool:
+def tag_of(graph: fx.GraphModule) -> str:
+    """Returns a name for the graph that is the same on all ranks that run the same code."""
+    return f"compiled code ({zlib.crc32(graph.code.encode()):x})"
+
+
+def takes_a_mirror(context: Any, args: tuple) -> bool:
     """Whether the graph could write to a mirror, which the slice would have to follow in the middle of the graph."""
     values = [mirror.value for _, ref in context.mirrors if (mirror := ref()) is not None]
     return bool(values) and any(is_alias(each, value) for each in args if type(each) is Tensor for value in values)
 
 
-def _run_divided(in_stretches: Callable, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
-    context = args[places[0]].context
-    if context.gate is not None and context.gate.is_in_module_call:
-        return context.gate.run(partial(_run_divided, in_stretches, eager, places, name, *args), name, args)
-    return (eager if context.gate or context.alone or _takes_a_mirror(context, args) else in_stretches)(*args)
-
-
 def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
     """Whatever needs a decision for each call on a sharded tensor is left to the graph as Dynamo has recorded it."""
     context = args[places[0]].context
-    if context.alone is not None or (on_slices.draws and context.is_in_hook):
+    if context.solo is not None or (on_slices.draws and context.is_in_hook):
         return eager(*args)
     if context.mirrors:
-        if on_slices.edits_inputs or _takes_a_mirror(context, args):
+        if on_slices.edits_inputs or takes_a_mirror(context, args):
             return eager(*args)
         for place in places:
             mirrors.flush(args[place].local)
-    if context.gate is not None:
+    if context.undecided is not None:
         if on_slices.edits_inputs:
             return eager(*args)
-        return context.gate.run(partial(_run, on_slices, eager, places, name, *args), name, args)
+        return context.undecided.decide(partial(_run, on_slices, eager, places, name, *args), name, args)
     return on_slices(args, context)

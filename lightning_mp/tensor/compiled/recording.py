@@ -43,7 +43,7 @@ def _install(patches: Patches) -> None:
 def _as_ordinary(encounter: dynamo.Encounter) -> Any:
     value: Any = encounter.value
     encounter.guard(dynamo.SAME_TYPE, "")
-    encounter.guard(dynamo.EQUAL, "context.layerwise")
+    encounter.guard(dynamo.EQUAL, "context.splits_samples")
     local = encounter.part("local")
     if isinstance(value, WholeView):
         encounter.guard(dynamo.EQUAL, "sizes", "dtype")

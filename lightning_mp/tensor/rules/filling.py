@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.autograd import ask_the_slice
 from lightning_mp.tensor.rules.shapes import getitem
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor
 from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describe, handles, kept, rule
+
+
+def _is_owned_by_a_mode(x: ShardedTensor) -> bool:
+    return any(mode.owns(x) for mode in x.context.modes)
 
 
 @rule("new_empty")
@@ -32,8 +35,8 @@ def _blank(call: Call, x: Tensor, *sizes: Any, size: Any = None, dtype: Any = No
 @handles(Tensor.new_empty)
 def _new_tensor(func: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Otherwise it is an ordinary one, which takes no gather and no other rank."""
-    is_activation = isinstance(x, ShardedTensor) and not x.is_of_parameter() and not is_fsdp(x)
-    step = describe(func, (x, *args), kwargs) if is_activation and not (x.context.gate or x.context.alone) else None
+    is_activation = isinstance(x, ShardedTensor) and not x.is_of_parameter() and not _is_owned_by_a_mode(x)
+    step = describe(func, (x, *args), kwargs) if is_activation and x.context.in_lockstep else None
     result = NotImplemented if step is None else step.run()
     return ask_the_slice(func, x, *args, **kwargs) if result is NotImplemented else result
 
@@ -47,7 +50,7 @@ def _assign(call: Call, x: Tensor, index: Any, value: Any) -> Composite | None:
     if value.ndim > sum(item is None or isinstance(item, slice) for item in view.index):
         return None
     if isinstance(x, Proxy):
-        if not isinstance(x, ShardedTensor) or isinstance(x, ShardedParameter) or is_fsdp(x):
+        if not isinstance(x, ShardedTensor) or isinstance(x, ShardedParameter) or _is_owned_by_a_mode(x):
             return None
         _, axis, cut = x.sharding
         item = [item for item in view.index if item is not None][axis]

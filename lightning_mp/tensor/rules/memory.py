@@ -85,16 +85,16 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
             become(tensor, full_tensor(tensor))
         return tensor
     refuse_tracing(f"{tag} needs the memory of one")
-    if tensor.context.gate is not None:
-        return tensor.context.gate.run(partial(mirrored, tensor, tag), tag, tensor)
+    if tensor.context.undecided is not None:
+        return tensor.context.undecided.decide(partial(mirrored, tensor, tag), tag, tensor)
     with torch.no_grad():
         root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
     key = mirrors.key_of(root.local, root.sharding)
     mirror = mirrors.find(root.local, key)
     # A backward pass changes gradients unseen, and perhaps not on every rank.
     is_gradient = root.lineage is not None and root.lineage.root.is_gradient
-    if tensor.context.alone is not None and (mirror is None or is_gradient or mirror.is_stale()):
-        return tensor.context.alone.memory(tensor, wants_address=tag not in _KEEP_THEIR_MEMORY)
+    if tensor.context.solo is not None and (mirror is None or is_gradient or mirror.is_stale()):
+        return tensor.context.solo.memory(tensor, wants_address=tag not in _KEEP_THEIR_MEMORY)
     if mirror is None:
         mirrors.flush(root.local)
         distrust_version(tensor.local)
