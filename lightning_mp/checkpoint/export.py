@@ -19,7 +19,7 @@ from lightning_mp.checkpoint.gathering import stopping_all_ranks, takes_part
 from lightning_mp.checkpoint.sources import is_weight
 from lightning_mp.comm.once import once_among_callers
 from lightning_mp.tensor import heap
-from lightning_mp.tensor.redistribute import send_slices
+from lightning_mp.tensor.redistribute import gather
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 _FILE = "model.safetensors"
@@ -66,7 +66,7 @@ def _on_first_rank(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor, ShardedTensor):
         return full_tensor(tensor)
     with stopping_all_ranks(tensor.sharding.group.health):
-        return send_slices(local_tensor(tensor), tensor.sharding, 0, None, f"saving {tensor.label}")
+        return gather(local_tensor(tensor), tensor.sharding, f"saving {tensor.label}")
 
 
 def _tensors_of(module: nn.Module, tied: Any) -> dict[str, Tensor]:

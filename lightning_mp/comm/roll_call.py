@@ -1,14 +1,14 @@
-"""Lets ranks find out whether they are at the same point, where the user's code may have led them apart.
+"""A roll call finds out whether ranks are at the same point, where the user's code may have made them diverge.
 
-Each rank says what it is about to do, and all draw the same conclusion from the answers:
+Each rank announces what it is about to do, and all ranks draw the same conclusion from the answers:
 
-1. An errand comes first. All ranks help with it, and then answer again.
-2. Ranks that are about to do the same go on together.
-3. Otherwise one of them goes on alone, and the others answer again, which makes them wait for it.
-4. If none of them can, they truly disagree.
+- If a rank has a request, such as for a gather, all ranks serve it and then answer again.
+- Ranks that are about to do the same go on in lockstep.
+- Otherwise one rank goes on solo. The others answer again, and so wait for its requests.
+- If no rank can go on solo, the ranks have truly diverged, which is an error.
 
-Where several replicas take part, the ranks first gather the answers within their replica. Across replicas they send
-only summaries, which are mostly equal, so the usual roll call costs a rank the same on any number of replicas.
+With several replicas, the ranks first gather the answers within their replica. Across replicas they send only
+summaries, which are mostly equal, so the usual roll call costs a rank the same on any number of replicas.
 """
 
 import math
@@ -22,50 +22,51 @@ _TAG = "a roll call"
 
 
 class Turn(IntEnum):
-    """Of ranks that disagree, the one with the lowest goes first. So what is to be read does not change meanwhile."""
+    """What a rank is about to do. If ranks differ, the lowest goes first, so that reads come before edits."""
 
     ERRAND = 0
     READ = 1
-    GRADIENT = 2  # it changes gradients
-    EDIT = 3  # of a tensor that training does not use
-    EDIT_OF_WEIGHTS = 4  # it will be refused
-    WAIT = 5  # it is impossible alone
+    GRADIENT = 2  # changes gradients
+    EDIT = 3  # edits a tensor that training does not use
+    EDIT_OF_WEIGHTS = 4  # raises if it runs solo
+    WAIT = 5  # a collective or a barrier, which cannot run solo
 
 
 class Answer(NamedTuple):
     turn: int
     among: Sequence[int]  # the ranks that must agree
-    what: Any  # those that go on together have the same
-    place: int = 0  # a checksum of the stack. Ranks at one place go alone side by side.
-    sketches: Sequence[list[float]] = ()  # of values that need only be close
-    is_apart: bool = False  # it cannot be done together
-    in_any_order: tuple[int, int] | None = None  # checksums of the call, and of which tensors this rank gives it
-    value: Any = None  # for the ranks `among` to read
-    prefetch: str | None = None  # names a call that gathers weights from the replicas, if it is one
-    names: Any = None  # the rank's news of its sharded tensors, which counts whatever the conclusion is
+    what: Any  # identifies the call; it must be equal for lockstep
+    place: int = 0  # a checksum of the call site; ranks at the same site go solo at the same time
+    sketches: Sequence[list[float]] = ()  # sketches of operands that need only be close
+    is_apart: bool = False  # the call cannot run in lockstep
+    in_any_order: tuple[int, int] | None = None  # checksums of the call, and of this rank's operands
+    value: Any = None  # a payload for the ranks in `among`
+    prefetch: str | None = None  # names the call, if it all-gathers FSDP-sharded weights
+    names: Any = None  # the rank's `News` about its tensors, which counts whatever the conclusion is
 
 
 Answers = dict[int, Answer]  # by rank
 
 
 def gather(mine: Answer, group: Group, first: int = 0) -> Answers:
-    """Collective. The answers of all ranks of `group`, which are numbered from `first`."""
+    """Collective. Returns the answers of all ranks of `group`, numbered from `first`."""
     told = group.gather_objects((int(mine.turn), *mine[1:]), _TAG)
     return {rank: Answer(*each) for rank, each in enumerate(told, first)}
 
 
 def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
-    """Collective. A few answers that lead this rank to the same conclusion as all would, or None if it needs all.
+    """Collective. Returns a few answers that lead to the same conclusion as all would, or None if all are needed.
 
     `names` is the part of this rank's news that concerns other replicas.
     """
     mine, replica = in_replica[world.rank], range(min(in_replica), max(in_replica) + 1)
     goes_on = mine.among == replica and going_together(in_replica).issuperset(replica)
     details: tuple
-    if goes_on:  # the other replicas need not know its inputs and values
+    if goes_on:  # the other replicas need not know this one's operands
         details = None, mine.prefetch
     else:
-        # A group of the mesh goes by its axis, which is the same for every replica. Any other lists its ranks.
+        # A group of the mesh is named by its axis, which is the same for every replica. Any other group lists its
+        # ranks.
         axes = [replica, range(world.rank % len(replica), world.size, len(replica))]
         among = axes.index(mine.among) if mine.among in axes else mine.among
         details = (
@@ -79,7 +80,7 @@ def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
             mine.value,
         )
     summaries = world.distinct((names, goes_on, int(mine.turn), *details), _TAG)
-    if len(summaries) == 1:  # each replica is a copy of this one
+    if len(summaries) == 1:  # all replicas have given the same answers
         return {rank: answer._replace(among=replica) for rank, answer in in_replica.items()}
     others, can_act = {}, False
     for rank, (their_names, goes_on, turn, what, prefetch, *_) in summaries.items():
@@ -97,7 +98,10 @@ def _agree(first: Answer, other: Answer) -> bool:
 
 
 def distance(first: Sequence[float], other: Sequence[float]) -> float:
-    """Relative to their size. It is 0 if neither is finite, and NaN if only one is."""
+    """Returns the distance between two sketches, relative to their size.
+
+    It is 0 if neither is finite, and NaN if one is.
+    """
     sizes = math.hypot(*first), math.hypot(*other)
     if first == other or not any(map(math.isfinite, sizes)):
         return 0.0
@@ -105,7 +109,7 @@ def distance(first: Sequence[float], other: Sequence[float]) -> float:
 
 
 def differ(first: list[float], other: list[float]) -> bool:
-    """Of two ranks' sketches of a tensor, each followed by the distance that rounding can explain."""
+    """Returns whether two sketches differ by more than rounding. The last item of each is that tolerance."""
     return not distance(first[:-1], other[:-1]) <= first[-1]
 
 
@@ -116,7 +120,7 @@ def going_together(answers: Answers) -> set[int]:
 
 
 def going_in_any_order(answers: Answers) -> set[int]:
-    """Ranks that make one call for different tensors, as when each goes through a `set` of them in its own order."""
+    """Returns the ranks that make the same call on different tensors, as when each iterates over a `set`."""
     going = set[int]()
     for among in {answer.among for answer in answers.values()}:
         keys = [answers[rank].in_any_order for rank in among if answers[rank].among == among]
@@ -127,7 +131,7 @@ def going_in_any_order(answers: Answers) -> set[int]:
 
 
 def going_alone(answers: Answers) -> set[int]:
-    """Nobody knows which rank has left the common path. It is usually in the minority, and usually the first."""
+    """Returns the ranks that go solo. Nobody knows which has left the common path, so it guesses the first minority."""
     places: dict[tuple[int, int], list[int]] = {}
     for rank, answer in answers.items():
         if answer.turn < Turn.WAIT:

@@ -1,1 +1,1 @@
-"""Runs a module on a mesh, step by step. It owns the state of a run, and knows nothing of Lightning."""
+"""Runs a module on a mesh, step by step. This package owns the state of a run, and does not import Lightning."""

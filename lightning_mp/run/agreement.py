@@ -1,10 +1,10 @@
-"""Keeps the ranks of one replica alike where user code could part them: in steps, and in hooks between the steps.
+"""Keeps the ranks of a replica in the same state, although each runs the user's steps and hooks by itself.
 
-Code on rank 0 alone may draw random numbers, so the ranks take over rank 0's random state around each of the user's
-hooks. They also compare which sharded tensors they have edited, since each edits only its own slice.
+Before each step and around each hook, the ranks exchange one `_Report`. They take the first rank's random state, since
+code on rank 0 may have drawn numbers. And they raise if they differ in their edits of sharded tensors, their learning
+rates, their dropout masks or the records of the `ConsistencyCheck`.
 """
 
-import io
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,23 +28,23 @@ from lightning_mp.tensor.sketch import on_host
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others when they meet. The integers are checksums."""
+    """What a rank tells the others at a synchronisation. The integers are checksums."""
 
     random_state: int
-    has_drawn: bool  # since the last meeting
+    has_drawn: bool  # whether the random state has changed since the last synchronisation
     edits: int
     draws: int
     drawers: int
-    state_after_draws: int  # at the end of the step
+    state_after_draws: int  # the random state at the end of the step
     is_compiled: bool
-    records: list[int]  # of the `ConsistencyCheck`
-    hyperparameters: int  # that the updates have used
+    records: list[int]  # the checksums of the `ConsistencyCheck`
+    hyperparameters: int  # the learning rates and the like that the updates have used
     has_new_parameters: bool
-    news: Any  # for the caller of the meeting
+    news: Any  # a payload for the caller
 
 
 class Agreement:
-    """With `random_state=None` the ranks have their own samples and random numbers, as under `layerwise`."""
+    """Synchronises a replica's ranks. With `random_state=None` each rank has its own samples and random numbers."""
 
     def __init__(
         self, module: nn.Module, serving: Serving, random_state: RandomState | None, newcomers: NewParameters
@@ -52,26 +52,23 @@ class Agreement:
         self._module, self._serving, self._gate, self._group = module, serving, serving.gate, serving.gate.mesh.model
         self._random, self._new_parameters = random_state, newcomers
         self._edits = Counter[str]()
-        self._digest = 0  # of the random state at the last meeting
+        self._digest = 0  # the random state's digest at the last synchronisation
         self._context = context_of(self._group)
-        self._parted = False  # in this hook, the ranks have drawn different random numbers
         self.edit_places: dict[str, str | None] = {}
-        self._draws = 0  # a checksum of the random states in which sharded tensors have drawn, since the last meeting
-        self._drawers = 0  # and one of the sizes of the graphs that have drawn
+        self._draws = 0  # a checksum of the random states that sharded tensors have drawn from
+        self._drawers = 0  # a checksum of the sizes of the compiled graphs that have drawn
         self._state_after_draws = 0
-        self._is_compiled = False  # on any rank, at the last meeting
+        self._is_compiled = False  # whether any rank ran compiled code, as of the last synchronisation
         self._check = self._context.check
         self._last_change: str | None = None  # the hook that last changed hyperparameters on some ranks only
 
     def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
-        """To the sharded tensors and the optimizers, until `patches` end."""
+        """Starts recording edits, random draws and optimizer steps, until `patches` end."""
         self._hyperparameters = Hyperparameters(patches, optimizers)
         context = self._context
         patches.set(context, "is_in_hook", False)
         patches.set(context, "edits", self._edits)
         patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
-        if self._random is not None:
-            self._gate.state, self._gate.realign = self._random.digest, self._realign
 
     def before_step(self, has_new_parameters: bool) -> None:
         look = self._serving.look_at_module()
@@ -91,32 +88,17 @@ class Agreement:
             self._meet("the end of a run", waits=True)
 
     @contextmanager
-    def _realign(self, random_states_differ: bool) -> Iterator[None]:
-        """A module that runs on all ranks draws the first rank's numbers. If it draws none, each keeps its own."""
-        self._serving.realigned()
-        if self._random is None or not random_states_differ:
-            yield
-            return
-        own = self._random.dump()
-        self._random.share(self._group, "calling a module")
-        shared = self._random.digest()
-        yield
-        if self._random.digest() == shared:
-            self._random.restore(io.BytesIO(own))
-        else:
-            self._parted = True
-
-    @contextmanager
     def hook(self, name: str, place: str | None = None, is_frequent: bool = False) -> Iterator[None]:
-        """Collective. Around code of the user's that all ranks run between the steps.
+        """Collective. Wraps a hook of the user's that all ranks run between steps.
 
-        After a frequent one, whole weights are compared only if their versions suggest it. `.data` counts none.
+        After a frequent hook, replicated weights are compared only if their versions differ. An edit through `.data`
+        raises no version, so it is found after the next infrequent hook.
         """
         if self._context.is_in_hook:
             yield
             return
         self._meet(f"the start of {name}")
-        self._context.is_in_hook, self._parted, versions = True, False, self._new_parameters.versions()
+        self._context.is_in_hook, self._serving.drew_apart, versions = True, False, self._new_parameters.versions()
         rates = self._hyperparameters.present()
         with self._gate.apart(name, ends_in_a_meeting=True):
             try:
@@ -130,19 +112,22 @@ class Agreement:
         where = f"{name}{places.aside(place)}"
         if len(rates_changes) > 1:
             self._last_change = where
-        if self._parted:
+        if self._serving.drew_apart:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
             self.compare_whole_weights(
                 f"after {where}", with_frozen=not self._context.splits_samples
-            )  # DDP leaves them
+            )  # DDP does not synchronise frozen weights
         if self._check is not None and name == "on_train_epoch_end":
             self._check.starts_epoch = True
         mirrors.check_all(self._context)
 
     def compare_whole_weights(self, when: str, with_frozen: bool = False) -> None:
-        """Collective. A frozen weight may be an average that only the first rank keeps, so the others take it over."""
+        """Collective. Raises if a trained, replicated weight differs between the ranks.
+
+        A frozen weight may be a moving average that only the first rank updates, so it is broadcast instead.
+        """
         named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad or with_frozen]
         known = {name: p for name, p in named if is_plain(p) and self._new_parameters.is_known(p)}
         sums = {name: on_host(p) for name, p in known.items() if p.numel()}
@@ -167,7 +152,10 @@ class Agreement:
         )
 
     def _before_drawing(self, group: Group, graph_size: int) -> None:
-        """In a step the ranks must not wait for each other, so there they only compare afterwards."""
+        """Runs before a sharded tensor draws random numbers.
+
+        A step must not wait, so there the ranks compare afterwards.
+        """
         if group is self._group and self._context.is_in_hook:
             self._meet("drawing random numbers for a sharded tensor")
         elif group is self._group and self._random is not None:
@@ -175,7 +163,10 @@ class Agreement:
             self._drawers = zlib.crc32(graph_size.to_bytes(8), self._drawers)
 
     def _meet(self, tag: str, has_new_parameters: bool = False, news: Any = None, waits: bool = False) -> list[Any]:
-        """Returns the `news` of all ranks. Unless it `waits` for the device, its last sketches are compared later."""
+        """Exchanges and checks the reports, and returns each rank's `news`.
+
+        Without `waits`, a GPU's records are checked later.
+        """
         digest = 0 if self._random is None else self._random.digest()
         mine = _Report(
             random_state=digest,
@@ -210,7 +201,7 @@ class Agreement:
         differing = [other for other in others if other.random_state != first.random_state]
         if differing and self._random is not None:
             self._random.share(self._group, tag)
-            self._parted |= any(other.has_drawn for other in differing)
+            self._serving.drew_apart |= any(other.has_drawn for other in differing)
         self._digest = first.random_state
         if any(each.has_new_parameters for each in everyones):
             self._new_parameters.share_in_replica(self._group)
@@ -221,7 +212,10 @@ class Agreement:
         return [each.news for each in everyones]
 
     def _undo_drift(self) -> None:
-        """The ranks' compiled kernels may round differently. On accelerators the gradients are averaged instead."""
+        """Broadcasts the replicated weights, since each rank's compiled kernels may round differently.
+
+        On accelerators the gradients of those weights are averaged instead.
+        """
         weights = self._new_parameters.whole_and_trained()
         if self._group.all_equal(" ".join(weights), "listing the weights"):
             broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
@@ -229,7 +223,10 @@ class Agreement:
             broadcast_common(self._module, self._group)
 
     def _have_drawn_alike(self, first: _Report, other: _Report) -> bool:
-        """A graph notes its draws at its end, and the ranks may break their graphs at other places."""
+        """Compares two ranks' draws.
+
+        If they broke their graphs at different points, only the final state is comparable.
+        """
         if first.drawers == other.drawers or not self._is_compiled:
             return first.draws == other.draws
         return first.state_after_draws == other.state_after_draws

@@ -19,13 +19,13 @@ from lightning_mp.run.module_state import is_plain
 from lightning_mp.run.random_state import RandomState
 from lightning_mp.tensor.sharded import memory_order
 
-_INLINE_BYTES = 4096  # smaller tensors of the host travel inside the pickle
-_INLINE_PICKLE_BYTES = 1 << 20  # a larger pickle travels on its own, which spares copies of it
+_INLINE_BYTES = 4096  # smaller CPU tensors travel inside the pickle
+_INLINE_PICKLE_BYTES = 1 << 20  # a larger pickle is broadcast by itself, which saves copying it
 _ALIGNMENT = 64
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    """A Parameter is left to its own pickling, which keeps its class."""
+    """Excludes a Parameter, whose own pickling keeps its class."""
     return type(value) is Tensor and is_plain(value)
 
 
@@ -47,15 +47,18 @@ class _Array(NamedTuple):
 
 
 class _Packer(pickle.Pickler):
-    """Leaves out large tensors and arrays. `exact` says whether they are laid out as the receivers' will be:
-    sums over the same numbers in another layout may round otherwise, and the ranks' weights would drift."""
+    """Pickles a batch without its large tensors and arrays, which are broadcast directly.
+
+    `exact` says whether they have the layout and alignment that the receivers' copies will have. Sums over another
+    layout may round differently, which would make the ranks' weights drift.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.large: list[Tensor] = []
         self.exact = True
         self._numbers: dict[int, int] = {}
-        self._seen: list[Any] = []  # pickling makes temporaries, whose ids must not be used again
+        self._seen: list[Any] = []  # keeps temporaries alive, so that their ids are not reused
 
     def persistent_id(self, value: Any) -> Any:
         is_array = isinstance(value, np.ndarray) and _is_large_array(value)
@@ -70,7 +73,7 @@ class _Packer(pickle.Pickler):
     def _describe_array(self, array: np.ndarray) -> _Array:
         order: Any = "F" if np.isfortran(array) else "C"
         self.exact &= array.flags.forc
-        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only array, and it is only read
+        with warnings.catch_warnings(action="ignore"):  # torch warns about read-only arrays
             self.large.append(torch.from_numpy(np.asarray(array).ravel(order).view(np.uint8)))
         return _Array(array.shape, array.dtype, order)
 
@@ -116,10 +119,10 @@ class _Unpacker(pickle.Unpickler):
 
 
 def fingerprint(batch: Any) -> int | None:
-    """Equal for equal tensors and strings, whichever process made them."""
+    """Returns a hash that is equal for equal batches in any process, or None if the batch cannot be pickled."""
     file = io.BytesIO()
     packer = _Packer(file)
-    packer.fast = True  # no memo, which would tell equal strings apart by identity
+    packer.fast = True  # disables the memo, which tells equal strings apart by identity
     try:
         packer.dump(batch)
     except Exception:
@@ -135,18 +138,21 @@ class BatchBroadcast:
         self.group, self.device, self.random_state = group, device, RandomState(device)
 
     def batch(self, batch: Any, is_moved: bool = False) -> Any:
-        """The first rank's batch. It brings the random state along.
+        """Broadcasts the first rank's batch and random state, and returns the batch.
 
-        Tensors on the device travel between the devices, which holds up no host. So if the batch `is_moved` there
-        next, the first rank moves its large tensors beforehand.
+        A broadcast between devices does not block the hosts. So if the caller is about to move the batch to the device
+        (`is_moved`), the first rank moves its large tensors before it sends them.
         """
         if is_moved and self.group.rank == 0 and self.group.device is not None:
             batch = apply_to_collection(batch, _Movable, self._moved)
-        with self.group.steady():  # the pickle tells all ranks what follows it
+        with self.group.steady():  # the pickle tells all ranks which broadcasts follow
             return self._send_or_receive(batch)
 
     def _moved(self, value: Any) -> Any:
-        """An object with a `to` of its own is left to the caller, since that may do more than move it."""
+        """Moves a large tensor.
+
+        An object with its own `to` is left to the caller, since that may do more than move it.
+        """
         is_large = _is_plain_tensor(value) and value.nbytes > _INLINE_BYTES
         return value.to(self.device, non_blocking=self.device.type == "cuda") if is_large else value
 

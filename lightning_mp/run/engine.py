@@ -55,11 +55,11 @@ from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.mode import Level
 
 _CPU = torch.device("cpu")
-_LEAST_DIVIDED = 1 << 14  # elements; a norm's weight or a bias would cost more time than it saves memory
+_LEAST_DIVIDED = 1 << 14  # FSDP skips smaller weights, such as norms, which would cost more than they save
 
 
 class Engine:
-    """Every method is collective. `previous` is the engine of the module's last run, if there was one."""
+    """One run of a module on a mesh. Every method is collective. `previous` is the engine of the module's last run."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Engine:
     ) -> None:
         self.module, self.mesh, self.config, self._loop, self._goal = module, mesh, config, loop, goal
         self._trains = goal is Goal.TRAIN
-        self.replicas = mesh.world if config.layerwise else mesh.data  # the ranks that have other samples
+        self.replicas = mesh.world if config.layerwise else mesh.data  # the ranks that have other samples than this one
         if self._trains and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
             raise ValueError(
                 "Replicas would initialise lazy layers differently. Run one batch through the module first."
@@ -84,7 +84,8 @@ class Engine:
         if config.layerwise and goal is Goal.PREDICT and not (is_sharded(module) or materialise.has_meta(module)):
             self._slices = 1  # the ranks may have different numbers of batches, so they must not wait for each other
         agreeing = mesh.world if self._trains or self._divides_weights else mesh.model
-        traces = self._trains or not self._divides_weights  # a replica may have no batch to evaluate, and so to trace
+        # A replica may have no batch to evaluate, and so nothing to trace.
+        traces = self._trains or not self._divides_weights
         self._planning = Planning(module, mesh, config, agreeing, self._slices, traces)
         least = _LEAST_DIVIDED if config.min_shard_size is None else config.min_shard_size
         self._sharder = Sharder(module, mesh, agreeing, device, least if self._divides_weights else None)
@@ -92,7 +93,7 @@ class Engine:
         self._reported: dict[str, str] | None = None if previous is None else previous._reported
 
         self.optimizers: ShardedOptimizers = ShardedOptimizers() if previous is None else previous.optimizers
-        self.optimizer_may_draw = False  # random numbers, since it is not torch's own
+        self.optimizer_may_draw = False  # true if an optimizer is not torch's own, and so may draw random numbers
         self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer or self._divides_weights)
         self._reducer: Reducer | None = None
         self._gradient_memory = GradientMemory()
@@ -102,12 +103,12 @@ class Engine:
         self._broadcast = BatchBroadcast(mesh.model, device) if mesh.model.size > 1 and not config.layerwise else None
         self.loaders = None if self._broadcast is None else Loaders(self._broadcast, mesh.data, config.dry_run)
         self.agreement: Agreement | None = None
-        self.serving: Serving | None = None  # of code that only some ranks run
+        self.serving: Serving | None = None  # lets code run on some ranks only
         self._context: Context | None = None
         self._fsdp: FSDPState | None = None
         self._recomputation: Recomputation | None = None
         self._patches = Patches()
-        self._is_tracing = False  # the current step
+        self._is_tracing = False  # whether the current step is being traced
         self._awaited: list[str] | None = None  # tensors that have no values until a checkpoint is loaded
 
     @property
@@ -117,7 +118,7 @@ class Engine:
     # The start and the end
 
     def start(self, loaded_later: Collection[str] = ()) -> None:
-        """Shard rank 0's module. Tensors on the meta device get values, but for those that are `loaded_later`."""
+        """Broadcasts rank 0's module and shards it. Meta tensors get their values, unless they are `loaded_later`."""
         module, mesh, config = self.module, self.mesh, self.config
         if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
             self._context = context = context_of(mesh.model)
@@ -131,8 +132,8 @@ class Engine:
         if materialise.has_meta(module) and not mesh.is_fake:
             self._awaited = self._sharder.give_values(self.plan, loaded_later)
         self._follow_plan([])
-        # The move changes nothing on a rank whose device already has the module. It therefore comes before the ranks
-        # begin to compare their edits and to name their tensors.
+        # The move does nothing on a rank whose device already has the module. So it must come before the ranks begin to
+        # compare their edits and to name their tensors.
         self._loop.move_module()
         if self._fsdp is not None:
             self._fsdp.exchange.edits.clear()
@@ -152,14 +153,14 @@ class Engine:
         self._new_parameters = NewParameters(module)
         if self._fsdp is not None:
             self._fsdp.set_weights(self._new_parameters.divided())
-        if mesh.world.size > 1:  # a device's thread and the host's would race each other to their collectives
+        if mesh.world.size > 1:  # autograd's device and host threads would race to their collectives
             self._patches.enter(torch.autograd.set_multithreading_enabled(False))
         divides = self._fsdp is not None or (self._divides_state and self._trains and mesh.data.size > 1)
+        random_state = None if self._broadcast is None else self._broadcast.random_state
         if self._slices > 1 or divides:
-            self.serving = Serving(self._patches, module, mesh, lambda: self._loop.optimizers, divides)
+            self.serving = Serving(self._patches, module, mesh, lambda: self._loop.optimizers, divides, random_state)
         if self._slices > 1:
             assert self.serving is not None
-            random_state = None if self._broadcast is None else self._broadcast.random_state
             self.agreement = Agreement(module, self.serving, random_state, self._new_parameters)
             self.agreement.listen(self._patches, lambda: self._loop.optimizers)
             if config.layerwise:
@@ -170,7 +171,10 @@ class Engine:
             self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
 
     def shard_alike(self, copies: Sequence[nn.Module]) -> None:
-        """Deep copies of the module get rank 0's values, and follow its cuts. Not so if some ranks lack them."""
+        """Broadcasts deep copies of the module and shards them as it is sharded.
+
+        Does nothing if some ranks lack them.
+        """
         if self._context is None or not self.mesh.world.all_equal(len(copies), "counting copies"):
             return
         for each in copies:
@@ -178,15 +182,15 @@ class Engine:
             self._sharder.add_copy(each)
 
     def check_loaded(self, state: Mapping[str, Tensor]) -> None:
-        """After loading the tensors that `start` has left without values."""
+        """Checks that a checkpoint has supplied the tensors that `start` left without values."""
         awaited, self._awaited = self._awaited, None
         if awaited is not None:
             materialise.check_loaded(self.module, awaited, state, self.mesh.world)
 
     def close(self, keep_sharded: bool | None = False) -> None:
-        """The module and its optimizers become ordinary again, unless they are to stay sharded or a rank has failed.
+        """Ends the run. Unshards the module and its optimizers, unless they are to stay sharded or a rank failed.
 
-        With None they stay so only if a host lacks the memory.
+        With `keep_sharded=None` they stay sharded only if a host lacks the memory.
         """
         try:
             with self.together("the end of a run"):
@@ -219,28 +223,28 @@ class Engine:
         else:
             self.optimizers.release()
             self._sharder.unshard(self._loop.optimizers, self.serving.make_whole if self.serving else lambda _: None)
-        self.mesh.drain("the end of a run")  # rank 0 holds the store, so it must not end before the others are done
+        self.mesh.drain("the end of a run")  # rank 0 hosts the store, so it must outlive the others
 
     # Code that all ranks run, and code that only some may
 
     def together(self, tag: str) -> AbstractContextManager:
-        """Around code in which all ranks do the same. It saves them asking each other whether they do."""
+        """Wraps code in which all ranks make the same calls, so that they need no roll calls."""
         return nullcontext() if self.serving is None else self.serving.gate.together(tag)
 
     def apart(self, tag: str) -> AbstractContextManager:
-        """Around code of the user's inside `together`."""
+        """Wraps the user's code inside `together`, where the ranks may diverge again."""
         return nullcontext() if self.serving is None else self.serving.gate.apart(tag)
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Around an optimizer's step, with its closure."""
+        """Wraps an optimizer's step, including its closure."""
         with self.together("an optimizer's step"):
             yield
-            if self._fsdp is not None:  # before the weights are used or saved
+            if self._fsdp is not None:  # replicas compare their edits before the weights are used or saved
                 self._fsdp.exchange.wait("the end of an optimizer's step")
 
     def check_consistency(self) -> None:
-        """Raises if the steps so far have mixed slices of different computations. It waits for the device."""
+        """Raises if the steps so far have mixed shards of different computations. It waits for the device."""
         if self._context is not None and self._context.check is not None:
             self._context.check.compare_now("comparing the ranks' computations")
 
@@ -251,7 +255,7 @@ class Engine:
             self.agreement.compare_whole_weights("at a checkpoint")
 
     def check_gradients(self) -> None:
-        """After code that may have changed them on some ranks only, and before they are used."""
+        """Raises if code on some ranks has changed the gradients. Call it before they are used."""
         if self.serving is not None:
             self.serving.check_gradients()
 
@@ -259,16 +263,16 @@ class Engine:
 
     @contextmanager
     def making_optimizers(self) -> Iterator[None]:
-        show_cuts(self.module, False)  # layers may be chosen by their exact class
+        show_cuts(self.module, False)  # the user may select layers by their exact class
         with Patches() as meanwhile:
-            if self.serving is not None:  # an optimizer may copy the parameters before they are put in one order
+            if self.serving is not None:  # an optimizer may copy the parameters before their order is agreed
                 meanwhile.set(self.serving.gate, "trusts_order", True)
             yield
         show_cuts(self.module)
         self._align_optimizers()
 
     def adopt_optimizers(self) -> None:
-        """The loop's, in place of any earlier ones."""
+        """Takes over the loop's optimizers, in place of any earlier ones."""
         self.optimizers = ShardedOptimizers()
         for optimizer in self._loop.optimizers:
             self.beside(optimizer)
@@ -284,19 +288,22 @@ class Engine:
     # A step
 
     def share_batch(self, batch: Any, source: object = None, is_moved: bool = False) -> Any:
-        """The batch that this rank is to work on. See `Loaders.share`."""
+        """Returns the batch that this rank is to work on. See `Loaders.share`."""
         if self.loaders is None or self.serving is None:
             return batch
         with self.serving.gate.together("broadcasting the batch", self.mesh.model):
             return profiling.timed("handover of the batch", self.loaders.share, batch, source, is_moved)
 
     def step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool = True) -> Any:
-        """Returns `function(*args)`, with no sharded tensor in it. A dry run must not use up the arguments."""
+        """Runs one step, and returns `function(*args)` with its sharded tensors gathered.
+
+        Pass `can_dry_run=False` if a dry run would use up the arguments.
+        """
         with self.together("the start of a training step") if training else nullcontext():
             return self._step(function, args, training, can_dry_run)
 
     def _step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool) -> Any:
-        self.mesh.watch()  # a run inside a hook of this one has ended the watch
+        self.mesh.watch()  # a nested run inside a hook may have stopped the watchdog
         self._gradient_memory.let_go()
         self._agree(training)
         self._reshard_if_due(training)
@@ -317,7 +324,7 @@ class Engine:
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if training and self._context is not None and self._context.check is not None:
                 self._context.check.end_step(loss)
-        if not training and self.agreement is not None:  # before anybody gets the output
+        if not training and self.agreement is not None:  # check before a callback sees the output
             if self._goal is Goal.PREDICT:
                 self.mesh.synchronize()
             self.mesh.model.compare_queued("the end of a step")
@@ -325,7 +332,7 @@ class Engine:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        """Around a backward pass. Afterwards the gradients are averaged over the replicas."""
+        """Wraps a backward pass. When it ends, the gradients are averaged over the replicas."""
         reducing = nullcontext() if self._reducer is None else self._reducer.backward_pass()
         with self.together("a backward pass"), Patches() as meanwhile:
             self.check_gradients()
@@ -333,29 +340,29 @@ class Engine:
                 meanwhile.set(self._context, "is_training", True)
             idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
             meanwhile.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
-            if self._is_tracing:  # a checkpoint must recompute as its forward pass has run
+            if self._is_tracing:  # a checkpoint must recompute eagerly, as its forward pass ran
                 meanwhile.enter(eagerly())
             with self.mesh.steady(within_replica=not self._is_tracing), self._exchanging("a backward pass"), reducing:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
-                if self._is_tracing:  # most differences show at once, and then no update has spoilt the weights
+                if self._is_tracing:  # most differences show in the first step, before any update
                     self.check_consistency()
             mirrors.settle(self._context)
 
     def _exchanging(self, part: str) -> AbstractContextManager:
-        """Around a part of a training step, in which each replica uses the divided weights in its own way."""
+        """Wraps a part of a training step in which each replica may use the FSDP-sharded weights in its own order."""
         if self._fsdp is None or self._fsdp.exchange.is_serving:
             return nullcontext()
         return self._fsdp.exchange.serving(part)
 
     def no_sync(self) -> AbstractContextManager:
-        """Backward passes inside only accumulate."""
+        """Backward passes inside this context only accumulate gradients, as under DDP's `no_sync`."""
         return nullcontext() if self._reducer is None else self._reducer.no_sync()
 
     def _agree(self, training: bool) -> None:
-        """On what the user's code may have changed since the last step."""
-        if training or self._fsdp is None:  # replicas may evaluate unequally long
+        """Synchronises whatever the user's code may have changed since the last step."""
+        if training or self._fsdp is None:  # replicas may evaluate different numbers of batches
             mirrors.settle(self._context)
         has_new_parameters = (
             self.mesh.world.size > 1 or self._recomputation is not None
@@ -371,7 +378,8 @@ class Engine:
                 self._sharder.rejoin(self._loop.optimizers)
 
     def _reshard_if_due(self, training: bool) -> None:
-        all_are_here = training or not self._trains or self.replicas.size == 1  # replicas may evaluate unequally long
+        # Replicas may evaluate different numbers of batches.
+        all_are_here = training or not self._trains or self.replicas.size == 1
         if all_are_here and self._reshard_after is not None and self._loop.updates > self._reshard_after:
             self._reshard()
 
@@ -381,7 +389,7 @@ class Engine:
             self._reducer.detach()
         with nullcontext() if self.serving is None else self.serving.resharding():
             self._follow_plan(self._loop.optimizers if self._trains else [])
-        if self._fsdp is not None:  # An evaluation step may come next, and must find the new shards too.
+        if self._fsdp is not None:  # an evaluation step may come next, and must find the new shards too
             self._fsdp.set_weights(self._new_parameters.divided())
 
     def _follow_plan(self, optimizers: Sequence[Any]) -> None:
@@ -394,7 +402,7 @@ class Engine:
         function(*args)
 
     def _share_buffers(self, training: bool) -> None:
-        """As DDP does: before the first step, and before each that follows a reduction."""
+        """Broadcasts the buffers when DDP would: before the first step, and after each reduction."""
         if self._trains and self.replicas.size > 1 and self.config.broadcast_buffers:
             if self._buffers_are_due:
                 broadcast_buffers(self.module, self.replicas)
@@ -405,7 +413,8 @@ class Engine:
         updates = self._loop.updates
         with eagerly(), self._planning.tracing(training):
             yield
-        # A training step's graph may live until the optimizer has stepped. After another step, no update need pass.
+        # A training step's graph may live until the optimizer has stepped, so resharding waits for that. After an
+        # evaluation step it can happen at once.
         self._reshard_after = updates if training else updates - 1
         if (training or not self._trains) and dict(self.plan) != self._reported:
             self._reported = dict(self.plan)
@@ -413,7 +422,7 @@ class Engine:
 
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:
-        """Around the user's own part of a step."""
+        """Wraps the user's own part of a step."""
         context, reducer = self._context, self._reducer if training else None
         may_update = training and self._loop.is_manual
         if reducer is not None:

@@ -1,4 +1,4 @@
-"""Each rank updates its own slices, so the ranks of a replica must do so with the same learning rate and the like."""
+"""Each rank updates its own shards, so all ranks of a replica must use the same learning rate, momentum and so on."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,10 @@ _COMPARED = ("lr", "weight_decay", "momentum", "betas", "eps")
 
 
 class Hyperparameters:
-    """Checksums of them, which are the same in every process. Between two updates the ranks may differ."""
+    """Makes checksums of the hyperparameters for the ranks to compare.
+
+    They may differ between updates, but not in one.
+    """
 
     def __init__(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         self._optimizers, self._used = optimizers, 0
@@ -25,24 +28,25 @@ class Hyperparameters:
         return sum(map(_checksum, self._optimizers()))
 
     def take_used(self) -> int:
-        """Of the updates since the last call."""
+        """Returns a checksum of the hyperparameters that the updates since the last call have used."""
         used, self._used = self._used, 0
         return used
 
     @breaks_the_graph
     def _note_update(self, optimizer: Any, *_: Any) -> None:
-        if any(optimizer.param_groups is each.param_groups for each in self._optimizers()):  # also inside a wrapper
+        # This also finds an optimizer inside a wrapper.
+        if any(optimizer.param_groups is each.param_groups for each in self._optimizers()):
             self._used += _checksum(optimizer)
 
 
 def _checksum(optimizer: Any) -> int:
-    """The groups may be in any order."""
+    """Returns a checksum that does not depend on the order of the parameter groups."""
     groups = ([_readable(group.get(name)) for name in _COMPARED] for group in optimizer.param_groups)
     return sum(zlib.crc32(repr(values).encode()) for values in groups)
 
 
 def _readable(value: Any) -> Any:
-    """A tensor on a device is left out, since reading it would hold up the host."""
+    """Converts a value to floats. A tensor on a device is left out, since reading it would block the host."""
     if isinstance(value, (tuple, list)):
         return list(map(_readable, value))
     if isinstance(value, Tensor):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Goal(Enum):
-    """What a run is for. One that trains may evaluate in between."""
+    """What a run is for. A training run may also evaluate."""
 
     TRAIN = auto()
     EVALUATE = auto()
@@ -15,20 +15,20 @@ class Goal(Enum):
 
 
 class Loop:
-    """A plain loop sets these attributes. An adapter overrides them with properties."""
+    """A plain loop sets these attributes. An integration overrides them with properties."""
 
     optimizers: Sequence[Any] = ()
     schedulers: Sequence[Any] = ()
-    updates: int = 0  # the optimizer steps so far
-    is_manual: bool = False  # a training step runs backward passes and optimizers itself
+    updates: int = 0  # the number of optimizer steps so far
+    is_manual: bool = False  # whether the training step runs backward passes and optimizers itself
     per_rank_modules: tuple[type, ...] = ()  # classes whose attributes must not be broadcast, such as metrics
 
     def move_module(self) -> None:
-        """Called once the module is sharded: move it to this rank's device."""
+        """Moves the module to this rank's device. The engine calls it once the module is sharded."""
 
     def without_logging(self) -> AbstractContextManager:
-        """Around a part of a step that runs for the second time."""
+        """Returns a context that suppresses logging, for a block that is being recomputed."""
         return nullcontext()
 
     def prepare_dry_run(self) -> None:
-        """Called in the dry run's fork: switch off what a step does besides computing, such as logging."""
+        """Switches off a step's side effects, such as logging. The engine calls it in the dry run's fork."""

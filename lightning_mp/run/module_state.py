@@ -1,4 +1,4 @@
-"""Gives the ranks rank 0's module: at the start, and for what is added to it later."""
+"""Broadcasts rank 0's weights, buffers and modes, at the start of a run and when they are added or changed later."""
 
 import weakref
 import zlib
@@ -31,7 +31,8 @@ def _broadcast(tensor: Tensor, group: Group, tag: str) -> None:
     with torch.inference_mode(tensor.is_inference()):
         dense = tensor.data.contiguous()
         group.broadcast(dense, 0, tag, via_device=True)
-        if dense.data_ptr() != tensor.data_ptr() and not torch.equal(dense, tensor):  # an expanded one takes no copy
+        # An expanded tensor cannot be written to.
+        if dense.data_ptr() != tensor.data_ptr() and not torch.equal(dense, tensor):
             tensor.data.copy_(dense)
 
 
@@ -50,7 +51,7 @@ def broadcast_weights(module: nn.Module, group: Group) -> None:
 
 
 def broadcast_attributes(root: nn.Module, group: Group, spared: tuple[type, ...]) -> None:
-    """Tensors and random generators that are no buffers. They take part in a replica's results all the same."""
+    """Broadcasts the tensors and generators that modules hold as plain attributes, since those affect results too."""
     found = {
         f"{path}.{name}": value
         for path, module in root.named_modules()
@@ -61,7 +62,7 @@ def broadcast_attributes(root: nn.Module, group: Group, spared: tuple[type, ...]
 
 
 def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = False, skip: Container = ()) -> None:
-    """The whole parameters and buffers that all ranks have, but for the parameters in `skip`."""
+    """Broadcasts the replicated parameters and buffers that all ranks have, except for the parameters in `skip`."""
     found: dict[str, Any] = {name: p for name, p in module.named_parameters() if p not in skip}
     if with_gradients:
         found |= {f"{name}.grad": parameter.grad for name, parameter in found.items()}
@@ -70,7 +71,7 @@ def broadcast_common(module: nn.Module, group: Group, with_gradients: bool = Fal
 
 
 def broadcast_modes(root: nn.Module, group: Group) -> None:
-    """Which modules are in training mode, and which parameters are frozen."""
+    """Broadcasts each module's `training` flag and each parameter's `requires_grad`."""
     modules, parameters = dict(root.named_modules()), dict(root.named_parameters())
     mine = {name: each.training for name, each in modules.items()}, {n: p.requires_grad for n, p in parameters.items()}
     training, trained = group.broadcast_object(mine, 0, "sending rank 0's modes")
@@ -83,19 +84,20 @@ def broadcast_modes(root: nn.Module, group: Group) -> None:
 
 
 class NewParameters:
-    """Parameters that join the module during a run. Each rank has drawn its own values for them."""
+    """Finds parameters that are added during a run, and broadcasts them, since each rank initialised its own."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))  # those that are known to agree
+        # The parameters that are known to agree.
+        self._in_replica = WeakIdKeyDictionary(dict.fromkeys(module.parameters()))
         self._everywhere = WeakIdKeyDictionary(self._in_replica)
         self._refs, self._buffers = list[weakref.ref](), list[weakref.ref]()
         self._by_name: list[tuple[str, weakref.ref]] = []
-        self._waiting: list[str] = []  # for the other replicas' values
+        self._waiting: list[str] = []  # names of parameters that the replicas have not exchanged yet
         self.look()
 
     def look(self) -> bool:
-        """Whether the parameters are others than at the last look, or the number of buffers is."""
+        """Returns whether the parameters or the number of buffers have changed since the last look."""
         modules = all_modules(self._module)
         parameters = [p for module in modules for p in own_parameters(module).values() if p is not None]
         buffers = [each for module in modules for each in own_buffers(module).values() if each is not None]
@@ -108,30 +110,33 @@ class NewParameters:
         return True
 
     def whole_and_trained(self) -> dict[str, Tensor]:
-        """Of the parameters at the last look, in the same order on every rank."""
+        """Returns the replicated, trainable parameters of the last look, in the same order on every rank."""
         named: Any = ((name, ref()) for name, ref in self._by_name)
         return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
 
     def divided(self) -> list[Any]:
-        """Likewise, the weights that the replicas divide."""
+        """Returns the FSDP-sharded parameters of the last look, in the same order on every rank."""
         return [p for _, ref in self._by_name if is_fsdp(p := ref())]
 
     def is_known(self, parameter: nn.Parameter) -> bool:
-        """Whether the ranks of the replica have had the same values of it."""
+        """Returns whether the parameter has been broadcast within the replica."""
         return parameter in self._in_replica
 
     def versions(self) -> int:
-        """A sum that rises with each edit in place of a whole parameter or a buffer, of those at the last look."""
+        """Returns a sum that rises with each in-place edit of a replicated parameter or buffer of the last look."""
         tensors: list[Any] = [ref() for ref in (*self._refs, *self._buffers)]
         return sum(version_or_zero(each) for each in tensors if type(each) in (nn.Parameter, Tensor))
 
     def share_in_replica(self, group: Group) -> None:
-        """Collective."""
+        """Collective. Broadcasts the new parameters within the replica."""
         broadcast_common(self._module, group, skip=self._in_replica)
         self._in_replica.update(dict.fromkeys(self._module.parameters()))
 
     def share_among_replicas(self, replicas: Group, same_slice: Group) -> None:
-        """Collective if one is trained: their gradients are averaged, so then every replica must have it."""
+        """Broadcasts new parameters across replicas once they are trainable.
+
+        From then on, every replica must have them.
+        """
         for name in sorted(self._waiting):
             parameter = self._module.get_parameter(name)
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
@@ -143,7 +148,7 @@ class NewParameters:
 
 
 def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
-    """Those that every rank has, under the same name and with the same shape."""
+    """Broadcasts the tensors and generators that every rank has under the same name and with the same shape."""
     mine = {name: (tuple(v.shape), v.dtype, v.is_cpu) if isinstance(v, Tensor) else None for name, v in found.items()}
     everyones = group.distinct(mine, "comparing the modules")
     for name in everyones[0]:
@@ -162,7 +167,7 @@ def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def broadcast_buffers(module: nn.Module, group: Group) -> None:
-    """The first replica's, as DDP sends them before a step. All ranks must have the same ones."""
+    """Broadcasts the first replica's buffers, as DDP does before a step. All ranks must have the same ones."""
     named = sorted(named_buffers(module), key=lambda pair: pair[0])
     buffers = [each for _, each in named if is_plain(each) or _is_of_one_replica(each)]
     small = [each for each in buffers if each.nbytes <= _PACKED_BYTES]
@@ -171,17 +176,20 @@ def broadcast_buffers(module: nn.Module, group: Group) -> None:
         broadcast_packed(wholes, group, _SENDING_BUFFERS)
         for buffer, whole in zip(together, wholes):
             if buffer is not whole and group.rank:
-                with torch.inference_mode():  # in which it may have been made
+                with torch.inference_mode():  # the buffer may have been created in inference mode
                     buffer.data.copy_(whole)
 
 
 def _is_of_one_replica(buffer: Any) -> bool:
-    """Whether it is sharded, and may differ between the replicas: a step has assigned an activation to it, say."""
+    """Returns whether a buffer is sharded and may differ between replicas, as an assigned activation does."""
     return is_replicas_own(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.splits_samples
 
 
 def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
-    """Small tensors travel together. All ranks must give alike ones, in one order."""
+    """Broadcasts tensors, packing small ones into one buffer.
+
+    All ranks must pass matching tensors in the same order.
+    """
     kinds = defaultdict(list)
     for tensor in tensors:
         if tensor.nbytes > _PACKED_BYTES:
@@ -193,7 +201,7 @@ def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
         group.broadcast(flat, 0, tag)
         if group.rank == 0:
             continue
-        with torch.inference_mode():  # in which a buffer may have been made
+        with torch.inference_mode():  # a buffer may have been created in inference mode
             for tensor, value in zip(alike, flat.split([each.numel() for each in alike])):
                 is_expanded = any(size > 1 and not stride for stride, size in zip(tensor.stride(), tensor.shape))
                 if not is_expanded:
@@ -206,7 +214,10 @@ class Look(NamedTuple):
 
 
 class ModuleState:
-    """Buffers, `training` and `requires_grad`. A hook may change them on one rank, and then the first rank's count."""
+    """Tracks buffers, `training` and `requires_grad`.
+
+    If a hook changes them on some ranks, the first rank's values win.
+    """
 
     def __init__(self, module: nn.Module, replica: Group) -> None:
         self._module, self._replica = module, replica
@@ -218,7 +229,10 @@ class ModuleState:
         return Look(before != self._modes, zlib.crc32(repr(kinds).encode()) if kinds else 0)
 
     def share(self, everyones: Sequence[Look | None] = (None,)) -> None:
-        """Collective. The ranks' looks spare work. Buffers are always sent, since `.data` changes them unseen."""
+        """Collective.
+
+        Broadcasts what may have changed. Buffers are always sent, since an edit through `.data` leaves no trace.
+        """
         buffers = {each and each.buffers for each in everyones}
         if None in buffers or len(buffers) > 1:
             broadcast_common(self._module, self._replica, skip=set(self._module.parameters()))

@@ -1,4 +1,4 @@
-"""What a step returns goes to callbacks, which may read it on one rank only. So it must hold no sharded tensor."""
+"""Gathers the sharded tensors in a step's output, since callbacks may read it on one rank only."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -27,7 +27,7 @@ from lightning_mp.run.random_state import GENERATORS, RandomState
 from lightning_mp.run.samplers import parts_of
 
 _SAMPLES, _SECONDS = 32, 30
-# Further fields: the sampler's indices, whether the loader has asked for its rank, and the count of in-place edits.
+# Extra fields: the sampler's indices, whether the loader has read its rank, and the count of in-place edits.
 _INDICES, _ASKED, _EDITS = -1, -2, -3
 _Fields = dict[int, list[int | None]]  # for each field of a sample, its fingerprint in each sample
 
@@ -40,7 +40,7 @@ class Cause(Enum):
 
 
 def find_cause(loader: Any, is_stream: bool, group: Group, random_state: RandomState) -> Cause:
-    """Collective."""
+    """Collective. Loads some samples again on each rank, and returns why the ranks' batches differ."""
     state = group.broadcast_bytes(random_state.dump(), 0, "loading some samples again")
 
     def load() -> _Fields:
@@ -54,8 +54,8 @@ def find_cause(loader: Any, is_stream: bool, group: Group, random_state: RandomS
     loads: list[_Fields] = [{}, {}, {}]
     with suppress(Unfinished):
         loads[:2] = run_isolated(load_twice, _SECONDS)
-        # A stream or a sampler may go on where it has stopped, and then only a new fork repeats it. But a new fork
-        # repeats the draws of an unseeded generator too.
+        # A stream or a sampler may resume where it stopped, and then only a new fork repeats it. But a new fork also
+        # repeats the draws of an unseeded generator, which would look like a split.
         values = [value for part in parts_of(loader) for value in getattr(part, "__dict__", {}).values()]
         if not any(isinstance(value, tuple(GENERATORS)) for value in values):
             loads[2] = run_isolated(load_twice, _SECONDS)[0]
@@ -63,7 +63,7 @@ def find_cause(loader: Any, is_stream: bool, group: Group, random_state: RandomS
     if is_stream and not equal and not differing:
         equal, differing = equal_anew, set() if equal_anew else differing_anew
     has_asked = group.any([_ASKED in loads[0]], "comparing some samples")[0]
-    if _EDITS in differing:  # a step has changed its batch in place, which only the first rank has from its dataset
+    if _EDITS in differing:  # a step edited its batch in place, and so changed only the first rank's dataset
         return Cause.UNKNOWN
     differing |= differing_anew & {_INDICES}
     if has_asked and (differing or not equal):
@@ -72,7 +72,8 @@ def find_cause(loader: Any, is_stream: bool, group: Group, random_state: RandomS
 
 
 def _compare(loaded: _Fields, again: _Fields, group: Group) -> tuple[set[int], set[int]]:
-    """Collective. Of the fields that every rank repeats: those that are equal on all ranks, and those that differ.
+    """Collective. Among the fields that every rank repeats, returns those that are equal on all ranks and those that
+    differ.
 
     A field with the same value in every sample does not count as equal, since it says nothing about the samples.
     """
@@ -84,12 +85,15 @@ def _compare(loaded: _Fields, again: _Fields, group: Group) -> tuple[set[int], s
 
 
 def _often_differ(first: list, other: list) -> bool:
-    """Noise that is seldom added may repeat by chance, but then it changes few samples."""
+    """Returns whether at least a quarter of the samples differ.
+
+    Rare noise may repeat by chance, but changes few samples.
+    """
     return len(first) != len(other) or 4 * sum(a != b for a, b in zip(first, other)) >= len(first)
 
 
 def _fields(loader: Any, is_stream: bool) -> _Fields:
-    """Runs in the fork, which need not undo its patch."""
+    """Fingerprints each field of a few samples. It runs in the fork, so its patch needs no undo."""
     fields: _Fields = defaultdict(list)
     get_rank = dist.get_rank
 

@@ -1,4 +1,4 @@
-"""A `DistributedSampler` that the user has made for all processes is split by replica instead."""
+"""Changes a `DistributedSampler` that the user has made for all processes, so that it splits the data by replica."""
 
 import copy
 import io
@@ -22,7 +22,7 @@ REMEDY = (
 
 
 def parts_of(loader: Any) -> list[Any]:
-    """The loader and the samplers and datasets inside it."""
+    """Returns the loader and the samplers and datasets inside it."""
     parts = [loader]
     for part in parts:
         attributes = getattr(part, "__dict__", {}).items()
@@ -32,7 +32,7 @@ def parts_of(loader: Any) -> list[Any]:
 
 
 def length_of(loader: Any) -> int:
-    """0 if it has none."""
+    """Returns the loader's length, or 0 if it has none."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):
@@ -40,18 +40,18 @@ def length_of(loader: Any) -> int:
 
 
 def rank_of_replica(ways: int | None, rank: int | None, replicas: int, processes: int, global_rank: int) -> int | None:
-    """The rank for a sampler. `DistributedSampler(data, trainer.world_size, trainer.global_rank)` has a process's."""
+    """Corrects the rank in `DistributedSampler(data, trainer.world_size, trainer.global_rank)`."""
     return global_rank * replicas // processes if ways == replicas and rank in (None, global_rank) else rank
 
 
 def samplers_for(processes: int, loader: Any) -> list[DistributedSampler]:
-    """Those in the loader that give each process other samples."""
+    """Returns the loader's samplers that split the data by process."""
     samplers = [part for part in parts_of(loader) if isinstance(part, DistributedSampler)]
     return [each for each in samplers if getattr(each, "num_replicas", None) == processes]
 
 
 def split_by_replica(loader: Any, sampler: DistributedSampler, replicas: int, replica: int) -> None:
-    """Changes one of the loader's samplers in place."""
+    """Makes one of the loader's samplers split by replica, in place. Raises if it cannot."""
     ways, batches = sampler.num_replicas, length_of(loader)
     if not _split(sampler, replicas, replica) or 1 < batches == length_of(loader):
         raise ValueError(
@@ -61,14 +61,14 @@ def split_by_replica(loader: Any, sampler: DistributedSampler, replicas: int, re
 
 
 def _split(sampler: DistributedSampler, replicas: int, replica: int) -> bool:
-    """Returns False for a subclass that has worked out its share from the ranks once and for all."""
+    """Changes the sampler's rank and size. Returns False for a subclass that computed its indices at construction."""
     try:
         before, after = _share(sampler, sampler.num_replicas), _share(sampler, replicas)
         changes = {"num_replicas": replicas, "rank": replica, "num_samples": after, "total_size": after * replicas}
         can_split = sampler.num_samples == before and (
             type(sampler) is DistributedSampler or before == after or _gives_more(sampler, changes)
         )
-    except Exception:  # its own code cannot do with the changes
+    except Exception:  # the subclass's own code fails with the new values
         return False
     if can_split:
         vars(sampler).update(changes)
@@ -81,13 +81,16 @@ def _share(sampler: DistributedSampler, ranks: int) -> int:
 
 
 def _gives_more(sampler: DistributedSampler, changes: dict[str, int]) -> bool:
-    """One that resumes may have no indices left. One without an end gives as many, but more different ones."""
+    """Returns whether the changes take effect.
+
+    A resumed sampler may be empty, and an endless one gives more distinct indices.
+    """
     before, after = _draw(sampler, {}), _draw(sampler, changes)
     return not before or len(after) > len(before) or len(set(after)) > len(set(before))
 
 
 def _draw(sampler: DistributedSampler, changes: dict[str, int]) -> list[int]:
-    """The indices of a copy, so that no state changes."""
+    """Returns the indices of a changed copy of the sampler, and leaves all state as it was."""
     twin, state = copy.copy(sampler), RandomState(torch.device("cpu"))
     own = {name: value for name, value in vars(twin).items() if isinstance(value, _CHANGED_BY_DRAWING)}
     vars(twin).update(copy.deepcopy(own, {id(sampler.dataset): sampler.dataset}), **changes)

@@ -32,7 +32,7 @@ from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, shardin
 
 
 class _Target(NamedTuple):
-    """What a plan wants of one parameter."""
+    """How a plan shards one parameter."""
 
     sharding: Shard | None
     label: str
@@ -40,7 +40,7 @@ class _Target(NamedTuple):
 
 
 def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Layers that were made from a set are registered in another order on each rank."""
+    """Returns the parameters sorted by name. Layers that were built from a set have another order on each rank."""
     return dict(sorted(module.named_parameters(), key=lambda pair: pair[0]))
 
 
@@ -53,21 +53,27 @@ def _cut_alike(copy: nn.Module, originals: dict[str, Any]) -> None:
 
 
 class Sharder:
-    """Its methods are collective over `agreeing`, the ranks that follow one plan."""
+    """Applies plans to a module. The methods are collective over `agreeing`, the ranks that follow the same plan."""
 
     def __init__(
         self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, least_divided: int | None = None
     ) -> None:
-        """The module will run on `device`. The replicas divide the weights with `least_divided` elements or more."""
+        """The module will run on `device`.
+
+        FSDP shards the weights with at least `least_divided` elements, if that is given.
+        """
         self._module, self._mesh, self._agreeing, self._least_divided = module, mesh, agreeing, least_divided
         self._device = device
         live = () if (context := find_context(mesh.model)) is None else context.live
-        self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # of other runs
-        self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last cut
+        self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # left over from other runs
+        self._holders: dict[int, int] = {}  # how many tensors shared each parameter's memory when it was last sharded
         self._copies: list[nn.Module] = []
 
     def _targets(self, plan: Plan) -> dict[str, _Target]:
-        """For the layers that still have the shape that they were planned with."""
+        """Returns the target of each parameter to be sharded.
+
+        Layers whose shape has changed since planning are left out.
+        """
         shapes = {name: p.shape for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
         targets = {
             name: _Target(Shard(self._mesh.model, axis, cut), choice.layer.name, not choice.paired)
@@ -83,13 +89,13 @@ class Sharder:
         return targets
 
     def give_values(self, plan: Plan, loaded_later: Collection[str]) -> list[str]:
-        """To the tensors on the meta device, but for those that are `loaded_later`. Returns the names of those."""
+        """Initialises the meta tensors as shards. Returns the names of those that are left to be `loaded_later`."""
         module = self._module
         shardings = {name: target.sharding for name, target in self._targets(plan).items() if target.sharding}
         return materialise.give_values(module, shardings, pending_weights(module), loaded_later, self._mesh.world)
 
     def apply(self, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
-        """One tensor at a time, with its gradient and its optimizer state."""
+        """Reshards the parameters one at a time, each with its gradient and its optimizer state."""
         planned, parameters = self._targets(plan), _by_name(self._module)
         targets = {name: planned.get(name, _Target(None, name)) for name in parameters}
         moving = {name: p for name, p in parameters.items() if sharding_of(p) != targets[name].sharding}
@@ -124,7 +130,10 @@ class Sharder:
         heap.release()
 
     def _shared_with_user(self, moving: dict[str, nn.Parameter]) -> dict[str, int]:
-        """See `aliases.held_elsewhere`. Moving a weight to another device ends the sharing on one device too."""
+        """Finds the weights whose memory the user also holds.
+
+        Those that move to another device lose that on one device too.
+        """
         ordinary = {name: p for name, p in moving.items() if type(p) is nn.Parameter and p.device == self._device}
         if self._mesh.is_fake:
             return {}
@@ -139,13 +148,15 @@ class Sharder:
         return shared
 
     def add_copy(self, copy: nn.Module) -> None:
-        """A deep copy of the module, which from now on is cut as that is."""
+        """Shards a deep copy of the module as the module is sharded, now and under later plans."""
         self._copies.append(copy)
         _cut_alike(copy, _by_name(self._module))
         heap.release()
 
     def rejoin(self, optimizers: Sequence[Optimizer]) -> None:
-        """Let parameters share the memory of the ordinary tensors that were assigned to them."""
+        """Unshards the parameters that were assigned an ordinary tensor, so that they share its memory as on one
+        device.
+        """
         for parameter in aliases.rejoin(_by_name(self._module).values(), self._mesh.model):
             self._holders[id(parameter)] = 0
             for optimizer in optimizers:
@@ -161,7 +172,10 @@ class Sharder:
         return owned
 
     def hosts_have_room(self, optimizers: Sequence[Optimizer]) -> bool:
-        """For every rank's whole module and optimizers. It warns if not."""
+        """Returns whether each host can hold a full module and optimizer state for each of its ranks.
+
+        It warns if not.
+        """
         lack = lack_of_room(self._owned(optimizers), self._mesh.world)
         if lack is not None:
             rank_zero_warn(

@@ -1,6 +1,7 @@
-"""Keeps a parameter's AccumulateGrad node working for whoever holds it, when the parameter is resharded.
+"""Keeps hooks on a parameter's AccumulateGrad node working when the parameter is resharded.
 
-A node takes gradients of one shape, so each cut has a node of its own. The current one runs the former ones' hooks.
+A node accepts gradients of one shape only, so each resharding creates a new node. The new node runs the hooks of the
+former ones.
 """
 
 import weakref
@@ -18,13 +19,13 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.autograd import graph_tensor, on_slices
 from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, autograd_leaf, sharding_of
 
-# Keys of a node's `metadata`: its own `_Former`, and weak references to those whose hooks it runs.
+# Keys in a node's `metadata`: its own `_Former` record, and weak references to the records whose hooks it runs.
 _FORMER, _RELAYED = "lightning_mp.former", "lightning_mp.relayed"
 
 
 @dataclass(eq=False)
 class _Former:
-    """The hooks of a node from before a resharding. The record lives as long as that node, and holds the new one."""
+    """The hooks of a node from before a resharding. This record lives as long as that node, and holds the new one."""
 
     prehooks: dict
     hooks: dict
@@ -46,13 +47,13 @@ def accumulator_of(parameter: Tensor) -> Any:
 
 @torch.inference_mode(False)
 def succeed(old: Any, parameter: Tensor, tensor_hooks: dict | None) -> bool:
-    """Let the parameter's new node stand in for the `old` one. Returns whether any hook depends on that."""
+    """Makes the parameter's new node run the hooks of the `old` node. Returns whether there are any hooks."""
     leaf, cut = _leaf_and_sharding(parameter, exposed=True)
     new: Any = get_gradient_edge(leaf).node
     own = _Former(*hook_tables(old))
     old.metadata[_FORMER], inherited = own, old.metadata.get(_RELAYED, [])
     relayed = new.metadata[_RELAYED] = [*inherited, weakref.ref(own)]
-    inherited.clear()  # the old node's relays are among its hooks, and must not run these a second time
+    inherited.clear()  # the old node's hooks include its relays, which must not run these a second time
     for former in _living(relayed):
         former.current = new
     redirect_multi_grad_hooks((tensor_hooks or {}).values(), old, new)
@@ -79,7 +80,7 @@ def _living(references: Iterable[weakref.ref]) -> list[_Former]:
 
 
 def parameter_of(context: Context, node: Any) -> Tensor | None:
-    """The tensor whose gradient a node stands for, if that is sharded or the node is a former one. Otherwise None."""
+    """Returns the parameter behind an AccumulateGrad node, if it is sharded or has been resharded. Otherwise None."""
     former = node.metadata.get(_FORMER)
     leaf = getattr(node if former is None else former.current, "variable", None)
     sharded = (each for each in context.live if type(each) is ShardedParameter and each.requires_grad)

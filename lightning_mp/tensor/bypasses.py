@@ -1,6 +1,6 @@
-"""Serves sharded tensors on the ways into torch that bypass `__torch_function__`. Ordinary tensors pass unchanged.
+"""Patches the entry points of torch that bypass `__torch_function__`, so that they handle sharded tensors.
 
-These patches are in force while any mesh has a `Context`.
+Ordinary tensors pass through unchanged. The patches are active while any mesh has a `Context`.
 """
 
 import functools
@@ -37,7 +37,7 @@ def _install(patches: Patches) -> None:
         flex_operator=_attending,
     )
     wrap_bypasses(patches, wrappers)
-    # Clipping then needs one collective for all norms, and optimizers keep their foreach kernels on a GPU.
+    # With foreach kernels, clipping needs one collective for all norms, and optimizers stay fast on a GPU.
     accept_in_foreach_kernels(patches, (ShardedTensor, ShardedParameter))
 
 
@@ -55,7 +55,7 @@ def gathering(function: Callable) -> Callable:
 
 
 def _assigning(set_attribute: Callable) -> Callable:
-    """`ordinary.data = sharded` would leave a tensor without memory behind."""
+    """Intercepts `ordinary.data = sharded`, which would otherwise leave a tensor without storage."""
 
     def guarded(self: Tensor, name: str, value: Any) -> None:
         if not isinstance(value, Proxy) or name not in ("data", *GRADIENT_ATTRIBUTES):
@@ -90,7 +90,7 @@ def _making_a_parameter(make: Callable) -> Any:
     def guarded(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(data, Proxy):
             return make(cls, data, *args, **kwargs)
-        # The one further argument has another name, and another default, in `Tensor._make_subclass`.
+        # `requires_grad` has another name and another default in `Tensor._make_subclass`.
         given, default = [*args, *kwargs.values()], make.__name__ == "__new__"
         return new_parameter(cls, data, given[0] if given else default, make)
 
@@ -112,7 +112,7 @@ def _exporting(to_dlpack: Callable) -> Callable:
 
 
 def _attending(operator: Callable) -> Callable:
-    """`flex_attention` compiles its operator, so it comes here uncompiled only where compiling is switched off."""
+    """Intercepts the operator behind `flex_attention`, which arrives uncompiled only if compiling is disabled."""
 
     def guarded(*args: Any) -> Any:
         return operator(*args) if torch.compiler.is_dynamo_compiling() else in_place_of_operator(*args)
@@ -121,7 +121,7 @@ def _attending(operator: Callable) -> Callable:
 
 
 def _zeroing_padding(forward: Callable) -> Callable:
-    """In evaluation `nn.TransformerEncoder` skips padding and leaves zeros there, but not for tensor subclasses."""
+    """Imitates the fast path of `nn.TransformerEncoder`, which zeroes padding but is skipped for tensor subclasses."""
 
     @functools.wraps(forward)
     def guarded(
@@ -139,7 +139,7 @@ def _zeroing_padding(forward: Callable) -> Callable:
 
 
 def _would_skip_padding(encoder: Any, src: Tensor, padding: Tensor) -> bool:
-    """torch's conditions for that path, where only sharding or the planner's tracing stands in its way."""
+    """Returns whether torch would take its fast path if the tensors were not sharded or being traced."""
     first = encoder.layers[0]
     if first.training or not getattr(encoder, "use_nested_tensor", False) or src.ndim != 3:
         return False

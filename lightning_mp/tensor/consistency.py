@@ -1,15 +1,16 @@
-"""Checks that the ranks of a replica work on slices of one computation, in every step and hook.
+"""Checks that the ranks of a replica work on shards of the same computation, in every step and hook.
 
-Each rank runs the user's code by itself, and anything in its process may make that differ: an unseeded generator, the
-order of a set, its rank. So the ranks record whatever meets a slice, and compare their records when they next meet:
+Each rank runs the user's code by itself, and anything in its process can make that differ: an unseeded generator, the
+order of a set, its rank. So each rank records the replicated values that meet a shard, and the ranks compare their
+records when they next synchronise. They record:
 
-- a sketch of each whole operand, of the loss and of the first whole gradient, and of all whole gradients in steps
-  1, 2, 4, ... and in each epoch's first;
-- the floats among the arguments, which may differ by rounding too;
-- a digest of the calls, with all other arguments, that have led to a tensor that is communicated or edited.
+- a sketch of each replicated operand, of the loss and of the first replicated gradient, and of all replicated gradients
+  in steps 1, 2, 4, ... and in each epoch's first;
+- the float arguments, which may differ by rounding too;
+- a digest of the calls and other arguments behind each tensor that is communicated or edited.
 
-A record's key is the digest of its call. So a call that only one rank makes, as to look at an activation, is compared
-with nothing, and counts only if its result is later mixed with other ranks' slices.
+A record's key is the digest of its call. So a call that only one rank makes, for example to inspect an activation, is
+compared with nothing. It matters only if its result is later combined with other ranks' shards.
 """
 
 import math
@@ -33,7 +34,7 @@ from lightning_mp.comm.roll_call import distance
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sketch import has_values, rounding, sketch
 
-# Once rounding has set the ranks apart it may tip a ReLU or a router, and later values then differ by far more.
+# Once rounding has made the ranks differ, it may flip a ReLU or a router's choice, and later values differ far more.
 _AFTER_ROUNDING = 0.25
 _MOST_SUSPECT_STEPS = 3
 _FLOAT_ROUNDING = 3e-5  # a float may have come from a tensor's `item()`
@@ -46,19 +47,19 @@ _LOSS = "got different values of {}"
 
 
 class Arguments(NamedTuple):
-    """What a call has besides its tensors."""
+    """A summary of a call's name and its arguments other than tensors."""
 
-    digest: int  # of its name, and of all but the floats. It is the same in every process.
+    digest: int  # covers all but the floats, and is the same in every process
     floats: list[float]
 
     @classmethod
     def of(cls, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> "Arguments":
         floats: list[float] = []
-        named = [(key, value) for key, value in kwargs.items() if key != "device"]  # each rank has its own
+        named = [(key, value) for key, value in kwargs.items() if key != "device"]  # each rank has its own device
         return cls(_digest((name, args, named), floats), floats)
 
     def checksum(self) -> int:
-        """A digest that covers the floats too."""
+        """Returns a digest that covers the floats too."""
         return zlib.crc32(repr(self).encode())
 
 
@@ -68,13 +69,16 @@ def _digest_of_text(text: str) -> int:
 
 
 def _digest(value: Any, floats: list[float]) -> int:
-    """Python's hash of integers and of tuples of them is the same in every process. That of a string is not."""
+    """Hashes a value and collects its floats.
+
+    Python's hash of ints and tuples is stable across processes; that of str is not.
+    """
     if isinstance(value, Tensor):
         return 0
     if isinstance(value, (tuple, list)):
         return hash(tuple([_digest(each, floats) for each in value]))
     if isinstance(value, int):
-        return 2 * value  # -1 and -2 have one hash
+        return 2 * value  # Python gives -1 and -2 the same hash
     if isinstance(value, slice):
         return _digest((value.start, value.stop, value.step), floats)
     if isinstance(value, (str, torch.dtype)):
@@ -87,24 +91,24 @@ def _digest(value: Any, floats: list[float]) -> int:
 
 
 def digest_of(tensor: Any) -> int:
-    """The digest of the calls that have led to a sharded tensor."""
+    """Returns the digest of the calls that produced a sharded tensor."""
     return _digest_of_text(tensor.label) if tensor.call_digest is None else tensor.call_digest
 
 
 class Record(NamedTuple):
     key: int
-    label: str  # of the sharded tensor that the value has met
-    what: str  # for an error
+    label: str  # the label of the sharded tensor that the value was combined with
+    what: str  # a template for the error message
     tolerance: float  # 0 for integers
     values: Any  # a list of floats, or a sketch that is still on a device
 
 
 class Report(NamedTuple):
-    """What a rank has recorded between two meetings."""
+    """Everything that a rank has recorded between two comparisons."""
 
     records: list[Record]
-    digests: dict[str, int]  # by label: the sum of those of the tensors that were communicated or edited
-    is_compiled: bool  # ranks may break their graphs at different places, so their digests mean nothing
+    digests: dict[str, int]  # for each label, the sum of the digests of communicated or edited tensors
+    is_compiled: bool  # ranks may break graphs at different points, so the digests are not comparable
 
     def checksum(self) -> int:
         return hash((sum(self.digests.values()), *[(each.key, *each.values) for each in self.records]))
@@ -114,7 +118,7 @@ _EMPTY = Report([], {}, False).checksum()
 
 
 class _InFlight:
-    """A report whose sketches are on their way to the host."""
+    """A report whose sketches are being copied from the device to the host."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
@@ -138,17 +142,17 @@ class _InFlight:
 
 
 class ConsistencyCheck:
-    """Records and compares what the ranks of one replica compute, while they share their samples."""
+    """Records and compares what the ranks of one replica compute on their common batch."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self._is_paused = False
-        self.compiled_rounding = 0.0  # how far the compiled kernels that have run may take the ranks' values apart
+        self.compiled_rounding = 0.0  # the relative difference that the compiled kernels so far may cause
         self.starts_epoch = False  # whether the next training step is an epoch's first
-        self._gradients_due = math.inf  # how many more this step is to sketch
+        self._gradients_due = math.inf  # how many more gradients to sketch in this step
         self._records: list[Record] = []
         self._digests: dict[str, int] = {}
-        self._sketched: dict[tuple, tuple[Any, Any]] = {}  # many layers read one mask, and three one input
+        self._sketched: dict[tuple, tuple[Any, Any]] = {}  # a cache, since many layers read one mask or input
         self._in_flight = deque[_InFlight]()
         self._has_rounded_apart = False
         self._suspect_steps = self._steps = 0
@@ -156,7 +160,7 @@ class ConsistencyCheck:
     # Recording
 
     def is_recording(self) -> bool:
-        """A recomputation is not recorded, since it stops at a point that may differ from rank to rank."""
+        """Returns False inside a rule, and during recomputation, which may stop at a different point on each rank."""
         return not self._is_paused and not (in_backward_pass() and torch.is_grad_enabled())
 
     def run_unrecorded(self, run: Callable[[], Any]) -> tuple[Any, bool]:
@@ -168,12 +172,16 @@ class ConsistencyCheck:
             self._is_paused = False
 
     def note_call(self, arguments: Arguments, sharded: Sequence[Any], whole: Iterable[Tensor], is_input: bool) -> int:
-        """Returns the call's digest. `is_input` says that the whole operands are a layer's, and so no masks."""
+        """Records a call's replicated operands and returns its digest.
+
+        `is_input` marks a layer's inputs, which are no masks.
+        """
         key, label = hash((arguments.digest, *map(digest_of, sharded))), sharded[0].label
         if arguments.floats:
             self._records.append(Record(key, label, _NUMBER, _FLOAT_ROUNDING, arguments.floats))
         for place, tensor in enumerate(whole, key + 1):
-            # An activation is known by its id. Of a table, each block may take a view of its own.
+            # An activation is identified by its id. A table is identified by its base, since each block may take its
+            # own view of it.
             base = None if is_input or type(tensor) is not Tensor else base_of(tensor)
             source, view = tensor, ()
             if base is not None:
@@ -182,7 +190,7 @@ class ConsistencyCheck:
             if known is None or known() is not source:
                 record = self._note(place, label, _INPUT, tensor, not (is_input or tensor.requires_grad))
                 self._sketched[name] = weakref.ref(source), record
-            elif record is not None:  # on another rank this may be a new tensor
+            elif record is not None:  # another rank may have a new tensor here, so the record is repeated
                 self._records.append(Record(place, label, _INPUT, record.tolerance, record.values))
         return key
 
@@ -190,29 +198,35 @@ class ConsistencyCheck:
         self._records.append(Record(key, label, _CALLS, 0.0, [float(checksum)]))
 
     def note_mixing(self, key: int, label: str, result: Any) -> None:
-        """Records a call that has communicated or edited slices, and later the gradients of its whole results."""
+        """Records a call that communicated or edited shards, and hooks its replicated results to record their
+        gradients.
+        """
         self._digests[label] = self._digests.get(label, 0) + key
         for place, tensor in enumerate(tensors_in(result)):
             if type(tensor) is Tensor and tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))
 
     def note_compiled_results(self, key: int, label: str, results: Sequence[Any]) -> None:
-        """A graph's inputs are compared, so its results only show whether the kernels have rounded differently."""
+        """Records a graph's results.
+
+        Its inputs are compared, so these only reveal different rounding by the kernels.
+        """
         for place, tensor in enumerate(results):
             if type(tensor) is Tensor and tensor.requires_grad:
                 self._note(hash((key, place)), label, _RESULT, tensor, False, math.inf)
         self.note_mixing(key, label, results)
 
     def end_step(self, loss: Any) -> None:
-        """Records a training step's loss, which all ranks have, however their graphs are compiled.
+        """Records a training step's loss, which all ranks have however their graphs are compiled.
 
-        Later gradients differ without the first only through a hook or a custom Function, so few steps pay for them.
+        If the first gradient agrees, later ones can differ only through a hook or a custom Function. So most steps
+        sketch only the first.
         """
         self._steps += 1
         is_thorough, self.starts_epoch = self.starts_epoch or self._steps.bit_count() == 1, False
         self._gradients_due = 1 if has_values(loss) and not is_thorough else math.inf
         if has_values(loss):
-            with unobserved():  # where it rounds apart it may be near 0 by chance, so 1 joins its scale
+            with unobserved():  # a GPU's loss may be near 0 by chance, so an appended 1 sets the scale
                 padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
             coarsest = max((each.tolerance for each in self._records if each.tolerance < 1), default=0.0)
             self._note(0, "the loss", _LOSS, padded, False, coarsest)  # autocast has ended by now
@@ -237,7 +251,10 @@ class ConsistencyCheck:
     # Comparing
 
     def checksums(self, wait: bool) -> list[int]:
-        """Returns the checksums of the reports that are ready. Unless it is to `wait`, the last ones come later."""
+        """Closes the current report, and returns the checksums of the reports that have reached the host.
+
+        Without `wait`, the latest reports are returned by a later call.
+        """
         self._in_flight.append(_InFlight(Report(self._records, dict(self._digests), self.compiled_rounding > 0)))
         self._records = []
         self._digests.clear()
@@ -245,7 +262,10 @@ class ConsistencyCheck:
         return [each.report.checksum() for each in takewhile(lambda each: each.has_arrived(wait), self._in_flight)]
 
     def compare(self, everyones: Sequence[list[int]]) -> None:
-        """Takes all ranks' `checksums`, and communicates if those differ. All ranks raise the same error, or none."""
+        """Compares all ranks' `checksums`, and exchanges the reports if they differ.
+
+        Either all ranks raise or none does.
+        """
         for checksums in zip(*everyones):
             report, suspects = self._in_flight.popleft().report, []
             if len(set(checksums)) > 1:
@@ -257,13 +277,13 @@ class ConsistencyCheck:
                 self._refuse(suspects[0].what, suspects[0].label)
 
     def compare_now(self, tag: str) -> None:
-        """Collective. It waits for the device."""
+        """Collective. Compares all reports so far, which waits for the device."""
         self.compare(self.group.gather_objects(self.checksums(wait=True), tag))
 
     def _find_suspect(self, first: Report, other: Report) -> Record | None:
-        """Raises if the reports differ by more than rounding. Returns a record whose difference may be a tipped ReLU.
+        """Raises if the reports differ by more than rounding. Returns a record that a flipped ReLU may explain, if any.
 
-        Rounding begins small, so the first floats that differ show whether it is the cause.
+        Rounding errors start small, so the first floats that differ show whether rounding is the cause.
         """
         differing = [(each, gap) for each, theirs in _pairs(first, other) if (gap := distance(each.values, theirs))]
         origin, gap = next((pair for pair in differing if pair[0].tolerance), (None, math.nan))
@@ -290,7 +310,7 @@ class ConsistencyCheck:
 
 
 def _pairs(first: Report, other: Report) -> Iterable[tuple[Record, list[float]]]:
-    """The first rank's records with the other's values, for the keys that both have equally often."""
+    """Pairs the first rank's records with the other rank's values, for the keys that both have equally often."""
     counts, theirs = Counter(each.key for each in first.records), defaultdict[int, deque](deque)
     for each in other.records:
         theirs[each.key].append(each.values)

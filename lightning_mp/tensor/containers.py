@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to the tensors in its lists, tuples and dicts."""
+    """Applies `function` to the tensors in nested lists, tuples and dicts.
+
+    Dispatch uses it since it is faster than pytree.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if type(value) is dict:

@@ -1,4 +1,4 @@
-"""A `torch.autograd.Function` may call any kernel, so it gets whole tensors, which stand in for the sharded ones."""
+"""Runs a custom `torch.autograd.Function` on gathered tensors, since it may call any kernel."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,7 +24,7 @@ from lightning_mp.tensor.fallback import carry_edits, on_whole
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, refuse_tracing
 
 _EDITS_IN_BACKWARD = "a custom Function edits a weight in its backward pass"
-_in_apply = ContextVar("in_apply", default=False)  # whether the caller is inside a call that came through `_apply`
+_in_apply = ContextVar("in_apply", default=False)  # true inside a call that came through `_apply`
 
 
 @TORCH_PATCHES.installs
@@ -33,14 +33,17 @@ def _install(patches: Patches) -> None:
 
 
 class SeesCustomFunctions(TorchFunctionMode):
-    """A mode that is told of the calls of custom Functions too, which torch does not pass to modes."""
+    """A torch function mode that also sees calls of custom Functions, which torch does not pass to modes."""
 
     def custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
         raise NotImplementedError
 
 
 def refuse_unguarded(args: tuple) -> None:
-    """For a call with forward gradients off, as they are inside a custom function."""
+    """Raises if a custom Function got a sharded tensor without passing through `_apply`.
+
+    The dispatcher calls this when forward-mode gradients are off, which is the case inside a custom Function.
+    """
     if not _in_apply.get() and not torch.is_inference_mode_enabled():
         for tensor in tensors_in(args):
             if isinstance(tensor, Proxy) and tensor.requires_grad:
@@ -51,9 +54,10 @@ def refuse_unguarded(args: tuple) -> None:
 
 
 class StandIn(Tensor):
-    """The gathered value of a parameter. It has the parameter's gradient and attributes, and its place in a graph.
+    """The gathered value of a parameter, which also has the parameter's gradient and attributes.
 
-    A function that recomputes in its backward pass uses the parameter, and asks for the gradient of its argument.
+    A Function that recomputes in its backward pass uses the module's parameter there, but asks autograd for the
+    gradient of its own argument. So this tensor must stand for the parameter in `torch.autograd.grad`.
     """
 
     value: Tensor
@@ -104,7 +108,7 @@ setattr(StandIn, PARAMETER_FLAG, True)
 
 
 def _equals(parameter: ShardedParameter, other: Any = None) -> Any:
-    """So that a stand-in finds its parameter's entry in a dict."""
+    """Makes a gathered parameter equal to its original, so that it finds the original's entry in a dict."""
     return True if isinstance(other, StandIn) and other.parameter is parameter else Tensor.__eq__(parameter, other)
 
 
@@ -120,7 +124,7 @@ def _stand_in(value: Tensor, given: Tensor) -> Tensor:
 
 
 def _carry_edits_of_backward(node: Any, value: Tensor, weight: ShardedTensor) -> None:
-    """The function may keep its copy of a weight, and update that in its backward pass."""
+    """Writes edits back to the shard, if the Function updates its copy of a weight in the backward pass."""
     if in_fake_mode():
         edits = count_edits(value)
         node.register_hook(lambda *_: None if count_edits(value) == edits else refuse_tracing(_EDITS_IN_BACKWARD))
@@ -140,7 +144,7 @@ def _carry_edits_of_backward(node: Any, value: Tensor, weight: ShardedTensor) ->
 
 
 class _Attach(Function):
-    """A custom function returned a sharded tensor. Forward: its whole value. Backward: into that function."""
+    """Gathers a sharded tensor that a custom Function has returned, and passes the gradient on to that Function."""
 
     @staticmethod
     def forward(ctx: Any, output: Proxy) -> Tensor:
@@ -169,7 +173,7 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
             originals, values = iter(given), tensors_in((args, kwargs))
             weights = [(v, t) for v, t in zip(values, given) if isinstance(t, ShardedTensor) and t.is_of_parameter()]
             weights = [(value, weight) for value, weight in weights if weight.context.solo is None]
-            with ExitStack() as mirrored:  # the function may reach a weight through its module too
+            with ExitStack() as mirrored:  # the Function may also reach a weight through its module
                 for value, weight in weights:
                     if not value.is_meta and not in_fake_mode():
                         mirror = mirrors.Mirror(weight.local, weight.sharding, weight.label, value)

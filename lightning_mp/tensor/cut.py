@@ -1,4 +1,4 @@
-"""Which rank owns each index of an axis. Pure data, with no communication."""
+"""A cut says which rank owns each index of an axis. It is plain data, and involves no communication."""
 
 import functools
 import math
@@ -17,27 +17,28 @@ from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.transports.base import Sizes
 
 _Function = TypeVar("_Function", bound=Callable)
-_CACHE_ENTRIES, _CACHE_ELEMENTS = 4096, 1 << 20  # for each cached function; the elements are those of the patterns
-_MULTIPLE = 8  # of half-precision numbers, the 16 bytes that a GPU's fast matrix products read at once
-_LEAST_ALIGNED = 512  # indices for each rank, from which such multiples leave the ranks within 2% of each other
+_CACHE_ENTRIES, _CACHE_ELEMENTS = 4096, 1 << 20  # limits for each cached function, in entries and in pattern elements
+_MULTIPLE = 8  # a GPU's fast matrix products read 16 bytes, or 8 half-precision numbers, at once
+_LEAST_ALIGNED = 512  # from this many indices for each rank, alignment keeps the shards within 2% of each other
 
 
 class Cut:
-    """A rank stores the indices that it owns, in ascending order. Equal cuts are one object.
+    """Maps each index of an axis to a rank. A rank stores its indices in ascending order. Equal cuts are one object.
 
-    The owners are `pattern`, with each entry repeated `block` times, and all of that `tiles` times over. So the cut of
-    a flattened activation takes no more room than that of its features.
+    The owners are `pattern` with each entry repeated `block` times, and all of that repeated `tiles` times. For
+    example, Cut([0, 1], 2, block=2, tiles=2) has the owners 0 0 1 1 0 0 1 1. So the cut of a flattened activation takes
+    no more room than that of its features.
     """
 
     _known: weakref.WeakValueDictionary[tuple, "Cut"] = weakref.WeakValueDictionary()
     pattern: np.ndarray
-    block: int  # as large as can be
-    tiles: int  # likewise
+    block: int  # always as large as possible
+    tiles: int  # always as large as possible
     ranks: int
     size: int
     counts: Sizes
-    spread: bool  # more than one rank owns something
-    complete: bool  # every rank does
+    spread: bool  # whether more than one rank owns an index
+    complete: bool  # whether every rank owns an index
     _tables: dict[tuple, Tensor]
 
     def __new__(cls, pattern: Sequence[int] | np.ndarray, ranks: int, block: int = 1, tiles: int = 1) -> "Cut":
@@ -77,7 +78,7 @@ class Cut:
         return np.append(starts, len(blocks)) * self.block, blocks[starts]
 
     def ranges_of(self, rank: int) -> list[tuple[int, int]]:
-        """The start and stop of each run of indices that `rank` owns."""
+        """Returns the start and stop of each run of indices that `rank` owns."""
         edges, owners = self.runs
         own = np.flatnonzero(owners == rank)
         return list(zip(edges[own].tolist(), edges[own + 1].tolist()))
@@ -88,19 +89,19 @@ class Cut:
 
     @cached_property
     def in_order(self) -> bool:
-        """Whether the ranks' parts, one after the other, are the whole."""
+        """Whether concatenating the shards in rank order gives the full tensor."""
         return self.tiles == 1 and bool((np.diff(self.pattern) >= 0).all())
 
     @cached_property
     def _starts(self) -> list[int | None]:
-        """For each rank, where its indices begin if they are adjacent."""
+        """For each rank, its first index if its indices are contiguous, and otherwise None."""
         starts: list[int | None] = [0] * self.ranks
         for rank, first, last, count in zip(*_spans(self.pattern)):
             starts[rank] = first * self.block if self.tiles == 1 and last - first + 1 == count else None
         return starts
 
     def take(self, whole: Tensor, axis: int, rank: int) -> Tensor:
-        """A rank's part of `whole`: a view where it can be one."""
+        """Returns a rank's shard of a full tensor, as a view where possible."""
         if whole.is_sparse:
             return whole.index_select(axis, torch.from_numpy(np.flatnonzero(self.owners == rank)).to(whole.device))
         start = self._starts[rank]
@@ -122,11 +123,11 @@ class Cut:
         return tensor.unflatten(axis, (self.tiles, blocks, self.block))
 
     def positions(self, indices: Tensor, rank: int) -> Tensor:
-        """Where the rank stores each of `indices`, or -1. An index out of range is an error, as on one device."""
+        """Returns each index's position in the rank's shard, or -1. An index out of range raises, as on one device."""
         return self._table(rank, indices.device, True).index_select(0, indices.reshape(-1)).view(indices.shape)
 
     def position(self, index: int, rank: int) -> int:
-        """How many indices below `index` the rank owns."""
+        """Returns how many indices below `index` the rank owns."""
         start = self._starts[rank]
         if start is not None:
             return min(max(index - start, 0), self.counts[rank])
@@ -136,12 +137,12 @@ class Cut:
         return tiles * self.counts[rank] // self.tiles + before + (inside if self.owner(index) == rank else 0)
 
     def _table(self, rank: int, device: torch.device, inverse: bool) -> Tensor:
-        """The rank's places in the pattern, or with `inverse` where it stores each index of the axis."""
+        """Returns the rank's positions in the pattern. With `inverse`, maps each index to its position in the shard."""
         key = (rank, device, inverse)
         if in_fake_mode() or key not in self._tables:
             mine = (self.owners if inverse else self.pattern) == rank
             table = np.where(mine, mine.cumsum() - 1, -1) if inverse else np.flatnonzero(mine)
-            if in_fake_mode():  # a constant of the graph that is being traced
+            if in_fake_mode():  # the table becomes a constant of the traced graph
                 return torch.tensor(table.tolist(), dtype=torch.int64, device=device)
             with torch.inference_mode(False), unrecorded():
                 self._tables[key] = torch.from_numpy(table).to(device)
@@ -149,14 +150,14 @@ class Cut:
 
 
 def _spans(pattern: np.ndarray) -> tuple[list[int], ...]:
-    """The ranks in the pattern, and for each its first place, its last place and its number of places."""
+    """Returns the ranks in the pattern, and for each its first position, its last position and its count."""
     ranks, firsts, counts = np.unique(pattern, return_index=True, return_counts=True)
     lasts = len(pattern) - 1 - np.unique(pattern[::-1], return_index=True)[1]
     return tuple(each.tolist() for each in (ranks, firsts, lasts, counts))
 
 
 def _shortest(pattern: np.ndarray, block: int, tiles: int) -> tuple[np.ndarray, int, int]:
-    """The same owners, with the shortest pattern."""
+    """Returns the shortest pattern, with its block and tiles, that describes the same owners."""
     if not len(pattern) * block * tiles:
         return pattern[:0], 1, 1
     changes = np.flatnonzero(np.diff(pattern)) + 1
@@ -170,7 +171,10 @@ def _shortest(pattern: np.ndarray, block: int, tiles: int) -> tuple[np.ndarray, 
 
 
 def _cached(function: _Function) -> _Function:
-    """A cache that starts afresh when it is full. Lengths that change in every step must not make it grow."""
+    """Caches a function of cuts.
+
+    The cache is cleared when full, so that changing sequence lengths cannot make it grow.
+    """
     results: dict[tuple, Any] = {}
     elements = 0
 
@@ -181,7 +185,7 @@ def _cached(function: _Function) -> _Function:
             return results[args]
         except KeyError:
             result = function(*args)
-        except TypeError:  # a compiler's symbols have no hash
+        except TypeError:  # symbolic sizes are not hashable
             return function(*args)
         if len(results) >= _CACHE_ENTRIES or elements > _CACHE_ELEMENTS:
             results.clear()
@@ -196,14 +200,14 @@ def _cached(function: _Function) -> _Function:
 
 @_cached
 def even(size: int, ranks: int) -> Cut:
-    """Adjacent ranges whose sizes differ by one at most, the longer ones first."""
+    """Returns contiguous shards whose sizes differ by at most one, the larger ones first."""
     return adjacent(*(size // ranks + (r < size % ranks) for r in range(ranks)))
 
 
 def aligned_sizes(size: int, ranks: int) -> list[int]:
-    """The ranks' shares of a weight's axis, the larger ones first.
+    """Returns the shard sizes for a weight's axis, the larger ones first.
 
-    On a long axis they are multiples of 8, but for one that takes the remainder. On a short one they are `even`.
+    On a long axis they are multiples of 8, except for one that takes the remainder. On a short axis they are `even`.
     """
     unit = _MULTIPLE if size >= _LEAST_ALIGNED * ranks else 1
     units, remainder = divmod(size, unit)
@@ -218,14 +222,14 @@ def aligned(size: int, ranks: int) -> Cut:
 
 @_cached
 def adjacent(*counts: int) -> Cut:
-    """Adjacent ranges of these sizes."""
+    """Returns contiguous shards of the given sizes."""
     block = math.gcd(*counts) or 1
     return Cut(np.repeat(np.arange(len(counts)), [count // block for count in counts]), len(counts), block)
 
 
 @_cached
 def elements(cut: Cut, per_index: int) -> Sizes:
-    """How many elements each rank stores of a tensor that has `per_index` for each index."""
+    """Returns how many elements each rank stores, if the tensor has `per_index` elements for each index of the axis."""
     return Sizes(map(operator.mul, cut.counts, [per_index] * cut.ranks))
 
 
@@ -249,13 +253,13 @@ def joined(*cuts: Cut) -> Cut:
 
 @_cached
 def coarsened(cut: Cut, factor: int) -> Cut | None:
-    """The cut of groups of `factor` adjacent indices, if no group is divided."""
+    """Returns the cut of groups of `factor` adjacent indices, or None if a group is split between ranks."""
     return Cut(cut.pattern, cut.ranks, cut.block // int(factor), cut.tiles) if cut.block % factor == 0 else None
 
 
 @_cached
 def widened(cut: Cut, factor: int) -> Cut:
-    """With `factor` adjacent indices in place of each."""
+    """Returns the cut with `factor` adjacent indices in place of each index."""
     return Cut(cut.pattern, cut.ranks, cut.block * int(factor), cut.tiles)
 
 
@@ -266,8 +270,8 @@ def tiled(cut: Cut, times: int) -> Cut:
 
 @_cached
 def reshaped(cut: Cut, axis: int, old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, Cut] | None:
-    """The axis and cut after a reshape, if the owner of an element still depends on one axis alone."""
-    block, inner = cut.block * math.prod(old[axis + 1 :]), 1  # in elements of the tensor
+    """Returns the sharded axis and its cut after a reshape, or None if no single axis decides an element's owner."""
+    block, inner = cut.block * math.prod(old[axis + 1 :]), 1  # both count elements of the tensor
     period = block * len(cut.pattern)
     for candidate in reversed(range(len(new))):
         outer = inner * new[candidate]

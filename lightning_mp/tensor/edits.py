@@ -1,4 +1,7 @@
-"""Compares how often ranks have edited each tensor. The counts are by the tensors' labels."""
+"""Compares how often the ranks have edited each sharded tensor in place.
+
+The counts are keyed by the tensors' labels.
+"""
 
 import zlib
 from collections import Counter
@@ -6,11 +9,11 @@ from collections.abc import Sequence
 
 
 def checksum(counts: Counter[str]) -> int:
-    """The order of the edits does not matter."""
+    """Returns a checksum that does not depend on the order of the edits."""
     return sum(zlib.crc32(label.encode(), count) for label, count in counts.items())
 
 
 def first_difference(everyones: Sequence[Counter[str]]) -> tuple[str, list[int]]:
-    """A label whose counts differ, and each rank's count."""
+    """Returns a label whose counts differ, and each rank's count for it."""
     label = min(label for each in everyones for label in each if len({counts[label] for counts in everyones}) > 1)
     return label, [counts[label] for counts in everyones]

@@ -1,4 +1,8 @@
-"""Runs any function on gathered tensors, and carries edits and views back to the sharded ones."""
+"""The fallback for calls without a rule: gather the operands, make the call, and write edits back to the shards.
+
+This makes any code correct, so rules only add speed. A result that is a view of a gathered operand becomes a
+`WholeView`, so that later edits of it reach the shards too.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -35,16 +39,20 @@ def name_of(func: Callable) -> str:
 
 
 def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> None:
-    """Into the slice, which was `before`. Asking a device whether there are any would make the host wait for it."""
+    """Writes the elements that differ from `before` into the local shard.
+
+    On a GPU it rewrites the entire shard, since checking for a difference first would make the host wait for the
+    device.
+    """
     local = tensor.local
-    in_flight = tensor.lineage is not None and tensor.lineage.root.is_gradient  # it may be being averaged in place
+    in_flight = tensor.lineage is not None and tensor.lineage.root.is_gradient  # an all-reduce may be running on it
     writable = local.is_floating_point() and local.itemsize > 1 and 0 not in local.stride() and not in_flight
     carry = mirrors.merge if writable and not (local.is_cpu or local.is_meta) else mirrors.carry_over
     carry(local, before, tensor.sharding.take(whole_after))
 
 
 class _Gathered:
-    """The whole value of `base`, for the length of one call."""
+    """The gathered value of `base`, for the duration of one call."""
 
     def __init__(self, base: ShardedTensor, view: WholeView | None, tag: str, edits_unseen: bool) -> None:
         self.base, self.tag = base, tag
@@ -52,7 +60,7 @@ class _Gathered:
         with unrecorded():
             self.order = self.true.order() if view is None else view.order
         self.value = all_gather(base, tag, self.order) if view is None else view.gathered_base(tag)
-        if self.value.is_inference():  # it would not count its versions
+        if self.value.is_inference():  # an inference tensor has no version counter
             with torch.inference_mode(False):
                 self.value = self.value.clone()
         self.version, self.grad_fn, self.geometry = version_of(self.value), self.value.grad_fn, Geometry.of(self.value)
@@ -70,17 +78,17 @@ class _Gathered:
             if is_edited or (self.checksum is not None and self.checksum != mirrors.checksum(value)):
                 base.context.solo.reject_edit(base.label)
             return
-        if Geometry.of(value) != self.geometry:  # resized, as an `out` may be
+        if Geometry.of(value) != self.geometry:  # the call has resized it, as `out=` may
             if base.lineage is not None or base.is_of_parameter():
                 raise resizing_error(self.tag, base)
             become(base, value.view_as(value))
             return
         if value.grad_fn is not self.grad_fn and torch.is_grad_enabled():
             base.local.copy_(redistribute(value, Replicate(base.sharding.group), base.sharding, self.tag))
-        elif in_fake_mode():  # a compiler knows of every edit
+        elif in_fake_mode():  # a compiler tracks every edit
             if count_edits(value) != self.edits:
                 base.local.detach().copy_(base.sharding.take(value.detach()))
-        else:  # kernels, `.data` and views of another dtype edit without counting a version, so compare the values
+        else:  # kernels and `.data` can edit without raising the version, so compare values
             with unrecorded():
                 carry_edits(base, self.before, value.detach())
             if version_of(value) != self.version:
@@ -91,7 +99,7 @@ class _Gathered:
     def view(self, out: Tensor, true: Geometry | None) -> WholeView:
         base, gathered = self.base, Geometry.of(out)
         detached = out.requires_grad != base.requires_grad
-        if detached or not isinstance(base, nn.Parameter):  # another object, since `t_` may change the user's
+        if detached or not isinstance(base, nn.Parameter):  # use another object, since `t_` may change the user's
             base = wrap(base.local.detach() if detached else base.local, base.sharding, label=base.label)
             base.make_view(self.base.as_lineage())
         if true is None:
@@ -99,7 +107,7 @@ class _Gathered:
         view = whole_view(base, self.order, kind_of(out), gathered, true)
         if out.dtype != base.dtype:
             distrust_version(self.base.local)
-        shows_edits = in_fake_mode() or view.local.grad_fn is not None  # in eager code a leaf changes without a trace
+        shows_edits = in_fake_mode() or view.local.grad_fn is not None  # in eager code a leaf can change unnoticed
         if shows_edits and self.value.requires_grad == view.local.requires_grad:
             view.cache = (count_edits(view.local), self.value)
         return view
@@ -113,7 +121,10 @@ def resizing_error(tag: str, tensor: Any) -> RuntimeError:
 
 
 def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
-    """`opaque` is for a function that is not torch's own: it has its own backward, and may not be called twice."""
+    """Calls `func` on gathered tensors.
+
+    `opaque` marks a function that is not torch's own. It has its own backward pass, and must not be called twice.
+    """
     tag, transformed, edits_unseen = name_of(func), in_transform(), opaque or isinstance(func, OPERATOR_TYPES)
     for tensor in tensors_in((args, kwargs)):
         if isinstance(tensor, (ShardedTensor, WholeView)) and tensor.context.undecided is not None:
@@ -123,7 +134,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
 
     def to_whole(given: Tensor) -> Tensor:
         if isinstance(given, LazyTensor):
-            if func is Tensor.copy_ and given is not args[0]:  # so that the checkpoint does not hold a second copy
+            if func is Tensor.copy_ and given is not args[0]:  # the checkpoint should not keep a second copy
                 return given.read()
             become(given, given.read())
         if not isinstance(given, (ShardedTensor, WholeView)):
@@ -148,7 +159,8 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
             return out
         if found.true.is_dense():
             return found.view(out, None)
-        # Gathering has closed the gaps between the elements, which decide whether one device makes a view, and which.
+        # The gathered tensor is dense, but one device's has gaps, which decide whether the call makes a view. So repeat
+        # the call on meta tensors with one device's strides.
         blanks = {id(t): blank_like(t, tag) for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)}
         blank_args, blank_kwargs = map_tensors(lambda t: blanks.get(id(t), t), (args, kwargs))
         twins = tensors_in(func(*blank_args, **blank_kwargs))
@@ -163,6 +175,6 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
             each.write_back()
             if edits_unseen:
                 distrust_version(each.base.local)
-    if transformed or in_forward_ad():  # a view would lose its batch axis or its tangent
+    if transformed or in_forward_ad():  # wrapping a view would lose its batch axis or its tangent
         return map_tensors(lambda out: stand_ins[id(out)][1] if id(out) in stand_ins else out, result)
     return map_tensors(from_whole, result)

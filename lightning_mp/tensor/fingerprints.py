@@ -1,4 +1,4 @@
-"""Describes the operands of a call, so that ranks can tell whether they are about to compute the same."""
+"""Summarises the operands of a call, so that ranks can tell whether they are about to compute the same thing."""
 
 import zlib
 from typing import Any
@@ -18,7 +18,7 @@ _PLAIN = (bool, int, float, complex, str, slice, range, np.number, torch.dtype, 
 
 
 def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
-    """A checksum, and sketches of the values on devices, which may differ in their last bits from rank to rank."""
+    """Returns a checksum, and sketches of the floats on a device, whose last bits may differ between ranks."""
     checksum, sketches = 0, []
     for leaf in tree_leaves(operands):
         if isinstance(leaf, (ShardedTensor, WholeView)):

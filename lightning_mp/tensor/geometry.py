@@ -1,7 +1,7 @@
-"""The strides and the offset that a sharded tensor would have on one device.
+"""Works out the strides and the offset that a sharded tensor would have on one device.
 
-A view remembers its root, the tensor that owns the memory, and the calls that led from there to it. Nothing more is
-done until somebody asks. The calls are then repeated on a whole tensor without memory.
+A view remembers its root, which is the tensor that owns the memory, and the view calls that lead from there. When the
+strides are needed, those calls are replayed on a meta tensor of the root's full shape.
 """
 
 import math
@@ -25,12 +25,12 @@ from lightning_mp.tensor.sharded import (
 )
 
 Order = tuple[int, ...] | None
-Kind = tuple[torch.dtype, bool, bool]  # and whether the tensor is a conjugate, and a negative
+Kind = tuple[torch.dtype, bool, bool]  # a dtype, the conjugate bit and the negative bit
 _MOST_CALLS = 8
 
 
 def nowhere() -> str:
-    """A device on which tensors get no memory. While a compiler traces none do, and it may refuse meta tensors."""
+    """Returns a device on which tensors take no memory. Fake tensors never do, and a compiler may reject meta ones."""
     return "cpu" if in_fake_mode() else "meta"
 
 
@@ -48,20 +48,20 @@ class Geometry(NamedTuple):
         return torch.empty(self.extent(), dtype=dtype, device=nowhere()).as_strided(*self)
 
     def extent(self) -> int:
-        """The elements that a storage needs to hold it."""
+        """Returns the number of elements that a storage needs to hold the tensor."""
         return self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides) if n)
 
     def order(self) -> Order:
         return memory_order(self.blank(torch.uint8), -1)
 
     def is_dense(self) -> bool:
-        """Whether its elements lie side by side, in any order."""
+        """Returns whether the elements fill their memory without gaps, in any order of the axes."""
         axes = sorted((stride, n) for n, stride in zip(self.shape, self.strides) if n > 1)
         return all(stride == math.prod(n for _, n in axes[:place]) for place, (stride, _) in enumerate(axes))
 
 
 def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tuple, kwargs: dict, piece: Any) -> None:
-    """`view` is `func(of, *args, **kwargs)`, or that result's item `piece`."""
+    """Records that `view` is `func(of, *args, **kwargs)`, or item `piece` of that result."""
     root, calls = of.lineage or Lineage.starting_at(of)
     if len(calls) >= _MOST_CALLS:  # as when a weight is set to a view of itself in every step
         calls = ((Tensor.as_strided, Geometry.of(blank_like(of, None)), {}, None),)
@@ -82,7 +82,7 @@ def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
 def order_of_root(root: ShardedTensor, tag: str | None) -> Order:
     """Returns the memory order that `root` would have on one device.
 
-    If a slice has one element along the sharded axis, that takes a collective. Without `tag` each rank then guesses.
+    If a shard has one element along the sharded axis, that takes a collective. Without `tag`, each rank then guesses.
     """
     if min(root.sharding.cut.counts) <= 1 and root.is_of_parameter():
         return None
@@ -90,10 +90,10 @@ def order_of_root(root: ShardedTensor, tag: str | None) -> Order:
 
 
 def keeping_order(result: Tensor, operands: Sequence[Any], axis: int) -> Tensor:
-    """Corrects the strides of an elementwise result whose slices have one element along `axis`, as with a single head.
+    """Corrects the strides of an elementwise result whose shards have one element along `axis`, such as a single head.
 
-    The whole result would have its first operand's memory order. But such slices count as contiguous wherever that
-    axis lies, and torch then forgets where. It remembers if the first operand is broadcast.
+    The full result would have its first operand's memory order. But such a shard counts as contiguous wherever that
+    axis lies, so torch loses the axis's position. It keeps it only if the first operand is broadcast.
     """
     if not result.is_contiguous():
         return result
@@ -110,7 +110,7 @@ def keeping_order(result: Tensor, operands: Sequence[Any], axis: int) -> Tensor:
 
 
 def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
-    """A tensor without memory that is laid out as `tensor` would be on one device."""
+    """Returns a tensor without memory that has the shape and strides which `tensor` would have on one device."""
     with unrecorded():
         if isinstance(tensor, WholeView):
             return tensor.on_one_device.blank(tensor.dtype)
@@ -132,7 +132,7 @@ def kind_of(tensor: Tensor) -> Kind:
 
 
 def whole_view(base: ShardedTensor, order: Order, kind: Kind, gathered: Geometry, true: Geometry) -> WholeView:
-    """A view that lies at `gathered` when `base` is gathered in `order`."""
+    """Makes a view that has the geometry `gathered` when `base` is gathered in `order`, and `true` on one device."""
     view = proxy(WholeView, base.local, gathered.shape, base.context, kind[0])
     view.base, view.order, view.geometry, view.on_one_device = base, order, gathered, true
     view.kind, view.label = kind, base.label
@@ -140,6 +140,6 @@ def whole_view(base: ShardedTensor, order: Order, kind: Kind, gathered: Geometry
 
 
 def view_of_root(tensor: ShardedTensor | WholeView, tag: str) -> WholeView:
-    """The same tensor for a function that may reach beyond it, into the rest of its memory."""
+    """Returns the tensor as a view of its root, since `as_strided` may reach beyond its own elements."""
     root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
     return whole_view(root, order_of_root(root, tag), kind_of(tensor), true, true)

@@ -1,4 +1,4 @@
-"""glibc keeps freed memory that lies between live tensors, as whole temporaries do between the slices cut from them."""
+"""Returns freed memory to the system. glibc keeps it if it lies between live tensors, as it does after sharding."""
 
 import ctypes
 import sys

@@ -8,14 +8,14 @@ _FEWEST_SWEPT = 1024
 
 
 class Live:
-    """They are in the order in which they were added. Every call adds one, so the dead are only swept out at times."""
+    """Weak references, in the order of creation. Every call adds one, so dead ones are removed only now and then."""
 
     def __init__(self) -> None:
         self._refs: dict[int, ref] = {}
         self._sweep_at = _FEWEST_SWEPT
 
     def add(self, tensor: Any) -> None:
-        """As the newest."""
+        """Adds the tensor as the newest."""
         key = id(tensor)
         if self._refs.pop(key, None) is None and len(self._refs) >= self._sweep_at:
             self._sweep()
@@ -28,7 +28,7 @@ class Live:
         return (tensor for each in list(self._refs.values()) if (tensor := each()) is not None)
 
     def __reversed__(self) -> Iterator[Any]:
-        """Nothing may be added meanwhile. The dead that it passes are dropped, since it is asked again and again."""
+        """Yields the newest first, and drops the dead references that it passes. Nothing may be added meanwhile."""
         for key in reversed(list(self._refs)):
             if (tensor := self._refs[key]()) is None:
                 del self._refs[key]

@@ -1,10 +1,10 @@
-"""Whole copies of sharded tensors, for code that needs their memory in one piece.
+"""A mirror is a full copy of a sharded tensor that is kept equal to the shards.
 
-That is code which asks for raw memory (`data_ptr()`, a storage, numpy, DLPack), an exported module, and any tensor that
-shared a weight's memory before the weight was sharded.
+It serves code that needs the memory in one piece: `data_ptr()`, storages, numpy, DLPack, exported modules, and any
+tensor that shared a weight's memory before the weight was sharded.
 
-A mirror and its slice are kept equal. What was written to the mirror reaches the slice before the slice is next used,
-and the mirror is gathered again when the slice is edited. All ranks of a group open and close their mirrors together.
+Writes to the mirror reach the shard before the shard is next used, and the mirror is gathered again when the shard is
+edited. All ranks of a group open and close their mirrors in lockstep.
 """
 
 import gc
@@ -30,13 +30,16 @@ from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sketch import on_host
 
-_KEY = "_lightning_mp_mirrors"  # of a slice's storage, so that they end with it
+_KEY = "_lightning_mp_mirrors"  # an attribute of a shard's storage, so that the mirrors end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SETTLES_IN_A_STEP = 3
 
 
 class Alias:
-    """Finds a tensor's elements again for as long as anything else keeps its memory."""
+    """A weak reference to a tensor's memory.
+
+    Calling it returns the tensor for as long as anything else keeps the storage.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self._storage, self._dtype = StorageWeakRef(tensor.untyped_storage()), tensor.dtype
@@ -51,7 +54,7 @@ class Alias:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """As integers, among which a NaN equals itself."""
+    """Views a tensor as integers, so that a NaN equals itself."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(_INTEGERS[tensor.element_size()])
@@ -71,7 +74,7 @@ def checksum(tensor: Tensor) -> int:
 
 
 def carry_over(target: Tensor, before: Tensor, after: Tensor) -> bool:
-    """Give `target` the elements in which `after` differs from `before`. Returns whether there were any."""
+    """Copies the elements in which `after` differs from `before` into `target`. Returns whether there were any."""
     if target.is_meta or _equal(before, after):
         return False
     merge(target, before, after)
@@ -79,7 +82,7 @@ def carry_over(target: Tensor, before: Tensor, after: Tensor) -> bool:
 
 
 def merge(target: Tensor, before: Tensor, after: Tensor) -> None:
-    """`carry_over` without a look at the values: it writes all of `target`, if only with its own elements."""
+    """Works as `carry_over`, but rewrites all of `target`, so that the host need not read any value."""
     changed = _bits(before) != _bits(after)
     with torch.inference_mode(target.is_inference()):
         merged = torch.where(changed.any(-1) if after.is_complex() else changed, after.detach(), target.detach())
@@ -87,7 +90,10 @@ def merge(target: Tensor, before: Tensor, after: Tensor) -> None:
 
 
 class Mirror:
-    """Keeps the whole tensor `value` equal to the ranks' slices. `local` is this rank's. They must start equal."""
+    """Keeps the full tensor `value` equal to the ranks' shards, of which `local` is this rank's.
+
+    They must start equal.
+    """
 
     def __init__(self, local: Tensor, sharding: Shard, label: str, value: Tensor) -> None:
         self._label = label
@@ -95,14 +101,14 @@ class Mirror:
             self.value = value.data
         self._follow(local, sharding)
         self._bytes = value.untyped_storage().nbytes()
-        self._own_holders = math.inf  # the references that are ours; unknown unless the mirror owns its memory
-        self.is_written = False  # since the ranks last compared their values
-        self.age = 0  # how often `settle` has kept it
+        self._own_holders = math.inf  # references held by this package; unknown unless the mirror owns its memory
+        self.is_written = False  # whether it was written to since the ranks last compared their mirrors
+        self.age = 0  # how many calls of `settle` it has survived
 
     def _follow(self, local: Tensor, sharding: Shard) -> None:
         self._slice, self._sharding = Alias(local), sharding
         with torch.inference_mode(self.value.is_inference()), unrecorded():
-            self._seen = sharding.take(self.value).clone()  # this rank's part, when the two last agreed
+            self._seen = sharding.take(self.value).clone()  # this rank's shard when both last agreed
 
     def open(self, key: Any = None, owns_memory: bool = False, neighbours: int = 0) -> "Mirror":
         """Registers the mirror, which all ranks of the group must do. `find` finds it only if it has a `key`.
@@ -120,7 +126,7 @@ class Mirror:
         return self._own_holders < math.inf and (self.value.shape, self._sharding) == (shape, sharding)
 
     def move(self, local: Tensor, sharding: Shard) -> None:
-        """Follow the slice that has taken the place of its own, under another cut."""
+        """Follows the new local shard after a resharding."""
         self.close()
         self._follow(local, sharding)
         self.open(key_of(local, sharding) if isinstance(self._key, tuple) else None)
@@ -146,11 +152,11 @@ class Mirror:
         return storage_users(self.value) + sys.getrefcount(storage)
 
     def is_held(self) -> bool:
-        """Whether the user still has an address, an array or a storage of it."""
+        """Returns whether the user still holds an address, an array or a storage of the mirror."""
         return self._holders() > self._own_holders
 
     def flush(self) -> None:
-        """Carry what was written to the mirror to the slice."""
+        """Copies writes to the mirror into the local shard."""
         if self.value.untyped_storage().nbytes() < self._bytes:
             self.close()
             raise RuntimeError(
@@ -164,20 +170,20 @@ class Mirror:
                 self.is_written = True
 
     def fingerprint(self) -> list[float] | None:
-        """A few sums by which ranks compare their values, if there are any."""
+        """Returns a sketch by which the ranks compare their mirrors, or None if there are no elements."""
         return on_host(self.value) if self.value.numel() else None
 
     def is_stale(self) -> bool:
         return not _equal(self._local(), self._seen)
 
     def refresh(self) -> None:
-        """Collective. Carries writes to the slices, checks that the ranks agree, and gathers the mirror again."""
+        """Collective. Copies writes into the shards, checks that the ranks agree, and gathers the mirror again."""
         self.flush()
         _check([self], self._sharding.group)
         self.gather()
 
     def gather(self) -> None:
-        """Collective. Overwrites the mirror with the slices."""
+        """Collective. Overwrites the mirror with the shards."""
         with torch.inference_mode(self.value.is_inference()), unrecorded():
             tag = f"gathering {self._label} for its raw memory"
             self.value.copy_(redistribute(self._local(), self._sharding, Replicate(self._sharding.group), tag))
@@ -185,8 +191,11 @@ class Mirror:
 
 
 def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
-    """Collective. A slice takes only its own rank's writes, so all must have written the same."""
-    with unrecorded():  # fingerprints are slow, so a plain sum first shows which mirrors nobody has written to
+    """Collective.
+
+    Raises unless all ranks have written the same values, since a shard takes only its own rank's writes.
+    """
+    with unrecorded():  # sketches are slow, so a plain sum first finds the untouched mirrors
         sums = [each and (each.is_written, _sum_of_bits(each.value)) for each in mirrors]
         everyones = zip(*group.distinct(sums, "comparing raw memory").values())
         mirrors = [each for each, found in zip(mirrors, everyones) if len(set(found)) > 1 or (each and each.is_written)]
@@ -211,7 +220,7 @@ def _sum_of_bits(tensor: Tensor) -> int:
 
 
 def _by_group(context: Context) -> dict[Group, list[Mirror | None]]:
-    """Returns the open mirrors of each group. None stands for a mirror whose slice has been freed."""
+    """Returns the open mirrors of each group. None stands for a mirror whose shard has been freed."""
     found = defaultdict(list)
     for group, ref in context.mirrors:
         found[group].append(ref())
@@ -219,12 +228,15 @@ def _by_group(context: Context) -> dict[Group, list[Mirror | None]]:
 
 
 def key_of(local: Tensor, sharding: Shard) -> tuple:
-    """The key of the mirror that gives a tensor's raw memory. `local` is the slice of a tensor that is no view."""
+    """Returns the key of the mirror that provides a tensor's raw memory.
+
+    `local` must be the shard of a root, not a view.
+    """
     return sharding, local.shape, local.stride(), local.storage_offset()
 
 
 def of(local: Tensor) -> Sequence[Mirror]:
-    """The mirrors of all that shares a slice's memory."""
+    """Returns the mirrors of all tensors that share a shard's storage."""
     if not has_storage(local):
         return ()
     return list(vars(local.untyped_storage()).get(_KEY, {}).values())
@@ -245,7 +257,7 @@ def refresh(local: Tensor) -> None:
 
 
 def check_all(context: Context) -> None:
-    """Checks that a replica's ranks have written the same to their mirrors. It is collective within the replica.
+    """Collective within the replica. Checks that its ranks have written the same values to their mirrors.
 
     Other replicas are not in lockstep here, so mirrors that span replicas are left to `settle`.
     """
@@ -255,16 +267,16 @@ def check_all(context: Context) -> None:
 
 
 def settle(context: Context | None) -> None:
-    """Collective, once slices have changed unseen. Brings mirrors that are still held up to date, and ends the rest."""
+    """Collective. Updates the mirrors that the user still holds and closes the rest, after shards may have changed."""
     if context is None or not context.mirrors:
         return
-    entries = {id(entry): entry for entry in context.mirrors}  # a rank may open more while the others wait for it here
+    entries = {id(entry): entry for entry in context.mirrors}  # a rank may open more while the others wait for it
     for group, mirrors in _by_group(context).items():
         for mirror in filter(None, mirrors):
             mirror.flush()
         if any(each and each.age == _SETTLES_IN_A_STEP and each.is_held() for each in mirrors):
             gc.collect()  # an exporter leaves reference cycles behind, which would keep its mirrors
-        everyones: list[list[Any]] = [[None] * len(mirrors)]  # for each rank and mirror: is it held, and is it stale?
+        everyones: list[list[Any]] = [[None] * len(mirrors)]  # for each rank and mirror: (is held, is stale)
         if not group.health.broken:
             _check(mirrors, group)
             mine = [each and (each.is_held(), each.is_stale()) for each in mirrors]

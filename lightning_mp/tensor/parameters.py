@@ -34,7 +34,7 @@ from lightning_mp.tensor.swap import become
 
 
 def replace(parameter: nn.Parameter, value: Tensor) -> None:
-    """Give the Parameter object another value, of any cut and device."""
+    """Gives the Parameter object another value, with any sharding and on any device."""
     old: Any = parameter
     was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
     hooks = old.hooks if was_sharded else hooks_of(old)
@@ -53,7 +53,8 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     else:
         set_hooks(old, hooks)
     if accumulator is not None and succeed(accumulator, old, hooks[0]) and not was_sharded:
-        # The user's hooks keep the old node, which would keep the whole weight. A graph that has saved it now fails.
+        # The user's hooks keep the old node alive, which would keep the full weight. Free it, and make any graph that
+        # has saved it fail.
         leaf.grad, leaf.data = None, leaf.new_zeros(()).expand(leaf.shape)
         increment_version(leaf)
 
@@ -77,7 +78,10 @@ def _data_of(tensor: Any) -> Tensor:
 
 
 def assign_data(target: Any, value: Tensor) -> None:
-    """`target.data = value`, where either is sharded. To share a sharded weight's memory, `target` takes on its cut."""
+    """Implements `target.data = value` where either is sharded.
+
+    To share a weight's memory, `target` takes its sharding.
+    """
     context = (target if isinstance(target, Proxy) and target.context else value).context  # type: ignore[attr-defined]
     if target is value:  # as when a module is moved to the device that it is on
         return
@@ -122,7 +126,7 @@ def _assign_slice(target: ShardedTensor, value: Any) -> None:
     note_edit(target)
     note_assignment(target, "data", value)
     if not isinstance(value, Proxy) and not value.is_meta and value.untyped_storage().nbytes() > value.nbytes:
-        # It is part of a flat buffer, which may be edited before the next step lets the two share memory for good.
+        # The value is part of a flat buffer, which may be edited before the next step makes the two share memory again.
         Mirror(target.local, target.sharding, target.label, value).open("assigned")
     if changed:
         swap_contents(target, wrap(part, target.sharding))
@@ -139,7 +143,7 @@ def sharing_error(view: WholeView) -> RuntimeError:
 
 
 def new_parameter(cls: type, data: Tensor, requires_grad: bool, ordinary: Callable) -> Tensor:
-    """`nn.Parameter(data)` and its kin, for sharded data. A class of somebody else's needs the whole value."""
+    """Implements `nn.Parameter(data)` for sharded data. A third-party Parameter class gets the full value."""
     if isinstance(data, WholeView) and data.base.is_of_parameter():
         raise sharing_error(data)
     if isinstance(data, ShardedTensor) and cls in (nn.Parameter, ShardedParameter):

@@ -1,4 +1,4 @@
-"""How a value lies on the ranks of a group: what each rank's local tensor has to do with the whole."""
+"""A placement says how each rank's local tensor relates to the full tensor, within one group."""
 
 import math
 from collections.abc import Sequence
@@ -15,27 +15,30 @@ from lightning_mp.tensor.cut import Cut
 
 @dataclass(frozen=True, slots=True)
 class Replicate:
-    """Every rank has the whole value and does the same with it, so every rank gets the whole gradient too."""
+    """Every rank has the full value and does the same with it, so every rank gets the full gradient too."""
 
     group: Group
 
 
 @dataclass(frozen=True, slots=True)
 class Copied:
-    """Every rank has the whole value, and uses it in its own way. So the ranks' gradients are partial sums."""
+    """Every rank has the full value but uses it differently, so the gradients are partial sums.
+
+    This is Megatron's `f`.
+    """
 
     group: Group
 
 
 @dataclass(frozen=True, slots=True)
 class Partial:
-    """The value is the sum of the ranks' tensors, as after a row layer's product."""
+    """The value is the sum of the ranks' tensors, as after the product of a row-parallel layer."""
 
     group: Group
 
 
 class Shard(NamedTuple):
-    """Each rank has the indices of `axis` that `cut` gives it."""
+    """Each rank has the indices of `axis` that `cut` assigns to it."""
 
     group: Group
     axis: int
@@ -45,13 +48,13 @@ class Shard(NamedTuple):
         return self.cut.take(whole, self.axis, self.group.rank)
 
     def shape_of(self, shape: Sequence[int], rank: int | None = None) -> list[int]:
-        """`shape` as a whole tensor has it, or as `rank` stores it."""
+        """Returns `shape` with the sharded axis at its full size, or at the size of `rank`'s shard."""
         sizes = list(shape)
         sizes[self.axis] = self.cut.size if rank is None else self.cut.counts[rank]
         return sizes
 
     def elements(self, shape: Sequence[int]) -> Sizes:
-        """How many each rank stores."""
+        """Returns the number of elements in each rank's shard."""
         others = list(shape)
         del others[self.axis]
         return cuts.elements(self.cut, math.prod(others))
@@ -61,7 +64,7 @@ Placement = Replicate | Copied | Partial | Shard
 
 
 def of_gradient(placement: Placement) -> Placement:
-    """The placement of the gradient of a value that has this one."""
+    """Returns the placement of the gradient of a value that has the given placement."""
     if isinstance(placement, Copied):
         return Partial(placement.group)
     return Copied(placement.group) if isinstance(placement, Partial) else placement

@@ -17,16 +17,17 @@ RECORDS = "_lightning_mp_names"  # an attribute of a shard's storage, so that th
 class Record:
     name: str
     label: str
-    find: mirrors.Alias  # this rank's slice
+    find: mirrors.Alias  # returns the local shard while it exists
     sharding: Shard
-    is_owned: bool  # training uses it, and so all ranks hold it
-    leaf: Callable[[], ShardedTensor | None] = lambda: None  # whose gradient can be asked for
-    holders: dict[int, weakref.ref] = field(default_factory=dict)  # this rank's tensors that share its memory
-    dropped_by: set[int] = field(default_factory=set)  # the ranks that have said that they have none left
+    is_owned: bool  # whether it is a weight or optimizer state, which all ranks hold
+    # Returns the leaf tensor, whose gradient a rank may ask for.
+    leaf: Callable[[], ShardedTensor | None] = lambda: None
+    holders: dict[int, weakref.ref] = field(default_factory=dict)  # this rank's tensors that share the memory
+    dropped_by: set[int] = field(default_factory=set)  # the ranks that have reported that they hold none any more
 
 
 def key_of(tensor: ShardedTensor) -> tuple:
-    """Where the tensor that is no view lies in the storage."""
+    """Returns the key of a tensor's record: where its root lies in the storage."""
     root = tensor.as_lineage().root
     return root.sharding.group.handle, root.offset, root.shape, root.strides
 

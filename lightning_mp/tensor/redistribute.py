@@ -26,9 +26,9 @@ from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_gradient
 
 Order = Sequence[int] | None  # a tensor's axes from the outermost in memory to the innermost; None is their own order
-TAKES_SPARSE = "_lightning_mp_takes_sparse_gradients"  # an attribute of a slice: see `sparse.py`
-_LARGE = 1 << 20  # bytes
-_WORTH_A_COPY = 1 << 13  # elements of a shard, from which copying it takes longer than the calls that do so
+TAKES_SPARSE = "_lightning_mp_takes_sparse_gradients"  # an attribute of a local shard: see `sparse.py`
+_PIECE_BYTES = 1 << 20
+_WORTH_A_COPY = 1 << 13  # from this many elements, copying a shard costs more than the call that does it
 
 
 def tracked(tensor: Tensor) -> bool:
@@ -38,7 +38,7 @@ def tracked(tensor: Tensor) -> bool:
 def redistribute(
     local: Tensor, source: Placement, target: Placement, tag: str, order: Order = None, overwrite: bool = False
 ) -> Tensor:
-    """This rank's tensor under `target`. Where that takes no collective, it may share the memory of `local`.
+    """Returns this rank's tensor under `target`. If that needs no collective, it may share the memory of `local`.
 
     An all-gather lays its result out in `order`. With `overwrite`, an all-reduce may sum into `local`.
     """
@@ -57,15 +57,18 @@ def redistribute(
 
 
 def editable(result: Tensor) -> Tensor:
-    """For the result of a custom Function. A user's subclass has made it a view, which autograd lets nobody edit."""
+    """Makes a custom Function's result editable in place.
+
+    A user's tensor subclass turns it into a view, which is not.
+    """
     return result if type(result) is Tensor or in_fake_mode() else result.clone()
 
 
 def summed(terms: Tensor, group: Group, tag: str, overwrite: bool = False) -> Tensor:
-    """From `Partial` to `Replicate`, without gradient."""
+    """All-reduces `terms`, without gradient."""
     if not in_dispatch_mode():
         return _summed(terms, group, tag, overwrite)
-    overwrite = overwrite and not is_recorded() and not in_fake_mode()  # a recomputation may be handed `terms` again
+    overwrite = overwrite and not is_recorded() and not in_fake_mode()  # a recomputation may reuse `terms`
     with unrecorded():
         return _summed(terms, group, tag, overwrite)
 
@@ -78,45 +81,34 @@ def _summed(terms: Tensor, group: Group, tag: str, overwrite: bool) -> Tensor:
 
 
 def as_gradient(grad: Any) -> Tensor:
-    """An ordinary, dense one. A hook or a custom function may have returned a sharded or a sparse tensor."""
+    """Returns the gradient as an ordinary, dense tensor.
+
+    A hook or a custom Function may return a sharded or sparse one.
+    """
     grad = grad.gathered() if hasattr(grad, "gathered") else grad
     return grad if grad.layout == torch.strided else grad.to_dense()
 
 
-def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0) -> Tensor | None:
-    """The whole tensor, without gradient, on one rank of the group. The others get None."""
-    sizes = shard.shape_of(local.shape)
-    if local.ndim > 2 and shard.axis and (whole_bytes := math.prod(sizes) * local.itemsize) > _LARGE:
-        return _gather_in_pieces(local, shard, tag, receiver, -(-whole_bytes // _LARGE))
-    return _gather(local, shard, tag, receiver)
+def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0, order: Order = None) -> Tensor | None:
+    """Gathers the full tensor on one rank of the group, without gradient. The other ranks get None.
 
-
-def send_slices(local: Tensor, shard: Shard, receiver: int, order: tuple[int, ...] | None, tag: str) -> Tensor | None:
-    """Collective. `receiver` gets the whole tensor, with its axes in `order`, and the others None."""
+    If the shards must be interleaved, they travel in pieces, so that the receiver never holds the tensor twice.
+    """
     sizes = shard.shape_of(local.shape)
     others = [axis for axis in range(local.ndim) if axis != shard.axis]
-    if not others or not math.prod(sizes) or (order is None and lies_by_rank(sizes, shard)):
-        return gather(local, shard, tag, receiver)
-    axis, whole = max(others, key=sizes.__getitem__), None
+    full_bytes = math.prod(sizes) * local.itemsize
+    if not others or not full_bytes or (order is None and (lies_by_rank(sizes, shard) or full_bytes <= _PIECE_BYTES)):
+        return _gather(local, shard, tag, receiver)
+    axis, full = max(others, key=sizes.__getitem__), None
     if shard.group.rank == receiver:
-        layout = order or tuple(range(local.ndim))
-        whole = torch.empty_permuted(sizes, layout, dtype=local.dtype, device=local.device)
-    step = max(4 * _LARGE * sizes[axis] // (math.prod(sizes) * local.itemsize), 1)
-    for number, piece in enumerate(local.split(step, axis)):
-        gathered = gather(piece, shard, tag, receiver)
-        if whole is not None and gathered is not None:
-            whole.narrow(axis, number * step, piece.shape[axis]).copy_(gathered)
-    return whole
-
-
-def _gather_in_pieces(local: Tensor, shard: Shard, tag: str, receiver: int, pieces: int) -> Tensor | None:
-    """A stack of all experts is so large that the receiver should not hold it twice."""
-    whole = local.new_empty(shard.shape_of(local.shape)) if shard.group.rank == receiver else None
-    for number, piece in enumerate(local.detach().chunk(pieces)):
-        value = _gather(piece, shard, tag, receiver)
-        if whole is not None and value is not None:
-            whole.chunk(pieces)[number].copy_(value)
-    return whole
+        layout = tuple(order or range(local.ndim))
+        full = torch.empty_permuted(sizes, layout, dtype=local.dtype, device=local.device)
+    length = max(_PIECE_BYTES * sizes[axis] // full_bytes, 1)
+    for number, piece in enumerate(local.detach().split(length, axis)):
+        gathered = _gather(piece, shard, tag, receiver)
+        if full is not None and gathered is not None:
+            full.narrow(axis, number * length, piece.shape[axis]).copy_(gathered)
+    return full
 
 
 def _gather(local: Tensor, shard: Shard, tag: str, receiver: int) -> Tensor | None:
@@ -133,20 +125,20 @@ def _gather(local: Tensor, shard: Shard, tag: str, receiver: int) -> Tensor | No
 
 
 def start_all_gather(local: Tensor, shard: Shard, tag: str, order: Order) -> Callable[[], Tensor]:
-    """From `Shard` to `Replicate` in the background, without gradient. The result waits for the value."""
+    """Starts an all-gather, without gradient. Returns a function that waits for the full tensor."""
     shape, wait = local.shape, shard.group.start_all_gather(local, shard.elements(local.shape), tag)
     return lambda: _join(wait(), shape, shard, order)
 
 
 def start_reduce_scatter(terms: Tensor, shard: Shard, tag: str) -> Callable[[], Tensor]:
-    """Likewise from `Partial` to `Shard`."""
+    """Starts a reduce-scatter, without gradient. Returns a function that waits for the local shard."""
     shape = shard.shape_of(terms.shape, shard.group.rank)
     wait = shard.group.start_reduce_scatter(_by_rank(terms, shard), shard.elements(shape), tag)
     return lambda: wait().view(shape).detach()
 
 
 def with_mean_gradient(local: Tensor, ranks: int) -> Tensor:
-    """For a weight that the losses of several ranks use: it gets the mean of their gradients, as under DDP."""
+    """Marks a weight that several ranks use in their own losses, so that it gets the mean gradient, as under DDP."""
     return _mean_gradient(local, ranks) if tracked(local) else local
 
 
@@ -156,8 +148,8 @@ class _Redistribute(Function):
         ctx: Any, local: Tensor, source: Placement, target: Placement, tag: str, order: Order, overwrite: bool
     ) -> Tensor:
         ctx.route, ctx.keeps_sparse = (source, target, tag), getattr(local, TAKES_SPARSE, False)
-        # A missing gradient stays missing, since an optimizer would take zeros for one. But ranks with samples of their
-        # own may differ in what is missing, and all must join the collective.
+        # A missing gradient stays missing, since an optimizer treats zeros differently. But ranks with their own
+        # samples may differ in which gradients are missing, and all of them must join the collective.
         ctx.set_materialize_grads(_have_own_samples(source, target))
         return _move(local.detach(), source, target, tag, order, overwrite).detach()
 
@@ -171,7 +163,7 @@ class _Redistribute(Function):
 
 
 class _MeanGradient(Function):
-    """Forward: nothing. Backward: divide by the number of ranks."""
+    """Forward: the identity. Backward: divides by the number of ranks."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, ranks: int) -> Tensor:
@@ -180,7 +172,7 @@ class _MeanGradient(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # The gradient comes fresh from the one operation that used the weight, and is as large as the weight.
+        # Dividing in place is safe, since the gradient comes fresh from the one operation that used the weight.
         return grad / ctx.ranks if torch.is_grad_enabled() else grad.div_(ctx.ranks), None
 
 
@@ -188,7 +180,7 @@ _differentiably, _mean_gradient = direct(_Redistribute), direct(_MeanGradient)
 
 
 def _have_own_samples(source: Placement, target: Placement) -> bool:
-    if isinstance(source, Shard) and isinstance(target, Copied):  # each uses the others' in a loss of its own
+    if isinstance(source, Shard) and isinstance(target, Copied):  # each rank uses the others' shards in its own loss
         return True
     context = find_context(source.group)
     return context is not None and context.splits_samples
@@ -222,12 +214,14 @@ def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor
 
 
 def lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:
-    """Whether the ranks' parts, one after the other, are a contiguous whole."""
+    """Returns whether the flattened shards, concatenated in rank order, are the contiguous full tensor."""
     return shard.cut.in_order and all(size == 1 for size in shape[: shard.axis])
 
 
 def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
-    """The elements of the first rank's part, then those of the second's, and so on."""
+    """Flattens a full tensor into the send buffer of a collective: the first rank's shard, then the second's, and so
+    on.
+    """
     if lies_by_rank(whole.shape, shard):
         return whole.reshape(-1)
     if shard.cut.in_order:
@@ -241,15 +235,15 @@ def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
 
 
 def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Tensor:
-    """The inverse of `_by_rank`. `shape` is that of any part."""
+    """The inverse of `_by_rank`: builds the full tensor from a receive buffer. `shape` is that of any shard."""
     sizes = shard.shape_of(shape)
     if order is None and lies_by_rank(sizes, shard):
-        return parts.view(sizes).detach()  # detached, it is no view to autograd and may be edited in place
+        return parts.view(sizes).detach()  # autograd then allows edits in place
     if order is None:
-        whole = parts.new_empty(sizes)  # under `vmap` it has the batch too
+        whole = parts.new_empty(sizes)  # under `vmap` this keeps the batch axis
     else:
         whole = torch.empty_permuted(sizes, tuple(order), dtype=parts.dtype, device=parts.device)
-    if shard.cut.in_order:  # a few copies, however many ranks there are
+    if shard.cut.in_order:  # this takes a few copies, however many ranks there are
         stacks = _stacked_runs(whole, shard)
         for stack, part in zip(stacks, parts.split_with_sizes([each.numel() for each in stacks])):
             stack.copy_(part.view(stack.shape))
@@ -260,7 +254,7 @@ def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Te
 
 
 def _stacked_runs(whole: Tensor, shard: Shard) -> list[Tensor]:
-    """Views of `whole`, one for each run of ranks with equally large parts. Their first axis goes over those ranks."""
+    """Returns one view for each run of ranks with equally large shards. The view's first axis goes over those ranks."""
     runs, axis = shard.cut.counts.runs, shard.axis % whole.ndim
     spans = whole.split_with_sizes([size * ranks for size, ranks in runs], axis)
     return [span.unflatten(axis, (ranks, size)).movedim(axis, 0) for span, (size, ranks) in zip(spans, runs)]

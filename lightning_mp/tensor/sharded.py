@@ -1,7 +1,8 @@
-"""The tensor classes. They have no storage of their own, so code that bypasses Python cannot take a slice for the
-whole: it meets `__torch_dispatch__`, which gathers or raises.
+"""The tensor classes, and the functions that wrap and gather them.
 
-`dispatch.py` and `parameters.py` complete them."""
+The classes have the full shape but no storage. So C++ code cannot mistake a shard for the full tensor: it reaches
+`__torch_dispatch__`, which gathers or raises. `dispatch.py` adds that method, and `parameters.py` adds `.data`.
+"""
 
 import copy
 import math
@@ -33,16 +34,16 @@ _UNVERSIONED = "_lightning_mp_unversioned"
 
 
 class Proxy(Tensor):
-    """Stands for a whole tensor. What is read on every step is answered here, without dispatch."""
+    """The base class of tensors that stand for a full tensor. Frequently read attributes bypass dispatch."""
 
     local: Tensor
     sizes: torch.Size
-    context: Any = None  # its mesh's `Context`; a tensor that is still in its file has none
-    label: str = "a sharded tensor"  # of the weight that it derives from; ranks compare it in each collective
-    call_digest: int | None = None  # of the calls that have led to it: see `consistency.py`
-    is_noted: bool = False  # by `alone/names.py`
+    context: Any = None  # the mesh's `Context`, or None for a tensor that is still in a checkpoint
+    label: str = "a sharded tensor"  # names the weight that it derives from, in errors and collectives' tags
+    call_digest: int | None = None  # a digest of the calls that produced it: see `consistency.py`
+    is_noted: bool = False  # whether it has been offered a name: see `records.py`
 
-    __setattr__ = object.__setattr__  # spares it the patch that ordinary tensors get
+    __setattr__ = object.__setattr__  # bypasses the patch in `bypasses.py`, which is for ordinary tensors
 
     shape = property(lambda self: self.sizes)  # type: ignore[assignment]
     ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
@@ -63,7 +64,7 @@ class Proxy(Tensor):
         return full_tensor(self)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        """Never a collective: debuggers and loggers print on one rank."""
+        """Shows the local shard. It is never a collective, since debuggers and loggers print on one rank."""
         return f"{type(self).__name__}(shape={tuple(self.sizes)}, this rank's part: {self.local!r})"
 
     def __format__(self, spec: str) -> str:
@@ -77,7 +78,7 @@ class Proxy(Tensor):
 
 
 class Root(NamedTuple):
-    """Where the slice of a tensor that is no view lies in its storage."""
+    """Describes the tensor that owns a view's memory: where its shard lies in the storage, and what it is."""
 
     sharding: Shard
     shape: torch.Size
@@ -89,7 +90,7 @@ class Root(NamedTuple):
 
 
 class Lineage(NamedTuple):
-    """How a view came about. It holds no tensor, and so no graph. `geometry.py` reads it."""
+    """A view's root, and the view calls that lead from it. It holds no tensor, and so keeps no graph alive."""
 
     root: Root
     calls: tuple[tuple[Callable, tuple, dict, int | None], ...]
@@ -99,20 +100,20 @@ class Lineage(NamedTuple):
         local: Any = tensor.local
         flags = type(tensor if gradient_of is None else gradient_of) is ShardedParameter, gradient_of is not None
         root = tensor.sharding, local.shape, local.stride(), local.storage_offset(), *flags, tensor.number
-        return tuple.__new__(cls, (tuple.__new__(Root, root), ()))  # most views come here, and it spares two calls
+        return tuple.__new__(cls, (tuple.__new__(Root, root), ()))  # this hot path skips the constructors
 
 
 class ShardedTensor(Proxy):
-    """`local` is this rank's part, an ordinary tensor, and it is `local` that takes part in autograd."""
+    """A tensor of which each rank stores one shard. `local` is that shard, and it is what autograd sees."""
 
     sharding: Shard
     lineage: Lineage | None = None
-    gathers_output: bool = False  # for the weight of a column layer that feeds no row layer
-    reshaped_from: tuple[int, ...] = ()  # for a matrix; unlike its lineage, that is the same on all ranks
-    last_grad: Tensor | None = None  # optimizers ask for it several times a step
-    own_grad: Tensor | None = None  # whole, from a backward pass that this rank made alone
-    sparse_grad: Tensor | None = None  # whole on every rank: see `sparse.py`
-    number: int = 0  # how many tensors the ranks had made before it, since they last came together
+    gathers_output: bool = False  # set on the weight of a column-parallel layer that feeds no row-parallel one
+    reshaped_from: tuple[int, ...] = ()  # a matrix's shape before a reshape; unlike `lineage`, it is equal on all ranks
+    last_grad: Tensor | None = None  # caches the wrapped gradient, which optimizers read several times a step
+    own_grad: Tensor | None = None  # a full gradient from a backward pass that only this rank ran
+    sparse_grad: Tensor | None = None  # replicated on every rank: see `sparse.py`
+    number: int = 0  # a serial number, which restarts whenever the ranks enter lockstep
 
     is_leaf = property(lambda self: self.local.is_leaf)  # type: ignore[assignment]
     requires_grad = property(  # type: ignore[assignment]
@@ -126,20 +127,20 @@ class ShardedTensor(Proxy):
 
     @property
     def scatters_output(self) -> bool:
-        """For the weight of a row layer under sequence parallelism."""
+        """Whether this is the weight of a row-parallel layer that reduce-scatters its output by tokens."""
         return self.label in self.context.by_tokens
 
     def as_lineage(self) -> Lineage:
-        """The lineage of a tensor that is this one in all but its place in the graph."""
+        """Returns the lineage for an alias of this tensor, such as `detach` gives."""
         return self.lineage or Lineage.starting_at(self)
 
     def make_view(self, lineage: Lineage) -> None:
-        """For a tensor that was just made. It does not count, since one rank may make it and the others not."""
+        """Marks a new tensor as a view. Views get no serial number, since ranks may differ in which views they make."""
         self.lineage = lineage
         self.context.made -= 1
 
     def is_of_parameter(self) -> bool:
-        """Whether its memory is a parameter's, or that of a parameter's gradient."""
+        """Returns whether its memory is that of a parameter or of a parameter's gradient."""
         return isinstance(self, ShardedParameter) or (self.lineage is not None and self.lineage.root.is_of_parameter)
 
     @property  # type: ignore[override]
@@ -148,7 +149,7 @@ class ShardedTensor(Proxy):
         if self.own_grad is not None:
             return self.own_grad
         if self.sparse_grad is not None or (grad is not None and grad.is_sparse and sparse.is_allowed(self)):
-            sparse.settle(self)  # a hook may ask before that of `sparse.allow` has run
+            sparse.settle(self)  # a user's hook may run before the one from `sparse.allow`
             grad = self.local.grad
             if grad is None:
                 return self.sparse_grad
@@ -217,22 +218,22 @@ setattr(ShardedTensor, GRADIENT_ATTRIBUTES[1], vars(ShardedTensor)["grad"])
 class ShardedParameter(ShardedTensor, nn.Parameter):
     """The user's own Parameter object, while it is sharded."""
 
-    hooks: tuple[dict | None, dict | None] = (None, None)  # the user's: on its gradient, and after accumulating it
-    copies: tuple[weakref.ref, ...] = ()  # deep ones follow it to a new cut, so that averaging needs no collective
+    hooks: tuple[dict | None, dict | None] = (None, None)  # the user's gradient hooks and post-accumulate hooks
+    copies: tuple[weakref.ref, ...] = ()  # its deep copies, which are resharded with it so that averaging is local
 
 
 SHARDED_TYPES = (ShardedTensor, ShardedParameter)  # `isinstance` is slow for a tensor of another class
 
 
 class WholeView(Proxy):
-    """A view of a sharded tensor that no cut describes. It is gathered when used and written back when edited."""
+    """A view of a sharded tensor that no cut describes, such as `weight[::2]`. Each use gathers the base."""
 
     base: ShardedTensor
     order: tuple[int, ...] | None  # the memory order in which the base is gathered
-    geometry: Any  # the view's shape, strides and offset in the gathered base
-    on_one_device: Any  # and those that it would have on one device
-    kind: tuple[torch.dtype, bool, bool]  # its dtype, and whether it is a conjugate and a negative
-    cache: tuple[int, Tensor] | None = None  # the base's version and whole value
+    geometry: Any  # the view's shape, strides and offset within the gathered base
+    on_one_device: Any  # the shape, strides and offset that it would have on one device
+    kind: tuple[torch.dtype, bool, bool]  # its dtype, conjugate bit and negative bit
+    cache: tuple[int, Tensor] | None = None  # the base's version and its gathered value
 
     dtype = property(lambda self: self.kind[0])  # type: ignore[assignment]
     requires_grad = property(  # type: ignore[assignment]
@@ -242,7 +243,7 @@ class WholeView(Proxy):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        """torch finds a leaf's AccumulateGrad node behind the node of a view, so a view of a leaf must have one."""
+        """Returns a real node even for a view of a leaf, since torch finds a leaf's AccumulateGrad node through one."""
         if self.local.grad_fn is not None or not self.local.requires_grad:
             return self.base.grad_fn
         return _node_of_mode(self.base) or node_of_view(self.local)
@@ -294,7 +295,7 @@ def node_of_view(leaf: Tensor) -> Any:
 
 
 def reinterpret(memory: Tensor, geometry: Any, dtype: torch.dtype, conj: bool, neg: bool) -> Tensor:
-    """A view of a tensor that fills its storage."""
+    """Returns a view with the given geometry, dtype and bits into a tensor that fills its storage."""
     if dtype != memory.dtype:
         count = memory.nbytes // max(dtype.itemsize, memory.itemsize) * max(dtype.itemsize // memory.itemsize, 1)
         flat = memory.as_strided((count,), (1,), 0)
@@ -310,7 +311,7 @@ def reinterpret(memory: Tensor, geometry: Any, dtype: torch.dtype, conj: bool, n
 
 
 def distrust_version(local: Tensor) -> None:
-    """From now on the slice may be edited without its version rising."""
+    """Notes that the shard may from now on be edited without its version counter rising."""
     if has_storage(local) and not in_fake_mode():
         vars(local.untyped_storage())[_UNVERSIONED] = True
 
@@ -320,11 +321,11 @@ def trusts_version(local: Tensor) -> bool:
 
 
 class LazyTensor(Proxy):
-    """A tensor that is still in its file. Copying it into a sharded tensor reads it and lets it go."""
+    """A tensor that is still in its checkpoint. Copying it into a sharded tensor reads only the local shard."""
 
     read: Callable[[], Tensor]
-    read_part: Callable[[Shard], Tensor]  # this rank's, in memory of its own
-    patches: Any  # without them, `parameter.data = this` would leave the parameter without memory
+    read_part: Callable[[Shard], Tensor]  # reads this rank's shard into new memory
+    patches: Any  # keeps the patches alive, which `parameter.data = this` needs
 
     requires_grad = property(lambda self: False, lambda self, flag: self.requires_grad_(flag))  # type: ignore[assignment]
 
@@ -333,13 +334,13 @@ class LazyTensor(Proxy):
 
 
 def refuse_tracing(why: str) -> None:
-    """For what a compiled graph could not repeat. `compiled/backend.py` then runs that graph's calls eagerly."""
+    """Raises while a graph is being compiled, for work that a graph cannot repeat. The backend then leaves it eager."""
     if in_fake_mode():
         raise RuntimeError(why)
 
 
 def note_edit(tensor: ShardedTensor) -> None:
-    """Each rank edits its own slice, so an edit that only some ranks make must be found out."""
+    """Counts an in-place edit. Each rank edits only its own shard, so the ranks later compare their counts."""
     counts, known = tensor.context.edits, tensor.context.edit_places
     if counts is not None:
         counts[tensor.label] += 1
@@ -348,7 +349,10 @@ def note_edit(tensor: ShardedTensor) -> None:
 
 
 def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
-    """On one device the two would now share memory. If that is still wanted at the next step, it is restored."""
+    """Remembers an ordinary tensor that was assigned to `.data` or `.grad`.
+
+    On one device the two would now share memory. If the tensor still exists at the next step, the sharing is restored.
+    """
     assigned = tensor.context.assigned
     if value is None or isinstance(value, Proxy) or not isinstance(tensor, nn.Parameter):
         if assigned and tensor in assigned:
@@ -375,7 +379,7 @@ def wrap(
 def wrap_sized(
     local: Tensor, sharding: Shard, sizes: torch.Size, context: Context, label: str, cls: type = ShardedTensor
 ) -> ShardedTensor:
-    """`wrap`, for a caller that knows the rest. Nearly every call on a sharded tensor comes here."""
+    """A faster `wrap` for callers that know the full shape and the context. Nearly every call on a shard ends here."""
     tensor, number = without_storage(cls, sizes, local.dtype, local.device), context.made
     tensor.local, tensor.sizes, tensor.context = local, sizes, context
     tensor.sharding, tensor.label, tensor.number = sharding, label, number
@@ -385,7 +389,7 @@ def wrap_sized(
 
 
 def renew(tensor: ShardedTensor) -> None:
-    """It has other memory now, and so counts as a new tensor."""
+    """Gives a tensor a new serial number, after its memory has been replaced."""
     context = tensor.context
     context.live.add(tensor)
     tensor.is_noted, tensor.number = False, context.made
@@ -396,9 +400,9 @@ def sharding_of(tensor: Any) -> Shard | None:
     return tensor.sharding if type(tensor) in SHARDED_TYPES else None
 
 
-@breaks_the_graph  # Dynamo would find no slice, and go on with the whole
+@breaks_the_graph  # Dynamo sees no shard, and would continue with the full tensor
 def local_tensor(tensor: Tensor) -> Tensor:
-    """The part of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
+    """Returns the shard of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
     if not isinstance(tensor, ShardedTensor):
         return full_tensor(tensor)
     if tensor.context.mirrors:
@@ -407,14 +411,17 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 
 def ordinary(like: Tensor, value: Tensor) -> Tensor:
-    """`value` as a leaf of the kind that `like` is."""
+    """Returns `value` as a leaf with the class and `requires_grad` of `like`."""
     if isinstance(like, nn.Parameter):
         return nn.Parameter(value, like.requires_grad)
     return value.requires_grad_(like.requires_grad)
 
 
 def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
-    """The axes from outermost to innermost, or None if that is their own order. Dropout masks depend on it."""
+    """Returns the axes from outermost to innermost in memory, or None if contiguous.
+
+    Dropout masks depend on this order.
+    """
     strides, sizes = local.stride(), local.shape
     placed = [d for d in range(len(sizes)) if strides[d] and (sizes[d] > 1 or d == axis)]
     ranked = sorted(placed, key=lambda d: (-strides[d], bool(sizes[d] <= 1)))
@@ -423,7 +430,7 @@ def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
 
 
 def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
-    """`memory_order`, the same on all ranks: strides say little about an axis of one element."""
+    """Returns a `memory_order` that is equal on all ranks. Strides say nothing about an axis with one element."""
     group, axis, cut = tensor.sharding
     order = memory_order(tensor.local, axis)
     if min(cut.counts) > 1 or tensor.ndim == 1:
@@ -448,9 +455,9 @@ def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -
 
 
 def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
-    """The whole value as an ordinary tensor, differentiably, to be read only. An ordinary one is returned as it is.
+    """Returns the full value as an ordinary tensor, differentiably. An ordinary tensor is returned as it is.
 
-    `tag` names the collective in an error.
+    The result must not be edited. `tag` names the collective in error messages.
     """
     if not isinstance(tensor, Proxy):
         return tensor
@@ -465,9 +472,9 @@ def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
 
 
 def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable | None = None) -> Tensor:
-    """This rank's local tensor for any tensor under `target`, differentiably, to be read only.
+    """Returns this rank's local tensor for any tensor under `target`, differentiably. The result must not be edited.
 
-    `jointly` is the function of `joint_sums.py` by which the gradient of an ordinary tensor is to travel.
+    `jointly` replaces `redistribute` for an ordinary tensor whose gradient is to join another all-reduce.
     """
     if isinstance(tensor, ShardedTensor) and tensor.sharding == target:
         return tensor.local
@@ -484,10 +491,10 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable
 
 
 def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
-    """This rank's part, to be kept: it does not hold a whole tensor's memory."""
+    """Returns this rank's shard in memory of its own, so that keeping it does not keep a full tensor alive."""
     if isinstance(tensor, ShardedTensor) and tensor.sharding == sharding:
         return local_tensor(tensor)
-    is_image = tensor.ndim > 3  # which may have its channels last
+    is_image = tensor.ndim > 3  # it may be in channels-last format
     if isinstance(tensor, LazyTensor):
         part = tensor.read_part(sharding)
         return part if is_image else part.contiguous()

@@ -1,7 +1,7 @@
-"""Sketches: a few random projections of a tensor, by which ranks compare their values without sending them.
+"""A sketch is a few random projections of a tensor, by which ranks compare values without sending them.
 
-The distance between two sketches, relative to their size, is about that between the tensors. Another order of the
-elements changes a sketch as much as other values do.
+The relative distance between two sketches is about that between the tensors. Reordering the elements changes a sketch
+as much as changing their values does.
 """
 
 from functools import lru_cache
@@ -15,15 +15,15 @@ from lightning_mp._compat.tensors import is_batched
 
 LENGTH = 8
 _PRIME = (1 << 31) - 1
-_SMALL = 1 << 8  # elements, which one product projects
-_CHUNK = 1 << 22  # elements that are converted at a time, since a mask may be too large to be held as floats
-# How far apart, relative to their size, kernels that are not deterministic leave the results of equal inputs.
+_SMALL = 1 << 8  # up to this many elements are projected by a single product
+_CHUNK = 1 << 22  # elements converted at a time, since a mask may be too large to hold as floats
+# The relative difference that non-deterministic kernels may cause between the results of equal inputs.
 _ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-5, torch.float64: 1e-11}
 _DETERMINISTIC = {dtype: min(each, _ROUNDING[torch.float32]) for dtype, each in _ROUNDING.items()}
 
 
 def has_values(tensor: Any) -> bool:
-    """Whether it is an ordinary, dense tensor with elements that can be read."""
+    """Returns whether it is an ordinary, dense, non-empty tensor whose elements can be read."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
         return False
     is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
@@ -31,7 +31,7 @@ def has_values(tensor: Any) -> bool:
 
 
 def sketch(tensor: Tensor, may_be_mask: bool = True) -> Tensor:
-    """On the tensor's device, without waiting for it. `may_be_mask=False` spares a copy."""
+    """Returns the sketch on the tensor's device, without waiting for it. `may_be_mask=False` saves a copy."""
     if any_autocast():
         with without_autocast():
             return _sketch(tensor.detach(), may_be_mask)
@@ -39,9 +39,9 @@ def sketch(tensor: Tensor, may_be_mask: bool = True) -> Tensor:
 
 
 def _sketch(x: Tensor, may_be_mask: bool) -> Tensor:
-    if not may_be_mask and x.dtype in _ROUNDING and x.is_contiguous():  # a layer's input, which most are
+    if not may_be_mask and x.dtype in _ROUNDING and x.is_contiguous():  # the common case: a layer's input
         return _projected(x)
-    if 0 in x.stride():  # an expanded axis has nothing more to show
+    if 0 in x.stride():  # an expanded axis only repeats its values
         x = x[tuple(slice(None) if stride else 0 for stride in x.stride())]
     flat = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).contiguous().view(-1)
     if not may_be_mask and flat.dtype in _ROUNDING:
@@ -52,7 +52,7 @@ def _sketch(x: Tensor, may_be_mask: bool) -> Tensor:
 
 
 def _as_floats(flat: Tensor) -> Tensor:
-    if flat.is_floating_point():  # a mask's infinities, or its huge negative numbers, would drown all else
+    if flat.is_floating_point():  # a mask's huge negative numbers would drown all other values
         return (flat if flat.dtype in _ROUNDING else flat.float()).clamp(min=-1e3)
     if flat.dtype == torch.bool:
         return flat.float()
@@ -60,7 +60,7 @@ def _as_floats(flat: Tensor) -> Tensor:
 
 
 def _projected(x: Tensor) -> Tensor:
-    """A large, contiguous tensor is folded into a matrix, whose rows are projected first. So coefficients stay few."""
+    """Projects a contiguous tensor. A large one is folded into a matrix first, so that few coefficients are needed."""
     size = x.numel()
     width, of_rows, last = _coefficients(size, x.dtype, x.device)
     if of_rows is None:
@@ -82,7 +82,7 @@ def _coefficients(size: int, dtype: torch.dtype, device: torch.device) -> tuple[
 
 @lru_cache(maxsize=64)
 def _random_matrix(columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """From a hash of the indices, which every kind of device computes alike. Its sums stay within float16's range."""
+    """Builds coefficients from an integer hash, which all devices compute alike. They are scaled to suit float16."""
     with torch.inference_mode(False):
         index = torch.arange(1, LENGTH * columns + 1, device=device) * 1_103_515_245 % _PRIME
         hashed = index * index % _PRIME * index % _PRIME
@@ -90,7 +90,7 @@ def _random_matrix(columns: int, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def rounding(tensor: Tensor) -> float:
-    """How far rounding alone may take two ranks' values of this tensor apart, in eager code."""
+    """Returns the relative difference that rounding may cause between ranks in this tensor, in eager code."""
     if tensor.is_cpu and (exact := _DETERMINISTIC.get(tensor.dtype)):
         return exact
     dtype, device = tensor.dtype.to_real(), tensor.device.type
@@ -100,11 +100,12 @@ def rounding(tensor: Tensor) -> float:
         return _DETERMINISTIC[dtype]
     if torch.is_autocast_enabled(device):
         return max(_ROUNDING[dtype], _ROUNDING[torch.get_autocast_dtype(device)])
-    # TF32 has float16's precision. Convolutions use it by default, and a benchmark may choose them other algorithms.
+    # TF32 has float16's precision. Convolutions use it by default, and `cudnn.benchmark` may pick another algorithm on
+    # each rank.
     is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or torch.backends.cudnn.benchmark
     return max(_ROUNDING[dtype], _ROUNDING[torch.float16] if is_tf32 else 0.0)
 
 
 def on_host(tensor: Tensor) -> list[float]:
-    """The sketch and then its `rounding`, for `roll_call.differ`. It waits for the device."""
+    """Returns the sketch followed by its `rounding`, as `roll_call.differ` takes it. This waits for the device."""
     return [*sketch(tensor).tolist(), rounding(tensor)]

@@ -1,7 +1,7 @@
-"""Sparse gradients of a table that is cut by features.
+"""Sparse gradients of an embedding table that is sharded by features.
 
 Such a gradient has only the rows that a step has read, so every rank keeps all of it, as an ordinary tensor. Whatever
-an optimizer does with it then works as on one device. Only autograd ever sees a sparse slice.
+an optimizer does with it then works as on one device. Only autograd ever sees a sparse shard.
 """
 
 import weakref
@@ -16,8 +16,8 @@ from lightning_mp.tensor.redistribute import TAKES_SPARSE, redistribute, tracked
 
 
 def gathered(local: Tensor, sharding: Shard, tag: str) -> Tensor:
-    """From a sparse slice that is cut along a dense axis. All ranks' slices must have the same indices."""
-    local = local.coalesce() if tracked(local) else local  # only then have its values a gradient
+    """All-gathers a sparse shard along a dense axis. The shards of all ranks must have the same indices."""
+    local = local.coalesce() if tracked(local) else local  # only coalesced values are differentiable
     indices, values = (local.indices(), local.values()) if local.is_coalesced() else entries_of(local)
     of_values = sharding._replace(axis=sharding.axis - local.sparse_dim() + 1)
     values, shape = redistribute(values, of_values, Replicate(sharding.group), tag), sharding.shape_of(local.shape)
@@ -25,7 +25,7 @@ def gathered(local: Tensor, sharding: Shard, tag: str) -> Tensor:
 
 
 def allow(table: Any) -> None:
-    """From now on this `ShardedParameter` takes sparse gradients, until it is cut anew. Not after `forbid`."""
+    """Lets a `ShardedParameter` take sparse gradients until it is resharded. It has no effect after `forbid`."""
     local, owner = table.local, weakref.ref(table)
     if TAKES_SPARSE not in vars(local) and table.sharding.axis == 1:
         wanted, vars(local)[TAKES_SPARSE] = local.requires_grad, True
@@ -38,12 +38,12 @@ def is_allowed(table: Any) -> bool:
 
 
 def forbid(local: Tensor) -> None:
-    """For a slice whose gradient the replicas average as a dense one."""
+    """Keeps a shard's gradient dense, since the replicas average it in a bucket."""
     vars(local)[TAKES_SPARSE] = False
 
 
 def settle(table: Any) -> None:
-    """Join what a backward pass has left in the slice with the table's `sparse_grad`. The sum is dense if that is."""
+    """Adds a new gradient of the shard to the table's `sparse_grad`. If the new one is dense, so is the sum."""
     if table is None or (new := table.local.grad) is None:
         return
     before = table.sparse_grad

@@ -9,7 +9,10 @@ from lightning_mp.tensor.sharded import Proxy
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    """Swap the contents of two objects. Whoever refers to `tensor`, be it an optimizer or a tied layer, follows."""
+    """Swaps the contents and classes of two tensors.
+
+    Optimizers and tied layers that refer to `tensor` see the new value.
+    """
     if tensor is other:
         return
     swap_contents(tensor, other)
@@ -23,7 +26,7 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 def _take_fields(tensor: Tensor) -> dict[str, Any]:
-    """Remove and return the attributes that make it a proxy. Those that the user has set stay with the object."""
+    """Removes and returns the attributes that belong to its proxy class. Attributes that the user has set stay."""
     if not isinstance(tensor, Proxy):
         return {}
     if tensor.context is not None:

@@ -70,7 +70,7 @@ def test_it_holds_one_tensor_and_a_failure_loses_nothing():
             assert sum(each() is not None for each in whole) <= 1
             return value
 
-        whole, send, export.send_slices = [], export.send_slices, counting
+        whole, send, export.gather = [], export.gather, counting
         lab.trainer({"keep_sharded": True}).fit(module := Task(mlp()), lab.loader())
         save_weights(module, "model")
         before = Path("model/model.safetensors").read_bytes()

@@ -1,1 +1,5 @@
-"""Code that some ranks run and others do not. `gate.py` tells it from code that all run, and the others serve it."""
+"""Lets code such as `if trainer.is_global_zero: model.generate(...)` use a sharded model on one rank.
+
+`gate.py` finds out whether a call is made by all ranks or by some. A rank that runs a call by itself is *solo*: it
+fetches full tensors (`reader.py`) by name (`names.py`), and the other ranks send their shards (`fetch.py`).
+"""

@@ -1,4 +1,4 @@
-"""What a rank answers at a roll call when it is about to use sharded tensors."""
+"""Builds a rank's answer for a roll call, when it is about to use sharded tensors."""
 
 import zlib
 from contextlib import ExitStack
@@ -23,22 +23,28 @@ class ModuleCall:
 
 
 def for_call(start: Answer, operands: Any, with_values: bool, trusts_order: bool) -> Answer:
-    """`start` has the name of the call in `what`. With `trusts_order`, the ranks may read weights in any order."""
+    """Completes the answer for a torch call, whose name is in `start.what`.
+
+    With `trusts_order`, the ranks may read the weights in any order.
+    """
     name, (checksum, sketches) = start.what, fingerprint(operands, with_values)
     tensors = [fingerprint(each)[0] for each in sharded_in(operands)]
     call: tuple[int, ...] = (zlib.crc32(name.encode()), start.place)
-    if start.turn != Turn.EDIT_OF_WEIGHTS and not trusts_order:  # only a list may be in another order
+    if start.turn != Turn.EDIT_OF_WEIGHTS and not trusts_order:  # only a foreach call's list may have another order
         call += tuple(sorted(tensors) if works_on_lists(name) else tensors)
     return start._replace(
         what=zlib.crc32(f"{name} {torch.is_grad_enabled()}".encode(), checksum),
-        place=0 if start.turn >= Turn.EDIT else start.place,  # it is the same edit, wherever it stands
+        place=0 if start.turn >= Turn.EDIT else start.place,  # equal edits count as one, from whichever call site
         sketches=sketches,
         in_any_order=(hash(call), hash(tuple(tensors))),
     )
 
 
 def for_module(start: Answer, call: ModuleCall, operands: Any, with_values: bool) -> Answer:
-    """`operands` are those of its first use of a sharded tensor. A hook of one rank may read what passes through it."""
+    """Completes the answer for a module's call. `operands` are those of its first use of a sharded tensor.
+
+    The number of hooks is part of it, since a hook on one rank may read the module's activations.
+    """
     module, (checksum, sketches) = call.module, fingerprint((call.inputs, operands), with_values)
     setting = f"{start.what} {module.training} {torch.is_grad_enabled()} {with_values and count_hooks(module)}"
     return start._replace(what=zlib.crc32(setting.encode(), checksum), sketches=sketches)

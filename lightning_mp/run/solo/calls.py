@@ -1,4 +1,4 @@
-"""Which calls on sharded tensors need a decision of the gate, and how they run on a rank that is alone."""
+"""Classifies calls for the roll call, and runs them on a rank that is solo."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,7 @@ def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
 
 
 def is_per_replica(func: Callable, args: tuple, kwargs: dict) -> bool:
-    """Whether replicas may differ in a call that reads an FSDP-sharded tensor: a view, or a use with their data."""
+    """Returns whether replicas may differ in a call on an FSDP-sharded tensor: a view, or a use with their own data."""
     tensors = tensors_in((args, kwargs))
     has_data = any(each.ndim and not is_fsdp(each) for each in tensors)
     return any(map(is_fsdp, tensors)) and (has_data or func in shapes.MAY_VIEW or func in AUTOGRAD)
@@ -47,8 +47,8 @@ def run_alone(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> An
         return differentiate(reader.in_graph, full_tensor, func, args, kwargs)
     if targets := edited_by(func, args, kwargs):
         for target in targets:
-            if isinstance(target, (ShardedTensor, WholeView)):  # it may have shared its memory with an earlier one
-                if tracked(target):  # its place in the graph would be lost
+            if isinstance(target, (ShardedTensor, WholeView)):  # an earlier target may have shared its memory
+                if tracked(target):  # it would lose its node in the graph
                     reader.reject_edit(target.label)
                 reader.make_own(target)
         return func(*args, **kwargs)
@@ -71,7 +71,10 @@ def _one_at_a_time(func: Callable, args: tuple, kwargs: dict) -> Any:
 
 
 def _saving_no_weight(reader: "Reader", step: Dense) -> Tensor:
-    """The graph would hold every whole weight until the backward pass. That fetches each again instead."""
+    """Runs a linear layer under a checkpoint, so that the backward pass fetches the full weight again.
+
+    Otherwise the graph would hold every full weight at once.
+    """
     call, weight = step.call, step.weight.local  # type: ignore[attr-defined]
     versions = version_or_zero(weight), version_or_zero(step.x)
 
@@ -81,5 +84,5 @@ def _saving_no_weight(reader: "Reader", step: Dense) -> Tensor:
         with reader.again():
             return on_whole(call.func, call.args, call.kwargs)
 
-    # The checkpoint learns the device, and so which autocast to restore, from its arguments.
+    # The checkpoint needs a tensor argument to learn the device, and so which autocast state to restore.
     return checkpoint(lambda _: product(), weight.new_empty(0), use_reentrant=False, preserve_rng_state=False)

@@ -1,4 +1,4 @@
-"""Sends the slices of one tensor to one rank."""
+"""The collectives by which all ranks serve a solo rank's requests for a tensor."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,17 @@ from lightning_mp.params.fsdp.transfers import Route
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.records import Record
-from lightning_mp.tensor.redistribute import send_slices
+from lightning_mp.tensor.redistribute import gather
 from lightning_mp.tensor.sharded import distrust_version
 
 
 def send_named(
     record: Record | None, members: Sequence[int], receiver: int, order: tuple[int, ...] | None, everyone: Group
 ) -> Tensor | None:
-    """Collective over `everyone`, of which the `members` share the tensor. None also if one of them lacks its slice."""
+    """Collective over `everyone`. Gathers a tensor from the ranks in `members`, which hold its shards, on `receiver`.
+
+    Returns None on the other ranks, and also if a member no longer has its shard.
+    """
     local, tag = None if record is None else record.find(), f"sending a tensor to rank {receiver}"
     if record is None or local is None:
         everyone.gather_objects(((), 0), tag)
@@ -34,8 +37,8 @@ def send_named(
             "the same order on all ranks, and not in that of a `set`."
         )
     mirrors.flush(local)
-    with group.steady():  # on all ranks alike, though one may be inside a step and another not
-        return send_slices(local, record.sharding, members.index(receiver), order, tag)
+    with group.steady():  # all ranks must agree on this, though one may be in a step
+        return gather(local, record.sharding, tag, members.index(receiver), order)
 
 
 @torch.inference_mode(False)
@@ -47,7 +50,7 @@ def mirror_named(
     strides: tuple[int, ...],
     everyone: Group,
 ) -> None:
-    """Collective over `everyone`. The `members` open a mirror, and that of `holder` has the memory of its `copy`."""
+    """Collective over `everyone`. The `members` open a mirror of a tensor. On `holder` it uses the memory of `copy`."""
     local = None if record is None else record.find()
     everyones = everyone.gather_objects(() if local is None else members, f"following a copy on rank {holder}")
     if record is None or local is None or holder not in members or any(everyones[rank] != members for rank in members):
@@ -62,7 +65,7 @@ def mirror_named(
 
 
 def gather_named(record: Record | None, dtype: torch.dtype | None, everyone: Group) -> Tensor | None:
-    """Collective. Each replica's slice of a divided tensor, or None if a rank lacks its share."""
+    """Collective. All-gathers an FSDP-sharded tensor across the replicas. Returns None if a rank lacks its shard."""
     local = None if record is None else record.find()
     if everyone.any([local is None], "looking for a divided tensor")[0]:
         return None

@@ -1,22 +1,22 @@
-"""Decides, wherever the user's code may differ between the ranks, whether a call runs together or alone.
+"""The gate decides whether a call runs in lockstep or solo, wherever the user's code may differ between ranks.
 
-The gate is in one of three states:
+It is in one of three states:
 
-- *open*: before a rank uses a sharded tensor or joins a collective, it answers a roll call.
-- *together*: the ranks are known to do the same, as in a training step. They compute on their slices and ask nothing.
-- *alone*: for one call, this rank fetches whole tensors from the others, which wait at the roll call.
+- *Open*: before a rank uses a sharded tensor or joins a collective, it answers a roll call.
+- *Lockstep*: the ranks are known to make the same calls, as in a training step. They compute on their shards.
+- *Solo*: for one call, this rank fetches full tensors from the others, which wait in the roll call.
 
-One decision covers a whole call of a module, so a forward pass costs one roll call. It is taken for each replica.
+One decision covers an entire call of a module, so a forward pass costs one roll call. Each replica decides for itself.
 Under FSDP all ranks must still join each all-gather. They do so until their next roll call, and prefetch the weights
 that the same call used the last time.
 """
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_alone, goin
 from lightning_mp.params.fsdp.shards import fsdp_of
 from lightning_mp.run.solo import answers, calls
 from lightning_mp.run.solo.fetch import gather_named, mirror_named, send_named
-from lightning_mp.run.solo.names import Names, Owned
+from lightning_mp.run.solo.names import Names
 from lightning_mp.run.solo.reader import Reader
 from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.context import context_of
@@ -47,15 +47,31 @@ _WAITING = (
 )
 
 
-class Gate(Undecided):
-    """Collective. `group` is the replica, or all ranks if the replicas divide anything. It starts as *together*."""
+class GateOwner(Protocol):
+    """What the gate needs to know of the run that it belongs to."""
 
-    def __init__(
-        self, mesh: Mesh, group: Group, root: nn.Module, owned: Owned, optimizers: Callable[[], Sequence[Any]]
-    ) -> None:
-        self._optimizers = optimizers
-        self.mesh, self._group, self._root, self._context = mesh, group, root, context_of(mesh.model)
-        self.names = Names(self._context, owned, mesh.model, self._members)
+    module: nn.Module
+
+    def optimizers(self) -> Sequence[Any]: ...
+
+    def owned(self) -> Iterable[tuple[str, Tensor]]:
+        """Lists the weights and the optimizers' state, each under a path that is the same on all ranks."""
+
+    def random_digest(self) -> int: ...
+
+    def realigned(self, random_states_differ: bool) -> AbstractContextManager:
+        """Gives the ranks of the replica equal buffers, modes and random states, for a module that they all run."""
+
+
+class Gate(Undecided):
+    """Creating a gate is collective, and it starts in lockstep.
+
+    `group` is the replica, or all ranks under FSDP or ZeRO-1.
+    """
+
+    def __init__(self, mesh: Mesh, group: Group, owner: GateOwner) -> None:
+        self.mesh, self._group, self._owner, self._context = mesh, group, owner, context_of(mesh.model)
+        self.names = Names(self._context, owner.owned, mesh.model, self._members)
         self.reader = Reader(self)
         self.errands: dict[str, Callable] = {
             "sending": self._send,
@@ -63,18 +79,15 @@ class Gate(Undecided):
             "mirroring": self._mirror,
             "listing the state": self._list_state,
         }
-        # The engine sets these. `realign(whether the ranks' states differ)` is around a module that runs together.
-        self.state: Callable[[], int] = lambda: 0
-        self.realign: Callable[[bool], AbstractContextManager] = lambda _: nullcontext()
-        self.has_run_alone = False  # a module has, in this replica, so its buffers and modes may differ
-        self.calls_alone = 0  # of modules, on this rank
-        self.was_open = False  # since the engine last cleared this
+        self.has_run_alone = False  # a rank of this replica ran a module solo, so buffers and modes may differ
+        self.calls_alone = 0  # how many modules this rank has called solo
+        self.was_open = False  # whether it has been open since the engine last cleared this flag
         self.gradients_may_differ = False
-        self.trusts_order = False  # even to read, ranks at one place may go through the weights in their own orders
-        self._is_in_any_order = False  # the current call
-        self._ahead: set[int] = set()  # the ranks that have run a module alone since all last waited for each other
+        self.trusts_order = False  # lets ranks at the same call site read the weights in different orders
+        self._is_in_any_order = False  # whether the ranks make the current call on different tensors
+        self._ahead: set[int] = set()  # the ranks that have run a module solo since the replica's last barrier
         self._module_call: answers.ModuleCall | None = None
-        self._callers = set(places.stack())  # the frames from here outwards may differ from rank to rank
+        self._callers = set(places.stack())  # these frames, such as the launcher's, may differ between ranks
         self._token = group.broadcast_object(secrets.token_hex(4), 0, "the start of a run")
         self._roll_calls = self._openings = 0
         self._is_ended = self.is_in_replica = False
@@ -95,7 +108,7 @@ class Gate(Undecided):
         return self._module_call is not None
 
     def open(self) -> None:
-        """At the end of code that the ranks have run together."""
+        """Leaves lockstep, and names the tensors that the ranks have made in it."""
         self.name_new_tensors(self.is_in_replica)
         self._set(is_open=True)
         self.was_open = True
@@ -114,11 +127,11 @@ class Gate(Undecided):
         self.names.start_over()
         self.reader.let_go()
         self._callers, self._is_ended = set(), True
-        # Without cycles the context ends at once, and so do its patches.
-        del self.reader, self.names, self.errands, self.state, self.realign, self._optimizers
+        # Break the reference cycles, so that the context and its patches end at once.
+        del self.reader, self.names, self.errands, self._owner
 
     def _set(self, is_open: bool = False, is_alone: bool = False, in_replica: bool = False) -> None:
-        """`in_replica` says that the ranks are together there, and the other replicas anywhere."""
+        """Sets the state. `in_replica` means that only this tensor-parallel group is in lockstep."""
         fsdp = fsdp_of(self._context)
         self.is_in_replica = in_replica and fsdp is not None
         if fsdp is not None:
@@ -138,11 +151,11 @@ class Gate(Undecided):
             self._set(*before)
 
     def solo(self) -> AbstractContextManager:
-        """For code that is known to be this rank's own."""
+        """Runs the body solo, without a roll call."""
         return self._meanwhile(is_alone=True)
 
     def together(self, tag: str, group: Group | None = None) -> AbstractContextManager:
-        """Collective over `group`, by default all ranks. Around code in which they do the same."""
+        """Collective over `group`, by default all ranks. Runs the body in lockstep."""
         return nullcontext() if self.is_together else self._closed(tag, group or self._group)
 
     @contextmanager
@@ -159,9 +172,9 @@ class Gate(Undecided):
 
     @contextmanager
     def apart(self, tag: str, ends_in_a_meeting: bool = False) -> Iterator[None]:
-        """Collective. Around code of the user's inside `together`. At its end the ranks wait for each other.
+        """Collective. Opens the gate for the user's code inside `together`, and ends with a barrier.
 
-        `ends_in_a_meeting` says that those of a replica have just done so.
+        `ends_in_a_meeting` says that the body itself ends with a barrier within the replica.
         """
         if not self.is_together or self._is_cut_off():
             yield
@@ -189,21 +202,21 @@ class Gate(Undecided):
         return self.decide(partial(redispatch, func, args, kwargs), name_of(func), (args, kwargs), turn, per_replica)
 
     def list_state(self, optimizer: Any) -> bool:
-        number = next((number for number, each in enumerate(self._optimizers()) if each is optimizer), None)
+        number = next((number for number, each in enumerate(self._owner.optimizers()) if each is optimizer), None)
         if number is not None:
             self.summon("listing the state", number)
         return number is not None
 
     def _list_state(self, number: int) -> None:
-        self._optimizers()[number].state.show()
+        self._owner.optimizers()[number].state.show()
         self.name_new_tensors()
 
     def decide(
         self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ, per_replica: bool = False
     ) -> Any:
-        """Returns `function()`, in the state that the roll call decides on. `operands` are what it works on.
+        """Returns `function()`, run in the state that a roll call decides on. `operands` are its arguments.
 
-        With `per_replica` each replica makes the call for itself, even if the replicas divide an operand.
+        With `per_replica`, each replica decides for itself, even if an operand is FSDP-sharded.
         """
         call = self._module_call
         if self._is_cut_off():
@@ -229,8 +242,11 @@ class Gate(Undecided):
             self._leave()
 
     def call_module(self, call: Callable, module: nn.Module, args: tuple, kwargs: dict) -> Any:
-        """The decision falls at its first use of a sharded tensor. The root is left out: its code may know the rank."""
-        if self._module_call is not None or module is self._root:
+        """Calls a module, which is decided on at its first use of a sharded tensor.
+
+        The root module is not decided on as a unit, since its code may depend on the rank.
+        """
+        if self._module_call is not None or module is self._owner.module:
             return call(module, *args, **kwargs)
         self._module_call = current = answers.ModuleCall(module, (args, kwargs))
         try:
@@ -249,13 +265,13 @@ class Gate(Undecided):
 
     def _leave(self) -> None:
         in_any_order, self._is_in_any_order = self._is_in_any_order, False
-        if self.is_together and not in_any_order:  # or else what the ranks have made does not line up
+        if self.is_together and not in_any_order:  # otherwise the ranks' new tensors do not correspond
             self.open()
         else:
             self._set(is_open=True)
 
     def _decide(self, name: str, operands: Any, turn: Turn, group: Group, prefetches: bool) -> bool:
-        # Under layerwise a rank's values are its own, and the rules for a replica's slices know it.
+        # If each rank has its own samples, the values of ordinary operands are expected to differ.
         with_values = not self._context.splits_samples or group is not self.mesh.model
         is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
         prefetch = self._prefetch_key(name, operands) if prefetches else None
@@ -270,21 +286,29 @@ class Gate(Undecided):
         def answer() -> Answer:
             have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
             found = answers.for_module(start, call, operands, with_values)
-            return found._replace(is_apart=have_own_caches, value=self.state())
+            return found._replace(is_apart=have_own_caches, value=self._owner.random_digest())
 
         is_together, everyones = self._roll_call(answer, name)
         if is_together:
             with self._meanwhile():
-                call.ending.enter_context(self.realign(len({everyones[rank].value for rank in replica}) > 1))
-        else:  # Further graphs would bring this rank to torch's recompile limit before the others.
+                call.ending.enter_context(self._owner.realigned(len({everyones[rank].value for rank in replica}) > 1))
+        else:  # compiling solo would bring this rank to torch's recompile limit before the others
             call.ending.enter_context(ignoring_compile())
         return is_together
 
     def _prefetch_key(self, name: str, operands: Any) -> str | None:
-        """Calls of one name that begin with the same tensors are expected to gather the same weights."""
+        """Returns a key for FSDP's prefetching.
+
+        Calls with the same name and first tensors likely gather the same weights.
+        """
         return None if fsdp_of(self._context) is None else " ".join([name, *(t.label for t in sharded_in(operands))])
 
     def _place(self) -> int:
+        """Returns a checksum of the user's call stack.
+
+        It is the last resort for telling a guarded call from the same call in common code, which follows it. The
+        operands decide whether lockstep is right. Ranks whose call sites differ go solo, which is right too.
+        """
         frames = takewhile(lambda frame: frame not in self._callers, places.stack())
         return hash(tuple(frame.f_lineno for frame in frames if places.is_users(frame)))
 
@@ -294,10 +318,13 @@ class Gate(Undecided):
         groups = {tensor.sharding.group for tensor in sharded_in(operands)}
         return self.mesh.model if groups <= {self.mesh.model} else self._group
 
-    # Waiting, and serving meanwhile
+    # Waiting, and serving requests meanwhile
 
     def wait(self, tag: str, among: Sequence[int], value: Any = None) -> list[Any]:
-        """Until the ranks `among` all wait for `tag`. Returns their values, or this replica's if all have the same."""
+        """Waits until the ranks `among` all wait for `tag`.
+
+        Returns their values, or only this replica's if all replicas agree.
+        """
         if self._is_cut_off():
             return [value] * len(among)
         self.reader.check_memory()
@@ -309,26 +336,27 @@ class Gate(Undecided):
         return self.wait(tag, self._members(self._group), value)
 
     def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
-        """`ranks` are numbered as torch.distributed does."""
+        """Waits for the given global ranks, as far as they take part in this gate."""
         first = self.mesh.world.rank - self._group.rank
         among = sorted(rank - first for rank in ranks if 0 <= rank - first < self._group.size)
         if len(among) > 1:
-            evenly = range(among[0], among[-1] + 1, among[1] - among[0])  # as `_members` gives the mesh's groups
+            # `_members` gives the mesh's groups as ranges too.
+            evenly = range(among[0], among[-1] + 1, among[1] - among[0])
             self.wait(tag, evenly if list(evenly) == among else tuple(among))
 
     def gather_in_replica(self, value: Any, tag: str) -> list[Any]:
-        """`gather_objects`, which needs no collective beside the roll call."""
+        """Works as `gather_objects`, but the values travel with the roll call."""
         if self.is_together or self._is_cut_off():
             return self.mesh.model.gather_objects(value, tag)
         return self.wait(tag, self._members(self.mesh.model), value)
 
     def summon(self, errand: str, *args: Any) -> Any:
-        """Have all ranks call `errands[errand](*args)`, and return this rank's result."""
+        """Has all ranks call `errands[errand](*args)`, and returns this rank's result."""
         everyone = self._members(self._group)
         return self._roll_call(lambda: Answer(Turn.ERRAND, everyone, (errand, *args)), errand)[0]
 
     def fetch(self, name: str, order: tuple[int, ...] | None) -> Tensor | None:
-        """The whole tensor, or None if a rank lacks its slice."""
+        """Returns the full tensor with this name, or None if a rank lacks its shard."""
         return self.summon("sending", name, self._group.rank, order)
 
     def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
@@ -337,7 +365,7 @@ class Gate(Undecided):
         return send_named(record, members, receiver, order, self._group)
 
     def mirror(self, name: str, strides: tuple[int, ...]) -> None:
-        """Turn this rank's copy of a tensor into a mirror, which all ranks that share the tensor keep up to date."""
+        """Turns this rank's copy of a tensor into a mirror, which all ranks that hold a shard keep up to date."""
         self.summon("mirroring", name, self._group.rank, strides)
 
     def _mirror(self, name: str, holder: int, strides: tuple[int, ...]) -> None:
@@ -346,12 +374,12 @@ class Gate(Undecided):
         mirror_named(record, members, holder, copy, strides, self._group)
 
     def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
-        """Run an all-gather that the other replicas join without being asked at a roll call."""
+        """Runs an FSDP all-gather that the other replicas join without being asked in a roll call."""
         with self._meanwhile(), unobserved():
             return gather()
 
     def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
-        """This replica's slice of a divided tensor, or None if a rank lacks its share."""
+        """All-gathers an FSDP-sharded tensor by a request. Returns None if a rank lacks its shard."""
         return self.summon("gathering", name, dtype)
 
     def _gather(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
@@ -362,10 +390,13 @@ class Gate(Undecided):
             self.wait(tag, among)
 
     def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, Answers]:
-        """Whether this rank goes on together with the others, or the result of its errand. And the last answers."""
+        """Answers roll calls and serves requests until this rank can go on.
+
+        Returns whether it goes on in lockstep, or the result of its own request, together with the last answers.
+        """
         group, replica, mine = self._group, self._members(self.mesh.model), None
         division = fsdp_of(self._context)
-        if self.is_in_replica:  # or what it has made so far would stay without a name
+        if self.is_in_replica:  # otherwise the tensors made so far would have no names
             self.name_new_tensors(in_replica=True)
         with self._meanwhile(), unobserved():
             while True:
@@ -373,7 +404,7 @@ class Gate(Undecided):
                     division.stop_prefetching()
                 mine = mine or answer()
                 everyones, names_were_withdrawn = self._exchange(mine)
-                if division is not None:  # a replica's own backward pass is averaged with no other
+                if division is not None:  # outside a step, a backward pass is not averaged across replicas
                     self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in everyones.values())
                 if names_were_withdrawn:
                     mine = None
@@ -401,7 +432,7 @@ class Gate(Undecided):
                     self._refuse(doing)
 
     def _exchange(self, mine: Answer) -> tuple[Answers, bool]:
-        """One round of a roll call. Returns the answers that matter, and whether names had to be withdrawn."""
+        """Runs one round of a roll call. Returns the relevant answers, and whether any names had to be withdrawn."""
         mine, model = mine._replace(names=self.names.news()), self.mesh.model
         everyones = told = roll_call.gather(mine, model, self._group.rank - model.rank)
         is_summary = False
@@ -421,7 +452,7 @@ class Gate(Undecided):
     def _part(self, ranks: list[int], everyones: Answers) -> None:
         for rank in ranks:
             self.gradients_may_differ |= everyones[rank].turn == Turn.GRADIENT
-            if everyones[rank].value is not None:  # it is about to run a module
+            if everyones[rank].value is not None:  # that rank is about to run a module
                 self._ahead.add(rank)
                 self.has_run_alone = True
                 self.calls_alone += rank == self._group.rank
@@ -433,11 +464,11 @@ class Gate(Undecided):
         self.mesh.health.fail(f"The ranks are out of step: {listed}. {_WAITING}", is_placed=True)
 
     def _is_cut_off(self) -> bool:
-        """After a failure, or in the fork of a dry run."""
+        """Returns True if the other ranks cannot be reached: after a failure, or in the fork of a dry run."""
         return self._group.health.broken or self.mesh.is_fake
 
     def _members(self, group: Group) -> range:
-        """Those of its ranks that take part in the roll call, under their numbers there."""
+        """Returns the group's ranks that take part in the roll call, numbered as they are there."""
         own, width = self._group, self.mesh.model.size
         if group is own or group is self.mesh.world:
             return range(own.size)

@@ -1,8 +1,8 @@
-"""Names by which one rank can ask the others for their slices of a tensor.
+"""Gives sharded tensors names by which a solo rank can ask the others for their shards.
 
-A name belongs to the memory, so views share it. A weight or an optimizer's state is named after its path in the module.
-Any other tensor is named by the order in which the ranks made it together, and each rank keeps its slice for as long as
-any rank still has the tensor.
+A weight or an optimizer's state is named after its path in the module. Any other tensor is named by the order in which
+the ranks made it in lockstep. Each rank keeps its shard of such a tensor for as long as any rank still holds the
+tensor, which is a distributed reference count. Its updates travel with the roll calls, as `News`.
 """
 
 import weakref
@@ -20,41 +20,44 @@ from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.records import RECORDS, Record, key_of, record_of, records_in
 from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, base_of, is_gradient
 
-Owned = Callable[[], Iterable[tuple[str, Tensor]]]  # the weights and the optimizers' state, each with its path
+Owned = Callable[[], Iterable[tuple[str, Tensor]]]  # lists the weights and optimizer state with their paths
 
 
 class News(NamedTuple):
-    """What a rank tells the others at a roll call."""
+    """What a rank tells the others about its tensors at a roll call."""
 
     made: int  # a checksum of how many tensors it has made
-    gradients: list[tuple[str, str]]  # that it holds: the name of each, and that of its weight
+    gradients: list[tuple[str, str]]  # the gradients that it holds: each one's name, and its weight's name
     dropped: list[str]
-    unknown: list[str]  # in reply to `dropped`
+    unknown: list[str]  # names that another rank has dropped, and that this rank never knew
 
 
 class Names:
-    """`members` gives the ranks of a group, numbered as in the roll call. This is one of them."""
+    """This rank's table of names. `members` returns a group's ranks, numbered as in the roll call."""
 
     def __init__(self, context: Context, owned: Owned, model: Group, members: Callable[[Group], Sequence[int]]) -> None:
         self._context, self._owned, self._model, self._members = context, owned, model, members
         self._by_name: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()
         self._kept: dict[str, tuple[Record, Tensor | None]] = {}
-        self._idle: set[str] = set()  # kept ones that may have lost their last holder
+        self._idle: set[str] = set()  # names of kept shards that may have lost their last holder
         self._gradients: list[tuple[str, str]] = []
         self._unknown: list[str] = []
-        self._stamp, self._common_stamp, self._made = "", "", 0  # the latest of this replica, and of all ranks
-        self._unconfirmed: list[Record] = []  # named by order since the last roll call
+        self._stamp, self._common_stamp, self._made = "", "", 0  # the latest stamps of this replica and of all ranks
+        self._unconfirmed: list[Record] = []  # the records that were named by order since the last roll call
 
     def find(self, name: str) -> Record | None:
         return self._by_name.get(name)
 
     def is_owned(self, tensor: Any) -> bool:
-        """Whether it shares its memory with a weight, its gradient or its state. It looks at them all."""
+        """Returns whether the tensor shares memory with a weight, a gradient or optimizer state.
+
+        This scans all of them.
+        """
         records = records_in(base_of(tensor))
         return is_gradient(tensor) or any(records_in(base_of(each)) is records for _, each in self._owned_slices())
 
     def name_new_tensors(self, stamp: str, in_replica: bool) -> None:
-        """At the end of code that the ranks have run together. `stamp` is the same on all, and never comes again."""
+        """Names the tensors that were made in lockstep. `stamp` is equal on all ranks, and is never used again."""
         context, self._stamp = self._context, stamp
         self._common_stamp = self._common_stamp if in_replica else stamp
         made, context.made = context.made, 0
@@ -67,7 +70,7 @@ class Names:
                 if paths is None:
                     paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_slices()}
                 if found := paths.get((id(records_in(base)), key_of(base))):
-                    # Replicas that lack a part of the divided state make new stand-ins for it after each update.
+                    # ZeRO-1 makes new views of its state after each update, so those are named without a stamp.
                     is_stand_in = root.sharding.group is not self._model and fsdp_of(context) is None
                     path = found[0] if is_stand_in else f"{found[0]} {self._stamp_for(base)}"
                     self._add(path, found[1], is_owned=True)
@@ -76,7 +79,7 @@ class Names:
             self._note(tensor)
 
     def note_gradient(self, weight: ShardedTensor, gradient: ShardedTensor) -> None:
-        """Only this rank may have asked for it. The others learn its name at the next roll call."""
+        """Names a gradient that perhaps only this rank has read. The others learn the name at the next roll call."""
         if (of_weight := record_of(weight)) is not None:
             name = f"the gradient of {of_weight.name} {self._stamp_for(weight)}"
             record = record_of(gradient) or self._add(name, gradient)
@@ -86,13 +89,13 @@ class Names:
         return self._stamp if tensor.sharding.group is self._model else self._common_stamp
 
     def forget_holder(self, tensor: Any) -> None:
-        """It is about to become an ordinary tensor."""
+        """Stops counting a tensor as a holder, since it is about to become an ordinary tensor."""
         if (record := record_of(tensor)) is not None:
             record.holders.pop(id(tensor), None)
             self._idle.add(record.name)
 
     def start_over(self) -> None:
-        """Keep no slice. The tensors that are left are noted anew, under the names that they have."""
+        """Releases all kept shards. The remaining tensors will be noted again, under their present names."""
         for record, _ in self._kept.values():
             record.holders.clear()
             record.dropped_by.clear()
@@ -102,7 +105,7 @@ class Names:
 
     @contextmanager
     def resharding(self) -> Iterator[None]:
-        """Meanwhile only the user's tensors hold their slices, so that those which get another cut are freed."""
+        """Releases the kept shards while the body runs, so that the old shards of resharded tensors are freed."""
         held = [record for record, _ in self._kept.values() if record.holders]
         for record in held:
             self._kept[record.name] = record, None
@@ -124,7 +127,10 @@ class Names:
         return tuple(news)
 
     def between_replicas(self, in_replica: Sequence[tuple]) -> tuple:
-        """The part of this rank's news that concerns other replicas. `in_replica` has that of its replica's ranks."""
+        """Returns the part of this rank's news that concerns other replicas.
+
+        `in_replica` is the news of its replica's ranks.
+        """
         told = [News(*each) for each in in_replica]
         mine = told[self._model.rank]
         made = mine.made if any(map(self._spans_replicas, self._unconfirmed)) else None
@@ -135,9 +141,9 @@ class Names:
         return record.sharding.group is not self._model
 
     def hear(self, everyones: Mapping[int, tuple], is_summary: bool) -> bool:
-        """Returns whether names had to be withdrawn, in any replica.
+        """Applies the ranks' news. Returns whether names had to be withdrawn in any replica.
 
-        A summary has only this replica's news, since `between_replicas` has given the same on all ranks.
+        A summary has only this replica's news, since `between_replicas` was equal on all ranks.
         """
         told, replica = {rank: News(*each) for rank, each in everyones.items()}, self._members(self._model)
 
@@ -158,7 +164,7 @@ class Names:
             if record.dropped_by.issuperset(self._members(record.sharding.group)):
                 self._withdraw(record)
         unconfirmed, self._unconfirmed = self._unconfirmed, []
-        if len({told[rank].made for rank in replica}) > 1:  # then equal numbers may mean different tensors
+        if len({told[rank].made for rank in replica}) > 1:  # equal serial numbers may then mean different tensors
             for record in unconfirmed:
                 self._withdraw(record)
         replicas_differ = fsdp_of(self._context) is not None and len({news.made for news in told.values()}) > 1
@@ -167,7 +173,10 @@ class Names:
         return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in told.items())
 
     def _keep_gradient(self, name: str, of_weight: str, holder: int) -> Record | None:
-        """Returns its record, if this rank has a slice of the gradient that `holder` has."""
+        """Keeps this rank's shard of a gradient that `holder` has read.
+
+        Returns its record, or None if there is no such shard.
+        """
         weight = self._by_name[of_weight].leaf() if of_weight in self._by_name else None
         if weight is not None and holder not in self._members(weight.sharding.group):
             return None
@@ -213,13 +222,13 @@ class Names:
         return found[::-1]
 
     def _note(self, tensor: Any) -> None:
-        """As a holder of its record."""
+        """Counts the tensor as a holder of its record."""
         record = record_of(tensor)
         if record is None:
             return
         self._register(record)
         if isinstance(tensor, ShardedParameter) and not isinstance(record.leaf(), ShardedParameter):
-            record.leaf = weakref.ref(tensor)  # its `.data` has been set to a tensor that already had a name
+            record.leaf = weakref.ref(tensor)  # its `.data` was set to a tensor that already had a name
         if not record.is_owned:
             key, holders, idle, name = id(tensor), record.holders, self._idle, record.name
 

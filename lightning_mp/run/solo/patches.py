@@ -1,4 +1,4 @@
-"""The ways past the gate that involve no sharded tensor at first: calling a module, autograd, torch.distributed."""
+"""Leads module calls, backward passes and the user's own collectives through the gate."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ from lightning_mp.tensor.context import context_of
 
 
 def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], None]) -> None:
-    """Until `patches` end. `before_backward` is called before a backward pass that the ranks make together."""
+    """Installs the patches. `before_backward` is called before each backward pass that the ranks run in lockstep."""
     context = context_of(gate.mesh.model)
 
     def calling(call: Callable) -> Callable:
@@ -69,7 +69,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
 
 
 def _is_called_by_a_transport() -> bool:
-    """It has waited at the gate already."""
+    """Returns whether the collective is one of this package's, which has already passed the gate."""
     return any(
         str(frame.f_globals.get("__name__")).startswith("lightning_mp.comm.transports") for frame in places.stack()
     )

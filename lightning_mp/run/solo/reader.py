@@ -1,4 +1,4 @@
-"""What a rank does with sharded tensors while it is alone: it fetches each when it is used, and lets it go again."""
+"""The mode of a rank that is solo: it fetches each sharded tensor when it is used, and frees it afterwards."""
 
 import gc
 import weakref
@@ -37,11 +37,11 @@ _MIXED_GRAPH = (
 
 
 class NotKept(RuntimeError):
-    """The other ranks no longer have their slices of a tensor."""
+    """The other ranks no longer have their shards of a tensor."""
 
 
 class _Fetched(Function):
-    """Puts a whole value into the graph. Its gradient goes to `leaf`, which stands for the sharded tensor there."""
+    """Puts a fetched tensor into the graph. Its gradient goes to `leaf`, a placeholder for the sharded tensor."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, value: list[Tensor], problem: str | None) -> Tensor:
@@ -56,12 +56,12 @@ class _Fetched(Function):
 
 
 class _Copy:
-    """A whole tensor whose raw memory the user has asked for."""
+    """A fetched tensor whose raw memory the user has asked for."""
 
     def __init__(self, value: Tensor, label: str, is_owned: bool) -> None:
         self.value, self.label, self.is_owned, self.place = value, label, is_owned, places.users_place()
         self.bits, self._own_users = mirrors.checksum(value), storage_users(value)
-        self.has_address = False  # then nobody can tell whether it is still in use
+        self.has_address = False  # with a bare address, nobody can tell whether it is still in use
 
     def is_held(self) -> bool:
         return storage_users(self.value) > self._own_users
@@ -73,7 +73,7 @@ class Reader(Solo):
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._gradients: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()
         self._copies: dict[str, _Copy] = {}
-        self.gradient_place: str | None = None  # where this rank last changed gradients alone
+        self.gradient_place: str | None = None  # the call site where this rank last changed gradients solo
 
     # Calls
 
@@ -94,7 +94,7 @@ class Reader(Solo):
         return ordinary(tensor, full_tensor(tensor.detach()))
 
     def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor:
-        """In place of an all-gather."""
+        """Fetches the full tensor, which only this rank receives."""
         with unobserved(), torch.no_grad():
             if tensor.lineage is None or not tensor.lineage.calls:
                 value = self._fetch(tensor, order)
@@ -129,10 +129,13 @@ class Reader(Solo):
     def _within(root: Tensor, view: ShardedTensor | WholeView) -> Tensor:
         return reinterpret(root, Geometry.of(blank_like(view, None)), view.dtype, view.is_conj(), view.is_neg())
 
-    # Gradients: they are whole, and this rank's own, as under DDP
+    # Gradients: they are full tensors and this rank's own, as under DDP
 
     def gradient(self, tensor: ShardedTensor) -> ShardedTensor:
-        """The tensor does not hold the result, so that the other ranks keep their slices only while the user does."""
+        """Returns the wrapped gradient.
+
+        It is cached weakly, so that the other ranks keep their shards only while it is used.
+        """
         gradient = self._gradients.get(id(tensor))
         if gradient is None or gradient.local is not tensor.local.grad:
             gradient = self._gradients[id(tensor)] = tensor.wrapped_gradient()
@@ -141,13 +144,13 @@ class Reader(Solo):
         return gradient
 
     def again(self) -> AbstractContextManager:
-        """Around a call that was made alone, and is repeated for its backward pass."""
+        """Returns the context in which a solo call is recomputed for its backward pass."""
         if self._gate.is_together:
             self.refuse(_MIXED_GRAPH)
         return self._gate.solo()
 
     def is_in_own_graph(self, operands: Any) -> bool:
-        """Whether a backward pass from them would reach a tensor that this rank has fetched."""
+        """Returns whether a backward pass from the operands would reach a tensor that this rank has fetched."""
         nodes = [t.grad_fn for t in tree_leaves(operands) if type(t) is Tensor and t.grad_fn] if self._leaves else []
         seen = set(nodes)
         for node in nodes:
@@ -157,7 +160,7 @@ class Reader(Solo):
         return any(isinstance(node, node_class(_Fetched)) for node in nodes)
 
     def in_graph(self, tensor: Tensor) -> Tensor:
-        """What `autograd.grad` is to be asked about in place of `tensor`."""
+        """Returns the leaf that replaces `tensor` among the inputs of `autograd.grad`."""
         if not isinstance(tensor, (ShardedTensor, WholeView)):
             return tensor
         if not self._leaves:
@@ -168,7 +171,7 @@ class Reader(Solo):
         return self._leaf_for(base_of(tensor)) if tensor.requires_grad else torch.zeros(())
 
     def _leaf_for(self, tensor: ShardedTensor) -> Tensor:
-        """It has the whole shape and no memory, and lives as long as the graph."""
+        """Returns a leaf with the tensor's full shape and no memory, which lives as long as the graph."""
         leaf = self._leaves.get(id(tensor))
         if leaf is None:
             with torch.inference_mode(False), unobserved():
@@ -196,7 +199,7 @@ class Reader(Solo):
         self.gradient_place = places.users_place()
 
     def describe_gradients(self, module: nn.Module, with_values: bool) -> dict[str, Fingerprint]:
-        """For the ranks to compare. A gradient that is this rank's own equals no other rank's."""
+        """Returns a fingerprint of each gradient for the ranks to compare. A solo gradient equals no other rank's."""
         found = {}
         for name, parameter in module.named_parameters():
             if isinstance(parameter, ShardedTensor):
@@ -210,7 +213,7 @@ class Reader(Solo):
     # Edits
 
     def make_own(self, tensor: ShardedTensor | WholeView) -> None:
-        """Before an edit. A copy or an activation becomes whole on this rank, with all that shares its memory."""
+        """Makes a copy or an activation an ordinary tensor on this rank, with all that shares its memory."""
         names, record = self._gate.names, record_of(tensor)
         if names.is_owned(tensor):
             self.reject_edit(tensor.label)
@@ -241,7 +244,10 @@ class Reader(Solo):
     # Raw memory
 
     def memory(self, tensor: ShardedTensor | WholeView, wants_address: bool) -> Tensor:
-        """An ordinary tensor in a whole copy of the memory. It is the same copy until the ranks meet again."""
+        """Returns an ordinary tensor in a full copy of the memory.
+
+        The copy is reused until the ranks re-enter lockstep.
+        """
         record = record_of(tensor)
         with unobserved(), torch.inference_mode(False), torch.no_grad():
             copy = None if record is None else self._copies.get(record.name)
@@ -257,13 +263,15 @@ class Reader(Solo):
             self._check(copy)
 
     def let_go(self, is_checked: bool = True) -> None:
-        """Of the copies, since the tensors may now change. Those that `mirror_copies` needs stay."""
+        """Drops the copies, since the tensors may now change. Those that `mirror_copies` will need stay."""
         if not is_checked:
             self.check_memory()
         self._copies = {name: copy for name, copy in self._copies.items() if copy.is_owned and copy.is_held()}
 
     def mirror_copies(self) -> None:
-        """Before weights or their state may change. A copy that the user still holds becomes a mirror on all ranks."""
+        """Turns each copy that the user still holds into a mirror on all ranks, before weights or their state can
+        change.
+        """
         if not any(copy.is_owned and copy.is_held() for copy in self._copies.values()):
             return
         self.check_memory()

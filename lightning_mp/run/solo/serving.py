@@ -1,7 +1,8 @@
-"""Lets one rank use a sharded module alone, and keeps the ranks alike afterwards."""
+"""Owns a run's gate, and brings the ranks back into the same state after one of them has run solo."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.zero1 import Zero1State
 from lightning_mp.params.reshard import reshard
 from lightning_mp.run.module_state import Look, ModuleState
+from lightning_mp.run.random_state import RandomState
 from lightning_mp.run.solo.gate import Gate
 from lightning_mp.run.solo.patches import lead_to_gate
 from lightning_mp.run.solo.reader import NotKept
@@ -25,23 +27,29 @@ from lightning_mp.tensor.sharded import ShardedTensor
 
 
 class Serving:
-    """Collective, and so are its methods. It opens a gate, which `patches` end.
+    """Creating it is collective, and so are its methods. It opens a gate, which ends with `patches`.
 
-    `divides` says that the replicas divide weights or the optimizer's state.
+    `divides` says that FSDP or ZeRO-1 is on, so that a solo rank needs the other replicas too.
     """
 
     def __init__(
-        self, patches: Patches, module: nn.Module, mesh: Mesh, optimizers: Callable[[], Sequence[Any]], divides: bool
+        self,
+        patches: Patches,
+        module: nn.Module,
+        mesh: Mesh,
+        optimizers: Callable[[], Sequence[Any]],
+        divides: bool,
+        random_state: RandomState | None = None,
     ) -> None:
-        self._module, self._mesh, self._optimizers = module, mesh, optimizers
+        self.module, self._mesh, self._optimizers, self._random = module, mesh, optimizers, random_state
+        self.drew_apart = False  # the ranks have drawn different random numbers in the current hook
         self._context = context_of(mesh.model)
         if fsdp_of(self._context) is not None:
             patches.set(fsdp_of(self._context), "is_run", True)
-        outer = self._context.undecided  # of the run in whose hook this one is
+        outer = self._context.undecided  # the gate of an outer run, if this one runs in its hook
         if isinstance(outer, Gate):
             patches.enter(outer.together("the start of a run"))
-        self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, module, self._owned, optimizers)
-        gate.realign = self.realigned
+        self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, self)
         self._state = ModuleState(module, mesh.model)
         if mesh.model.size > 1 and not self._context.splits_samples and not mesh.is_fake:
             patches.set(self._context, "check", ConsistencyCheck(mesh.model))
@@ -49,8 +57,11 @@ class Serving:
         patches.on_undo(gate.end)
         gate.open()
 
-    def _owned(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self._module.named_parameters()
+    def optimizers(self) -> Sequence[Any]:
+        return self._optimizers()
+
+    def owned(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.module.named_parameters()
         for number, optimizer in enumerate(self._optimizers()):
             states = getattr(optimizer, "state", {})
             for view, state in enumerate(states.views() if isinstance(states, Zero1State) else [states]):
@@ -58,29 +69,52 @@ class Serving:
                     tensors = [each for each in tree_leaves(state.get(parameter)) if isinstance(each, Tensor)]
                     yield from ((f"state {number}.{view}.{place}.{i}", each) for i, each in enumerate(tensors))
 
-    def realigned(self, _: bool = False) -> AbstractContextManager:
-        """Before a module runs on all ranks."""
+    def random_digest(self) -> int:
+        return 0 if self._random is None else self._random.digest()
+
+    @contextmanager
+    def realigned(self, random_states_differ: bool) -> Iterator[None]:
+        """A module that runs in lockstep draws the first rank's numbers.
+
+        If it draws none, each rank keeps its own state.
+        """
         if self.gate.has_run_alone:
             self.share_module_state()
-        return nullcontext()
+        if self._random is None or not random_states_differ:
+            yield
+            return
+        own = self._random.dump()
+        self._random.share(self._mesh.model, "calling a module")
+        shared = self._random.digest()
+        yield
+        if self._random.digest() == shared:
+            self._random.restore(io.BytesIO(own))
+        else:
+            self.drew_apart = True
 
     def look_at_module(self) -> Look | None:
-        """Not collective. None if no code of the user's can have changed it since the last step."""
+        """Summarises the module's state on this rank.
+
+        Returns None if no user code can have changed it since the last step.
+        """
         was_open, self.gate.was_open = self.gate.was_open, not self.gate.is_together
         return self._state.look() if was_open and not self._context.splits_samples else None
 
     def share_module_state(self, looks: Sequence[Look | None] = (None,)) -> None:
-        """Under `layerwise` each rank has its own, as under DDP."""
+        """Broadcasts buffers and modes, unless each rank has its own samples, and so its own state as under DDP."""
         self.gate.has_run_alone = False
         if not self._context.splits_samples:
             self._state.share(looks)
 
     def check_gradients(self) -> None:
-        """Before they are added to, or used for an update."""
+        """Raises if solo code has left the ranks with different gradients.
+
+        Call it before they are accumulated or used.
+        """
         if not self.gate.gradients_may_differ:
             return
         differing, place = self._differing_gradients()
-        self.gate.gradients_may_differ = self.gate.is_in_replica  # whose backward pass will be its own
+        self.gate.gradients_may_differ = self.gate.is_in_replica  # a single replica's backward pass is not averaged
         if differing:
             self._mesh.health.fail(
                 f"The ranks that share {differing[0]} have different gradients of it, since some of them ran a "
@@ -96,16 +130,16 @@ class Serving:
             yield
 
     def drop_differing_gradients(self) -> None:
-        """Before the weights are resharded. A rank keeps what is whole on it."""
+        """Clears the sharded gradients that differ between ranks, before resharding. A rank keeps its full ones."""
         if self.gate.gradients_may_differ:
             for name in self._differing_gradients()[0]:
-                if isinstance(parameter := self._module.get_parameter(name), ShardedTensor):
+                if isinstance(parameter := self.module.get_parameter(name), ShardedTensor):
                     parameter.local.grad = parameter.sparse_grad = None
 
     def _differing_gradients(self) -> tuple[list[str], str | None]:
         reader = self.gate.reader
         mine = (
-            reader.describe_gradients(self._module, with_values=not self._context.splits_samples),
+            reader.describe_gradients(self.module, with_values=not self._context.splits_samples),
             reader.gradient_place,
         )
         everyones, their_places = zip(*self._mesh.model.gather_objects(mine, "comparing the gradients"))
@@ -114,14 +148,14 @@ class Serving:
             name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in everyones)
         ]
         if fsdp_of(self._context) is not None and not self.gate.is_in_replica:
-            divided = {name: mine[0][name] for name, p in self._module.named_parameters() if is_fsdp(p)}
+            divided = {name: mine[0][name] for name, p in self.module.named_parameters() if is_fsdp(p)}
             told = self._mesh.world.distinct((divided, reader.gradient_place), "comparing the gradients").values()
             names += [name for name in divided if any(each.get(name) != divided[name] for each, _ in told)]
             their_places += tuple(place for _, place in told)
         return names, next(filter(None, their_places), None)
 
     def make_whole(self, leftovers: list[Tensor]) -> None:
-        """At the end of a run. Each rank gives the sharded tensors that it alone still holds."""
+        """Unshards the tensors that only this rank still holds, at the end of a run."""
         with self.gate.apart("a run"), self.gate.solo():
             for tensor in leftovers:
                 with suppress(NotKept):

@@ -1,6 +1,6 @@
 """`torch.compile` on sharded tensors.
 
-Dynamo takes one for an ordinary tensor of the whole shape (`recording.py`), so its graph is that of one device.
-`backend.py` decides how to run that graph: compiled on the slices (`slices.py`), with some calls left out
-(`pieces.py`), or as it is.
+Dynamo treats a sharded tensor as an ordinary one of the full shape (`recording.py`), so it records the graph of one
+device. `backend.py` then compiles that graph for the local shards (`slices.py`), compiles it with some calls left eager
+(`pieces.py`), or runs it uncompiled.
 """

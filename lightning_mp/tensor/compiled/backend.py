@@ -1,4 +1,4 @@
-"""Stands before the user's backend, for each graph that has a sharded tensor among its inputs."""
+"""Wraps the user's compiler backend for each graph that has a sharded input."""
 
 import zlib
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class ShardedBackend:
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable:
         places = [place for place, each in enumerate(inputs) if isinstance(each, Proxy)]
-        if not places:  # the code has only asked for their shapes, or passed them on
+        if not places:  # the graph only reads their shapes, or passes them through
             return self._backend(module, inputs)
         graphs.add_rules_for_primitives()
         for mode in next((each.context.modes for each in inputs if isinstance(each, Proxy) and each.context), ()):
@@ -49,13 +49,13 @@ def tag_of(graph: fx.GraphModule) -> str:
 
 
 def takes_a_mirror(context: Any, args: tuple) -> bool:
-    """Whether the graph could write to a mirror, which the slice would have to follow in the middle of the graph."""
+    """Returns whether the graph could write to a mirror. The shard could not follow that in the middle of the graph."""
     values = [mirror.value for _, ref in context.mirrors if (mirror := ref()) is not None]
     return bool(values) and any(is_alias(each, value) for each in args if type(each) is Tensor for value in values)
 
 
 def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
-    """Whatever needs a decision for each call on a sharded tensor is left to the graph as Dynamo has recorded it."""
+    """Runs the compiled graph, or the eager one if each call on a sharded tensor needs to be dispatched by itself."""
     context = args[places[0]].context
     if context.solo is not None or (on_slices.draws and context.is_in_hook):
         return eager(*args)

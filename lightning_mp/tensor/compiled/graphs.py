@@ -1,4 +1,4 @@
-"""Copies of a graph that Dynamo has recorded, in which every call on a sharded tensor reaches its rule."""
+"""Makes copies of Dynamo's graphs in which every call on a sharded tensor reaches its rule."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,7 +29,7 @@ def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _subgraphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    """The module itself is one."""
+    """Yields the module itself and all graphs nested in it."""
     return (each for each in module.modules() if isinstance(each, fx.GraphModule))
 
 
@@ -54,7 +54,7 @@ def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
             elif dynamo.enters_a_transform(node.target):
                 node.target = gathering(node.target)
             elif isinstance(size := dynamo.example_of(node), torch.SymInt) and size.node.expr.is_number:
-                for user in list(node.users):  # the rules take an axis, say, only as an int
+                for user in list(node.users):  # the rules accept an axis, for example, only as a plain int
                     if user.op != "output":
                         user.replace_input_with(node, int(size))  # type: ignore[arg-type]
         each.recompile()
@@ -62,7 +62,10 @@ def for_sharded_tensors(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def for_eager_use(module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo's own checkpoints leave it to a backend to repeat their random numbers."""
+    """Returns a copy that can run without a backend.
+
+    Dynamo's checkpoint operator alone would not replay random numbers.
+    """
     twin = for_sharded_tensors(module)
     for each in _subgraphs(twin):
         for node in each.graph.nodes:

@@ -1,7 +1,8 @@
-"""What the `ConsistencyCheck` compares of a compiled graph, whose single calls it cannot see.
+"""Tells the `ConsistencyCheck` about a compiled graph, whose individual calls it cannot see.
 
-Ranks may break their graphs at different places. So only graphs of one structure are compared by their inputs and
-constants. Others are compared by their calls, if they are of the same function and use the same sharded tensors.
+Ranks may break their graphs at different points. So inputs and constants are compared only between graphs of the same
+structure. Other graphs are compared by their calls, if they come from the same function and use the same sharded
+tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from lightning_mp.tensor.consistency import Arguments, ConsistencyCheck
 
 
 class GraphOperands:
-    """`places` are those of the sharded inputs. What reaches neither them nor a gradient may differ."""
+    """`places` lists the sharded inputs. Values that reach neither these nor a gradient may differ between ranks."""
 
     def __init__(self, module: fx.GraphModule, places: Sequence[int]) -> None:
         inputs = inputs_of(module)

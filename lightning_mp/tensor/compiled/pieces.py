@@ -1,4 +1,4 @@
-"""Runs some calls of a graph as eager code would, and compiles the stretches between them."""
+"""Runs some calls of a graph eagerly, and compiles the segments between them."""
 
 import operator
 from collections.abc import Callable, Collection
@@ -20,9 +20,9 @@ def in_pieces(
     starts: Collection[fx.Node] = (),
     caller_for: Callable[[list[fx.Node]], Callable] = lambda _: dynamo.call_nested,
 ) -> fx.GraphModule:
-    """Changes `module`. Each stretch goes through Dynamo anew, when it first runs. Further ones begin at `starts`.
+    """Rewrites `module` in place. Each segment is compiled on its first run, and a new one begins at each of `starts`.
 
-    `caller_for(a stretch's operands)` gives the function that is called with the compiled stretch and their values.
+    `caller_for(operand nodes)` returns the function that is called with the compiled segment and the operands' values.
     """
 
     def is_eager(node: fx.Node) -> bool:
@@ -40,7 +40,10 @@ def in_pieces(
 
 
 def _as_function(module: fx.GraphModule) -> Callable:
-    """Dynamo starts no graph in FX's own code, and it keeps count of the graphs and sizes for each function's."""
+    """Wraps a graph in a function with its own code object.
+
+    Dynamo compiles nothing that starts in FX's own code, and it keeps its cache and recompile count per code object.
+    """
 
     def call(*args: Any) -> Any:
         return module(*args)

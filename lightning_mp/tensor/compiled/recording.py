@@ -1,4 +1,4 @@
-"""What Dynamo does on meeting a sharded tensor, and which of this package's code it leaves alone."""
+"""Tells Dynamo how to treat a sharded tensor, and which of this package's code to skip."""
 
 import sys
 from typing import Any
@@ -20,7 +20,7 @@ from lightning_mp.tensor.sharded import (
     memory_order,
 )
 
-# These call the user's code, which is then compiled as it would be on one device.
+# These modules call the user's code, which Dynamo must still compile as it would on one device.
 _CALLING = (
     "_compat",
     "integrations",
@@ -35,7 +35,8 @@ _NOT_CALLING = tuple(f"run.solo.{name}" for name in ("answers", "calls", "fetch"
 def _install(patches: Patches) -> None:
     dynamo.on_encounter(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
     for name, module in list(sys.modules.items()):
-        if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):  # that one has networks
+        # The app has networks to compile.
+        if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):
             name = name.removeprefix("lightning_mp.")
             dynamo.start_no_graph_in(module, nor_beneath=not name.startswith(_CALLING) or name in _NOT_CALLING)
 
@@ -53,7 +54,7 @@ def _as_ordinary(encounter: dynamo.Encounter) -> Any:
         encounter.guard(dynamo.EQUAL, "sharding.axis", "gathers_output", "scatters_output")
         axis = value.sharding.axis
         for size in local.shape if isinstance(value, nn.Parameter) else [local.shape[axis]]:
-            int(size)  # it is no symbol from now on
+            int(size)  # converting the size makes it static
         shape, order = value.sharding.shape_of(local.shape), memory_order(value.local, axis)
     with encounter.fake_mode, outside_transforms():
         fake = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=value.dtype, device=local.device)

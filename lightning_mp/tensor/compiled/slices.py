@@ -1,7 +1,7 @@
-"""Has a backend compile a graph for this rank's slices.
+"""Compiles a graph for this rank's shards.
 
-A backend traces a graph by running it on fake tensors. This graph takes slices and makes sharded tensors of them, so
-the rules run once, while it is traced. The backend sees only their work on the slices, and the collectives.
+A backend traces a graph by running it on fake tensors. The rewritten graph takes local shards and wraps them as sharded
+tensors, so the rules run once, during tracing. The backend sees only the local work and the collectives.
 """
 
 import traceback
@@ -26,20 +26,20 @@ from lightning_mp.tensor.geometry import whole_view
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import Lineage, Proxy, ShardedTensor, WholeView, wrap
 
-# How far other kernels may take a result, relative to its size. The least is that of double precision.
+# The relative difference that other kernels may cause in a result, by dtype.
 _TOLERANCES: dict[Any, float] = {**dict.fromkeys(HALVES, 2e-2), torch.float32: 1e-4, torch.complex64: 1e-4}
 
 
 class Untraceable(Exception):
-    """The graph does something with a sharded tensor that needs its values, its memory or another rank's answer."""
+    """The graph needs a sharded tensor's values or memory, or an answer from another rank."""
 
     def __init__(self, why: str, node: str | None = None) -> None:
         super().__init__(why)
-        self.node = node  # the name of the call that does, if that is known
+        self.node = node  # the name of the offending node, if known
 
 
 class _Input(NamedTuple):
-    place: int  # among the graph's inputs
+    place: int  # the index among the graph's inputs
     kind: type[ShardedTensor]
     sharding: Shard
     gathers_output: bool
@@ -51,20 +51,20 @@ class _Input(NamedTuple):
 
 
 class _Output(NamedTuple):
-    """How to make a sharded tensor of a slice that the graph returns."""
+    """Describes how to wrap a shard that the graph returns."""
 
     sharding: Shard
     label: str
-    viewed: tuple[int, tuple] | None  # for a view of an input: the number of that, and the calls that lead from it
-    as_whole_view: tuple | None  # the further arguments of `whole_view`
+    viewed: tuple[int, tuple] | None  # for a view of an input: that input's number, and the view calls
+    as_whole_view: tuple | None  # the remaining arguments of `whole_view`
 
 
 class OnSlices:
-    """`places` are those of the sharded tensors among the `inputs`."""
+    """A graph that is compiled for the local shards. `places` lists the sharded tensors among the `inputs`."""
 
     def __init__(self, module: fx.GraphModule, inputs: list[Any], places: list[int], backend: dynamo.Backend) -> None:
         self._inputs = [_Input.of(inputs[place], place) for place in places]
-        self._outputs: dict[int, _Output | int] = {}  # by their places; an int is the number of an input
+        self._outputs: dict[int, _Output | int] = {}  # by output index; an int means that this input is returned
         self._edits = Counter[str]()
         self.edits_inputs = self.draws = False
         self._given: Sequence[Any] = ()  # the sharded inputs of the current call
@@ -86,7 +86,7 @@ class OnSlices:
 
     def _rewrite(self, module: fx.GraphModule) -> None:
         def enter(*slices: Tensor) -> Sequence[ShardedTensor]:
-            if self._given and slices[0] is self._given[0].local:  # a backend that runs the graph as it is
+            if self._given and slices[0] is self._given[0].local:  # the backend runs the graph without tracing it
                 return self._given
             self._trace = _Trace(self._inputs, slices)
             return self._trace.tensors
@@ -132,7 +132,7 @@ class OnSlices:
             self._given = before
         if (node := compiled_node([*results, *slices] if self.edits_inputs else results, since)) is not None:
             node.register_prehook(lambda _: labels.use(names))
-        if random_state is not None:  # the first run shows whether it draws for whole tensors
+        if random_state is not None:  # the first run shows whether the graph draws random numbers
             self.draws, self._has_run = self.draws or not random_state.equal(_random_state(given[0].device)), True
         if context.edits is not None:
             for label, count in self._edits.items():
@@ -172,7 +172,7 @@ def _restored(output: _Output | int, local: Tensor, given: Sequence[ShardedTenso
 
 
 class _Trace:
-    """One run of the graph on fake tensors. They have groups and a context of their own, so they leave no mark."""
+    """One run of the graph on fake tensors. It has its own groups and context, so it changes no real state."""
 
     def __init__(self, inputs: Sequence[_Input], slices: Sequence[Tensor]) -> None:
         groups = TracedGroup.for_all({each.sharding.group for each in inputs})
@@ -213,7 +213,7 @@ class _Trace:
 
 
 def _fixed(value: Any) -> Any:
-    """With numbers in place of symbols. The graph is then compiled anew for other values of those."""
+    """Replaces symbolic sizes by their values. The graph is then recompiled when those change."""
     if isinstance(value, slice):
         return slice(*_fixed((value.start, value.stop, value.step)))
     if isinstance(value, (tuple, list)):
@@ -228,7 +228,7 @@ def _node_that_raised(error: BaseException, module: fx.GraphModule) -> str | Non
 
 
 def _raised_by_a_rule(error: BaseException | None) -> BaseException | None:
-    """The error or the first of its causes that has passed through code on sharded tensors."""
+    """Returns the first exception in the chain of causes that passed through code for sharded tensors, if any."""
     while error is not None:
         modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
         is_ours = any(name.startswith("lightning_mp.tensor.") and name != __name__ for name in modules)
