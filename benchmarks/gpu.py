@@ -1,4 +1,9 @@
-"""Checks lightning_mp on this machine's GPUs against one device, measures it, and writes a report."""
+"""Checks lightning_mp on this machine's GPUs against one device, measures it, and writes a report.
+
+It needs no installation and no network. Ranks that share a card show that results are right, not how fast they come.
+The timed rank of eight has torch's fake process group for peers, so its time leaves out all communication. A step that
+fails, crashes or hangs does not stop the others. To add one, write a function with `@step` in gpu_check/comparisons.py.
+"""
 
 import argparse
 import os

@@ -1,4 +1,8 @@
-"""Peak memory and time of training, saving and resuming a GPT that is built on the meta device."""
+"""Peak memory and time of training, saving and resuming a GPT that is built on the meta device.
+
+Each run takes three AdamW steps and saves a sharded checkpoint, which 4 ranks resume from 2. The peak is the largest
+rank's resident size, above that of the same program with a tiny model. The one process is plain Lightning.
+"""
 
 import argparse
 import os

@@ -1,4 +1,9 @@
-"""Peak memory with each way to save it, in the bytes that torch's allocator hands out."""
+"""Peak memory with each way to save it, in the bytes that torch's allocator hands out.
+
+Each share is the largest of 4 ranks' peaks over one process's in float32, at the same global batch, with
+`AdamW(fused=True)` and `min_shard_size=0`. The first step has no optimizer state yet. "Saving" is `save_checkpoint` to
+one file after `fit` with `keep_sharded=True`, and `advise` is the predicted peak of a step.
+"""
 
 import argparse
 from collections.abc import Callable

@@ -1,4 +1,20 @@
-"""Step time and peak memory of whole Lightning steps, for every contender on every workload."""
+"""Step time and peak memory of whole Lightning steps, for every contender on every workload.
+
+All contenders have the same model, seed and global batch, stay alive and take turns, and their first losses must agree.
+A ratio is the row's speed over the column's, as the median of the turns' ratios. Memory is the largest rank's peak
+resident size, of which some 370 MiB is the idle process. "gloo" means `shared_memory=False`.
+
+Two yardsticks train no model. The *bound* is two plain Trainers, each with half of the hand-written plan's layers and
+no collective. The *peak* is the step's products at the rate of a large square product on both cores.
+
+With `--default-adamw` this package gains more, since it gives its shards to torch's fused kernel and the peers do not.
+
+To limit the link to 1 Gbit/s each way, run this as root, with iproute2:
+
+    unshare -n sh -c 'ip link set lo up && tc qdisc add dev lo root tbf rate 2gbit burst 256kb latency 500ms &&
+      GLOO_SOCKET_IFNAME=lo python benchmarks/speed.py --workloads llama --turns 9 \\
+      --contenders DDP ModelParallelStrategy "model, gloo" "data, gloo"'
+"""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Hugging Face models from small configs. Run this file to print the table of the docs."""
+"""Hugging Face models from small configs. Run this file to print how far each is sharded."""
 
 import os
 import tempfile
