@@ -90,7 +90,6 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     parser.add_argument("--default-adamw", action="store_true", help="in place of AdamW(fused=True), for all")
-    parser.add_argument("--fused", dest="default_adamw", action="store_false", help="the default")
     args = parser.parse_args()
     Classifier.fused = None if args.default_adamw else True
     everything = {}
