@@ -1,4 +1,4 @@
-"""The private parts of activation checkpointing."""
+"""Wraps the private names behind `torch.utils.checkpoint`, in eager and in compiled code."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -18,32 +18,32 @@ from lightning_mp._compat.patches import Patches
 
 # In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
 INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
-StopRecomputation = checkpoint._StopRecomputationError  # raised in the second run, by saving the last tensor
+StopRecomputation = checkpoint._StopRecomputationError  # torch raises it when the second run saves its last tensor
 _COPYING_NODES = ("TBackward0", "ToCopyBackward0", "_GatheredBackward")  # the last is FSDP's all-gather
 
 
 def is_recorded() -> bool:
-    """Selective checkpointing records each operation of the forward pass, and later hands some results out again."""
+    """Returns whether selective checkpointing is active, which caches some operators' results for the second run."""
     if not torch._C._len_torch_dispatch_stack() or in_fake_mode():  # a compiler decides by itself what to recompute
         return False
     return type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
 
 
 def is_recomputed() -> bool:
-    """Whether a checkpoint runs the current code twice, and so expects it to save the same tensors each time."""
+    """Returns whether a checkpoint runs the current code twice, and so expects the same saved tensors each time."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
 
 
 def watching_saved_tensors(see: Callable[[Tensor], None]) -> AbstractContextManager:
-    """Inside either run of a checkpoint: `see` gets each tensor that autograd saves, before the checkpoint does."""
+    """Returns a context in which `see` gets each tensor that autograd saves. Use it inside a checkpoint's run."""
     pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
 
     def watch(tensor: Tensor) -> object:
         see(tensor)
         return pack(tensor)
 
-    watch.__module__ = pack.__module__  # for `is_recomputed`
+    watch.__module__ = pack.__module__  # `is_recomputed` recognises a checkpoint by this
     return torch.autograd.graph.saved_tensors_hooks(watch, unpack)
 
 
@@ -61,14 +61,14 @@ def before_checkpoints(patches: Patches, change: Callable[[Callable, tuple], tup
 
 
 def is_result_of_running_kernel(tensor: Tensor) -> bool:
-    """Whether a tensor that autograd is saving is the output of the built-in operator that saves it."""
+    """Returns whether a tensor that autograd is saving is the output of the built-in operator that saves it."""
     node: Any = tensor.grad_fn
     is_builtin = node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
     return is_builtin and node._sequence_nr() == torch._C._autograd._get_sequence_nr() - 1
 
 
 def has_own_values(tensor: Tensor) -> bool:
-    """Whether the tensor is a dense array in memory, unlike a meta tensor or a subclass that wraps others."""
+    """Returns whether the tensor is a dense array in memory, unlike a meta tensor or a subclass that wraps others."""
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or not torch._C._has_storage(tensor)
     is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
     return tensor.layout == torch.strided and not is_wrapper and not is_special
@@ -90,13 +90,13 @@ def source_of(tensor: Tensor, weights: Collection[int]) -> tuple[Tensor, tuple] 
 
 
 def multiplies_coarsely(device: torch.device) -> bool:
-    """Whether float32 products are rounded to fewer digits on this device, as with TF32."""
+    """Returns whether float32 products are rounded to fewer digits on this device, as with TF32."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def _is_custom_operator(node: fx.Node) -> bool:
-    """An operator that edits its arguments is the first argument of a wrapper in a functionalised graph."""
+    """Returns whether the node calls a custom operator, directly or through functionalisation's wrapper."""
     operators = [each for each in (node.target, *node.args[:1]) if isinstance(each, torch._ops.OpOverload)]
     return any(each.namespace not in ("aten", "prims", "lightning_mp") for each in operators)
 
@@ -152,7 +152,7 @@ def break_graph_after_edits() -> None:
 
 
 def _edits_through_data(node: fx.Node) -> bool:
-    """Whether the node assigns to `.data`, or is a weight's `.data` that is then edited. Neither counts a version."""
+    """Returns whether the node assigns `.data` or is a weight's `.data` that gets edited. Neither raises a version."""
     if node.target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
         weight: Any = node.args[0]
         return isinstance(weight.meta["example_value"], torch.nn.Parameter) and node.meta["example_value"]._version > 0

@@ -1,4 +1,4 @@
-"""Which modules are recomputed."""
+"""Chooses the modules that are recomputed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)  # they are never called
 
 
 def repeated_blocks(root: nn.Module) -> list[nn.Module]:
-    """The outermost modules that stand in a row with others like them, as a transformer's layers do."""
+    """Returns the outermost modules that have siblings of the same class, as a transformer's layers do."""
     kinds: dict[type, list[nn.Module]] = defaultdict(list)
     for child in root.children():
         kinds[type(child)].append(child)
@@ -29,13 +29,13 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
 
 
 def _is_composite(module: nn.Module) -> bool:
-    """Recomputing a single layer would save nothing."""
+    """Returns whether the module has weights and submodules. Recomputing a single layer would save nothing."""
     has_weights = next(module.parameters(), None) is not None
     return has_weights and next(module.children(), None) is not None and not isinstance(module, _LISTS)
 
 
 def named_blocks(root: nn.Module, globs: Sequence[str]) -> list[nn.Module]:
-    """A `*` matches dots too, so of a match and the modules inside it only the former counts."""
+    """Returns the outermost modules whose names match a glob. A `*` matches dots too."""
     named = [(name.replace(COMPILED_PREFIX, ""), name, module) for name, module in root.named_modules() if name]
     found: dict[str, nn.Module] = {}
     for glob in globs:

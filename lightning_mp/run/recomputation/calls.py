@@ -1,4 +1,4 @@
-"""Runs the chosen blocks under torch's checkpoint, so that running them again changes nothing, and checks that."""
+"""Runs the chosen blocks under torch's checkpoint. Each second run starts from a snapshot, and is verified."""
 
 import contextvars
 import operator
@@ -28,7 +28,7 @@ from lightning_mp._compat.recomputation import (
 )
 from lightning_mp.run.loop import Loop
 from lightning_mp.run.recomputation.blocks import named_blocks, repeated_blocks
-from lightning_mp.run.recomputation.checksums import Checker, Run, refuse
+from lightning_mp.run.recomputation.checksums import Checker, SavedTensors, raise_cannot_repeat
 from lightning_mp.run.recomputation.snapshot import Snapshot
 from lightning_mp.run.recomputation.values import History, Values, local_of
 from lightning_mp.tensor import nested_checkpoints  # noqa: F401  (it adds its patch)
@@ -42,12 +42,12 @@ class _Call:
     def __init__(self, owner: "Recomputation", call: Callable, block: nn.Module, args: tuple, kwargs: dict) -> None:
         self._owner, self._call, self._block, self._name = owner, call, block, owner.name_of(block)
         self._arguments: tuple[tuple, dict] | None = args, kwargs
-        self._first: tuple[Snapshot, Run] | None = None
+        self._first: tuple[Snapshot, SavedTensors] | None = None
 
     def __call__(self, on_device: Tensor) -> Any:
         if self._arguments is None:
             raise RuntimeError(
-                f"This backward pass goes through a call of {self._name} from several updates ago, "
+                f"This backward pass goes through a call of {self._name} from several optimizer steps ago, "
                 "which activation_checkpointing cannot repeat. Detach what is kept from one step to the next."
             )
         if self._first is None:
@@ -55,27 +55,29 @@ class _Call:
         return self._run_again(*self._first, on_device.is_meta)
 
     def _run_first(self, args: tuple, kwargs: dict, device: torch.device) -> Any:
-        passed = [each for each in args if isinstance(each, nn.Parameter)]  # a Dynamo graph takes all its weights so
+        passed = [each for each in args if isinstance(each, nn.Parameter)]  # a Dynamo graph's weights are arguments
         owner, weights = self._owner, [local_of(each) for each in (*self._block.parameters(), *passed)]
         device = torch.device("cpu") if device.type == "meta" else device
         self._weights, self._variables = set(map(id, weights)), contextvars.copy_context()
         with unobserved(), torch.no_grad():
-            values = Values(owner.history_of(self._block), owner.era, (*args, *kwargs.values()), weights)
+            values = Values(owner.history_of(self._block), owner.updates, (*args, *kwargs.values()), weights)
             snapshot = Snapshot(self._block, args, kwargs, values, device)
-        run = Run(owner.checker, self._name, self._weights)
-        self._first = snapshot, run  # the block may take a gradient, for which it runs again before it has returned
-        with snapshot.recording() as (args, kwargs), watching_saved_tensors(run.note):
+        saved = SavedTensors(owner.checker, self._name, self._weights)
+        self._first = snapshot, saved  # a block that takes a gradient inside runs again before it has returned
+        with snapshot.recording() as (args, kwargs), watching_saved_tensors(saved.note):
             result = self._call(self._block, *args, **kwargs)
         with unobserved():
             snapshot.after_call()
         return result
 
-    def _run_again(self, snapshot: Snapshot, first: Run, is_on_meta: bool) -> None:
+    def _run_again(self, snapshot: Snapshot, first: SavedTensors, is_on_meta: bool) -> None:
         if (weight := snapshot.values.lost_weight()) is not None:
-            refuse(self._name, f"a weight of shape {tuple(weight.shape)} was modified by an inplace operation")
+            raise_cannot_repeat(
+                self._name, f"a weight of shape {tuple(weight.shape)} was modified by an inplace operation"
+            )
         if is_on_meta and snapshot.values.has_lost_input():  # in `advise`, where no checksum can show if that matters
-            refuse(self._name, "an input was modified by an inplace operation")
-        second = Run(self._owner.checker, self._name, self._weights, first)
+            raise_cannot_repeat(self._name, "an input was modified by an inplace operation")
+        second = SavedTensors(self._owner.checker, self._name, self._weights, first)
         with (
             snapshot.rewound() as (args, kwargs),
             self._owner.loop.without_logging(),
@@ -85,7 +87,7 @@ class _Call:
             self._variables.copy().run(self._call, self._block, *args, **kwargs)
         self._owner.checker.compare(first, second)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self._arguments = self._first = None
 
 
@@ -96,7 +98,8 @@ class Recomputation:
         self._module, self._chosen, self.loop, self.checker = module, chosen, loop, Checker()
         self.is_active = False  # True during a training step
         self._calls: weakref.WeakKeyDictionary[_Call, int] = weakref.WeakKeyDictionary()
-        self._updates = self.era = 0  # an era lasts from one update to the next
+        self.updates = 0  # how many training steps have ended with an optimizer step
+        self._loop_updates = 0
         self._histories: dict[int, History] = {}
         self._copies: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
         self._find_blocks()
@@ -110,7 +113,7 @@ class Recomputation:
         save_what_cannot_be_recomputed(patches)
         run_recorded_checkpoints_with(patches, partial(self._checkpointed, operator.call, kwargs={}), graphs)
         patches.enter(torch.autograd.set_multithreading_enabled(False))  # both runs see the same thread-local values
-        patches.on_undo(self._let_go, float("inf"))
+        patches.on_undo(self._release_calls, float("inf"))
 
     def _find_blocks(self) -> None:
         module, chosen = self._module, self._chosen
@@ -126,7 +129,7 @@ class Recomputation:
         return "a block in a graph of torch.compile" if name is None else f"{name} ({type(block).__name__})"
 
     def history_of(self, block: nn.Module) -> History:
-        return self._histories.setdefault(id(block), History(self.era, self._copies))
+        return self._histories.setdefault(id(block), History(self.updates, self._copies))
 
     def before_step(self, has_changed: bool) -> None:
         """Finds the blocks again if the module has changed, and releases the calls of earlier updates.
@@ -135,14 +138,14 @@ class Recomputation:
         """
         if has_changed:
             self._find_blocks()
-        self.era += self.loop.updates != self._updates
-        self._updates = self.loop.updates
-        self._let_go(self.era - 1)
+        self.updates += self.loop.updates != self._loop_updates
+        self._loop_updates = self.loop.updates
+        self._release_calls(self.updates - 1)
 
-    def _let_go(self, before_era: float) -> None:
-        for call in [call for call, era in self._calls.items() if era < before_era]:
+    def _release_calls(self, before_update: float) -> None:
+        for call in [call for call, updates in self._calls.items() if updates < before_update]:
             del self._calls[call]
-            call.let_go()
+            call.release()
 
     def _wrap(self, call: Callable) -> Callable:
         def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,20 +176,20 @@ class Recomputation:
 
     @torch.compiler.disable
     def _checkpointed(self, call: Callable, block: nn.Module, args: tuple, kwargs: dict) -> Any:
-        # A transform allows no hooks on saved tensors. A checkpoint of the model's own already recomputes the block,
-        # and runs it in the backward pass.
+        # A `torch.func` transform allows no hooks on saved tensors. If the model has its own checkpoint around the
+        # block, that already recomputes it, and calls it during the backward pass.
         if in_transform() or is_recomputed() or in_backward_pass():
             return call(block, *args, **kwargs)
         on_device = _on_device_of(block, args, kwargs)
         return checkpoint(self._new_call(call, block, args, kwargs), on_device, use_reentrant=False)
 
     def _new_call(self, call: Callable, block: nn.Module, args: tuple, kwargs: dict) -> _Call:
-        self._calls[made := _Call(self, call, block, args, kwargs)] = self.era
+        self._calls[made := _Call(self, call, block, args, kwargs)] = self.updates
         return made
 
 
 def _on_device_of(block: nn.Module, args: tuple, kwargs: dict) -> Tensor:
-    """An empty tensor on the block's device. It tells the checkpoint which random state and autocast to keep."""
+    """Returns an empty tensor on the block's device. It tells torch which random state and autocast to preserve."""
     first = next(block.parameters(), None)
     devices = [each.device for each in (*tensors_in((args, kwargs)), *([] if first is None else [first]))]
     return torch.empty(0, device=next((each for each in devices if each.type != "cpu"), "cpu"))

@@ -2,6 +2,9 @@
 
 The gradients depend on the second run only through those tensors. The block's output cannot serve, since torch stops
 the second run once it has the last of them.
+
+A checksum is longer than a sketch (`tensor/sketch.py`): it has one number for each row. So one infinity spoils only its
+row, and the checksum's norm is precise enough to show a factor of 1% among bfloat16's rounding errors.
 """
 
 from collections import defaultdict
@@ -32,7 +35,7 @@ _ROUNDING = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2**-11, t
 _GPU_FACTOR = 8
 
 
-def refuse(block: str, finding: str) -> NoReturn:
+def raise_cannot_repeat(block: str, finding: str) -> NoReturn:
     raise RuntimeError(
         f"activation_checkpointing cannot repeat {block}: {finding}, so the gradients would be wrong. Something that "
         "the block reads has changed since its forward pass and could not be put back, such as an input that was "
@@ -42,7 +45,7 @@ def refuse(block: str, finding: str) -> NoReturn:
 
 
 class _Saved(NamedTuple):
-    """What is remembered of one saved tensor."""
+    """The record of one tensor that autograd has saved."""
 
     identity: Hashable  # its shape and dtype, and for a weight which one it is
     order: list[int]  # the axes in the order in which they are read, without those that are only broadcast
@@ -50,13 +53,15 @@ class _Saved(NamedTuple):
     weight: Tensor | None = None  # kept alive, so that no other tensor gets its id
 
 
-class Run:
+class SavedTensors:
     """Records the tensors that one run of a block saves.
 
     `weights` are the ids of the block's weights. A second run gets the record of the first as `first`.
     """
 
-    def __init__(self, checker: "Checker", block: str, weights: Collection[int], first: "Run | None" = None) -> None:
+    def __init__(
+        self, checker: "Checker", block: str, weights: Collection[int], first: "SavedTensors | None" = None
+    ) -> None:
         self.block, self.saved, self.rounding = block, list[_Saved](), 0.0
         self._checker, self._weights, self._first = checker, weights, first
         self._known: dict[Hashable, Tensor] = {}  # several layers save the same tensor
@@ -64,8 +69,9 @@ class Run:
 
     @torch.compiler.disable
     def note(self, tensor: Tensor) -> None:
-        place = len(self.saved)
-        first = self._first.saved[place] if self._first is not None and place < len(self._first.saved) else None
+        """Records the next saved tensor. In a second run it must have the shape and dtype that it had in the first."""
+        index = len(self.saved)
+        first = self._first.saved[index] if self._first is not None and index < len(self._first.saved) else None
         with unobserved(), without_subclasses():
             if not has_own_values(tensor):
                 self.saved.append(_Saved(None, [], None))
@@ -75,7 +81,9 @@ class Run:
             weight, view = source or (None, None)
             identity, strides = (tensor.shape, tensor.dtype, id(weight), view), tensor.stride()
             if first is not None and first.identity != identity:
-                refuse(self.block, f"its second run saved another tensor than its first, of {tuple(tensor.shape)}")
+                raise_cannot_repeat(
+                    self.block, f"its second run saved another tensor than its first, of {tuple(tensor.shape)}"
+                )
             self.rounding = max(self.rounding, _rounding_of(tensor))
             order = sorted((axis for axis in range(tensor.ndim) if strides[axis]), key=lambda axis: -strides[axis])
             order = order if first is None else first.order
@@ -99,7 +107,7 @@ class Run:
 
 
 def _is_data(tensor: Tensor) -> bool:
-    """Whether the tensor gets a checksum. Kernels also save byte workspaces and seeds, which may be uninitialised."""
+    """Returns whether the tensor holds data. Kernels also save workspaces and seeds, which may be uninitialised."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return tensor.numel() > 0 and tensor.dtype != torch.float4_e2m1fn_x2
     return tensor.dtype in (torch.int8, torch.int16, torch.int32, torch.int64) and tensor.numel() > 2
@@ -113,7 +121,7 @@ def _rounding_of(tensor: Tensor) -> float:
 
 
 class Checker:
-    """Makes checksums and compares them on the device. The host waits for that once, when a backward pass ends."""
+    """Computes checksums and compares them on the device. The host waits for that once, when a backward pass ends."""
 
     def __init__(self) -> None:
         self._vectors: dict[tuple, Tensor] = {}
@@ -147,10 +155,10 @@ class Checker:
             self._vectors[key] = (drawn / drawn.norm()).to(matrix)
         return self._vectors[key]
 
-    def compare(self, first: Run, second: Run) -> None:
-        """Raises at once for tensors on the CPU, and for those on a GPU when the backward pass ends."""
+    def compare(self, first: SavedTensors, second: SavedTensors) -> None:
+        """Raises if the runs differ: at once for tensors on the CPU, and after the backward pass for those on a GPU."""
         if len(second.saved) < len(first.saved):
-            refuse(first.block, "its second run saved fewer tensors than its first")
+            raise_cannot_repeat(first.block, "its second run saved fewer tensors than its first")
         by_device: dict[torch.device, dict] = defaultdict(dict)
         for old, new in zip(first.saved, second.saved):
             if old.checksum is not None and new.checksum is not None:
@@ -179,20 +187,18 @@ class Checker:
 
 
 def _norms(olds: list[Tensor], news: list[Tensor]) -> Tensor:
-    """For each pair of checksums: the norms of both, and that of their difference. Infinities and NaNs are left out."""
+    """Returns a row for each pair of checksums: both norms, and that of their difference, without infs and NaNs."""
     table = torch.cat([*olds, *news, *news]).double().view(3, -1)  # (3, the length of all checksums)
     table[2] -= table[0]
     table.masked_fill_(~table[2].isfinite(), 0)
     return torch.stack([torch.linalg.vector_norm(part, dim=1) for part in table.split([*map(len, olds)], dim=1)])
 
 
-def _judge(first: Run, saved: tuple[Any, ...], norms: Tensor) -> None:
+def _judge(first: SavedTensors, saved: tuple[Any, ...], norms: Tensor) -> None:
     for ((shape, dtype, *_), _, checksum, _), (old, new, difference) in zip(saved, norms.tolist()):
-        # Rounding can flip a few entries of a mask or an index, and each of those changes wholly.
+        # Rounding can flip a few entries of a mask or an index completely, so those get a wider tolerance.
         allowed = old * (first.rounding if dtype.is_floating_point or dtype.is_complex else first.rounding**0.5)
-        # Rounding errors mostly cancel in the norm of many elements, so a smaller factor shows there.
+        # Rounding errors mostly cancel in the norm of many elements, so the norms get a tighter tolerance.
         if difference > allowed or abs(new - old) > allowed * (1 / 4 + 4 / len(checksum) ** 0.5):
-            share = difference / max(old, new)
-            refuse(
-                first.block, f"in its second run a tensor of shape {tuple(shape)} differs by {share:.2g} of its norm"
-            )
+            finding = f"a tensor of shape {tuple(shape)} differs by {difference / max(old, new):.2g} of its norm"
+            raise_cannot_repeat(first.block, f"in its second run {finding}")

@@ -2,67 +2,60 @@
 
 import io
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from lightning_mp.run.random_state import RandomState
 
 
-class StandIn:
-    """Takes an iterator's place during one run. Afterwards it only passes calls on, in case the block has kept it."""
+class RecordedIterator:
+    """Takes an iterator's place in both runs of one call of a block. At other times it only forwards to the iterator.
 
-    def __init__(self, iterator: Iterator, advance: Callable[[Callable], Any]) -> None:
-        self.iterator = iterator
-        self.advance: Callable[[Callable], Any] | None = advance
-
-    def __iter__(self) -> "StandIn":
-        return self
-
-    def __next__(self) -> Any:
-        return self._call(self.iterator.__next__)
-
-    def __len__(self) -> int:
-        return len(self.iterator)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return bool(self.iterator)
-
-    def send(self, value: Any) -> Any:
-        return self._call(partial(self.iterator.send, value))  # type: ignore[attr-defined]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "iterator"), name)
-
-    @torch.compiler.disable
-    def _call(self, step: Callable) -> Any:
-        return step() if self.advance is None else self.advance(step)
-
-
-class Recording:
-    """The items that one call of a block takes from an iterator.
-
-    The random state after each item is kept too, since a generator may draw random numbers.
+    The random state after each item is recorded too, since a generator may draw random numbers.
     """
 
     def __init__(self, iterator: Iterator, device: torch.device) -> None:
-        self._iterator, self._device = iterator, device
+        self.original, self._device = iterator, device
+        self.is_recording = True
         self._items: list[tuple[Any, bytes]] = []
+        self._replay: Iterator[tuple[Any, bytes]] | None = None
 
-    def recorder(self) -> StandIn:
-        def record(step: Callable) -> Any:
-            self._items.append((item := step(), RandomState(self._device).dump()))
-            return item
+    @contextmanager
+    def replaying(self) -> Iterator[Self]:
+        outer, self._replay = self._replay, iter(self._items)
+        try:
+            yield self
+        finally:
+            self._replay = outer
 
-        return StandIn(self._iterator, record)
-
-    def player(self) -> StandIn:
-        items = iter(self._items)
-
-        def replay(_: Callable) -> Any:
-            item, state = next(items)  # it ends where the iterator has ended
+    @torch.compiler.disable
+    def _next_item(self, advance: Callable[[], Any]) -> Any:
+        if self._replay is not None:
+            item, state = next(self._replay)  # this raises StopIteration where the original did
             RandomState(self._device).restore(io.BytesIO(state))
             return item
+        item = advance()
+        if self.is_recording:
+            self._items.append((item, RandomState(self._device).dump()))
+        return item
 
-        return StandIn(self._iterator, replay)
+    def __next__(self) -> Any:
+        return self._next_item(self.original.__next__)
+
+    def send(self, value: Any) -> Any:
+        return self._next_item(partial(self.original.send, value))  # type: ignore[attr-defined]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.original)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "original"), name)

@@ -1,4 +1,8 @@
-"""The values that tensors had before a call of a block. The second run reads those, and its edits are discarded."""
+"""Keeps the values that tensors had before a call of a block. The second run reads those, and its edits are discarded.
+
+Copying every large tensor for every call would cost the memory that recomputation is meant to save. So a block copies
+all tensors only until its first optimizer step, learns which kinds of them get edited, and from then on copies those.
+"""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -14,10 +18,11 @@ from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, wrap
 
 SMALL_BYTES = 64 << 10
-_MOST_BYTES = 256 << 20  # a larger tensor outside the block and its arguments is taken for a dataset
+_MOST_BYTES = 256 << 20  # a larger tensor outside the block and its arguments is assumed to be a dataset
 
 
 def local_of(tensor: Tensor) -> Tensor:
+    """Returns the local shard of a sharded tensor, and any other tensor as it is."""
     return tensor.local if isinstance(tensor, Proxy) and tensor.context is not None else tensor
 
 
@@ -29,19 +34,19 @@ def _is_plain(tensor: Tensor) -> bool:
 def _differ(tensor: Tensor, before: Tensor) -> bool:
     """Compares values, since an edit by a kernel or through `.data` does not raise a tensor's version.
 
-    This synchronises the device, so only a block's calls before its first update use it.
+    This synchronises the device, so only a block's calls before its first optimizer step use it.
     """
     return not tensor.is_meta and not torch.equal(tensor, before)
 
 
 @dataclass
 class History:
-    """What a block's earlier calls have shown. Copying every large tensor for every call would cost too much."""
+    """Which tensors a block's earlier calls have edited."""
 
-    first_era: int  # the era of the block's first call. Calls in that era are *early*: they copy all tensors.
+    first_update: int  # the number of optimizer steps before the block's first call
     shared: weakref.WeakValueDictionary  # copies by their tensor's id and version, which all blocks share
     edited: set[Hashable] = field(default_factory=set)  # kinds of tensors that change between a call's two runs
-    edited_unseen: set[Hashable] = field(default_factory=set)  # those that a call edits without counting a version
+    edited_unseen: set[Hashable] = field(default_factory=set)  # kinds that a call edits without raising their version
     edits_weight: dict[int, bool] = field(default_factory=dict)  # by the weight's id
 
 
@@ -53,7 +58,7 @@ class _Value:
     kind: Hashable  # tensors of one kind are expected to be edited alike. Small state has None, and is always copied.
     is_buffer: bool
     copy: Tensor | None
-    is_edited: bool = False  # by the call itself
+    is_edited: bool = False  # whether the call itself has edited it
 
     def has_new_version(self) -> bool:
         return version_or_zero(local_of(self.tensor)) != self.version
@@ -65,10 +70,10 @@ class Values:
     *State* here means a dense tensor that needs no gradient, or the shard of such a tensor.
     """
 
-    def __init__(self, history: History, era: int, arguments: Sequence[Any], weights: Sequence[Tensor]) -> None:
-        self._history, self._is_early = history, era == history.first_era
+    def __init__(self, history: History, updates: int, arguments: Sequence[Any], weights: Sequence[Tensor]) -> None:
+        self._history, self._is_learning = history, updates == history.first_update
         self._inputs = {id(each): each for each in tensors_in(arguments)}
-        self._handed_on = {id(each) for each in tensors_in([a for a in arguments if isinstance(a, (list, dict))])}
+        self._in_containers = {id(each) for each in tensors_in([a for a in arguments if isinstance(a, (list, dict))])}
         self._values: list[_Value] = []
         self._versions = [(weight, version_or_zero(weight)) for weight in weights]
         watched = [weight for weight in weights if history.edits_weight.get(id(weight), True) and _is_plain(weight)]
@@ -85,7 +90,7 @@ class Values:
         if is_weight or not (is_input or _is_plain(local)):
             return
         kind = None if is_small else id(tensor) if is_buffer else (tensor.ndim, tensor.dtype, is_state, is_own)
-        is_wanted = (self._is_early or kind in self._history.edited) and (is_own or local.nbytes <= _MOST_BYTES)
+        is_wanted = (self._is_learning or kind in self._history.edited) and (is_own or local.nbytes <= _MOST_BYTES)
         copy = None
         if is_input and not is_state:
             copy = tensor.clone()
@@ -94,21 +99,21 @@ class Values:
         self._values.append(_Value(tensor, version_or_zero(local), tensor.requires_grad, kind, is_buffer, copy))
 
     def after_call(self) -> None:
-        """Lets go of the copies that the second run is not expected to need."""
+        """Learns which tensors the call has edited, and frees the copies that the second run should not need."""
         history = self._history
         for each in self._values:
             if each.kind is None:
                 continue
             local = local_of(each.tensor)
             is_state, each.is_edited = _is_plain(local) and not each.requires_grad, each.has_new_version()
-            if self._is_early and is_state and not each.is_edited and each.copy is not None:
+            if self._is_learning and is_state and not each.is_edited and each.copy is not None:
                 history.edited_unseen.update([each.kind] if _differ(local, each.copy) else [])
             each.is_edited |= each.kind in history.edited_unseen
             if each.is_edited:
                 history.edited.add(each.kind)
             elif each.copy is not None:  # later code may edit a cache that this call has only read
-                is_cache = (is_state and not each.is_buffer) or id(each.tensor) in self._handed_on
-                is_kept = each.kind in history.edited or self._is_early
+                is_cache = (is_state and not each.is_buffer) or id(each.tensor) in self._in_containers
+                is_kept = each.kind in history.edited or self._is_learning
                 version = id(each.tensor), each.version
                 each.copy = history.shared.setdefault(version, each.copy) if is_cache and is_kept else None
         counted = {id(weight) for weight, version in self._versions if version_or_zero(weight) != version}
@@ -117,18 +122,18 @@ class Values:
         self._weights = {key: pair for key, pair in self._weights.items() if history.edits_weight[key]}
 
     def lost_weight(self) -> Tensor | None:
-        """A weight that has been edited since the call began, and of which there is no copy."""
+        """Returns a weight that has been edited since the call began and of which there is no copy, or None."""
         edited = (weight for weight, version in self._versions if version_or_zero(weight) != version)
         return next((weight for weight in edited if id(weight) not in self._weights), None)
 
     def has_lost_input(self) -> bool:
-        """Whether an input has been edited since the call, and there is no copy of it."""
+        """Returns whether an input has been edited since the call, and there is no copy of it."""
         return any(
             id(each.tensor) in self._inputs and each.copy is None and each.has_new_version() for each in self._values
         )
 
-    def rewind(self, back: ExitStack) -> dict[int, Tensor]:
-        """Gives the tensors their old values until `back` closes.
+    def rewind(self, undo: ExitStack) -> dict[int, Tensor]:
+        """Gives the tensors their old values until `undo` closes.
 
         A tensor in an autograd graph cannot be rewound in place. Substitutes for those are returned, by their ids.
         """
@@ -144,7 +149,7 @@ class Values:
             else:
                 continue
             if _is_plain(local) and not tensor.requires_grad:
-                back.callback(setattr, local, "data", local.data)
+                undo.callback(setattr, local, "data", local.data)
                 local.data = before.detach().clone()
                 continue
             value = before.detach().requires_grad_(each.requires_grad).clone()
@@ -154,7 +159,7 @@ class Values:
             is_activation = tensor.requires_grad and not isinstance(tensor, nn.Parameter)
             if is_activation and key not in substitutes and tensor.layout == torch.strided and not tensor.is_nested:
                 substitutes[key] = tensor[...]  # a view, so that hooks which the block puts on it are not doubled
-        for weight, before in self._weights.values():  # the graph is to see their present values, as on one device
-            back.callback(weight.data.copy_, weight.detach().clone())
+        for weight, before in self._weights.values():  # autograd later sees the present values, as on one device
+            undo.callback(weight.data.copy_, weight.detach().clone())
             weight.data.copy_(before)
         return substitutes
