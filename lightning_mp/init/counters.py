@@ -1,6 +1,6 @@
-"""Counter-based random numbers: each element's value is a function of a key and of its index in the whole tensor.
+"""Counter-based random numbers: each element's value is a function of a key and of its index in the full tensor.
 
-A rank can therefore compute any part of a tensor, at a cost that follows the size of that part. Tiles with a
+A rank can therefore compute any shard of a tensor, at a cost that follows the size of that shard. Tiles with a
 `torch.Generator` each would not do: a shard may be narrower than any tile that is worth seeding, and the CPU generator
 reads only 32 bits of its seed. The hash is SplitMix64, whose stream is used at the offset that the key gives.
 """
@@ -19,7 +19,7 @@ _CHUNK = 1 << 15  # elements, so that the temporaries stay in a core's cache
 
 
 class Distribution(NamedTuple):
-    """`transform` maps float64 numbers that are uniform in (-1, 1) to it, in place. Results are clamped to the rest."""
+    """`transform` turns float64 numbers that are uniform in (-1, 1) into samples, in place. Those are then clamped."""
 
     transform: Callable[[Tensor], Tensor]
     low: float = -math.inf
@@ -27,7 +27,7 @@ class Distribution(NamedTuple):
 
 
 def uniform(dtype: torch.dtype, low: float = 0.0, high: float = 1.0) -> Distribution:
-    """As in torch, rounding to `dtype` never gives `high`."""
+    """Returns a uniform distribution. As in torch, rounding to `dtype` never gives `high`."""
     ends = torch.tensor([low, high], dtype=dtype, device="cpu")
     below = ends[1].nextafter(ends[0]).item()
     return Distribution(lambda x: x.mul_((high - low) / 2).add_((high + low) / 2), high=below)
@@ -38,7 +38,7 @@ def normal(mean: float = 0.0, std: float = 1.0) -> Distribution:
 
 
 def truncated_normal(mean: float, std: float, low: float, high: float) -> Distribution | None:
-    """None for an interval so far out in a tail that the inverse of the distribution function is imprecise."""
+    """Returns None for an interval so far out in a tail that the inverse of the distribution function is imprecise."""
     start, stop = (math.erf((end - mean) / (std * math.sqrt(2))) for end in (low, high))
     if stop - start < 1e-6:
         return None
@@ -47,26 +47,26 @@ def truncated_normal(mean: float, std: float, low: float, high: float) -> Distri
 
 
 def new_key(generator: torch.Generator | None) -> np.ndarray:
-    """It has 126 random bits. The generator advances by the same amount for a tensor of any size."""
+    """Draws a key of 126 random bits. So the generator advances by the same amount for a tensor of any size."""
     return torch.empty(2, dtype=torch.int64, device="cpu").random_(generator=generator).numpy().view(np.uint64)
 
 
-def fill(part: Tensor, offsets: Sequence[np.ndarray], key: np.ndarray, distribution: Distribution) -> None:
-    """The index of `part[i, j, ...]` in the flattened whole is `offsets[0][i] + offsets[1][j] + ...`."""
-    if part.numel() > _CHUNK:
-        axis = next(axis for axis, size in enumerate(part.shape) if size > 1)
-        length = max(_CHUNK * part.shape[axis] // part.numel(), 1)
-        for start in range(0, part.shape[axis], length):
+def fill(shard: Tensor, offsets: Sequence[np.ndarray], key: np.ndarray, distribution: Distribution) -> None:
+    """Fills a shard, whose element `[i, j]` has the index `offsets[0][i] + offsets[1][j]` in the flat full tensor."""
+    if shard.numel() > _CHUNK:
+        axis = next(axis for axis, size in enumerate(shard.shape) if size > 1)
+        length = max(_CHUNK * shard.shape[axis] // shard.numel(), 1)
+        for start in range(0, shard.shape[axis], length):
             own = offsets[axis][start : start + length]
-            fill(part.narrow(axis, start, len(own)), [*offsets[:axis], own, *offsets[axis + 1 :]], key, distribution)
-    elif part.numel():
+            fill(shard.narrow(axis, start, len(own)), [*offsets[:axis], own, *offsets[axis + 1 :]], key, distribution)
+    elif shard.numel():
         counters = reduce(np.add.outer, [each.astype(np.uint64) * _STEP for each in offsets], key[:1])
         values = distribution.transform(_hashed(counters, key[1]))
-        part.copy_(values.clamp_(distribution.low, distribution.high).view(part.shape))
+        shard.copy_(values.clamp_(distribution.low, distribution.high).view(shard.shape))
 
 
 def _hashed(x: np.ndarray, salt: np.uint64) -> Tensor:
-    """Numbers that are uniform in (-1, 1). With the salt, two tensors whose counters overlap are still unrelated."""
+    """Hashes counters to numbers that are uniform in (-1, 1). The salt decorrelates tensors whose counters overlap."""
     x ^= x >> np.uint64(30)
     x *= _FIRST_FACTOR
     x ^= salt

@@ -1,8 +1,8 @@
 """Initialises a large model so that each rank draws and edits only the elements that it stores.
 
-Under `DrawingInParts`, `uniform_`, `normal_` and `trunc_normal_` take a key from the generator, and compute each
+Under `sharded_draws`, `uniform_`, `normal_` and `trunc_normal_` take a key from the generator, and compute each
 element from that key and its index (`counters.py`). They do so for every tensor, sharded or not. So the values never
-depend on the mesh, nor on whether some other call has made a tensor whole.
+depend on the mesh, nor on whether some other call has gathered a tensor.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,12 +21,12 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.tensors import has_storage
 from lightning_mp.init import counters
 from lightning_mp.init.edit_log import Edit, Lazy, View
-from lightning_mp.init.parts import part_of, views_without_gathering
+from lightning_mp.init.shards import local_elements, views_without_gathering
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView
 
-# A model with more weights to initialise than this is drawn in parts. With AdamW this many fill a GPU of 80 GB.
+# A model with more weights to initialise than this uses `sharded_draws`. With AdamW this many fill a GPU of 80 GB.
 MOST_DRAWN_WHOLE = 4_000_000_000
 
 _WRAPPERS = (init.uniform_, init.normal_, init.constant_, init.kaiming_uniform_)  # a mode sees these, not their bodies
@@ -36,32 +36,35 @@ _ELEMENTWISE = {
     *("fill_", "zero_", "add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__itruediv__"),
     *("neg_", "abs_", "clamp_", "clip_", "erfinv_", "exp_", "log_", "sqrt_"),
 }
-_IN_PARTS = {*_ELEMENTWISE, *(each.__name__ for each in _WRAPPERS), TRUNCATED_NORMAL, "__setitem__"}
+_ON_SHARDS = {*_ELEMENTWISE, *(each.__name__ for each in _WRAPPERS), TRUNCATED_NORMAL, "__setitem__"}
 _READ_NO_VALUES = {
     *("data", "detach", "shape", "size", "dim", "ndim", "numel", "stride", "storage_offset"),
     *("dtype", "device", "is_meta", "requires_grad", "is_floating_point", "as_strided"),
 }
 
 
-def works_in_parts(edit: Edit) -> bool:
-    """Whether the edit's result for an element depends on no other element, and on no other tensor."""
+def works_on_shards(edit: Edit) -> bool:
+    """Returns whether the edit's result for an element depends on no other element, and on no other tensor."""
     operands = [leaf for leaf in tree_leaves((edit.args, edit.kwargs)) if isinstance(leaf, (View, Lazy, Tensor))]
     is_unary = len(operands) == 1 and isinstance(operands[0], View)
-    return is_unary and edit.dtype.is_floating_point and getattr(edit.func, "__name__", "") in _IN_PARTS
+    return is_unary and edit.dtype.is_floating_point and getattr(edit.func, "__name__", "") in _ON_SHARDS
 
 
 @contextmanager
-def drawing_in_parts() -> Iterator[None]:
-    mode = DrawingInParts()
+def sharded_draws() -> Iterator[None]:
+    mode = ShardedDraws()
     with Patches() as patches, mode:
-        patches.wrap(init, TRUNCATED_NORMAL, mode.truncating)  # no mode sees that function
+        patches.wrap(init, TRUNCATED_NORMAL, mode.wrap_truncated_normal)  # no mode sees that function
         yield
     for storage, draw in list(mode.delayed.items()):
         draw(storage)
 
 
-class DrawingInParts(TorchFunctionMode):
-    """A draw that fills a whole storage is delayed until that is used, since a later draw often replaces it."""
+class ShardedDraws(TorchFunctionMode):
+    """Runs draws, views and elementwise edits on local shards, without communication.
+
+    A draw that fills an entire storage is delayed until that is used, since a later draw often replaces it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,15 +85,15 @@ class DrawingInParts(TorchFunctionMode):
         if len(tensors) == 1 and args and isinstance(args[0], (ShardedTensor, WholeView)):
             if name in _VIEWS and (views := views_without_gathering(func, *args, **kwargs)) is not None:
                 return views
-            if name in _ELEMENTWISE and _edit_part(func, *args, **kwargs):
+            if name in _ELEMENTWISE and _edit_locally(func, *args, **kwargs):
                 return args[0]
             if name == "__setitem__" and isinstance(args[2], (int, float)):
                 view = views_without_gathering(Tensor.__getitem__, *args[:2])
-                if view is not None and _edit_part(Tensor.fill_, view, args[2]):
+                if view is not None and _edit_locally(Tensor.fill_, view, args[2]):
                     return None
         return func(*args, **kwargs)
 
-    def truncating(self, original: Callable) -> Callable:
+    def wrap_truncated_normal(self, original: Callable) -> Callable:
         def draw(tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None) -> Tensor:
             with unobserved():
                 if _is_drawable(tensor) and (found := counters.truncated_normal(*map(float, (mean, std, a, b)))):
@@ -100,20 +103,20 @@ class DrawingInParts(TorchFunctionMode):
         return draw
 
     def _draw(self, tensor: Tensor, distribution: counters.Distribution, generator: torch.Generator | None) -> Tensor:
-        if (part := part_of(tensor)) is None:
-            whole = self._draw(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), distribution, generator)
-            self._finish_draw(whole)
+        if (elements := local_elements(tensor)) is None:
+            full = self._draw(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), distribution, generator)
+            self._finish_draw(full)
             self._finish_draw(tensor)
-            return tensor.copy_(whole)
-        storage, place, dtype = part.local.untyped_storage(), View.of(part.local), tensor.dtype
-        offsets, key = part.offsets, counters.new_key(generator)
+            return tensor.copy_(full)
+        local, offsets = elements
+        storage, view, dtype, key = local.untyped_storage(), View.of(local), tensor.dtype, counters.new_key(generator)
 
         def draw(memory: UntypedStorage) -> None:
-            """It holds no tensor, so a temporary that is never read is freed and never drawn."""
-            counters.fill(place.on(torch.empty(0, dtype=dtype, device="cpu").set_(memory)), offsets, key, distribution)
+            # This closure holds no tensor, so a temporary that is never read is freed and never drawn.
+            counters.fill(view.on(torch.empty(0, dtype=dtype, device="cpu").set_(memory)), offsets, key, distribution)
 
         # A storage that numpy shares is not resizable, and may be read without any call that this mode sees.
-        if part.local.nbytes == storage.nbytes() and storage.resizable():
+        if local.nbytes == storage.nbytes() and storage.resizable():
             self.delayed[storage] = draw
         else:
             self._finish_draw(tensor)
@@ -137,8 +140,8 @@ def _distribution(func: Callable, tensor: Tensor, *args: Any, **kwargs: Any) -> 
     return counters.uniform(tensor.dtype, first, second) if func is Tensor.uniform_ else counters.normal(first, second)
 
 
-def _edit_part(func: Callable, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
-    """Returns whether it could."""
-    if (part := part_of(tensor)) is not None:
-        func(part.local, *args, **kwargs)
-    return part is not None
+def _edit_locally(func: Callable, tensor: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Applies an elementwise edit to the tensor's local elements. Returns False if those cannot be found."""
+    if (elements := local_elements(tensor)) is not None:
+        func(elements.local, *args, **kwargs)
+    return elements is not None

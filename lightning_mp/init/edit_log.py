@@ -29,13 +29,13 @@ _WRITING = {  # these set some elements, whatever those held
 }
 _RANDOM = re.compile("normal|uniform|rand|bernoulli|exponential|cauchy|geometric|orthogonal|sparse|dropout")
 
-# Puts all edits in one order. It starts at the time, so that a spawned process counts on after its parent.
+# A *serial* is a logical timestamp. The count starts at the clock's time, so a spawned process follows its parent.
 serials = itertools.count(time.time_ns())
 
 
 @dataclass(frozen=True)
 class View:
-    """A tensor's place in its storage. Among an edit's arguments it stands for that part of the edited storage."""
+    """A tensor's position in its storage. Among an edit's arguments it stands for that view of the edited storage."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -49,6 +49,7 @@ class View:
         return base.as_strided(self.shape, self.stride, self.offset)
 
     def covers(self, layout: "View") -> bool:
+        """Returns whether this view reaches every element of a storage that has this layout."""
         repeats = any(size > 1 and not stride for size, stride in zip(self.shape, self.stride))
         return not repeats and torch.Size(self.shape).numel() == torch.Size(layout.shape).numel()
 
@@ -57,41 +58,48 @@ class Lazy:
     """An edit's argument that is read, usually from a file, only when the edit is replayed."""
 
     def read(self) -> Tensor:
-        """The caller may edit the result."""
+        """Returns the full value, in a tensor that the caller may edit."""
         raise NotImplementedError
 
     def read_part(self, part: Shard) -> Tensor:
-        """This rank's shard of the value. A subclass may be able to read it without the rest."""
+        """Returns the local shard of the value. A subclass may be able to read it without the rest."""
         return own_part(self.read(), part)
 
 
 class Edit(NamedTuple):
-    """A call that changed a storage. Without `func` it cannot be replayed, and the values are lost from then on."""
+    """A call that changed a storage."""
 
     serial: int
-    layout: View  # of the whole storage at that time
+    layout: View  # the entire storage's layout at that time
     dtype: torch.dtype
     func: Callable | None
     args: tuple
     kwargs: dict
     overwrites: bool  # it sets every element
-    initialiser: int | None  # the module whose `reset_parameters` or `_init_weights` it is part of
-    casts: tuple[torch.dtype, ...] = ()  # that came after it
-    draw: Draw | None = None  # if it takes random numbers, or stands for an initialiser that may
-    is_partial: bool = False  # it goes through an index, or a view of a part
+    initialiser: int | None  # the identity of the module whose `reset_parameters` or `_init_weights` made it
+    casts: tuple[torch.dtype, ...] = ()  # the dtypes to which the tensor was cast after it
+    draw: Draw | None = None  # set if it takes random numbers, or stands for an initialiser that may
+    is_partial: bool = False  # it goes through an index, or through a view of some elements
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it cannot be replayed. The tensor then has no values until a later edit overwrites it."""
+        return self.func is None
 
     @property
     def writes(self) -> bool:
-        """It gives values to elements that had none."""
+        """Whether it can give values to elements that had none."""
         name = getattr(self.func, "__name__", "")
         return name in _OVERWRITING or name in _WRITING or "out" in self.kwargs
 
     @property
     def is_snapshot(self) -> bool:
+        """Whether it copies from an ordinary tensor, whose values it keeps in memory."""
         return self.func is Tensor.copy_ and any(isinstance(each, Tensor) for each in self.args)
 
     @property
     def is_load(self) -> bool:
+        """Whether it overwrites the tensor with a value from a file."""
         return self.overwrites and self.func is Tensor.copy_ and isinstance(self.args[-1], Lazy)
 
 
@@ -102,17 +110,32 @@ class EditLog:
     layout: View
     dtype: torch.dtype
     edits: list[Edit] = field(default_factory=list)
-    origin: int = field(default_factory=lambda: next(serials))  # a copy has the same one
-    born: int = 0  # when a module first registered it
-    owner: tuple[int, str] | None = None  # that module, and the name there
-    built_on_meta: bool = False  # that module was seen being built there
-    computed_from: str | None = None  # names the loaded tensor, for one that no module has
-    working_dtype: torch.dtype | None = None  # edits are computed in this one, if it was cast ahead of its time
-    is_copy: bool = False  # all this is still its original's
-    moved: bool = False  # it came to the meta device from another one, so its earlier edits are unknown
-    displaced: tuple["EditLog", ...] = ()  # tensors whose place it took: they drew random numbers too
+    origin: int = field(default_factory=lambda: next(serials))  # identifies the tensor and its copies
+    born: int = 0  # the serial at which a module first registered the tensor
+    owner: tuple[int, str] | None = None  # that module's identity, and the tensor's name there
+    built_on_meta: bool = False  # that module was seen being built on the meta device
+    computed_from: str | None = None  # for a temporary, the label of the loaded tensor from which it was computed
+    working_dtype: torch.dtype | None = None  # the dtype in which to compute edits, for an adapter that was cast early
+    is_copy: bool = False  # no module has registered this copy yet, so `born` and `owner` are its original's
+    moved: bool = False  # the tensor came to the meta device from another one, so its earlier edits are unknown
+    displaced: tuple["EditLog", ...] = ()  # the tensors that it replaced, whose random draws must be replayed too
+
+    @property
+    def label(self) -> str | None:
+        """The name in error messages: that of a module's tensor, or of the loaded one from which this was computed."""
+        return f"`{self.owner[1]}` of shape {self.layout.shape}" if self.owner else self.computed_from
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the values come from `load_weights`."""
+        return self.computed_from is not None or any(edit.is_load for edit in self.edits)
+
+    @property
+    def was_overwritten(self) -> bool:
+        return any(edit.overwrites for edit in self.edits)
 
     def note(self, func: Callable, args: tuple, kwargs: dict, initialiser: int | None = None) -> None:
+        """Appends an edit that can be replayed. In its arguments, a `View` stands for the edited tensor."""
         views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, View)]
         overwrites = func.__name__ in _OVERWRITING and len(views) == 1 and views[0].covers(self.layout)
         dtype, casts = (self.working_dtype, (self.dtype,)) if self.working_dtype else (self.dtype, ())
@@ -126,7 +149,7 @@ class EditLog:
         )
 
     def note_loss(self, initialiser: int | None = None, **details: Any) -> None:
-        """`details` are fields of the `Edit`."""
+        """Appends an edit that cannot be replayed. `details` are further fields of the `Edit`."""
         if initialiser is not None and "draw" not in details:
             details["draw"] = note_draw()
         edit = Edit(next(serials), self.layout, self.dtype, None, (), {}, False, initialiser)
@@ -136,24 +159,27 @@ class EditLog:
         return func.__name__ in _WRITING or not view.covers(self.layout)
 
     def displace(self, old: "EditLog") -> None:
-        """Only the draws of `old` matter from now on."""
+        """Notes that this tensor has replaced `old`, of which only the random draws matter from now on."""
         if any(edit.is_snapshot for edit in old.edits):
             old = replace(old, edits=[edit for edit in old.edits if not edit.is_snapshot])
         self.displaced = (*self.displaced, old)
 
     def copied(self, layout: View, dtype: torch.dtype) -> "EditLog":
+        """Returns the log for a copy of the tensor that has this layout and dtype."""
         edits = list(self.edits)
         if edits and dtype != self.dtype:
             edits[-1] = edits[-1]._replace(casts=(*edits[-1].casts, dtype))
         return replace(self, layout=layout, dtype=dtype, edits=edits, working_dtype=None, is_copy=True)
 
     def from_file(self, view: View) -> Lazy | None:
-        """A part's present value, if it is what a file holds."""
+        """Returns a view's value if the last edit has loaded the tensor from a file, and otherwise None."""
         return _Loaded(self.edits[-1], self.layout, view) if self.edits and self.edits[-1].is_load else None
 
 
 @dataclass(frozen=True)
 class _Loaded(Lazy):
+    """A view of a tensor, right after the edit `load`."""
+
     load: Edit
     layout: View
     view: View
@@ -169,7 +195,7 @@ class _Loaded(Lazy):
 
 
 def log_of(tensor: Tensor) -> EditLog:
-    """It is kept with the storage. Call this with `__torch_function__` off, or on a plain tensor."""
+    """Returns the log that is kept on the tensor's storage. For a `Deferred`, `__torch_function__` must be off."""
     kept = vars(tensor.untyped_storage())
     if _LOG not in kept:
         base = tensor if (viewed := base_of(tensor)) is None else viewed
@@ -183,19 +209,20 @@ def set_log(tensor: Tensor, log: EditLog) -> None:
 
 
 def laid_out(value: Tensor, layout: View) -> Tensor:
+    """Returns the value with this layout's strides, as a copy if it has others."""
     if View.of(value) == layout:
         return value
     return torch.empty_strided(layout.shape, layout.stride, dtype=value.dtype, device="cpu").copy_(value)
 
 
 def evaluate(edits: Sequence[Edit], value: Tensor | None, real: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
-    """A storage's content after `edits`, none of which is lost. `value` is what it held before, if that matters.
+    """Returns a storage's content after `edits`, none of which is lost. `value` is its content before, if that matters.
 
     `real` gives what to use for each ordinary tensor among the arguments.
     """
     for edit in edits:
         layout = edit.layout
-        if edit.is_load and edit.args[0] == layout:  # no second whole tensor is needed
+        if edit.is_load and edit.args[0] == layout:  # this saves allocating a second full tensor
             value = laid_out(edit.args[1].read().to(edit.dtype).expand(layout.shape), layout)
         else:
             if value is None:

@@ -1,9 +1,8 @@
-"""Runs a module's own initialisers again, where the meta device made them skip their work or lose its result."""
+"""Calls a module's own initialisers again, where the meta device made them skip their work or lose its result."""
 
 import inspect
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,54 +12,46 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.modules import EXAMPLE_INPUT, RESETS, own_buffers, own_parameters
 from lightning_mp.init.building import SKIPPED_INIT
-from lightning_mp.init.callers import BUILT_ON_META, IDENTITY, RAN_INIT_WEIGHTS, identity_of
+from lightning_mp.init.callers import RAN_INIT_WEIGHTS, identity_of
 from lightning_mp.init.replay import Event, Target
 from lightning_mp.params.reshard import replace
 from lightning_mp.tensor.sharded import local_tensor, sharding_of, wrap
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the module's parameters, buffers and plain tensor attributes, without those of its children."""
     everything = {**vars(module), **own_buffers(module), **own_parameters(module)}
     return {name: value for name, value in everything.items() if isinstance(value, Tensor) and name != EXAMPLE_INPUT}
 
 
-def forget(root: nn.Module) -> None:
-    for module in root.modules():
-        for note in (IDENTITY, BUILT_ON_META, RAN_INIT_WEIGHTS, SKIPPED_INIT):
-            vars(module).pop(note, None)
-
-
 class Initialisers:
-    """Finds the calls to make, and takes the edits that they stand for out of the `targets`, which are keyed by id."""
+    """Schedules the calls of `reset_parameters` and `_init_weights` as `events`.
+
+    The edits that those calls replace are removed from the `targets`, which are keyed by their tensors' ids.
+    """
 
     def __init__(self, root: nn.Module, targets: Mapping[int, Target]) -> None:
         self._targets = targets
-        self._calls: dict[tuple[int, int, int], list[Callable[[], None]]] = defaultdict(list)
-        self._serials: dict[int, list[int]] = {}  # of the edits that the calls at a time stand for
+        self.events: dict[tuple, Event] = {}  # a module and its deep copies share an event
         self.uncalled: list[Target] = []  # lost tensors that rely on a `reset_parameters` that was never called
         modules = list(dict.fromkeys(_children_first(root)))
-        models = {identity_of(module): module for module in modules if _has_init_weights(module)}
-        done: set[nn.Module] = set()
+        models: dict[int, Any] = {identity_of(module): module for module in modules if _has_init_weights(module)}
+        done: set[nn.Module] = set()  # modules whose `_init_weights` call has been dealt with
         for module in modules:
-            self._reset(module)
+            self._schedule_reset(module)
             if SKIPPED_INIT in vars(module):
                 serial, model = vars(module)[SKIPPED_INIT]
                 if model in models:
-                    self._init_weights(models[model], module, serial)
+                    existing = [target for target in self._within(module) if target.log.born < serial]
+                    self._replace_edits(models[model]._init_weights, module, [serial], existing)
                 done.add(module)
             elif _has_init_weights(module) and not vars(module).get(RAN_INIT_WEIGHTS):
-                asked = RAN_INIT_WEIGHTS in vars(module)
-                if unknown := [target for target in self._within(module) if asked or target.log.moved]:
-                    self._init_weights_of_all(module, unknown, done)
-
-    def events(self) -> list[Event]:
-        return [
-            Event(serial, calls, () if step else self._serials.get(serial, ()))
-            for (serial, step, _), calls in self._calls.items()
-        ]
+                checked_for_meta = RAN_INIT_WEIGHTS in vars(module)
+                if unknown := [target for target in self._within(module) if checked_for_meta or target.log.moved]:
+                    self._schedule_init_weights(module, unknown, done)
 
     def _within(self, module: nn.Module) -> list[Target]:
-        """Those that were made for it and its submodules. A tied tensor belongs to the layer that had it first."""
+        """Returns the targets of a module and its submodules. A tied tensor belongs to the layer that had it first."""
         found = []
         for each in module.modules():
             for name, tensor in own_tensors(each).items():
@@ -69,69 +60,35 @@ class Initialisers:
                     found.append(target)
         return found
 
-    def _add(self, function: Callable, module: nn.Module, serial: int, writable: list[Target], step: int = 0) -> None:
-        """Deep copies share an event. `step` tells apart two initialisers of one module at one time."""
-        # A tied tensor counts too: the one whose place it took drew random numbers here.
-        own = [self._targets[id(tensor)] for tensor in own_tensors(module).values() if id(tensor) in self._targets]
-        if any(target.loaded_at < serial and target.log.born <= serial for target in (*writable, *own)):
-            call = partial(self._call, function, module, serial, writable)
-            self._calls[serial, step, identity_of(module)].append(call)
-
-    def _call(self, function: Callable, module: nn.Module, serial: int, writable: list[Target]) -> None:
-        allowed = set(writable)
-
-        def may_write(each: nn.Module, name: str, tensor: Tensor) -> bool:
-            target = self._targets.get(id(tensor))
-            if target is None:
-                return False
-            return target.loaded_at > serial or (target in allowed and _is_owner(each, name, target))
-
-        with _sparing(module, may_write):
-            function(module)
-
-    def _reset(self, module: nn.Module) -> None:
+    def _schedule_reset(self, module: nn.Module) -> None:
+        """Schedules `reset_parameters` if it lost a result, or if it did not run and tensors have no values."""
         function = next(filter(None, (getattr(type(module), name, None) for name in RESETS)), None)
         if function is None:
             return
         within, identity = self._within(module), identity_of(module)
         skipped = vars(module).get(SKIPPED_INIT, (None,))[0]
-        made = [
-            edit
-            for target in within
-            for edit in target.log.edits
-            if edit.initialiser == identity and edit.serial != skipped
-        ]
-        unseen = [target for target in within if target.log.owner is None and not target.log.edits]
-        if any(edit.func is None for edit in made) or (made and unseen):
-            self._reset_again(function, module, {edit.serial for edit in made}, within)
-        elif not made:
+        edits = [edit for target in within for edit in target.log.edits]
+        own_edits = [edit for edit in edits if edit.initialiser == identity and edit.serial != skipped]
+        has_unlogged_tensor = any(target.log.owner is None and not target.log.edits for target in within)
+        if own_edits and (has_unlogged_tensor or any(edit.is_lost for edit in own_edits)):
+            # It may have run several times. Each unbroken series of its edits stands for one call.
+            own_serials = {edit.serial for edit in own_edits}
+            for is_call, serials in itertools.groupby(sorted({e.serial for e in edits}), own_serials.__contains__):
+                if is_call:
+                    self._replace_edits(function, module, list(serials), within)
+        elif not own_edits:
             # torch's own layers have called it if they meant to, which `nn.Embedding.from_pretrained` does not.
-            optional = not function.__module__.startswith("torch.nn.")
-            empty = [t for t in within if (t.log.moved or optional) and _was_never_filled(t)]
+            is_users = not function.__module__.startswith("torch.nn.")
+            empty = [target for target in within if (target.log.moved or is_users) and _was_never_filled(target)]
             if empty:
-                self._add(function, module, max(target.log.born for target in empty), empty)
-            self.uncalled += [t for t in empty if not t.log.moved and not _has_initialiser(t)]
+                self._schedule(function, module, max(target.log.born for target in empty), empty)
+            self.uncalled += [t for t in empty if not t.log.moved and not any(e.initialiser for e in t.log.edits)]
 
-    def _reset_again(self, function: Callable, module: nn.Module, serials: set[int], within: list[Target]) -> None:
-        """It ran with values that were lost. Each call, if there were several, runs again in place of its edits."""
-        everything = sorted({edit.serial for target in within for edit in target.log.edits})
-        for is_call, group in itertools.groupby(everything, serials.__contains__):
-            if is_call:
-                first, *others = group
-                self._serials[first] = [first, *others]
-                self._add(function, module, first, [target for target in within if target.log.born < first])
-        for target in within:
-            target.edits = [edit for edit in target.edits if edit.serial not in serials]
+    def _schedule_init_weights(self, model: Any, within: list[Target], done: set[nn.Module]) -> None:
+        """Schedules `_init_weights` for all of a model's modules, when the time of the original call is unknown.
 
-    def _init_weights(self, model: Any, module: nn.Module, serial: int) -> None:
-        writable = [target for target in self._within(module) if target.log.born < serial]
-        self._add(model._init_weights, module, serial, writable)
-        self._serials[serial] = [serial]
-        for target in writable:
-            target.edits = [edit for edit in target.edits if edit.serial != serial]
-
-    def _init_weights_of_all(self, model: Any, within: list[Target], done: set[nn.Module]) -> None:
-        """Its `_init_weights` was skipped or is unknown. It comes last, and leaves what other code has filled."""
+        It runs after the layers' `reset_parameters`, and spares the tensors that other code has filled.
+        """
         left = {t for t in within if not any(edit.overwrites and not edit.initialiser for edit in t.log.edits)}
         layers = {edit.initialiser for target in left for edit in target.log.edits} - {None}
         resets = [edit.serial for target in within for edit in target.log.edits if edit.initialiser in layers]
@@ -139,8 +96,35 @@ class Initialisers:
         for module in _children_first(model):
             if module not in done:
                 done.add(module)
-                writable = [target for target in self._within(module) if target in left]
-                self._add(model._init_weights, module, serial, writable, step=1)
+                self._schedule(model._init_weights, module, serial, [t for t in self._within(module) if t in left])
+
+    def _replace_edits(self, function: Callable, module: nn.Module, serials: list[int], targets: list[Target]) -> None:
+        """Schedules `function(module)` in place of those edits of the `targets` that have the `serials`."""
+        first, last = serials[0], serials[-1]
+        self._schedule(function, module, first, [target for target in targets if target.log.born < first], serials)
+        for target in targets:
+            target.edits = [edit for edit in target.edits if not first <= edit.serial <= last]
+
+    def _schedule(
+        self, function: Callable, module: nn.Module, serial: int, writable: list[Target], replaced: Sequence[int] = ()
+    ) -> None:
+        """Schedules `function(module)` at the time `serial`, unless files later overwrite all that it would fill."""
+        # A tied tensor counts too, since an ordinary build drew random numbers here for the tensor that it replaced.
+        own = [self._targets[id(tensor)] for tensor in own_tensors(module).values() if id(tensor) in self._targets]
+        if any(target.loaded_at < serial and target.log.born <= serial for target in (*writable, *own)):
+            is_init_weights = inspect.ismethod(function)  # a module's two initialisers may have the same serial
+            event = self.events.setdefault((serial, identity_of(module), is_init_weights), Event(serial, [], replaced))
+            event.calls.append(partial(self._call, function, module, serial, set(writable)))
+
+    def _call(self, function: Callable, module: nn.Module, serial: int, writable: set[Target]) -> None:
+        def may_write(each: nn.Module, name: str, tensor: Tensor) -> bool:
+            target = self._targets.get(id(tensor))
+            if target is None:
+                return False
+            return target.loaded_at > serial or (target in writable and _is_owner(each, name, target))
+
+        with _scratch_copies(module, may_write):
+            function(module)
 
 
 def _has_init_weights(module: nn.Module) -> bool:
@@ -149,11 +133,7 @@ def _has_init_weights(module: nn.Module) -> bool:
 
 
 def _was_never_filled(target: Target) -> bool:
-    return not any(edit.overwrites or (edit.func is None and not edit.initialiser) for edit in target.log.edits)
-
-
-def _has_initialiser(target: Target) -> bool:
-    return any(edit.initialiser for edit in target.log.edits)
+    return not any(edit.overwrites or (edit.is_lost and not edit.initialiser) for edit in target.log.edits)
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -167,8 +147,8 @@ def _is_owner(module: nn.Module, name: str, target: Target) -> bool:
 
 
 @contextmanager
-def _sparing(module: nn.Module, may_write: Callable[[nn.Module, str, Tensor], bool]) -> Iterator[None]:
-    """Lets an initialiser write into scratch copies of the tensors that are not its to fill."""
+def _scratch_copies(module: nn.Module, may_write: Callable[[nn.Module, str, Tensor], bool]) -> Iterator[None]:
+    """Swaps in scratch copies for the tensors that an initialiser must not change."""
     spared: list[tuple[Any, str, Tensor]] = [
         (table, name, tensor)
         for each in module.modules()

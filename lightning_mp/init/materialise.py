@@ -1,4 +1,4 @@
-"""Gives a module that was built on the meta device its values, as slices, or names the tensors that cannot have any."""
+"""Gives a module that was built on the meta device its values, as shards, or names the tensors that cannot have any."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import full_tensor, local_tensor, own_part, sharding_of, wrap
 from lightning_mp.tensor.swap import become
 
-built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # it holds for the life of a module
+built_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules to which `give_values` has given values
 
 
 def _named_tensors(root: nn.Module) -> dict[str, Tensor]:
@@ -45,9 +45,10 @@ def give_values(
     loaded_later: Collection[str],
     world: Group,
 ) -> list[str]:
-    """`sources` pairs tensors with their values.
+    """Allocates the module's meta tensors on the CPU, as `shardings` says, and initialises them. All ranks call this.
 
-    Those named in `loaded_later` are left for the caller to fill. Returns their names, for `check_loaded`.
+    `sources` pairs tensors with their final values. The tensors named in `loaded_later` are left for the caller to
+    fill. Returns their names, for `check_loaded`.
     """
     building.adopt(root)
     named = root.state_dict(keep_vars=True)
@@ -63,7 +64,7 @@ def give_values(
     for key, target in targets.items():
         _allocate(target.tensor, cuts.get(key))
     uncalled = _initialise(root, targets, world)
-    initialisers.forget(root)
+    building.remove_notes(root)
     for tensor, source in sources:
         tensor.copy_(source)
 
@@ -72,7 +73,7 @@ def give_values(
         _restore_memory_format(target)
     if names := sorted({target.name for target in uncalled if id(target.tensor) not in given and target.loaded_at < 0}):
         rank_zero_warn(
-            f"The values of {some(names)} were lost on the meta device, so `reset_parameters()` has filled it, which "
+            f"The values of {some(names)} were lost on the meta device, and now come from `reset_parameters()`, which "
             "the construction did not call. If an ordinary build has other values, build it with device='cpu'. "
             "Otherwise call `reset_parameters()` in `__init__`."
         )
@@ -81,19 +82,23 @@ def give_values(
 
 
 def check_loaded(root: nn.Module, names: Sequence[str], state: Mapping[str, Tensor], world: Group) -> None:
-    """Collective, after loading `state`. `names` are those that `give_values` has left to it."""
+    """Raises if loading `state` has left out one of the `names` that `give_values` returned. All ranks call this."""
     tensors = {
         **dict(root.named_buffers(remove_duplicate=False)),
         **dict(root.named_parameters(remove_duplicate=False)),
     }
     empty = [name for name in names if name in tensors and _is_all_blank(local_tensor(tensors[name]).detach())]
-    everyones = {name for each in world.distinct(empty, "checking the loaded weights").values() for name in each}
-    if dropped := [name for name in sorted(everyones) if not blanks.marked(full_tensor(state[name])).any()]:
+    empty = _on_any_rank(empty, world, "checking the loaded weights")
+    if dropped := [name for name in empty if not blanks.marked(full_tensor(state[name])).any()]:
         raise ValueError(
             f"The checkpoint has {some(dropped)}, but the module's `load_state_dict` left it out, and on the meta "
             "device it has no other values. To keep a tensor's initial values, delete it from "
             "checkpoint['state_dict'] in `on_load_checkpoint` instead."
         )
+
+
+def _on_any_rank(names: list[str], world: Group, tag: str) -> list[str]:
+    return sorted({name for each in world.distinct(names, tag).values() for name in each})
 
 
 def _is_all_blank(value: Tensor) -> bool:
@@ -110,8 +115,7 @@ def _check_filled(root: nn.Module, targets: Mapping[int, Target], given: Collect
 
     named = _named_tensors(root)
     own = sorted(name for name, tensor in named.items() if lacks_values(tensor))
-    names = sorted({name for each in world.distinct(own, "checking the initialisation").values() for name in each})
-    if names:
+    if names := _on_any_rank(own, world, "checking the initialisation"):
         edits = [edit for name in names if (target := targets.get(id(named.get(name)))) for edit in target.edits]
         raise ValueError(
             f"Nothing can initialise {some(names)}: its values were computed on the meta device, and so lost. "
@@ -122,8 +126,8 @@ def _check_filled(root: nn.Module, targets: Mapping[int, Target], given: Collect
 
 
 def _remedy(root: nn.Module, edits: Sequence[Edit]) -> str:
-    # An initialiser is no remedy for a later edit: it would put random values in the place of those meant.
-    if any(edit.func is None and edit.initialiser is None for edit in edits):
+    # Moving a later edit into an initialiser is no remedy: the tensor would get random values, not the intended ones.
+    if any(edit.is_lost and edit.initialiser is None for edit in edits):
         remedy = "Build the value with device='cpu', or load it from a checkpoint."
     else:
         remedy = (
@@ -136,13 +140,13 @@ def _remedy(root: nn.Module, edits: Sequence[Edit]) -> str:
 
 
 def _was_only_read(log: EditLog) -> bool:
-    """By an initialiser, as in `steps.add_(1)`. If that runs again, it turns the mark of a blank into a number."""
-    reads = all(edit.func is not None and not edit.writes for edit in log.edits)
+    """Returns whether an initialiser only updated it, as `steps.add_(1)` does. Run again, that would hide blanks."""
+    reads = all(not edit.is_lost and not edit.writes for edit in log.edits)
     return reads and not log.moved and any(edit.initialiser for edit in log.edits)
 
 
 def _targets(root: nn.Module, given: Collection[int]) -> dict[int, Target]:
-    """The meta tensors by their ids. They record nothing from here on."""
+    """Stops recording the meta tensors, and returns them by their ids. Those in `given` are loaded after the replay."""
     targets: dict[int, Target] = {}
     for name, tensor in _named_tensors(root).items():
         if tensor.is_meta and id(tensor) not in targets:
@@ -159,9 +163,9 @@ def _check_ranks_agree(targets: Collection[Target], world: Group) -> None:
         edits = " ".join(map(replay.describe, target.edits))
         return target.view.shape, target.loaded_at == math.inf, zlib.crc32(edits.encode())
 
-    everyones = world.distinct(sorted((target.name, summary(target)) for target in targets), "comparing the edits")
-    for rank, theirs in everyones.items():
-        if differing := sorted({name for name, _ in set(theirs) ^ set(everyones[0])}):
+    by_rank = world.distinct(sorted((target.name, summary(target)) for target in targets), "comparing the edits")
+    for rank, theirs in by_rank.items():
+        if differing := sorted({name for name, _ in set(theirs) ^ set(by_rank[0])}):
             raise ValueError(
                 f"Ranks 0 and {rank} built, loaded or edited {some(differing)} differently. On the meta device every "
                 "rank must do the same, so call `load_state_dict` and `load_weights` on all of them."
@@ -175,12 +179,12 @@ def _check_none_share_memory(targets: Collection[Target]) -> None:
         if other is not target and any(isinstance(each.tensor, nn.Parameter) for each in (other, target)):
             raise ValueError(
                 f"{other.name} and {target.name} share memory on the meta device, and would not afterwards. Tie them "
-                "by using one Parameter for both, or part them with `.clone()`."
+                "by using one Parameter for both, or separate them with `.clone()`."
             )
 
 
 def _check_moved(targets: Collection[Target]) -> None:
-    """What was done to a tensor before it was moved to the meta device is unknown."""
+    """Raises or warns if tensors were moved to the meta device, since their earlier edits are unknown."""
     moved = [
         target.name
         for target in targets
@@ -209,7 +213,7 @@ def _allocate(tensor: Tensor, sharding: Shard | None) -> None:
 
 
 def _restore_memory_format(target: Target) -> None:
-    """Such as channels-last. It comes after the initialisers, whose random numbers fill a tensor in memory order."""
+    """Restores strides such as channels-last. This follows the initialisers, which draw in memory order."""
     tensor, geometry = target.tensor, Geometry(torch.Size(target.view.shape), target.view.stride, 0)
     if tensor.shape != geometry.shape or not geometry.is_dense():
         return
@@ -221,27 +225,27 @@ def _restore_memory_format(target: Target) -> None:
 
 
 def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) -> list[Target]:
-    """Returns those that a `reset_parameters` was left to fill although nothing had called it."""
+    """Replays the edits and initialisers. Returns the targets that relied on an uncalled `reset_parameters`."""
     fresh = [target.log for target in targets.values() if target.loaded_at < 0]
     displaced = [edit for log in fresh for edit in _displaced_edits(log)]
     draws = replay.draws_of([*displaced, *(edit for target in targets.values() for edit in target.edits)], world)
     found = initialisers.Initialisers(root, targets)
-    calls = found.events()
+    calls = list(found.events.values())
     drawn = [target for target in targets.values() if target.loaded_at < 0 or any(edit.draw for edit in target.edits)]
-    in_parts = sum(target.tensor.numel() for target in drawn) > drawing.MOST_DRAWN_WHOLE
+    is_sharded = sum(target.tensor.numel() for target in drawn) > drawing.MOST_DRAWN_WHOLE
     breaks = [event.serial for event in calls]
-    edits = replay.events_of(list(targets.values()), displaced, breaks, draws, world, in_parts)
-    with drawing.drawing_in_parts() if in_parts else nullcontext():
+    edits = replay.events_of(list(targets.values()), displaced, breaks, draws, world, is_sharded)
+    with drawing.sharded_draws() if is_sharded else nullcontext():
         replay.run([*edits, *calls], draws, world)
     return found.uncalled
 
 
 def _displaced_edits(log: EditLog) -> Iterator[Edit]:
     for old in log.displaced:
-        yield from (edit for edit in old.edits if edit.func is not None and not edit.is_load)
+        yield from (edit for edit in old.edits if not edit.is_lost and not edit.is_load)
         yield from _displaced_edits(old)
 
 
 def _ends_with_values(edits: Sequence[Edit]) -> bool:
-    """Then a NaN in it is the user's own."""
+    """Returns whether the last edit copies in all values. Any NaN in the tensor is then the user's, and no blank."""
     return bool(edits) and edits[-1].overwrites and edits[-1].func is Tensor.copy_

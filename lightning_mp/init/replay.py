@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp.comm.group import Group
 from lightning_mp.init.blanks import blank, evaluate_around_blanks, has_blanks
 from lightning_mp.init.counters import new_key
-from lightning_mp.init.drawing import works_in_parts
+from lightning_mp.init.drawing import works_on_shards
 from lightning_mp.init.edit_log import Edit, EditLog, Lazy, View, evaluate, laid_out
 from lightning_mp.init.streams import Draw, Streams, position_of
 from lightning_mp.tensor import heap
@@ -28,22 +28,22 @@ class Target:
 
     name: str
     tensor: Tensor
-    view: View  # the place that it had in its meta storage
+    view: View  # the position that it had in its meta storage
     log: EditLog
-    edits: list[Edit]  # those that still matter
-    loaded_at: float  # when a file overwrites it, so that nothing earlier matters; -1 if none does
+    edits: list[Edit]  # the edits of the log that are to be replayed
+    loaded_at: float  # the serial of its last load: -1 if it has none, and infinity if it is loaded after the replay
 
 
 class Event(NamedTuple):
-    """Calls that each start from the same random state: a layer's, and those of its deep copies."""
+    """Calls that each start from the same random state: one for a layer, and one for each of its deep copies."""
 
     serial: int
     calls: list[Callable[[], None]]
-    serials: Sequence[int]  # of the edits that the calls stand for
+    serials: Sequence[int]  # the serials of the edits that the calls stand for
 
 
 def describe(edit: Edit) -> str:
-    """What must be the same on all ranks. The values of tensors need not be, since rank 0's are used."""
+    """Returns a text that must be equal on all ranks. It leaves out the values of tensors, since rank 0's are used."""
 
     def outline(argument: Any) -> str:
         return f"{argument.dtype}{tuple(argument.shape)}" if isinstance(argument, Tensor) else "*"
@@ -53,11 +53,13 @@ def describe(edit: Edit) -> str:
 
 
 def draws_of(edits: Sequence[Edit], world: Group) -> dict[int, Draw]:
-    """By serial, in order. The positions are rank 0's, since an ordinary module starts from rank 0's weights."""
+    """Returns the draws by serial, in order. They get rank 0's positions, as a module in memory gets its weights."""
     own = {edit.serial: edit.draw for edit in sorted(edits, key=lambda edit: edit.serial) if edit.draw}
     first = world.broadcast_object([(draw.before, draw.after) for draw in own.values()], 0, "initialising")
     if len(first) != len(own):
-        raise ValueError("This rank drew for other layers than rank 0. On the meta device all must build the same.")
+        raise ValueError(
+            "This rank initialised other layers than rank 0. On the meta device all ranks must build the same module."
+        )
     return {serial: Draw(draw.generator, *positions) for (serial, draw), positions in zip(own.items(), first)}
 
 
@@ -67,12 +69,12 @@ def events_of(
     breaks: Sequence[int],
     draws: Mapping[int, Draw],
     world: Group,
-    in_parts: bool,
+    is_sharded: bool,
 ) -> list[Event]:
-    """Successive edits of one tensor make one event, unless a serial of `breaks` or a new seed lies between them.
+    """Groups a tensor's successive edits into one event, unless a serial of `breaks` or a new seed lies between them.
 
     `displaced` are the edits of tensors that are gone. They are replayed only for the random numbers that they draw.
-    `in_parts` says that the events will run under `drawing_in_parts`.
+    `is_sharded` says that the events will run under `sharded_draws`.
     """
     by_serial: dict[int, dict[Target | None, Edit]] = defaultdict(dict, {serial: {} for serial in breaks})
     for target in targets:
@@ -90,7 +92,8 @@ def events_of(
     for (edited, _), group in itertools.groupby(sorted(by_serial), tensors_and_seed):
         serials = list(group)
         calls: list[Any] = [
-            partial(_replay, each, [by_serial[serial][each] for serial in serials], world, in_parts) for each in edited
+            partial(_replay, each, [by_serial[serial][each] for serial in serials], world, is_sharded)
+            for each in edited
         ]
         if calls:
             events.append(Event(serials[0], calls, serials))
@@ -98,6 +101,7 @@ def events_of(
 
 
 def run(events: Sequence[Event], draws: Mapping[int, Draw], world: Group) -> None:
+    """Runs the events in order, each from the random state that rank 0 would have had in an ordinary build."""
     generators = [torch.default_generator, *dict.fromkeys(draw.generator for draw in draws.values() if draw.generator)]
     own = [position_of(generator) for generator in generators]
     first = world.broadcast_object(own, 0, "initialising")
@@ -111,20 +115,22 @@ def run(events: Sequence[Event], draws: Mapping[int, Draw], world: Group) -> Non
     streams.finish(zip(generators, own, first))
 
 
-def _replay(target: Target | None, edits: list[Edit], world: Group, in_parts: bool) -> None:
-    if target is None:
+def _replay(target: Target | None, edits: list[Edit], world: Group, is_sharded: bool) -> None:
+    """Applies edits to a target: to its shard if they allow it, and otherwise to a full copy on every rank."""
+    if target is None:  # the tensor is gone, so the edits only advance the generators
         for edit in edits:
-            if not (in_parts and works_in_parts(edit)):
+            if not (is_sharded and works_on_shards(edit)):
                 evaluate([edit], None)
             elif edit.draw:
                 new_key(edit.draw.generator)
         return
     tensor = target.tensor
-    for lost, run in _runs(edits):
-        if lost:  # a later edit may still overwrite it
+    for is_lost, group in itertools.groupby(edits, key=lambda edit: edit.is_lost):
+        run = list(group)
+        if is_lost:  # a later edit may still overwrite the blanks
             local_tensor(tensor).copy_(blank((1,), tensor.dtype)[0])
             continue
-        if in_parts and target.view == target.log.layout and all(map(works_in_parts, run)):
+        if is_sharded and target.view == target.log.layout and all(map(works_on_shards, run)):
             stored = tensor.detach()
             if (after := evaluate(run, stored)) is not stored:
                 tensor.copy_(after)
@@ -140,17 +146,13 @@ def _replay(target: Target | None, edits: list[Edit], world: Group, in_parts: bo
 
 
 def _was_filled(target: Target, edit: Edit) -> bool:
-    """Before `edit`. What then looks like the mark of a blank is the user's own value."""
-    earlier = [each for each in target.edits if each.serial < edit.serial and (each.overwrites or each.func is None)]
+    """Returns whether the target had all its values before `edit`. Whatever looks like a blank is then a real value."""
+    earlier = [each for each in target.edits if each.serial < edit.serial and (each.overwrites or each.is_lost)]
     return bool(earlier) and earlier[-1].overwrites
 
 
-def _runs(edits: list[Edit]) -> Iterator[tuple[bool, list[Edit]]]:
-    for lost, group in itertools.groupby(edits, key=lambda edit: edit.func is None):
-        yield lost, list(group)
-
-
 def _storage_of(target: Target) -> Tensor:
+    """All-gathers the target, and returns it laid out as its meta storage was."""
     layout, value = target.log.layout, full_tensor(target.tensor.detach(), "initialising it")
     if target.view == layout:
         return laid_out(value, layout)
@@ -160,7 +162,7 @@ def _storage_of(target: Target) -> Tensor:
 
 
 def _from_rank_zero(world: Group, name: str, value: Tensor) -> Tensor:
-    """An ordinary module starts from rank 0's weights too."""
+    """Broadcasts rank 0's value, since a module that is built in memory also starts from rank 0's weights."""
     value = value.contiguous()
     world.broadcast(value.view(-1).view(torch.uint8), 0, f"sending rank 0's value for {name}")
     return value

@@ -1,4 +1,4 @@
-"""Where in a generator's stream each deferred draw stood, so that seeds and `fork_rng` in a construction count.
+"""Records each deferred draw's position in its generator's stream, so that a replay honours seeds and `fork_rng`.
 
 A draw on the meta device does not advance its generator, and advancing it here would change other programs' numbers.
 So each draw leaves a mark in 31 bits of the generator's state that never reach its output: the Mersenne Twister reads
@@ -15,7 +15,7 @@ import torch
 
 from lightning_mp._compat.dispatch import without_dispatch_modes, without_torch_function
 
-_FIRST_WORD, _UNREAD_BITS = 3, 0x7FFFFFFF  # in the state as 64-bit words, of which word 0 is the seed
+_FIRST_WORD, _UNREAD_BITS = 3, 0x7FFFFFFF  # the index counts 64-bit words of the state, of which word 0 is the seed
 _marks = itertools.count(1 << 30)
 
 
@@ -33,7 +33,7 @@ class Draw(NamedTuple):
 
 @lru_cache(maxsize=8)
 def _shared(state: bytes) -> bytes:
-    """Most draws have the same state, so one object serves them all."""
+    """Interns a state, since most draws have the same one."""
     return state
 
 
@@ -51,6 +51,7 @@ def _move(generator: torch.Generator, position: Position) -> None:
 
 
 def note_draw(generator: torch.Generator | None = None) -> Draw | None:
+    """Leaves a new mark in a CPU generator, and returns its positions before and after."""
     source = generator or torch.default_generator
     if source.device.type != "cpu":
         return None
@@ -62,7 +63,7 @@ def note_draw(generator: torch.Generator | None = None) -> Draw | None:
 
 
 class Streams:
-    """Knows, during a replay, where an ordinary build's generator would have stood at each recorded position."""
+    """Maps each recorded position to the state that the generator would have had there in an ordinary build."""
 
     def __init__(self, start: Position) -> None:
         self._real: dict[Position, Position] = {}
@@ -79,12 +80,13 @@ class Streams:
         _move(generator, self._real[position])
 
     def enter(self, draws: Sequence[Draw]) -> None:
-        """Before calls that stand for these draws. Calls without any go on from the draw before them."""
+        """Sets the generators for a call that stands for these draws. Without any, it continues from the last draw."""
         firsts = {None: self._current} | {draw.generator: draw.before for draw in reversed(draws)}
         for generator, position in firsts.items():
             self.seek(generator or torch.default_generator, position)
 
     def leave(self, draws: Sequence[Draw]) -> None:
+        """Notes the states in which the call for these draws has left the generators."""
         lasts = {None: self._current} | {draw.generator: draw.after for draw in draws}
         self._current = lasts[None]
         for generator, position in lasts.items():
@@ -93,9 +95,10 @@ class Streams:
                 self._latest[position.seed] = real
 
     def finish(self, found: Iterable[tuple[torch.Generator, Position, Position]]) -> None:
-        """Each generator comes with its position before the replay, on this rank and on rank 0.
+        """Leaves each generator where an ordinary build would.
 
-        It ends where an ordinary build leaves it. If it has drawn since, or has its own seed here, it is put back.
+        Each comes with its position before the replay, on this rank and on rank 0. One that has drawn since the build,
+        or that has a seed of its own on this rank, goes back to that position.
         """
         recorded = {position.state for position in self._real}
         for generator, own, first in found:

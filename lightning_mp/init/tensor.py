@@ -15,9 +15,8 @@ from lightning_mp._compat.dispatch import (
     without_subclasses,
     without_torch_function,
 )
-from lightning_mp._compat.modules import computes_on_meta
 from lightning_mp._compat.tensors import PARAMETER_FLAG, is_alias, version_or_zero
-from lightning_mp.init import callers, reading, tracing
+from lightning_mp.init import callers, errors, tracing
 from lightning_mp.init.callers import running_reset
 from lightning_mp.init.edit_log import EditLog, Lazy, View, log_of, set_log
 from lightning_mp.tensor.containers import tensors_in
@@ -30,10 +29,10 @@ _OPERATORS = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod p
 
 
 class Deferred(Tensor):
-    """A module's meta parameter or buffer, or a view or copy of one. It is the user's own object with another class."""
+    """A module's meta parameter or buffer, or a view or copy of one. `defer` gives the user's own object this class."""
 
     def __new__(cls, data: Tensor, requires_grad: bool = True, **_: Any) -> Any:
-        """Loaders make a parameter's successor by `type(old)(value, **vars(old))`."""
+        """Returns an ordinary parameter, since loaders such as accelerate's call `type(old)(value, **vars(old))`."""
         return nn.Parameter(data, requires_grad)
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -56,13 +55,13 @@ class Deferred(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A file holds an ordinary meta tensor, so that it opens anywhere. Only `_pickled` keeps the edit log."""
+        """Pickles an ordinary meta tensor, so that the file opens anywhere. Only `_pickled` keeps the edit log."""
         tensor = plain(self)
         vars(tensor).update({name: value for name, value in vars(self).items() if name != PARAMETER_FLAG})
         return tensor.__reduce_ex__(protocol)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`MyParameter(tensor)` only flags a tensor of an unknown class as a parameter. It should be a MyParameter."""
+        """Makes `MyParameter(tensor)` a MyParameter. For an unknown class, torch would only set a flag."""
         if name == PARAMETER_FLAG and (subclass := callers.parameter_class_being_built()):
             defer(self).note_loss(running_reset())  # that class records nothing
             self.__class__ = subclass
@@ -74,7 +73,7 @@ class Deferred(Tensor):
 
 
 def _pickled(tensor: Tensor) -> tuple:
-    """For a process that `spawn` starts."""
+    """Pickles the tensor with its edit log, for a process that `spawn` starts."""
     with without_torch_function():
         return _unpickled, (log_of(tensor), View.of(tensor), tensor.dtype, tensor.requires_grad, vars(tensor))
 
@@ -100,7 +99,7 @@ def is_recordable(tensor: Any) -> bool:
 
 
 def defer(tensor: Tensor) -> EditLog:
-    """Record the edits of this meta tensor from now on."""
+    """Records the edits of this meta tensor from now on, and returns its log."""
     if isinstance(tensor, nn.Parameter):
         vars(tensor)[PARAMETER_FLAG] = True  # how torch knows a parameter of another class
     tensor.__class__ = Deferred
@@ -109,13 +108,14 @@ def defer(tensor: Tensor) -> EditLog:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Another object for the same meta tensor, which records nothing."""
+    """Returns an ordinary tensor or parameter for the same meta storage, which records nothing."""
     with without_torch_function():
         data = tensor.detach()
         return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
 
 def stop_recording(tensor: Tensor) -> EditLog:
+    """Gives the tensor its original class back, and returns its log."""
     if type(tensor) is Deferred:
         original: Any = nn.Parameter if vars(tensor).pop(PARAMETER_FLAG, False) else Tensor
         tensor.__class__ = original
@@ -123,18 +123,20 @@ def stop_recording(tensor: Tensor) -> EditLog:
 
 
 def load_later(tensor: Tensor, value: Lazy) -> None:
+    """Logs that the meta tensor is overwritten with a value from a file."""
     log = defer(tensor)
     with without_torch_function():
         log.note(Tensor.copy_, (View.of(tensor), value), {})
 
 
 def value_in_file(tensor: Tensor) -> Lazy | None:
+    """Returns the value from `load_later`, if nothing has edited the tensor since."""
     with without_torch_function():
         return log_of(tensor).from_file(View.of(tensor)) if type(tensor) is Deferred else None
 
 
 def on_meta(value: Tensor) -> Tensor:
-    """A meta tensor that will get this value."""
+    """Returns a meta tensor that will get this value."""
     with without_torch_function():
         tensor = torch.empty_like(value, device="meta")
         log_of(tensor).note(Tensor.copy_, (View.of(tensor), value.detach().clone()), {}, running_reset())
@@ -142,7 +144,7 @@ def on_meta(value: Tensor) -> Tensor:
 
 
 def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
-    """Make the call, and note what it means for the values of the meta tensors in it."""
+    """Makes the call, and logs what it means for the values of the meta tensors in it."""
     if tracing.is_tracing():
         return tracing.call_unrecorded(Deferred, func, args, kwargs)
     name = name_of(func)
@@ -154,39 +156,38 @@ def recorded(func: Callable, args: tuple, kwargs: dict) -> Any:
     versions = [_version(tensor) for tensor in operands]
     try:
         result = func(*args, **kwargs)
-    except RuntimeError as error:  # it keeps its class and its first words, for code that catches it
-        if "meta tensor" in str(error).lower() and (message := reading.refusal(name, operands)):
+    except RuntimeError as error:  # the error keeps its class and its first words, for code that catches it
+        if "meta tensor" in str(error).lower() and (message := errors.cannot_read(name, operands)):
             error.args = (f"{error} {message}",)
         raise
     if not operands:
         return result
     with without_torch_function():
         if name in ("is_meta", "device"):
-            _note_question(name, operands[0])
+            _note_device_check(name, operands[0])
             return result
         if name in _NO_EDITS or name == "set_":  # `set_` brings the new storage's edit log along
             return result
         targets = _targets(name, args, kwargs)
-        if targets and computes_on_meta(frame := next(callers.frames())):
-            if name == "copy_":  # of its result; the whole call is noted in place of its steps
-                function, arguments = callers.skipping_torch_initialiser(frame)  # type: ignore[misc]
-                _note_edit(function, arguments["tensor"], (), arguments)
+        if targets and callers.is_inside_orthogonal():
+            if name == "copy_":  # it copies its result, so the entire call is logged in place of its operations
+                _note_torch_initialiser()
         elif len(targets) == 1 and is_recordable(targets[0]):
             _note_edit(func, targets[0], args, kwargs)
         elif targets and not any(target.is_meta for target in targets):
-            if message := reading.refusal(name, operands):  # torch would leave the ordinary tensor as it is
+            if message := errors.cannot_read(name, operands):  # torch would silently leave the ordinary target as it is
                 raise RuntimeError(message)
         elif name == "empty_like" and not result.is_meta:
-            reading.check_to_empty(operands[0])
+            errors.check_to_empty(operands[0])
         else:
             for tensor, version in zip(operands, versions):
                 if _version(tensor) != version or any(tensor is target for target in targets):
                     log_of(tensor).note_loss(running_reset())
         for output in tensors_in(result):
             if type(output) is Tensor and is_recordable(output):
-                _follow(name, operands[0], output, args)
-                if type(output) is Tensor and (source := next(filter(reading.is_loaded, operands), None)) is not None:
-                    defer(output).computed_from = reading.label(source)  # so that reading it is an error with a name
+                _inherit_log(name, operands[0], output, args)
+                if type(output) is Tensor and (loaded := [log for log in map(log_of, operands) if log.is_loaded]):
+                    defer(output).computed_from = loaded[0].label  # so that reading it is an error with a name
     return result
 
 
@@ -196,7 +197,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _targets(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
-    """The tensors that a call writes to, by torch's naming."""
+    """Returns the tensors that a call writes to, judging by torch's naming conventions."""
     if kwargs.get("out") is not None:
         return tensors_in(kwargs["out"])
     if name == "__setitem__" or name in _OPERATORS or (name.endswith("_") and not name.endswith("__")):
@@ -204,10 +205,11 @@ def _targets(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
     return []
 
 
-def _follow(name: str, source: Tensor, output: Tensor, args: tuple) -> None:
-    """Views and copies of a tensor have its history."""
+def _inherit_log(name: str, source: Tensor, output: Tensor, args: tuple) -> None:
+    """Gives `output` the history of `source`, if it is a view or a copy of it."""
     if not is_alias(output, source):
-        copies = name in _COPIES or (name == "pad" and len(args) > 1 and not any(args[1]))  # as tying a bias does
+        # transformers pads a bias by zero elements when it ties a head.
+        copies = name in _COPIES or (name == "pad" and len(args) > 1 and not any(args[1]))
         if not copies or not args or source is not args[0] or not _keeps_values(source.dtype, output.dtype):
             return
         log, view = log_of(source), View.of(source)
@@ -220,7 +222,7 @@ def _follow(name: str, source: Tensor, output: Tensor, args: tuple) -> None:
 
 
 def _keeps_values(before: torch.dtype, after: torch.dtype) -> bool:
-    """Another cast would hide the mark of values that are lost."""
+    """Returns whether this cast can be replayed. Any other would turn blanks into numbers."""
     return before == after or (before.is_floating_point and after.is_floating_point)
 
 
@@ -232,18 +234,19 @@ def _assign_data(setter: Callable, target: Tensor, value: Tensor) -> None:
 
 
 def take_place(new: EditLog, old: EditLog) -> None:
-    """`new` is now what a module has in place of `old`."""
+    """Notes that a module now holds the tensor of `new` in place of that of `old`."""
     is_cast, new.is_copy = new.is_copy and new.origin == old.origin, False
     if new is old or is_cast:
         return
     new.displace(old)
     if new.owner is None:
         new.born, new.owner, new.built_on_meta = old.born, old.owner, old.built_on_meta
-        if not any(edit.overwrites for edit in new.edits):
+        if not new.was_overwritten:
             new.note_loss(running_reset())
 
 
 def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> None:
+    """Logs an in-place call on `target`. It is lost if it reads a meta tensor whose values a replay cannot get."""
     log, initialiser, lost = log_of(target), running_reset(), []
 
     def kept(tensor: Tensor) -> Any:
@@ -257,7 +260,7 @@ def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> Non
         lost.append(tensor)
 
     noted_args, noted_kwargs = tree_map_only(Tensor, kept, (args, kwargs))
-    if func is Tensor.copy_ and len(lost) == 1 and _is_whole_copy(target, lost[0]):
+    if func is Tensor.copy_ and len(lost) == 1 and _is_full_copy(target, lost[0]):
         twin = log_of(lost[0]).copied(log.layout, log.dtype)
         twin.displace(log)
         set_log(target, twin)
@@ -268,14 +271,14 @@ def _note_edit(func: Callable, target: Tensor, args: tuple, kwargs: dict) -> Non
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Proxy):  # of a module that is sharded, or in a checkpoint that is read lazily
+    if isinstance(tensor, Proxy):  # it belongs to a sharded module, or to a checkpoint that is read lazily
         with with_torch_function():
             return full_tensor(tensor.detach()).to("cpu", copy=True)
     return tensor.detach().to("cpu", copy=True)
 
 
-def _is_whole_copy(target: Tensor, source: Tensor) -> bool:
-    """From another layer's tensor, as in `teacher.load_state_dict(student.state_dict())`."""
+def _is_full_copy(target: Tensor, source: Tensor) -> bool:
+    """Returns whether all of another layer's tensor is copied, as in `ema.load_state_dict(model.state_dict())`."""
     if not is_recordable(source) or source.shape != target.shape or not _keeps_values(source.dtype, target.dtype):
         return False
     return log_of(source).owner is not None and all(
@@ -283,17 +286,25 @@ def _is_whole_copy(target: Tensor, source: Tensor) -> bool:
     )
 
 
-def _note_question(attribute: str, tensor: Tensor) -> None:
-    """An initialiser that finds a tensor on the meta device may leave it without the values that it should have."""
-    frame = next(callers.frames())
-    reading.check_distribution(frame, tensor)
-    if skipping := callers.skipping_torch_initialiser(frame):
-        function, arguments = skipping
-        _note_edit(function, tensor, (), arguments)
+def _note_torch_initialiser() -> bool:
+    """If the caller is a function of `torch.nn.init`, logs its entire call as one edit and returns True."""
+    if (found := callers.calling_torch_initialiser()) is not None:
+        function, arguments = found
+        _note_edit(function, arguments["tensor"], (), arguments)
+    return found is not None
+
+
+def _note_device_check(attribute: str, tensor: Tensor) -> None:
+    """Logs what an initialiser may skip after it has read `is_meta` or `device`, and found the meta device."""
+    errors.check_distribution(tensor)
+    if _note_torch_initialiser():
         return
-    if callers.asks_for_meta(frame, attribute):
+    if callers.caller_checks_for_meta(attribute):
         if (initialiser := running_reset()) is not None:
             log_of(tensor).note_loss(initialiser)
-        for each in filter(is_recordable, callers.adapter_being_built()):
-            log_of(each).note_loss()
-    callers.note_question_before_init_weights(attribute)
+        if (found := callers.peft_layer()) is not None:
+            layer, adapter = found
+            for name, each in (*layer.named_parameters(), *layer.named_buffers()):
+                if adapter in name.split(".") and is_recordable(each):
+                    log_of(each).note_loss()
+    callers.note_check_before_init_weights(attribute)

@@ -14,7 +14,7 @@ def is_tracing() -> bool:
 
 
 def call_unrecorded(subclass: type[Tensor], func: Callable, args: tuple, kwargs: dict) -> Any:
-    """Make a call that is only being traced as if the tensors of `subclass` were ordinary ones."""
+    """Makes a call that is only being traced, as if the tensors of `subclass` were ordinary ones."""
     let_compiled_code_accept(subclass)
     try:
         return func(*args, **kwargs)

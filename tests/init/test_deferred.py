@@ -358,7 +358,7 @@ def test_other_loaders_leave_ordinary_parameters():
     assert b"lightning_mp" not in pickle.dumps(net)
 
 
-def test_the_journal_travels_to_a_spawned_process():
+def test_the_edit_log_travels_to_a_spawned_process():
     def travel(net):
         load_weights(net, "known.safetensors")
         net[0].weight.data.mul_(2)

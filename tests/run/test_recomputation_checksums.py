@@ -128,6 +128,24 @@ def test_no_false_alarm(case):
         torch.use_deterministic_algorithms(False)
 
 
+def test_a_base_class_of_two_submodules_counts_each_call_once():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            return (x * Counting.calls).sin()
+
+    class First(Counting):
+        pass
+
+    class Second(Counting):
+        pass
+
+    train(lambda s, x, _: s.parts.second(s.parts.first(x)), first=First(), second=Second())
+    assert Counting.calls == 2
+
+
 CALLS = []
 
 

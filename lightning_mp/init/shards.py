@@ -10,22 +10,21 @@ from torch import Tensor
 from lightning_mp._compat.tensors import is_alias
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.geometry import Geometry, kind_of, view_of_root, whole_view
-from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import ShardedTensor, WholeView
 
 
-class Part(NamedTuple):
+class LocalElements(NamedTuple):
     """The index of `local[i, j, ...]` in the flattened tensor is `offsets[0][i] + offsets[1][j] + ...`."""
 
     local: Tensor
     offsets: list[np.ndarray]
 
 
-def part_of(tensor: Tensor) -> Part | None:
-    """None for a view that is more than a range along each axis of its base, as one with a step is."""
+def local_elements(tensor: Tensor) -> LocalElements | None:
+    """Returns this rank's elements, or None for a view that is not one range along each axis, such as `w[::2]`."""
     strides = _strides(tensor.shape)
     if not isinstance(tensor, (ShardedTensor, WholeView)):
-        return Part(tensor, [np.arange(size) * stride for size, stride in zip(tensor.shape, strides)])
+        return LocalElements(tensor, [np.arange(size) * stride for size, stride in zip(tensor.shape, strides)])
     if tensor.context.mirrors or not tensor.numel():  # a mirror follows only the edits that are dispatched
         return None
     if isinstance(tensor, ShardedTensor):
@@ -45,24 +44,18 @@ def part_of(tensor: Tensor) -> Part | None:
     return _box(base, starts, lengths, strides=steps)
 
 
-def _box(base: ShardedTensor, starts: Sequence[int], lengths: Sequence[int], strides: Sequence[int]) -> Part:
-    """This rank's part of a range along each axis. `strides` are those of the tensor that the ranges make up."""
+def _box(base: ShardedTensor, starts: Sequence[int], lengths: Sequence[int], strides: Sequence[int]) -> LocalElements:
+    """Returns this rank's elements of a range along each axis. `strides` are those of the view that the ranges form."""
     local, offsets = base.local.detach(), []
     for axis, (start, length, stride) in enumerate(zip(starts, lengths, strides)):
         if axis == base.sharding.axis:
-            own = _own_indices(base.sharding)
+            own = np.flatnonzero(base.sharding.cut.owners == base.sharding.group.rank)
             first, last = np.searchsorted(own, [start, start + length]).tolist()
             local, indices = local.narrow(axis, first, last - first), own[first:last] - start
         else:
             local, indices = local.narrow(axis, start, length), np.arange(length)
         offsets.append(indices * stride)
-    return Part(local, offsets)
-
-
-def _own_indices(sharding: Shard) -> np.ndarray:
-    cut = sharding.cut
-    blocks = np.flatnonzero(np.tile(cut.pattern == sharding.group.rank, cut.tiles))
-    return np.add.outer(blocks * cut.block, np.arange(cut.block)).ravel()
+    return LocalElements(local, offsets)
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
@@ -70,10 +63,10 @@ def _strides(shape: Sequence[int]) -> list[int]:
 
 
 def views_without_gathering(func: Callable, tensor: ShardedTensor | WholeView, *args: Any, **kwargs: Any) -> Any:
-    """`func(tensor, ...)` as views that are gathered only if they are read. None if the call makes a copy."""
-    whole = view_of_root(tensor, "initialising it")
-    blank = whole.geometry.blank(whole.dtype)
+    """Returns `func(tensor, ...)` as views that are gathered only if they are read, or None if the call copies."""
+    view = view_of_root(tensor, "initialising it")
+    blank = view.geometry.blank(view.dtype)
     result = func(blank, *args, **kwargs)
     if not all(is_alias(each, blank) for each in tensors_in(result)):
         return None
-    return map_tensors(lambda x: whole_view(whole.base, whole.order, whole.kind, *[Geometry.of(x)] * 2), result)
+    return map_tensors(lambda x: whole_view(view.base, view.order, view.kind, *[Geometry.of(x)] * 2), result)
