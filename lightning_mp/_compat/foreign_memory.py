@@ -1,58 +1,63 @@
-"""Finds the Python object whose memory a tensor has borrowed, as with `torch.from_numpy`.
+"""Tells whether a tensor has borrowed its memory from an array, a buffer or a file, as with `torch.from_numpy`.
 
-torch keeps that object in the C++ closure that frees the storage, and has no call that returns it. So this reads the
-closure. A probe of each kind first shows how the closure is recognised and where in it the object lies, and no pointer
-is followed in a storage that does not match a probe.
+torch does not reveal the lender, so nobody can tell whether the user still refers to it.
 """
 
-import ctypes
-import functools
+import os
 import sys
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.tensors import storage_id
 
-UNKNOWN = object()  # stands for the owner of memory that came through DLPack
-
-
-def _words(address: int, count: int) -> list[int]:
-    return list((ctypes.c_size_t * count).from_address(address))
-
-
-def _deleter_and_context(tensor: Tensor) -> list[int]:
-    """They follow the address of the data in a `StorageImpl`. Empty if that address is not found."""
-    words, data = _words(storage_id(tensor), 8), tensor.untyped_storage().data_ptr()
-    return words[words.index(data) + 1 :][:2] if data and data in words[:6] else []
-
-
-@functools.cache
-def _probes() -> tuple[int | None, dict[int, bool]]:
-    """The deleter of borrowed memory, and for each closure's code whether the closure holds a Python object."""
-    array, buffer = np.zeros(8), bytearray(8)
-    probes = [torch.from_numpy(array), torch.frombuffer(buffer, dtype=torch.uint8), torch.from_dlpack(array)]
-    deleter, kinds = None, {}
-    if sys.platform == "linux":  # libstdc++ lays the context out as: data, two words of closure, two functions
-        for probe, owner in zip(probes, (array, buffer, None)):
-            found = _deleter_and_context(probe)
-            if (
-                found
-                and all(found)
-                and deleter in (None, found[0])
-                and (words := _words(found[1], 5))[0] == probe.data_ptr()
-            ):
-                deleter, kinds[words[4]] = found[0], words[1] == id(owner)
-    return deleter, kinds
+def is_borrowed(tensor: Tensor) -> bool:
+    """Returns whether something other than torch's allocator owns the memory. It is always False outside Linux."""
+    storage = tensor.untyped_storage()
+    if sys.platform != "linux" or storage.resizable() or not storage.nbytes():
+        return False
+    if tensor.is_cpu and storage.is_shared():  # by `share_memory_`, or else by `from_file`
+        return storage.filename is not None
+    # The storages of `torch.load` are not resizable either. But torch can copy on write only what it has allocated.
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return True
+    storage.data_ptr()  # this ends the copy-on-write state, and copies nothing since the clone is gone
+    return False
 
 
-def lender_of(tensor: Tensor) -> Any:
-    """The array or buffer, or `UNKNOWN`. None if torch has allocated the memory, or has mapped it from a file."""
-    if tensor.untyped_storage().resizable():
-        return None
-    (deleter, kinds), found = _probes(), _deleter_and_context(tensor)
-    if not found or found[0] != deleter or (words := _words(found[1], 5))[4] not in kinds:
-        return None
-    return ctypes.cast(words[1], ctypes.py_object).value if kinds[words[4]] else UNKNOWN
+class MappedFile(NamedTuple):
+    addresses: range
+    permissions: str  # such as "rw-p": readable, writable, and private (copy-on-write) rather than shared
+    path: str
+
+    @property
+    def writes_through(self) -> bool:
+        return self.permissions == "rw-s" and os.path.isfile(self.path)
+
+    @property
+    def is_only_read(self) -> bool:
+        """Whether the mapping is read-only, or is the private mapping of a checkpoint, which only tensors refer to."""
+        return self.permissions[1] != "w" or (self.permissions[3] == "p" and _may_be_checkpoint(self.path))
+
+
+def mapped_files() -> list[MappedFile]:
+    """Returns the files that this process has mapped into memory."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        rows = [line.rstrip("\n").split(maxsplit=5) for line in maps]
+    return [
+        MappedFile(range(*(int(end, 16) for end in row[0].split("-"))), row[1], row[5])
+        for row in rows
+        if row[-1].startswith("/")
+    ]
+
+
+def _may_be_checkpoint(path: str) -> bool:
+    """Recognises the zip archive of `torch.save` and the JSON header of safetensors."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(9)
+    except OSError:  # it was a temporary download, say, and has been deleted
+        return True
+    return start.startswith(b"PK") or start[8:] == b"{"

@@ -1,11 +1,11 @@
-"""The places where torch is patched while anything is sharded. `tensor/bypasses.py` says what happens there."""
+"""The functions of torch that are patched while anything is sharded. `tensor/bypasses.py` has the replacements."""
 
 import functools
-import gc
+import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import product
-from types import BuiltinFunctionType, MethodType
+from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ Wrapper = Callable[[Any], Any]  # from torch's own function to its replacement
 
 
 class Wrappers(NamedTuple):
-    """One for each kind of call that does not go through `__torch_function__`."""
+    """Holds a wrapper for each kind of call that does not go through `__torch_function__`."""
 
     opaque_call: Wrapper  # TorchScript and `torch.func`
     set_attribute: Wrapper
@@ -37,7 +37,7 @@ class Wrappers(NamedTuple):
 
 
 def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
-    places: list[tuple[Any, str, Wrapper]] = [
+    targets: list[tuple[Any, str, Wrapper]] = [
         (torch._C.ScriptFunction, "__call__", wrappers.opaque_call),
         (torch._C.ScriptMethod, "__call__", wrappers.opaque_call),
         (vmap, "_flat_vmap", wrappers.opaque_call),
@@ -55,7 +55,7 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
         # `flex_attention` checks its arguments, and then compiles a call of its operator in a context of its own.
         (flex.MODULE, "flex_attention_hop", wrappers.flex_operator),
     ]
-    for owner, name, wrapper in places:
+    for owner, name, wrapper in targets:
         patches.replace(owner, name, wrapper)
     # This warning would tell the user to compile a call that does run fused.
     shown, warning = flex.MODULE._WARNINGS_SHOWN, "flex_attention_performance"
@@ -65,10 +65,10 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
 
 
 def wrap_exporters(patches: Patches, wrapper: Wrapper) -> None:
-    """The functions that turn a module into a graph. Later releases lack parts of TorchScript."""
-    places = [("torch.jit._recursive", "create_script_module"), ("torch.export._trace", "_export")]
-    places += [("torch.jit._trace", "trace_module"), ("torch.jit", "trace_module"), ("torch.onnx", "export")]
-    for module, name in places:
+    """Wraps the functions that turn a module into a graph. Later releases lack parts of TorchScript."""
+    targets = [("torch.jit._recursive", "create_script_module"), ("torch.export._trace", "_export")]
+    targets += [("torch.jit._trace", "trace_module"), ("torch.jit", "trace_module"), ("torch.onnx", "export")]
+    for module, name in targets:
         if hasattr(import_module(module), name):
             patches.replace(import_module(module), name, wrapper)
 
@@ -80,40 +80,38 @@ def accept_in_foreach_kernels(patches: Patches, classes: Sequence[type]) -> None
         patches.on_undo(supported.remove, cls)
 
 
-@functools.cache  # the patch hides the difference
+@functools.cache  # once patched, `Function.apply` is a classmethod in every release
 def owner_of_apply() -> type:
-    """The class whose `apply` every custom Function reaches.
+    """Returns the class whose `apply` every custom Function reaches.
 
-    Since torch 2.14 `Function.apply` is the C function itself, and before that it passed the call on to its base.
+    From torch 2.14 `Function.apply` is the C function itself. Before that it passes the call on to its base class.
     """
     return _SingleLevelFunction if isinstance(vars(Function)["apply"], classmethod) else Function
 
 
 def replace_function_apply(patches: Patches, apply: Callable) -> None:
-    """Send the calls of every custom `autograd.Function` to `apply(cls, *args, **kwargs)`."""
+    """Sends the calls of every custom `autograd.Function` to `apply(cls, *args, **kwargs)`."""
     patches.set(owner_of_apply(), "apply", classmethod(apply))
     if owner_of_apply() is Function:
-        _rebind_aliases(patches, apply)
+        redirect_global_aliases(patches, apply)
 
 
-def _rebind_aliases(patches: Patches, apply: Callable) -> None:
-    """A name such as `gelu = Gelu.apply` would go round the patch. A class's namespace cannot be edited so."""
-    for namespace in [each for each in gc.get_objects() if type(each) is dict]:
-        for name, value in list(namespace.items()):
-            if type(value) is BuiltinFunctionType and value.__name__ == "apply":
-                is_ours = str(namespace.get("__package__")).partition(".")[0] == "lightning_mp"
-                if isinstance(value.__self__, FunctionMeta) and not is_ours and "__module__" not in namespace:
-                    namespace[name] = MethodType(apply, value.__self__)
-                    patches.on_undo(_bind_again, namespace, name, namespace[name], value)
+def redirect_global_aliases(patches: Patches, apply: Callable) -> None:
+    """Patches the globals such as `gelu = Gelu.apply`, which hold the C function and so bypass the class's patch.
 
-
-def _bind_again(namespace: dict, name: Any, ours: Any, original: Any) -> None:
-    if namespace.get(name) is ours:
-        namespace[name] = original
+    Kernel libraries define such names. An alias that is stored anywhere else raises an error once it is called with a
+    sharded tensor that needs a gradient.
+    """
+    for module_name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and module_name.partition(".")[0] != "lightning_mp":
+            for name, value in list(vars(module).items()):
+                is_apply = type(value) is BuiltinFunctionType and value.__name__ == "apply"
+                if is_apply and isinstance(value.__self__, FunctionMeta):
+                    patches.set(module, name, MethodType(apply, value.__self__))
 
 
 def disarm_fork() -> Patches:
-    """For a dry run: torch then asks nothing of a GPU or of other ranks, and saves nothing."""
+    """Returns the patches for a dry run, under which torch uses no GPU and no other rank, and saves nothing."""
     patches, initialise_autocast = Patches(), torch.autocast.__init__
     patches.set(torch.autocast, "__init__", lambda self, *_, **__: initialise_autocast(self, "cpu", enabled=False))
     patches.set(torch.distributed, "is_initialized", lambda: False)

@@ -1,14 +1,16 @@
-"""Tries the internals of torch that sharding leans on, where the release is newer than any tested.
+"""Checks the internals of torch that sharding depends on, if the release is newer than any that was tested.
 
-Each use of a tiny weight runs once on an ordinary and once on a sharded one, and the two must agree. Nothing is
-exchanged, and the random state stays as it is.
+Each probe uses a tiny weight once unsharded and once sharded, and the two outcomes must agree. The probes do not
+communicate, and leave the random state unchanged.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from torch.utils import checkpoint, dlpack
 
 from lightning_mp._compat import releases
 from lightning_mp._compat.dispatch import without_subclasses
+from lightning_mp._compat.foreign_memory import is_borrowed
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import is_recorded
@@ -32,12 +35,12 @@ Use = Callable[[Any], Any]
 
 
 def _values() -> Tensor:
-    """Small whole numbers, so that no sum depends on its order. The two halves are the same."""
+    """Returns small integers, whose sums do not depend on the order of the terms. Both ranks' shards are equal."""
     return torch.arange(1, 7, dtype=torch.float64, device="cpu").view(2, 3).repeat(2, 1)
 
 
 def _outcome(use: Use, sharding: Shard | None) -> dict[str, Any]:
-    """The result, and the first rank's part of the weight and its gradient."""
+    """Returns the result of `use`, and the first rank's shards of the weight and of its gradient."""
     weight = nn.Parameter(_values())
     try:
         reshard(weight, sharding)
@@ -56,8 +59,8 @@ def _outcome(use: Use, sharding: Shard | None) -> dict[str, Any]:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _compare(use: Use) -> None:
-    twins = Group.fake(2)  # the other rank holds the same values
-    got, want = _outcome(use, Shard(twins, 0, even(4, 2))), _outcome(use, None)
+    group = Group.fake(2)  # the other rank is taken to hold the same values
+    got, want = _outcome(use, Shard(group, 0, even(4, 2))), _outcome(use, None)
     for name in want:
         _expect(got[name] == want[name], f"the {name} is {got[name]}, and on one device {want[name]}")
 
@@ -68,7 +71,7 @@ def _expect(holds: bool, otherwise: str) -> None:
 
 
 def _unknown_function(weight: Tensor) -> Tensor:
-    """As one that a later torch may add."""
+    """Behaves like a function that a later torch may add, and for which there is no rule."""
     if has_torch_function((weight,)):
         return handle_torch_function(_unknown_function, (weight,), weight)
     weight.data[1] += weight.data.sum(0)
@@ -127,6 +130,13 @@ def _count_holders(weight: Tensor) -> None:
     _expect(has_views(view) and holders(weight) == before + 1, "a view does not count as a user of its storage")
 
 
+def _borrow_memory() -> None:
+    loaned = torch.ones(2, device="cpu")
+    loaned.numpy()  # its storage is then no longer resizable, like a borrowed one
+    _expect(not is_borrowed(loaned), "torch's own memory counts as borrowed")
+    _expect(is_borrowed(torch.from_numpy(np.ones(2))) or sys.platform != "linux", "borrowed memory goes unnoticed")
+
+
 def _recompute(weight: Tensor) -> Tensor:
     def block(x: Tensor) -> Tensor:
         _expect(is_recorded(), "its recording goes unnoticed")
@@ -140,7 +150,7 @@ def _recompute(weight: Tensor) -> Tensor:
 
 
 def _drop(weight: Tensor) -> list:
-    """The rules draw the masks themselves, as they take torch to."""
+    """Checks that the dropout rules, which draw the masks themselves, draw them as torch does."""
     x = torch.cat([weight.detach()] * 8, 1)
     heads = x.view(4, 6, 4) / 8
     with torch.random.fork_rng(devices=[]):
@@ -150,7 +160,7 @@ def _drop(weight: Tensor) -> list:
 
 
 def _script(weight: Tensor) -> Tensor | None:
-    unit = getattr(torch.jit, "CompilationUnit", None)  # TorchScript is on its way out
+    unit = getattr(torch.jit, "CompilationUnit", None)  # later releases may drop TorchScript
     return unit and unit("def f(w):\n  return w.sum(0)\n").f(weight)
 
 
@@ -163,7 +173,7 @@ _USES: dict[str, Use] = {
     "making a Parameter": lambda w: nn.Parameter(w.detach(), requires_grad=False).mul_(2),
     "raw memory": _edit_memory,
     "a call from C++": _below_python,
-    "the refusal of `data_ptr`": _gets_no_null_pointer,
+    "the error from `data_ptr`": _gets_no_null_pointer,
     "a storage's count of users": _count_holders,
     "the patch of autograd.Function": lambda w: _Custom.apply(w),
     "the patch of torch.func": lambda w: torch.vmap(torch.dot)(w, _values()),
@@ -175,14 +185,14 @@ _USES: dict[str, Use] = {
 
 def run_probes() -> None:
     held: list[Patches] = []
-    releases.require({"patching torch": lambda: held.append(TORCH_PATCHES.hold())})
+    releases.require({"patching torch": lambda: held.append(TORCH_PATCHES.hold()), "borrowed memory": _borrow_memory})
     releases.require({name: functools.partial(_compare, use) for name, use in _USES.items()})
 
 
 @functools.cache
 def check_torch() -> None:
-    """Once in a process, if it passes."""
+    """Runs the probes on an untested release. Once they have passed, further calls do nothing."""
     if releases.is_untested():
-        with ThreadPoolExecutor(1) as thread:  # where none of the user's modes and hooks is in force
+        with ThreadPoolExecutor(1) as thread:  # a new thread has none of the user's modes and hooks
             thread.submit(run_probes).result()
         rank_zero_warn(releases.untested_notice())

@@ -1,4 +1,4 @@
-"""The global random generators of torch, Python and numpy, taken as one."""
+"""Treats the global random generators of torch, Python and NumPy as one state."""
 
 import io
 import pickle
@@ -10,11 +10,11 @@ from typing import IO
 import numpy as np
 import torch
 
-from lightning_mp._compat.generators import raw_state
+from lightning_mp._compat.generators import is_unused, twister_bytes
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 
-# How to read and how to set the state of each kind that a user may make.
+# How to read and how to set the state of each kind of generator that a user may create.
 GENERATORS: dict[type, tuple[Callable, Callable]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -24,30 +24,43 @@ GENERATORS: dict[type, tuple[Callable, Callable]] = {
 
 
 class _Libraries:
-    """Python's and numpy's states at one time. Most steps draw from neither, so these are seldom read."""
+    """A snapshot of Python's and NumPy's states. Most steps draw from neither, so one snapshot serves many steps."""
 
     def __init__(self) -> None:
-        self.raw, python, numpy = raw_state(), random.getstate(), np.random.get_state(legacy=False)
-        self.pickled = pickle.dumps((python, numpy), pickle.HIGHEST_PROTOCOL)
-        fields = [hash(python[1]), python[2], *numpy.pop("state").values(), *numpy.values()]
-        self.digest = zlib.crc32(b" ".join(map(_as_bytes, fields)))
+        self._python, numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._twister = twister_bytes() if is_unused(numpy) else None
+        self._numpy = _flattened(numpy)
+        self.pickled = pickle.dumps((self._python, numpy), pickle.HIGHEST_PROTOCOL)
+        self.digest = zlib.crc32(f"{hash(self._python[1])} {self._python[2]}".encode(), zlib.crc32(self._numpy))
+
+    def is_current(self) -> bool:
+        if self._python != random.getstate():
+            return False
+        if self._twister is not None:
+            return self._twister == twister_bytes()
+        return self._numpy == _flattened(np.random.get_state(legacy=False))
 
 
-def _as_bytes(field: object) -> bytes:
+def _flattened(field: object) -> bytes:
+    """Returns NumPy's state as bytes that are equal in every process, which its pickle need not be."""
+    if isinstance(field, dict):
+        return b" ".join(map(_flattened, field.values()))
     return field.tobytes() if isinstance(field, np.ndarray) else str(field).encode()
 
 
 class RandomState:
+    """Reads, restores and broadcasts the state of the global generators, including that of `device`."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._last = device, _Libraries()
 
     def _libraries(self) -> _Libraries:
-        if self._last.raw is None or self._last.raw != raw_state():
+        if not self._last.is_current():
             self._last = _Libraries()
         return self._last
 
     def torchs(self) -> list[bytes]:
-        """The CPU's state, and then the accelerator's."""
+        """Returns the state of torch's CPU generator, followed by the accelerator's if there is one."""
         with unrecorded():
             states = [torch.get_rng_state()]
             if self._device.type != "cpu":
@@ -55,6 +68,7 @@ class RandomState:
             return [state.numpy().tobytes() for state in states]
 
     def dump(self) -> bytes:
+        """Returns the state in the form that `restore` reads."""
         return pickle.dumps((self.torchs(), self._libraries().pickled), pickle.HIGHEST_PROTOCOL)
 
     def restore(self, file: IO[bytes]) -> None:
@@ -67,16 +81,16 @@ class RandomState:
             return
         python, numpy = pickle.loads(libraries)
         random.setstate(python)
-        if numpy["bit_generator"] == "MT19937":  # numpy reads the key word by word, and much faster from a list
+        if numpy["bit_generator"] == "MT19937":  # NumPy reads the key word by word, and much faster from a list
             numpy["state"]["key"] = numpy["state"]["key"].tolist()
         np.random.set_state(numpy)
 
     def digest(self) -> int:
-        """A checksum, the same in every process."""
+        """Returns a checksum of the state, which is equal in all processes that have that state."""
         return zlib.crc32(b"".join(self.torchs()), self._libraries().digest)
 
     def share(self, group: Group, tag: str) -> None:
-        """Collective. Every rank takes the first one's."""
+        """Broadcasts the state of the group's first rank. All ranks of the group must call it."""
         state = group.broadcast_bytes(self.dump() if group.rank == 0 else b"", 0, tag)
         if group.rank > 0:
             self.restore(io.BytesIO(state))

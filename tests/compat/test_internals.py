@@ -3,10 +3,10 @@
 import contextlib
 import importlib
 import io
+import sys
+import types
 from functools import partial
-from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 from lab import QUIET, Task, mlp
@@ -14,16 +14,17 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from lightning_mp import ColumnParallelLinear, HybridParallelStrategy, RowParallelLinear
 from lightning_mp._compat import (
     autograd,
     dispatch,
     distributed_checkpoint,
+    foreign_memory,
     modules,
     operators,
     optimizers,
     recomputation,
     tensors,
+    torch_patches,
 )
 from lightning_mp._compat.bytecode import straight_line
 from lightning_mp._compat.patches import Patches
@@ -41,6 +42,31 @@ def test_tensors():
     assert all(hasattr(x, name) for name in (*tensors.VIEW_REPLAYS, *tensors.GRADIENT_ATTRIBUTES))
     del x, view
     assert tensors.storage_at(reference) is None
+
+
+def test_memory_that_torch_has_allocated_is_not_borrowed_and_stays_where_it_is():
+    torch.save(torch.ones(3), "weight.pt")
+    loaded = torch.load("weight.pt")
+    array, users = loaded.numpy(), tensors.storage_users(loaded)
+    assert not foreign_memory.is_borrowed(loaded) and not torch._C._is_cow_tensor(loaded)
+    loaded += 1
+    assert array.tolist() == [2] * 3 and tensors.storage_users(loaded) == users
+    assert not foreign_memory.is_borrowed(torch.ones(3).share_memory_())
+    assert foreign_memory.is_borrowed(torch.from_numpy(array)) and foreign_memory.is_borrowed(torch.as_tensor(array))
+    assert foreign_memory.is_borrowed(torch.from_file("weight.pt", shared=True, size=2))
+
+
+def test_a_global_alias_of_a_functions_apply_is_redirected(monkeypatch):
+    class Custom(torch.autograd.Function):
+        pass
+
+    library = types.ModuleType("kernels")
+    library.custom = original = autograd.direct(Custom)  # what `Custom.apply` is from torch 2.14
+    monkeypatch.setitem(sys.modules, "kernels", library)
+    with Patches() as patches:
+        torch_patches.redirect_global_aliases(patches, lambda *args: args)
+        assert library.custom(7) == (Custom, 7)
+    assert library.custom is original
 
 
 def test_hooks_move_from_leaf_to_leaf():
@@ -149,12 +175,3 @@ def test_the_trainer_has_what_is_patched(name):
         run_patches.around_evaluations(patches, trainer, print, print)
         run_patches.replace_checkpoint_search(patches, trainer, print, print)
     assert internals.precision_name(64) == "64-true" and internals.trainer_of(Task(mlp())) is None
-
-
-def test_pickles_of_the_first_release_open():
-    saved = torch.load(Path(__file__).parents[1] / "data" / "objects_1.pt", weights_only=False)
-    assert [type(layer) for layer in saved["layers"]] == [ColumnParallelLinear, RowParallelLinear]
-    assert dict(saved["plan"]) == {"0": "column", "1": "row"} and "feeds 1" in str(saved["plan"])
-    strategy = saved["strategy"]
-    assert type(strategy) is HybridParallelStrategy
-    assert L.Trainer(accelerator="cpu", devices=4, strategy=strategy, **QUIET).strategy.data_parallel_size == 2

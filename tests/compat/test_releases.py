@@ -59,11 +59,12 @@ def passing_through(function):
 
 BREAKAGES = {
     "patching torch": lambda: delattr(torch_patches.vmap, "_flat_vmap"),
+    "borrowed memory": lambda: setattr(torch, "_lazy_clone", lambda tensor: tensor),
     "swapping a tensor's contents": lambda: setattr(torch._C, "_swap_tensor_impl", lambda *_: None),
     "a function without a rule": lambda: setattr(fallback._Gathered, "write_back", lambda _: None),
     "`.data`": lambda: setattr(bypasses, "_assigning", passing_through),
     "raw memory": lambda: setattr(mirrors.Mirror, "flush", lambda _: None),
-    "the refusal of `data_ptr`": lambda: setattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda _: None),
+    "the error from `data_ptr`": lambda: setattr(torch._C, "_set_throw_on_mutable_data_ptr", lambda _: None),
     "a storage's count of users": lambda: setattr(torch._C, "_storage_Use_Count", lambda _: 2),
     "the patch of autograd.Function": lambda: setattr(custom_functions, "replace_function_apply", lambda *_: None),
     "the patch of torch.func": lambda: setattr(bypasses, "gathering", passing_through),
@@ -100,7 +101,7 @@ def test_a_newer_torch_that_fails_a_probe_stops_every_rank():
     def work():
         torch.__version__ = FUTURE
         probes.check_torch.cache_clear()
-        BREAKAGES["the refusal of `data_ptr`"]()
+        BREAKAGES["the error from `data_ptr`"]()
         Lab(2).fit(Task(mlp()))
 
     assert all(f"cannot run on torch {FUTURE}" in error and "data_ptr" in error for error in errors(2, work))

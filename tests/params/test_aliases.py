@@ -1,6 +1,7 @@
 """What shares a weight's memory, or hangs on its AccumulateGrad node, must follow the weight through a run."""
 
 import gc
+import os
 import warnings
 
 import numpy as np
@@ -135,31 +136,36 @@ def test_a_weight_goes_on_sharing_the_memory_that_it_has_borrowed():
     matches_one_device(scenario)
 
 
-def test_loaded_weights_and_dropped_arrays_get_no_mirror():
+def test_loaded_weights_get_no_mirror_and_arrays_get_one():
+    def count_mirrors(lab, loaded):
+        module, counts = Task(mlp(*(nn.Linear(23, 5) if i % 2 == 0 else nn.Linear(5, 23) for i in range(8)))), []
+        for layer in module.net[2 : 2 + len(loaded)]:
+            layer.weight = nn.Parameter(loaded.pop().view(layer.weight.shape))
+        train(lab, module, on_train_batch_end=lambda *_: counts.append(len(module.net[-1].weight.context.mirrors)))
+        return counts
+
     def scenario(lab):
-        path, weights, counts = f"weights{rank()}", {"w": torch.tensor(initial())}, []
+        path, weights = f"weights{rank()}", {"w": torch.tensor(initial())}
         torch.save(weights, f"{path}.pt")
-        safetensors.torch.save_file(weights, f"{path}.safetensors")
+        for name in (f"{path}.safetensors", f"{path}.deleted"):
+            safetensors.torch.save_file(weights, name)
         np.save(f"{path}.npy", initial())
-        flat = np.tile(initial(), 2)
         loaded = [
             torch.load(f"{path}.pt")["w"],
             torch.load(f"{path}.pt", mmap=True)["w"],
             safetensors.torch.load_file(f"{path}.safetensors")["w"],
+            safetensors.torch.load_file(f"{path}.deleted")["w"],
+            torch.tensor(initial()).share_memory_(),
+        ]
+        os.remove(f"{path}.deleted")
+        arrays = [  # nothing shows that these have been dropped
             safetensors.torch.load(safetensors.torch.save(weights))["w"],
             torch.from_numpy(np.load(f"{path}.npy", mmap_mode="c")),
-            torch.from_numpy(torch.tensor(initial()).numpy()),
-            torch.from_numpy(flat[:115]),
-            torch.from_numpy(flat[115:]),
+            torch.from_numpy(initial()),
         ]
-        module = Task(mlp(*(nn.Linear(23, 5) if i % 2 == 0 else nn.Linear(5, 23) for i in range(8))))
-        for layer in module.net[2:-1]:
-            layer.weight = nn.Parameter(loaded.pop().view(layer.weight.shape))
-        del flat
-        train(lab, module, on_train_batch_end=lambda *_: counts.append(len(module.net[-1].weight.context.mirrors)))
-        return counts
+        return count_mirrors(lab, loaded), count_mirrors(lab, arrays)
 
-    assert Lab(2).run(scenario) == [[0] * 4] * 2
+    assert Lab(2).run(scenario) == [([0] * 4, [3] * 4)] * 2
 
 
 def test_ranks_may_not_train_a_weight_in_one_mapped_file():
