@@ -7,22 +7,23 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from lightning_mp._compat.autograd import BACKWARD_PASSES
 from lightning_mp._compat.patches import Patches
 
 
 def may_have_accumulator(leaf: Tensor) -> bool:
-    """A leaf has such a node only while a graph or the user holds it, and the node then holds the leaf."""
+    """Returns False if the leaf has no AccumulateGrad node. A node, while it exists, holds a reference to its leaf."""
     return leaf.requires_grad and leaf._use_count() > 1  # type: ignore[attr-defined]
 
 
 def hook_tables(node: Any) -> tuple[dict, dict]:
-    """The dicts of a node's pre-hooks and of its hooks. They also show the hooks that are added or removed later."""
+    """Returns the node's live dicts of pre-hooks and of hooks, which also show later additions and removals."""
     with node.register_prehook(lambda *_: None) as before, node.register_hook(lambda *_: None) as after:
         return before.hooks_dict_ref(), after.hooks_dict_ref()
 
 
 def redirect_multi_grad_hooks(hooks: Iterable[Callable], old: Any, new: Any) -> None:
-    """The tensor hooks of `register_multi_grad_hook` count the gradients to wait for by a list of nodes."""
+    """Replaces `old` by `new` in the list of nodes that each hook of `register_multi_grad_hook` waits for."""
     for hook in hooks:
         code = getattr(hook, "__code__", None)
         if code is not None and hook.__module__ == "torch.autograd.graph" and "grad_fns" in code.co_freevars:
@@ -31,7 +32,7 @@ def redirect_multi_grad_hooks(hooks: Iterable[Callable], old: Any, new: Any) -> 
 
 
 def replace_gradient_edges(patches: Patches, tensor_of: Callable[[Any], Tensor | None]) -> None:
-    """A backward pass that is asked about a `GradientEdge` is asked about `tensor_of(its node)`, if there is one."""
+    """Replaces each `GradientEdge` among a backward pass's `inputs` by `tensor_of(edge.node)`, unless that is None."""
 
     def wrap(run: Callable) -> Callable:
         def wrapped(outputs: Any, grads: Any, retain: bool, create: bool, inputs: Any, *args: Any, **named: Any) -> Any:
@@ -45,9 +46,9 @@ def replace_gradient_edges(patches: Patches, tensor_of: Callable[[Any], Tensor |
 
         return wrapped
 
-    patches.wrap(torch.autograd, "_engine_run_backward", wrap)
+    BACKWARD_PASSES.listen(patches, wrap)
 
 
 def is_updated_in_backward(parameter: Tensor) -> bool:
-    """Whether torch's `_apply_optimizer_in_backward` has given it an optimizer."""
+    """Returns whether torch's `_apply_optimizer_in_backward` has given the parameter an optimizer."""
     return "_in_backward_optimizers" in vars(parameter)

@@ -43,17 +43,17 @@ def in_forward_ad() -> bool:
 
 
 def in_fake_mode() -> bool:
-    """Whether a compiler is running the code on fake tensors."""
+    """Returns whether a compiler is running the code on fake tensors."""
     return _dispatch_mode(_FAKE) is not None
 
 
 def is_observed() -> bool:
-    """Whether a mode, a transform or a TorchScript tracer sees the calls on ordinary tensors."""
+    """Returns whether a mode, a `torch.func` transform or the TorchScript tracer sees calls on plain tensors."""
     return bool(_function_stack_length() or in_dispatch_mode() or in_transform() or _tracing_state())
 
 
 def unobserved() -> AbstractContextManager:
-    """For work on ordinary tensors that none of them is to see."""
+    """Returns a context that hides calls on plain tensors from modes, transforms and the TorchScript tracer."""
     return _without_observers() if is_observed() else nullcontext()
 
 
@@ -75,21 +75,24 @@ def _without_observers() -> Iterator[None]:
 
 
 def let_compiled_code_accept(subclass: type) -> None:
-    """It checks the classes of its inputs on its first run, with `__torch_function__` off. torch 2.16 has no list."""
+    """Adds `subclass` to the input classes that a compiled graph accepts on its first run.
+
+    The graph checks them with `__torch_function__` disabled. torch 2.16 no longer has this list.
+    """
     runtime: Any = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
     if subclass not in getattr(runtime, "HANDLED_TYPES", (subclass,)):
         runtime.HANDLED_TYPES = (*runtime.HANDLED_TYPES, subclass)
 
 
 def run_body(function: Any, args: tuple, kwargs: dict) -> Any:
-    """Run a function that torch writes in Python. The calls in it go to `__torch_function__`, and it does not."""
+    """Runs a Python function of torch's, so that `__torch_function__` sees the calls inside it but not the function."""
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, (), args, kwargs)
     return _blind_to_overrides(function)(*args, **kwargs)
 
 
 class _Overlay:
-    """A module with some of its names replaced."""
+    """A view of a module in which some names are replaced."""
 
     def __init__(self, module: Any, **replaced: Any) -> None:
         vars(self).update(replaced, _module=module)
@@ -99,7 +102,7 @@ class _Overlay:
 
 
 def _blind_to_overrides(function: FunctionType) -> Callable:
-    """A copy whose opening `if has_torch_function(...)` is false, in each of the ways that torch spells it."""
+    """Returns a copy of the function in which `has_torch_function(...)` is false, however torch spells that check."""
     checks = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
     names = {**function.__globals__, **checks, "torch": _Overlay(torch, overrides=_Overlay(torch.overrides, **checks))}
     blind = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)

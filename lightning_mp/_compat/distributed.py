@@ -11,24 +11,25 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives
 
 from lightning_mp._compat.dynamo import breaks_the_graph
-from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.patches import Interceptor, Patches
 
 # The methods of a process group that every function of torch.distributed ends in, under the names of all releases.
-_COLLECTIVES = """
+_METHODS = """
     barrier monitored_barrier broadcast allreduce allreduce_coalesced reduce gather scatter allgather _allgather_base
     allgather_coalesced all_gather_single reduce_scatter _reduce_scatter_base reduce_scatter_single alltoall
     alltoall_base all_to_all_single
 """.split()  # noqa: SIM905
+_COLLECTIVES = {name: Interceptor(dist.ProcessGroup, name) for name in _METHODS if hasattr(dist.ProcessGroup, name)}
 
 
 def all_gather_single(*args: Any, **kwargs: Any) -> Any:
-    """torch 2.13 renamed it, and warns of the old name."""
+    """Calls `all_gather_into_tensor`, or its new name from torch 2.13 on, where the old name warns."""
     collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return collective(*args, **kwargs)
 
 
 def reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
-    """Likewise."""
+    """Calls `reduce_scatter_tensor`, or its new name from torch 2.13 on, where the old name warns."""
     collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return collective(*args, **kwargs)
 
@@ -42,9 +43,10 @@ def abort_and_forget(process_group: dist.ProcessGroup) -> None:
 
 
 def naming_new_groups(name: str) -> Patches:
-    """torch names a group that only its members make after the number of groups that the rank has.
+    """Returns a patch under which new process groups are named after `name`. The name prefixes their store keys.
 
-    That number may differ between the members, and repeats once groups are aborted. The name prefixes the store's keys.
+    torch would name a group that only its members create after the number of groups that the rank has. That number may
+    differ between the members, and it repeats once groups have been aborted.
     """
     # torch copies the name for each collective. C++ keeps up to 15 characters off the heap, and with a longer name
     # a CPU rank's resident memory grows from step to step.
@@ -53,21 +55,24 @@ def naming_new_groups(name: str) -> Patches:
     return patches
 
 
-def around_collectives(patches: Patches, wrapper: Callable) -> None:
-    """Each runs as `wrapper(the method, its name, the process group, *args, **kwargs)`, however it was imported."""
+def around_collectives(patches: Patches, listener: Callable) -> None:
+    """Runs each collective of a process group as `listener(method, name, process_group, *args, **kwargs)`.
+
+    The methods are patched rather than torch.distributed's functions, which a script may have imported by name.
+    """
 
     def wrap(name: str, method: Callable) -> Callable:
-        return lambda *args, **kwargs: wrapper(method, name.strip("_"), *args, **kwargs)
+        return partial(listener, method, name.strip("_"))
 
-    for name in _COLLECTIVES:
-        if hasattr(dist.ProcessGroup, name):
-            patches.wrap(dist.ProcessGroup, name, partial(wrap, name))
+    for name, interceptor in _COLLECTIVES.items():
+        interceptor.listen(patches, partial(wrap, name))
 
 
 def before_functional_all_reduce(patches: Patches, function: Callable[[str, Any], None], flags: Any) -> None:
-    """Calls `function(the op, the group)`. Compiled code leaves it out, unless `flags.has_redirected`.
+    """Calls `function(op, group)` before each functional all-reduce.
 
-    With that flag the graph breaks there, so that a compiled `dist.all_reduce` ends in its process group's method.
+    Compiled code skips the call unless `flags.has_redirected` is set. The graph then breaks there, so that a compiled
+    `dist.all_reduce` reaches its process group's method.
     """
 
     @breaks_the_graph
@@ -86,7 +91,7 @@ def before_functional_all_reduce(patches: Patches, function: Callable[[str, Any]
 
 
 def around_world_size(patches: Patches, wrapper: Callable) -> None:
-    """`get_world_size(group)` returns `wrapper(the size, the group, its caller's frame)`, however it was imported."""
+    """Makes `get_world_size(group)` return `wrapper(size, group, callers_frame)`, however it was imported."""
 
     def wrap(get_size: Callable) -> Callable:
         def wrapped(group: Any) -> int:
@@ -101,7 +106,7 @@ def around_world_size(patches: Patches, wrapper: Callable) -> None:
 
 
 def before_new_groups(patches: Patches, function: Callable[[], None]) -> None:
-    """For a process group that all ranks must make."""
+    """Calls `function` before torch creates a process group that needs all ranks to take part."""
 
     def wrap(make: Callable) -> Callable:
         def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -30,13 +30,13 @@ Backend = Callable[[fx.GraphModule, list[Any]], Callable]
 
 CHECKPOINT = tag_activation_checkpoint  # the node that Dynamo makes of `torch.utils.checkpoint`
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of its subgraph
-# And those of attributes, which would skip a property or a rule. The transposes are from torch 2.16.
+# The nodes that Dynamo makes of attributes, which would bypass a property or a rule. `T` and `mT` are new in 2.16.
 ATTRIBUTES = {torch._C._autograd._get_data_attr: "data"}  # type: ignore[attr-defined]
 ATTRIBUTES |= {torch.ops.aten.numpy_T: "T", torch.ops.aten.mT: "mT"}
 # From torch 2.16, the node of an assignment to `.data`.
 SET_DATA = [getattr(torch.ops.aten, name) for name in ["shallow_copy_data_"] if hasattr(torch.ops.aten, name)]
-REGION = invoke_subgraph  # of a `nested_compile_region`
-PLAIN_TYPES = (Tensor, FakeTensor, FunctionalTensor)  # the last two stand for the first while a backend traces
+REGION = invoke_subgraph  # the node of a `nested_compile_region`
+PLAIN_TYPES = (Tensor, FakeTensor, FunctionalTensor)  # backends trace plain tensors as the last two
 SAME_OBJECT, EQUAL, SAME_TYPE = GuardBuilder.ID_MATCH, GuardBuilder.EQUALS_MATCH, GuardBuilder.TYPE_MATCH
 
 _frames: Any = torch._C._dynamo.eval_frame
@@ -44,7 +44,7 @@ _PART = "lightning_mp_part"
 
 
 class Encounter:
-    """Dynamo has met `value` while it records a graph."""
+    """Gives a handler access to Dynamo, which has come across the tensor `value` while recording a graph."""
 
     def __init__(self, builder: VariableBuilder, value: Tensor) -> None:
         self._builder, self._tx, self.value = builder, builder.tx, value
@@ -58,18 +58,21 @@ class Encounter:
         return source
 
     def guard(self, check: Callable, *paths: str) -> None:
-        """The graph is used again only while these attributes of the value pass the check."""
+        """Makes Dynamo reuse the graph only while the value's attributes at `paths` pass `check`."""
         install_guard(*(self._source(path).make_guard(check) for path in paths))
 
     def part(self, name: str) -> Tensor:
-        """Guard the ordinary tensor in this attribute, and return its fake. A backend may take it as the input."""
+        """Guards the plain tensor in the attribute `name`, and returns its fake tensor.
+
+        `take_part_as_input` can later make that tensor the graph's input in place of the value.
+        """
         real, source = getattr(self.value, name), self._source(name)
         node = VariableBuilder(self._tx, source)(real).as_proxy().node
         self._part = source, {"tensor_dict": node.meta.get("tensor_dict", {}), "example_value": example_of(node)}
         return example_of(node)
 
     def as_input(self, fake: Any) -> Any:
-        """Make the value an input of the graph, which Dynamo takes for an ordinary tensor such as `fake`."""
+        """Makes the value an input of the graph. Dynamo treats it as a plain tensor that looks like `fake`."""
         tx, source = self._tx, self._builder.source
         proxy = tx.output.root_tracer.create_graph_input("sharded", type(fake), fake, source=source)
         variable = wrap_fx_proxy(tx, proxy, fake, source=source)
@@ -78,87 +81,91 @@ class Encounter:
         return variable
 
     def wrap_backend(self, wrapper: type) -> None:
-        """This graph is handed to `wrapper(the user's backend)`."""
+        """Makes Dynamo hand this graph to `wrapper(backend)` in place of the user's backend."""
         output = self._tx.output
         if not isinstance(output.compiler_fn, wrapper):
             output.compiler_fn = wrapper(output.compiler_fn)
 
 
 def on_encounter(patches: Patches, classes: Iterable[type], handler: Callable[[Encounter], Any]) -> None:
-    """`handler` returns the result of `Encounter.as_input`."""
+    """Lets `handler` deal with the tensors of `classes` that Dynamo meets. It must return `Encounter.as_input(...)`."""
     for with_numpy in (False, True):
         table = VariableBuilder._type_dispatch_impl(with_numpy)
         for cls in classes:
             table[cls] = lambda builder, value: handler(Encounter(builder, value))
             patches.on_undo(table.pop, cls, None)
-    patches.set(optimizer, "GradSource", AttrSource)  # the former's guards read `.grad` in C++, past a property
+    patches.set(optimizer, "GradSource", AttrSource)  # GradSource reads `.grad` in C++, bypassing a property
 
 
 def take_part_as_input(placeholder: fx.Node) -> None:
-    """For an input that `Encounter.as_input` has made, in a graph that is about to be handed to a backend."""
+    """Turns an input from `Encounter.as_input` into the tensor from `Encounter.part`, before a backend gets it."""
     placeholder._dynamo_source, meta = placeholder.meta[_PART]  # type: ignore[attr-defined]
     placeholder.meta.update(meta)
     placeholder.type = None
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    """With all that a backend reads, and copies of the subgraphs. Nothing that the nodes refer to is copied."""
+    """Copies a graph with its subgraphs and the metadata that backends read. What the nodes refer to is not copied."""
     graph, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
     graph.output(graph.graph_copy(module.graph, nodes))
     for old, new in nodes.items():
         if hasattr(old, "_dynamo_source"):
             new._dynamo_source = old._dynamo_source  # type: ignore[attr-defined]
-    twin = fx.GraphModule(module, graph)
-    twin.meta.update(module.meta)
+    copy = fx.GraphModule(module, graph)
+    copy.meta.update(module.meta)
     for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
         if hasattr(module, name):
-            setattr(twin, name, getattr(module, name))
-    for name, child in list(twin.named_children()):
+            setattr(copy, name, getattr(module, name))
+    for name, child in list(copy.named_children()):
         if isinstance(child, fx.GraphModule):
-            setattr(twin, name, copy_of(child))
-    return twin
+            setattr(copy, name, copy_of(child))
+    return copy
 
 
 def pointwise_primitives() -> list[Callable]:
-    """Dynamo writes some of torch's functions in terms of these, which exist only once it has needed them."""
+    """Returns the primitives into which Dynamo decomposes some functions. They exist only once it has needed them."""
     return [torch.ops.prims.fma.default] if hasattr(torch.ops.prims, "fma") else []
 
 
 def enters_a_transform(target: Any) -> bool:
-    """Whether a node's function hands a tensor to `torch.func`, which does not ask its `__torch_function__`."""
+    """Returns whether a node's target hands a tensor to `torch.func`, which bypasses `__torch_function__`."""
     return getattr(target, "__name__", None) in ("_add_batch_dim", "_wrap_for_grad")
 
 
 def traced_function() -> str:
-    """While a backend runs: the function of its graph. What follows a graph break is a function of its own."""
+    """Names the function whose graph a backend is compiling. Code after a graph break is a function of its own."""
     code = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code
     return f"{code.co_name} {code.co_firstlineno}"
 
 
 def example_of(node: fx.Node) -> Any:
-    """The fake value that Dynamo has found for it, if any."""
+    """Returns the fake value that Dynamo has computed for the node, if any."""
     return node.meta.get("example_value")
 
 
 def is_recording() -> bool:
-    """For code that Dynamo calls itself, and does not follow."""
+    """Returns whether Dynamo is recording. It is meant for code that Dynamo executes rather than traces."""
     return TracingContext.try_get() is not None
 
 
 def refuse_to_record(what: str) -> NoReturn:
-    """For code that Dynamo calls while it records: it breaks the graph there."""
+    """Breaks the graph, from code that Dynamo executes while it records."""
     unimplemented(gb_type="lightning_mp", context=what, explanation=f"{what} stays out of the graph.", hints=[])
 
 
 def breaks_the_graph(function: _Function) -> _Function:
-    """As `torch.compiler.disable`, without a wrapper that every call would pay for."""
+    """Marks a function as `torch.compiler.disable` does, but without a wrapper that slows every call."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 
 
 @functools.cache
 def start_no_graph_in(module: ModuleType, nor_beneath: bool) -> None:
-    """After a graph break Dynamo compiles each function that is called. It still follows a graph's calls into these."""
+    """Keeps Dynamo from starting a graph in the module's functions, and with `nor_beneath` in those they call.
+
+    After a graph break, Dynamo would compile every function that is called. A graph that has begun elsewhere still
+    traces through these functions.
+    """
     action = _frames._FrameAction
     strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if nor_beneath else action.DEFAULT)
     waiting = list(vars(module).values())
@@ -175,7 +182,7 @@ def start_no_graph_in(module: ModuleType, nor_beneath: bool) -> None:
 
 
 def call_nested(compiled: Callable, *args: Any) -> Any:
-    """Call a compiled function from a compiled graph. Beneath one with `fullgraph=True`, Dynamo would stay off."""
+    """Calls a compiled function from a compiled graph. Under `fullgraph=True`, Dynamo would otherwise stay off."""
     if hasattr(_frames, "set_eval_frame_override"):  # torch 2.11
         switch, on = _frames.set_eval_frame_override, _frames._EvalFrameOverride.NONE
     else:
@@ -189,7 +196,7 @@ def call_nested(compiled: Callable, *args: Any) -> Any:
 
 @contextmanager
 def eagerly() -> Iterator[None]:
-    """Nothing is compiled inside, also where a caller is, as a compiled optimizer's step is of its closure."""
+    """Disables compilation, even under a compiled caller such as a compiled optimizer step that runs its closure."""
     callback = _frames.set_eval_frame(None)
     try:
         with torch.compiler.set_stance("force_eager"):
@@ -200,29 +207,30 @@ def eagerly() -> Iterator[None]:
 
 @contextmanager
 def ignoring_compile() -> Iterator[None]:
-    """Compiled functions that are called inside run eagerly. Unlike `eagerly`, it may begin in one and end outside."""
+    """Runs compiled functions eagerly. Unlike `eagerly`, it may be entered inside one and left outside it."""
 
-    def unseen(function: Callable, *args: Any) -> Any:
+    def without_dynamo(function: Callable, *args: Any) -> Any:
+        """Calls the function with Dynamo switched off."""
         callback = _frames.set_eval_frame(None)
         try:
             return function(*args)
         finally:
             _frames.set_eval_frame(callback)
 
-    stance = unseen(torch.compiler.set_stance, "force_eager")
+    stance = without_dynamo(torch.compiler.set_stance, "force_eager")
     try:
         yield
     finally:
-        unseen(stance.__exit__, None, None, None)
+        without_dynamo(stance.__exit__, None, None, None)
 
 
 def in_compiled_function() -> bool:
-    """Whether a caller was given to `torch.compile`, so that Dynamo looks at each function that is called."""
+    """Returns whether a caller is under `torch.compile`, so that Dynamo inspects each function that is called."""
     return bool(_frames.get_eval_frame_callback())
 
 
 def recheck_parameters(root: nn.Module) -> None:
-    """A graph's guards skip the tensors of a dict that has not changed, though one may have got another class."""
+    """Makes guards check the parameters again. They skip an unchanged dict, although a tensor's class may change."""
     for module in root.modules():
         if isinstance(table := module._parameters, dict):  # TorchScript has its own kind
             entries = dict(table)
@@ -231,7 +239,7 @@ def recheck_parameters(root: nn.Module) -> None:
 
 
 def count_edits(tensor: Tensor) -> int:
-    """It rises with each edit. While a backend traces, that includes those through `.data`."""
+    """Returns a count of the tensor's in-place edits. While a backend traces, it includes those through `.data`."""
     if isinstance(tensor, FunctionalTensor):
         return torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
     return version_or_zero(tensor)
@@ -239,11 +247,14 @@ def count_edits(tensor: Tensor) -> int:
 
 @contextmanager
 def tracing_collectives() -> Iterator[None]:
-    """Around a backend. Its cache is off, since what a graph returns is learnt by tracing it."""
+    """Configures a backend for graphs with collectives.
+
+    Its cache is disabled, since the placements of a graph's outputs are found only by tracing the graph.
+    """
     users_pass = functorch_config.joint_custom_pass
 
     def never_recompute(joint: fx.GraphModule, inputs: Any) -> fx.GraphModule:
-        """A collective depends on the one before it, so recomputing one would recompute all earlier checkpoints."""
+        """Saves all collectives. Each depends on the previous one, so recomputing one would repeat all before it."""
         for node in joint.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
             node.meta.pop("recompute", None)
         return joint if users_pass is None else users_pass(joint, inputs)
@@ -253,10 +264,10 @@ def tracing_collectives() -> Iterator[None]:
 
 
 def let_checkpoints_have_side_effects(patches: Patches) -> None:
-    """Those of the Python code in one, such as filling a KV cache, then happen once, in the forward pass."""
+    """Lets a compiled checkpoint have side effects, such as filling a KV cache, in the forward pass only."""
     patches.enter(dynamo_config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
 
 
 def draw_as_eager_code(patches: Patches) -> None:
-    """Inductor then uses torch's own random kernels. Its own would depend on where each rank breaks its graphs."""
+    """Makes Inductor use torch's random kernels. Its own would depend on where each rank's graphs break."""
     patches.enter(inductor_config.patch(fallback_random=True))

@@ -1,4 +1,4 @@
-"""The private parts of torch's `flex_attention` and of `torch.compile` that `tensor/rules/flex.py` leans on."""
+"""The private parts of torch's `flex_attention` and of `torch.compile` that `tensor/rules/flex.py` depends on."""
 
 import inspect
 from typing import Any
@@ -16,7 +16,7 @@ has_triton = _triton.has_triton  # whether this machine can make a fused kernel 
 
 
 def called_under_inductor() -> bool:
-    """Whether a caller was given to `torch.compile` with its usual backend, though the stance may have skipped that."""
+    """Returns whether a caller is under `torch.compile` with Inductor, even if the stance has made it run eagerly."""
     frame = inspect.currentframe()
     while frame is not None:
         is_wrapper = frame.f_globals is vars(eval_frame) and frame.f_code.co_name == "compile_wrapper"

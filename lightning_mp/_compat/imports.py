@@ -1,4 +1,4 @@
-"""Acts on another package's import without causing it, since that takes long and has effects of its own."""
+"""Reacts to another package's import without importing it, which would be slow and have side effects."""
 
 import importlib.util
 import sys
@@ -11,6 +11,7 @@ from lightning_utilities.core import rank_zero
 
 
 def when_imported(package: str, callback: Callable[[], None]) -> None:
+    """Calls `callback` once the package has been imported, which may be now."""
     if sys.modules.get(package) is not None:
         callback()
     else:
@@ -18,7 +19,7 @@ def when_imported(package: str, callback: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """It lets the other finders find the package, and adds the callback to its loading."""
+    """Lets the other finders locate the package, and calls the callback after it has loaded."""
 
     def __init__(self, package: str, callback: Callable[[], None]) -> None:
         self._package, self._callback, self._is_searching = package, callback, False
@@ -46,7 +47,7 @@ class _Finder:
 
 @contextmanager
 def keeping_the_users_logger() -> Iterator[None]:
-    """Both of Lightning's namespaces log through the logger of the one that was imported last."""
+    """Keeps `pytorch_lightning`'s logger while `lightning` is imported. Both log through the one imported last."""
     before = rank_zero.log if sys.modules.get("pytorch_lightning") is not None else None
     yield
     rank_zero.log = before or rank_zero.log

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.patches import Interceptor, Listener, Patches
 
 # A module's own tables, without its children's entries. They hold None for an absent bias.
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
@@ -24,16 +24,18 @@ EXTRA_STATE = "_extra_state"  # the name in a state dict for what `get_extra_sta
 COMPILED_PREFIX = "_orig_mod."  # what `torch.compile(module)` puts before the names of its parameters
 EXAMPLE_INPUT = "_example_input_array"  # where a LightningModule keeps its `example_input_array`
 
+_MODULE_CALLS = Interceptor(nn.Module, "__call__")
+
 
 def loads_as_torch_does(module: nn.Module) -> bool:
-    """Whether loading a state dict into this module, its children aside, runs no override and no hook of the user's."""
+    """Returns whether loading a state dict into the module itself runs no override and no hook of the user's."""
     methods = (module.load_state_dict, module._load_from_state_dict)
     has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
     return not has_hooks and all(str(getattr(each, "__module__", "")).startswith("torch.") for each in methods)
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
-    """Those of `root.modules()`, level by level. It makes no names, and so is quick enough for every step."""
+    """Returns `root.modules()` in breadth-first order. It builds no names, and so is quick enough for every step."""
     found, seen = [root], {id(root), id(None)}
     for module in found:
         for child in module._modules.values():
@@ -44,7 +46,7 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
 
 
 def named_buffers(root: nn.Module) -> list[tuple[str, Any]]:
-    """Those of `root.buffers()`. One that has several names may get another of them than torch would give it."""
+    """Returns `root.named_buffers()` more quickly. A buffer with several names may get another one than torch's."""
     modules, seen, found = [("", root)], {id(root), id(None)}, []
     for path, module in modules:
         for name, buffer in module._buffers.items():
@@ -59,39 +61,36 @@ def named_buffers(root: nn.Module) -> list[tuple[str, Any]]:
 
 
 def has_saved_buffers(module: nn.Module) -> bool:
-    """Whether any of its own is part of the state dict."""
+    """Returns whether any of the module's own buffers is part of the state dict."""
     return any(
         each is not None and name not in module._non_persistent_buffers_set for name, each in module._buffers.items()
     )
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a call of it runs any, be they its own or those of all modules."""
+    """Returns whether calling the module runs any hooks, either its own or global ones."""
     own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     return bool(own or nn.modules.module._has_any_global_hook())
 
 
 def count_hooks(root: nn.Module) -> int:
-    """Those that a forward pass of it would run."""
+    """Returns the number of forward hooks and pre-hooks on `root` and its descendants, including global ones."""
     tables = [table for module in root.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
     return sum(
         map(len, [*tables, nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks])
     )
 
 
-def around_module_calls(patches: Patches, wrapper: Callable[[Callable], Callable]) -> None:
-    """For a wrapper that looks at no value which passes between modules, so that `is_only_wrapper` may ignore it."""
-    call: Any = wrapper(nn.Module.__call__)
-    call.passes_on_to = _own_call()
-    patches.set(nn.Module, "__call__", call)
+def around_module_calls(patches: Patches, listener: Listener) -> None:
+    """Runs each call of a module through `listener`, whose result Dynamo must be able to trace.
 
-
-def _own_call() -> Callable:
-    return getattr(nn.Module.__call__, "passes_on_to", nn.Module.__call__)
+    The listener must not look at the values that pass between modules, since `is_only_wrapper` ignores it.
+    """
+    _MODULE_CALLS.listen(patches, listener)
 
 
 def is_called_as_usual(module: nn.Module) -> bool:
-    """Whether calling it is calling its class's `forward`, and its attributes are found as any module's are."""
+    """Returns whether calling the module only runs its class's `forward`, and it looks up attributes as usual."""
     if has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl is not None:
         return False
     names = ("__call__", CALL, "__getattr__", "__getattribute__")
@@ -99,13 +98,13 @@ def is_called_as_usual(module: nn.Module) -> bool:
 
 
 def is_only_wrapper(wrapper: Callable, wrapped: Callable) -> bool:
-    """Whether `wrapper`, put around the method `CALL`, is all that is not torch's own in any module's call."""
+    """Returns whether `wrapper`, which wraps the method `CALL`, is the only patch that module calls go through."""
     if getattr(nn.Module, CALL) is not wrapper or "__getattribute__" in vars(nn.Module):
         return False
-    methods = (wrapped, _own_call(), nn.Module.__getattr__)
+    methods = (wrapped, _MODULE_CALLS.without_listeners(), nn.Module.__getattr__)
     return all(type(method) is FunctionType and method.__globals__ is vars(nn.modules.module) for method in methods)
 
 
 def computes_on_meta(frame: FrameType) -> bool:
-    """For a frame that edits a meta tensor: whether it is `orthogonal_`, which later releases than 2.11 cut short."""
+    """Returns whether the frame is `nn.init.orthogonal_`, which after torch 2.11 returns early on a meta tensor."""
     return frame.f_code.co_name == "orthogonal_" and frame.f_globals is vars(torch.nn.init)

@@ -1,4 +1,4 @@
-"""Messages that rank 0 alone gives. They take the Trainer's own channel, whose home is a package without Lightning."""
+"""Messages that only rank 0 prints. They use the Trainer's own channel, through a package that needs no Lightning."""
 
 from collections.abc import Sequence
 
@@ -10,5 +10,5 @@ rank_zero_only.rank = getattr(rank_zero_only, "rank", 0)  # type: ignore[attr-de
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
+    """Lists the first few names, for a message."""
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

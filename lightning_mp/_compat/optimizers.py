@@ -15,7 +15,7 @@ def takes_state_dict_hooks(optimizer: Any) -> bool:
 
 
 def first_after_step(patches: Patches, optimizer: Any, hook: Callable) -> None:
-    """Run `hook` after each step, before the user's hooks."""
+    """Runs `hook` after each optimizer step, before the user's hooks."""
     if hasattr(optimizer, "_optimizer_step_post_hooks"):
         handle = optimizer.register_step_post_hook(hook)
         optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
@@ -23,7 +23,7 @@ def first_after_step(patches: Patches, optimizer: Any, hook: Callable) -> None:
 
 
 def list_group(optimizer: Any, group: dict, *lists: Any, **named: Any) -> Any:
-    """The first part of a step of torch's optimizers. It fills `lists` with parameters, gradients and state."""
+    """Calls `_init_group`, in which torch's optimizers fill `lists` with parameters, gradients and state."""
     return type(optimizer)._init_group(optimizer, group, *lists, **named)
 
 

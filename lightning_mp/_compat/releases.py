@@ -26,7 +26,7 @@ def is_untested() -> bool:
 def untested_notice() -> str:
     return (
         f"lightning_mp is tested on torch {_RANGE}, and this is {torch.__version__}. A quick check of the internals "
-        "that it leans on has passed. Compare a few steps with one device before a long run."
+        "that it depends on has passed. Compare a few steps with one device before a long run."
     )
 
 
@@ -36,7 +36,7 @@ def _cannot_run(reason: str) -> str:
 
 @contextmanager
 def explained_imports() -> Iterator[None]:
-    """Around the package's imports. Refuses an old torch, and names a new one as the cause of a missing name."""
+    """Wraps the package's imports. It rejects an old torch, and blames a missing name on an untested new one."""
     if _release() < OLDEST:
         raise ImportError(_cannot_run("it is too old"))
     try:
@@ -45,11 +45,11 @@ def explained_imports() -> Iterator[None]:
         lacks_a_package = isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("torch.")
         if lacks_a_package or not is_untested():
             raise
-        raise ImportError(_cannot_run(f"something that it leans on is gone ({error})")) from error
+        raise ImportError(_cannot_run(f"something that it depends on is gone ({error})")) from error
 
 
 def require(probes: Mapping[str, Callable[[], None]]) -> None:
-    """Each probe raises unless torch does what its name says."""
+    """Runs the probes, each of which raises if torch misbehaves, and raises an error that names the first to fail."""
     for name, probe in probes.items():
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -5,7 +5,7 @@ import threading
 
 
 def signal_main_thread(number: int) -> None:
-    """From another thread. Only a signal aimed at the main thread ends its wait, and Windows cannot aim one."""
+    """Signals the main thread from another one, which ends its wait. Windows can only signal the process."""
     if hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, number)
     else:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-Hooks = tuple[dict | None, dict | None]  # a leaf's: those on its gradient, and those that run after accumulating it
+Hooks = tuple[dict | None, dict | None]  # a leaf's gradient hooks, and its post-accumulate hooks
 
 PARAMETER_FLAG = "_is_param"  # the attribute that makes a tensor of any class count as an `nn.Parameter`
 GRADIENT_ATTRIBUTES = ("grad", "_grad")
-VIEW_REPLAYS = ("_view_func", "_view_func_unsafe", "_rev_view_func_unsafe")  # methods that make a view once more
+VIEW_REPLAYS = ("_view_func", "_view_func_unsafe", "_rev_view_func_unsafe")  # methods that replay a view
 _HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _BATCH_LEVELS = 64
 _make_wrapper: Any = Tensor._make_wrapper_subclass
@@ -21,7 +21,7 @@ is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: igno
 has_storage = torch._C._has_storage
 is_view = Tensor._is_view
 is_zero_tensor = Tensor._is_zerotensor
-unsafe_view = torch.ops.aten._unsafe_view.default  # autograd takes the result for a tensor of its own
+unsafe_view = torch.ops.aten._unsafe_view.default  # autograd does not treat the result as a view
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # a gradient under `is_grads_batched`
 negative_view = Tensor._neg_view
 can_take_data = torch._has_compatible_shallow_copy_type  # `Module.to` asks it before it assigns to `.data`
@@ -30,14 +30,14 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 
 def version_or_zero(tensor: Tensor) -> int:
-    """A tensor of inference mode counts no versions."""
+    """Returns the tensor's version, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def without_batch(tensor: Tensor) -> tuple[Tensor, int]:
-    """For one that `is_batched`: the batch as its first axis, and the level of that, for `with_batch`."""
+    """Returns a tensor that `is_batched` with the batch as its first axis, and the level for `with_batch`."""
     unwrapped = ((torch._remove_batch_dim(tensor, level, 0, 0), level) for level in reversed(range(_BATCH_LEVELS)))
-    return next(pair for pair in unwrapped if len(pair[0]))  # a level that it lacks is expanded to no elements
+    return next(pair for pair in unwrapped if len(pair[0]))  # a level that the tensor lacks gives an empty axis
 
 
 def with_batch(tensor: Tensor, level: int) -> Tensor:
@@ -45,14 +45,14 @@ def with_batch(tensor: Tensor, level: int) -> Tensor:
 
 
 def without_storage(cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of a subclass. C++ that asks for its memory gets an error, not a null pointer."""
+    """Returns a tensor of class `cls` with no memory. C++ code that asks for it gets an error, not a null pointer."""
     tensor: Any = _make_wrapper(cls, shape, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
-    """The two Python objects trade their C++ tensors."""
+    """Swaps the C++ tensors behind two Python objects."""
     torch._C._swap_tensor_impl(first, second)
 
 
@@ -72,7 +72,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def storage_users(tensor: Tensor) -> int:
-    """The tensors that share this one's memory, itself included, and one more for the storage's Python object."""
+    """Counts the tensors that share this one's storage, including itself, plus one for the storage's Python object."""
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
@@ -81,5 +81,5 @@ def storage_at(reference: StorageWeakRef) -> UntypedStorage | None:
 
 
 def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and values of a sparse tensor, in which an index may occur several times."""
+    """Returns the indices and values of a sparse tensor without coalescing it, so an index may occur several times."""
     return sparse._indices(), sparse._values()

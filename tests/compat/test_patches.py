@@ -11,7 +11,7 @@ from lab import Lab, Task, mlp, vectors
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_mp import advise
-from lightning_mp._compat.patches import Patches, SharedPatches
+from lightning_mp._compat.patches import Interceptor, Patches, SharedPatches
 
 
 def callables():
@@ -92,7 +92,7 @@ def adding(word):
     return lambda function: lambda: function() | {word}
 
 
-@pytest.mark.parametrize("order", permutations("abc"), ids="".join)
+@pytest.mark.parametrize("order", list(permutations("abc")), ids="".join)
 def test_patches_come_off_in_any_order(order):
     class Owner:
         def words(self):
@@ -121,3 +121,34 @@ def test_a_patch_ends_beneath_another_librarys():
     assert owner.words is theirs
     owner.words = found
     assert owner.words() == set()
+
+
+@pytest.mark.parametrize("order", list(permutations("abc")), ids="".join)
+def test_listeners_share_one_patch_and_leave_in_any_order(order):
+    owner, listening, entries = SimpleNamespace(words=set), {word: Patches() for word in "abc"}, set()
+    interceptor = Interceptor(owner, "words")
+    for word, patches in listening.items():
+        interceptor.listen(patches, adding(word))
+    for word in order:
+        entries.add(owner.words)
+        assert interceptor.without_listeners() is set
+        listening.pop(word).undo()
+        assert owner.words() == set(listening)
+    assert len(entries) == 1 and owner.words is set
+
+
+def test_a_listener_runs_once_beneath_and_above_another_librarys_patch():
+    def appending(word):
+        return lambda function: lambda: [*function(), word]
+
+    owner = SimpleNamespace(words=list)
+    interceptor = Interceptor(owner, "words")
+    with Patches() as patches:
+        interceptor.listen(patches, appending("first"))
+        owner.words = theirs = appending("theirs")(owner.words)
+        interceptor.listen(patches, appending("second"))
+        assert owner.words() == ["first", "second", "theirs"] and interceptor.without_listeners() is theirs
+    with Patches() as patches:
+        interceptor.listen(patches, appending("third"))
+        assert owner.words() == ["theirs", "third"]
+    assert owner.words is theirs
