@@ -26,19 +26,20 @@ GENERATORS: dict[type, tuple[Callable, Callable]] = {
 class _Libraries:
     """A snapshot of Python's and NumPy's states. Most steps draw from neither, so one snapshot serves many steps."""
 
-    def __init__(self) -> None:
-        self._python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    def __init__(self, python: tuple, numpy: dict) -> None:
+        self._python, self._numpy = python, _flattened(numpy)
         self._twister = twister_bytes() if is_unused(numpy) else None
-        self._numpy = _flattened(numpy)
-        self.pickled = pickle.dumps((self._python, numpy), pickle.HIGHEST_PROTOCOL)
-        self.digest = zlib.crc32(f"{hash(self._python[1])} {self._python[2]}".encode(), zlib.crc32(self._numpy))
+        self.pickled = pickle.dumps((python, numpy), pickle.HIGHEST_PROTOCOL)
+        self.digest = zlib.crc32(f"{hash(python[1])} {python[2]}".encode(), zlib.crc32(self._numpy))
 
-    def is_current(self) -> bool:
-        if self._python != random.getstate():
-            return False
-        if self._twister is not None:
-            return self._twister == twister_bytes()
-        return self._numpy == _flattened(np.random.get_state(legacy=False))
+    def refreshed(self) -> "_Libraries":
+        """Returns this snapshot if both states are unchanged, and otherwise a new one."""
+        python = random.getstate()
+        is_python_same = python == self._python
+        if is_python_same and self._twister is not None and self._twister == twister_bytes():
+            return self
+        numpy = np.random.get_state(legacy=False)
+        return self if is_python_same and _flattened(numpy) == self._numpy else _Libraries(python, numpy)
 
 
 def _flattened(field: object) -> bytes:
@@ -52,11 +53,10 @@ class RandomState:
     """Reads, restores and broadcasts the state of the global generators, including that of `device`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._last = device, _Libraries()
+        self._device, self._last = device, _Libraries(random.getstate(), np.random.get_state(legacy=False))
 
     def _libraries(self) -> _Libraries:
-        if not self._last.is_current():
-            self._last = _Libraries()
+        self._last = self._last.refreshed()
         return self._last
 
     def torchs(self) -> list[bytes]:
