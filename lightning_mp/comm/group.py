@@ -1,4 +1,4 @@
-"""A set of ranks and its collectives, on tensors and on objects, whichever transport carries them."""
+"""A group of ranks and its collectives on tensors and objects, independent of the transport that carries them."""
 
 import itertools
 import pickle
@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import sha256
-from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -20,24 +19,34 @@ from torch import Tensor
 from lightning_mp._compat.dynamo import breaks_the_graph
 from lightning_mp._compat.tensors import is_zero_tensor
 from lightning_mp.comm import labels, profiling
+from lightning_mp.comm.headers import make_header
 from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
-from lightning_mp.comm.transports.base import HEADER_BYTES, Counts, Sizes, Transport, Wait, done
+from lightning_mp.comm.transports.base import Counts, Sizes, Transport, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
 
+if TYPE_CHECKING:
+    from lightning_mp.comm.mesh import Mesh
+
 _FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
-_LISTED = 8  # ranks whose sizes a header lists one by one
-_REMEMBERED = 8192  # collectives; a host cannot queue as many ahead of its device
-# What profilers call the methods of a transport. The rest start or finish an all-reduce.
+_LISTED = 8  # up to this many ranks, a header lists each rank's size
+_REMEMBERED = 8192  # headers kept for the watchdog; a host cannot queue this many collectives ahead of its device
+# The names under which profilers show a transport's methods. Unlisted methods start or finish an all-reduce.
 _SPANS = {name: name for name in ("broadcast", "all_to_all")}
 _SPANS |= dict.fromkeys(("meet", "_compare_on_host", "gather_bytes"), "comparing the ranks")
 _SPANS |= {"broadcast_buffer": "broadcast", "start_all_gather": "all_gather", "start_reduce_scatter": "reduce_scatter"}
 
 
-@lru_cache(maxsize=4096)
-def _header(tag: str, shape: object, dtype: torch.dtype, history: int) -> bytes:
-    text = (tag if shape is None else f"{tag} {shape} {str(dtype).removeprefix('torch.')}").encode()
-    return b"%s#%08x" % (text[: HEADER_BYTES - 9].ljust(HEADER_BYTES - 9), zlib.crc32(text, history))
+CollectiveHook = Callable[["Group", str], None]  # it is given the group, and the tag of the coming collective
+
+
+class MeshLinks:
+    """Weak references, shared by the groups of a mesh, that lead from a group to the mesh and to its `Context`."""
+
+    mesh: Callable[[], "Mesh"]  # a `Mesh` sets it; a group outside any mesh has none
+
+    def __init__(self) -> None:
+        self.context: Callable[[], Any] = lambda: None  # `tensor/context.py` defines that class, and sets this
 
 
 @lru_cache(maxsize=64)
@@ -46,25 +55,31 @@ def _equal_sizes(size: int, ranks: int) -> Sizes:
 
 
 class Group:
-    """Every method is collective. `tag` names the collective, in the check that the ranks agree and in its error."""
+    """A group of ranks. All of them must call each collective, in the same order.
+
+    Each collective takes a `tag` that says what it is for. The ranks check that their tags agree (see `headers.py`),
+    and errors quote it. CPU tensors and objects travel over the transport `host`, and other tensors over a second one.
+    """
 
     _by_handle: weakref.WeakValueDictionary[int, "Group"] = weakref.WeakValueDictionary()
     _handles = itertools.count()
 
     def __init__(self, rank: int, size: int, health: Health) -> None:
         self.rank, self.size = rank, size
-        self.handle = next(self._handles)  # stands for the group in an operator, which takes only plain values
+        self.handle = next(self._handles)  # identifies the group to operators, which take only plain values
         self._by_handle[self.handle] = self
-        # Traffic: the collectives on activations, weights and gradients, and what this rank contributed to them.
+        # These count the collectives on floating-point tensors, and what this rank has contributed to them.
         self.collectives = self.elements = self.bytes = 0
-        self.in_flight: dict[int, Wait] = {}  # all-reduces that an operator has started, by their storage
-        self.tickets: deque[tuple[Wait, Tensor]] = deque()  # and those of a compiled graph, with their results
-        # The groups of a mesh have one in common. It has weak references to the mesh and to its `Context`.
-        self.of_mesh = SimpleNamespace(context=lambda: None)
+        self.in_flight: dict[int, Wait] = {}  # the all-reduces that operators have started, by storage id
+        self.tickets: deque[tuple[Wait, Tensor]] = (
+            deque()
+        )  # those that a compiled graph has started, with their results
+        self.of_mesh = MeshLinks()
         self._callers = Callers()
         self._is_steady = False
-        self.before_collective: Callable[[Group, str], None] | None = None  # a gate's, while it is open
-        self.serve_others: Callable[[Group, str], None] | None = None  # likewise in a step, if weights are divided
+        # These run before each collective, so that this rank first serves the requests of ranks that are elsewhere.
+        self.before_collective: CollectiveHook | None = None  # the gate sets it while it is open
+        self.serve_others: CollectiveHook | None = None  # FSDP sets it during a step
         self.connect(health)
 
     @classmethod
@@ -73,15 +88,15 @@ class Group:
 
     @classmethod
     def fake(cls, size: int, shared_memory: bool = False) -> "Group":
-        """The first rank of a group whose other ranks do as it does."""
+        """Returns the first rank of a group whose other ranks are imagined to do what it does."""
         group = cls(0, size, Health(dist.HashStore(), 0, size))
         group.become_fake(shared_memory)
         return group
 
     def become_fake(self, shared_memory: bool = False) -> None:
-        """From now on no other rank hears of its collectives, and they are counted afresh."""
+        """Cuts this rank off from the others, as a dry run needs, and resets the traffic counters."""
         self.collectives = self.elements = self.bytes = 0
-        # In a fork, destroying a connection might wait for threads that it lacks.
+        # The real connections stay alive, since in a fork destroying one might wait for threads that it lacks.
         self._real = self.health, self.process_group, self.host, self._devices, self.in_flight.copy()
         transport, self._callers = FakeTransport(self.size, shared_memory), Callers()
         self.connect(Health(dist.HashStore(), 0, self.size), None, transport, transport)
@@ -95,21 +110,22 @@ class Group:
         device: torch.device | None = None,
         within: Sequence["Group"] = (),
     ) -> None:
-        """Give the group its transports. It gets new ones after a failure.
+        """Gives the group its transports. It gets new ones after a failure.
 
-        `device` is given where `devices` works as NCCL does: it serves that one device, and compares no headers.
+        `device` is given if the transport `devices` works like NCCL: it serves only that device, and compares no
+        headers. `within` lists the smaller groups of this rank that this group contains.
         """
         self.health, self.process_group, self.host, self._devices = health, process_group, host, devices
         self.device, self._cpu_is_device = device, device is not None and device.type == "cpu"
-        # For the watchdog, if there is a `device`: the number of collectives so far, and the last ones' headers.
+        # For the watchdog, if there is a `device`: the number of collectives so far, and their latest headers.
         self.position = 0
         self.recent: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED)
-        # Subgroups. A collective checks its tag on these first, so that a rank that is stuck in one of them gets an
-        # error and not a deadlock.
+        # A collective checks its tag in these subgroups first, so that a rank which is waiting in one of them gets an
+        # error rather than a deadlock.
         self._within = within
         self.in_flight.clear()
         self.tickets.clear()
-        self._history = 0  # a checksum of the devices' collectives, which the hosts compare in their next one
+        self._history = 0  # a checksum of the device collectives, which the next host collective compares
 
     def disconnect(self) -> None:
         for transport in (self.host, self._devices):
@@ -122,12 +138,13 @@ class Group:
         return self
 
     def shares_memory(self, tensor: Tensor) -> bool:
+        """Returns whether this tensor would travel through shared memory."""
         transport = self.host if self._is_on_host(tensor) else self._devices
         return transport is not None and transport.is_shared_memory
 
     @contextmanager
     def steady(self) -> Iterator[None]:
-        """Collectives between devices are queued at once, and the hosts compare them only later, by a checksum."""
+        """Queues device collectives without waiting for the other hosts, which compare them later by a checksum."""
         before, self._is_steady = self._is_steady, True
         try:
             yield
@@ -135,7 +152,7 @@ class Group:
             self._is_steady = before
 
     def compare_queued(self, tag: str) -> None:
-        """Wait for the other hosts, not for the device, and raise unless all have queued the same."""
+        """Raises unless all ranks have queued the same collectives. It waits for the hosts, but not for the device."""
         if self.device is None:
             return
         if self.before_collective is not None:  # serving another rank changes whether anything is left to compare
@@ -146,7 +163,7 @@ class Group:
             self.barrier(tag)
 
     def meet(self, tag: str) -> None:
-        """Check that all ranks are at the same point. It need not wait for them."""
+        """Checks that all ranks are at the same point. Unlike `barrier`, it may return before the others arrive."""
         if self.size > 1:
             transport, header = self._begin(tag)
             self._guarded(transport.meet, header)
@@ -155,14 +172,14 @@ class Group:
         self.any([False], tag)
 
     def any(self, flags: Sequence[bool], tag: str) -> list[bool]:
-        """For each flag, whether any rank has it set."""
+        """Returns for each flag whether any rank has set it."""
         if self.size == 1:
             return list(flags)
-        everyones = self._gather_bytes(bytes(map(bool, flags)), tag)
-        return [1 in everyones[column :: len(flags)] for column in range(len(flags))]
+        gathered = self._gather_bytes(bytes(map(bool, flags)), tag)
+        return [1 in gathered[column :: len(flags)] for column in range(len(flags))]
 
     def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
-        """Sum a contiguous tensor in place. Call the result before using the tensor."""
+        """Starts to sum a contiguous tensor in place. Call the returned function before using the tensor."""
         if self.size == 1:
             return done
         self._count(tensor)
@@ -182,7 +199,7 @@ class Group:
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int, tag: str, via_device: bool = False) -> None:
-        """With `via_device` a tensor of the host takes the devices' link too, which is the faster between nodes."""
+        """Broadcasts in place. With `via_device`, a CPU tensor takes the devices' faster link."""
         if self.size > 1:
             target = tensor.detach()
             dense = self._staged(_dense(target), via_device)
@@ -192,7 +209,7 @@ class Group:
                 target.copy_(dense)
 
     def start_all_gather(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Callable[[], Tensor]:
-        """The result returns all ranks' elements, one after the other. `counts` says how many each has."""
+        """Starts an all-gather of `counts` elements from each rank. The returned function gives them concatenated."""
         assert tensor.numel() == counts[self.rank]
         sizes = Sizes.of(counts)
         return self._start("all_gather", tensor, sizes, sizes.total, tag)
@@ -201,7 +218,7 @@ class Group:
         return self.start_all_gather(tensor, counts, tag)()
 
     def start_reduce_scatter(self, tensor: Tensor, counts: Sequence[int], tag: str) -> Callable[[], Tensor]:
-        """The result returns this rank's share of the sum of all ranks' tensors. `counts` says how many each gets."""
+        """Starts a reduce-scatter into shards of `counts` elements. The returned function gives this rank's shard."""
         sizes = Sizes.of(counts)
         assert tensor.numel() == sizes.total
         return self._start("reduce_scatter", tensor, sizes, sizes[self.rank], tag)
@@ -224,7 +241,7 @@ class Group:
         return finish
 
     def all_to_all(self, tensor: Tensor, counts: Counts, tag: str) -> Tensor:
-        """`tensor` holds the elements for each rank in turn, and the result those from each rank."""
+        """Sends each rank its consecutive section of `tensor`, and returns the sections received from each rank."""
         self._count(tensor)
         staged = self._staged(_dense(tensor))
         out = staged.new_empty(sum(counts.received))
@@ -233,7 +250,7 @@ class Group:
         return out if self.device is None else out.to(tensor.device)
 
     def gather(self, tensor: Tensor, counts: Sequence[int], receiver: int, tag: str) -> Tensor | None:
-        """As `all_gather`, but only `receiver` gets the result."""
+        """Works like `all_gather`, but only `receiver` gets the result."""
         sizes, sent, nothing = Sizes.of(counts), [0] * self.size, _equal_sizes(0, self.size)
         sent[receiver] = tensor.numel()
         received = sizes if self.rank == receiver else nothing
@@ -241,10 +258,12 @@ class Group:
         return out if self.rank == receiver else None
 
     def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, tag: str) -> None:
+        """Broadcasts in place. All ranks must give buffers of the same length."""
         transport, header = self._begin(tag, len(buffer))
         self._guarded(transport.broadcast_buffer, header, buffer, source)
 
     def broadcast_bytes(self, payload: bytes, source: int, tag: str) -> bytes:
+        """Returns the payload of rank `source`, whose length the other ranks need not know."""
         if self.size == 1:
             return payload
         first = _with_length(payload if self.rank == source else b"", _FIRST_BROADCAST)
@@ -263,36 +282,36 @@ class Group:
         return value
 
     def gather_objects(self, value: Any, tag: str) -> list[Any]:
-        """Each rank's value. Ranks whose values are equal share one object."""
+        """Returns each rank's value. The entries of ranks with equal values are the same object."""
         values, firsts = self._gather_distinct(value, tag)
         return [values[0]] * self.size if len(values) == 1 else [values[first] for first in firsts]
 
     def distinct(self, value: Any, tag: str) -> dict[int, Any]:
-        """The different values that the ranks have, each under the first rank that has it.
+        """Returns the different values that the ranks have, each keyed by the first rank that has it.
 
-        Its cost grows with the number of different values, not of ranks. Values are compared by their pickles, so
-        equal ones may appear twice. Sort a set first, since its order differs between processes.
+        The cost grows with the number of different values, not of ranks. Values are compared by their pickles, so equal
+        ones may appear twice. Sort a set first, since its order differs between processes.
         """
         return self._gather_distinct(value, tag)[0]
 
     def all_equal(self, value: Any, tag: str) -> bool:
-        """Whether all ranks' values have the same pickle, as equal numbers and strings do."""
+        """Returns whether all ranks' values have the same pickle, as equal numbers and strings do."""
         mine = sha256(pickle.dumps(value)).digest()
         return self.size == 1 or self._gather_bytes(mine, tag) == mine * self.size
 
     def _gather_distinct(self, value: Any, tag: str) -> tuple[dict[int, Any], Sequence[int]]:
-        """`distinct`, and if there are several values, for each rank the first rank with the same."""
+        """Returns what `distinct` does and, if the values differ, for each rank the first rank with its value."""
         if self.size == 1:
             return {0: value}, ()
         payload = pickle.dumps(value)
         is_long = len(payload) > _FIRST_GATHER  # then its hash travels first, and only one rank sends the value
         mine = len(payload).to_bytes(8, "little") + (sha256(payload).digest() if is_long else payload)
         mine = mine.ljust(8 + _FIRST_GATHER)
-        everyones = self._gather_bytes(mine, tag)
-        if everyones == mine * self.size:
+        gathered = self._gather_bytes(mine, tag)
+        if gathered == mine * self.size:
             return {0: pickle.loads(payload)}, ()
         first_with: dict[bytes, int] = {}
-        records = struct.unpack(f"{len(mine)}s" * self.size, everyones)
+        records = struct.unpack(f"{len(mine)}s" * self.size, gathered)
         firsts = list(map(first_with.setdefault, records, range(self.size)))
         payloads, counts = {}, [1] * self.size  # a byte more, since a buffer cannot be empty
         for record, rank in first_with.items():
@@ -305,13 +324,13 @@ class Group:
         return {rank: pickle.loads(each) for rank, each in payloads.items()}, firsts
 
     def _gather_bytes(self, mine: bytes, tag: str, counts: list[int] | None = None) -> bytes:
-        """Without `counts`, all ranks have as many bytes."""
+        """Returns all ranks' bytes, concatenated. Without `counts`, all ranks must have equally many."""
         transport, header = self._begin(tag, len(mine) if counts is None else sum(counts))
         sizes = _equal_sizes(len(mine), self.size) if counts is None else Sizes(counts)
         return self._guarded(transport.gather_bytes, header, mine, sizes)
 
     def _staged(self, tensor: Tensor, via_device: bool = False) -> Tensor:
-        """NCCL refuses a tensor of another card, such as the one that a checkpoint was loaded to."""
+        """Moves a tensor to this rank's device. NCCL rejects one on another, such as a checkpoint's `map_location`."""
         if self.device is not None and (via_device or tensor.device.type == self.device.type):
             return tensor.to(self.device)
         return tensor
@@ -327,7 +346,7 @@ class Group:
 
     @breaks_the_graph
     def _begin(self, tag: str, shape: object = None, tensor: Tensor | None = None) -> tuple[Transport, bytes]:
-        """The checks before every collective. Returns the transport to use, and the header that describes it."""
+        """Runs the checks that precede every collective. Returns the transport to use, and the collective's header."""
         if self.health.broken:
             raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
         if self.before_collective is not None:
@@ -341,7 +360,7 @@ class Group:
         for group in self._within:
             group.meet(tag)
         self.health.world_collectives += self.size == self.health.size
-        header = _header(tag, shape, torch.uint8 if tensor is None else tensor.dtype, self._history)
+        header = make_header(tag, shape, torch.uint8 if tensor is None else tensor.dtype, self._history)
         if self.device is not None:
             self.position += 1
             self.recent.append((self.position, header))
@@ -359,7 +378,7 @@ class Group:
         self.host.gather_bytes(header, b".", _equal_sizes(1, self.size))
 
     def _guarded(self, function: Callable, *args: object, span: str | None = None) -> Any:
-        """Call the transport. If that fails, the ranks may be at different points of a collective."""
+        """Calls the transport. A failure marks the job as broken, since the ranks may be amid a collective."""
         if not self._callers.busy.acquire(blocking=False):
             self.health.fail(SEVERAL_THREADS)
         try:
@@ -372,14 +391,14 @@ class Group:
 
 
 class TracedGroup(Group):
-    """Stands in for a group while a compiler traces. Operators record its handle; it exchanges nothing itself."""
+    """A placeholder for a group while a compiler traces. Operators record its handle, and it never communicates."""
 
-    def __init__(self, real: Group, of_mesh: SimpleNamespace) -> None:
+    def __init__(self, real: Group, of_mesh: MeshLinks) -> None:
         self.real, self.rank, self.size, self.handle, self.of_mesh = real, real.rank, real.size, real.handle, of_mesh
 
     @classmethod
     def for_all(cls, groups: Iterable[Group]) -> dict[Group, "TracedGroup"]:
-        of_mesh = SimpleNamespace(context=lambda: None)
+        of_mesh = MeshLinks()
         return {group: cls(group, of_mesh) for group in groups}
 
     def _begin(self, tag: str, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
@@ -387,7 +406,7 @@ class TracedGroup(Group):
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Transports read raw memory, which lazy conjugates, negatives and zeros do not have."""
+    """Returns a contiguous tensor whose memory holds its values, which lazy conjugates, negatives and zeros lack."""
     if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg().contiguous()

@@ -1,4 +1,4 @@
-"""The mesh of ranks: replicas × tensor-parallel ranks."""
+"""The mesh of ranks: data-parallel replicas × tensor-parallel ranks."""
 
 import weakref
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -12,9 +12,11 @@ from lightning_mp.comm.transports.fake import FakeTransport
 
 
 class Mesh:
-    """`model` joins adjacent ranks that share a replica, `data` the ranks that hold the same slice, `world` all.
+    """Holds this rank's group along each axis of the mesh, and the group of all ranks.
 
-    `device` is given if its tensors have a transport of their own. NCCL gives a GPU one, and "cpu:gloo" a CPU.
+    `model` is the tensor-parallel group: the adjacent ranks that make up one replica. `data` is the data-parallel
+    group: the ranks that hold the same shard in each replica. `world` has all ranks. `device` is given if its tensors
+    have a transport of their own, as a GPU's have with NCCL and a CPU's with the backend "cpu:gloo".
     """
 
     def __init__(
@@ -26,14 +28,16 @@ class Mesh:
         else:
             self.world = world or Group(data.rank * model.size + model.rank, data.size * model.size, model.health)
         self.data.of_mesh = self.world.of_mesh = model.of_mesh
-        model.of_mesh.mesh = weakref.ref(self)
-        self.is_deterministic = device is None  # whether equal work gives equal bits
-        self.process_groups: list[dist.ProcessGroup] = []  # all that it has made
-        self.users_groups: dict[str, dist.ProcessGroup] = {}  # one for each of "model", "data" and "world"
+        model.of_mesh.mesh = weakref.ref(self)  # type: ignore[assignment]
+        self.is_deterministic = device is None  # whether equal work gives bitwise equal results
+        self.process_groups: list[dist.ProcessGroup] = []  # all that the mesh has created
+        self.users_groups: dict[
+            str, dist.ProcessGroup
+        ] = {}  # for the user's own collectives: "model", "data" and "world"
 
     @classmethod
     def fake(cls, model_size: int, data_size: int, shared_memory: bool = False) -> "Mesh":
-        """The first rank of a mesh whose other ranks do not exist."""
+        """Returns the first rank of a mesh whose other ranks do not exist."""
         model, data, world = (Group.fake(n, shared_memory) for n in (model_size, data_size, model_size * data_size))
         return cls(model, data, world=world)
 
@@ -46,10 +50,13 @@ class Mesh:
         return isinstance(self.world.host, FakeTransport)
 
     def watch(self) -> None:
-        """From now on, abort the devices' collectives if a rank fails or the ranks disagree."""
+        """Starts a watchdog if one is needed. It aborts device collectives if a rank fails or ranks disagree."""
 
     def steady(self, within_replica: bool) -> AbstractContextManager:
-        """Devices queue their collectives at once. The hosts must compare them before their results count."""
+        """Returns a context in which the groups are `Group.steady`; the tensor-parallel one only if `within_replica`.
+
+        The hosts must compare the queued collectives before anything relies on their results.
+        """
         if self.device is None:
             return nullcontext()
         stack = ExitStack()
@@ -59,7 +66,7 @@ class Mesh:
         return stack
 
     def drain(self, tag: str) -> None:
-        """Collective. Returns once all that was queued on the devices has run, and none of it was aborted."""
+        """Waits until everything queued on all ranks' devices has run, and raises if any of it was aborted."""
         self.synchronize()
         self.world.barrier(tag)
 

@@ -1,4 +1,4 @@
-"""Finds NCCL's network interface for gloo. By itself gloo uses the host's name, which often means the loopback."""
+"""Finds NCCL's network interface for gloo, which would otherwise use the host's name and often get the loopback."""
 
 import os
 import socket
@@ -6,11 +6,11 @@ from ipaddress import ip_address
 
 import psutil
 
-_NCCL_DEFAULTS = ("ib", "^docker,lo,virbr")  # it takes the first of these that matches
+_NCCL_DEFAULTS = ("ib", "^docker,lo,virbr")  # NCCL uses the first of these patterns that matches
 
 
 def _interfaces() -> list[str]:
-    """Those that are up, and have an address that another host could use."""
+    """Returns the interfaces that are up and have an address that another host could reach."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     return [
         name
@@ -23,7 +23,7 @@ def _interfaces() -> list[str]:
 
 
 def _matching(pattern: str, names: list[str]) -> list[str]:
-    """In NCCL's notation: a list of prefixes, of whole names after "=", and of exclusions after "^"."""
+    """Filters `names` by a pattern in NCCL's notation: prefixes, or exact names after "=", or exclusions after "^"."""
     words = [word.partition(":")[0] for word in pattern.lstrip("^=").split(",") if word]
     is_exact = pattern.lstrip("^").startswith("=")
     listed = [name for name in names if (name in words if is_exact else name.startswith(tuple(words)))]

@@ -1,4 +1,4 @@
-"""Finds the user's own code on the stack, so that a message can point at it."""
+"""Finds the call sites of the user's own code on the stack, so that a message can point at them."""
 
 import functools
 import sys
@@ -24,12 +24,12 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    """A library that the user calls, such as transformers, counts as theirs."""
+    """Returns whether the frame is the user's code, which includes libraries that they call, such as transformers."""
     return package_of(frame) not in _FRAMEWORKS
 
 
 def stack() -> Iterator[FrameType]:
-    """From the caller outwards."""
+    """Yields the frames of the stack, from the caller outwards."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -37,13 +37,14 @@ def stack() -> Iterator[FrameType]:
 
 
 def place_of(frame: FrameType) -> str:
+    """Returns the frame's call site as "file:line"."""
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def users_place(lines: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
-    """The lines of the user's hook or script that have led here. Where there are none, one of an installed package.
+    """Returns the call sites in the user's hook or script that have led here, or else one in an installed package.
 
-    `lines` go from the innermost frame outwards. By default they are this call's stack.
+    `lines` runs from the innermost frame outwards. It defaults to the current stack.
     """
     own, installed = list[str](), list[str]()
     for frame, line in ((each, each.f_lineno) for each in stack()) if lines is None else lines:
@@ -56,19 +57,23 @@ def users_place(lines: Iterable[tuple[FrameType, int]] | None = None) -> str | N
 
 
 def explain(error: BaseException) -> str:
-    """Its type, the first line of its message, and where the user's code has raised it."""
-    place, first_line = users_place(list(traceback.walk_tb(error.__traceback__))[::-1]), str(error).partition("\n")[0]
-    return f"{type(error).__name__}{f' at {place}' if place else ''}: {first_line}"
+    """Summarises an exception by its type, the call site in the user's code, and the first line of its message."""
+    call_site, first_line = (
+        users_place(list(traceback.walk_tb(error.__traceback__))[::-1]),
+        str(error).partition("\n")[0],
+    )
+    return f"{type(error).__name__}{f' at {call_site}' if call_site else ''}: {first_line}"
 
 
-def aside(place: str | None) -> str:
-    return f" ({place})" if place else ""
+def aside(call_site: str | None) -> str:
+    """Returns the call site in parentheses for a message, or nothing if it is unknown."""
+    return f" ({call_site})" if call_site else ""
 
 
-def users_traceback(whole: TracebackType | None) -> TracebackType | None:
-    """Without the frames of this package, torch and Lightning."""
+def users_traceback(full: TracebackType | None) -> TracebackType | None:
+    """Returns the traceback without the frames of this package, torch and Lightning."""
     short = None
-    for frame, line in reversed(list(traceback.walk_tb(whole))):
+    for frame, line in reversed(list(traceback.walk_tb(full))):
         if is_users(frame):
             short = TracebackType(short, frame, -1, line)
     return short

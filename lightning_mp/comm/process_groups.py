@@ -1,4 +1,4 @@
-"""Makes torch.distributed's process groups for a mesh: one call for each axis, however many ranks there are."""
+"""Creates torch.distributed's process groups for a mesh, with one call for each axis on any number of ranks."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _MOST_FULLY_CONNECTED = 32  # ranks; in a larger gloo group, a rank connects onl
 
 @contextmanager
 def _defaults(**variables: str | None) -> Iterator[None]:
-    """Sets variables that torch reads when it makes a group. The user's own values stand."""
+    """Sets environment variables that torch reads when it creates a group, unless the user has set them."""
     added = {name: value for name, value in variables.items() if value is not None and name not in os.environ}
     os.environ.update(added)
     try:
@@ -26,9 +26,9 @@ def _defaults(**variables: str | None) -> Iterator[None]:
 
 
 def for_tensors(name: str, partition: Sequence[range], own: range, timeout: timedelta) -> dist.ProcessGroup:
-    """Collective over all ranks. This rank's `own` part of `partition`, on the default group's backend.
+    """Returns a group of the ranks `own`, one part of `partition`, on the default backend. All ranks must call it.
 
-    `name` is the same on its members, and no other group of the job has had it.
+    `name` must be the same on all members, and no other group of the job may have had it.
     """
     # A GPU starts a high-priority stream's kernel first, so a collective overlaps the product that is queued after it.
     with _defaults(TORCH_NCCL_HIGH_PRIORITY="1"):
@@ -41,7 +41,7 @@ def for_tensors(name: str, partition: Sequence[range], own: range, timeout: time
 
 
 def for_hosts(name: str, own: range, timeout: timedelta) -> dist.ProcessGroup:
-    """Collective over `own`. A gloo group beside NCCL's, on the same network interface."""
+    """Returns a gloo group to use beside NCCL's, on the same network interface. The ranks `own` must call it."""
     backend = "fake" if dist.get_backend() == "fake" else "gloo"  # the peers of torch's fake group do not exist
     with _defaults(GLOO_SOCKET_IFNAME=nccl_interface()):
         return _among_members(name, own, timeout, backend)

@@ -1,4 +1,4 @@
-"""Connects a mesh of real processes, and connects it anew after a failure."""
+"""Connects a mesh of real processes, and reconnects it after a failure."""
 
 import secrets
 import threading
@@ -24,7 +24,7 @@ from lightning_mp.comm.watchdog import Watchdog
 
 
 class _Job:
-    """The meshes on one default process group. They outlive a run, as may the tensors that are sharded over them."""
+    """The meshes on one default process group. They outlive a run, since tensors may stay sharded over them."""
 
     def __init__(self) -> None:
         name = [secrets.token_hex(8)]  # the store may hold the keys of an attempt that has failed
@@ -34,17 +34,17 @@ class _Job:
         self.start_afresh()
 
     def start_afresh(self) -> None:
+        """Switches to unused keys in the store, and to a `Health` that knows of no failure."""
         self._connections += 1
         self.prefix = f"lightning_mp/{self._name}/{self._connections}"
-        self.store = dist.PrefixStore(self.prefix, default_store())
-        self.health = Health(self.store, dist.get_rank(), dist.get_world_size())
+        self.health = Health(dist.PrefixStore(self.prefix, default_store()), dist.get_rank(), dist.get_world_size())
 
 
 _jobs: weakref.WeakKeyDictionary[dist.ProcessGroup, _Job] = weakref.WeakKeyDictionary()
 
 
 def current_health() -> Health:
-    """Not collective. That of the default process group's meshes, or a new one if no run has made any."""
+    """Returns the `Health` of the default process group's meshes, or a new one if it has no mesh yet."""
     assert dist.group.WORLD is not None
     job = _jobs.get(dist.group.WORLD)
     return Health(default_store(), dist.get_rank(), dist.get_world_size()) if job is None else job.health
@@ -66,7 +66,7 @@ class ProcessMesh(Mesh):
         self._job, self._timeout, self._node, self._use_shared_memory = job, timeout, node, use_shared_memory
         self.notice: str | None = None  # why ranks of one host do not use shared memory
         self._segments: list[shared_memory.SharedMemory] = []
-        self._named: dict[str, Group] = {}  # the groups of several ranks
+        self._named: dict[str, Group] = {}  # the groups with more than one rank, by their key in the store
         self._watchdog: Watchdog | None = None
 
     @property
@@ -77,9 +77,10 @@ class ProcessMesh(Mesh):
     def shared(
         cls, model_size: int, node: int, timeout: timedelta, use_shared_memory: bool, device: torch.device
     ) -> "ProcessMesh":
-        """The mesh that an earlier Trainer of this process built with these settings, or a new one.
+        """Returns the mesh that an earlier Trainer of this process built with these settings, or builds one.
 
-        After a failure all meshes get new connections. Their `Group`s stay, so tensors that are still sharded work on.
+        After a failure all meshes get new connections. Their `Group`s stay, so tensors that are still sharded keep
+        working.
         """
         assert dist.group.WORLD is not None
         limit_waiting(default_store(), timeout)
@@ -90,8 +91,8 @@ class ProcessMesh(Mesh):
             mesh.stop_watching()
             mesh._set_timeout(timeout)
         if job.meshes and (job.health.broken or job.health.aborted()):
-            if job.health.store_lost:
-                raise RankError(f"Rank 0 is gone, so the job must be started again ({job.health.store_lost})")
+            if job.health.store.error is not None:
+                raise RankError(f"Rank 0 is gone, so the job must be started again ({job.health.why_store_is_lost()})")
             for mesh in job.meshes.values():
                 mesh._disconnect()
             job.start_afresh()
@@ -99,7 +100,7 @@ class ProcessMesh(Mesh):
                 mesh._connect()
         key = (model_size, node, use_shared_memory, device.type)
         if key not in job.meshes:
-            for mesh in job.meshes.values():  # in a hook of another run, a rank may still need the others' slices
+            for mesh in job.meshes.values():  # in a hook of another run, a rank may still need the others' shards
                 mesh.world.barrier("making another mesh")
             job.meshes[key] = cls(job, model_size, node, timeout, use_shared_memory, device)
             job.meshes[key]._connect()
@@ -115,7 +116,7 @@ class ProcessMesh(Mesh):
             watchdog.stop()
 
     def recover(self, cause: str) -> None:
-        """After an exception. The mesh stays usable if all ranks have raised, and have queued the same collectives."""
+        """Handles an exception. The mesh stays usable if all ranks have raised and have queued the same collectives."""
         if self.health.recover(cause) and self.device is not None:
             with suppress(RankError):
                 self.world.barrier("stopping after an exception")
@@ -152,6 +153,7 @@ class ProcessMesh(Mesh):
             threading.Thread(target=last_reference.clear, daemon=True).start()
 
     def _join(self, group: Group, name: str, partition: Sequence[range], within: Sequence[Group] = ()) -> None:
+        """Creates the process groups and transports of `group`, which is this rank's part of `partition`."""
         members = next(ranks for ranks in partition if self.world.rank in ranks)
         path = f"{list(self._job.meshes.values()).index(self)}/{name}/{members[0]}"
         title = f"{self._job.prefix}/{path}"
@@ -162,20 +164,20 @@ class ProcessMesh(Mesh):
         if len(members) == 1:
             group.connect(self.health)
             return
-        self._named[path], store = group, dist.PrefixStore(path, self._job.store)
+        self._named[path] = group
         devices: Transport
         if self.device is None:
-            host = devices = Gloo(process_group, self.health, store)
-        else:  # a visit to the store for each collective would hold the devices up
+            host = devices = Gloo(process_group, self.health, path)
+        else:  # the hosts compare headers over a gloo group of their own
             self.process_groups.append(process_groups.for_hosts(f"{title}/hosts", members, self._timeout))
-            host = Gloo(self.process_groups[-1], self.health, store)
+            host = Gloo(self.process_groups[-1], self.health, path)
             devices = TorchDistributed(process_group, self.health)
         group.connect(self.health, process_group, host)
         faster = self._attach(group, members) if self._use_shared_memory else None
         group.connect(self.health, process_group, faster or host, devices, self.device, within)
 
     def _attach(self, group: Group, members: range) -> Transport | None:
-        """Shared memory for the group, if all of its ranks can have it."""
+        """Returns a shared-memory transport for the group, or None unless all of its ranks can use one."""
         tag = "setting up shared memory"
         if not group.all_equal(self._node, tag):
             return None

@@ -1,4 +1,4 @@
-"""Shows collectives, waiting and the handover of the batch by name, in torch's profiler or in a loop's own."""
+"""Reports collectives, waiting and the batch's broadcast as named spans, to torch's profiler and to listeners."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,12 +9,12 @@ import torch
 from lightning_mp._compat.dispatch import torch_is_profiling
 
 PREFIX = "[lightning_mp]"
-listeners: list[Callable[[str], AbstractContextManager]] = []  # each is entered with the name of a span
-_open: set[str] = set()  # a listener need not take one name twice at a time
+listeners: list[Callable[[str], AbstractContextManager]] = []  # each returns a context for a span's name
+_open: set[str] = set()  # the spans in progress, which are not reported again when nested
 
 
 def timed(name: str, function: Callable, *args: Any) -> Any:
-    """Returns `function(*args)`. While nobody profiles, that is all."""
+    """Returns `function(*args)`, inside a span if anything is profiling."""
     if not listeners and not torch_is_profiling():
         return function(*args)
     with span(name):

@@ -1,4 +1,4 @@
-"""Ranks match their collectives by order, which threads that run side by side do not keep."""
+"""Limits which threads may run collectives, since ranks match collectives by an order that threads do not keep."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ SEVERAL_THREADS = (
 
 
 class Callers:
-    """Admits the thread that made the group, autograd's threads, and one more thread at a time."""
+    """Admits the main thread, the group's creator, autograd's threads, and one other thread at a time."""
 
     def __init__(self) -> None:
         self._process, self._own = os.getpid(), (threading.get_ident(), threading.main_thread().ident)
@@ -21,11 +21,14 @@ class Callers:
         self.busy = threading.RLock()  # held during a collective
 
     def tag(self) -> str | None:
-        """What a collective's tag gets added, so that ranks notice if they take turns differently. None refuses it."""
+        """Returns a suffix for the collective's tag, or None if this thread is not admitted.
+
+        The suffix lets the ranks notice if their threads take turns differently.
+        """
         if os.getpid() != self._process:
             raise RuntimeError(
-                "Sharded layers were used in a forked process, such as a DataLoader's worker, which is none of the "
-                "ranks. Run the model in the step, or give the worker a whole copy from before the Trainer call."
+                "Sharded layers were used in a forked process, such as a DataLoader's worker, which is not one of "
+                "the ranks. Run the model in the step, or give the worker a full copy from before the Trainer call."
             )
         if threading.get_ident() in self._own or in_backward_pass():
             return ""

@@ -26,8 +26,9 @@ from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp._compat.trainer import internals
 from lightning_mp.comm import health, process_groups, watchdog
 from lightning_mp.comm.group import Group
+from lightning_mp.comm.headers import describe
 from lightning_mp.comm.transports.base import Counts
-from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
+from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 from lightning_mp.params import batch_norm
 from lightning_mp.tensor import mirrors
 
@@ -45,7 +46,7 @@ def record_transports():
     calls, start = [], TorchDistributed._launch
 
     def recording(transport, header, *args):
-        calls.append((described(header), not transport.blocks_host))
+        calls.append((describe(header), not transport.blocks_host))
         return start(transport, header, *args)
 
     TorchDistributed._launch = recording

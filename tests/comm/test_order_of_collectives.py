@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_mp import HybridParallelStrategy, local_tensor
 from lightning_mp.app.networks import GPT
+from lightning_mp.comm.headers import describe
 from lightning_mp.comm.transports.gloo import Gloo
-from lightning_mp.comm.transports.torch_distributed import TorchDistributed, described
+from lightning_mp.comm.transports.torch_distributed import TorchDistributed
 
 
 class Recorder(TorchDispatchMode):
@@ -27,9 +28,9 @@ class Recorder(TorchDispatchMode):
 
         def recording(transport, header, collective, *args):
             assert all(arg.is_contiguous() for arg in args if isinstance(arg, torch.Tensor))
-            self.events.append(f"start {described(header)}")
+            self.events.append(f"start {describe(header)}")
             wait = start(transport, header, collective, *args)
-            return lambda: (self.events.append(f"wait {described(header)}"), wait())[1]
+            return lambda: (self.events.append(f"wait {describe(header)}"), wait())[1]
 
         TorchDistributed._launch = recording
         self.callback = LambdaCallback(on_train_batch_start=self.begin, on_train_batch_end=self.end)

@@ -1,1 +1,1 @@
-"""The ways in which a group's tensors travel. `base.py` has the interface."""
+"""The backends that carry a group's tensors. `base.py` defines their interface."""

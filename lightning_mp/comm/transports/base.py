@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-HEADER_BYTES = 128
 HALVES = (torch.float16, torch.bfloat16)
-Wait = Callable[[], None]
+Wait = Callable[[], None]  # finishes a collective that has been started
 
 
 class Counts(NamedTuple):
-    """The elements of an all-to-all, as one rank sees them. All ranks give the same `largest` and `total`."""
+    """The element counts of an all-to-all, as one rank sees them. All ranks give the same `largest` and `total`."""
 
     sent: Sequence[int]  # to each rank
     received: Sequence[int]  # from each rank
@@ -24,7 +23,7 @@ class Counts(NamedTuple):
 
 
 class Sizes(tuple[int, ...]):
-    """How many elements each rank has. Code that goes through its `runs` costs the same on any number of ranks."""
+    """The number of elements on each rank. Code that iterates over `runs` costs the same on any number of ranks."""
 
     @classmethod
     def of(cls, counts: Sequence[int]) -> "Sizes":
@@ -32,7 +31,7 @@ class Sizes(tuple[int, ...]):
 
     @cached_property
     def runs(self) -> tuple[tuple[int, int], ...]:
-        """Each size, with the number of adjacent ranks that have it. An even split has at most two."""
+        """Pairs each size with the number of adjacent ranks that have it. An even split has at most two such runs."""
         return tuple((size, len(list(ranks))) for size, ranks in groupby(self))
 
     @cached_property
@@ -45,16 +44,20 @@ class Sizes(tuple[int, ...]):
 
 
 def done() -> None:
-    """The `Wait` of a collective that has ended."""
+    """Does nothing. It is the `Wait` of a collective that has already finished."""
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Those of a tensor without gaps, in the order of its memory. Backends lack some dtypes, and none is needed."""
+    """Views a dense tensor as its bytes, in memory order. Backends lack some dtypes, and copying needs none."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class Transport(ABC):
-    """Moves contiguous tensors. `header` describes the collective; ranks whose headers differ get a `RankError`."""
+    """Runs collectives on contiguous tensors. Ranks whose headers differ get a `RankError`; see `headers.py`.
+
+    A `start_` method returns a function that must be called before the result is used. A transport that cannot work in
+    the background finishes at once, and returns `done`.
+    """
 
     is_shared_memory = False
 
@@ -63,28 +66,28 @@ class Transport(ABC):
 
     @abstractmethod
     def meet(self, header: bytes) -> None:
-        """Compare the headers, and move nothing."""
+        """Compares the headers, and moves no data."""
 
     @abstractmethod
     def start_all_reduce(self, header: bytes, tensor: Tensor) -> Wait:
-        """Sum in place. The tensor is ready once the result has been called."""
+        """Sums the ranks' tensors in place."""
 
     @abstractmethod
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None: ...
 
     @abstractmethod
     def start_all_gather(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
-        """A transport that has no background does it all at once, and returns `done`."""
+        """Concatenates the ranks' tensors into `out`."""
 
     @abstractmethod
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
-        """Likewise."""
+        """Writes this rank's shard of the sum of the ranks' tensors into `out`."""
 
     @abstractmethod
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None: ...
 
     def gather_bytes(self, header: bytes, mine: bytes, counts: Sizes) -> bytes:
-        """All ranks' bytes, one after the other. `counts` says how many each has, which is at least one."""
+        """Returns all ranks' bytes, concatenated. `counts` says how many each rank has, which is at least one."""
         everything = torch.empty(counts.total, dtype=torch.uint8, device="cpu")
         self.start_all_gather(header, torch.frombuffer(bytearray(mine), dtype=torch.uint8), everything, counts)()
         return everything.numpy().tobytes()

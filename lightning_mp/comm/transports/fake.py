@@ -1,4 +1,4 @@
-"""A transport for the first rank of a group whose other ranks do not exist. They are taken to hold what it holds."""
+"""A transport for the first rank of a group whose other ranks do not exist. It assumes that they hold equal values."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from lightning_mp.comm.transports.base import Counts, Transport, Wait, done
 
 
 class FakeTransport(Transport):
-    """It serves meta tensors too, and counts what a real one would send."""
+    """Counts what a real transport would send. It accepts meta tensors too."""
 
     def __init__(self, size: int, is_shared_memory: bool = False) -> None:
         self._size, self.is_shared_memory = size, is_shared_memory
@@ -26,7 +26,7 @@ class FakeTransport(Transport):
         self._count("all_reduce", tensor)
         if not tensor.is_meta:
             tensor.detach().mul_(self._size)
-        return lambda: None
+        return done
 
     def broadcast(self, header: bytes, tensor: Tensor, source: int) -> None:
         self._count("broadcast", tensor)
@@ -52,7 +52,7 @@ class FakeTransport(Transport):
 
 
 def _fill(out: Tensor, counts: Sequence[int], own: Tensor) -> None:
-    """Each rank's part of `out` gets the first elements of `own`, and zeros where those run out."""
+    """Fills each rank's section of `out` with the first elements of `own`, and with zeros where those run out."""
     if not out.is_meta:
         for part in out.zero_().view(-1).split(list(counts)):
             part[: own.numel()] = own.view(-1)[: len(part)]

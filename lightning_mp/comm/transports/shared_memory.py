@@ -1,8 +1,8 @@
 """The transport for CPU ranks of one host.
 
 Every collective is a series of rounds. In a round each rank fills its slot, posts the round's number, waits until all
-have posted it, and reads the others' slots. Rounds alternate between two slots a rank: whoever posts round n + 1 has
-finished reading round n, so the slot of round n is free again for round n + 2.
+ranks have posted it, and reads the others' slots. Each rank alternates between two slots, called sides. Whoever posts
+round n + 1 has finished reading round n, so the slot of round n is free again for round n + 2.
 """
 
 import ctypes
@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm import profiling
-from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, described
-from lightning_mp.comm.transports.base import HALVES, HEADER_BYTES, Counts, Sizes, Transport, Wait, done
+from lightning_mp.comm.headers import HEADER_BYTES
+from lightning_mp.comm.health import Health
+from lightning_mp.comm.transports.base import HALVES, Counts, Sizes, Transport, Wait, done
 
 if sys.platform != "win32":
     import fcntl
@@ -33,32 +34,32 @@ _YIELD_SECONDS, _SLEEP_SECONDS, _CHECK_SECONDS = 0.05, 1e-4, 0.5
 
 
 def unsupported() -> str | None:
-    """Why this machine cannot use the transport. Posting with a plain store needs x86's ordering of stores."""
+    """Returns why this machine cannot use the transport, if it cannot. Posting relies on x86's ordering of stores."""
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return "it needs Linux on x86-64"
     return None
 
 
 def _sizes(ranks: int) -> tuple[int, int]:
-    """Bytes of one slot and of the segment."""
+    """Returns the sizes in bytes of one slot and of the segment."""
     slot = max(min(_SLOT_BYTES, _SEGMENT_BYTES // (2 * ranks)) // (64 * ranks), 1) * 64 * ranks
     return slot, ranks * (_CONTROL_BYTES + 2 * slot)
 
 
 def create_segment(ranks: int) -> BinaryIO:
-    """It has no name in any file system, so it ends with the last rank, however that is killed."""
+    """Creates the shared memory. It has no name in any file system, so even a killed job leaves nothing behind."""
     file = os.fdopen(os.memfd_create("lightning_mp_segment"), "r+b", buffering=0)
     os.posix_fallocate(file.fileno(), 0, _sizes(ranks)[1])  # a lack of memory fails here, not later with SIGBUS
     return file
 
 
 def address_of(segment: BinaryIO) -> tuple[str, os.stat_result]:
-    """For `open_segment`, in the other processes of this host."""
+    """Returns the arguments with which the other processes of this host can call `open_segment`."""
     return f"/proc/{os.getpid()}/fd/{segment.fileno()}", os.fstat(segment.fileno())
 
 
 def open_segment(path: str, status: os.stat_result) -> BinaryIO:
-    if not os.path.samestat(os.stat(path), status):  # in another container, that number is another process's
+    if not os.path.samestat(os.stat(path), status):  # in another container, that pid names another process
         raise OSError("the ranks cannot see each other's processes")
     return open(path, "r+b", buffering=0)
 
@@ -87,7 +88,7 @@ class SharedMemory(Transport):
         self._pending: Wait | None = None
 
     def close(self) -> None:
-        """The segment is unmapped with the last view of it."""
+        """Drops the views of the segment, which is unmapped once the last of them is gone."""
         self._file.close()
         self._posted, self._headers, self._addresses, self._views, self._pending = [], [], [], {}, None
         self._slots = torch.empty(0)
@@ -105,9 +106,9 @@ class SharedMemory(Transport):
 
         def finish() -> None:
             self._add(header, first, self._wait(header))
-            for part in rest:
-                self._post(header, part.data_ptr(), part.nbytes)
-                self._add(header, part, self._wait(header))
+            for chunk in rest:
+                self._post(header, chunk.data_ptr(), chunk.nbytes)
+                self._add(header, chunk, self._wait(header))
 
         self._pending = finish
         return self._finish_pending
@@ -130,7 +131,7 @@ class SharedMemory(Transport):
         return done
 
     def gather_bytes(self, header: bytes, mine: bytes, counts: Sizes) -> bytes:
-        """Several of these are part of every step, and tensors would take longer to make than the round takes."""
+        """Avoids tensors, which take longer to create than the round takes. Every step has several of these gathers."""
         if counts.largest > self._slot_bytes:
             return super().gather_bytes(header, mine, counts)
         self._finish_pending()
@@ -141,7 +142,7 @@ class SharedMemory(Transport):
         self._broadcast(header, ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer), source)
 
     def all_to_all(self, header: bytes, tensor: Tensor, out: Tensor, counts: Counts) -> None:
-        """A slot has one lane for each receiver."""
+        """Divides each slot into one lane for each receiver."""
         self._finish_pending()
         width, lane = tensor.element_size(), self._slot_bytes // self._size
         sent, received = [n * width for n in counts.sent], [n * width for n in counts.received]
@@ -150,74 +151,74 @@ class SharedMemory(Transport):
         for start in range(0, counts.largest * width or 1, lane):
             mine = self._addresses[~self._round & 1][self._rank]
             for r, total in enumerate(sent):
-                ctypes.memmove(mine + r * lane, sources[r] + start, _part(total, start, lane))
+                ctypes.memmove(mine + r * lane, sources[r] + start, _in_round(total, start, lane))
             slots = self._exchange(header, 0, 0)
             for r, total in enumerate(received):
-                ctypes.memmove(targets[r] + start, slots[r] + self._rank * lane, _part(total, start, lane))
+                ctypes.memmove(targets[r] + start, slots[r] + self._rank * lane, _in_round(total, start, lane))
 
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        """A slot has one lane for each other rank, which adds its terms up straight from there."""
+        """Divides each slot into one lane for each other rank, which sums its terms directly from there."""
         self._finish_pending()
         width, address = tensor.element_size(), tensor.data_ptr()
         lane, starts = self._slot_bytes // width // len(self._peers), list(accumulate(counts, initial=0))
         terms = tensor.view(-1).narrow(0, starts[self._rank], counts[self._rank])
-        parts = zip(terms.split(lane), out.split(lane)) if counts[self._rank] > lane else iter([(terms, out)])
+        chunks = zip(terms.split(lane), out.split(lane)) if counts[self._rank] > lane else iter([(terms, out)])
         for start in range(0, max(counts) or 1, lane):
             mine = self._addresses[~self._round & 1][self._rank]
-            for place, r in enumerate(self._peers):
+            for index, r in enumerate(self._peers):
                 source = address + (starts[r] + start) * width
-                ctypes.memmove(mine + place * lane * width, source, _part(counts[r], start, lane) * width)
+                ctypes.memmove(mine + index * lane * width, source, _in_round(counts[r], start, lane) * width)
             self._post(header, 0, 0)
-            side, count = self._wait(header), _part(counts[self._rank], start, lane)
+            side, count = self._wait(header), _in_round(counts[self._rank], start, lane)
             if not count:
                 continue
-            (own, part), (first, *others) = next(parts), self._own_lanes(tensor.dtype, lane, count, side)
-            is_rounded_once = bool(others) and part.dtype in HALVES
-            total = own.float() + first if is_rounded_once else torch.add(own, first, out=part)
+            (own, chunk), (first, *others) = next(chunks), self._own_lanes(tensor.dtype, lane, count, side)
+            is_rounded_once = bool(others) and chunk.dtype in HALVES
+            total = own.float() + first if is_rounded_once else torch.add(own, first, out=chunk)
             for term in others:
                 total += term
             if is_rounded_once:
-                part.copy_(total)
+                chunk.copy_(total)
         return done
 
     def _all_gather(self, header: bytes, source: int, target: int, totals: list[int]) -> None:
-        targets, step = list(accumulate(totals, initial=target)), self._slot_bytes
-        for start in range(0, max(totals) or 1, step):
-            slots = self._exchange(header, source + start, _part(totals[self._rank], start, step))
+        targets, most = list(accumulate(totals, initial=target)), self._slot_bytes
+        for start in range(0, max(totals) or 1, most):
+            slots = self._exchange(header, source + start, _in_round(totals[self._rank], start, most))
             for r, total in enumerate(totals):
-                ctypes.memmove(targets[r] + start, slots[r], _part(total, start, step))
+                ctypes.memmove(targets[r] + start, slots[r], _in_round(total, start, most))
 
-    def _add(self, header: bytes, part: Tensor, side: int) -> None:
-        """Sum the slots into `part`, to the same bits on every rank."""
+    def _add(self, header: bytes, chunk: Tensor, side: int) -> None:
+        """Sums the slots into `chunk`, with bitwise equal results on every rank."""
         if self._size == 2:  # a + b and b + a are the same
-            part.add_(self._slots_like(part, side)[1 - self._rank])
+            chunk.add_(self._slots_like(chunk, side)[1 - self._rank])
             return
-        part = part.view(-1)
-        slots, count = self._slots_like(part, side), part.numel()
-        # Reading all of every slot grows with the square of the ranks, so large parts are summed by shares.
-        shared = part.nbytes * self._size > _SLOT_BYTES
+        chunk = chunk.view(-1)
+        slots, count = self._slots_like(chunk, side), chunk.numel()
+        # Reading all of every slot grows with the square of the ranks, so each sums one shard of a large chunk.
+        is_sharded = chunk.nbytes * self._size > _SLOT_BYTES
         edges = [count * r // self._size for r in range(self._size + 1)]
-        low, high = edges[self._rank : self._rank + 2] if shared else (0, count)
-        total = slots[0][low:high].to(torch.float32 if part.dtype in HALVES else part.dtype, copy=True)
+        low, high = edges[self._rank : self._rank + 2] if is_sharded else (0, count)
+        total = slots[0][low:high].to(torch.float32 if chunk.dtype in HALVES else chunk.dtype, copy=True)
         for slot in slots[1:]:
             total += slot[low:high]
-        part[low:high] = total
-        if shared:
-            width, address = part.element_size(), part.data_ptr()
+        chunk[low:high] = total
+        if is_sharded:
+            width, address = chunk.element_size(), chunk.data_ptr()
             self._all_gather(
                 header, address + low * width, address, [(b - a) * width for a, b in zip(edges, edges[1:])]
             )
 
-    def _slots_like(self, part: Tensor, side: int) -> tuple[Tensor, ...]:
-        """Each rank's, with the part's shape and dtype. Making the views takes longer than a small sum."""
-        key = part.dtype, part.shape, side
+    def _slots_like(self, chunk: Tensor, side: int) -> tuple[Tensor, ...]:
+        """Returns each rank's slot with the chunk's shape and dtype. It caches the views, which are slow to make."""
+        key = chunk.dtype, chunk.shape, side
         if key not in self._views:
-            typed = self._typed_for_views(part.dtype, side)
-            self._views[key] = typed[:, : part.numel()].view(self._size, *part.shape).unbind()
+            typed = self._typed_for_views(chunk.dtype, side)
+            self._views[key] = typed[:, : chunk.numel()].view(self._size, *chunk.shape).unbind()
         return self._views[key]
 
     def _own_lanes(self, dtype: torch.dtype, lane: int, count: int, side: int) -> tuple[Tensor, ...]:
-        """What each peer has posted for this rank in a reduce-scatter."""
+        """Returns the terms that the peers have posted for this rank in a reduce-scatter."""
         key = dtype, count, side
         if key not in self._views:
             typed = self._typed_for_views(dtype, side)
@@ -227,7 +228,7 @@ class SharedMemory(Transport):
         return self._views[key]
 
     def _typed_for_views(self, dtype: torch.dtype, side: int) -> Tensor:
-        """The slots. It makes room for one more entry among the views."""
+        """Returns the slots as `dtype`, and makes room for one more entry in the cache of views."""
         if len(self._views) >= _MOST_VIEWS:
             self._views.clear()
         return self._slots[side].view(dtype)
@@ -238,7 +239,7 @@ class SharedMemory(Transport):
             finish()
 
     def _exchange(self, header: bytes, address: int | bytes, length: int) -> list[int]:
-        """One round. Returns the addresses of all ranks' slots."""
+        """Runs one round, and returns the addresses of all ranks' slots."""
         self._post(header, address, length)
         return self._addresses[self._wait(header)]
 
@@ -251,17 +252,18 @@ class SharedMemory(Transport):
         self._posted[self._rank][0] = self._round
 
     def _wait(self, header: bytes) -> int:
+        """Waits until all ranks have posted this round, compares their headers, and returns the round's side."""
         side = self._round & 1
         for peer in self._peers:
             if self._posted[peer][0] < self._round:
                 profiling.timed("waiting", self._wait_for, peer, header)
             theirs = self._headers[side][peer].tobytes()
             if theirs != header:
-                self._health.out_of_step(header, theirs)
+                self._health.fail_on_mismatch(header, theirs)
         return side
 
     def _wait_for(self, peer: int, header: bytes) -> None:
-        """Yield rather than spin, then sleep: ranks may outnumber cores."""
+        """Waits for a peer by yielding and then sleeping. It does not spin, since ranks may outnumber cores."""
         posted, start = self._posted[peer], time.monotonic()
         check = _CHECK_SECONDS
         while posted[0] < self._round:
@@ -272,24 +274,30 @@ class SharedMemory(Transport):
                 time.sleep(max(_SLEEP_SECONDS, min(waited, 1.0) / 200))
             else:
                 check += _CHECK_SECONDS
-                problem = self._problem(peer, waited, header)
-                if problem and posted[0] < self._round:
-                    self._health.fail(problem)
+                self._check_peer(peer, waited, header)
 
-    def _problem(self, peer: int, waited: float, header: bytes) -> str | None:
-        who, tag = self._members[peer], described(header)
+    def _check_peer(self, peer: int, waited: float, header: bytes) -> None:
+        """Raises if the peer that this rank waits for has ended or timed out, or if any rank has failed."""
+        has_ended = self._has_ended(peer)
+        is_aborted = not has_ended and self._health.aborted()
+        if self._posted[peer][0] >= self._round:  # it may have posted just before it ended
+            return
+        if has_ended:
+            self._health.fail_on_exit(header, f"Rank {self._members[peer]}")
+        if is_aborted:
+            self._health.fail_on_abort(header)
+        if waited > self.timeout:
+            self._health.fail_on_timeout(header, f"Rank {self._members[peer]}")
+
+    def _has_ended(self, peer: int) -> bool:
+        """Returns whether the peer's process is gone. Each rank locks one byte of the file for as long as it lives."""
         try:
             fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
-            return f"Rank {who} ended or was killed before '{tag}'. {WHY_RANKS_END}"
         except (BlockingIOError, PermissionError):
-            pass
-        if self._health.aborted():
-            return self._health.why_aborted(tag)
-        if waited > self.timeout:
-            return f"Rank {who} did not reach '{tag}' within `timeout` ({self.timeout:g} s). {LIKELY_CAUSE}"
-        return None
+            return False
+        return True
 
 
-def _part(total: int, start: int, most: int) -> int:
-    """Bytes of a message of `total` that fall into the round that begins at `start`."""
+def _in_round(total: int, start: int, most: int) -> int:
+    """Returns how much of a message of length `total` falls into the round that begins at `start`."""
     return max(0, min(total - start, most))

@@ -1,8 +1,7 @@
-"""The transport on torch.distributed, for GPUs."""
+"""The transport that calls torch.distributed's collectives directly. GPUs use it with NCCL."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -10,12 +9,13 @@ from torch import Tensor
 
 from lightning_mp._compat.distributed import all_gather_single, reduce_scatter_single
 from lightning_mp.comm import profiling
-from lightning_mp.comm.health import LIKELY_CAUSE, WHY_RANKS_END, Health, RankError, described
+from lightning_mp.comm.health import Health, RankError
 from lightning_mp.comm.store import is_timeout
 from lightning_mp.comm.transports.base import HALVES, Counts, Sizes, Transport, Wait, as_bytes
 
 
 def _ends_soon(work: dist.Work) -> bool:
+    """Waits for up to half a second, and returns whether the collective has succeeded or failed."""
     try:
         return work.wait(timedelta(seconds=0.5))
     except RuntimeError:
@@ -23,7 +23,7 @@ def _ends_soon(work: dist.Work) -> bool:
 
 
 class TorchDistributed(Transport):
-    """As NCCL needs it, which compares no headers. `gloo.py` adds that."""
+    """Compares no headers, since NCCL cannot. The subclass in `gloo.py` adds that."""
 
     blocks_host = False  # NCCL's `wait` only makes the stream wait
 
@@ -32,7 +32,7 @@ class TorchDistributed(Transport):
         self._rank, self._size = group.rank(), group.size()
 
     def close(self) -> None:
-        """Let go of the process group, which a traceback would otherwise keep alive through this object."""
+        """Drops the process group, which a traceback would otherwise keep alive through this object."""
         vars(self).pop("group", None)
 
     def meet(self, header: bytes) -> None:
@@ -76,17 +76,17 @@ class TorchDistributed(Transport):
     def _start_all_to_all(
         self, header: bytes, tensor: Tensor, out: Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Wait:
-        """torch counts rows, so each element becomes one row of bytes."""
+        """Starts an all-to-all. torch counts rows, so each element becomes one row of bytes."""
         target, source = (as_bytes(each).view(each.numel(), each.element_size()) for each in (out, tensor))
         return self._start(header, dist.all_to_all_single, target, source, list(received), list(sent))
 
     def start_reduce_scatter(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sizes) -> Wait:
-        if len(counts.runs) > 1:  # NCCL's needs equal shares
+        if len(counts.runs) > 1:  # NCCL's reduce-scatter needs equal shards
             return self._start_adding_terms(header, tensor, out, counts)
         return self._start(header, reduce_scatter_single, out, tensor.view(-1))
 
     def _start_adding_terms(self, header: bytes, tensor: Tensor, out: Tensor, counts: Sequence[int]) -> Wait:
-        """A reduce-scatter in which each rank gets all ranks' terms of its share."""
+        """Starts a reduce-scatter as an all-to-all, after which each rank sums the terms of its own shard."""
         terms = out.new_empty(len(counts), out.numel())
         wait = self._start_all_to_all(header, tensor, terms, counts, [out.numel()] * len(counts))
 
@@ -101,6 +101,7 @@ class TorchDistributed(Transport):
         return self._launch(header, collective, tensor, *args)
 
     def _launch(self, header: bytes, collective: Callable, tensor: Tensor, *args: object) -> Wait:
+        """Starts a collective without comparing headers. While the host waits for it, it watches for failed ranks."""
         work = collective(tensor, *args, group=self.group, async_op=True)
         blocks_host = self.blocks_host or tensor.is_cpu
 
@@ -108,17 +109,13 @@ class TorchDistributed(Transport):
             try:
                 while blocks_host and not _ends_soon(work):
                     if self._health.aborted():
-                        self._health.fail(self._health.why_aborted(described(header)))
+                        self._health.fail_on_abort(header)
                 work.wait()
             except RankError:
                 raise
             except RuntimeError as error:
-                self._lost(header, error)
+                if is_timeout(error):
+                    self._health.fail_on_timeout(header)
+                self._health.fail_on_exit(header, evidence=str(error))
 
         return (lambda: profiling.timed("waiting", wait)) if blocks_host else wait
-
-    def _lost(self, header: bytes, error: RuntimeError) -> NoReturn:
-        tag = described(header)
-        if is_timeout(error):
-            self._health.fail(f"Not every rank reached '{tag}' within `timeout`. {LIKELY_CAUSE}")
-        self._health.fail(f"Another rank ended or was killed before '{tag}' ({str(error)[:200]}). {WHY_RANKS_END}")
