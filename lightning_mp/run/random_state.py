@@ -23,7 +23,7 @@ GENERATORS: dict[type, tuple[Callable, Callable]] = {
 }
 
 
-class _Libraries:
+class LibraryStates:
     """A snapshot of Python's and NumPy's states. Most steps draw from neither, so one snapshot serves many steps."""
 
     def __init__(self, python: tuple, numpy: dict) -> None:
@@ -32,14 +32,14 @@ class _Libraries:
         self.pickled = pickle.dumps((python, numpy), pickle.HIGHEST_PROTOCOL)
         self.digest = zlib.crc32(f"{hash(python[1])} {python[2]}".encode(), zlib.crc32(self._numpy))
 
-    def refreshed(self) -> "_Libraries":
+    def refreshed(self) -> "LibraryStates":
         """Returns this snapshot if both states are unchanged, and otherwise a new one."""
         python = random.getstate()
         is_python_same = python == self._python
         if is_python_same and self._twister is not None and self._twister == twister_bytes():
             return self
         numpy = np.random.get_state(legacy=False)
-        return self if is_python_same and _flattened(numpy) == self._numpy else _Libraries(python, numpy)
+        return self if is_python_same and _flattened(numpy) == self._numpy else LibraryStates(python, numpy)
 
 
 def _flattened(field: object) -> bytes:
@@ -53,9 +53,9 @@ class RandomState:
     """Reads, restores and broadcasts the state of the global generators, including that of `device`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._last = device, _Libraries(random.getstate(), np.random.get_state(legacy=False))
+        self._device, self._last = device, LibraryStates(random.getstate(), np.random.get_state(legacy=False))
 
-    def _libraries(self) -> _Libraries:
+    def _libraries(self) -> LibraryStates:
         self._last = self._last.refreshed()
         return self._last
 
