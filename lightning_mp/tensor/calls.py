@@ -19,7 +19,7 @@ _EDITING_OPERATORS = {f"__i{name}__" for name in "add sub mul truediv floordiv m
 
 
 def uses_values(func: Callable, args: tuple) -> bool:
-    """Returns False for `detach` and for queries such as `stride`, whose handlers gather by themselves if they must."""
+    """Returns whether a call reads its operands' values. `detach` and queries such as `stride` do not."""
     if func in HANDLERS:
         return func in AUTOGRAD or works_on_lists(name_of(func))
     return func not in shapes.DETACHES or not (args and isinstance(args[0], ShardedTensor))

@@ -1,7 +1,7 @@
 """Rewrites a `score_mod` or `mask_mod`, so that the tensors it captures become arguments.
 
-The function runs once on single numbers, and its calls are written down. Captured tensors can then be gathered, and
-have their gradients summed, as the operands of any other call.
+The function runs once on single numbers, and its calls are recorded in a graph. Captured tensors can then be
+all-gathered, and have their gradients all-reduced, like the operands of any other call.
 """
 
 import operator
@@ -32,10 +32,10 @@ _functions: dict[str, Callable] = {}  # by their text; compiled code is reused o
 
 
 class Lifted(NamedTuple):
-    function: Callable  # of the original's arguments, and then of `captured`
+    function: Callable  # It takes the original's arguments, and then `captured`.
     captured: list[Tensor]
-    is_plain: bool  # the original meets no tensor that is sharded or needs a gradient
-    is_faithful: bool  # else the original does something that `function` lacks, such as a backward of its own
+    is_plain: bool  # whether the original uses no tensor that is sharded or needs a gradient
+    is_faithful: bool  # False if the original does something that `function` lacks, such as a custom backward
 
 
 def lift(function: Callable, examples: Sequence[Tensor]) -> Lifted:
@@ -81,8 +81,8 @@ class _Recorder(TorchFunctionMode):
     def _note(self, tensor: Tensor) -> None:
         self.is_plain = self.is_plain and not isinstance(tensor, Proxy) and not tracked(tensor)
 
-    def meet(self, operands: Any) -> bool:
-        """Whether any of them depends on the function's arguments."""
+    def note_operands(self, operands: Any) -> bool:
+        """Notes a call's operands, and returns whether any of them depends on the function's arguments."""
         tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
         for tensor in tensors:
             self._note(tensor)
@@ -90,7 +90,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if not self.meet((args, kwargs)):
+        if not self.note_operands((args, kwargs)):
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(np.generic, lambda number: number.item(), (args, kwargs))
         if name in _READS:
@@ -125,8 +125,8 @@ class _Recorder(TorchFunctionMode):
         if isinstance(result, Tensor):
             self._varying[id(result)], self._nodes[id(result)] = result, node
         elif isinstance(result, (tuple, list)):
-            for place, item in enumerate(result):
-                self._remember(item, self.graph.call_function(operator.getitem, (node, place)))
+            for index, item in enumerate(result):
+                self._remember(item, self.graph.call_function(operator.getitem, (node, index)))
 
 
 class _Bypasses(TorchDispatchMode):
@@ -140,7 +140,7 @@ class _Bypasses(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         with without_torch_function():
-            if self._recorder.meet((args, kwargs)):
+            if self._recorder.note_operands((args, kwargs)):
                 self._recorder.is_faithful = False
             return func(*args, **(kwargs or {}))
 
@@ -150,7 +150,7 @@ def _zeros(tensor: Proxy) -> Tensor:
 
 
 def _example(func: Callable, args: tuple, kwargs: dict) -> Any:
-    """A result of the right shape and dtype. Indexing by a tensor of one number would wait for the GPU to read it."""
+    """Returns a result of the right shape and dtype. It avoids indexing by a tensor, which would wait for the GPU."""
     if any(word in name_of(func) for word in _DIVISIONS):  # the examples' values mean nothing, and may be zero
         args, kwargs = tree_map_only(Tensor, torch.ones_like, (args, kwargs))
     if name_of(func) != "__getitem__":

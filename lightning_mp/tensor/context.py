@@ -4,17 +4,21 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_mp._compat.patches import Patches, SharedPatches
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.consistency import ConsistencyCheck
+from lightning_mp.tensor.gradient_bucket import GradientQueue
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.live import Live
 from lightning_mp.tensor.mode import Level, Mode, Solo, Undecided
-from lightning_mp.tensor.taps import Taps
+from lightning_mp.tensor.redistribution_cache import RedistributionCache
+
+if TYPE_CHECKING:
+    from lightning_mp.tensor.call_cache import CachedCall
 
 TORCH_PATCHES = SharedPatches()  # `bypasses.py` and `custom_functions.py` make them
 
@@ -25,17 +29,14 @@ class Context:
     def __init__(self) -> None:
         self.patches: Patches | None = TORCH_PATCHES.hold()
         self.live = Live()
-        self.shortcuts: dict[tuple, Any] = {}  # by the signature of a call
+        self.call_cache: dict[tuple, CachedCall] = {}  # by the signature of a call
         self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
-        self.taps = Taps(256)
-        self.gathered_taps = Taps(4)  # of tensors that are sharded by tokens; each holds memory of its own
-        # For `joint_sums.py`: free sequence numbers just below the last anchor's, and the gradients that wait for one.
-        self.before_anchor: list[int] = []
-        self.terms: list[Any] = []
-        self.terms_made = 0  # in this step
-        self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers whose outputs are sharded so
+        self.taps = RedistributionCache(256)  # for replicated tensors
+        self.gathered_taps = RedistributionCache(4)  # for those sharded by tokens; each entry holds a full tensor
+        self.gradient_queue = GradientQueue()
+        self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers that reduce-scatter their outputs
         # For each module that an engine has left sharded: the trace that its plan was made from.
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.
@@ -79,7 +80,7 @@ class Context:
     def clear_taps(self) -> None:
         self.taps.clear()
         self.gathered_taps.clear()
-        self.before_anchor, self.terms_made = [], 0
+        self.gradient_queue.start_step()
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self

@@ -1,21 +1,27 @@
-"""Sends each call on a sharded tensor to its rule, or else to the gathered tensors."""
+"""Routes each torch function that is called on a sharded tensor.
+
+A call goes to the first of these that takes it: an active mode, the cache, its handler or its rule, and the fallback,
+which runs it on all-gathered tensors.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
-from lightning_mp._compat.tensors import is_alias, version_or_zero
-from lightning_mp.tensor import custom_functions, mirrors, parameters, shortcuts  # noqa: F401  (`parameters` adds `.data`)
+from lightning_mp._compat.tensors import version_or_zero
+from lightning_mp.tensor import aliasing, call_cache, custom_functions, mirrors, parameters  # noqa: F401  (`parameters` adds `.data`)
+from lightning_mp.tensor.call_cache import CachedCall, add_to_signature
 from lightning_mp.tensor.call_kind import CallKind
 from lightning_mp.tensor.calls import edited_by
 from lightning_mp.tensor.consistency import ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
-from lightning_mp.tensor.geometry import blank_like, note_view
+from lightning_mp.tensor.local_call import Call, LocalCall
 from lightning_mp.tensor.mode import Mode
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
@@ -39,51 +45,67 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     tables,
 )
 from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, refuse_tracing
-from lightning_mp.tensor.steps import HANDLERS, RULES, Composite, Step, describe
-
-_UNFINISHED = shapes.MAY_VIEW | pointwise.CASTS
+from lightning_mp.tensor.steps import HANDLERS, RULES, Composite, Description, Lowerable, describe
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
-    """Takes a shortcut if nothing is special about the moment, and leaves one for the next such call."""
+    """Runs a call through the cache if it can. Nearly every call comes this way, so this function avoids helpers."""
     kwargs = kwargs or {}
-    is_watched = in_dispatch_mode() or in_transform() or in_forward_ad()  # a recomputation must repeat every operation
+    is_watched = in_dispatch_mode() or in_transform() or in_forward_ad()  # A recomputation must repeat every operation.
     if is_watched or func not in RULES or not (forward_grad_enabled() or torch.is_inference_mode_enabled()):
-        return _in_any_state(func, args, kwargs)
-    parts: list[Any] = [func, len(args), *kwargs]
+        return _without_cache(func, args, kwargs)
+    signature: list[Any] = [func, len(args), *kwargs]
     tensors: list[Any] = []
-    slices = shortcuts.signature(args, parts, tensors)
-    named = shortcuts.signature(kwargs.values(), parts, tensors) if kwargs else ()
+    shards: list[Tensor] = []
+    local_args = add_to_signature(args, signature, tensors, shards)
+    local_values = add_to_signature(kwargs.values(), signature, tensors, shards) if kwargs else ()
     for tensor in tensors:
         if type(tensor) in SHARDED_TYPES:
             context = tensor.context
             break
     else:
-        return _in_any_state(func, args, kwargs)
-    if slices is None or named is None or context.mirrors:
-        return _in_any_state(func, args, kwargs)
+        return _without_cache(func, args, kwargs)
+    if local_args is None or local_values is None or context.mirrors:
+        return _without_cache(func, args, kwargs)
     for mode in context.modes:
         if mode.intercepts(func, args, tensors):
             return _through(context.modes, func, args, kwargs, tensors)
-    key = tuple(parts)
-    shortcut, kind = context.shortcuts.get(key, (None, None))
-    if shortcut is None:
-        return _run(func, args, kwargs, tensors, None, partial(shortcuts.remember, context.shortcuts, key, tensors))
+
+    key = tuple(signature)
+    cached = context.call_cache.get(key)
+    if cached is None:
+        if func in HANDLERS:
+            return _run(func, args, kwargs, tensors, None)
+        description = describe(func, args, kwargs)
+        if not isinstance(description, Lowerable):
+            return _run_described(func, args, kwargs, tensors, description, None)
+        lowered = description.lower()
+        if not isinstance(lowered, LocalCall) or not call_cache.is_cacheable(lowered, tensors):
+            return _run_described(func, args, kwargs, tensors, description, partial(description.execute, lowered))
+        kind = CallKind.of(func, args, kwargs, tensors, description)
+        cached = CachedCall(lowered, bool(lowered.operands_to_move(tensors)), kind, aliasing.FIXES.get(func))
+        call_cache.store(context.call_cache, key, cached)
+
     check = context.check
-    sent = check and check.group.collectives
-    result = shortcut(func, tensors, slices, dict(zip(kwargs, named)) if kwargs else kwargs)
-    result = _finish(func, args, kwargs, result) if func in _UNFINISHED else result
+    collectives = check and check.group.collectives
+    if cached.moves_operands:
+        result = cached.local_call.run(Call(func, args, kwargs), tensors)
+    else:
+        local_kwargs = dict(zip(kwargs, local_values)) if kwargs else kwargs
+        result = cached.local_call.apply(tensors, shards, func, local_args, local_kwargs)
+    if cached.fix_aliasing is not None:
+        result = cached.fix_aliasing(func, args, kwargs, result)
     if check is None:
         return result
-    has_communicated = check.group.collectives != sent
+    kind, has_communicated = cached.kind, check.group.collectives != collectives
     if kind.is_plain and type(result) is ShardedTensor and not has_communicated and result is not tensors[0]:
-        result.call_digest = hash((kind.arguments.digest, *map(digest_of, tensors)))  # all that `record` would do
+        result.call_digest = hash((kind.arguments.digest, *map(digest_of, tensors)))  # `record` would do no more.
     elif check.is_recording():
         kind.record(check, tensors, result, has_communicated)
     return result
 
 
-def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
+def _without_cache(func: Callable, args: tuple, kwargs: dict) -> Any:
     if not forward_grad_enabled():
         custom_functions.refuse_unguarded(args)
     tensors = tensors_in((args, kwargs) if kwargs else args)
@@ -93,7 +115,7 @@ def _in_any_state(func: Callable, args: tuple, kwargs: dict) -> Any:
     return _run(func, args, kwargs, tensors, None)
 
 
-def _through(modes: Sequence[Mode], func: Callable, args: tuple, kwargs: dict, tensors: list[torch.Tensor]) -> Any:
+def _through(modes: Sequence[Mode], func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor]) -> Any:
     """Gives the call to the first of the `modes` that intercepts it, or else to its rule."""
     for index, mode in enumerate(modes):
         if mode.intercepts(func, args, tensors):
@@ -111,15 +133,18 @@ def run_on_shards(
     func: Callable,
     args: tuple,
     kwargs: dict,
-    tensors: list[torch.Tensor],
-    run_step: Callable[[Step], Any] | None = None,
+    tensors: list[Tensor],
+    run_description: Callable[[Description], Any] | None = None,
 ) -> Any:
-    """Runs a call past all modes, and keeps its operands' mirrors current. `run_step` replaces `Step.run`."""
+    """Runs a call past all modes, and keeps its operands' mirrors current.
+
+    `run_description` replaces `Description.run`.
+    """
     sharded = [tensor for tensor in tensors if isinstance(tensor, Proxy) and tensor.context is not None]
     mirrored = [(t.local, version_or_zero(t.local)) for t in sharded if t.context.mirrors and mirrors.of(t.local)]
     for local, _ in mirrored:
         mirrors.flush(local)
-    result = _run(func, args, kwargs, tensors, run_step)
+    result = _run(func, args, kwargs, tensors, run_description)
     for local, version in mirrored:
         is_named_in_place = name_of(func).endswith("_") and not name_of(func).endswith("__")
         if version_or_zero(local) != version or is_named_in_place:
@@ -128,34 +153,46 @@ def run_on_shards(
 
 
 def _run(
+    func: Callable, args: tuple, kwargs: dict, tensors: list[Any], run_description: Callable[[Description], Any] | None
+) -> Any:
+    """Runs a call by its handler or its rule, or else by the fallback."""
+    if func in HANDLERS:
+        result = HANDLERS[func](func, *args, **kwargs)
+        return _fall_back(func, args, kwargs, tensors) if result is NotImplemented else result
+    description = None if in_transform() or in_forward_ad() else describe(func, args, kwargs)
+    run = None if run_description is None or description is None else partial(run_description, description)
+    return _run_described(func, args, kwargs, tensors, description, run)
+
+
+def _run_described(
     func: Callable,
     args: tuple,
     kwargs: dict,
     tensors: list[Any],
-    run_step: Callable[[Step], Any] | None,
-    remember: Callable | None = None,
+    description: Description | None,
+    run: Callable[[], Any] | None,
 ) -> Any:
-    result, check = NotImplemented, _recording_check(tensors)
-    if func in HANDLERS:
-        if (result := HANDLERS[func](func, *args, **kwargs)) is not NotImplemented:
-            return _finish(func, args, kwargs, result) if func in _UNFINISHED else result
-    elif not in_transform() and not in_forward_ad() and (step := describe(func, args, kwargs)) is not None:
-        kind = partial(CallKind.of, func, args, kwargs, tensors, step)
-        if check is None or (isinstance(step, Composite) and step.verbatim):  # the calls in its body are recorded
-            result, has_communicated = step.run() if run_step is None else run_step(step), None
-        else:
-            result, has_communicated = check.run_unrecorded(step.run)
-        if result is not NotImplemented:
-            if remember is not None:
-                remember(step, result, kind)
-            result = _finish(func, args, kwargs, result) if func in _UNFINISHED else result
-            if check is not None and has_communicated is not None:
-                kind().record(check, tensors, result, has_communicated)
-            return result
-    result = on_whole(func, args, kwargs)  # its gathers record themselves
+    """Runs a description, or `run` in its place, and records the call for the consistency check."""
+    if description is None:
+        return _fall_back(func, args, kwargs, tensors)
+    is_verbatim = isinstance(description, Composite) and description.verbatim  # Its calls record themselves.
+    check, run = None if is_verbatim else _recording_check(tensors), run or description.run
+    result, has_communicated = (run(), False) if check is None else check.run_unrecorded(run)
+    if result is NotImplemented:
+        return _fall_back(func, args, kwargs, tensors)
+    if func in aliasing.FIXES:
+        result = aliasing.FIXES[func](func, args, kwargs, result)
+    if check is not None:
+        CallKind.of(func, args, kwargs, tensors, description).record(check, tensors, result, has_communicated)
+    return result
+
+
+def _fall_back(func: Callable, args: tuple, kwargs: dict, tensors: list[Any]) -> Any:
+    check = _recording_check(tensors)
+    result = on_whole(func, args, kwargs)  # Its all-gathers record themselves.
     if check is not None and (isinstance(result, Proxy) or edited_by(func, args, kwargs)):
         CallKind.of(func, args, kwargs, tensors, None).record(check, tensors, result, has_communicated=False)
-    return _cast(func, args, kwargs, result) if func in pointwise.CASTS else result
+    return aliasing.fix_cast(func, args, kwargs, result) if func in pointwise.CASTS else result
 
 
 def _recording_check(tensors: list[Any]) -> ConsistencyCheck | None:
@@ -166,80 +203,8 @@ def _recording_check(tensors: list[Any]) -> ConsistencyCheck | None:
     return None
 
 
-def _finish(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
-    return (_as_view_or_copy if func in shapes.MAY_VIEW else _cast)(func, args, kwargs, result)
-
-
-def _as_view_or_copy(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
-    """A result shares its operand's memory exactly if it would on one device, and then it remembers how."""
-    x = args[0] if args else next(t for t in tensors_in(kwargs))
-    if not isinstance(x, ShardedTensor) or result is x:
-        return result
-    if func in shapes.RESHAPES:
-        blank, is_view = _blank_if_unlike(x) if func in shapes.MAY_COPY else None, is_alias(result.local, x.local)
-        if is_view and blank is not None and not is_alias(blank.reshape(result.sizes), blank):
-            x.context.made -= 1  # the view and its clone count as one tensor, like another rank's direct copy
-            result = result.clone()
-        elif is_view:
-            note_view(result, x, torch.Tensor.reshape, (result.sizes,), {}, None)
-            x.context.made += func in shapes.MAY_COPY and _others_may_copy(x)
-        if len(result.sizes) == 2:
-            result.reshaped_from = x.sizes
-    elif func in shapes.DETACHES:
-        result.make_view(x.as_lineage())
-    else:
-        others = kwargs and {name: value for name, value in kwargs.items() if value is not x}
-        for piece, view in enumerate(result) if isinstance(result, tuple) else [(None, result)]:  # type: ignore[list-item]
-            if is_alias(view.local, x.local):
-                note_view(view, x, func, args[1:], others, piece)
-    return result
-
-
-def _others_may_copy(x: Any) -> bool:
-    """Whether another rank may have copied where this one got a view, as happens if some slice has a single head.
-
-    A copy gets a serial number and a view gets none, so the caller then counts the view, to keep the ranks in step.
-    """
-    return isinstance(x, ShardedTensor) and min(x.sharding.cut.counts) <= 1
-
-
-def _blank_if_unlike(x: Any) -> torch.Tensor | None:
-    """Returns `blank_like(x)`, whose strides decide between a view and a copy as on one device.
-
-    The result is None where the slice's own strides are sure to lead to the same decision, which saves time.
-    """
-    if not isinstance(x, ShardedTensor):
-        return blank_like(x, None)
-    root, calls = x.lineage or (x, ())
-    if min(root.sharding.cut.counts) <= 1:
-        return blank_like(x, None)
-    has_strides = min(x.sharding.cut.counts) > 1
-    is_alike = not calls or (has_strides and all(call[0] in shapes.LEAVE_NO_GAPS for call in calls))
-    return None if is_alike else blank_like(x, None)
-
-
-def _cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
-    x: Any = args[0] if args else None
-    blank = _blank_if_unlike(x) if func is torch.Tensor.contiguous else None
-    if func is torch.Tensor.contiguous and result is x:
-        layout = kwargs.get("memory_format", torch.contiguous_format)  # a slice may have no gaps where the whole has
-        if blank is not None and not blank.is_contiguous(memory_format=layout):
-            return x.clone(memory_format=layout)
-        x.context.made += _others_may_copy(x)
-        return x
-    if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
-        refuse_tracing("it moves one to the meta device")
-        return blank_like(result, None).requires_grad_(result.requires_grad)  # it has no values to divide
-    if isinstance(x, ShardedTensor) and x.context.mirrors and func in (torch.Tensor.to, torch.Tensor.cpu):
-        # A writer asks for addresses on all ranks, and then for the host's copy on the one rank that saves.
-        leaves_device = isinstance(result, ShardedTensor) and result.local.is_cpu and not x.local.is_cpu
-        if leaves_device and not result.requires_grad and memory.has_mirror(x):
-            return func(memory.mirrored(x, name_of(func)), *args[1:], **kwargs)
-    return result
-
-
 def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
-    """Reached only from C++, below autograd, where a gradient could no longer find the slices."""
+    """Runs a call that comes from C++. That is below autograd, where a gradient could no longer reach the shards."""
     kwargs = kwargs or {}
     refuse_tracing(f"{func} reaches one below its rules")
     proxies = [t for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)]

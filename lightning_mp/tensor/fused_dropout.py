@@ -1,8 +1,8 @@
-"""The mask that a GPU's fused dropout would draw for a whole tensor, with little memory besides the mask itself.
+"""Draws the mask that a GPU's fused dropout would draw for a full tensor, with little memory besides the mask.
 
 The kernel's threads stride over the tensor's memory, each with its own random stream. Pieces that end where all threads
-have finished a stride therefore draw, one after the other, what the whole draws. torch does not promise that, so it is
-tried once for each device and dtype.
+have finished a stride therefore draw, one after the other, what the full tensor draws. torch does not promise that, so
+this module tests it once for each device and dtype.
 """
 
 import functools
@@ -22,7 +22,7 @@ def serves(tensor: Tensor) -> bool:
 
 
 def draw(mask: Tensor, dtype: torch.dtype, p: float, view: Geometry | None) -> Tensor:
-    """The mask for a tensor of `dtype` that is laid out as `mask` is, or else as `view` says. It may fill `mask`."""
+    """Returns the mask for a tensor of `dtype` with the layout of `view`, or else of `mask`, which it may fill."""
     if view is not None and (view.offset % _WIDEST_READ or not view.is_dense()):
         return _at_once(view._replace(offset=view.offset % _WIDEST_READ), dtype, mask.device, p)
     size = mask.numel()
@@ -33,13 +33,13 @@ def draw(mask: Tensor, dtype: torch.dtype, p: float, view: Geometry | None) -> T
 
 
 def _at_once(geometry: Geometry, dtype: torch.dtype, device: torch.device, p: float) -> Tensor:
-    """The draws do not depend on the values, so the kernel reads memory that was never written."""
+    """Runs the kernel once. The draws do not depend on the values, so its input stays uninitialised."""
     memory = torch.empty(geometry.extent(), dtype=dtype, device=device)
     return torch.native_dropout(memory.as_strided(*geometry), p, True)[1]
 
 
 def _in_pieces(mask: Tensor, dtype: torch.dtype, p: float) -> Tensor:
-    """The last piece takes the remainder too, since a short one would run on fewer threads."""
+    """Fills `mask` piece by piece. The last piece takes the remainder, since a short one would use fewer threads."""
     size = _piece_size(mask.device)
     count, remainder = divmod(mask.numel(), size)
     blank = torch.empty(size + remainder, dtype=dtype, device=mask.device)
@@ -56,7 +56,7 @@ def _piece_size(device: torch.device) -> int:
 
 @functools.cache
 def _pieces_draw_alike(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether both ways give the same mask and the same next draw. It leaves the random state as it was."""
+    """Returns whether both ways give the same mask and the same next draw. It restores the random state."""
     devices = [device] if device.type == "cuda" else []
     with without_dispatch_modes():
         rows = 2 * _piece_size(device) // _WIDEST_READ + 1

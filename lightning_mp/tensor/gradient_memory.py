@@ -1,4 +1,7 @@
-"""Spares a large weight's gradient its fresh memory, which a CPU has to map page by page while the product runs."""
+"""Computes a large weight's gradient in memory that already exists, since a CPU maps new memory page by page.
+
+It reuses the buffer that `zero_grad` has just released. Under gradient accumulation it adds to `.grad` in place.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,19 +15,19 @@ from lightning_mp._compat.autograd import accumulating_leaf, has_node_hooks
 from lightning_mp._compat.dispatch import in_dispatch_mode
 from lightning_mp._compat.tensors import hooks_of, storage_users
 
-LEAST_BYTES = 128 << 10  # below that, the allocator keeps its memory anyway
+LEAST_BYTES = 128 << 10  # The allocator reuses smaller blocks by itself.
 
 
 class GradientMemory:
-    """An engine has one for a training run. It never writes to memory that anybody else can still read."""
+    """An engine has one for each training run. It never writes to memory that other code can still read."""
 
     def __init__(self) -> None:
-        self.is_active = False  # in a backward pass of the engine's
-        self.accumulates = False  # the run has made several backward passes for one update
-        self.idle_hooks: set[Any] = set()  # which need not hear of the gradients of that pass
-        self._spares: dict[int, Tensor] = {}  # by the weight
-        self._served: set[int] = set()  # the weights whose gradients have come from `product`
-        self._updates: int | None = None  # that the run had made at the last backward pass
+        self.is_active = False  # whether the engine is running a backward pass
+        self.accumulates = False  # whether the run has made several backward passes for one update
+        self.idle_hooks: set[Any] = set()  # hooks that need not see the gradients of the current pass
+        self._spares: dict[int, Tensor] = {}  # released gradients, by the id of their weight
+        self._served: set[int] = set()  # the ids of the weights whose gradients have come from `product`
+        self._updates: int | None = None  # the number of optimizer steps before the last backward pass
 
     @contextmanager
     def backward_pass(self, updates: int, idle_hooks: set[Callable]) -> Iterator[None]:
@@ -37,21 +40,21 @@ class GradientMemory:
             self.let_go()
 
     def serves(self, weight: Tensor) -> bool:
-        """Whether `product` can spare this weight anything."""
+        """Returns whether `product` may save an allocation for this weight."""
         return weight.nbytes >= LEAST_BYTES and weight.is_leaf and (self.accumulates or weight.is_cpu)
 
     def keep(self, weight: Tensor) -> None:
-        """The weight's gradient is about to be cleared. A GPU's allocator keeps its memory by itself."""
+        """Keeps the buffer of a gradient that is about to be set to None. A GPU's allocator does that by itself."""
         grad = weight.grad
         if id(weight) in self._served and type(grad) is Tensor and grad.is_cpu and grad.layout == torch.strided:
             self._spares[id(weight)] = grad.detach()
 
     def let_go(self) -> None:
-        """Before a forward pass, so that the spares add nothing to its peak."""
+        """Frees the buffers. The engine does so before a forward pass, so that they add nothing to its peak."""
         self._spares.clear()
 
     def product(self, left: Tensor, right: Tensor, weight: Tensor, node: Any) -> Tensor | None:
-        """The weight's gradient, `left @ right`, for `node` to return. None if it has been added to `.grad` here."""
+        """Returns the weight's gradient `left @ right` for `node`, or adds it to `.grad` and returns None."""
         if not self.is_active or weight.nbytes < LEAST_BYTES or torch.is_grad_enabled() or in_dispatch_mode():
             return left.mm(right)
         leaf = accumulating_leaf(node, 1)
@@ -74,7 +77,7 @@ def _fits(grad: Any, weight: Tensor) -> bool:
 
 
 def _is_free(spare: Tensor | None) -> bool:
-    """Whether no tensor, array, storage object or other process shares its memory, and no record is tied to that."""
+    """Returns whether no tensor, array, storage object or process uses the memory, and no attribute is set on it."""
     if spare is None or spare.is_shared() or spare.is_inference():
         return False
     fresh = torch.empty(0)

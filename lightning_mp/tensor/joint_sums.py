@@ -1,18 +1,16 @@
-"""Lets the gradient of a whole tensor travel with that of a layer's input, in one all-reduce.
+"""Buckets small gradients with the all-reduce of a column layer's input gradient.
 
-A norm's weight that all heads share, or a single head of keys, gets a partial gradient on each rank. Its sum is not
-needed before the backward pass has reached the column layer before it, the *anchor*, which sums a gradient anyway. So
-one node of the graph hands the term in, and another, which autograd runs after the anchor, collects the sum. If the
-anchor has not taken the term by then, that node sums it, and so no order of the nodes can give a wrong result.
+A replicated tensor that meets shards, such as a norm's weight that all heads use, gets a partial gradient on each rank.
+Its sum is not needed until the backward pass has reached the column layer before it, which all-reduces anyway. So one
+autograd node puts the partial gradient in a queue, and another, which runs after that layer, returns the sum. If the
+layer has not taken the gradient by then, the second node all-reduces it, so no order of the nodes gives a wrong result.
 
 All ranks must run these nodes in one order, though their graphs differ: a rank with one head makes fewer copies than
-one with two. Autograd goes by sequence numbers and breaks ties arbitrarily, so each collecting node gets a unique
-one. The all-reduce's tag also lists the terms by serial number, so that ranks in another order would get an error.
+one with two. Autograd goes by sequence numbers and breaks ties arbitrarily, so each second node gets a unique number.
+The all-reduce's tag also lists the gradients by serial number, so that ranks in another order would get an error.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,120 +21,74 @@ from lightning_mp._compat.autograd import direct, renumber, reserve_node_numbers
 from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform
 from lightning_mp._compat.recomputation import is_recorded
 from lightning_mp._compat.tensors import is_batched
-from lightning_mp.comm import labels
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.gradient_bucket import Bucket, SmallGradient
 from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard, of_gradient
 from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed
 
-_MOST_PADDED = 1 << 14  # elements; beyond that, the zeros around a slice's gradient cost more than a collective
-_MOST_TERMS = 8  # for one anchor
+_MAX_PADDED = 1 << 14  # elements; beyond that, the zeros around a shard's gradient cost more than a collective
+_MAX_SMALL_GRADIENTS = 8  # in one layer's bucket
 
 
-@dataclass(eq=False)
-class Term:
-    """The gradient of a whole tensor that was used under `target`."""
-
-    target: Copied | Shard
-    shape: torch.Size
-    tag: str
-    value: Tensor | None = None  # this rank's while it waits, and then the sum
-
-    def write(self, flat: Tensor) -> None:
-        target, value, whole = self.target, self.value, flat.view(self.shape)
-        assert value is not None
-        if isinstance(target, Shard):
-            target.cut.put(whole.zero_(), target.axis, target.group.rank, value)
-        else:
-            whole.copy_(value)
-
-    def alone(self, value: Tensor) -> Tensor:
-        return redistribute(value, of_gradient(self.target), Replicate(self.target.group), self.tag)
+def open_bucket(group: Group) -> None:
+    """Makes later small gradients wait for the next autograd node, which reduces the gradient of a layer's input."""
+    context_of(group).gradient_queue.node_numbers = reserve_node_numbers(_MAX_SMALL_GRADIENTS)
 
 
-class JointSum:
-    """The memory for one all-reduce of a layer's `own` gradient, which is yet to be written, and of the `terms`."""
-
-    def __init__(self, terms: Sequence[Any], shape: Sequence[int], tag: str) -> None:
-        sizes = [math.prod(shape), *(term.shape.numel() for term in terms)]
-        self.flat = terms[0].value.new_empty(sum(sizes))
-        own, *self._parts = self.flat.split_with_sizes(sizes)
-        self.own, self._terms = own.view(shape), terms
-        self.tag = f"{tag}, with others ({labels.combined([term.tag for term in terms])})"
-        for term, part in zip(terms, self._parts):
-            term.write(part)
-
-    def hand_out(self) -> Tensor:
-        """Once `flat` has been summed. Returns `own`. The terms get copies, since those may become a `.grad`."""
-        for term, part in zip(self._terms, self._parts):
-            term.value = part.view(term.shape).clone()
-        return self.own
-
-
-def beside(shape: Sequence[int], grads: Sequence[Tensor], group: Group, tag: str) -> JointSum | None:
-    """For an anchor's gradient of this shape, which is computed from `grads`. None if no term can travel with it."""
-    if not context_of(group).terms or not all(map(_can_be_joined, grads)):
+def fill_bucket(shape: Sequence[int], grads: Sequence[Tensor], group: Group, tag: str) -> Bucket | None:
+    """Returns the bucket for an input gradient that is computed from `grads`, or None if nothing can join it."""
+    queue = context_of(group).gradient_queue
+    if not queue.waiting or not all(map(_can_be_bucketed, grads)):
         return None
-    terms = _take_terms(group, grads[0])
-    return JointSum(terms, shape, tag) if terms else None
+    others = queue.take(group, grads[0])
+    return Bucket(shape, others, grads[0], tag) if others else None
 
 
-def _take_terms(group: Group, like: Tensor) -> list[Term]:
-    """Those that are waiting, and can travel with `like`."""
-    waiting, kind = context_of(group).terms, (group, like.dtype, like.device)
-    found = [term for term in waiting if (term.target.group, term.value.dtype, term.value.device) == kind]
-    if found:
-        waiting[:] = [term for term in waiting if term not in found]
-    return found
-
-
-def set_anchor(group: Group) -> None:
-    """Just before the node is made that sums the gradient of a layer's input."""
-    context_of(group).before_anchor = reserve_node_numbers(_MOST_TERMS)
-
-
-def as_anchor(tensor: Tensor, target: Copied, tag: str) -> Tensor:
-    """`redistribute` from `Replicate`, for a layer's input."""
+def as_layer_input(tensor: Tensor, target: Copied, tag: str) -> Tensor:
+    """Redistributes a layer's replicated input, and opens a bucket for the all-reduce of its gradient."""
     if not _is_plain():
         return redistribute(tensor, Replicate(target.group), target, tag)
-    set_anchor(target.group)
-    return _anchor(tensor, target.group, f"gradient of {tag}")
+    open_bucket(target.group)
+    return _layer_input(tensor, target.group, f"gradient of {tag}")
 
 
-def with_anchor(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
-    """`redistribute` from `Replicate`, for a tensor whose gradient can wait for the last anchor, if there is one."""
-    context = context_of(target.group)
-    numbers = context.before_anchor
-    if not numbers and isinstance(target, Copied):
-        return as_anchor(tensor, target, tag)
-    if not numbers or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MOST_PADDED):
+def in_bucket(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
+    """Redistributes a replicated tensor. Its gradient joins the open bucket, if there is one and it has room."""
+    queue = context_of(target.group).gradient_queue
+    if not queue.node_numbers and isinstance(target, Copied):
+        return as_layer_input(tensor, target, tag)
+    if not queue.node_numbers or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MAX_PADDED):
         return redistribute(tensor, Replicate(target.group), target, tag)
-    context.terms_made += 1
-    term = Term(target, tensor.shape, f"gradient of {tag} (term {context.terms_made})")
-    collected = _collect(tensor, term)
-    renumber(collected.grad_fn, numbers.pop(0))  # it runs after the anchor, and later terms run first
-    return _hand_in(collected, term)
+    queue.count += 1
+    gradient = SmallGradient(target, tensor.shape, f"gradient of {tag} (number {queue.count})")
+    tensor = _dequeue(tensor, gradient)
+    renumber(tensor.grad_fn, queue.node_numbers.pop(0))  # It runs after the layer's node, and later ones run first.
+    return _enqueue(tensor, gradient)
 
 
 def _is_plain() -> bool:
+    """Returns False while a recomputation, a compiler or a transform watches the calls."""
     return not (is_recorded() or in_fake_mode() or in_transform() or in_forward_ad())
 
 
-def _can_be_joined(grad: Tensor) -> bool:
-    """Not if this pass is itself being differentiated, or is many passes in one."""
+def _can_be_bucketed(grad: Tensor) -> bool:
+    """Returns False if this backward pass is itself being differentiated, or is a batch of passes."""
     return not torch.is_grad_enabled() and not is_batched(grad) and _is_plain()
 
 
-def _sum_with_terms(grad: Tensor, group: Group, tag: str) -> Tensor:
-    joint = beside(grad.shape, [grad], group, tag)
-    if joint is None:
-        return redistribute(grad, Partial(group), Replicate(group), tag)
-    joint.own.copy_(grad)
-    summed(joint.flat, group, joint.tag, overwrite=True)
-    return joint.hand_out()
+def _all_reduce(bucket: Bucket, group: Group) -> Tensor:
+    summed(bucket.flat, group, bucket.tag, overwrite=True)
+    return bucket.unpack()
 
 
-class _Anchor(Function):
+def _reduce_separately(gradient: SmallGradient, value: Tensor) -> Tensor:
+    return redistribute(value, of_gradient(gradient.target), Replicate(gradient.target.group), gradient.tag)
+
+
+class _LayerInput(Function):
+    """Forward: nothing. Backward: all-reduce the gradient, in one bucket with those in the queue."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, tag: str) -> Tensor:
         ctx.route = group, tag
@@ -145,54 +97,64 @@ class _Anchor(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if grad is None else _sum_with_terms(as_gradient(grad), *ctx.route), None, None
+        if grad is None:
+            return None, None, None
+        (group, tag), grad = ctx.route, as_gradient(grad)
+        bucket = fill_bucket(grad.shape, [grad], group, tag)
+        if bucket is None:
+            return redistribute(grad, Partial(group), Replicate(group), tag), None, None
+        bucket.main.copy_(grad)
+        return _all_reduce(bucket, group), None, None
 
 
-class _HandIn(Function):
+class _Enqueue(Function):
+    """Forward: take the local shard, if the target is one. Backward: queue the gradient, and return a placeholder."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, term: Term) -> Tensor:
-        ctx.term = term
+    def forward(ctx: Any, tensor: Tensor, gradient: SmallGradient) -> Tensor:
+        ctx.gradient = gradient
         ctx.set_materialize_grads(False)
-        return (term.target.take(tensor) if isinstance(term.target, Shard) else tensor).detach()
+        return (gradient.target.take(tensor) if isinstance(gradient.target, Shard) else tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        term = ctx.term
-        waiting, term.value = context_of(term.target.group).terms, None
-        if term in waiting:  # from a pass that has failed
-            waiting.remove(term)
+        gradient = ctx.gradient
+        waiting, gradient.value = context_of(gradient.target.group).gradient_queue.waiting, None
+        if gradient in waiting:  # A backward pass that failed has left it there.
+            waiting.remove(gradient)
         if grad is None:
             return None, None
         grad = as_gradient(grad)
-        if not _can_be_joined(grad):
-            return term.alone(grad), None
-        term.value = grad
-        waiting.append(term)
-        return grad.new_zeros(()).expand(term.shape), None  # it only keeps the place
+        if not _can_be_bucketed(grad):
+            return _reduce_separately(gradient, grad), None
+        gradient.value = grad
+        waiting.append(gradient)
+        return grad.new_zeros(()).expand(gradient.shape), None
 
 
-class _Collect(Function):
+class _Dequeue(Function):
+    """Forward: nothing. Backward: return the sum in place of the placeholder, and reduce it if no layer has."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, term: Term) -> Tensor:
-        ctx.term = term
+    def forward(ctx: Any, tensor: Tensor, gradient: SmallGradient) -> Tensor:
+        ctx.gradient = gradient
         ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        term, group = ctx.term, ctx.term.target.group
-        if term.value is None:  # it has not waited
+        gradient, group = ctx.gradient, ctx.gradient.target.group
+        if gradient.value is None:  # It was never queued.
             return grad, None
-        if term in context_of(group).terms:
-            terms = _take_terms(group, term.value)  # in the same order on all ranks
-            if len(terms) == 1:
-                term.value = term.alone(term.value)
+        queue = context_of(group).gradient_queue
+        if gradient in queue.waiting:
+            taken = queue.take(group, gradient.value)
+            if len(taken) == 1:
+                gradient.value = _reduce_separately(gradient, gradient.value)
             else:
-                joint = JointSum(terms, (0,), terms[0].tag)
-                summed(joint.flat, group, joint.tag, overwrite=True)
-                joint.hand_out()
-        total, term.value = term.value, None
+                _all_reduce(Bucket((0,), taken, gradient.value, taken[0].tag), group)
+        total, gradient.value = gradient.value, None
         return total, None
 
 
-_anchor, _hand_in, _collect = map(direct, (_Anchor, _HandIn, _Collect))
+_layer_input, _enqueue, _dequeue = map(direct, (_LayerInput, _Enqueue, _Dequeue))

@@ -1,40 +1,36 @@
-"""Sequence parallelism: a row layer leaves each rank a share of the tokens, and a column layer gathers them again.
+"""Sequence parallelism: a row layer reduce-scatters its output by tokens, and a column layer all-gathers them again.
 
-What lies in between works on those shares by the usual rules. A column layer saves only the share of its input, and
-gathers it once more for its weight's gradient.
+The calls in between work on those shards by the usual rules. A column layer saves only the local shard of its input,
+and all-gathers it once more for its weight's gradient.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct
-from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_transform
-from lightning_mp._compat.tensors import is_batched
+from lightning_mp._compat.dispatch import in_dispatch_mode
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums, products
 from lightning_mp.tensor.placement import Copied, Partial, Shard
-from lightning_mp.tensor.products import as_matrix, autocast_dtype, autocast_to, of_parameters
+from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute, start_all_gather, start_reduce_scatter, tracked
 from lightning_mp.tensor.sharded import ShardedTensor, to_local, trusts_version, wrap
 
 
-def shares_of(x: Tensor, group: Group) -> Shard | None:
-    """How to divide the tokens of a layer's input: along their longest axis. None if that is shorter than the ranks."""
+def token_sharding(x: Tensor, group: Group) -> Shard | None:
+    """Returns a sharding along the longest token axis of a layer's input, or None if it has fewer tokens than ranks."""
     leading = x.shape[:-1]
     sizes = _unfolded(x) if len(leading) == 1 else leading
     axis = max(range(len(sizes)), key=sizes.__getitem__, default=None)
     if axis is None or sizes[axis] < group.size or 0 in sizes:
         return None
-    cut = cuts.even(int(sizes[axis]), group.size)  # a compiled graph is then for this length alone
+    cut = cuts.even(int(sizes[axis]), group.size)  # This ties a compiled graph to one length.
     if len(sizes) == len(leading):
         return Shard(group, axis, cut)
     folded = cuts.reshaped(cut, axis, tuple(map(int, sizes)), (int(leading[0]),))
@@ -42,111 +38,82 @@ def shares_of(x: Tensor, group: Group) -> Shard | None:
 
 
 def _unfolded(x: Tensor) -> Sequence[int]:
-    """The axes that a reshape has merged into the rows of this matrix. The output is likely to get them back."""
+    """Returns the axes that a reshape has merged into the rows of a matrix. The output is likely to get them back."""
     sizes = x.reshaped_from if isinstance(x, ShardedTensor) else ()
     count = next((n for n, rows in enumerate(accumulate(sizes, mul), 1) if rows == x.shape[0]), None)
     return x.shape[:1] if count is None else sizes[:count]
 
 
 def row(x: Tensor, weight: Tensor, bias: Tensor | None, tokens: Shard, name: str) -> ShardedTensor:
-    """The sum of all ranks' products, of which each gets its `tokens`."""
+    """Returns the sum of all ranks' products, sharded by `tokens`."""
     (group, axis, cut), label = tokens, f"the output of {name}"
-    terms = products.local(x, weight, None, group)
-    y = redistribute(terms, Partial(group), tokens, f"{label}, by tokens ({axis}, {cut.block}, {cut.tiles})")
+    y = products.local(x, weight, None, group)
+    y = redistribute(y, Partial(group), tokens, f"{label}, by tokens ({axis}, {cut.block}, {cut.tiles})")
     if bias is not None:
-        y.add_(autocast_to(to_local(bias, Copied(group), f"the bias of {name}"), autocast_dtype(y)))
+        products.add_bias(y, to_local(bias, Copied(group), f"the bias of {name}"))
     return wrap(y, tokens, label=label)
 
 
 def is_by_tokens(x: Any, group: Group) -> bool:
-    """Whether `column` is for this input."""
+    """Returns whether `column` serves this input. Without a gradient, a plain all-gather does as well."""
     return isinstance(x, ShardedTensor) and x.sharding.group is group and x.sharding.axis < x.ndim - 1 and tracked(x)
 
 
-@dataclass(eq=False)
-class _Input:
-    """What the backward passes of the layers that read one input have in common."""
-
-    tokens: Shard
-    tag: str
-    whole: Tensor | None = None  # from the first of them that needs it until the last
-
-    def start_gathering(self, share: Tensor, is_plain: bool) -> Callable[[], Tensor]:
-        tag, known = f"gathering {self.tag} again", self.whole
-        if torch.is_grad_enabled():  # this pass is itself being differentiated
-            return lambda: redistribute(share, self.tokens, Copied(self.tokens.group), tag)
-        if known is not None:
-            return lambda: known
-        wait = start_all_gather(share.detach(), self.tokens, tag, None) if is_plain else None
-
-        def finish() -> Tensor:
-            self.whole = wait() if wait else redistribute(share, self.tokens, Copied(self.tokens.group), tag)
-            return self.whole
-
-        return finish
-
-    def start_scattering(self, terms: Tensor, is_plain: bool) -> Callable[[], Tensor]:
-        tag = f"gradient of {self.tag}"
-        if is_plain:
-            return start_reduce_scatter(terms, self.tokens, tag)
-        return lambda: redistribute(terms, Partial(self.tokens.group), self.tokens, tag)
-
-
-class _Tap(NamedTuple):
-    whole: Tensor
-    share: Tensor
-    source: _Input
-
-
 def column(x: ShardedTensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
-    """This rank's features of all tokens. The layers that read `x` share its gathers, and the sum of its gradient."""
-    dtype, taps = autocast_dtype(weight), x.context.gathered_taps
+    """Returns this rank's features of all tokens. The layers that read `x` use the same collectives for it."""
+    dtype, group, cache = autocast_dtype(weight), x.sharding.group, x.context.gathered_taps
     weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
-    joint_sums.set_anchor(x.sharding.group)  # it takes no terms along, but an earlier one would keep them waiting
+    joint_sums.open_bucket(group)  # No gradient joins a reduce-scatter, but none should wait for an earlier layer.
     shows_edits = trusts_version(x.local) and not x.context.mirrors
-    if shows_edits and (tap := taps.find(x, weight.dtype)) is not None:
-        return _linear(tap.share, weight, bias, tap.whole, tap.source)[0]
-    share, source = autocast_to(x.local, dtype), _Input(x.sharding, f"the input of {name}")
-    y, whole = _linear(share, weight, bias, None, source)
-    taps.leave(x, weight.dtype, _Tap(whole, share, source))
+    if shows_edits and (found := cache.find(x, weight.dtype)) is not None:
+        shard, gathered, column_input = found
+        return products.linear(shard, weight, bias, gathered, (group, column_input, 1, None))
+    shard, column_input = autocast_to(x.local, dtype), _ShardedInput(x.sharding, f"the input of {name}")
+    y, gathered = products.linear(shard, weight, bias, None, (group, column_input, 1, None))
+    cache.leave(x, weight.dtype, (shard, gathered, column_input))
     return y
 
 
-class _Linear(Function):
-    """The first layer to read an input gets no `tap`. It gathers the input, and returns that as the others' tap.
+@dataclass(eq=False)
+class _ShardedInput:
+    """The `ColumnInput` of all layers that read one tensor which is sharded by tokens."""
 
-    So its backward pass comes after theirs, and sums the gradient of all of them while it computes its weight's.
-    """
+    tokens: Shard
+    tag: str
+    gathered: Tensor | None = None  # It lives from the first of their backward passes that needs it until the last.
 
-    @staticmethod
-    def forward(
-        ctx: Any, share: Tensor, weight: Tensor, bias: Tensor | None, tap: Tensor | None, source: _Input
-    ) -> Any:
-        group = source.tokens.group
-        x = redistribute(share, source.tokens, Copied(group), f"gathering {source.tag}") if tap is None else tap
-        ctx.layer, ctx.source, ctx.is_first = (x.shape, group, 1, None), source, tap is None
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(share if ctx.needs_input_grad[1] else None, weight)
-        return F.linear(x, weight, bias).detach(), x if tap is None else None
+    def to_copied(self, x: Tensor) -> Tensor:
+        return redistribute(x, self.tokens, Copied(self.tokens.group), f"gathering {self.tag}")
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, tap_grad: Tensor | None) -> Any:
-        source, shape = ctx.source, ctx.layer[0]
-        if grad is None:
-            source.whole = None
-            return None if tap_grad is None else source.start_scattering(tap_grad, False)(), None, None, None, None
-        (share, weight), grad = ctx.saved_tensors, as_matrix(grad)
-        is_transformed = is_batched(grad) or in_transform() or in_forward_ad()
-        is_plain = not (torch.is_grad_enabled() or is_transformed or in_dispatch_mode())
-        gathered = None if share is None else source.start_gathering(share, is_plain)
-        dx = grad.mm(weight.conj()) if tap_grad is None else as_matrix(tap_grad).addmm(grad, weight.conj())
-        x = None if gathered is None else gathered()
-        if not ctx.is_first:
-            return None, *of_parameters(ctx, grad, x, weight), dx.view(shape), None
-        source.whole = None
-        scattered = source.start_scattering(dx.view(shape), is_plain)
-        dw, db = of_parameters(ctx, grad, x, weight)
-        return scattered(), dw, db, None, None
+    def start_to_copied(self, x: Tensor, grad: Tensor) -> Callable[[], Tensor]:
+        tag, known = f"gathering {self.tag} again", self.gathered
+        if torch.is_grad_enabled():  # This pass is itself being differentiated.
+            return lambda: redistribute(x, self.tokens, Copied(self.tokens.group), tag)
+        if known is not None:
+            return lambda: known
+        wait = start_all_gather(x.detach(), self.tokens, tag, None) if _can_overlap(grad) else None
+
+        def finish() -> Tensor:
+            self.gathered = wait() if wait else redistribute(x, self.tokens, Copied(self.tokens.group), tag)
+            return self.gathered
+
+        return finish
+
+    def gradient_buffer(self, shape: tuple[int, int], grads: list[Tensor]) -> None:
+        return None
+
+    def start_reduce(self, dx: Tensor, shape: torch.Size) -> Callable[[Tensor | None], Any]:
+        self.gathered = None
+        if not _can_overlap(dx):
+            return lambda _: self.reduce(dx.view(shape))
+        wait = start_reduce_scatter(dx.view(shape), self.tokens, f"gradient of {self.tag}")
+        return lambda _: wait()
+
+    def reduce(self, dx: Tensor | None) -> Tensor | None:
+        self.gathered, tag = None, f"gradient of {self.tag}"
+        return None if dx is None else redistribute(dx, Partial(self.tokens.group), self.tokens, tag)
 
 
-_linear = direct(_Linear)
+def _can_overlap(grad: Tensor) -> bool:
+    """Returns whether a collective may run in the background, where autograd and dispatch modes do not see it."""
+    return not (torch.is_grad_enabled() or products.is_transformed(grad) or in_dispatch_mode())

@@ -1,12 +1,23 @@
-"""What a rule says about a call. The same description runs the call on slices and guides the planner.
+"""The table of rules, and the descriptions that they return.
 
-A rule reads only shapes and arguments. It returns None for what it does not understand, and a step's `run` returns
-`NotImplemented` for cuts that it cannot serve. Either way the call then runs on gathered tensors.
+A rule looks at a call's shapes and arguments, and describes the call, or returns None if it does not understand it.
+The planner reads that description, and eager and compiled code run it. This is all that softmax needs:
+
+    @rule("softmax log_softmax")
+    def _softmax(call: Call, x: Tensor, dim: int) -> Aligned:
+        return Aligned(call, [x], [kept(x.ndim, dim)])
+
+It says that the call mixes the elements along `dim`, and treats each index of the other axes on its own. So if `x` is
+sharded along another axis, the description lowers to a `LocalCall`, which runs softmax on the local shard and is
+cached. If `x` is sharded along `dim`, the call runs on the all-gathered tensor, as it does without a rule.
+
+Put a new rule in a module of `rules/`, and a call of it in `tests/tensor/test_rules.py`.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -16,95 +27,63 @@ from lightning_mp._compat.dispatch import in_fake_mode, run_body
 from lightning_mp.comm import labels
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums
-from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.geometry import keeping_order, nowhere
+from lightning_mp.tensor.geometry import nowhere
+from lightning_mp.tensor.local_call import Call, LocalCall, Output
 from lightning_mp.tensor.placement import Copied, Shard
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, note_edit, to_local, wrap, wrap_sized
-from lightning_mp.tensor.shortcuts import Shortcut
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, wrap
 
 Axes = Sequence[int | None]
 
 
-class Step(Protocol):
-    """Most also have `again(result)`, which after `run` gives a shortcut for like calls, or None."""
+class Description(Protocol):
+    """What a rule says about a call."""
 
-    def run(self) -> Any: ...
-
-
-class Reading(NamedTuple):
-    """A product, read as a layer. The steps of products give the planner their `readings()`, the likeliest first."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    in_axis: int  # of the weight
-    out_axis: int
-    x_axes: Axes  # as in `Aligned`
-    x_axis: int = -1  # that of the features, counted from the end
-    y_axis: int = -1
-    groups: int | None = None  # for a convolution
-    multiple: int = 1  # of features, which its kernel wants each slice to have
+    def run(self) -> Any:
+        """Returns the call's result, or `NotImplemented` if the operands are sharded in a way that it cannot serve."""
 
 
-@dataclass(slots=True)
-class Call:
-    func: Callable
-    args: tuple
-    kwargs: dict
+Step = Description
 
-    def tensors(self) -> list[Tensor]:
-        return tensors_in(self.args) + tensors_in(self.kwargs) if self.kwargs else tensors_in(self.args)
-
-    def on(self, tensors: Sequence[Tensor], _: object = None) -> Any:
-        """The same call with other tensors."""
-        if len(tensors) == 1 and self.args and isinstance(self.args[0], Tensor):
-            return self.func(tensors[0], *self.args[1:], **self.kwargs)
-        others = iter(tensors)
-        args, kwargs = map_tensors(lambda _: next(others), (self.args, self.kwargs))
-        return self.func(*args, **kwargs)
-
-
-RULES: dict[Callable, Callable[..., Step | None]] = {}
+RULES: dict[Callable, Callable[..., Description | None]] = {}
 HANDLERS: dict[Callable, Callable[..., Any]] = {}  # for calls that the planner need not follow
 
 _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg)
 
 
 def functions(names: str) -> list[Callable]:
-    """Every spelling of the named functions: `torch.x`, `Tensor.x`, `F.x`, and so on."""
-    places = [(space, name) for name in names.split() for space in ([Tensor] if "__" in name else _NAMESPACES)]
-    found = [getattr(*place) for place in places if hasattr(*place)]
+    """Returns every spelling of the named functions: `torch.x`, `Tensor.x`, `F.x`, and so on."""
+    spellings = [(space, name) for name in names.split() for space in ([Tensor] if "__" in name else _NAMESPACES)]
+    found = [getattr(*spelling) for spelling in spellings if hasattr(*spelling)]
     return [f if callable(f) else f.__get__ for f in found if callable(f) or hasattr(f, "__get__")]
 
 
-def handles(*funcs: Callable) -> Callable[[Callable], Callable]:
-    """Register `handler(func, *args, **kwargs)`. It returns `NotImplemented` to leave the call to the fallback."""
+def rule(*funcs: str | Callable) -> Callable[[Callable], Callable]:
+    """Registers `describe(call, *args, **kwargs)`. Arguments that do not fit its signature decline the call.
 
-    def register(handler: Callable) -> Callable:
-        HANDLERS.update(dict.fromkeys(funcs, handler))
-        return handler
-
-    return register
+    Each of `funcs` is a function, or a string of names for `functions`.
+    """
+    return partial(_register, RULES, funcs)
 
 
-def rule(names: str) -> Callable[[Callable], Callable]:
-    """Register `describe(call, *args, **kwargs)`. Arguments that do not fit its signature decline the call."""
-
-    def register(describe: Callable) -> Callable:
-        RULES.update(dict.fromkeys(functions(names), describe))
-        return describe
-
-    return register
+def handles(*funcs: str | Callable) -> Callable[[Callable], Callable]:
+    """Registers `handler(func, *args, **kwargs)`, which returns the result, or `NotImplemented` for the fallback."""
+    return partial(_register, HANDLERS, funcs)
 
 
-def describe(func: Callable, args: tuple, kwargs: dict) -> Step | None:
+def _register(table: dict[Callable, Callable], funcs: Sequence[str | Callable], entry: Callable) -> Callable:
+    for func in funcs:
+        table.update(dict.fromkeys(functions(func) if isinstance(func, str) else [func], entry))
+    return entry
+
+
+def describe(func: Callable, args: tuple, kwargs: dict) -> Description | None:
     found = RULES.get(func)
     if found is None or (kwargs and kwargs.get("out") is not None):
         return None
     try:
         return found(Call(func, args, kwargs), *args, **kwargs)
-    except (TypeError, IndexError, ValueError, RuntimeError, AttributeError):  # the function itself will say why
+    except (TypeError, IndexError, ValueError, RuntimeError, AttributeError):  # The function itself will say why.
         return None
 
 
@@ -112,161 +91,175 @@ _NOTHING = torch.empty((), device="cpu")
 
 
 def probe(shape: Sequence[int]) -> Tensor:
-    """A tensor without memory, on which a function can show what it does to a shape."""
+    """Returns a tensor without memory, on which a function can show what it does to a shape."""
     return (torch.empty((), device="cpu") if in_fake_mode() else _NOTHING).expand(tuple(shape))
 
 
 def kept(ndim: int, *mixed: int) -> list[int | None]:
-    """Axes that stay where they are, but for the `mixed` ones."""
+    """Returns the `Aligned.axes` of an operand whose axes stay where they are, except for the `mixed` ones."""
     axes: list[int | None] = list(range(-ndim, 0))
     for axis in mixed:
         axes[axis] = None
     return axes
 
 
+class Reading(NamedTuple):
+    """One way to read a product as a layer. A product gives the planner its `readings()`, the likeliest first."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    in_axis: int  # the weight's axis of input features
+    out_axis: int
+    x_axes: Axes  # as in `Aligned.axes`
+    x_axis: int = -1  # the input's axis of features, counted from the end
+    y_axis: int = -1
+    groups: int | None = None  # for a convolution
+    multiple: int = 1  # The kernel wants each shard to have a multiple of this many features.
+
+
 @dataclass(slots=True)
-class Aligned:
+class Composite:
+    """A call that is written in terms of other calls. It is never cached, but they may be."""
+
+    run: Callable[[], Any]
+    verbatim: bool = False  # whether `run` is the function's own body
+
+
+def by_its_body(call: Call, *args: Any, **kwargs: Any) -> Composite:
+    """Describes a function that torch writes in Python."""
+    return Composite(lambda: run_body(call.func, args, kwargs), verbatim=True)
+
+
+Lowered = LocalCall | Composite | None
+
+
+@dataclass(slots=True)
+class Lowerable:
+    """A description that becomes a `LocalCall` once its operands' placements are known."""
+
+    call: Call
+
+    def lower(self) -> Lowered:
+        """Returns how to run the call, or None if it cannot run on these shards. It computes and sends nothing.
+
+        The operands of a `LocalCall` are `call.tensors()`.
+        """
+        raise NotImplementedError
+
+    def execute(self, lowered: Lowered) -> Any:
+        if isinstance(lowered, LocalCall):
+            return lowered.run(self.call, self.call.tensors())
+        return NotImplemented if lowered is None else lowered.run()
+
+    def run(self) -> Any:
+        return self.execute(self.lower())
+
+    def with_operands(self, local_call: LocalCall, operands: Sequence[Tensor]) -> Lowered:
+        """Lowers to a `LocalCall` whose operands may be other tensors than the call's, or be in another order."""
+        if list(map(id, operands)) == list(map(id, self.call.tensors())):
+            return local_call
+        return Composite(partial(local_call.run, self.call, operands))
+
+
+@dataclass(slots=True)
+class Aligned(Lowerable):
     """A call that is independent along some axes of its result.
 
     `axes` gives, for each axis of each operand, the result's axis that it lines up with, counted from the end, or None
     where the call mixes its elements. Without `axes` the operands broadcast.
     """
 
-    call: Call
     operands: Sequence[Tensor]
     axes: Sequence[Axes] | None = None
-    compute: Callable[[list[Tensor], Shard], Any] | None = None  # on slices, if not the call itself
-    across: Callable[[ShardedTensor], Any] | None = None  # serves a first operand that is cut along a mixed axis
+    # It replaces the call itself, and takes the local shards and the result's placement.
+    compute: Callable[[list[Tensor], Shard], Any] | None = None
+    across: Callable[[ShardedTensor], Any] | None = None  # serves a first operand that is sharded along a mixed axis
     in_place: bool = False
     is_loss: bool = False
-    is_repeatable: bool = False  # `compute` holds no tensor, and would serve any call with the same signature
-    _lead: tuple[int, Shard] | None = None  # once it has run on nothing but slices: whose label and cut the result has
+    is_repeatable: bool = False  # whether `compute` holds no tensor, and serves every call with the same signature
 
     def axes_of(self, index: int) -> Axes:
         return range(-self.operands[index].ndim, 0) if self.axes is None else self.axes[index]
 
-    def run(self) -> Any:
-        operands = self.operands
-        for index, lead in enumerate(operands[:1] if self.in_place else operands):
+    def lower(self) -> Lowered:
+        """The first operand that is sharded along an axis of the result decides the others' placements."""
+        for index, lead in enumerate(self.operands[:1] if self.in_place else self.operands):
             if isinstance(lead, ShardedTensor):
                 group, axis, cut = lead.sharding
                 target = self.axes_of(index)[axis]
                 if target is None and index == 0 and self.across and cut.complete:
-                    return self.across(lead)
-                if target is not None and (cut.spread if self.axes is None else cut.complete and cut.spread):
-                    break
-        else:
-            return NotImplemented
-        if len(operands) == 1:
-            parts = [lead.local]
-        else:
-            sizes = [
-                t.shape[a.index(target)] if target in (a := self.axes_of(i)) else 1 for i, t in enumerate(operands)
-            ]
-            may_be_sparse = not self.in_place and any(t.is_sparse for t in operands)  # the result
-            if may_be_sparse or any(size == 0 or cut.size % size for size in sizes):
-                return NotImplemented
-            parts = [self._part(i, size, target, lead) for i, size in enumerate(sizes)]
-        if all(
-            part is getattr(t, "local", t) and (part is not t or not t.requires_grad)
-            for part, t in zip(parts, operands)
-        ):
-            self._lead = index, Shard(group, target, cut)
-        result = (self.compute or self.call.on)(parts, Shard(group, target, cut))
-        if result is parts[index]:
-            if self.in_place:
-                note_edit(lead)
-            return lead
-        if self._may_lose_order(lead.sharding) and isinstance(result, Tensor):
-            unspread = [part for part, t in zip(parts, operands) if t.ndim >= -target and t.shape[target] == cut.size]
-            result = keeping_order(result, unspread, result.ndim + target)
-        return map_tensors(lambda out: wrap(out, Shard(group, out.ndim + target, cut), label=lead.label), result)
+                    return Composite(partial(self.across, lead))
+                if target is not None and cut.spread and (self.axes is None or cut.complete):
+                    return self._lower_to(Shard(group, target, cut), index)
+        return None
 
-    def _may_lose_order(self, sharding: Shard) -> bool:
+    def _lower_to(self, output: Shard, lead: int) -> Lowered:
+        (group, target, cut), operands, compute = output, self.operands, self.compute
+        if not self.in_place and any(operand.is_sparse for operand in operands):  # The result may be sparse too.
+            return None
+        inputs: list[Shard | Copied] = []
+        repeats: dict[int, tuple[int, int]] = {}  # by operand: how often to repeat each index, and of which axis
+        for index, operand in enumerate(operands):
+            axes = self.axes_of(index)
+            if target not in axes or (size := operand.shape[axis := axes.index(target)]) == 1:
+                inputs.append(Copied(group))
+                continue
+            if size == 0 or cut.size % size:
+                return None
+            # In grouped-query attention, each head of the keys serves several heads of the result.
+            factor = cut.size // size
+            if factor > 1 and compute is None:  # Any other call is invalid, and torch says why.
+                self.call.on([probe(each.shape).to(nowhere()) for each in operands])
+            coarse = cut if factor == 1 else cuts.coarsened(cut, factor)
+            if coarse is None:
+                repeats[index] = factor, axis
+            inputs.append(Shard(group, axis, coarse or cut))
+
         is_elementwise = self.axes is None and "memory_format" not in self.call.kwargs
-        has_one = sharding.cut.counts[sharding.group.rank] == 1
-        return is_elementwise and has_one and self.call.func is not Tensor.contiguous
+        local_call = LocalCall(
+            inputs,
+            None if compute is None else lambda shards, _: compute(shards, output),
+            Output(output, may_vary=Copied in map(type, inputs)),
+            lead,
+            self.in_place,
+            is_repeatable=compute is None or self.is_repeatable,
+            restores_strides=is_elementwise and cut.counts[group.rank] == 1 and self.call.func is not Tensor.contiguous,
+            tag=f"an operand of {name_of(self.call.func)}",
+            from_replicated=joint_sums.in_bucket,
+        )
+        if repeats:
+            return Composite(partial(self._run_repeated, local_call, repeats))
+        return self.with_operands(local_call, operands)
 
-    def again(self, result: Any) -> Shortcut | None:
-        tensors, compute, in_place = self.call.tensors(), self.compute, self.in_place
-        if (
-            self._lead is None
-            or not isinstance(result, ShardedTensor)
-            or list(map(id, tensors)) != list(map(id, self.operands))
-        ):
-            return None
-        if compute is not None and (not self.is_repeatable or len(set(map(id, tensors))) < len(tensors)):
-            return None
-        (index, aligned), sharding, sizes, local_shape = self._lead, result.sharding, result.sizes, result.local.shape
-        may_lose_order = self._may_lose_order(sharding)
-
-        def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> Any:
-            lead = tensors[index]
-            out = (
-                func(*args, **kwargs)
-                if compute is None
-                else compute([getattr(t, "local", t) for t in tensors], aligned)
-            )
-            if out is lead.local:
-                if in_place:
-                    note_edit(lead)
-                return lead
-            if may_lose_order:
-                out = keeping_order(out, [getattr(t, "local", None) for t in tensors], sharding.axis)
-            if out.shape != local_shape:  # it depends on values, as that of `x[mask]` does
-                return wrap(out, sharding, label=lead.label)
-            return wrap_sized(out, sharding, sizes, lead.context, lead.label)
-
-        return shortcut
-
-    def _part(self, index: int, size: int, target: int, lead: ShardedTensor) -> Tensor:
-        operand, (group, _, cut) = self.operands[index], lead.sharding
-        if operand is lead and self.axes is None:
-            return lead.local
-        tag = f"an operand of {name_of(self.call.func)}"
-        if size == 1:
-            return to_local(operand, Copied(group), tag, joint_sums.with_anchor)
-        axis, repeats = self.axes_of(index).index(target), cut.size // size
-        if repeats > 1 and self.compute is None:  # only grouped attention may have fewer; let torch refuse
-            self.call.on([probe(t.shape).to(nowhere()) for t in self.operands])
-        coarse = cut if repeats == 1 else cuts.coarsened(cut, repeats)
-        if coarse is None:
-            operand = full_tensor(operand, tag).repeat_interleave(repeats, axis)
-        return to_local(operand, Shard(group, axis, coarse or cut), tag, joint_sums.with_anchor)
+    def _run_repeated(self, local_call: LocalCall, repeats: dict[int, tuple[int, int]]) -> Any:
+        """Repeats the heads that several ranks need, so that they can be sharded as the result's are."""
+        operands = list(self.operands)
+        for index, (factor, axis) in repeats.items():
+            operands[index] = full_tensor(operands[index], local_call.tag).repeat_interleave(factor, axis)
+        return local_call.run(self.call, operands)
 
 
 @dataclass(slots=True)
-class Reshaped:
+class Reshaped(Lowerable):
     tensor: Tensor
     shape: tuple[int, ...]
 
-    def run(self) -> Any:
+    def lower(self) -> Lowered:
         x = self.tensor
         if not isinstance(x, ShardedTensor) or not x.sharding.cut.spread or 0 in self.shape:
-            return NotImplemented
+            return None
         group, axis, cut = x.sharding
         found = cuts.reshaped(cut, axis, x.shape, self.shape)
         if found is None:
-            return NotImplemented
-        sharding = Shard(group, *found)
-        return wrap(x.local.reshape(sharding.shape_of(self.shape, group.rank)), sharding, label=x.label)
-
-    def again(self, result: Any) -> Shortcut:
-        return _on_the_slice(Tensor.reshape, tuple(result.local.shape), result)
-
-
-def _on_the_slice(function: Callable, argument: Any, result: ShardedTensor) -> Shortcut:
-    sharding, sizes = result.sharding, result.sizes
-
-    def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> ShardedTensor:
-        x = tensors[0]
-        return wrap_sized(function(x.local, argument), sharding, sizes, x.context, x.label)
-
-    return shortcut
+            return None
+        output = Shard(group, *found)
+        local_shape = tuple(output.shape_of(self.shape, group.rank))
+        return LocalCall([x.sharding], lambda shards, _: shards[0].reshape(local_shape), Output(output))
 
 
 @dataclass(slots=True)
-class Indexed:
+class Indexed(Lowerable):
     """`index` has a None for each new axis, and an int or a slice for each old one.
 
     Unless a compiler's symbols are involved, an int is not negative and a slice has definite bounds.
@@ -274,94 +267,62 @@ class Indexed:
 
     tensor: Tensor
     index: list[Any]
-    _local_index: tuple = ()
 
-    def run(self) -> Any:
+    def lower(self) -> Lowered:
         x = self.tensor
         if not isinstance(x, ShardedTensor):
-            return NotImplemented
+            return None
         group, axis, cut = x.sharding
         index = list(self.index)
-        place = [i for i, item in enumerate(index) if item is not None][axis]
-        span = index[place]
+        position = [i for i, item in enumerate(index) if item is not None][axis]
+        span = index[position]
         span = slice(*span.indices(cut.size)) if isinstance(span, slice) else slice(0, 0)
         if span.step != 1 or span.stop <= span.start:
-            return NotImplemented
+            return None
         if span.stop - span.start < cut.size:
-            index[place] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
+            index[position] = slice(cut.position(span.start, group.rank), cut.position(span.stop, group.rank))
             cut = cuts.between(cut, span.start, span.stop)
-        axis = sum(item is None or isinstance(item, slice) for item in index[:place])
-        self._local_index = tuple(index)
-        return wrap(x.local[self._local_index], Shard(group, axis, cut), label=x.label)
-
-    def again(self, result: Any) -> Shortcut:
-        return _on_the_slice(operator.getitem, self._local_index, result)
+        axis = sum(item is None or isinstance(item, slice) for item in index[:position])
+        local_index = tuple(index)
+        return LocalCall([x.sharding], lambda shards, _: shards[0][local_index], Output(Shard(group, axis, cut)))
 
 
 @dataclass(slots=True)
-class Split:
+class Split(Lowerable):
     tensor: Tensor
     axis: int
     sizes: list[int]
-    is_fixed: bool  # no tensor's values have decided the sizes
 
-    def run(self) -> Any:
-        x = self.tensor
+    def lower(self) -> Lowered:
+        x, axis, sizes = self.tensor, self.axis, self.sizes
         if not isinstance(x, ShardedTensor):
-            return NotImplemented
-        group, axis, cut = x.sharding
-        if axis != self.axis:
-            return tuple(wrap(piece, x.sharding, label=x.label) for piece in x.local.split(self.sizes, self.axis))
-        pieces, start = [], 0
-        for size in self.sizes:
-            pieces.append(cuts.between(cut, start, start + size))
-            start += size
-        parts = x.local.split([piece.counts[group.rank] for piece in pieces], axis)
-        return tuple(wrap(local, Shard(group, axis, piece), label=x.label) for local, piece in zip(parts, pieces))
-
-    def again(self, result: Any) -> Shortcut | None:
-        if not self.is_fixed:
             return None
-        axis, lengths = self.axis, [piece.local.shape[self.axis] for piece in result]
-        pieces = [(piece.sharding, piece.sizes) for piece in result]
-
-        def shortcut(func: Callable, tensors: list, args: list, kwargs: dict) -> tuple:
-            x = tensors[0]
-            parts = x.local.split_with_sizes(lengths, axis)
-            return tuple([wrap_sized(local, *piece, x.context, x.label) for local, piece in zip(parts, pieces)])
-
-        return shortcut
+        group, sharded_axis, cut = x.sharding
+        pieces = [cut] * len(sizes)
+        if axis == sharded_axis:
+            pieces = [cuts.between(cut, stop - size, stop) for size, stop in zip(sizes, accumulate(sizes))]
+            sizes = [piece.counts[group.rank] for piece in pieces]
+        outputs = [Output(Shard(group, sharded_axis, piece)) for piece in pieces]
+        return LocalCall([x.sharding], lambda shards, _: shards[0].split_with_sizes(sizes, axis), outputs)
 
 
 @dataclass(slots=True)
-class Joined:
-    """`torch.cat`; `elsewhere` serves tensors that are cut along another axis than the joined one."""
+class Joined(Lowerable):
+    """`torch.cat`. `elsewhere` describes it for tensors that are sharded along another axis than the joined one."""
 
     elsewhere: Aligned
     axis: int
 
-    def run(self) -> Any:
+    def lower(self) -> Lowered:
         tensors: Any = self.elsewhere.operands
         if not all(isinstance(t, ShardedTensor) and t.sharding.axis == self.axis for t in tensors):
-            return self.elsewhere.run()
+            return self.elsewhere.lower()
         if len({t.sharding.group for t in tensors}) > 1:
-            return NotImplemented
-        sharding = tensors[0].sharding._replace(cut=cuts.joined(*(t.sharding.cut for t in tensors)))
-        order = labels.combined([t.label for t in tensors])  # ranks must join the same, in the same order
-        return wrap(torch.cat([t.local for t in tensors], self.axis), sharding, label=f"joined tensors ({order})")
-
-    def again(self, result: Any) -> Shortcut | None:
-        return self.elsewhere.again(result)
+            return None
+        output = tensors[0].sharding._replace(cut=cuts.joined(*(t.sharding.cut for t in tensors)))
+        return self.with_operands(LocalCall([t.sharding for t in tensors], partial(_join, output), None), tensors)
 
 
-@dataclass(slots=True)
-class Composite:
-    """A call written in terms of others, which have rules."""
-
-    run: Callable[[], Any]
-    verbatim: bool = False  # it is the function's own body
-
-
-def by_its_body(call: Call, *args: Any, **kwargs: Any) -> Composite:
-    """The rule for a function that torch writes in Python."""
-    return Composite(lambda: run_body(call.func, args, kwargs), verbatim=True)
+def _join(output: Shard, shards: list[Tensor], operands: Sequence[ShardedTensor]) -> ShardedTensor:
+    order = labels.combined([each.label for each in operands])  # All ranks must join the same tensors in one order.
+    return wrap(torch.cat(shards, output.axis), output, label=f"joined tensors ({order})")

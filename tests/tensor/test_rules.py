@@ -1,5 +1,6 @@
 """Every rule of the sharded tensor against the same call on whole tensors, with seeded shapes and cuts."""
 
+import gc
 import operator
 import random
 import re
@@ -302,7 +303,7 @@ def try_all(group, calls, trials):
                 compared.add(number)
                 case = f"{call.__qualname__}, line {call.__code__.co_firstlineno}: {shape} {axis} {shardings}"
                 try:
-                    if trial % 2:  # the call that counts then takes the shortcuts that this one leaves
+                    if trial % 2:  # the call that counts then hits the cache entries that this one adds
                         outcome(call, values[::-1], shardings, axis)
                     got = outcome(call, values, shardings, axis)
                     torch.testing.assert_close(got, want, equal_nan=True)
@@ -319,7 +320,7 @@ def test_rules_match_whole_tensors(table, ranks):
     assert len(compared) >= len(TABLES[table]) - 12 * (table == "elementwise")  # a few have no derivative
 
 
-def test_a_shortcut_does_not_outlive_the_values_of_a_tensor():
+def test_a_cached_call_does_not_outlive_the_values_of_a_tensor():
     def call(x, n):
         size, edges = torch.tensor(n), torch.tensor([1, n])
         moved = x.narrow(1, size, 1), x.select(0, size), x[:, :size], x.reshape(size * 2, -1), x[x[:, 0] < 6 * n]
@@ -330,6 +331,19 @@ def test_a_shortcut_does_not_outlive_the_values_of_a_tensor():
         for n in (1, 2):
             got = call(wrap(sharding.take(whole).clone(), sharding), n)
             torch.testing.assert_close(list(map(full_tensor, got)), list(call(whole, n)))
+
+    on_mesh(2, work)
+
+
+def test_a_cached_call_holds_none_of_its_tensors():
+    def work(mesh):
+        sharding, context = Shard(mesh.model, 1, even(4, 2)), context_of(mesh.model)
+        for call in (call for name, table in TABLES.items() if name != "elementwise" for call in table):
+            values = [torch.rand(4, 4, 4) for _ in range(2)]
+            if outcome(call, values, (None, None), 0) is not None:
+                outcome(call, values, (sharding, sharding), 0)
+        gc.collect()
+        assert len(context.call_cache) > 100 and not list(context.live)
 
     on_mesh(2, work)
 

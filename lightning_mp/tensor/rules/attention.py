@@ -1,4 +1,4 @@
-"""Attention, split by heads."""
+"""Attention, sharded by heads."""
 
 import math
 import zlib
@@ -19,7 +19,7 @@ from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropout
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, refuse_tracing
-from lightning_mp.tensor.steps import Aligned, Call, by_its_body, kept, rule
+from lightning_mp.tensor.steps import Aligned, Call, Composite, Lowered, by_its_body, kept, rule
 
 rule("multi_head_attention_forward")(by_its_body)
 
@@ -38,16 +38,17 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Aligned | None:
     operands = [t for t in (query, key, value, attn_mask) if t is not None]
+    shapes = [t.shape for t in operands]  # `compute` is cached, so it must not hold the tensors.
     if not enable_gqa:
         torch.broadcast_shapes(*(t.shape[:-2] for t in operands))  # declines heads that do not match
 
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        q, k, v = parts[:3]
-        mask = parts[3] if len(parts) > 3 else None
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
+        q, k, v = shards[:3]
+        mask = shards[3] if len(shards) > 3 else None
         grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
         if not dropout_p or (q.is_meta and not imitation.is_cpu):
             return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
-        if q.is_cpu or q.is_meta or not _is_fused(operands, dropout_p, is_causal, enable_gqa):
+        if q.is_cpu or q.is_meta or not _is_fused(shards, shapes, dropout_p, is_causal, enable_gqa):
             return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
         with own_stream(q.device, sharding.group.rank):
             return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
@@ -57,33 +58,37 @@ def _attention(
 
 
 class Attention(Aligned):
-    def run(self) -> Any:
-        """Whole keys and values, as in multi-query attention, send their gradients together."""
-        (query, key, value, *mask), axes, compute = self.operands, self.axes, self.compute
-        alike = key.shape == value.shape and key.dtype == value.dtype and tracked(key) and tracked(value)
+    def lower(self) -> Lowered:
+        key, value = self.operands[1:3]
+        alike = key.shape == value.shape and key.dtype == value.dtype and key.requires_grad and value.requires_grad
         if not alike or any(isinstance(t, ShardedTensor) and t.sharding.cut.complete for t in (key, value)):
-            return Aligned.run(self)
+            return Aligned.lower(self)
+        return Composite(self._run_stacked)
+
+    def _run_stacked(self) -> Any:
+        """Stacks replicated keys and values, as in multi-query attention, so that one all-reduce serves both."""
+        (query, key, value, *mask), axes, compute = self.operands, self.axes, self.compute
         assert axes is not None and compute is not None
         operands = [query, torch.stack([full_tensor(key, "attention"), full_tensor(value, "attention")]), *mask]
 
-        def apart(parts: list[Tensor], sharding: Shard) -> Tensor:
-            return compute([parts[0], *parts[1].unbind(), *parts[2:]], sharding)
+        def apart(shards: list[Tensor], sharding: Shard) -> Tensor:
+            return compute([shards[0], *shards[1].unbind(), *shards[2:]], sharding)
 
         return Aligned(self.call, operands, [axes[0], [None, *axes[1]], *axes[3:]], apart).run()
 
 
-def _is_fused(operands: list[Tensor], p: float, is_causal: bool, enable_gqa: bool) -> bool:
-    """Whether one GPU would take a fused kernel. It asks about the whole shapes, so that all ranks get one answer."""
+def _is_fused(shards: list[Tensor], shapes: list[torch.Size], p: float, is_causal: bool, enable_gqa: bool) -> bool:
+    """Returns whether one GPU would use a fused kernel. It asks about the full shapes, so that all ranks agree."""
     refuse_tracing("attention with dropout chooses its kernel when it runs")
 
-    def blank(tensor: Tensor) -> Tensor:
+    def blank(tensor: Tensor, shape: torch.Size) -> Tensor:
         is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
         dtype = (autocast_dtype(tensor) if is_cast else None) or tensor.dtype
-        row = torch.empty(tensor.shape[-1:], dtype=dtype, device=tensor.device)
-        return row.expand(tensor.shape).requires_grad_(tracked(tensor))
+        row = torch.empty(shape[-1:], dtype=dtype, device=tensor.device)
+        return row.expand(shape).requires_grad_(tracked(tensor))
 
     with without_dispatch_modes():
-        return attention_is_fused(*map(blank, operands), dropout_p=p, is_causal=is_causal, enable_gqa=enable_gqa)
+        return attention_is_fused(*map(blank, shards, shapes), dropout_p=p, is_causal=is_causal, enable_gqa=enable_gqa)
 
 
 def _with_one_devices_dropout(
@@ -97,7 +102,7 @@ def _with_one_devices_dropout(
     grouped: bool,
     sharding: Shard,
 ) -> Tensor:
-    """What torch computes without a fused kernel, as always on a CPU, with this rank's part of the same mask."""
+    """Computes attention as torch does without a fused kernel, with this rank's shard of one device's dropout mask."""
     dtype = q.dtype if q.dtype == torch.float64 else autocast_dtype(q) or q.dtype
     with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False), imitation.without_autocast():
         q, k, v = (t.to(dtype).float() if dtype in HALVES else t for t in (q, k, v))
@@ -114,7 +119,7 @@ def _with_one_devices_dropout(
 
 @contextmanager
 def own_stream(device: torch.device, rank: int) -> Iterator[None]:
-    """Fused kernels draw their own masks, so each rank's heads get a stream that is derived from the common one."""
+    """Gives this rank a random stream that is derived from the common one, for a kernel that draws its own mask."""
     generator = torch.default_generator
     if device.type != "cpu":
         generator = torch.get_device_module(device).default_generators[device.index]

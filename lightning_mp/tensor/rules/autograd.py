@@ -1,4 +1,4 @@
-"""Questions about a tensor, and autograd's own interface: hooks, `backward` and `grad` see whole tensors."""
+"""Queries of a tensor's metadata, and autograd's interface. Hooks, `backward` and `grad` see the full shapes."""
 
 import weakref
 from collections import OrderedDict
@@ -24,46 +24,39 @@ from lightning_mp.tensor.sharded import (
     to_local,
     wrap,
 )
-from lightning_mp.tensor.steps import functions, handles
+from lightning_mp.tensor.steps import handles
 from lightning_mp.tensor.swap import become
 
-# What a proxy can answer by itself.
-_QUESTIONS = frozenset(
-    functions("""
-        result_type __len__ numel nelement ndimension nbytes itemsize element_size layout get_device is_cpu is_cuda
-        is_meta is_mps is_xpu is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex is_signed
-        is_conj is_neg names __dir__
-    """)
-)
 
-
-@handles(*_QUESTIONS)
+@handles("""
+    result_type __len__ numel nelement ndimension nbytes itemsize element_size layout get_device is_cpu is_cuda is_meta
+    is_mps is_xpu is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex is_signed is_conj is_neg
+    names __dir__
+""")
 def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
     with without_subclasses():
         return func(*args, **kwargs)
 
 
-@handles(
-    *functions("""
-        new_zeros new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad _version
-        record_stream is_leaf grad_fn output_nr __dlpack_device__
-    """)
-)
-def ask_the_slice(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
+@handles("""
+    new_zeros new_ones new_full new_tensor is_pinned is_shared is_inference retain_grad retains_grad _version
+    record_stream is_leaf grad_fn output_nr __dlpack_device__
+""")
+def ask_the_shard(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Proxy) or (isinstance(x, WholeView) and func is Tensor.retain_grad):
         return NotImplemented
     like = x.local if x.dtype == x.local.dtype else x.local.new_empty(0, dtype=x.dtype)
     return func(like, *map_tensors(full_tensor, args), **kwargs)
 
 
-@handles(*functions("is_same_size"))
+@handles("is_same_size")
 def _is_same_size(func: Callable, input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape
 
 
 @handles(can_take_data)
 def _can_take_data(func: Callable, tensor: Tensor, other: Tensor) -> bool:
-    """So that `Module.to` keeps its Parameter objects."""
+    """Tells `Module.to` that it can set `.data`, so that it keeps its Parameter objects."""
     return isinstance(tensor, ShardedTensor) and tensor.is_meta == other.is_meta
 
 
@@ -81,7 +74,7 @@ def _share_memory(func: Callable, x: Proxy) -> Any:
 
 
 def graph_tensor(tensor: Tensor) -> Tensor:
-    """The tensor that stands for this one in autograd's graph."""
+    """Returns the tensor that represents this one in autograd's graph: for a sharded tensor, its local shard."""
     if isinstance(tensor, LazyTensor):
         become(tensor, tensor.read())
     if isinstance(tensor, WholeView):
@@ -91,24 +84,24 @@ def graph_tensor(tensor: Tensor) -> Tensor:
     return tensor.local if isinstance(tensor, ShardedTensor) else tensor
 
 
-def _as_whole(grad: Tensor, sharding: Shard, label: str) -> Tensor:
-    """From the gradient of a slice."""
+def _wrap_gradient(grad: Tensor, sharding: Shard, label: str) -> Tensor:
+    """Returns the gradient of a sharded tensor, given that of its local shard."""
     label = f"the gradient of {label}"
     return sparse.gathered(grad, sharding, label) if grad.is_sparse else wrap(grad, sharding, label=label)
 
 
 def on_slices(hook: Callable, sharding: Shard, label: Callable[[], str]) -> Callable[[Tensor | None], Tensor | None]:
-    """A gradient hook for a slice, from one for the whole."""
+    """Turns a gradient hook for a sharded tensor into one for its local shard."""
 
     def relay(grad: Tensor | None) -> Tensor | None:
-        result = hook(None if grad is None else _as_whole(grad, sharding, label()))
+        result = hook(None if grad is None else _wrap_gradient(grad, sharding, label()))
         return None if result is None else to_local(result, sharding, "the result of a hook")
 
     return torch.utils.hooks.unserializable_hook(relay)
 
 
 def run_hooks(hooks: dict | None, grad: Tensor | None) -> Tensor | None:
-    """Those that the user has registered on a parameter's gradient."""
+    """Runs the hooks that the user has registered on a parameter's gradient, and returns the final gradient."""
     for hook in list((hooks or {}).values()):
         result = hook(grad)
         grad = grad if result is None else result
@@ -116,7 +109,7 @@ def run_hooks(hooks: dict | None, grad: Tensor | None) -> Tensor | None:
 
 
 def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | None) -> None:
-    """Run a parameter's hooks from its slice. They stay in their dicts, so their handles outlive any cut."""
+    """Makes a parameter's local shard run its hooks. They stay in their dicts, so their handles survive resharding."""
     local, owner = parameter.local, weakref.ref(parameter)
 
     def on_accumulated(_: Tensor) -> None:
@@ -137,7 +130,7 @@ def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | 
 
 @handles(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
 def _register_hook(func: Callable, x: Any, hook: Callable) -> Any:
-    runs_before = func is Tensor.register_hook  # the gradient is accumulated
+    runs_before = func is Tensor.register_hook  # before the gradient is accumulated
     if not isinstance(x, ShardedParameter) or not x.requires_grad:
         local = graph_tensor(x)
         label = x.label
@@ -154,7 +147,7 @@ def _register_hook(func: Callable, x: Any, hook: Callable) -> Any:
 
 
 def seeds_of(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
-    """The graph's own tensors, and the gradients to start them with."""
+    """Returns the tensors of autograd's graph at which a backward pass starts, and their initial gradients."""
     outputs = list(outputs) if isinstance(outputs, Sequence) else [outputs]
     grads = list(grads) if isinstance(grads, Sequence) else [grads] * len(outputs)
     for i, (out, grad) in enumerate(zip(outputs, grads, strict=True)):
@@ -182,10 +175,10 @@ def _grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, *
 
 
 def as_sharded(grads: Sequence[Any], inputs: Sequence[Any]) -> tuple:
-    """The gradients of slices, as those of the sharded `inputs`."""
+    """Returns the gradients of the sharded `inputs`, given those of their local shards."""
     found = list(grads)
-    for place, (grad, x) in enumerate(zip(grads, inputs)):
+    for index, (grad, x) in enumerate(zip(grads, inputs)):
         if grad is not None and isinstance(x, ShardedTensor):
             sharding = x.sharding._replace(axis=x.sharding.axis + grad.ndim - x.ndim)  # batched gradients have one more
-            found[place] = _as_whole(grad, sharding, x.label)
+            found[index] = _wrap_gradient(grad, sharding, x.label)
     return tuple(found)

@@ -24,7 +24,7 @@ def _listed(dim: Dims, ndim: int) -> list[int]:
 
 
 def along(call: Call, x: Tensor, dims: Sequence[int]) -> Aligned:
-    """Further tensors, such as a norm's weight, span only the axes that are mixed."""
+    """Describes a call that mixes the `dims` of `x`. Other operands, such as a norm's weight, span only those axes."""
     operands = call.tensors()
     assert operands[0] is x
     return Aligned(call, operands, [kept(x.ndim, *dims), *([None] * t.ndim for t in operands[1:])])
@@ -83,14 +83,14 @@ def _norm_layer(call: Call, x: Tensor, normalized_shape: Sequence[int], *args: A
 
 
 def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, twice: Callable | None = None) -> Aligned:
-    """`twice(tensor, dims, keepdim)` gives the result when applied to the ranks' results."""
+    """Describes a reduction. `twice(tensor, dims, keepdim)` reduces a shard, and then the ranks' results."""
     dims = _listed(dim, x.ndim)
     left = [d for d in range(x.ndim) if keepdim or d not in dims]
     axes = [None if d in dims else left.index(d) - len(left) for d in range(x.ndim)]
 
     def across(x: ShardedTensor) -> Any:
         assert twice is not None
-        group, axis, _ = x.sharding
+        group = x.sharding.group
         partial = twice(x.local.float() if x.dtype in HALVES else x.local, dims, True)
         sharding = x.sharding._replace(cut=cuts.even(group.size, group.size))
         result = twice(
@@ -110,7 +110,7 @@ def _sum(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtyp
 
 @rule("amax amin")
 def _extreme(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Aligned:
-    # Equal maxima share the gradient, and a rank does not know of the others'.
+    # Equal maxima divide the gradient among them, and a rank does not know the other ranks' maxima.
     return _reduction(call, x, dim, keepdim, None if tracked(x) else getattr(torch, name_of(call.func)))
 
 
@@ -118,8 +118,8 @@ def _extreme(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> 
 def _max(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Aligned:
     if isinstance(dim, Tensor):
         return Aligned(call, [x, dim])
-    whole_tensor = dim is None and not tracked(x)
-    return _reduction(call, x, dim, keepdim, getattr(torch, f"a{name_of(call.func)}") if whole_tensor else None)
+    reduces_all = dim is None and not tracked(x)
+    return _reduction(call, x, dim, keepdim, getattr(torch, f"a{name_of(call.func)}") if reduces_all else None)
 
 
 @rule("any all")

@@ -1,4 +1,4 @@
-"""What lies between convolutions: norms, pooling, upsampling and dropout, which keep the channels apart."""
+"""The calls between convolutions: norms, pooling, upsampling and dropout, which keep the channels apart."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,16 +18,16 @@ from lightning_mp.tensor.rules.noise import drawn
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, to_local, wrap
 from lightning_mp.tensor.steps import Aligned, Call, kept, rule
 
-LEAST_CHANNELS = 2  # for a rank; the strides of a single one would not tell whether the channels are last
+LEAST_CHANNELS = 2  # for each rank, since the strides of a single channel do not show whether it is channels-last
 _POOLS = "max_pool# max_pool#_with_indices avg_pool# lp_pool# adaptive_avg_pool# adaptive_max_pool#"
 
 
 @dataclass(slots=True)
 class ByGroups:
-    """A call that treats each of `groups` equal runs of the channels on its own, and may mix all other axes.
+    """A call that treats each of `groups` equal groups of channels on its own, and may mix all other axes.
 
-    Its `weights` have as many runs along their first axes. `compute` takes this rank's runs of x and of those, and
-    the cut of the groups.
+    Its `weights` have as many groups along their first axes. `compute` takes the local shards of `x` and of the
+    weights, and the sharding of the groups.
     """
 
     call: Call
@@ -47,14 +47,12 @@ class ByGroups:
         else:
             return NotImplemented
 
-        def runs(tensor: Tensor, axis: int) -> Shard:
-            return Shard(group, axis, cuts.widened(cut, tensor.shape[axis] // self.groups))
+        def shard_of(tensor: Tensor, axis: int) -> Tensor:
+            placement = Shard(group, axis, cuts.widened(cut, tensor.shape[axis] // self.groups))
+            return to_local(tensor, placement, f"an operand of {name}", joint_sums.in_bucket)
 
-        def part(tensor: Tensor, axis: int) -> Tensor:
-            return to_local(tensor, runs(tensor, axis), f"an operand of {name}", joint_sums.with_anchor)
-
-        weights = [None if weight is None else part(weight, 0) for weight in self.weights]
-        y = self.compute(part(x, self.axis), weights, Shard(group, 0, cut))
+        weights = [None if weight is None else shard_of(weight, 0) for weight in self.weights]
+        y = self.compute(shard_of(x, self.axis), weights, Shard(group, 0, cut))
         channels = cuts.widened(cut, y.shape[self.axis] // cut.counts[group.rank])
         label = lead.label if lead is x else f"the output of {lead.label}"
         return wrap(y, Shard(group, self.axis, channels), label=label)
@@ -89,7 +87,7 @@ def _channel_norm(
     bias: Tensor | None = None,
     **options: Any,
 ) -> ByGroups | None:
-    """The running statistics stay whole, so each rank sends the others its new ones."""
+    """The running statistics stay replicated, so the ranks all-gather their updates."""
     statistics = [each for each in (running_mean, running_var) if each is not None]
     is_usual = call.func in (F.batch_norm, F.instance_norm) and len(statistics) != 1
     if not is_usual or any(isinstance(each, Proxy) or each.requires_grad for each in statistics):
@@ -116,7 +114,7 @@ def _shuffle(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> ByGroups |
     return None if rest else ByGroups(call, input, input.ndim - 3, groups, [], lambda x, *_: call.on([x]))
 
 
-@rule(" ".join(_POOLS.replace("#", f"{n}d") for n in (1, 2, 3)))
+@rule(*(_POOLS.replace("#", f"{n}d") for n in (1, 2, 3)))
 def _pool(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Aligned:
     dimensions = int(name_of(call.func).partition("pool")[2][0])
     return along(call, input, range(-dimensions, 0))
@@ -129,12 +127,12 @@ def _interpolate(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Aligne
 
 @rule("dropout1d dropout2d dropout3d")
 def _channel_dropout(call: Call, input: Tensor, p: float, training: bool, inplace: bool) -> Aligned:
-    """It draws one number for each sample and channel."""
+    """Channel dropout draws one number for each sample and channel."""
     batched = {F.dropout1d: 3, F.dropout3d: 5}.get(call.func, input.ndim)
     planes = range(2 if input.ndim == batched else 1, input.ndim)
 
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        x = parts[0]
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
+        x = shards[0]
         corners = x[tuple(slice(1 if d in planes else None) for d in range(x.ndim))]
         noise = drawn(lambda blank: call.func(blank.fill_(1), p), corners, sharding)
         return x.mul_(noise) if inplace else x * noise

@@ -1,11 +1,12 @@
 """Products of two tensors with any axes: batched matrix products, and `einsum`.
 
-Either factor may be a stack of matrices, such as the weights of all experts. Cut along an axis that the result keeps,
-it is a column layer. Cut along one that is summed, it is a row layer.
+Either factor may be a stack of matrices, such as the weights of all experts. Sharded along an axis that the result
+keeps, it is a column layer. Sharded along one that is summed, it is a row layer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +18,16 @@ from lightning_mp.tensor.products import autocast_dtype, autocast_to, sum_in_ord
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dense import Dense, dense
 from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, to_local
-from lightning_mp.tensor.steps import Aligned, Axes, Call, Reading, kept, rule
+from lightning_mp.tensor.steps import Aligned, Axes, Call, Composite, Lowered, Reading, kept, rule
 
 
 @dataclass(slots=True)
 class Contraction(Aligned):
-    """The last two operands are the factors."""
+    """A product whose factors are its last two operands."""
 
-    summed: Sequence[tuple[int, int]] = ()  # an axis of each factor
-    multiply: Callable[[Tensor, Tensor], Tensor] | None = None  # if the call does more than that
-    finish: Callable[[Tensor], Tensor] | None = None  # and then the rest
+    summed: Sequence[tuple[int, int]] = ()  # the pairs of axes that are summed over, one of each factor
+    multiply: Callable[[Tensor, Tensor], Tensor] | None = None  # the product, if the call does more than that
+    finish: Callable[[Tensor], Tensor] | None = None  # the rest of such a call, after the all-reduce
 
     def readings(self) -> Iterator[Reading]:
         for of_weight in (1, 0):
@@ -40,32 +41,37 @@ class Contraction(Aligned):
                 y_axis: Any = weight_axes[out_axis]
                 yield Reading(x, weight, None, in_axis, out_axis, x_axes, inputs[in_axis], y_axis)
 
-    def run(self) -> Any:
+    def lower(self) -> Lowered:
         factors: Any = self.operands[-2:]
-        sharded = [place for place in (0, 1) if isinstance(factors[place], ShardedTensor)]
+        sharded = [index for index in (0, 1) if isinstance(factors[index], ShardedTensor)]
         if not sharded:
-            return Aligned.run(self)
-        place = max(sharded, key=lambda i: (isinstance(factors[i], ShardedParameter), factors[i].numel()))  # a weight
-        pair = next((pair for pair in self.summed if pair[place] == factors[place].sharding.axis), None)
+            return Aligned.lower(self)
+        index = max(sharded, key=lambda i: (isinstance(factors[i], ShardedParameter), factors[i].numel()))  # a weight
+        pair = next((pair for pair in self.summed if pair[index] == factors[index].sharding.axis), None)
         if pair is not None:
-            return self._sum(factors[place], pair)
+            return Composite(partial(self._sum, factors[index], pair))
         if len({self.axes_of(i - 2)[factors[i].sharding.axis] for i in sharded}) == 1:
-            return Aligned.run(self)
-        factors = [each if i == place else full_tensor(each, factors[place].label) for i, each in enumerate(factors)]
+            return Aligned.lower(self)
+        return Composite(partial(self._run_with_one_sharded, index))
+
+    def _run_with_one_sharded(self, index: int) -> Any:
+        """All-gathers the other factor, which is sharded along another axis of the result."""
+        factors: Any = self.operands[-2:]
+        factors = [each if i == index else full_tensor(each, factors[index].label) for i, each in enumerate(factors)]
         return Aligned(self.call, [*self.operands[:-2], *factors], self.axes, self.compute).run()
 
     def _sum(self, lead: ShardedTensor, pair: tuple[int, int]) -> Any:
         (group, _, cut), factors = lead.sharding, self.operands[-2:]
-        if min(cut.counts) < 2 or not lead.is_floating_point():  # torch would lay that rank's term out otherwise
+        if min(cut.counts) < 2 or not lead.is_floating_point():  # That rank's summand would have other strides.
             return NotImplemented
-        parts = [to_local(t, Shard(group, d, cut), f"the input of {lead.label}") for t, d in zip(factors, pair)]
-        terms = self.call.on(parts) if self.multiply is None else self.multiply(*parts)
-        total = sum_in_order(terms, group, f"the output of {lead.label}")
+        shards = [to_local(t, Shard(group, d, cut), f"the input of {lead.label}") for t, d in zip(factors, pair)]
+        summand = self.call.on(shards) if self.multiply is None else self.multiply(*shards)
+        total = sum_in_order(summand, group, f"the output of {lead.label}")
         return total if self.finish is None else self.finish(total)
 
 
 def _features(axes: list[int], weight: Tensor) -> int:
-    """Of several axes the outermost, which has the heads. But the first of a stack has the experts."""
+    """Returns the outermost of these axes, which has the heads. It avoids axis 0, which in a stack has the experts."""
     return min(axes, key=lambda d: (weight.shape[d] == 1, d == 0, d))
 
 
@@ -78,7 +84,7 @@ def _inner(a: Tensor, b: Tensor) -> list[tuple[int, int]]:
 
 
 def _is_gram_in_half(a: Tensor, b: Tensor) -> bool:
-    """As in Muon, whose iterations would amplify the rounding of each rank's term."""
+    """Detects `x @ x.T` in half precision, as in Muon, which would amplify the rounding of each rank's summand."""
     is_weight = tracked(b) or isinstance(b, torch.nn.Parameter)
     return b.dtype in HALVES and not is_weight and a.shape == (*b.shape[:-2], *b.shape[:-3:-1])
 
@@ -94,8 +100,8 @@ def _matmul(call: Call, a: Tensor, b: Tensor) -> Dense | Aligned | None:
 
 @rule("baddbmm")
 def _baddbmm(call: Call, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Aligned:
-    def compute(parts: list[Tensor], _: Shard) -> Tensor:
-        return torch.baddbmm(*parts, beta=beta, alpha=alpha)
+    def compute(shards: list[Tensor], _: Shard) -> Tensor:
+        return torch.baddbmm(*shards, beta=beta, alpha=alpha)
 
     def finish(total: Tensor) -> Tensor:
         addend = autocast_to(full_tensor(input, "baddbmm"), autocast_dtype(total))

@@ -1,4 +1,4 @@
-"""Convolutions and transposed convolutions, cut by channels."""
+"""Convolutions and transposed convolutions, sharded by channels."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums
 from lightning_mp.tensor.placement import Copied, Shard
-from lightning_mp.tensor.products import autocast_dtype, autocast_to, sum_in_order
+from lightning_mp.tensor.products import add_bias, sum_in_order
 from lightning_mp.tensor.rules.channels import LEAST_CHANNELS, ByGroups, own_groups
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, to_local, wrap
 from lightning_mp.tensor.steps import Call, Reading, rule
@@ -17,7 +17,7 @@ from lightning_mp.tensor.steps import Call, Reading, rule
 
 @dataclass(slots=True)
 class Convolution:
-    """The weight's first axis has the channels of all groups, and its second those of one."""
+    """A convolution. The weight's first axis has the channels of all groups, and its second those of one group."""
 
     call: Call
     x: Tensor
@@ -25,15 +25,15 @@ class Convolution:
     bias: Tensor | None
     groups: int
     out_axis: int  # of the weight: 1 if the convolution is transposed
-    convolve: Callable[[Tensor, Tensor, Tensor | None, int], Tensor]  # with other tensors and groups
+    convolve: Callable[[Tensor, Tensor, Tensor | None, int], Tensor]  # the same call on other tensors and groups
 
     @property
     def axis(self) -> int:
-        """That of the channels in x and in the result."""
+        """Returns the axis of the channels in `x` and in the result."""
         return self.x.ndim - self.weight.ndim + 1
 
     def channels(self, axis: int) -> int:
-        """For an axis of the weight."""
+        """Returns the number of channels, over all groups, that an axis of the weight stands for."""
         return self.weight.shape[axis] * (self.groups if axis else 1)
 
     def readings(self) -> Iterator[Reading]:
@@ -41,7 +41,7 @@ class Convolution:
         yield Reading(x, self.weight, self.bias, *axes, [None] * x.ndim, channels, channels, self.groups)
 
     def by_groups(self) -> ByGroups:
-        """The view of it where each rank has whole groups, and needs nothing of the others."""
+        """Describes the call for ranks that each have complete groups, and so need no collective."""
 
         def compute(x: Tensor, weights: list[Any], groups: Shard) -> Tensor:
             return self.convolve(x, weights[0], weights[1], own_groups(groups))
@@ -62,26 +62,23 @@ class Convolution:
 
     def _column(self, weight: ShardedTensor, channels: Shard) -> Tensor:
         name, bias = weight.label, self.bias
-        x = to_local(self.x, Copied(channels.group), f"the input of {name}", joint_sums.as_anchor)
+        x = to_local(self.x, Copied(channels.group), f"the input of {name}", joint_sums.as_layer_input)
         if bias is not None:
-            bias = to_local(bias, channels._replace(axis=0), f"the bias of {name}", joint_sums.with_anchor)
+            bias = to_local(bias, channels._replace(axis=0), f"the bias of {name}", joint_sums.in_bucket)
         return wrap(self.convolve(x, weight.local, bias, self.groups), channels, label=f"the output of {name}")
 
     def _row(self, weight: ShardedTensor, channels: Shard) -> Tensor:
         name = weight.label
-        terms = self.convolve(to_local(self.x, channels, f"the input of {name}"), weight.local, None, self.groups)
-        y = sum_in_order(terms, channels.group, f"the output of {name}")
-        if self.bias is None:
-            return y
-        bias = autocast_to(full_tensor(self.bias, name), autocast_dtype(y))
-        return y.add_(bias.view(-1, *[1] * (weight.ndim - 2)))
+        y = self.convolve(to_local(self.x, channels, f"the input of {name}"), weight.local, None, self.groups)
+        y = sum_in_order(y, channels.group, f"the output of {name}")
+        return y if self.bias is None else add_bias(y, full_tensor(self.bias, name).view(-1, *[1] * (weight.ndim - 2)))
 
 
-def _if_it_fits(step: Convolution) -> Convolution | None:
-    x, weight, bias = step.x, step.weight, step.bias
-    fits = step.axis in (0, 1) and step.groups > 0 and weight.shape[0] % step.groups == 0
-    fits = fits and x.shape[step.axis] == step.channels(1 - step.out_axis)
-    return step if fits and (bias is None or bias.shape == (step.channels(step.out_axis),)) else None
+def _if_it_fits(conv: Convolution) -> Convolution | None:
+    x, weight, bias = conv.x, conv.weight, conv.bias
+    fits = conv.axis in (0, 1) and conv.groups > 0 and weight.shape[0] % conv.groups == 0
+    fits = fits and x.shape[conv.axis] == conv.channels(1 - conv.out_axis)
+    return conv if fits and (bias is None or bias.shape == (conv.channels(conv.out_axis),)) else None
 
 
 @rule("conv1d conv2d conv3d")

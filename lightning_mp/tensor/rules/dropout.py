@@ -1,4 +1,4 @@
-"""Dropout with one device's mask. Every rank draws all of it, and keeps its own part as booleans."""
+"""Dropout with one device's mask. Every rank draws the full mask, and keeps its own shard as booleans."""
 
 import math
 from functools import lru_cache, partial
@@ -24,8 +24,8 @@ def _dropout(
 ) -> Aligned:
     p = float(p)
 
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        local = parts[0]
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
+        local = shards[0]
         return local.copy_(dropped(local, sharding, p)) if inplace else dropout(input, local, sharding, p)
 
     draws = 0 < p < 1 and kwargs.get("train", training)
@@ -33,7 +33,7 @@ def _dropout(
 
 
 def dropout(input: Tensor, local: Tensor, sharding: Shard, p: float) -> Tensor:
-    """This rank's part of `F.dropout(input, p)`, by the kernel that the device would use. `local` is its slice."""
+    """Returns the local shard of `F.dropout(input, p)`, by the kernel that the device would use."""
     if fused_dropout.serves(local) and p < 1:
         return _dropped_as_fused(input, local, sharding, p)
     if local.is_cpu or local.is_meta or p == 1:
@@ -42,7 +42,7 @@ def dropout(input: Tensor, local: Tensor, sharding: Shard, p: float) -> Tensor:
 
 
 def dropped(local: Tensor, sharding: Shard, p: float) -> Tensor:
-    """Dropout as torch does it on a CPU, and in place anywhere: by `bernoulli_`, and a factor in the tensor's dtype."""
+    """Applies dropout as torch does on a CPU or in place: with `bernoulli_`, and a factor in the tensor's dtype."""
     p = float(p)  # `bernoulli_` draws otherwise for a tensor
     if p == 1:  # torch draws nothing
         return local * 0
@@ -55,7 +55,7 @@ def dropped(local: Tensor, sharding: Shard, p: float) -> Tensor:
 
 
 def _flip_coins(p: float, blank: Tensor) -> Tensor:
-    """In the order of the memory, which a compiler would not keep to by itself."""
+    """Fills `blank` in the order of its memory, which a compiler would not keep by itself."""
     order = memory_order(blank, -1) if in_fake_mode() else None
     (blank if order is None else blank.permute(order)).bernoulli_(p)
     return blank
@@ -68,7 +68,7 @@ def _rounded_factor(p: float, dtype: torch.dtype) -> float:
 
 
 def _dropped_as_fused(input: Tensor, local: Tensor, sharding: Shard, p: float) -> Tensor:
-    """The fused kernel does not round its factor to half precision."""
+    """Applies dropout as a GPU's fused kernel does, which does not round its factor to half precision."""
     is_view = isinstance(input, ShardedTensor) and input.lineage is not None
     view = Geometry.of(blank_like(input, None)) if is_view else None  # type: ignore[arg-type]
     keep = drawn(lambda mask: fused_dropout.draw(mask, local.dtype, p, view), local, sharding, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""A tensor that is made blank and then filled piece by piece, as keys are from two parts, stays sharded."""
+"""Keeps a tensor sharded that is made by `new_empty` and filled piece by piece, as keys are in latent attention."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.rules.autograd import ask_the_slice
+from lightning_mp.tensor.rules.autograd import ask_the_shard
 from lightning_mp.tensor.rules.shapes import getitem
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor
 from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describe, handles, kept, rule
@@ -18,7 +18,7 @@ def _is_owned_by_a_mode(x: ShardedTensor) -> bool:
 
 @rule("new_empty")
 def _blank(call: Call, x: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Aligned | None:
-    """One with an activation's shape and other features is there to be filled from it.
+    """A new tensor that differs from an activation only in its features will be filled from it, so it is sharded.
 
     Any other may be a buffer for the user's own collective, which each rank fills in its own way.
     """
@@ -26,24 +26,24 @@ def _blank(call: Call, x: Tensor, *sizes: Any, size: Any = None, dtype: Any = No
     if x.ndim < 3 or tuple(shape[:-1]) != x.shape[:-1] or shape[-1] == x.shape[-1]:
         return None
 
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        return call.func(parts[0], sharding.shape_of(shape, sharding.group.rank), dtype=dtype)
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
+        return call.func(shards[0], sharding.shape_of(shape, sharding.group.rank), dtype=dtype)
 
     return Aligned(call, [x], [kept(x.ndim, -1)], compute)
 
 
 @handles(Tensor.new_empty)
 def _new_tensor(func: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Otherwise it is an ordinary one, which takes no gather and no other rank."""
+    """Tries the rule above. Failing that the new tensor is an ordinary one, which needs no collective."""
     is_activation = isinstance(x, ShardedTensor) and not x.is_of_parameter() and not _is_owned_by_a_mode(x)
-    step = describe(func, (x, *args), kwargs) if is_activation and x.context.in_lockstep else None
-    result = NotImplemented if step is None else step.run()
-    return ask_the_slice(func, x, *args, **kwargs) if result is NotImplemented else result
+    description = describe(func, (x, *args), kwargs) if is_activation and x.context.in_lockstep else None
+    result = NotImplemented if description is None else description.run()
+    return ask_the_shard(func, x, *args, **kwargs) if result is NotImplemented else result
 
 
 @rule("__setitem__")
 def _assign(call: Call, x: Tensor, index: Any, value: Any) -> Composite | None:
-    """As an edit of a view, if that has all of each rank's slice along the cut."""
+    """Describes an assignment as `x[index].copy_(value)`, if the index covers all of the sharded axis."""
     view = getitem(call, x, index)
     if not isinstance(view, Indexed) or not isinstance(value, Tensor) or not value.ndim:
         return None

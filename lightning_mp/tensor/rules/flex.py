@@ -1,4 +1,4 @@
-"""`flex_attention`, split by heads."""
+"""`flex_attention`, sharded by heads."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from lightning_mp.tensor.captures import Lifted, lift
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.attention import Attention
-from lightning_mp.tensor.steps import RULES, Call, handles
+from lightning_mp.tensor.steps import Call, handles, rule
 
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LEAST_FUSED_WIDTH = 16  # of a head
@@ -23,7 +23,7 @@ _LEAST_FUSED_WIDTH = 16  # of a head
 
 @dataclass(frozen=True)
 class _Settings:
-    """The functions take their captured tensors as further arguments."""
+    """The arguments that are not tensors. Both functions take their captured tensors as further arguments."""
 
     score_mod: Callable
     mask_mod: Callable
@@ -70,7 +70,7 @@ def _in_a_graph(
     score_captured: tuple = (),
     mask_captured: tuple = (),
 ) -> tuple[Tensor, ...]:
-    """Dynamo has made arguments of the captured tensors. A backend that traces this call makes the kernel too."""
+    """Runs the operator in Dynamo's graph, where captured tensors are arguments. A tracing backend makes the kernel."""
     *blocks, mask_mod = block_mask
     settings = _Settings(score_mod, mask_mod, scale, options, None if in_fake_mode() else _backend(query, value))
     return _as_the_operator(query, key, value, blocks, list(score_captured), list(mask_captured), settings)
@@ -84,19 +84,20 @@ def _as_the_operator(
 
 
 def _backend(query: Tensor, value: Tensor) -> str | None:
-    """On a GPU the choice must not depend on the caller, since a checkpoint's recomputation has another."""
+    """Chooses the compiler. On a GPU that must not depend on the caller, since a recomputation has another caller."""
     fits = query.dtype in _FUSED_DTYPES and min(query.shape[-1], value.shape[-1]) >= _LEAST_FUSED_WIDTH
     return "inductor" if (query.is_cuda and fits and flex.has_triton()) or flex.called_under_inductor() else None
 
 
 def flex_attention(*args: Any) -> tuple[Any, ...]:
-    """The call as rules and the planner see it. Its arguments are those of `_attend`."""
+    """This is the call that rules and the planner see. Its arguments are those of `_attend`."""
     tensors = tensors_in(args)
     if has_torch_function(tensors):
         return handle_torch_function(flex_attention, tensors, *args)
     return _attend(*args)
 
 
+@rule(flex_attention)
 def _describe(
     call: Call, query: Tensor, key: Tensor, value: Tensor, blocks: list, *captured_and_settings: Any
 ) -> Attention | None:
@@ -104,8 +105,8 @@ def _describe(
     if tables[0].ndim != 3 or any(table.shape[1] not in (1, heads) for table in tables):
         return None
 
-    def compute(parts: list[Tensor], sharding: Shard) -> Any:
-        others = iter(parts)
+    def compute(shards: list[Tensor], sharding: Shard) -> Any:
+        others = iter(shards)
         q, k, v, my_blocks, for_score, for_mask, settings = map_tensors(lambda _: next(others), call.args)
         my_heads = sharding.cut.take(torch.arange(heads, dtype=torch.int32, device=q.device), 0, sharding.group.rank)
         return _attend(
@@ -115,9 +116,6 @@ def _describe(
     by_head, captured = [query, key, value, *tables], tensors_in(captured_and_settings)
     axes = [[None, -3, *[None] * (t.ndim - 2)] for t in by_head] + [[None] * t.ndim for t in captured]
     return Attention(call, by_head + captured, axes, compute)
-
-
-RULES[flex_attention] = _describe
 
 
 def _attend(
@@ -130,7 +128,7 @@ def _attend(
     settings: _Settings,
     heads: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """On ordinary tensors. `heads` gives the number that each head has on one device.
+    """Runs flex attention on ordinary tensors. `heads` gives the number that each head has on one device.
 
     The results for each row get a last axis of one element, so that their heads line up with the output's.
     """
@@ -172,7 +170,7 @@ def _kernel(
     scale: float,
     options: dict,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Uncompiled, the operator gives gradients only to the captured tensors that it is handed."""
+    """Calls the operator. Uncompiled, it gives gradients only to the captured tensors that are among its arguments."""
     if torch.compiler.is_dynamo_compiling():
         for tensor in (query, key, value):  # the kernel is made for one number of heads, and one width
             flex.mark_static(tensor, 1)

@@ -16,7 +16,7 @@ from lightning_mp.tensor.fallback import on_whole
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.pointwise import NAMES
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, note_edit, wrap
-from lightning_mp.tensor.steps import HANDLERS
+from lightning_mp.tensor.steps import handles
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _agree(items: Sequence[Any]) -> bool:
-    """Whether the tensors at one place of the lists can be replaced by their slices."""
+    """Returns whether the items at one index of the lists can be replaced by their local shards."""
     first = items[0]
     if not isinstance(first, ShardedTensor):
         return not any(isinstance(item, Proxy) for item in items)
@@ -36,6 +36,7 @@ def _agree(items: Sequence[Any]) -> bool:
     )
 
 
+@handles(*on_lists([*NAMES, "zero", "copy"]))
 def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
     def listed(arg: Any) -> bool:
         return isinstance(arg, (list, tuple)) and len(arg) > 0
@@ -43,14 +44,14 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
     loose = tensors_in([[arg for arg in args if not listed(arg)], kwargs])
     if any(isinstance(t, Proxy) or t.ndim for t in loose) or any(map(tracked, tensors_in(args))):
         return NotImplemented
-    places = list(zip(*filter(listed, args)))
-    if len(places) > 1 and not all(map(_agree, places)):  # gather one at a time
-        results = [func(*([a[i]] if listed(a) else a for a in args), **kwargs) for i in range(len(places))]
+    rows = list(zip(*filter(listed, args)))
+    if len(rows) > 1 and not all(map(_agree, rows)):  # gather one at a time
+        results = [func(*([a[i]] if listed(a) else a for a in args), **kwargs) for i in range(len(rows))]
         return args[0] if func.__name__.endswith("_") else tuple(result[0] for result in results)
-    if not _agree(places[0]):
+    if not _agree(rows[0]):
         return on_whole(func, args, kwargs)
     results = func(*map_tensors(_local, args), **kwargs)
-    firsts, digests = [place[0] for place in places], _record(func, args, kwargs, places)
+    firsts, digests = [row[0] for row in rows], _record(func, args, kwargs, rows)
     if func.__name__.endswith("_"):
         for target in firsts:
             if isinstance(target, ShardedTensor):
@@ -64,58 +65,62 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
     return tuple(outputs)
 
 
-def _record(func: Callable, args: tuple, kwargs: dict, places: list[tuple]) -> dict[int, int]:
-    """Tells the consistency check of one call for each place, since the lists' order may differ between ranks."""
+def _record(func: Callable, args: tuple, kwargs: dict, rows: list[tuple]) -> dict[int, int]:
+    """Records one call for each index of the lists, since their order may differ between ranks. Returns the digests."""
     digests, common = {}, [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, (list, tuple))]
-    for index, place in enumerate(places):
-        check = place[0].context.check if isinstance(place[0], ShardedTensor) else None
+    for index, row in enumerate(rows):
+        check = row[0].context.check if isinstance(row[0], ShardedTensor) else None
         if check is not None and check.is_recording() and not in_fake_mode():
-            operands = [*place, *common]
+            operands = [*row, *common]
             sharded = [each for each in operands if isinstance(each, ShardedTensor)]
-            whole = [each for each in operands if isinstance(each, Tensor) and not isinstance(each, Proxy)]
-            digests[index] = check.note_call(Arguments.of(func.__name__, operands, {}), sharded, whole, is_input=False)
+            replicated = [each for each in operands if isinstance(each, Tensor) and not isinstance(each, Proxy)]
+            digests[index] = check.note_call(
+                Arguments.of(func.__name__, operands, {}), sharded, replicated, is_input=False
+            )
             if func.__name__.endswith("_"):
-                check.note_mixing(digests[index], place[0].label, None)
+                check.note_mixing(digests[index], row[0].label, None)
     return digests
 
 
 def _groups(tensors: Sequence[Tensor]) -> list[Any]:
-    """In the same order on all ranks. There are none if a tensor has no slice to work on."""
+    """Returns the tensors' groups in the same order on all ranks, or none if some proxy has no local shard."""
     groups = {t.sharding.group if isinstance(t, ShardedTensor) else None for t in tensors if isinstance(t, Proxy)}
     return [] if None in groups else sorted(groups, key=lambda group: group.handle)  # type: ignore[union-attr]
 
 
+@handles(foreach_norm)
 def _norms(func: Callable, tensors: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
-    """One collective for all the tensors of a group."""
+    """Computes the norms with one collective for each group."""
     groups = _groups(tensors)
     if not groups or ord <= 0 or any(map(tracked, tensors)) or len({(t.dtype, t.device) for t in tensors}) > 1:
         return NotImplemented
-    parts = [part if (part := _local(t)).numel() else part.new_zeros(1) for t in tensors]
-    result = dtype or parts[0].dtype.to_real()
-    norms = list(func(parts, ord, dtype=torch.float32 if result in HALVES else dtype))
+    shards = [shard if (shard := _local(t)).numel() else shard.new_zeros(1) for t in tensors]
+    result = dtype or shards[0].dtype.to_real()
+    norms = list(func(shards, ord, dtype=torch.float32 if result in HALVES else dtype))
     for group in groups:
         _combine_norms(norms, tensors, group, ord)
     return tuple(norm.to(result) for norm in norms)
 
 
 def _combine_norms(norms: list[Tensor], tensors: Sequence[Tensor], group: Any, ord: float) -> None:
-    """Replaces the norms of the slices by those of the whole, for the tensors of this group."""
-    # By name, since a list that was made from a set has another order on each rank.
+    """Replaces the norms of the local shards by those of the full tensors, for the tensors of this group."""
+    # They are sorted by name, since a list that was made from a set has another order on each rank.
     names = {
         i: f"{t.label} {t.ndim if in_fake_mode() else t.shape}"
         for i, t in enumerate(tensors)
         if isinstance(t, ShardedTensor) and t.sharding.group is group
     }
-    places = sorted(names, key=names.__getitem__)
-    tag = f"the norms of sharded tensors ({labels.combined([names[i] for i in places])})"
-    mine = torch.stack([norms[i] for i in places])
-    everyones = ops.all_gather(mine, [len(places)] * group.size, group.handle, tag)
-    for i, norm in zip(places, torch.linalg.vector_norm(everyones.view(group.size, -1), ord, 0).unbind()):
+    indices = sorted(names, key=names.__getitem__)
+    tag = f"the norms of sharded tensors ({labels.combined([names[i] for i in indices])})"
+    mine = torch.stack([norms[i] for i in indices])
+    gathered = ops.all_gather(mine, [len(indices)] * group.size, group.handle, tag)
+    for i, norm in zip(indices, torch.linalg.vector_norm(gathered.view(group.size, -1), ord, 0).unbind()):
         norms[i] = norm
 
 
+@handles(check_and_unscale)
 def _unscale(func: Callable, grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
-    """An overflow in any slice makes every rank skip the step."""
+    """Unscales the local shards. An overflow in any of them makes every rank skip the optimizer step."""
     groups = _groups(grads)
     if not groups:
         return NotImplemented
@@ -124,8 +129,3 @@ def _unscale(func: Callable, grads: Sequence[Tensor], found_inf: Tensor, inverse
         ops.all_reduce_(found_inf, group.handle, "the gradient scaler's check for overflow")
     found_inf.clamp_(max=1)
     return None
-
-
-HANDLERS.update(dict.fromkeys(on_lists([*NAMES, "zero", "copy"]), _elementwise))
-HANDLERS[foreach_norm] = _norms
-HANDLERS[check_and_unscale] = _unscale

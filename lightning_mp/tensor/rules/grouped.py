@@ -38,14 +38,14 @@ class Grouped:
         kernel = partial(_padded, multiple) if any(count % multiple for count in cut.counts) else grouped_mm
         offsets, features = full_tensor(self.offsets, name), Shard(group, 1, cut)
         if axis == 1:
-            terms = kernel(to_local(self.x, features, f"the input of {name}"), weight.local, offsets)
-            return sum_in_order(terms, group, f"the output of {name}")
-        x = to_local(self.x, Copied(group), f"the input of {name}", joint_sums.as_anchor)
+            summand = kernel(to_local(self.x, features, f"the input of {name}"), weight.local, offsets)
+            return sum_in_order(summand, group, f"the output of {name}")
+        x = to_local(self.x, Copied(group), f"the input of {name}", joint_sums.as_layer_input)
         return wrap(kernel(x, weight.local, offsets), features, label=f"the output of {name}")
 
 
 def _padded(multiple: int, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    """For slices of any width. It copies the weight, so the planner avoids it where it can."""
+    """Runs the kernel on shards of any width. It copies the weight, so the planner avoids it where it can."""
     inputs, outputs = weight.shape[1:]
     weight = F.pad(weight, (0, -outputs % multiple, 0, -inputs % multiple)).contiguous()
     return grouped_mm(F.pad(x, (0, -inputs % multiple)).contiguous(), weight, offsets)[:, :outputs]

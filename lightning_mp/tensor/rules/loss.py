@@ -1,4 +1,4 @@
-"""Cross-entropy on logits that are split by class. The ranks exchange four numbers a sample."""
+"""Cross-entropy on logits that are sharded by class. The ranks all-gather four numbers for each sample."""
 
 from typing import Any
 
@@ -70,7 +70,7 @@ def _linear_cross_entropy(
     label_smoothing: float = 0.0,
     options: Any = None,
 ) -> Composite | None:
-    """With `options` torch would give the head to a kernel. Like that, this keeps the logits of one chunk at a time."""
+    """With `options`, torch's kernel would need the full weight. Like it, this holds one chunk of logits at a time."""
     is_chunked = options is not None and not label_smoothing and target.dtype == torch.int64 and linear_weight.ndim == 2
     if not is_chunked:
         return by_its_body(call, *call.args, **call.kwargs)
@@ -105,25 +105,25 @@ def _linear_cross_entropy(
 def _losses(
     logits: ShardedTensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """Each sample's loss, and its weight in a mean."""
+    """Returns each sample's loss, and its weight in a mean."""
     group, _, cut = logits.sharding
     x = logits.local  # (samples, own classes, ...)
     valid = target != ignore_index
     classes = target.masked_fill(~valid, 0)
-    places = cut.positions(classes, group.rank).unsqueeze(1)
+    positions = cut.positions(classes, group.rank).unsqueeze(1)
 
     own_weight = None
     if smoothing and weight is not None:
         own_weight = cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
     summarise = _summarised if tracked(x) and not in_fake_mode() else _summary  # a compiler plans the memory itself
-    terms, _ = summarise(x, places, own_weight, bool(smoothing))
+    summary, _ = summarise(x, positions, own_weight, bool(smoothing))
     ranks = Shard(group, 0, cuts.even(group.size, group.size))
-    everyones = redistribute(terms.unsqueeze(0), ranks, Replicate(group), "cross_entropy")
-    tops, sums, chosen, *totals = everyones.unbind(2)  # each is (ranks, samples, ...)
+    gathered = redistribute(summary.unsqueeze(0), ranks, Replicate(group), "cross_entropy")
+    tops, sums, chosen, *totals = gathered.unbind(2)  # each is (ranks, samples, ...)
 
     top = tops.detach().amax(0)
     log_total = (sums * (tops.detach() - top).exp()).sum(0).log()
-    counted = valid.to(terms.dtype) if weight is None else weight[classes] * valid
+    counted = valid.to(summary.dtype) if weight is None else weight[classes] * valid
     losses = (top - chosen.sum(0) + log_total) * counted
     if smoothing:
         spread = (top + log_total) * (cut.size if weight is None else weight.sum()) - totals[0].sum(0)
@@ -131,17 +131,17 @@ def _losses(
     return losses.masked_fill(~valid, 0), counted
 
 
-def _summary(x: Tensor, places: Tensor, weight: Tensor | None, smooths: bool) -> tuple[Tensor, Tensor]:
-    """What a rank sends about its own classes, and the exponentials. No two copies of `x` exist at a time.
+def _summary(x: Tensor, positions: Tensor, weight: Tensor | None, smooths: bool) -> tuple[Tensor, Tensor]:
+    """Returns a summary of this rank's classes, and the exponentials. It never holds two copies of `x`.
 
-    Along axis 1 it sends the largest logit, the sum of the exponentials, the target's logit or 0, and for label
+    Along axis 1 the summary has the largest logit, the sum of the exponentials, the target's logit or 0, and for label
     smoothing the weighted sum of the logits.
     """
     dtype, totals = torch.float32 if x.dtype in HALVES else x.dtype, []
     if smooths:
         totals.append((x.to(dtype) if weight is None else x.to(dtype, copy=True).mul_(weight)).sum(1, keepdim=True))
     top = x.detach().amax(1, keepdim=True).to(dtype).clamp(min=torch.finfo(dtype).min)
-    chosen = x.gather(1, places.clamp(min=0)).to(dtype).masked_fill(places < 0, 0)
+    chosen = x.gather(1, positions.clamp(min=0)).to(dtype).masked_fill(positions < 0, 0)
     exponentials = (x - top if x.dtype == dtype else x.to(dtype).sub_(top)).exp_()
     return torch.cat([top, exponentials.sum(1, keepdim=True), chosen, *totals], 1), exponentials
 
@@ -153,22 +153,22 @@ class _Summary(Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, places: Tensor, weight: Tensor | None, smooths: bool) -> tuple[Tensor, Tensor]:
-        terms, exponentials = _summary(x, places, weight, smooths)
-        ctx.save_for_backward(exponentials, places, weight)
+    def forward(ctx: Any, x: Tensor, positions: Tensor, weight: Tensor | None, smooths: bool) -> tuple[Tensor, Tensor]:
+        summary, exponentials = _summary(x, positions, weight, smooths)
+        ctx.save_for_backward(exponentials, positions, weight)
         ctx.set_materialize_grads(False)
-        return terms, exponentials
+        return summary, exponentials
 
     @staticmethod
-    def backward(ctx: Any, of_terms: Tensor | None, of_exponentials: Tensor | None) -> tuple[Tensor | None, ...]:
-        exponentials, places, weight = ctx.saved_tensors
-        if of_terms is None:
+    def backward(ctx: Any, of_summary: Tensor | None, of_exponentials: Tensor | None) -> tuple[Tensor | None, ...]:
+        exponentials, positions, weight = ctx.saved_tensors
+        if of_summary is None:
             return None if of_exponentials is None else exponentials * of_exponentials, None, None, None
-        _, of_sum, of_chosen, *of_total = of_terms.split(1, 1)
+        _, of_sum, of_chosen, *of_total = of_summary.split(1, 1)
         factor = of_sum if of_exponentials is None else of_sum + of_exponentials
         is_traced = torch.is_grad_enabled() or in_fake_mode() or is_batched(factor)
         grad = exponentials * factor if is_traced or keeps_graph() else exponentials.detach().mul_(factor)
-        grad.scatter_add_(1, places.clamp(min=0), of_chosen.masked_fill(places < 0, 0))
+        grad.scatter_add_(1, positions.clamp(min=0), of_chosen.masked_fill(positions < 0, 0))
         if of_total:
             grad = grad.add_(*of_total) if weight is None else grad.addcmul_(of_total[0], weight)
         return grad, None, None, None  # autograd rounds it to the dtype of the logits

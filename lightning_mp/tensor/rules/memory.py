@@ -1,4 +1,4 @@
-"""Questions about a tensor's memory, and calls that reshape or replace it in place."""
+"""Queries of a tensor's memory, and calls that reshape or replace it in place."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,19 +22,19 @@ from lightning_mp.tensor.sharded import (
     refuse_tracing,
     reinterpret,
 )
-from lightning_mp.tensor.steps import functions, handles
+from lightning_mp.tensor.steps import handles
 from lightning_mp.tensor.swap import become
 
 # The results of these calls hold the memory that they use, unlike a bare address.
 _KEEP_THEIR_MEMORY = ("numpy", "__array__", "__dlpack__", "to_dlpack", "as_subclass", "exporting")
 
 
-@handles(*functions("stride storage_offset is_contiguous dim_order"))
+@handles("stride storage_offset is_contiguous dim_order")
 def _ask_for_the_layout(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     return func(blank_like(x, name_of(func)), *args, **kwargs)
 
 
-@handles(*functions("_base _is_view"))
+@handles("_base _is_view")
 def _ask_for_the_base(func: Callable, x: Any) -> Any:
     lineage = getattr(x, "lineage", None)
     has_base = isinstance(x, WholeView) or bool(lineage and lineage.calls and is_view(x.local))
@@ -43,16 +43,16 @@ def _ask_for_the_base(func: Callable, x: Any) -> Any:
     return root_of(x) if has_base else None
 
 
-def _refuse_to_replay(x: Proxy, *_: Any, **__: Any) -> NoReturn:
+def _reject_replay(x: Proxy, *_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(f"torch cannot repeat how this view of {x.label} was made, since that is sharded. Clone it.")
 
 
 for _name in VIEW_REPLAYS:
-    setattr(Proxy, _name, _refuse_to_replay)
+    setattr(Proxy, _name, _reject_replay)
 
 
 class Address(int):
-    """Keeps the memory that it points at."""
+    """An address that keeps its memory alive."""
 
     owner: Tensor
 
@@ -79,7 +79,7 @@ def has_mirror(tensor: ShardedTensor) -> bool:
 
 
 def mirrored(tensor: Tensor, tag: str) -> Tensor:
-    """An ordinary tensor, without gradient, in the mirror of `tensor`'s memory. Collective, unless that is current."""
+    """Returns an ordinary tensor without gradient in the tensor's mirror. It all-gathers unless that is current."""
     if not isinstance(tensor, (ShardedTensor, WholeView)):
         if isinstance(tensor, Proxy):
             become(tensor, full_tensor(tensor))
@@ -110,19 +110,16 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
     return reinterpret(mirror.value, true, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
 
-@handles(*functions("data_ptr const_data_ptr"))
+@handles("data_ptr const_data_ptr")
 def _address(func: Callable, x: Proxy) -> Address:
     memory = mirrored(x, name_of(func))
     return Address.at(func(memory), memory)
 
 
-@handles(
-    Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
-    *functions("untyped_storage storage storage_type numpy __array__ __dlpack__"),
-)
+@handles("untyped_storage storage storage_type numpy __array__ __dlpack__ __cuda_array_interface__")
 def _raw_memory(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     memory = mirrored(x, name_of(func))
-    return func(memory.requires_grad_() if x.requires_grad else memory, *args, **kwargs)  # torch says what it refuses
+    return func(memory.requires_grad_() if x.requires_grad else memory, *args, **kwargs)  # torch raises where it would.
 
 
 @handles(Tensor.is_set_to)
@@ -133,7 +130,7 @@ def _is_set_to(func: Callable, x: Tensor, other: Tensor) -> bool:
     return same_memory and Geometry.of(blank_like(x, "is_set_to")) == Geometry.of(blank_like(other, "is_set_to"))
 
 
-@handles(*functions("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_"))
+@handles("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_")
 def _become_a_view(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, nn.Parameter) or (x.is_leaf and x.requires_grad):
         raise resizing_error(name_of(func), x)
@@ -144,7 +141,7 @@ def _become_a_view(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     return x
 
 
-@handles(*functions("resize_ resize_as_"))
+@handles("resize_ resize_as_")
 def _resize(func: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Proxy):
         return x.resize_(args[0].shape, **kwargs)
@@ -160,7 +157,7 @@ def _resize(func: Callable, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def set_memory(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`target.set_(...)`, where the target or the source is sharded."""
+    """Runs `target.set_(...)`, where the target or the source is sharded."""
     if target.requires_grad and torch.is_grad_enabled():
         raise resizing_error("set_", target if isinstance(target, Proxy) else args[0])
     if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):

@@ -1,4 +1,4 @@
-"""Random functions. Every rank draws what one device would draw and keeps its part, so the streams stay equal."""
+"""Random functions. Every rank draws what one device would draw and keeps its shard, so the streams stay equal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch.nn import init
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import memory_order
-from lightning_mp.tensor.steps import RULES, Aligned, Call, by_its_body, rule
+from lightning_mp.tensor.steps import Aligned, Call, by_its_body, rule
 
 
 def drawn(
@@ -20,9 +20,9 @@ def drawn(
     strides: Any = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """This rank's part of `draw(blank)`, where `blank` is laid out as the whole of `local` would be."""
+    """Returns this rank's shard of `draw(blank)`, where `blank` is laid out as the full tensor of `local` would be."""
     before_drawing = context_of(sharding.group).before_drawing
-    if before_drawing is not None:  # the ranks' random states may have parted
+    if before_drawing is not None:  # the ranks' random states may have diverged
         before_drawing(sharding.group, 0)
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
     make = torch.empty_permuted if strides is None else torch.empty_strided
@@ -33,19 +33,19 @@ def drawn(
 
 @rule("rand_like randn_like")
 def _random_like(call: Call, x: Tensor, **kwargs: Any) -> Aligned | None:
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        return drawn(lambda blank: call.on([blank]), parts[0], sharding)
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
+        return drawn(lambda blank: call.on([blank]), shards[0], sharding)
 
     return None if kwargs.get("requires_grad") else Aligned(call, [x], None, compute)
 
 
 @rule("normal_ uniform_ bernoulli_ exponential_")
 def _fill_randomly(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned | None:
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
         strides = x.stride() if getattr(x, "lineage", None) else None  # with gaps, torch draws in another way
-        return parts[0].copy_(drawn(lambda blank: call.on([blank]), parts[0], sharding, strides))
+        return shards[0].copy_(drawn(lambda blank: call.on([blank]), shards[0], sharding, strides))
 
     return Aligned(call, [x], None, compute, in_place=True) if len(call.tensors()) == 1 else None
 
 
-RULES.update(dict.fromkeys((init.uniform_, init.normal_, init.constant_, init.kaiming_uniform_), by_its_body))
+rule(init.uniform_, init.normal_, init.constant_, init.kaiming_uniform_)(by_its_body)

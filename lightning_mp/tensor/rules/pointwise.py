@@ -25,12 +25,12 @@ _CASTS = "bfloat16 bool cpu cuda double float half int long contiguous zeros_lik
 CASTS = frozenset(functions(f"{_CASTS} to clone"))
 
 
-@rule(" ".join([*NAMES, *_OPERATORS, _CASTS, "detach"]))
+@rule(*NAMES, *_OPERATORS, _CASTS, "detach")
 def _pointwise(call: Call, *args: Any, inplace: bool = False, **kwargs: Any) -> Aligned:
     return Aligned(call, call.tensors(), in_place=inplace)
 
 
-@rule(" ".join(_IN_PLACE))
+@rule(*_IN_PLACE)
 def _in_place(call: Call, target: Tensor, *args: Any, **kwargs: Any) -> Aligned:
     return Aligned(call, call.tensors(), in_place=True)
 

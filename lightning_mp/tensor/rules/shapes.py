@@ -7,15 +7,16 @@ from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.rules.axes import along
 from lightning_mp.tensor.steps import (
     Aligned,
     Call,
     Composite,
+    Description,
     Indexed,
     Joined,
     Reshaped,
     Split,
-    Step,
     functions,
     kept,
     probe,
@@ -26,7 +27,7 @@ _POSITIONS = (int, slice, torch.SymInt)
 _RESHAPES = "view reshape flatten unflatten squeeze unsqueeze"
 _PERMUTATIONS = "transpose swapaxes swapdims permute movedim moveaxis t T mT"
 _SPLITS = "split split_with_sizes chunk tensor_split"
-VIEWS = frozenset(functions(f"{_RESHAPES} {_PERMUTATIONS} {_SPLITS} detach"))  # those that data cannot steer
+VIEWS = frozenset(functions(f"{_RESHAPES} {_PERMUTATIONS} {_SPLITS} detach"))  # Their arguments never come from data.
 MAY_VIEW = VIEWS | frozenset(functions("expand broadcast_to __getitem__ narrow select"))
 RESHAPES, LEAVE_NO_GAPS = frozenset(functions(_RESHAPES)), frozenset(functions(f"reshape {_PERMUTATIONS}"))
 MAY_COPY, DETACHES = frozenset(functions("reshape flatten")), frozenset(functions("detach"))
@@ -36,7 +37,7 @@ MAY_COPY, DETACHES = frozenset(functions("reshape flatten")), frozenset(function
 def _reshape(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Reshaped | None:
     if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
         return None
-    return Reshaped(x, call.func(probe(x.shape), *args, **kwargs).shape)
+    return Reshaped(call, x, call.func(probe(x.shape), *args, **kwargs).shape)
 
 
 @rule("view_as reshape_as")
@@ -55,8 +56,8 @@ def _permute(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
 def _expand(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Aligned:
     shape = call.func(probe(x.shape), *args, **kwargs).shape
 
-    def compute(parts: list[Tensor], sharding: Shard) -> Tensor:
-        return parts[0].expand(sharding.shape_of(shape, sharding.group.rank))
+    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
+        return shards[0].expand(sharding.shape_of(shape, sharding.group.rank))
 
     return Aligned(call, [x], None, compute, is_repeatable=True)
 
@@ -83,7 +84,7 @@ def _repeat_interleave(call: Call, x: Tensor, repeats: int, dim: int, *, output_
 
 
 @rule("__getitem__")
-def getitem(call: Call, x: Tensor, index: Any) -> Step | None:
+def getitem(call: Call, x: Tensor, index: Any) -> Description | None:
     items = list(index) if isinstance(index, tuple) else [index]
     if not all(item is None or item is ... or type(item) in _POSITIONS for item in items):
         return _select_by_tensors(call, x, items)
@@ -92,17 +93,17 @@ def getitem(call: Call, x: Tensor, index: Any) -> Step | None:
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [slice(None)] * (x.ndim - used)
     if in_fake_mode():  # definite bounds would tie the graph to one length
-        return Indexed(x, items)
+        return Indexed(call, x, items)
     sizes = iter(x.shape)
-    for place, item in enumerate(items):
+    for position, item in enumerate(items):
         if item is not None:
             size = next(sizes)
-            items[place] = item % size if isinstance(item, int) else slice(*item.indices(size))
-    return Indexed(x, items)
+            items[position] = item % size if isinstance(item, int) else slice(*item.indices(size))
+    return Indexed(call, x, items)
 
 
 def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | None:
-    """The axes after the last one that is indexed stay as they are, as in `logits[mask]`."""
+    """Describes advanced indexing, as in `logits[mask]`. The axes after the last indexed one stay as they are."""
     used = 0
     while items[-1] is ... or (isinstance(items[-1], slice) and items[-1] == slice(None)):
         items.pop()
@@ -113,8 +114,7 @@ def _select_by_tensors(call: Call, x: Tensor, items: list[Any]) -> Aligned | Non
             used += 1
         elif item is not None:
             return None
-    operands = call.tensors()
-    return Aligned(call, operands, [kept(x.ndim, *range(used)), *([None] * t.ndim for t in operands[1:])])
+    return along(call, x, range(used))
 
 
 def _is_list_of_positions(item: Any) -> bool:
@@ -122,7 +122,7 @@ def _is_list_of_positions(item: Any) -> bool:
 
 
 @rule("narrow")
-def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | None:
+def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Description | None:
     probe(x.shape).narrow(dim, start, length)
     start = int(start) if isinstance(start, Tensor) else start
     start = start if start >= 0 else start + x.shape[dim]
@@ -130,7 +130,7 @@ def _narrow(call: Call, x: Tensor, dim: int, start: int, length: int) -> Step | 
 
 
 @rule("select")
-def _select(call: Call, x: Tensor, dim: int, index: int) -> Step | None:
+def _select(call: Call, x: Tensor, dim: int, index: int) -> Description | None:
     return getitem(call, x, (slice(None),) * range(x.ndim)[dim] + (index if type(index) in _POSITIONS else int(index),))
 
 
@@ -139,7 +139,7 @@ def _split(call: Call, x: Tensor, how: Any = None, dim: int = 0, **kwargs: Any) 
     pieces = call.func(probe(x.shape), *call.args[1:], **call.kwargs)
     sizes = [piece.shape[dim] for piece in pieces]
     understood = sum(sizes) == x.shape[dim] and "axis" not in kwargs
-    return Split(x, dim % x.ndim, sizes, is_fixed=len(call.tensors()) == 1) if understood else None
+    return Split(call, x, dim % x.ndim, sizes) if understood else None
 
 
 @rule("unbind")
@@ -169,9 +169,9 @@ def _cat(call: Call, tensors: list[Tensor], dim: int = 0, *, axis: int | None = 
         call,
         full,
         [kept(ndim, dim)] * len(full),
-        (lambda parts, _: torch.cat(skipped + parts, dim)) if skipped else None,
+        (lambda shards, _: torch.cat(skipped + shards, dim)) if skipped else None,
     )
-    return None if any(t.dtype != full[0].dtype for t in skipped) and ndim == 1 else Joined(aligned, dim % ndim)
+    return None if any(t.dtype != full[0].dtype for t in skipped) and ndim == 1 else Joined(call, aligned, dim % ndim)
 
 
 @rule("stack")

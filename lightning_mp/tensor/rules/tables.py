@@ -15,7 +15,7 @@ from lightning_mp.tensor.steps import Call, rule
 
 @dataclass(slots=True)
 class Lookup:
-    """Rows of a table (entries, features)."""
+    """A lookup of rows in a table (entries, features)."""
 
     indices: Tensor
     table: Tensor
@@ -32,20 +32,20 @@ class Lookup:
         return redistribute(y, placement, Replicate(placement.group), tag, overwrite=True)
 
     def on_slice(self, indices: Tensor, local: Tensor, sharding: Shard) -> tuple[Tensor, Shard | Partial]:
-        """This rank's features of the result. Or, if the table is cut by entries, its term of the sum."""
+        """Returns the local result and its placement, which is `Partial` for a table that is sharded by entries."""
         (group, axis, cut), padding = sharding, self.padding
         if axis == 1:
             return F.embedding(indices, local, padding), Shard(group, indices.ndim, cut)
         if padding is not None:
             padding = cut.position(padding, group.rank) if cut.owner(padding) == group.rank else None
-        places = cut.positions(indices, group.rank)
-        y = F.embedding(places.clamp(min=0), local, padding)
-        return y.masked_fill((places < 0).unsqueeze(-1), 0), Partial(group)
+        positions = cut.positions(indices, group.rank)
+        y = F.embedding(positions.clamp(min=0), local, padding)
+        return y.masked_fill((positions < 0).unsqueeze(-1), 0), Partial(group)
 
 
 @dataclass(slots=True)
 class LookupByFeatures:
-    """One that a cut by entries would not serve: it pools or counts the rows, or gives them a sparse gradient."""
+    """A lookup that needs a table sharded by features: it pools or counts rows, or gives them a sparse gradient."""
 
     call: Call
     table: Tensor
@@ -62,15 +62,15 @@ class LookupByFeatures:
             if not sparse.is_allowed(table):
                 return NotImplemented
         tag, copied = f"a lookup in {table.label}", Copied(table.sharding.group)
-        parts = [
-            table.local if each is table else to_local(each, copied, tag, joint_sums.with_anchor)
+        shards = [
+            table.local if each is table else to_local(each, copied, tag, joint_sums.in_bucket)
             for each in self.call.tensors()
         ]
-        return _features(self.call.on(parts), table, tag)
+        return _features(self.call.on(shards), table, tag)
 
 
 def _features(y: Tensor, table: ShardedTensor, tag: str) -> Tensor:
-    """The result of a lookup, from this rank's features of it."""
+    """Returns the result of a lookup, given this rank's features of it."""
     features = table.sharding._replace(axis=y.ndim - 1)
     if table.gathers_output:
         return redistribute(y, features, Replicate(features.group), tag)
@@ -105,7 +105,7 @@ def _bag(
 
 @dataclass(slots=True)
 class SparseMask:
-    """With it, optimizers read those rows of their state that a sparse gradient has."""
+    """`sparse_mask`, with which optimizers read those rows of their state that a sparse gradient has."""
 
     x: Tensor
     mask: Tensor
