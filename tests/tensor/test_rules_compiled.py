@@ -1,5 +1,6 @@
 """The calls of test_rules.py under `torch.compile`, with symbolic sizes. SEED chooses other shapes and cuts."""
 
+import gc
 import os
 import random
 import warnings
@@ -35,6 +36,9 @@ def compare(group, call, values, shardings, axis):
 
 
 def try_all(group, calls):
+    # Both only cost time in this fork: each graph is traced once, with symbols of its own, and leaves many objects.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
+    gc.set_threshold(100_000)
     chance = random.Random(SEED)
     for call in calls:
         while True:
