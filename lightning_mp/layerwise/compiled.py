@@ -1,4 +1,4 @@
-"""A graph under the layerwise hybrid. Its sharded layers stay eager: their sizes depend on the other ranks' samples."""
+"""Compiles a graph under `layerwise`. Sharded layers stay eager, as their sizes depend on other ranks' samples."""
 
 import operator
 import zlib
@@ -8,27 +8,27 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from lightning_mp._compat import dynamo
-from lightning_mp.layerwise.hidden import FUNCTIONS, METHODS, Hidden
+from lightning_mp.layerwise.hidden import ARITHMETIC, FUNCTIONS, METHODS, Hidden
 from lightning_mp.tensor.compiled.graphs import checkpointed, inputs_of
 from lightning_mp.tensor.compiled.pieces import in_pieces
 
-_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg)
+_FUNCTIONS = FUNCTIONS | {getattr(operator, name) for name in (*ARITHMETIC, "neg")}
 
 
 def around_layers(
-    module: fx.GraphModule, places: Sequence[int], backend: dynamo.Backend, pairs: bool = True
+    module: fx.GraphModule, indices: Sequence[int], backend: dynamo.Backend, pairs: bool = True
 ) -> fx.GraphModule:
-    """Changes `module`, whose inputs at `places` are sharded."""
+    """Compiles the pieces between the sharded layers, in index. `indices` says which inputs are sharded."""
     inputs = inputs_of(module)
-    sharded, eager = {inputs[place] for place in places}, set[fx.Node]()
+    sharded, eager = {inputs[index] for index in indices}, set[fx.Node]()
     for node in module.graph.nodes:
         tensors = [each for each in node.all_input_nodes if isinstance(dynamo.example_of(each), (Tensor, tuple, list))]
         if sharded.isdisjoint(tensors):
             continue
         eager.add(node)
-        if node.target is checkpointed:  # layers do not pair inside one, in eager code either
+        if node.target is checkpointed:  # Layers do not pair inside a checkpoint, as in eager code.
             subgraph, *operands = node.args
-            inner = [place for place, each in enumerate(operands) if each in sharded]
+            inner = [index for index, each in enumerate(operands) if each in sharded]
             around_layers(getattr(module, subgraph.target), inner, backend, pairs=False)
         elif sharded.issuperset(tensors):
             sharded.add(node)
@@ -36,7 +36,7 @@ def around_layers(
 
 
 def _pair_layers(graph: fx.Graph, sharded: set[fx.Node]) -> set[fx.Node]:
-    """Use `Hidden` values where only pointwise calls lie between two layers. Returns the nodes that have to do so."""
+    """Pairs layers that have only pointwise calls between them. Returns the nodes that now handle `Hidden` values."""
 
     def is_layer(node: fx.Node) -> bool:
         return (
@@ -44,19 +44,19 @@ def _pair_layers(graph: fx.Graph, sharded: set[fx.Node]) -> set[fx.Node]:
         )
 
     def is_pointwise(node: fx.Node) -> bool:
-        known = METHODS if node.op == "call_method" else (*FUNCTIONS, *_ARITHMETIC)
+        known = METHODS if node.op == "call_method" else _FUNCTIONS
         return node.target is not F.linear and node.target in known and sharded.isdisjoint(node.all_input_nodes)
 
-    def reads_unseen(user: fx.Node, node: fx.Node) -> bool:
-        return node not in user.args[1:] and not user.kwargs if is_layer(user) else user in unseen
+    def keeps_private(user: fx.Node, node: fx.Node) -> bool:
+        return node not in user.args[1:] and not user.kwargs if is_layer(user) else user in private
 
-    unseen: set[fx.Node] = set()  # those whose value reaches nothing but layers
+    private: set[fx.Node] = set()  # nodes whose value reaches nothing but sharded layers
     for node in reversed(graph.nodes):
-        if (is_layer(node) or is_pointwise(node)) and all(reads_unseen(user, node) for user in node.users):
-            unseen.add(node)
+        if (is_layer(node) or is_pointwise(node)) and all(keeps_private(user, node) for user in node.users):
+            private.add(node)
     hidden: list[fx.Node] = []
     for node in graph.nodes:
-        if node in unseen and is_layer(node) != any(each in hidden for each in node.all_input_nodes):
+        if node in private and is_layer(node) != any(each in hidden for each in node.all_input_nodes):
             hidden.append(node)
     block, touched = zlib.crc32(" ".join(node.name for node in hidden).encode()), set(hidden)
     for node in [node for node in graph.nodes if is_layer(node)]:

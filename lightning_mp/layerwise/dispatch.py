@@ -1,4 +1,4 @@
-"""Decides what becomes of a call on a sharded tensor, where each rank has samples of its own."""
+"""Routes calls on sharded tensors while each rank has its own samples."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +25,8 @@ from lightning_mp.tensor.steps import Aligned, Composite, Step
 
 
 class Layerwise(Mode):
+    """The mode of a mesh that runs with `layerwise=True`."""
+
     splits_samples = True
 
     def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
@@ -42,14 +44,14 @@ class Layerwise(Mode):
         return around_layers(for_eager_use(graph), sharded, backend)
 
     def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor:
-        """Each rank uses the full tensor in a loss of its own, so the shard gets the mean of their gradients."""
+        """Each rank uses the full tensor in its own loss, so the local shard gets the mean of the ranks' gradients."""
         group, tag = tensor.sharding.group, f"gathering {tensor.label} for {tag}"
         local = with_mean_gradient(local_tensor(tensor), group.size)
         return redistribute(local, tensor.sharding, Copied(group), tag, order)
 
 
 def _run_step(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
-    """In place of `step.run()`."""
+    """Runs a call that has a rule. Returns NotImplemented to have it run on the full tensors."""
     if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor):
         layer = layers.column if step.weight.sharding.axis == step.out_axis else layers.row
         return layer(step, step.weight, layers.Samples.of(step.x, step.weight))
@@ -59,7 +61,10 @@ def _run_step(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
 
 
 def _is_same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict) -> bool:
-    """Rules take ordinary operands and numbers to be the same on all ranks. Here they may come from a rank's data."""
+    """Returns whether the call's rule is still valid.
+
+    Rules assume that ordinary operands and numbers are the same on all ranks. Here they may come from a rank's samples.
+    """
     if isinstance(step, Composite) or func in shapes.VIEWS:
         return True
     tensors = tensors_in((args, kwargs))
@@ -71,10 +76,10 @@ def _is_same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict)
 
 
 def _grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
-    """`torch.autograd.grad`.
+    """Runs `torch.autograd.grad`, so that each rank gets the gradient of its own outputs, as under DDP.
 
-    A backward pass gives a slice the mean over the ranks' losses, but DDP gives each rank the gradient of its own. So
-    there is one pass for each rank, in which the others' losses count for nothing.
+    A backward pass gives a shard the mean over the ranks' losses. So there is one pass for each rank, in which the
+    other ranks' outputs are weighted by zero.
     """
     outputs, seeds = seeds_of(outputs, grad_outputs)
     weight = next((x for x in inputs if isinstance(x, ShardedTensor)), None)
@@ -83,7 +88,7 @@ def _grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, *
     if kwargs.get("create_graph"):
         raise RuntimeError(
             f"Under layerwise=True the gradient of {weight.label} cannot be differentiated again. Use layerwise=False, "
-            "or keep the layer whole with `plan={'<its name>': 'replicate'}`."
+            "or replicate the layer with `plan={'<its name>': 'replicate'}`."
         )
     group, own = weight.sharding.group, tuple[Any, ...]()
     seeds = [torch.ones_like(out) if seed is None else seed for out, seed in zip(outputs, seeds)]

@@ -1,7 +1,7 @@
 """The values inside a feed-forward block, where a column layer's output stays sharded by features until a row layer.
 
-No rank can read such a value alone. So it is made only for code that is known to do nothing else with it than to call
-`FUNCTIONS` and operators, on all ranks alike. `parallel/feed_forward.py` finds that code.
+No rank can read such a value without the others. So it is only given to code that is known to pass it to nothing but
+`FUNCTIONS`, `METHODS` and arithmetic operators, in the same way on all ranks. `feed_forward.py` finds that code.
 """
 
 from collections.abc import Callable
@@ -22,18 +22,19 @@ from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.sharded import ShardedTensor
 from lightning_mp.tensor.steps import describe, functions, probe
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
-_OPERATORS = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r", "i")] + ["__neg__"]
-_NAMES = [name + suffix for name in pointwise.NAMES if name != "clone" for suffix in ("", "_")]  # it takes a layout
+ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
+_OPERATORS = [f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r", "i")] + ["__neg__"]
+# `clone` is left out, since its memory format refers to the axes of the original tensor.
+_NAMES = [name + suffix for name in pointwise.NAMES if name != "clone" for suffix in ("", "_")]
 METHODS = frozenset(name for name in _NAMES if hasattr(Tensor, name))
 _POINTWISE = frozenset(functions(" ".join(_NAMES + _OPERATORS)))
 FUNCTIONS = _POINTWISE | {F.linear, F.dropout}
 
 
 class Hidden:
-    """It stands in for a tensor with this rank's samples. `block` is a checksum of the code that it passes through.
+    """A placeholder for a tensor with this rank's samples. `block` is the checksum of the block that it is in.
 
-    `local` is that tensor. Or, if there are `features`, a matrix of all `samples` with this rank's features.
+    Without `features`, `local` is that tensor. With them, it is a matrix of all `samples` and this rank's features.
     """
 
     def __init__(
@@ -42,9 +43,9 @@ class Hidden:
         self.local, self.block, self.features, self.samples = local, block, features, samples
 
     def own_samples(self) -> Tensor:
-        """Collective if it is sharded by features, which it then is no more."""
+        """Returns this rank's samples. A value that is sharded by features is first redistributed, collectively."""
         if self.features is not None and self.samples is not None:
-            self.local = self.samples.own(self.local, self.features, "a value in a feed-forward block")
+            self.local = self.samples.collect(self.local, self.features, "a value in a feed-forward block")
             self.features = self.samples = None
         return self.local
 
@@ -75,11 +76,11 @@ for _name in _OPERATORS:
 
 
 def _call(func: Callable, args: tuple, kwargs: dict) -> Hidden:
-    """On the features where the call is pointwise and its operands lie alike, and otherwise on this rank's samples."""
+    """Runs a pointwise call on the local features if its operands are sharded alike, and any other on own samples."""
     operands = [each for each in (*args, *kwargs.values()) if isinstance(each, (Hidden, Tensor))]
     hidden = [each for each in operands if isinstance(each, Hidden)]
-    lie_alike = len(hidden) == len(operands) and len({(each.features, each.samples) for each in hidden}) == 1
-    if not (lie_alike and func in _POINTWISE):
+    are_sharded_alike = len(hidden) == len(operands) and len({(each.features, each.samples) for each in hidden}) == 1
+    if not (are_sharded_alike and func in _POINTWISE):
         for each in hidden:
             each.own_samples()
 
@@ -92,6 +93,7 @@ def _call(func: Callable, args: tuple, kwargs: dict) -> Hidden:
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
+    """Runs a column or a row layer as half of a pair. Returns None if the layer cannot pair."""
     if not isinstance(input, Hidden) or not isinstance(weight, ShardedTensor) or isinstance(bias, Hidden):
         return None
     if weight.context.undecided is not None:
@@ -100,8 +102,8 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
         return None
     if is_fsdp(weight) or is_fsdp(bias):
         with Gathering() as gathering:
-            operands = [gathering.use(t) if isinstance(t, ShardedTensor) and is_fsdp(t) else t for t in (weight, bias)]
-            return None if is_fsdp(operands[1]) else _linear(input, *operands)
+            weight, bias = (gathering.use(t) if isinstance(t, ShardedTensor) else t for t in (weight, bias))
+            return None if is_fsdp(bias) else _linear(input, weight, bias)
     if weight.sharding.axis == 0:
         step = describe(F.linear, (input.own_samples(), weight, bias), {})
         return _column(step, weight, input.block) if isinstance(step, Dense) else None
@@ -114,24 +116,24 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
 
 
 def _column(step: Dense, weight: ShardedTensor, block: int) -> Hidden:
-    """One rank may be outside the block, as when it alone has a hook there. Then all take their own samples back."""
+    """Runs a column layer. It pairs only if all ranks are in the same block, which a hook on one rank prevents."""
     samples = Samples.of(step.x, weight, block)
-    has_partner = not weight.gathers_output and (step.bias is None or layers.has_own_bias(step, weight))
+    has_partner = not weight.gathers_output and (step.bias is None or layers.has_sharded_bias(step, weight))
     if has_partner and set(samples.blocks) == {block}:
         return Hidden(layers.column_product(step, weight, samples), block, layers.features_of(weight), samples)
     return Hidden(layers.column(step, weight, samples), block)
 
 
 def _dropout(x: Hidden, p: Any, training: Any, inplace: Any) -> Hidden | None:
-    """Each rank draws the mask of its own samples, as under DDP. Only that travels, and only forward."""
+    """Each rank draws the mask for its own samples, as under DDP, and the masks are redistributed by features."""
     if x.features is None or x.samples is None or not isinstance(p, (int, float)) or not isinstance(training, bool):
         return None
-    if not (training and 0 < p < 1):  # it draws nothing
+    if not (training and 0 < p < 1):  # No random numbers are drawn.
         result = F.dropout(x.local, p, training, inplace)
     else:
         ones = x.local.new_ones(*x.samples.own_shape, x.features.cut.size)
-        keep = x.samples.spread(F.dropout(ones, p, True, inplace).bool(), x.features, "the mask of a dropout")
-        if fused_dropout.serves(x.local) and not inplace:  # only that kernel does not round its factor to the dtype
+        keep = x.samples.distribute(F.dropout(ones, p, True, inplace).bool(), x.features, "the mask of a dropout")
+        if fused_dropout.serves(x.local) and not inplace:  # Only the fused kernel scales without rounding first.
             result = (x.local * keep).mul_(1 / (1 - p))
         else:
             factors = keep.to(x.local.dtype).div_(1 - p)
@@ -139,4 +141,5 @@ def _dropout(x: Hidden, p: Any, training: Any, inplace: Any) -> Hidden | None:
     return x if result is x.local else x.like(result)
 
 
-_SPECIAL: dict[Callable, Callable[..., Hidden | None]] = {F.linear: _linear, F.dropout: _dropout}  # None: as any call
+# Where one of these returns None, the call runs as any other does.
+_SPECIAL: dict[Callable, Callable[..., Hidden | None]] = {F.linear: _linear, F.dropout: _dropout}

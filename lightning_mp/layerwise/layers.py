@@ -1,4 +1,4 @@
-"""Sharded layers that take and return this rank's samples. A slice's gradient is the mean over the ranks' losses."""
+"""Sharded layers that take and return this rank's samples. A shard's gradient is the mean over the ranks' losses."""
 
 import math
 from typing import NamedTuple
@@ -16,18 +16,18 @@ from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 
 class Samples(NamedTuple):
-    """The ranks' samples as the rows of one matrix. Their numbers may differ."""
+    """Describes all ranks' samples as the rows of one matrix. The ranks may have different numbers of samples."""
 
     group: Group
-    shapes: tuple[tuple[int, ...], ...]  # of each rank's tensor, without its last axis, which has the features
-    blocks: tuple[int | None, ...]  # the feed-forward block that each rank is in, if any
+    shapes: tuple[tuple[int, ...], ...]  # each rank's shape, without the last axis, which has the features
+    blocks: tuple[int | None, ...]  # the checksum of the feed-forward block that each rank is in, if any
 
     @classmethod
     def of(cls, x: Tensor, weight: ShardedTensor, block: int | None = None) -> "Samples":
-        """Collective."""
+        """Collective. Exchanges the shapes of the ranks' inputs to a layer."""
         group = weight.sharding.group
-        everyones = group.gather_objects((tuple(x.shape[:-1]), block), f"counting the samples for {weight.label}")
-        return cls(group, *zip(*everyones))
+        by_rank = group.gather_objects((tuple(x.shape[:-1]), block), f"counting the samples for {weight.label}")
+        return cls(group, *zip(*by_rank))
 
     @property
     def shard(self) -> Shard:
@@ -37,45 +37,47 @@ class Samples(NamedTuple):
     def own_shape(self) -> tuple[int, ...]:
         return self.shapes[self.group.rank]
 
-    def spread(self, x: Tensor, target: Shard | Copied, tag: str) -> Tensor:
-        """From this rank's samples to a matrix with everybody's."""
+    def distribute(self, x: Tensor, target: Shard | Copied, tag: str) -> Tensor:
+        """Redistributes this rank's samples into a matrix of all ranks' samples, which is placed as `target` says."""
         return redistribute(x.reshape(math.prod(self.own_shape), x.shape[-1]), self.shard, target, tag)
 
-    def own(self, y: Tensor, source: Shard | Partial, tag: str) -> Tensor:
-        """The way back."""
+    def collect(self, y: Tensor, source: Shard | Partial, tag: str) -> Tensor:
+        """Redistributes a matrix of all ranks' samples so that this rank gets its own, with all their features."""
         y = redistribute(y, source, self.shard, tag)
         return y.view(*self.own_shape, y.shape[1])
 
 
 def column(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
-    y = samples.own(column_product(step, weight, samples), features_of(weight), f"the output of {weight.label}")
-    return y if has_own_bias(step, weight) else step.with_bias(y, weight.label)
+    """(own samples, in) -> (own samples, out)"""
+    y = samples.collect(column_product(step, weight, samples), features_of(weight), f"the output of {weight.label}")
+    return y if has_sharded_bias(step, weight) else step.with_bias(y, weight.label)
 
 
 def column_product(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (all samples, this rank's out)"""
-    x = samples.spread(full_tensor(step.x, weight.label), Copied(samples.group), f"the input of {weight.label}")
-    return _product(step, weight, x, _slice(step.bias) if has_own_bias(step, weight) else None)
+    x = samples.distribute(full_tensor(step.x, weight.label), Copied(samples.group), f"the input of {weight.label}")
+    return _product(step, weight, x, _local_shard(step.bias) if has_sharded_bias(step, weight) else None)
 
 
 def row(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
-    x = samples.spread(full_tensor(step.x, weight.label), features_of(weight), f"the input of {weight.label}")
+    """(own samples, in) -> (own samples, out)"""
+    x = samples.distribute(full_tensor(step.x, weight.label), features_of(weight), f"the input of {weight.label}")
     return row_product(step, weight, samples, x)
 
 
 def row_product(step: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
     """(all samples, this rank's in) -> (own samples, out)"""
     y = _product(step, weight, x, None)
-    return step.with_bias(samples.own(y, Partial(samples.group), f"the output of {weight.label}"), weight.label)
+    return step.with_bias(samples.collect(y, Partial(samples.group), f"the output of {weight.label}"), weight.label)
 
 
 def features_of(weight: ShardedTensor) -> Shard:
-    """The placement of a matrix of samples whose features are cut as the weight's are."""
+    """Returns the placement of a matrix of samples whose features are sharded as the weight's are."""
     return weight.sharding._replace(axis=1)
 
 
-def has_own_bias(step: Dense, weight: ShardedTensor) -> bool:
-    """Whether a column layer's bias is cut as its weight is. Any other is added to the whole output."""
+def has_sharded_bias(step: Dense, weight: ShardedTensor) -> bool:
+    """Returns whether a column layer's bias is sharded as its weight is. Any other is added to the full output."""
     return sharding_of(step.bias) == weight.sharding._replace(axis=0)
 
 
@@ -83,8 +85,8 @@ def lookup(step: Lookup, table: ShardedTensor) -> Tensor:
     tag = f"a lookup in {table.label}"
     indices = full_tensor(step.indices, tag).unsqueeze(-1)
     samples = Samples.of(indices, table)
-    everyones = samples.spread(indices, Copied(samples.group), tag).squeeze(1)
-    return samples.own(*step.on_slice(everyones, _slice(table), table.sharding), tag)
+    all_indices = samples.distribute(indices, Copied(samples.group), tag).squeeze(1)
+    return samples.collect(*step.on_slice(all_indices, _local_shard(table), table.sharding), tag)
 
 
 def _product(step: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -92,6 +94,6 @@ def _product(step: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None)
     return products.local(x, step.as_linear(local_tensor(weight)), bias, group, losses=group.size)
 
 
-def _slice(weight: Tensor | None) -> Tensor:
+def _local_shard(weight: Tensor | None) -> Tensor:
     assert isinstance(weight, ShardedTensor)
     return with_mean_gradient(local_tensor(weight), weight.sharding.group.size)

@@ -1,1 +1,1 @@
-"""A module across the mesh: layouts, sharded layers, the gradient reducer, optimizers, deferred initialisation."""
+"""A module's parameters on the mesh: layouts, resharding, FSDP, the gradient reducer and optimizers."""

@@ -9,24 +9,25 @@ from lightning_mp.comm.group import Group
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
-    """It does not store its process group, which can be neither copied nor pickled."""
+    """A SyncBatchNorm that does not store its process group, which can be neither copied nor pickled."""
 
     replicas: Group
     process_group = property(lambda self: self.replicas.process_group)  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict) -> "SyncBatchNorm":
-        twin = memo[id(self)] = object.__new__(SyncBatchNorm)
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        clone = memo[id(self)] = object.__new__(SyncBatchNorm)
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle is of torch's own class."""
+        """Pickles the layer as torch's own class."""
         return object.__new__, (nn.SyncBatchNorm,), {k: v for k, v in self.__getstate__().items() if k != "replicas"}
 
 
 def synchronise_over(replicas: Group, module: nn.Module) -> None:
+    """Makes each SyncBatchNorm that has no process group take its statistics over `replicas`."""
     for layer in module.modules():
         if type(layer) is nn.SyncBatchNorm and layer.process_group is None:
             layer.__class__, vars(layer)["replicas"] = SyncBatchNorm, replicas
-        elif isinstance(layer, nn.SyncBatchNorm) and layer.process_group is None:  # a class of a user's own plugin
+        elif isinstance(layer, nn.SyncBatchNorm) and layer.process_group is None:  # A user's plugin has made it.
             layer.process_group = replicas.process_group

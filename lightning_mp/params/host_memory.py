@@ -1,4 +1,4 @@
-"""Whether the hosts have room for whole copies of sharded tensors, one for each of their ranks."""
+"""Checks whether the hosts have enough memory for each of their ranks to hold the full tensors."""
 
 import math
 import socket
@@ -15,12 +15,12 @@ import torch
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.sharded import ShardedTensor
 
-_USABLE = 0.9  # the rest is for the tensor that is being put together, and for what the script does next
+_USABLE = 0.9  # The rest is for the tensor that is being gathered, and for what the script does next.
 _NO_LIMIT = 1 << 62
 
 
 def container_limit(root: Path = Path("/")) -> float:
-    """The lowest memory limit, in bytes, of this process's cgroup and its ancestors. SLURM's `--mem` sets one too."""
+    """Returns the lowest memory limit, in bytes, of this process's cgroup and its ancestors. SLURM's `--mem` is one."""
     limits = [math.inf]
     with suppress(OSError):  # only Linux has cgroups
         for folder in _cgroups(root):
@@ -35,7 +35,7 @@ def container_limit(root: Path = Path("/")) -> float:
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """The folders of this process's memory cgroups, and of those ancestors that are mounted."""
+    """Yields the folders of this process's memory cgroups, and of those ancestors that are mounted."""
     paths = {}  # by the type of their file system
     for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -50,7 +50,7 @@ def _cgroups(root: Path) -> Iterator[Path]:
 
 
 def _growth(tensor: Any) -> int:
-    """Of the host's memory, if it becomes whole there with its gradient."""
+    """Returns how many more bytes of host memory the tensor and its gradient need when they are unsharded."""
     if not isinstance(tensor, ShardedTensor):
         return 0
     local = tensor.local
@@ -59,7 +59,7 @@ def _growth(tensor: Any) -> int:
 
 
 def lack_of_room(tensors: Iterable[Any], world: Group) -> tuple[int, int] | None:
-    """Collective. For a host that is too small, the bytes that it would need and those that it has."""
+    """Collective. Returns the bytes that the fullest host needs and those that it has, or None if all have room."""
     name = int.from_bytes(sha256(socket.gethostname().encode()).digest()[:7])
     mine = [name, sum(map(_growth, tensors)), psutil.Process().memory_info().rss, psutil.virtual_memory().available]
     table = torch.tensor([*mine, int(min(container_limit(), _NO_LIMIT))], device="cpu")

@@ -1,4 +1,4 @@
-"""Where a stored tensor lies on the mesh: a weight, a gradient or an optimizer's state."""
+"""How a stored tensor is placed on the mesh: a weight, a gradient or an optimizer's state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import is_fsdp, parted
+from lightning_mp.params.fsdp.shards import is_fsdp, split_by_axis
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.sharded import full_tensor, local_tensor, sharding_of
@@ -24,7 +24,7 @@ class Owned:
 
 
 class Chunking(NamedTuple):
-    """How a saved tensor is cut: chunk `i` runs from `edges[i]` to `edges[i + 1]`, and rank `writers[i]` saves it."""
+    """A saved tensor's chunks: chunk `i` runs from `edges[i]` to `edges[i + 1]`, and rank `writers[i]` saves it."""
 
     axis: int
     edges: list[int]
@@ -33,23 +33,23 @@ class Chunking(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A placement along each axis of the mesh. It says who reduces the tensor's gradient, and who saves which part."""
+    """A placement along each axis of the mesh. It decides which ranks reduce a gradient and save each shard."""
 
     mesh: Mesh
     model: Replicate | Shard
-    data: Replicate | Shard | Owned  # a `Shard` is one of the replica's slice
-    stored: Shard | None = None  # the two together
+    data: Replicate | Shard | Owned  # A `Shard` here splits the tensor-parallel shard further.
+    stored: Shard | None = None  # both placements, as one
 
     @classmethod
     def of(cls, tensor: Tensor, mesh: Mesh) -> "Layout":
-        """A tensor that is sharded in no way of this mesh counts as replicated: any rank can gather it."""
+        """Returns the tensor's layout. One that is sharded on another mesh counts as replicated, and is gathered."""
         sharding = sharding_of(tensor)
         if sharding is not None and sharding.group is mesh.model:
             return cls(mesh, sharding, Replicate(mesh.data), sharding)
         if sharding is not None and sharding.group.of_mesh is mesh.model.of_mesh and is_fsdp(tensor):
-            in_replica, shares = parted(sharding)
-            return cls(mesh, in_replica or Replicate(mesh.model), shares or Replicate(mesh.data), sharding)
-        if sharding is not None and sharding.group is mesh.world:  # as `over_world` gives
+            in_replica, over_replicas = split_by_axis(sharding)
+            return cls(mesh, in_replica or Replicate(mesh.model), over_replicas or Replicate(mesh.data), sharding)
+        if sharding is not None and sharding.group is mesh.world:  # It may come from `over_world`.
             cut, size = sharding.cut, mesh.model.size
             if len(replicas := np.unique(cut.pattern // size)) == 1:
                 within = Cut(cut.pattern % size, size, cut.block, cut.tiles)
@@ -57,7 +57,7 @@ class Layout:
         return cls(mesh, Replicate(mesh.model), Replicate(mesh.data))
 
     def over_world(self, length: int) -> Shard:
-        """An owned tensor as one that is sharded over all ranks, so that all can use it. `length` is its first size."""
+        """Returns an `Owned` layout as a shard over all ranks, so that all can use it. `length` is `shape[0]`."""
         assert isinstance(self.data, Owned)
         world, first = self.mesh.world, self.data.rank * self.mesh.model.size
         if isinstance(self.model, Replicate):
@@ -66,25 +66,25 @@ class Layout:
         return Shard(world, axis, Cut(cut.pattern + first, world.size, cut.block, cut.tiles))
 
     def reduction_group(self, layerwise: bool) -> Group | None:
-        """The ranks that hold the same part, and whose gradients of it may differ.
+        """Returns the ranks that hold the same shard, and whose gradients of it may differ.
 
-        Those of one replica differ if each has its own samples. On accelerators they may too, since kernels there need
-        not be deterministic, and the copies of a weight would drift apart.
+        The ranks of one replica differ if each has its own samples. On accelerators they may differ too, since kernels
+        there need not be deterministic, and the copies of a weight would drift apart.
         """
-        if isinstance(self.data, Shard):  # its gradient is the mean over the replicas already
+        if isinstance(self.data, Shard):  # FSDP has already averaged the gradient over the replicas.
             return self.mesh.model if isinstance(self.model, Replicate) else None
         differ_in_replica = layerwise or not self.mesh.is_deterministic
         return self.mesh.world if isinstance(self.model, Replicate) and differ_in_replica else self.mesh.data
 
     @property
     def is_saved_by_this_group(self) -> bool:
-        """Whether the ranks with which this one shares the tensor are the first such."""
+        """Whether this rank is in the first of the groups that each hold a copy of the tensor."""
         mesh = self.mesh
         is_first_copy = mesh.data.rank == 0 or not isinstance(self.data, Replicate)
         return is_first_copy and (self.stored is None or self.stored.group is not mesh.data or mesh.model.rank == 0)
 
     def chunks(self, tensor: Tensor) -> list[tuple[tuple[int, ...], Tensor]]:
-        """The offsets and values that this rank saves. Over all ranks, each element is in one chunk."""
+        """Returns the offsets and values that this rank saves. Over all ranks, each element is in one chunk."""
         if self.stored is None:
             value = full_tensor(tensor, "a checkpoint").detach()
             return [((0,) * value.ndim, value)] if self.mesh.world.rank == 0 else []
@@ -97,7 +97,7 @@ class Layout:
         return list(zip(offsets, parts))
 
     def chunking(self, shape: Sequence[int]) -> Chunking:
-        """What `chunks` gives on all ranks. Tensors that are cut alike get the same object."""
+        """Describes what `chunks` returns on all ranks. Tensors that are sharded alike get the same object."""
         if self.stored is None:
             return _chunking(0, Cut([0], 1, shape[0] if shape else 1), 1)
         group, axis, cut = self.stored

@@ -35,15 +35,15 @@ _LARGE_BYTES = 1 << 20
 
 
 def resharded(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> Tensor:
-    """The same values, without gradient, cut as `sharding` says or else whole. A sparse tensor is always whole."""
+    """Returns the same values, detached, and sharded as `sharding` says. With None, or if sparse, they are full."""
     if sharding is not None and not tensor.is_sparse:
         label = tensor.label if isinstance(tensor, ShardedTensor) else ShardedTensor.label
-        return wrap(_new_slice(tensor, sharding).detach().to(device), sharding, label=label)
-    return full_tensor(tensor, "making it whole").detach().to(device)
+        return wrap(_new_shard(tensor, sharding).detach().to(device), sharding, label=label)
+    return full_tensor(tensor, "unsharding it").detach().to(device)
 
 
-def _new_slice(tensor: Tensor, sharding: Shard) -> Tensor:
-    """A large stack of matrices that is cut within them is never whole: they take their new cut one at a time."""
+def _new_shard(tensor: Tensor, sharding: Shard) -> Tensor:
+    """Returns the new local shard. A large stack of matrices is resharded one matrix at a time, to save memory."""
     old = sharding_of(tensor)
     is_stack = tensor.ndim == 3 and tensor.nbytes > _LARGE_BYTES * max(len(tensor), 1) and not is_fsdp(tensor)
     if not is_stack or old is None or old == sharding or 0 in (old.axis, sharding.axis):
@@ -57,7 +57,7 @@ def _new_slice(tensor: Tensor, sharding: Shard) -> Tensor:
 @torch.inference_mode(False)
 @torch.no_grad()
 def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> None:
-    """Collective if the tensor is sharded now. Only this one tensor is ever whole."""
+    """Changes the sharding of a tensor and its gradient in place. Collective if the tensor is sharded now."""
     if sharding_of(tensor) == sharding and not isinstance(tensor, WholeView):
         return
     old, value = sharding_of(tensor), resharded(tensor, sharding, device)
@@ -78,24 +78,24 @@ def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None 
 
 
 def _in_memory_of(mirror: mirrors.Mirror, value: Tensor) -> Tensor:
-    """A tensor that becomes whole takes over its mirror's memory, so that whoever holds that still follows it."""
+    """Moves an unsharded tensor into its mirror's memory, so that whoever holds that memory still sees its values."""
     mirror.close()
     memory = mirrors.Alias(mirror.value)()
     if memory is None or memory.device != value.device or not mirror.is_held():
         return value
-    return memory if torch.equal(memory, value) else memory.copy_(value)  # a frozen weight's file may be read-only
+    return memory if torch.equal(memory, value) else memory.copy_(value)  # A frozen weight's file may be read-only.
 
 
 def reshard_with_copies(parameter: nn.Parameter, sharding: Shard | None, label: str, gathers_output: bool) -> None:
-    """Deep copies follow their original, so that averaging the two needs no collective."""
+    """Reshards a parameter and its deep copies alike, so that a moving average of it needs no collective."""
     group = getattr(sharding_of(parameter), "group", None)
     refs = getattr(parameter, "copies", ())
-    twins = [ref() for ref in refs]
-    if twins and group is not None:  # a copy may have been made, collected or made whole on some ranks only
-        may_follow = [isinstance(twin, ShardedParameter) and not has_views(twin) for twin in twins]
+    copies = [ref() for ref in refs]
+    if copies and group is not None:  # A copy may have been made, collected or unsharded on some ranks only.
+        may_follow = [isinstance(copy, ShardedParameter) and not has_views(copy) for copy in copies]
         alive = group.distinct(may_follow, f"the copies of {label}").values()
-        twins = [t for i, t in enumerate(twins) if all(len(a) == len(twins) and a[i] for a in alive)]
-    for each in (parameter, *twins):
+        copies = [t for i, t in enumerate(copies) if all(len(a) == len(copies) and a[i] for a in alive)]
+    for each in (parameter, *copies):
         reshard(each, sharding)
         if isinstance(each, ShardedParameter):
             each.label, each.gathers_output = label, gathers_output
@@ -108,14 +108,14 @@ def is_sharded(module: nn.Module) -> bool:
 
 
 def has_views(tensor: Tensor) -> bool:
-    """Beside the tensor itself, only the storage's Python object holds memory that nobody shares."""
+    """Returns whether another tensor uses its memory. The tensor and the storage's Python object are two users."""
     return storage_users(local_tensor(tensor)) > 2
 
 
 def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: Callable[[list[Any]], None]) -> None:
-    """Make `owned` whole and on the CPU, and with it whatever else all ranks still hold: copies, stored outputs.
+    """Unshards `owned` onto the CPU, and every other sharded tensor that all ranks hold, such as a copy or an output.
 
-    `take_own` is given what only some ranks hold.
+    Tensors whose ids are in `spared` stay sharded. `take_own` is given those that only some ranks hold.
     """
     owned, cpu, context = list(owned), torch.device("cpu"), find_context(group)
     spared = spared | set(map(id, owned))
@@ -134,31 +134,31 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
     views = _views_by_weight(others(), owned)
     spared |= {id(view) for each in views.values() for view in each}
     found = others()
-    marks = [_mark(tensor) for tensor in found]
-    tag, mine = "finding the sharded tensors that remain", Counter(sorted(marks))
-    in_replica, division = group.distinct(mine, tag).values(), fsdp_of(context)
-    everywhere = division.mesh.world.distinct(mine, tag).values() if division else []
+    keys = [_key(tensor) for tensor in found]
+    tag, mine = "finding the sharded tensors that remain", Counter(sorted(keys))
+    in_replica, fsdp = group.distinct(mine, tag).values(), fsdp_of(context)
+    everywhere = fsdp.mesh.world.distinct(mine, tag).values() if fsdp else []
     common = [
         tensor
-        for tensor, mark in zip(found, marks)
-        if all(count[mark] == mine[mark] for count in (everywhere if is_fsdp(tensor) else in_replica))
+        for tensor, key in zip(found, keys)
+        if all(count[key] == mine[key] for count in (everywhere if is_fsdp(tensor) else in_replica))
     ]
     shared = set(map(id, common))
     take_own([tensor for tensor in found if id(tensor) not in shared])
-    for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _mark(t))):
+    for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _key(t))):
         reshard(tensor, None)
     for tensor in owned:
         is_large = isinstance(tensor, ShardedTensor) and tensor.nbytes > _LARGE_BYTES
-        places = [(view, _place_of(view)) for view in views.pop(id(tensor), ())]
+        replays = [(view, _replay_of(view)) for view in views.pop(id(tensor), ())]
         reshard(tensor, None, cpu)
-        for view, find in places:
+        for view, find in replays:
             become(view, find(tensor))
-        if is_large:  # a whole tensor does not fit into the gaps that the slices leave
+        if is_large:  # A full tensor does not fit into the gaps that the freed shards leave in the heap.
             heap.release()
 
 
 def _views_by_weight(tensors: Iterable[Any], owned: Iterable[Tensor]) -> dict[int, list[Any]]:
-    """The `tensors` that go on sharing a weight's memory, by its id. Leaving a GPU ends that on one device too."""
+    """Maps each CPU weight's id to its views among `tensors`. Leaving a GPU breaks views on one device too."""
 
     def memory_of(root: ShardedTensor) -> tuple:
         return storage_id(root.local), mirrors.key_of(root.local, root.sharding)
@@ -172,8 +172,8 @@ def _views_by_weight(tensors: Iterable[Any], owned: Iterable[Tensor]) -> dict[in
     return views
 
 
-def _place_of(view: ShardedTensor | WholeView) -> Callable[[Tensor], Tensor]:
-    """Returns a function that takes the same view of the weight, once that is whole."""
+def _replay_of(view: ShardedTensor | WholeView) -> Callable[[Tensor], Tensor]:
+    """Returns a function that takes the same view of the weight, once that is unsharded."""
     root, geometry, kind = blank_like(root_of(view), None), Geometry.of(blank_like(view, None)), kind_of(view)
 
     @torch.inference_mode(False)
@@ -189,8 +189,8 @@ def _sharding(tensor: Tensor) -> Any:
     return sharding_of(tensor.base if isinstance(tensor, WholeView) else tensor)
 
 
-def _mark(tensor: ShardedTensor | WholeView) -> str:
-    """By which the ranks find the tensors that they have in common."""
+def _key(tensor: ShardedTensor | WholeView) -> str:
+    """Returns a key by which the ranks find the tensors that they have in common."""
     _, axis, cut = _sharding(tensor)
     label = getattr(tensor, "label", "")
     owners = zlib.crc32(cut.pattern.tobytes()), cut.block

@@ -1,4 +1,4 @@
-"""Averages a table's sparse gradients over the replicas. Only the rows that they have read travel."""
+"""Averages an embedding table's sparse gradients over the replicas. Only the rows that they have read are sent."""
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ def sparse_layers(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
 
 
 def sparse_tables(module: nn.Module) -> set[int]:
-    """The ids of their weights."""
+    """Returns the ids of the weights of the module's sparse embedding layers."""
     return {id(p) for layer in sparse_layers(module) for p in layer.parameters(recurse=False) if p.ndim == 2}
 
 
@@ -24,8 +24,8 @@ def average(table: Tensor, group: Group) -> None:
     grad = table.grad
     is_dense = grad is not None and not (grad.is_sparse and grad.sparse_dim() == 1)
     own = None if grad is None or is_dense else grad.coalesce()
-    everyones = group.gather_objects((grad is not None, is_dense, 0 if own is None else len(own.values())), _TAG)
-    are_set, are_dense, counts = zip(*everyones)
+    by_rank = group.gather_objects((grad is not None, is_dense, 0 if own is None else len(own.values())), _TAG)
+    are_set, are_dense, counts = zip(*by_rank)
     if any(are_dense):
         if grad is None or grad.is_sparse:
             table.grad = torch.zeros_like(table) if grad is None else torch.zeros_like(table).add_(grad)

@@ -1,4 +1,4 @@
-"""TorchScript and the exporters cannot hold a sharded weight, so they are shown a module with mirrors."""
+"""TorchScript and the exporters cannot hold a sharded weight, so they are given a module with mirrors of them."""
 
 import functools
 import inspect
@@ -21,24 +21,25 @@ from lightning_mp.tensor.sharded import Proxy, ordinary
 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
-    wrap_exporters(patches, _with_whole_module)
+    wrap_exporters(patches, _with_full_module)
 
 
-def _with_whole_module(export: Callable) -> Callable:
+def _with_full_module(export: Callable) -> Callable:
     @functools.wraps(export)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         module = next((each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)), None)
         with Patches() as patches:
-            patches.replace(nn.TransformerEncoder, "forward", inspect.unwrap)  # TorchScript reads the methods' source
+            patches.replace(nn.TransformerEncoder, "forward", inspect.unwrap)  # TorchScript reads its source.
             if module is not None and any(isinstance(t, Proxy) for t in chain(module.parameters(), module.buffers())):
-                patches.enter(_whole(module))
+                patches.enter(_full_weights(module))
             return export(*args, **kwargs)
 
     return guarded
 
 
 @contextmanager
-def _whole(root: nn.Module) -> Iterator[None]:
+def _full_weights(root: nn.Module) -> Iterator[None]:
+    """Temporarily replaces the module's sharded parameters and buffers by full tensors."""
     tables = [table for module in root.modules() for table in (own_parameters(module), own_buffers(module))]
     sharded = [(table, name, t) for table in tables for name, t in table.items() if isinstance(t, Proxy)]
     copies = {key: _copy(tensor) for key, tensor in {id(tensor): tensor for *_, tensor in sharded}.items()}
@@ -56,13 +57,14 @@ def _whole(root: nn.Module) -> Iterator[None]:
 def _copy(tensor: Proxy) -> Tensor:
     copy = ordinary(tensor, mirrored(tensor.detach(), "exporting"))
     if copy.requires_grad:
-        copy.register_hook(functools.partial(_refuse_training, tensor.context, tensor.label, places.users_place()))
+        copy.register_hook(functools.partial(_reject_training, tensor.context, tensor.label, places.users_place()))
     return copy
 
 
-def _refuse_training(context: Context, label: str, place: str | None, _: Tensor) -> None:
+def _reject_training(context: Context, label: str, call_site: str | None, _: Tensor) -> None:
     if context.is_training:
         raise RuntimeError(
-            f"The module that was scripted, traced or exported at {place} has a copy of {label}, which is sharded, so "
-            "training it would not change the weight. Make it before the run, which keeps its weights whole."
+            f"The module that was scripted, traced or exported at {call_site} has a copy of {label}, which is "
+            "sharded, so training it would not change the weight. Make it before the run, which keeps its weights "
+            "replicated."
         )

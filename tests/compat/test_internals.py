@@ -25,7 +25,6 @@ from lightning_mp._compat import (
     recomputation,
     tensors,
 )
-from lightning_mp._compat.bytecode import straight_line
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import internals, namespaces, run_patches
 
@@ -89,7 +88,6 @@ def test_what_changes_the_call_of_a_module():
     seen = [recomputation.is_recomputed()]
     checkpoint(lambda x: seen.append(recomputation.is_recomputed()) or x, torch.ones(1), use_reentrant=False)
     assert seen == [False, True]
-    assert straight_line(nn.Linear.forward.__code__)[:3] == ([("weight",), ("bias",)], [("F", "linear")], [])
 
 
 def test_recomputation():

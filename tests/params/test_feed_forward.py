@@ -1,5 +1,6 @@
 """Under `layerwise` the layers of a feed-forward block pair up. DDP is the reference, since ranks may differ."""
 
+import importlib
 import math
 from copy import deepcopy
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_mp.layerwise.feed_forward import find_blocks
+from lightning_mp.layerwise.source import straight_line
 from lightning_mp.plan.planner import make_plan
 from lightning_mp.plan.tracer import Tracer
 
@@ -234,6 +236,63 @@ def test_layers_are_not_planned_as_a_pair_where_code_may_hold_their_values(build
 def test_the_layers_of_a_block_are_planned_as_a_pair():
     assert dict(planned(Gated())) == {"gate": "column", "up": "column", "down": "row"}
     assert all(choice.partners for choice in planned(Gated()).choices)
+
+
+def test_the_source_of_a_method_says_what_it_reads():
+    found = straight_line(nn.Linear.forward.__code__)
+    assert (found.attributes, found.globals, found.methods) == ([("weight",), ("bias",)], [("F", "linear")], [])
+
+
+def is_block(folder, body, body_in_file=None):
+    """Defines a `forward` with this body, and returns whether all its layers are found to be one block."""
+    source, path = "import torch.nn.functional as F\ndef forward(self, x):\n    {}\n", folder / "block.py"
+    path.write_text(source.format(body_in_file or body))
+    straight_line.cache_clear()
+    exec(compile(source.format(body), path, "exec"), names := {"KEPT": KEPT})
+    blocks = find_blocks(type("Block", (Gated,), {"forward": names["forward"]})())
+    return len(set(blocks.values())) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("'A docstring.'; h: object = self.up(x); return self.down(F.gelu(h, approximate='tanh'))", True),
+        ("act = self.act; return self.down(act(self.up(x)) ** 2)", True),
+        ("return self.down(h := self.up(x)), h", False),
+        ("h = self.up(x); return self.down(h), h", False),
+        ("h = self.up(x); KEPT[0] = h; return self.down(h)", False),
+        ("global h; h = self.up(x); return self.down(h)", False),
+        ("h = self.up(x); self.scale += h; return self.down(h)", False),
+        ("h = self.up(x); self.kept: object = h; return self.down(h)", False),
+        ("h = self.up(x); print(h); return self.down(h)", False),
+        ("h = self.up(x); return self.down(h - h.mean())", False),
+        ("h = self.up(x); return self.down(h @ h)", False),
+        ("h = self.up(x); return lambda: self.down(h)", False),
+        ("me = self; return me.down(me.up(x))", False),
+        ("self = self.act; return self.down(self.up(x))", False),
+        ("yield self.down(self.up(x))", False),
+    ],
+)
+def test_only_straight_line_code_is_a_block(tmp_path, body, expected):
+    assert is_block(tmp_path, body) == expected
+
+
+@pytest.mark.parametrize("edited", ["h = self.up(x); return self.down(h)", "return (", "\n"])
+def test_source_that_was_edited_after_the_import_is_not_trusted(tmp_path, edited):
+    assert not is_block(tmp_path, "h = self.up(x); return self.down(h), h", edited)
+
+
+def test_a_method_without_source_is_no_block():
+    exec("def forward(self, x): return x.tanh().neg()", names := {})
+    assert straight_line(names["forward"].__code__) is None
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "GPTNeoX", "Phi", "CLIP"])
+def test_the_mlps_of_transformers_are_blocks(family):
+    transformers = pytest.importorskip("transformers")
+    config = getattr(transformers, f"{family.replace('CLIP', 'CLIPText')}Config")(hidden_size=64, intermediate_size=8)
+    mlp = getattr(importlib.import_module(getattr(transformers, f"{family}Model").__module__), f"{family}MLP")(config)
+    assert set(find_blocks(mlp).values()) == {0}
 
 
 def planned(net):

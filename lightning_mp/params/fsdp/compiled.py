@@ -1,25 +1,24 @@
-"""A graph with divided tensors among its inputs. They are gathered for one stretch of it at a time."""
+"""Compiles a graph with FSDP-sharded inputs in pieces, each of which all-gathers only the weights that it uses."""
 
 import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.tensors import is_alias, version_or_zero
-from lightning_mp.params.fsdp.dispatch import PRODUCTS, narrowed_dtype
+from lightning_mp.params.fsdp.dispatch import PRODUCTS
 from lightning_mp.params.fsdp.shards import is_fsdp, state_of
 from lightning_mp.params.fsdp.uses import Gathering
 from lightning_mp.tensor.compiled.backend import tag_of, takes_a_mirror
 from lightning_mp.tensor.compiled.graphs import for_eager_use, inputs_of
 from lightning_mp.tensor.compiled.pieces import in_pieces
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.sharded import WholeView, full_tensor
 
-# A stretch has up to this share of the module's weights whole, but any may have this many bytes.
-_SHARE, _LEAST_BYTES = 1 / 8, 32 << 20
+# A piece gathers up to this fraction of the module's weights, or up to this many bytes if that is more.
+_FRACTION, _LEAST_BYTES = 1 / 8, 32 << 20
 _EDITS = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow}
 
 
@@ -36,25 +35,25 @@ def _run(compiled: Callable, eager: Callable, index: int, tag: str, *args: Any) 
 
 
 def _around_gathers(module: fx.GraphModule, inputs: Sequence[Any], backend: dynamo.Backend) -> fx.GraphModule:
-    """Changes `module`. What edits a divided tensor, or lets a view of one out, stays eager and so finds the shares."""
-    given = {node: each for node, each in zip(inputs_of(module), inputs) if is_fsdp(each)}
+    """Compiles `module` in place. Nodes that edit an FSDP-sharded input, or return a view of one, stay eager."""
+    sharded = {node: each for node, each in zip(inputs_of(module), inputs) if is_fsdp(each)}
     eager: set[fx.Node] = set()
     for node in module.graph.nodes:
-        if node in given or node in eager:
+        if node in sharded or node in eager:
             users = _users_of_memory(node)
             if any(_edits_or_keeps(user, node) for user in users):
                 eager |= {user for user in users if user.op != "output"}
-    most = max(_SHARE * state_of(next(iter(given.values()))).exchange.total_bytes, _LEAST_BYTES)
+    budget = max(_FRACTION * state_of(next(iter(sharded.values()))).weights.total_bytes, _LEAST_BYTES)
     starts, held = set(), set[fx.Node]()
     for node in module.graph.nodes:
-        used = {each for each in node.all_input_nodes if each in given}
-        if held and used - held and sum(given[each].nbytes for each in held | used) > most:
+        used = {each for each in node.all_input_nodes if each in sharded}
+        if held and used - held and sum(sharded[each].nbytes for each in held | used) > budget:
             starts.add(node)
             held = set()
         held |= used
     sets_modes = any(node.op == "call_function" and dynamo.example_of(node) is None for node in module.graph.nodes)
-    narrowed = {node for node in given if not sets_modes and all(user.target in PRODUCTS for user in node.users)}
-    return in_pieces(module, eager, backend, starts, lambda operands: _gathering(operands, narrowed))
+    autocast = {node for node in sharded if not sets_modes and all(user.target in PRODUCTS for user in node.users)}
+    return in_pieces(module, eager, backend, starts, lambda operands: _gathering(operands, autocast))
 
 
 def _shares_memory(node: Any, source: fx.Node) -> bool:
@@ -65,6 +64,7 @@ def _shares_memory(node: Any, source: fx.Node) -> bool:
 
 
 def _users_of_memory(source: fx.Node) -> list[fx.Node]:
+    """Returns the nodes that use `source` or a view of it."""
     users = list(source.users)
     for user in users:
         if _shares_memory(user, source):
@@ -73,6 +73,7 @@ def _users_of_memory(source: fx.Node) -> list[fx.Node]:
 
 
 def _edits_or_keeps(user: fx.Node, source: fx.Node) -> bool:
+    """Returns whether `user` may edit the memory of `source`, or lets it leave the graph."""
     if user.op == "output" or any(map(version_or_zero, tensors_in([dynamo.example_of(source)]))):
         return True
     name = (user.target if isinstance(user.target, str) else getattr(user.target, "__name__", "")).partition(".")[0]
@@ -82,19 +83,12 @@ def _edits_or_keeps(user: fx.Node, source: fx.Node) -> bool:
     return any(_shares_memory(target, source) for target in targets)
 
 
-def _gathering(operands: Sequence[fx.Node], narrowed: Collection[fx.Node]) -> Callable:
-    are_narrowed = [node in narrowed for node in operands]
+def _gathering(operands: Sequence[fx.Node], autocast: Collection[fx.Node]) -> Callable:
+    """Returns a function that gathers a piece's operands and calls it. Those in `autocast` are cast beforehand."""
+    are_cast = [node in autocast for node in operands]
 
     def call(compiled: Callable, *args: Any) -> Any:
         with Gathering() as gathering:
-
-            def use(value: Any, is_narrowed: bool) -> Tensor:
-                if not is_fsdp(value):
-                    return value
-                if isinstance(value, WholeView):
-                    return full_tensor(value, "compiled code")
-                return gathering.use(value, narrowed_dtype(value) if is_narrowed else None)
-
-            return dynamo.call_nested(compiled, *map(use, args, are_narrowed))
+            return dynamo.call_nested(compiled, *map(gathering.use, args, are_cast))
 
     return call

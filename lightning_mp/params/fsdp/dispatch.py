@@ -1,4 +1,4 @@
-"""Decides what becomes of a call on a divided tensor: it works on the shares, or on what this replica has gathered."""
+"""Decides whether a call on FSDP-sharded tensors runs on their local shards, or all-gathers them first."""
 
 import warnings
 from collections.abc import Callable
@@ -16,18 +16,17 @@ from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, 
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fallback import name_of, on_whole
 from lightning_mp.tensor.geometry import root_of
-from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
-from lightning_mp.tensor.sharded import Proxy, WholeView, full_tensor
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
 from lightning_mp.tensor.steps import describe, functions
 
 if TYPE_CHECKING:
     from lightning_mp.params.fsdp.state import FSDPState
 
-# Autocast narrows their operands on every device, so the shares are narrowed before they travel.
+# Autocast casts the operands of these on every device, so the local shards are cast before the all-gather.
 PRODUCTS = frozenset(functions("linear addmm matmul __matmul__ mm bmm conv1d conv2d conv3d"))
-# They edit and view no operand, which of a function without a rule is not known otherwise.
+# These are known to neither edit an operand nor return a view of one, even where they have no rule.
 _LAYERS = PRODUCTS | frozenset(
     functions("""
         conv_transpose1d conv_transpose2d conv_transpose3d bilinear group_norm layer_norm rms_norm prelu
@@ -35,99 +34,91 @@ _LAYERS = PRODUCTS | frozenset(
     """)
 )
 
-
 _SCALINGS = ("mul", "imul", "div", "itruediv", "zero")
-_LATER = "Do that in `on_before_optimizer_step`, or in a hook from the weight's `register_hook`."
+_ADVICE = "Do that in `on_before_optimizer_step`, or in a hook from the weight's `register_hook`."
 
 
-def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_shares: Callable[[], Any]) -> Any:
-    """Some of the call's `tensors` are divided. `on_shares` makes the call as for any sharded tensor."""
-    divided: list[Any] = list(filter(is_fsdp, tensors))
-    division = state_of(divided[0])
+def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_shards: Callable[[], Any]) -> Any:
+    """Runs a call among whose `tensors` some are FSDP-sharded. `on_shards()` runs it on the local shards."""
+    sharded: list[Any] = list(filter(is_fsdp, tensors))
+    fsdp = state_of(sharded[0])
     if func in _LAYERS:
-        return on_gathered(func, args, kwargs)
+        return _on_gathered(func, args, kwargs)
     if func in AUTOGRAD:
-        return differentiate(_if_divided(uses.in_graph), _if_divided(full_tensor), func, args, kwargs)
-    for tensor in divided:
-        division.graph.note(tensor)
+        return differentiate(_if_fsdp(uses.in_graph), _if_fsdp(full_tensor), func, args, kwargs)
+    for tensor in sharded:
+        fsdp.leaves.note(tensor)
     if not uses_values(func, args):
-        return on_shares()
+        return on_shards()
     if func in pointwise.CASTS and func is not Tensor.clone and changes_nothing(func, args, kwargs):
         return args[0]
     edited = edited_by(func, args, kwargs)
-    if early := [each for each in divided if division.is_accumulating(each)]:
-        _check_early_use(func, early[0].label, any(map(division.is_accumulating, edited)))
+    if early := [each for each in sharded if fsdp.is_accumulating(each)]:
+        _check_early_use(func, early[0].label, any(map(fsdp.is_accumulating, edited)))
     if targets := list(filter(is_fsdp, edited)):
-        division.before_edit(targets, (args, kwargs), f"{name_of(func)} of")
-        with division.agreed():
-            return on_shares()
+        fsdp.before_edit(targets, (args, kwargs), f"{name_of(func)} of")
+        with fsdp.in_lockstep():
+            return on_shards()
     is_tracked = any(map(tracked, tensors))
     if any(map(is_replicas_own, tensors)):
-        return on_gathered(func, args, kwargs)  # that one is this replica's own, and no gate has compared its values
-    if not is_tracked and not division.is_own:
-        return on_shares()
+        return _on_gathered(func, args, kwargs)  # That operand may differ between replicas, and nothing compares it.
+    if not is_tracked and not fsdp.may_diverge:
+        return on_shards()
     if func in shapes.MAY_VIEW and len(tensors) == 1:
-        result = on_shares()
-        if all(is_alias(each.local, divided[0].local) for each in tensors_in(result) if is_fsdp(each)):  # type: ignore[attr-defined]
+        result = on_shards()
+        if all(is_alias(each.local, sharded[0].local) for each in tensors_in(result) if is_fsdp(each)):  # type: ignore[attr-defined]
             return result
-    elif not is_tracked and _is_common(division, func, (args, kwargs), divided):
-        with division.agreed():
-            return on_shares()
-    return on_gathered(func, args, kwargs)
+    elif not is_tracked and _is_common(fsdp, func, (args, kwargs), sharded):
+        with fsdp.in_lockstep():
+            return on_shards()
+    return _on_gathered(func, args, kwargs)
 
 
 def _check_early_use(func: Callable, label: str, is_edit: bool) -> None:
-    """Only scaling gives the same before the replicas' gradients are averaged and after."""
+    """Checks a use of a gradient that is still accumulating. Only scaling commutes with averaging over replicas."""
     cause = "With shard_weights=True it is the replicas' mean from the first backward pass on, and not each one's own."
     if not is_edit:
-        warnings.warn(f"A gradient is read while it accumulates. {cause} {_LATER}", stacklevel=1)
+        warnings.warn(f"A gradient is read while it accumulates. {cause} {_ADVICE}", stacklevel=1)
     elif name_of(func).strip("_").removeprefix("foreach_") not in _SCALINGS:
-        raise RuntimeError(f"{name_of(func)} edits {label} while that accumulates. {cause} {_LATER}")
+        raise RuntimeError(f"{name_of(func)} edits {label} while that accumulates. {cause} {_ADVICE}")
 
 
-def _is_common(division: "FSDPState", func: Callable, operands: Any, divided: list[Any]) -> bool:
-    """Whether all replicas make this call. For a step's uses of weights nobody asks, since they seldom do."""
-    if division.gate is not None:
+def _is_common(fsdp: "FSDPState", func: Callable, operands: Any, sharded: list[Any]) -> bool:
+    """Returns whether all replicas make this call. Calls on weights in a step seldom are common, so it does not ask."""
+    if fsdp.gate is not None:
         return False
     with torch.no_grad():
-        transfers = [division.transfer_of(root_of(each)) if division.exchange.is_serving else None for each in divided]
+        is_in_step = fsdp.exchange.is_serving
+        transfers = [fsdp.weights.transfer_of(root_of(each)) if is_in_step else None for each in sharded]
     if all(each is not None and each.kind == Kind.WEIGHT for each in transfers):
         return False
-    return division.all_do(f"{name_of(func)} of {divided[0].label}", operands, may_go_on=None not in transfers)
+    return fsdp.all_replicas_call(f"{name_of(func)} of {sharded[0].label}", operands, may_go_on=None not in transfers)
 
 
-def _if_divided(function: Callable) -> Callable[[Tensor], Tensor]:
+def _if_fsdp(function: Callable) -> Callable[[Tensor], Tensor]:
     return lambda tensor: function(tensor) if is_fsdp(tensor) else tensor
 
 
-def on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:
-    """The call as it would be without `shard_weights`. It edits no divided tensor that it knows of."""
+def _on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:
+    """Runs the call as it would run without FSDP. The call must not be known to edit an FSDP-sharded tensor."""
     if in_transform() or in_forward_ad() or (func not in _LAYERS and describe(func, args, kwargs) is None):
         return on_whole(func, args, kwargs)
     with uses.Gathering() as gathering:
-        given: dict[int, tuple[Tensor, Tensor]] = {}
+        originals: dict[int, tuple[Tensor, Tensor]] = {}  # each gathered operand and its source, by the former's id
 
-        def use(tensor: Any) -> Tensor:
-            if not is_fsdp(tensor):
-                return tensor
-            if isinstance(tensor, WholeView):
-                return full_tensor(tensor, name_of(func))
-            value = gathering.use(tensor, narrowed_dtype(tensor) if func in PRODUCTS else None)
-            given[id(value)] = value, tensor
+        def use(tensor: Tensor) -> Tensor:
+            value = gathering.use(tensor, autocast=func in PRODUCTS)
+            if value is not tensor and isinstance(tensor, ShardedTensor):
+                originals[id(value)] = value, tensor
             return value
 
-        whole_args, whole_kwargs = map_tensors(use, (args, kwargs))
-        result = func(*whole_args, **whole_kwargs)
-        if id(result) in given:
-            return given[id(result)][1]
+        gathered_args, gathered_kwargs = map_tensors(use, (args, kwargs))
+        result = func(*gathered_args, **gathered_kwargs)
+        if id(result) in originals:
+            return originals[id(result)][1]
         if func in _LAYERS or not any(gathering.source_of(_memory_of(each)) for each in tensors_in(result)):
             return result
-    return on_whole(func, args, kwargs)  # it is a view, and an edit of that must reach the shares
-
-
-def narrowed_dtype(operand: Tensor) -> torch.dtype | None:
-    """That of autocast, for an operand of a product."""
-    return autocast_dtype(operand) if operand.dtype == torch.float32 else None
+    return on_whole(func, args, kwargs)  # The result is a view, and an edit of it must reach the local shards.
 
 
 def _memory_of(tensor: Tensor) -> Tensor:

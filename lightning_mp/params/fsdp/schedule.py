@@ -1,63 +1,63 @@
-"""The transfers that the replicas expect to need, from what they needed at the same point of earlier steps."""
+"""Predicts the transfers of a segment of a step from those that it needed in earlier steps."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
-_REMEMBERED = 1024
+_MAX_SEGMENTS = 1024
 
 
 class Kind(IntEnum):
     WEIGHT = 0  # an all-gather of a weight
-    GRADIENT = 1  # and one of its `.grad`
+    GRADIENT = 1  # an all-gather of a weight's `.grad`
     REDUCTION = 2  # a reduce-scatter of the replicas' new gradients
 
 
 class Transfer(NamedTuple):
     kind: int
-    number: int  # of the weight
-    dtype: torch.dtype | None = None  # to which each share is cast first
+    weight: int  # its index in `Weights`
+    dtype: torch.dtype | None = None  # to which each local shard is cast first
 
 
 class Schedule:
-    """Transfers in the order in which they are needed. A weight starts up to `window` bytes before its turn."""
+    """Transfers in the order in which they are needed. Weights are prefetched up to `window` bytes ahead."""
 
-    def __init__(self, transfers: Sequence[Transfer], size_of: Callable[[int], int], window: int) -> None:
+    def __init__(self, transfers: Sequence[Transfer], sizes: Sequence[int], window: int) -> None:
         self.transfers = transfers
-        self.starts: list[list[int]] = [[] for _ in transfers]  # at each turn, the places of the gathers to start
-        earliest = 0  # so that they start in their own order
-        for place, transfer in enumerate(transfers):
-            turn, ahead = place, 0
-            while transfer.kind == Kind.WEIGHT and turn > earliest and ahead < window:
-                before = transfers[turn - 1]
-                if before.kind != Kind.REDUCTION and before.number == transfer.number:  # that use may edit it
+        self.starts: list[list[int]] = [[] for _ in transfers]  # for each position, the all-gathers to start there
+        earliest = 0  # All-gathers start in the order in which they are needed.
+        for position, transfer in enumerate(transfers):
+            start, ahead = position, 0
+            while transfer.kind == Kind.WEIGHT and start > earliest and ahead < window:
+                before = transfers[start - 1]
+                if before.kind != Kind.REDUCTION and before.weight == transfer.weight:  # That use may edit the weight.
                     break
-                turn -= 1
-                ahead += 0 if before.kind == Kind.REDUCTION else size_of(before.number)
+                start -= 1
+                ahead += 0 if before.kind == Kind.REDUCTION else sizes[before.weight]
             if transfer.kind != Kind.REDUCTION:
-                self.starts[turn].append(place)
-                earliest = turn
+                self.starts[start].append(position)
+                earliest = start
 
 
 class ScheduleCache:
-    """A schedule for each stretch of a step, if that repeats itself. All replicas tell theirs the same."""
+    """Holds a schedule for each segment that repeats itself. All replicas must record the same in their caches."""
 
-    def __init__(self, make: Callable[[Sequence[Transfer]], Schedule]) -> None:
-        self._make = make
-        self._schedules: dict[Hashable, Schedule] = {}
-        self._last: dict[Hashable, list[Transfer]] = {}  # of the last time without a schedule
+    def __init__(self) -> None:
+        self.schedules: dict[Hashable, Schedule] = {}
+        self._requested: dict[Hashable, list[Transfer]] = {}  # when each segment last ran without a schedule
 
-    def get(self, stretch: Hashable) -> Schedule | None:
-        return self._schedules.get(stretch)
+    def record(self, segment: Hashable, requested: list[Transfer], was_followed: bool) -> bool:
+        """Drops a schedule that was wrong. Returns whether `requested` should become the segment's schedule.
 
-    def learn(self, stretch: Hashable, asked_for: list[Transfer], was_followed: bool) -> None:
-        """`asked_for` are the transfers beyond its schedule. That `was_followed` if some replica needed all of it."""
-        if stretch in self._schedules:
-            if asked_for or not was_followed:
-                del self._schedules[stretch]
-        elif stretch in self._last or (asked_for and len(self._last) < _REMEMBERED):
-            if asked_for and self._last.get(stretch, asked_for) == asked_for:
-                self._schedules[stretch] = self._make(asked_for)
-            self._last[stretch] = asked_for
+        `requested` has the transfers that were not scheduled. `was_followed` says that some replica needed all others.
+        """
+        if segment in self.schedules:
+            if requested or not was_followed:
+                del self.schedules[segment]
+            return False
+        if segment not in self._requested and (not requested or len(self._requested) >= _MAX_SEGMENTS):
+            return False
+        before, self._requested[segment] = self._requested.get(segment, requested), requested
+        return bool(requested) and before == requested

@@ -1,225 +1,229 @@
-"""Gathers weights and averages gradients during a step, in which each replica may take a branch of its own.
+"""Keeps the replicas' all-gathers and reduce-scatters in one order, though each replica may take its own branch.
 
-A replica that needs a transfer asks for it at a roll call. The others come to that when they need something
-themselves, or before they join any other collective, and all then make all transfers that were asked for.
+A replica that needs a transfer requests it at a roll call. The others join that roll call when they need a transfer
+themselves, or before they enter any other collective. Then all replicas make all the transfers that were requested.
 
-A stretch between two such other collectives usually repeats itself. It then has a schedule, which every replica works
-through without asking, and so ahead of need. One that skips a part catches up. One that needs something else finishes
-the schedule first, with zeros for the gradients that it has not got, and then asks.
+A *segment* is the code between two points at which the replicas wait for each other. It usually needs the same
+transfers in every step. It then gets a schedule, which every replica follows without roll calls, and so can prefetch.
+A replica that skips some transfers joins them when it next needs one. A replica that needs an unscheduled transfer
+first finishes the schedule, with zeros for the gradients that it lacks, and then requests it.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import operator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_mp._compat.dispatch import without_torch_function
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp.schedule import Kind, Schedule, ScheduleCache, Transfer
-from lightning_mp.params.fsdp.transfers import Route
-from lightning_mp.tensor import edits, mirrors
+from lightning_mp.params.fsdp.weights import Reductions, Weights
+from lightning_mp.tensor import edits
 from lightning_mp.tensor.fingerprints import Fingerprint, are_alike
-from lightning_mp.tensor.sharded import ShardedTensor, local_tensor
 
-# This share of the weights may be on its way to a replica. As much may be kept after use, and be on its way back.
-_WINDOW = 1 / 32
 _NO_VALUES: Fingerprint = (0, [])
-_OUT_OF_STEP = (
-    "With shard_weights=True replicas may use the weights as they like. But all must make the same collective calls, "
-    "backward passes, updates and edits of weights, and read an optimizer's state or a copy of a weight together."
-)
+_NO_SCHEDULE = Schedule((), (), 0)
 
 
 class _Waiting(NamedTuple):
-    """What a replica that needs no transfer says at a roll call."""
+    """The answer at a roll call of a replica that needs no transfer."""
 
     tag: str
     values: Fingerprint
-    may_go_on: bool  # without the others
-    has_followed: bool  # the schedule, with nothing left out
-    reduced: int  # a bit for each weight that it has had a gradient of
-    edits: int
+    may_go_on: bool  # whether it continues without the others if they wait for something else
+    has_followed: bool  # whether it has needed every scheduled transfer
+    used: int  # a bit for each weight for which it has computed a gradient
+    edits: int  # a checksum of `Scheduler.edits`
+
+
+@dataclass
+class _Segment:
+    """This replica's progress through the current segment."""
+
+    key: tuple[str, int]  # the phase of the step, and how many segments of that phase came before
+    schedule: Schedule
+    reductions: Reductions
+    position: int = 0  # of the next transfer in the schedule
+    has_followed: bool = True
+    used: int = 0
+    requested: list[Transfer] = field(default_factory=list)  # by any replica, at roll calls
+    prefetched: dict[int, Callable[[], Tensor]] = field(default_factory=dict)  # by their positions
 
 
 class Scheduler:
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._group = mesh, mesh.data
-        self.is_serving = False  # in a step
-        self.is_busy = False  # with collectives of its own
+    def __init__(self, mesh: Mesh, weights: Weights) -> None:
+        self._mesh = mesh
+        self.is_serving = False  # whether this replica is in a step, where it joins the transfers that others request
+        self.is_busy = False  # whether the scheduler is running its own collectives
         self.edits = Counter[str]()  # by the tensor's label, since the replicas last waited for each other
-        self.accumulating: set[int] = set()  # the weights whose `.grad` would under DDP still be this replica's own
-        self._weights: Sequence[ShardedTensor] = ()
-        self._routes: list[Route] = []
-        self._sizes: list[int] = []  # the bytes of each one's slice
-        self._window = self.total_bytes = 0
-        self._forecasts = ScheduleCache(self._schedule_of)
-        self._stretch = ("", 0)
-        self._kept: dict[Transfer, Tensor] = {}  # the most recently used comes last
-        self._kept_bytes = 0
-        self._start_stretch()
+        self.accumulating: set[int] = set()  # the weights whose `.grad` DDP would not have averaged yet
+        self._gradient_hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
+        self.set_weights(weights)
 
-    def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
-        """All replicas must give the same, in one order. A transfer names a weight by its place."""
-        self._weights, self._forecasts = weights, ScheduleCache(self._schedule_of)
+    def set_weights(self, weights: Weights) -> None:
+        """Starts over, without schedules. The replicas must have just waited for each other."""
+        self._weights, self._schedules = weights, ScheduleCache()
         self.accumulating.clear()
-        self._routes = [Route(weight.local.shape, weight.sharding, weight.label) for weight in weights]
-        self._sizes = [weight.nbytes * self._group.size // weight.sharding.group.size for weight in weights]
-        self._window = int(_WINDOW * sum(self._sizes))
-        self.total_bytes = sum(weight.nbytes for weight in weights)
+        self.clear_cache()
+        self.begin("")
 
-    def _is_in_background(self) -> bool:
-        return not self._group.shares_memory(self._weights[0].local)
+    def register_gradient_hook(self, hook: Callable[[], None]) -> RemovableHandle:
+        """Calls `hook` before each gradient of this replica is reduced."""
+        handle = RemovableHandle(self._gradient_hooks)
+        self._gradient_hooks[handle.id] = hook
+        return handle
 
-    def _schedule_of(self, transfers: Sequence[Transfer]) -> Schedule:
-        return Schedule(transfers, self._sizes.__getitem__, self._window if self._is_in_background() else 0)
-
-    # Stretches
+    # Phases and segments
 
     @contextmanager
-    def serving(self, part: str) -> Iterator[None]:
-        """Collective. Around a part of a step, at whose end the replicas wait for each other."""
-        stretch = self._stretch
-        self.begin(part)
-        self.switch(True)
+    def serving(self, phase: str) -> Iterator[None]:
+        """Collective. Runs a phase of a training step, at whose end the replicas wait for each other."""
+        outer = self._segment.key
+        self.begin(phase)
+        self.set_serving(True)
         try:
             yield
-            self.wait(f"the end of {part}")
+            self.wait(f"the end of {phase}")
         except BaseException:
-            self.forget()
+            self.clear_cache()
             raise
         finally:
-            self.switch(False)
-            self._stretch = stretch
-            self._start_stretch()
+            self.set_serving(False)
+            self.begin(*outer)
 
-    def begin(self, part: str) -> None:
-        """Expect the transfers that followed the last `begin(part)`. The replicas must have just waited."""
-        self._stretch = (part, 0)
-        self._start_stretch()
+    def begin(self, phase: str, number: int = 0) -> None:
+        """Starts a segment. The replicas must have just waited for each other."""
+        schedule = self._schedules.schedules.get((phase, number), _NO_SCHEDULE)
+        self._segment = _Segment((phase, number), schedule, Reductions(self._weights))
 
-    def switch(self, is_serving: bool) -> None:
+    def set_serving(self, is_serving: bool) -> None:
         """The replicas must have just waited for each other."""
         self.is_serving = is_serving
-        self._group.serve_others = self._mesh.world.serve_others = self._before_collective if is_serving else None
-
-    def _start_stretch(self) -> None:
-        self._schedule = self._forecasts.get(self._stretch)
-        self._turn, self._has_followed = 0, True
-        self._asked_for: list[Transfer] = []
-        self._arriving: dict[int, Callable[[], Tensor]] = {}  # by their places in the schedule
-        self._reductions: deque[tuple[int, Callable[[], Tensor]]] = deque()
-        self._reduced = 0
-        self._new_gradients: list[int] = []  # they are zeros, and go again, if no replica has had one
-
-    def _end_stretch(self, everyones: Sequence[_Waiting]) -> None:
-        self.finish_reductions()
-        for number in self._new_gradients:
-            if not any(each.reduced >> number & 1 for each in everyones):
-                self._weights[number].local.grad = None
-        self._forecasts.learn(self._stretch, self._asked_for, any(each.has_followed for each in everyones))
-        self._stretch = (self._stretch[0], self._stretch[1] + 1)
-        self._start_stretch()
-
-    # What a replica needs
-
-    def gathered(self, transfer: Transfer, keep: bool) -> Tensor:
-        """The replica's slice, to be read only. Without `keep` the next use gathers it anew."""
-        value = self._kept.pop(transfer, None)
-        if value is None:
-            value = self._need(transfer, None)
-        else:
-            self._kept_bytes -= value.nbytes
-        if keep and transfer.kind == Kind.WEIGHT and not self._has_mirror(transfer):
-            room = self._window if self._is_in_background() else 3 * self._window  # then nothing else is on its way
-            while self._kept and self._kept_bytes + value.nbytes > room:
-                self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
-            self._kept[transfer] = value
-            self._kept_bytes += value.nbytes
-        return value
-
-    def forget(self) -> None:
-        """The slices that it has kept, since the weights may change."""
-        self._kept, self._kept_bytes = {}, 0
-
-    def reduce(self, number: int, gradient: Tensor) -> None:
-        """The mean over the replicas is added to the weight's `.grad`, by the next `wait` at the latest."""
-        self._reduced |= 1 << number
-        self.accumulating.add(number)
-        self._need(Transfer(Kind.REDUCTION, number), gradient)
-
-    def finish_reductions(self, but_for: int = -1) -> None:
-        """`but_for` the latest, of up to that many bytes and at least one."""
-        left = sum(self._sizes[number] for number, _ in self._reductions)
-        while len(self._reductions) > (but_for >= 0) and left > but_for:
-            number, wait = self._reductions.popleft()
-            local, left = self._weights[number].local, left - self._sizes[number]
-            with self._working():
-                if local.grad is None:
-                    local.grad = wait()
-                    self._new_gradients.append(number)
-                else:
-                    local.grad.add_(wait())
-
-    def wait(self, tag: str, values: Fingerprint = _NO_VALUES, may_go_on: bool = False) -> bool:
-        """Serve the others until all wait for `tag`. Returns whether their `values` are alike.
-
-        With `may_go_on` it also returns, with False, if the others wait for something else.
-        """
-        with self._working():
-            self._finish_schedule()
-            while True:
-                mine = _Waiting(tag, values, may_go_on, self._has_followed, self._reduced, edits.checksum(self.edits))
-                if (by_replica := self._roll_call(tuple(mine), None, None)[0]) is None:
-                    continue
-                everyones = list(by_replica.values())
-                if all(each.tag == tag for each in everyones):
-                    if any(each.edits != mine.edits for each in everyones):
-                        self._refuse_edits()
-                    self.edits.clear()
-                    self._end_stretch(everyones)
-                    return all(are_alike(everyones[0].values, each.values) for each in everyones)
-                if may_go_on:
-                    return False
-                if not any(each.may_go_on for each in everyones):
-                    self._refuse(by_replica)
+        self._mesh.data.serve_others = self._mesh.world.serve_others = self._before_collective if is_serving else None
 
     def _before_collective(self, _: Group, tag: str) -> None:
         if not self.is_busy:
             self.wait(tag)
 
-    def _refuse(self, by_replica: dict[int, _Waiting]) -> None:
+    def _end_segment(self, answers: list[_Waiting]) -> None:
+        segment, weights = self._segment, self._weights
+        segment.reductions.finish()
+        segment.reductions.drop_unused(functools.reduce(operator.or_, (each.used for each in answers)))
+        if self._schedules.record(segment.key, segment.requested, any(each.has_followed for each in answers)):
+            window = weights.window if weights.can_overlap else 0
+            self._schedules.schedules[segment.key] = Schedule(segment.requested, weights.gathered_bytes, window)
+        phase, number = segment.key
+        self.begin(phase, number + 1)
+
+    # What a replica can ask for
+
+    def gather(self, transfer: Transfer, cache: bool) -> Tensor:
+        """Returns the gathered tensor, which must not be edited. With `cache`, a later use may get it again."""
+        value, weights = self._cache.pop(transfer, None), self._weights
+        if value is None:
+            value = self._make(transfer, None)
+            assert value is not None
+        else:
+            self._cached_bytes -= value.nbytes
+        if cache and transfer.kind == Kind.WEIGHT and not weights.has_mirror(transfer.weight):
+            # Without overlap, the cache also gets the budgets for prefetching and for pending reduce-scatters.
+            budget = weights.window if weights.can_overlap else 3 * weights.window
+            while self._cache and self._cached_bytes + value.nbytes > budget:
+                self._cached_bytes -= self._cache.pop(next(iter(self._cache))).nbytes
+            self._cache[transfer] = value
+            self._cached_bytes += value.nbytes
+        return value
+
+    def clear_cache(self) -> None:
+        """Frees the cached weights. It must be called whenever the weights may change."""
+        self._cache: dict[Transfer, Tensor] = {}  # The most recently used comes last.
+        self._cached_bytes = 0
+
+    def reduce(self, index: int, gradient: Tensor) -> None:
+        """Adds the mean of the replicas' gradients to the weight's `.grad`, by the next `wait` at the latest."""
+        for hook in self._gradient_hooks.values():
+            hook()
+        self._segment.used |= 1 << index
+        self.accumulating.add(index)
+        self._make(Transfer(Kind.REDUCTION, index), gradient)
+
+    def finish_reductions(self) -> None:
+        """Waits for the reduce-scatters that have started. The replicas need not meet for that."""
+        with self._communicating():
+            self._segment.reductions.finish()
+
+    def finish_accumulating(self) -> None:
+        """Collective. Ends a backward pass after which DDP would have averaged the gradients."""
+        self.wait("averaging gradients")
+        self.accumulating.clear()
+
+    def wait(self, tag: str, values: Fingerprint = _NO_VALUES, may_go_on: bool = False) -> bool:
+        """Joins the other replicas' transfers until all wait for `tag`. Returns whether their `values` are alike.
+
+        With `may_go_on` it also returns, with False, if the others wait for something else.
+        """
+        segment = self._segment
+        with self._communicating():
+            self._skip_to(len(segment.schedule.transfers))
+            mine = _Waiting(tag, values, may_go_on, segment.has_followed, segment.used, edits.checksum(self.edits))
+            while True:
+                by_replica, requests = self._roll_call(mine)
+                for transfer in requests:
+                    self._run(transfer, None)
+                if requests:
+                    continue
+                answers = list(by_replica.values())
+                if all(each.tag == tag for each in answers):
+                    if any(each.edits != mine.edits for each in answers):
+                        self._fail_on_edits()
+                    self.edits.clear()
+                    self._end_segment(answers)
+                    return all(are_alike(answers[0].values, each.values) for each in answers)
+                if may_go_on:
+                    return False
+                if not any(each.may_go_on for each in answers):
+                    self._fail_on_tags(by_replica)
+
+    def _fail_on_tags(self, by_replica: dict[int, _Waiting]) -> NoReturn:
         firsts: dict[str, int] = {}
         for replica, each in by_replica.items():
             firsts.setdefault(each.tag, replica)
         listed = ", ".join(f"replica {replica} is at '{tag}'" for tag, replica in firsts.items())
-        self._mesh.health.fail(f"The replicas are out of step: {listed}. {_OUT_OF_STEP}")
-
-    def _refuse_edits(self) -> None:
-        everyones = self._group.gather_objects(self.edits, "comparing the edits of divided tensors")
-        label, counts = edits.first_difference(everyones)
         self._mesh.health.fail(
-            f"The replicas edited {label} {counts} times. Each has only a share of it, so "
-            "all must make every edit. An optimizer need not divide its work among them: shard_weights=True does "
-            "that, as shard_optimizer=True would."
+            f"The replicas are out of step: {listed}. With shard_weights=True each replica may use the weights as it "
+            "likes. But all must make the same collective calls, backward passes, optimizer steps and edits of "
+            "weights, and all must take part in reading an optimizer's state or a copy of a weight."
+        )
+
+    def _fail_on_edits(self) -> NoReturn:
+        by_replica = self._mesh.data.gather_objects(self.edits, "comparing the edits of FSDP-sharded tensors")
+        label, counts = edits.first_difference(by_replica)
+        self._mesh.health.fail(
+            f"The replicas edited {label} {counts} times. Each holds only a shard of it, so all must make every edit. "
+            "An optimizer need not split its work by rank: shard_weights=True already does that."
         )
 
     # Making the transfers
 
-    def _working(self) -> AbstractContextManager:
+    def _communicating(self) -> AbstractContextManager:
+        """Hides the scheduler's own work from autograd, from torch function modes and from `_before_collective`."""
         return nullcontext() if self.is_busy else self._busy()
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
         self.is_busy = True
         try:
-            inferring = torch.is_inference_mode_enabled()
             with (
-                torch.inference_mode(False) if inferring else nullcontext(),
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
                 torch.set_grad_enabled(False),
                 without_torch_function(),
                 unrecorded(),
@@ -228,66 +232,55 @@ class Scheduler:
         finally:
             self.is_busy = False
 
-    def _need(self, transfer: Transfer, gradient: Tensor | None) -> Any:
-        with self._working():
-            listed = () if self._schedule is None else self._schedule.transfers
-            place = next((place for place in range(self._turn, len(listed)) if listed[place] == transfer), None)
-            if place is None:
-                self._finish_schedule()
-                return self._roll_call(tuple(transfer), transfer, gradient)[1]
-            self._skip_to(place)
-            return self._take_turn(gradient)
+    def _make(self, needed: Transfer, gradient: Tensor | None) -> Tensor | None:
+        """Makes a transfer that this replica needs, as part of the schedule or by a request. Returns its result."""
+        scheduled, result = self._segment.schedule.transfers, None
+        with self._communicating():
+            for position in range(self._segment.position, len(scheduled)):
+                if scheduled[position] == needed:
+                    self._skip_to(position)
+                    return self._run_next(gradient)
+            self._skip_to(len(scheduled))
+            for transfer in self._roll_call(needed)[1]:
+                if transfer == needed:
+                    result = self._run(transfer, gradient)
+                else:
+                    self._run(transfer, None)
+        return result
 
-    def _finish_schedule(self) -> None:
-        if self._schedule is not None:
-            self._skip_to(len(self._schedule.transfers))
+    def _skip_to(self, position: int) -> None:
+        """Joins scheduled transfers that this replica does not need."""
+        while self._segment.position < position:
+            self._segment.has_followed = False
+            self._run_next(None)
 
-    def _skip_to(self, place: int) -> None:
-        while self._turn < place:
-            self._has_followed = False
-            self._take_turn(None)
+    def _run_next(self, gradient: Tensor | None) -> Tensor | None:
+        """Starts the prefetches that are due, and makes the next scheduled transfer."""
+        segment = self._segment
+        position, transfers = segment.position, segment.schedule.transfers
+        segment.position += 1
+        for later in segment.schedule.starts[position]:
+            if not self._weights.has_mirror(transfers[later].weight):
+                segment.prefetched[later] = self._start_gathering(transfers[later])
+        wait = segment.prefetched.pop(position, None)
+        return self._run(transfers[position], gradient) if wait is None else wait()
 
-    def _take_turn(self, gradient: Tensor | None) -> Tensor | None:
-        assert self._schedule is not None
-        turn, transfers, self._turn = self._turn, self._schedule.transfers, self._turn + 1
-        for place in self._schedule.starts[turn]:
-            if not self._has_mirror(transfers[place]):
-                self._arriving[place] = self._start_gathering(transfers[place])
-        if transfers[turn].kind != Kind.REDUCTION:
-            return (self._arriving.pop(turn, None) or self._start_gathering(transfers[turn]))()
-        self._start_reducing(transfers[turn].number, gradient)
+    def _run(self, transfer: Transfer, gradient: Tensor | None) -> Tensor | None:
+        if transfer.kind != Kind.REDUCTION:
+            return self._start_gathering(transfer)()
+        self._segment.reductions.start(transfer.weight, gradient)
         return None
 
-    def _roll_call(
-        self, told: tuple, needed: Transfer | None, gradient: Tensor | None
-    ) -> tuple[dict[int, _Waiting] | None, Tensor | None]:
-        """The different answers, if no replica needs a transfer. And the result of the one that this has `needed`."""
-        answers, result = self._group.distinct(told, "asking the replicas for weights"), None
-        transfers = dict.fromkeys(Transfer(*each) for each in answers.values() if len(each) == len(Transfer._fields))
-        for transfer in transfers:
-            self._asked_for.append(transfer)
-            if transfer.kind == Kind.REDUCTION:
-                self._start_reducing(transfer.number, gradient if transfer == needed else None)
-            else:
-                value = self._start_gathering(transfer)()
-                result = value if transfer == needed else result
-        return None if transfers else {replica: _Waiting(*each) for replica, each in answers.items()}, result
-
-    def _has_mirror(self, transfer: Transfer) -> bool:
-        """Such a weight can be written to unseen until it is used, so it is neither prefetched nor cached."""
-        weight = self._weights[transfer.number]
-        return bool(weight.context.mirrors and mirrors.of(weight.local))
-
     def _start_gathering(self, transfer: Transfer) -> Callable[[], Tensor]:
-        weight = self._weights[transfer.number]
-        local, route = local_tensor(weight), self._routes[transfer.number]
         if transfer.kind == Kind.GRADIENT:
-            self.finish_reductions()
-            local = torch.zeros_like(local) if local.grad is None else local.grad
-            route = Route(local.shape, weight.sharding, f"the gradient of {weight.label}")
-        return route.start_gathering(local, transfer.dtype)
+            self._segment.reductions.finish()
+        return self._weights.start_gathering(transfer)
 
-    def _start_reducing(self, number: int, gradient: Tensor | None) -> None:
-        weight = self._weights[number]
-        self._reductions.append((number, self._routes[number].start_averaging(gradient, weight.local)))
-        self.finish_reductions(but_for=self._window if self._is_in_background() else -1)
+    def _roll_call(self, answer: _Waiting | Transfer) -> tuple[dict[int, _Waiting], list[Transfer]]:
+        """Returns the distinct answers of the replicas that wait, and the transfers that all must now make."""
+        # Plain tuples are quicker to pickle, and their length tells the two kinds apart.
+        answers = self._mesh.data.distinct(tuple(answer), "asking the replicas for weights")
+        waiting = {replica: _Waiting(*each) for replica, each in answers.items() if len(each) == len(_Waiting._fields)}
+        requests = list(dict.fromkeys(Transfer(*each) for replica, each in answers.items() if replica not in waiting))
+        self._segment.requested += requests
+        return waiting, requests

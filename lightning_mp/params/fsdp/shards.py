@@ -1,4 +1,4 @@
-"""How a replica's slice of a tensor is divided into the replicas' shares."""
+"""The placement of an FSDP-sharded tensor: each tensor-parallel shard is sharded again, over the replicas."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -29,7 +29,7 @@ def state_of(tensor: Any) -> "FSDPState":
 
 
 def divided(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
-    """How to store a weight that a replica uses as `in_replica` says. It stays so if some share would be empty."""
+    """Returns the FSDP placement for a tensor-parallel one. Returns `in_replica` itself if a shard would be empty."""
     replicas = mesh.data.size
     if in_replica is None:
         axis = next((axis for axis, size in enumerate(shape) if size >= replicas), None)
@@ -47,36 +47,36 @@ def _subdivided(cut: Cut, replicas: int) -> Cut:
     return Cut(owners, cut.ranks * replicas)
 
 
-def parted(stored: Shard) -> tuple[Shard | None, Shard | None]:
-    """The inverse: how the whole lies in a replica, and how this rank's slice of it lies on the replicas."""
+def split_by_axis(stored: Shard) -> tuple[Shard | None, Shard | None]:
+    """Splits a placement into the tensor-parallel one, and that of this rank's shard of it over the replicas."""
     mesh = stored.group.of_mesh.mesh()
     if stored.group is mesh.model:
         return stored, None
     if stored.group is mesh.data:
         return None, stored
-    slices, shares = _parted(stored.cut, mesh.model.size, mesh.model.rank)
-    return Shard(mesh.model, stored.axis, slices), Shard(mesh.data, stored.axis, shares)
+    model_cut, data_cut = _split_cut(stored.cut, mesh.model.size, mesh.model.rank)
+    return Shard(mesh.model, stored.axis, model_cut), Shard(mesh.data, stored.axis, data_cut)
 
 
 @lru_cache(maxsize=256)
-def _parted(cut: Cut, ranks: int, rank: int) -> tuple[Cut, Cut]:
+def _split_cut(cut: Cut, ranks: int, rank: int) -> tuple[Cut, Cut]:
     replicas, within = np.divmod(cut.pattern, ranks)
-    shares = Cut(replicas[within == rank], cut.ranks // ranks, cut.block, cut.tiles)
-    return Cut(within, ranks, cut.block, cut.tiles), shares
+    data_cut = Cut(replicas[within == rank], cut.ranks // ranks, cut.block, cut.tiles)
+    return Cut(within, ranks, cut.block, cut.tiles), data_cut
 
 
 def cut_in_replica(tensor: Any) -> Shard | None:
-    """How tensor parallelism shards it."""
-    return parted(tensor.sharding)[0] if is_fsdp(tensor) else sharding_of(tensor)
+    """Returns the tensor's placement within its tensor-parallel group, which ignores FSDP."""
+    return split_by_axis(tensor.sharding)[0] if is_fsdp(tensor) else sharding_of(tensor)
 
 
 def is_fsdp(tensor: Any) -> bool:
     base = tensor.base if type(tensor) is WholeView else tensor
-    if type(base) not in SHARDED_TYPES or (division := base.context.mode_at[Level.WEIGHTS]) is None:
+    if type(base) not in SHARDED_TYPES or (fsdp := base.context.mode_at[Level.WEIGHTS]) is None:
         return False
-    return base.sharding.group is not division.mesh.model
+    return base.sharding.group is not fsdp.mesh.model
 
 
 def is_replicas_own(tensor: Any) -> bool:
-    """Whether it is sharded within a replica only, so that the others may have other values of it."""
+    """Returns whether the tensor is sharded within a replica only, so that other replicas may have other values."""
     return isinstance(tensor, (ShardedTensor, WholeView)) and not is_fsdp(tensor)

@@ -1,21 +1,29 @@
-"""Says whether a call on a divided tensor is common to all replicas, and finds the way to the others' shares."""
+"""The FSDP mode. It knows whether all replicas are making the same call, and how to reach the other replicas' shards.
+
+The replicas are in one of three situations:
+
+- In a training step each makes its own calls, and the scheduler orders their transfers.
+- Inside a gate, as in a hook or in evaluation, they may be running any code, and the gate passes requests on.
+- Anywhere else in a run, as in an optimizer's step, they are in lockstep, and a plain all-gather will do.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn, Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, fx
 
 from lightning_mp._compat.dynamo import Backend
-from lightning_mp._compat.tensors import storage_id
+from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp import compiled, dispatch, uses
-from lightning_mp.params.fsdp.schedule import Kind, Transfer
+from lightning_mp.params.fsdp.schedule import Kind
 from lightning_mp.params.fsdp.scheduler import Scheduler
-from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own, parted
+from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own, split_by_axis
 from lightning_mp.params.fsdp.transfers import Route
+from lightning_mp.params.fsdp.weights import Weights
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fingerprints import are_alike, fingerprint
 from lightning_mp.tensor.geometry import root_of
@@ -25,7 +33,6 @@ from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.sharded import (
     Proxy,
-    ShardedParameter,
     ShardedTensor,
     full_tensor,
     is_gradient,
@@ -48,175 +55,154 @@ class FSDPState(Mode):
     """The mode of a mesh whose replicas shard the weights among them."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.exchange, self.graph = mesh, Scheduler(mesh), uses.Graph()
-        self._between_steps, self._is_prefetching = Scheduler(mesh), False  # it only gathers weights, for the gate
-        self.is_run = False  # an engine runs, or a gate is open
-        self.gate: OtherReplicas | None = None  # while a call is together in this replica, and the others are anywhere
-        self.on_gradient: Callable[[], None] = lambda: None  # the reducer's, for a pass that it has not been told of
-        self._is_agreed = False  # the current call
-        self._weights: list[tuple[ShardedTensor, Tensor]] = []  # each with its share
-        self._numbers: dict[int, int] = {}  # by the share's storage
-        self._of_weights: dict[int, int] = {}  # and by the weight
-        self._stand_ins: list[Tensor] = []  # held, so that the steps need not make them anew
+        self.mesh, self.weights, self.leaves = mesh, Weights([], mesh.data), uses.Leaves()
+        self.exchange = Scheduler(mesh, self.weights)  # for training steps
+        self._prefetcher = Scheduler(mesh, self.weights)  # for calls inside a gate, where it only gathers weights
+        self._is_prefetching = False
+        self.is_run = False  # whether an engine is running or a gate is open
+        self.gate: OtherReplicas | None = None  # set while only this replica's ranks are in lockstep
+        self._is_in_lockstep = False  # whether all replicas are known to make the current call
+
+    # The engine's interface
+
+    def enter_run(self, patches: Patches) -> None:
+        """Until `patches` end, the replicas count as in lockstep wherever they are not in a step or a gate."""
+        patches.set(self, "is_run", True)
 
     def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
-        """The module's, before each step. All replicas must give the same, in one order."""
-        same = len(weights) == len(self._weights) and all(
-            new is old and new.local is local for new, (old, local) in zip(weights, self._weights)
-        )
-        self._weights = [(weight, weight.local) for weight in weights]
-        self._of_weights = {id(weight): number for number, weight in enumerate(weights)}
-        self._numbers = {storage_id(weight.local): number for number, weight in enumerate(weights)}
-        self.exchange.forget()
-        if not same:
-            self.exchange.set_weights(weights)
-            self._between_steps.set_weights(weights)
-            self._is_prefetching = False
-            self._stand_ins = []
+        """Sets the module's FSDP-sharded weights. All replicas must give the same ones, in the same order."""
+        self.exchange.clear_cache()
+        if not self.weights.are(weights):
+            self.weights, self._is_prefetching = Weights(weights, self.mesh.data), False
+            self.exchange.set_weights(self.weights)
+            self._prefetcher.set_weights(self.weights)
+            self.leaves.held = []
 
     def before_training_step(self, weights: Sequence[ShardedTensor]) -> None:
         self.set_weights(weights)
-        if not self._stand_ins:
-            self._stand_ins = [self.graph.stand_in(weight) for weight in weights if weight.requires_grad]
+        if not self.leaves.held:
+            self.leaves.held = [self.leaves.placeholder(weight) for weight in weights if weight.requires_grad]
 
-    # Whose call it is
-
-    @property
-    def is_own(self) -> bool:
-        """Whether other replicas may be making other calls, or this one on other values."""
-        return not self._is_agreed and (self.exchange.is_serving or self.gate is not None or not self.is_run)
-
-    @contextmanager
-    def agreed(self) -> Iterator[None]:
-        before, self._is_agreed = self._is_agreed, True
-        try:
-            yield
-        finally:
-            self._is_agreed = before
+    def in_step(self, phase: str) -> AbstractContextManager:
+        """Collective. Runs a forward or a backward pass, in which each replica uses the weights in its own way."""
+        return nullcontext() if self.exchange.is_serving else self.exchange.serving(phase)
 
     @contextmanager
     def outside_step(self, tag: str) -> Iterator[None]:
-        """Collective. Around a hook or an update inside a step."""
-        was_serving = self.leave_step(tag)
+        """Collective. Suspends the current training step, if there is one, as for a hook."""
+        was_in_step = self.leave_step(tag)
         try:
             yield
         finally:
-            self.exchange.switch(was_serving)
+            self.exchange.set_serving(was_in_step)
 
     def leave_step(self, tag: str) -> bool:
-        """Collective. Returns whether it was in one."""
-        was_serving = self.exchange.is_serving
-        if was_serving:
+        """Collective. Suspends the current training step until `resume_step`. Returns whether there was one."""
+        was_in_step = self.exchange.is_serving
+        if was_in_step:
             self.exchange.wait(tag)
-            self.exchange.switch(False)
-            self.exchange.forget()
-        return was_serving
+            self.exchange.set_serving(False)
+            self.exchange.clear_cache()
+        return was_in_step
 
-    def all_do(self, what: str, operands: Any, may_go_on: bool = False) -> bool:
-        """Wait until all replicas do `what`, and return whether on the same operands. See `Scheduler.wait`."""
+    def resume_step(self) -> None:
+        self.exchange.set_serving(True)
+
+    # Whether the replicas make the same call
+
+    @property
+    def may_diverge(self) -> bool:
+        """Whether other replicas may be making other calls, or the same call on other values."""
+        return not self._is_in_lockstep and (self.exchange.is_serving or self.gate is not None or not self.is_run)
+
+    @contextmanager
+    def in_lockstep(self) -> Iterator[None]:
+        """Runs a call that all replicas are known to make on the same values."""
+        before, self._is_in_lockstep = self._is_in_lockstep, True
+        try:
+            yield
+        finally:
+            self._is_in_lockstep = before
+
+    def all_replicas_call(self, tag: str, operands: Any, may_go_on: bool = False) -> bool:
+        """Waits until all replicas make the call, and returns whether their operands agree. See `Scheduler.wait`."""
         values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if is_replicas_own(t) else t, operands))
         if self.gate is None:
-            return self.exchange.wait(what, values, may_go_on)
-        everyones = self.gate.wait_for_all(what, values)[self.mesh.model.rank :: self.mesh.model.size]
-        return all(are_alike(everyones[0], each) for each in everyones)
+            return self.exchange.wait(tag, values, may_go_on)
+        by_replica = self.gate.wait_for_all(tag, values)[self.mesh.model.rank :: self.mesh.model.size]
+        return all(are_alike(by_replica[0], each) for each in by_replica)
 
     def before_edit(self, targets: Sequence[Any], operands: Any, how: str) -> None:
-        if not (targets := list(filter(is_fsdp, targets))):
-            return
-        may_differ = self.is_own or (not self._is_agreed and any(map(is_replicas_own, tensors_in(operands))))
-        if may_differ and not self.all_do(f"{how} {targets[0].label}", operands):
-            self._reject_edit(targets[0].label)
+        """Raises unless all replicas make this in-place edit of FSDP-sharded `targets` with the same operands."""
+        may_differ = self.may_diverge or (not self._is_in_lockstep and any(map(is_replicas_own, tensors_in(operands))))
+        if may_differ and not self.all_replicas_call(f"{how} {targets[0].label}", operands):
+            self.mesh.health.fail(
+                f"The replicas edited {targets[0].label} with different values. With shard_weights=True they have only "
+                "one copy of it. Average the values over `strategy.data_parallel_group` first. A replica gets a copy "
+                "of its own from `copy.deepcopy` or `.clone()` inside a training step."
+            )
         self.exchange.edits.update(target.label for target in targets)
-        self.exchange.forget()
+        self.exchange.clear_cache()
 
     def is_accumulating(self, tensor: Any) -> bool:
-        """Whether it is a gradient that DDP would not have averaged yet."""
+        """Returns whether the tensor is a gradient that DDP would not have averaged yet."""
         if not self.exchange.accumulating or not is_gradient(tensor):
             return False
-        transfer = self.transfer_of(root_of(tensor))
-        return transfer is not None and transfer.number in self.exchange.accumulating
+        transfer = self.weights.transfer_of(root_of(tensor))
+        return transfer is not None and transfer.weight in self.exchange.accumulating
 
-    def _reject_edit(self, label: str) -> NoReturn:
-        self.mesh.health.fail(
-            f"The replicas edited {label} with different values. With shard_weights=True they have only one copy of "
-            "it. Average the values over `strategy.data_parallel_group` first. A replica gets a copy of its own from "
-            "`copy.deepcopy` or `.clone()` inside a training step."
-        )
-
-    # The way to the other shares
+    # Reaching the other replicas' shards
 
     def start_prefetching(self, call: str) -> None:
-        """Collective, outside a training step. Until `stop_prefetching`, weights are gathered as they are in one."""
-        if self._weights and all(getattr(weight, "local", None) is local for weight, local in self._weights):
+        """Collective, outside a training step. Until `stop_prefetching`, weights are gathered by a schedule."""
+        if self.weights.tensors and self.weights.are(self.weights.tensors):
             self._is_prefetching = True
-            self._between_steps.begin(call)
+            self._prefetcher.begin(call)
 
     def stop_prefetching(self) -> None:
         """Collective. This replica joins the all-gathers of the others until all have come here."""
         if self._is_prefetching:
             self._is_prefetching = False
             with self.mesh.data.steady():
-                self._between_steps.wait("the end of a call")
-            self._between_steps.forget()
+                self._prefetcher.wait("the end of a call")
+            self._prefetcher.clear_cache()
 
     def before_collective_in_replica(self, *_: object) -> None:
-        """Under `layerwise` the ranks of a replica may use different weights between two sharded layers.
+        """Prevents a deadlock under `layerwise`, where a replica's ranks may use different weights between two layers.
 
         The rank that this one is about to wait for may itself be waiting, by way of another replica, for this rank's
-        shard of a weight. So it first serves the other replicas, until none of them needs anything.
+        shard of a weight. So this rank first joins the other replicas' transfers, until none of them needs any.
         """
         tag = "a sharded layer"
         if self.exchange.is_serving:
             self.exchange.wait(tag, may_go_on=True)
         elif self._is_prefetching and self.gate is not None:
             with self.mesh.data.steady():
-                self.gate.gather_weight(partial(self._between_steps.wait, tag, may_go_on=True))
+                self.gate.gather_weight(partial(self._prefetcher.wait, tag, may_go_on=True))
 
-    def transfer_of(self, root: ShardedTensor, dtype: torch.dtype | None = None) -> Transfer | None:
-        """For a weight of the module or its gradient, which a replica can ask for during a step."""
-        local, kind, number = root.local, Kind.WEIGHT, self._of_weights.get(id(root))
-        if number is not None and self._weights[number][1] is local:
-            return Transfer(kind, number, dtype)
-        if is_gradient(root):
-            grads = ((number, each.grad) for number, (_, each) in enumerate(self._weights))
-            found = (number for number, grad in grads if grad is not None and storage_id(grad) == storage_id(local))
-            number, kind = next(found, None), Kind.GRADIENT
-        else:
-            number = self._numbers.get(storage_id(local))
-            if number is None or storage_id(self._weights[number][1]) != storage_id(local):  # `.data` has been set
-                found = (n for n, (_, each) in enumerate(self._weights) if storage_id(each) == storage_id(local))
-                number = next(found, None)
-        if number is None or (self._weights[number][0].sharding, self._weights[number][1].shape) != (
-            root.sharding,
-            local.shape,
-        ):
-            return None
-        return Transfer(kind, number, dtype)
-
-    def gathered(self, root: ShardedTensor, dtype: torch.dtype | None, keep: bool = True) -> Tensor:
-        """The replica's slice of a tensor that is no view, without gradient, to be read only."""
-        if root.context.undecided is not None:  # in `autograd.grad`, which the gate does not see
-            with root.context.undecided.in_replica(f"gathering {root.label}"):
-                return self.gathered(root, dtype)
-        if self.exchange.is_serving and (transfer := self.transfer_of(root, dtype)) is not None:
-            return self.exchange.gathered(transfer, keep)
-        transfer = self.transfer_of(root, dtype) if self.gate is not None and self._is_prefetching else None
-        if self.gate is not None and transfer is not None and transfer.kind == Kind.WEIGHT:
-            with self.mesh.data.steady():
-                return self.gate.gather_weight(partial(self._between_steps.gathered, transfer, keep))
-        if self.gate is not None and (record := record_of(root)) is not None:
-            value = self.gate.gather_from_replicas(record.name, dtype)
-            if value is not None:
+    def gather(self, tensor: ShardedTensor, dtype: torch.dtype | None, cache: bool = True) -> Tensor:
+        """All-gathers a tensor that is not a view. The result has no gradient, and must not be edited."""
+        if tensor.context.undecided is not None:  # This happens in `autograd.grad`, which the gate does not see.
+            with tensor.context.undecided.in_replica(f"gathering {tensor.label}"):
+                return self.gather(tensor, dtype)
+        if self.exchange.is_serving and (transfer := self.weights.transfer_of(tensor, dtype)) is not None:
+            return self.exchange.gather(transfer, cache)
+        if self.gate is not None:
+            transfer = self.weights.transfer_of(tensor, dtype) if self._is_prefetching else None
+            if transfer is not None and transfer.kind == Kind.WEIGHT:
+                with self.mesh.data.steady():
+                    return self.gate.gather_weight(partial(self._prefetcher.gather, transfer, cache))
+            record = record_of(tensor)
+            if record is not None and (value := self.gate.gather_from_replicas(record.name, dtype)) is not None:
                 return value
-        return Route(root.local.shape, root.sharding, root.label).start_gathering(local_tensor(root), dtype)()
+        return Route(tensor.local.shape, tensor.sharding, tensor.label).start_gathering(local_tensor(tensor), dtype)()
 
-    def accumulate(self, tensor: ShardedTensor, gradient: Tensor) -> bool:
-        """Of the replica's slice. Returns whether it is averaged, as only those of a step are under DDP."""
-        transfer = self.transfer_of(tensor) if self.exchange.is_serving else None
-        if transfer is None or self._weights[transfer.number][0] is not tensor:
+    def reduce(self, tensor: ShardedTensor, gradient: Tensor) -> bool:
+        """Averages a gathered weight's gradient into its `.grad`. Returns False where DDP would not average it."""
+        transfer = self.weights.transfer_of(tensor) if self.exchange.is_serving else None
+        if transfer is None or self.weights.tensors[transfer.weight] is not tensor:
             return False
-        self.on_gradient()
-        self.exchange.reduce(transfer.number, gradient)
+        self.exchange.reduce(transfer.weight, gradient)
         return True
 
     # The methods of `Mode`
@@ -237,12 +223,12 @@ class FSDPState(Mode):
 
     def _must_gather(self, tensor: ShardedTensor) -> bool:
         """A plain all-gather will not do if other replicas may not join it, or if the gradient is this replica's."""
-        return is_fsdp(tensor) and (self.is_own or tracked(tensor))
+        return is_fsdp(tensor) and (self.may_diverge or tracked(tensor))
 
     def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor | None:
         if not self._must_gather(tensor):
             return None
-        value = full_tensor(uses.in_replica(tensor, keep=False), tag)
+        value = full_tensor(uses.gather(tensor, cache=False), tag)
         layout = order or tuple(range(value.ndim))
         return torch.empty_permuted(value.shape, layout, dtype=value.dtype, device=value.device).copy_(value)
 
@@ -253,17 +239,19 @@ class FSDPState(Mode):
         """A copy that is made inside a step is the replica's own, which may train it. Any other stays FSDP-sharded."""
         if not (self.exchange.is_serving and is_fsdp(tensor)):
             return None
-        return ordinary(tensor, uses.in_replica(cast(ShardedTensor, tensor.detach())).clone())
+        return ordinary(tensor, uses.gather(cast(ShardedTensor, tensor.detach())).clone())
 
     def before_assigning(self, tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
+        if not is_fsdp(tensor):
+            return
         if value is not None:
             self.before_edit([tensor], (value,), f"setting .{field} of")
-        elif tensor.local.grad is not None and is_fsdp(tensor):
+        elif tensor.local.grad is not None:
             self.exchange.edits[f"the gradient of {tensor.label}"] += 1
 
     def autograd_leaf(self, tensor: ShardedTensor, exposed: bool) -> tuple[Tensor, Shard | None] | None:
         if not is_fsdp(tensor):
             return None
-        self.graph.may_have_node_hooks |= exposed
-        leaf = tensor if type(tensor) is ShardedParameter else self.graph.leaf_of(tensor)
-        return self.graph.stand_in(leaf), parted(leaf.sharding)[0]
+        self.leaves.may_have_node_hooks |= exposed
+        leaf = self.leaves.leaf_of(tensor)
+        return self.leaves.placeholder(leaf), split_by_axis(leaf.sharding)[0]

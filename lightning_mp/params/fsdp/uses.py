@@ -1,13 +1,14 @@
-"""Puts a gathered weight into a replica's graph, which does not hold on to it.
+"""Connects gathered weights to autograd, without letting the graph hold their memory.
 
-A *stand-in* takes the weight's place there: a leaf with the shape of the replica's slice, and no memory. So autograd
-adds up the gradients of all uses, and hooks and `autograd.grad` see the replica's own gradient, as under DDP.
+In the graph, a *placeholder* replaces the weight. It is a leaf with the shape of the gathered weight and no memory.
+So autograd adds up the gradients of all uses, and hooks and `autograd.grad` see the replica's own gradient, as under
+DDP. When that gradient is complete, it is reduce-scattered into the weight's `.grad`.
 """
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,52 +17,56 @@ from torch.autograd import Function
 from lightning_mp._compat.autograd import direct, saved_tensor_hooks
 from lightning_mp._compat.recomputation import is_recomputed, unrecorded
 from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
-from lightning_mp.params.fsdp.shards import parted, state_of
+from lightning_mp.params.fsdp.shards import is_fsdp, split_by_axis, state_of
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.parameters import refuse_old_graph
+from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import as_gradient, tracked
 from lightning_mp.tensor.rules.autograd import on_slices, run_hooks
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, wrap
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, WholeView, full_tensor, wrap
 
 
-class Graph:
-    """Finds the leaves of the graphs that exist."""
+class Leaves:
+    """Finds the FSDP-sharded leaf behind a view, and the placeholder of each leaf."""
 
     def __init__(self) -> None:
-        self._stand_ins: weakref.WeakValueDictionary[tuple, Tensor] = weakref.WeakValueDictionary()
-        self._leaves: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()  # by their shares
-        self.may_have_node_hooks = False  # the user can reach the AccumulateGrad node of a stand-in
+        self._placeholders: weakref.WeakValueDictionary[tuple, Tensor] = weakref.WeakValueDictionary()
+        self._by_shard: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()
+        self.held: list[Tensor] = []  # the placeholders of the module's weights, so that steps need not recreate them
+        self.may_have_node_hooks = False  # whether the user can reach the AccumulateGrad node of a placeholder
 
     def note(self, tensor: Any) -> None:
-        """Before a call that may make views of it."""
+        """Remembers a leaf, before a call that may make views of it."""
         if isinstance(tensor, ShardedTensor) and tensor.requires_grad and tensor.is_leaf:
-            self._leaves.setdefault(id(tensor.local), tensor)
+            self._by_shard.setdefault(id(tensor.local), tensor)
 
     def leaf_of(self, tensor: ShardedTensor) -> ShardedTensor:
-        """The tensor itself, or the one that it is a view of."""
+        """Returns the tensor itself if it is a leaf, and otherwise the leaf that it is a view of."""
+        if type(tensor) is ShardedParameter:
+            return tensor
         self.note(tensor)
-        leaf = self._leaves.get(id(tensor.local if tensor.is_leaf else base_of(tensor.local)))
+        leaf = self._by_shard.get(id(tensor.local if tensor.is_leaf else base_of(tensor.local)))
         if leaf is None:
             raise RuntimeError(
-                f"A tensor that the replicas divide was edited in place with {tensor.label}, which needs a gradient, "
-                "and that cannot be followed back. Make the edit under `torch.no_grad()`, or not in place."
+                f"An FSDP-sharded tensor was edited in place with {tensor.label}, which needs a gradient, "
+                "and autograd cannot follow that. Make the edit under `torch.no_grad()`, or not in place."
             )
         return leaf
 
-    def stand_in(self, tensor: ShardedTensor) -> Tensor:
-        """It lives as long as a graph that leads to it, or whoever else holds it."""
+    def placeholder(self, tensor: ShardedTensor) -> Tensor:
+        """Returns the leaf's placeholder, which lives as long as a graph or anything else refers to it."""
         local = tensor.local
-        stand_in = self._stand_ins.get(key := (id(local), local.dtype, local.device))
-        if stand_in is None:
-            in_replica, shares = parted(tensor.sharding)
-            assert shares is not None
+        placeholder = self._placeholders.get(key := (id(local), local.dtype, local.device))
+        if placeholder is None:
+            in_replica, over_replicas = split_by_axis(tensor.sharding)
+            assert over_replicas is not None
             with unrecorded():
-                stand_in = local.new_zeros(()).expand(shares.shape_of(local.shape)).requires_grad_()
+                placeholder = local.new_zeros(()).expand(over_replicas.shape_of(local.shape)).requires_grad_()
             hook, label = partial(_run_users_hooks, tensor), tensor.label
-            stand_in.register_hook(hook if in_replica is None else on_slices(hook, in_replica, lambda: label))
-            stand_in.register_post_accumulate_grad_hook(partial(_accumulated, tensor, local))
-            self._stand_ins[key] = stand_in
-        return stand_in
+            placeholder.register_hook(hook if in_replica is None else on_slices(hook, in_replica, lambda: label))
+            placeholder.register_post_accumulate_grad_hook(partial(_accumulated, tensor, local))
+            self._placeholders[key] = placeholder
+        return placeholder
 
 
 def _run_users_hooks(tensor: ShardedTensor, grad: Tensor | None) -> Tensor | None:
@@ -69,26 +74,29 @@ def _run_users_hooks(tensor: ShardedTensor, grad: Tensor | None) -> Tensor | Non
     return run_hooks(hooks, grad) if hooks else None
 
 
-def _accumulated(tensor: ShardedTensor, local: Tensor, stand_in: Tensor) -> None:
-    grad, stand_in.grad = stand_in.grad, None
+def _accumulated(tensor: ShardedTensor, local: Tensor, placeholder: Tensor) -> None:
+    """Moves a placeholder's gradient to its weight: averaged in a training step, and otherwise as it is."""
+    grad, placeholder.grad = placeholder.grad, None
     if getattr(tensor, "local", None) is not local:
-        refuse_old_graph(stand_in)
+        refuse_old_graph(placeholder)
     if grad is None or not local.requires_grad:
         return
-    division, hooks = state_of(tensor), getattr(tensor, "hooks", (None, None))[1]
-    if grad.requires_grad or tensor.own_grad is not None or not division.accumulate(tensor, as_gradient(grad)):
-        whole, before = full_tensor(_as_sharded(grad, tensor), "a replica's own gradient"), tensor.grad
-        tensor.own_grad = whole if before is None else whole + full_tensor(before)
-    elif hooks or division.graph.may_have_node_hooks:
-        division.exchange.finish_reductions()
+    fsdp, hooks = state_of(tensor), getattr(tensor, "hooks", (None, None))[1]
+    if grad.requires_grad or tensor.own_grad is not None or not fsdp.reduce(tensor, as_gradient(grad)):
+        full, before = full_tensor(_as_sharded(grad, tensor), "a replica's own gradient"), tensor.grad
+        tensor.own_grad = full if before is None else full + full_tensor(before)
+    elif hooks or fsdp.leaves.may_have_node_hooks:
+        fsdp.exchange.finish_reductions()
     for hook in list((hooks or {}).values()):
         hook(tensor)
 
 
 class _Gathered(Function):
+    """Returns the gathered value in the forward pass, and gives its gradient to the placeholder in the backward."""
+
     @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, value: list[Tensor]) -> Tensor:
-        ctx.stand_in = stand_in
+    def forward(ctx: Any, placeholder: Tensor, value: list[Tensor]) -> Tensor:
+        ctx.placeholder = placeholder
         ctx.set_materialize_grads(False)
         return value.pop()
 
@@ -101,8 +109,8 @@ _gathered = direct(_Gathered)
 
 
 def _as_sharded(value: Tensor, like: ShardedTensor) -> Tensor:
-    """The replica's slice of `like`, as the tensor that the replica would have without `shard_weights`."""
-    sharding = parted(like.sharding)[0]
+    """Wraps a gathered value as the tensor that `like` would be without FSDP."""
+    sharding = split_by_axis(like.sharding)[0]
     if sharding is None:
         return value
     tensor = wrap(value, sharding, label=like.label)
@@ -111,70 +119,85 @@ def _as_sharded(value: Tensor, like: ShardedTensor) -> Tensor:
 
 
 def in_graph(tensor: ShardedTensor) -> Tensor:
-    """What a backward pass is to be asked about in place of `tensor`."""
+    """Returns the tensor whose gradient to request from autograd in place of that of `tensor`."""
     if not tensor.is_leaf:
         raise RuntimeError(
-            f"Cannot follow the gradient of this view of {tensor.label}, which the replicas divide. Use its `.clone()`."
+            f"Cannot follow the gradient of this view of {tensor.label}, which FSDP shards. Use its `.clone()`."
         )
     if not tensor.requires_grad:
-        return torch.zeros(())  # torch says what is wrong with that
-    return _as_sharded(state_of(tensor).graph.stand_in(tensor), tensor)
+        return torch.zeros(())  # This makes torch raise its usual error.
+    return _as_sharded(state_of(tensor).leaves.placeholder(tensor), tensor)
 
 
-def in_replica(
-    tensor: ShardedTensor, dtype: torch.dtype | None = None, keep: bool = True, seen: Callable | None = None
-) -> Tensor:
-    """The tensor as this replica would have it without `shard_weights`, differentiably, to be read only."""
-    division, calls = state_of(tensor), () if tensor.lineage is None else tensor.lineage.calls
+class _Source(NamedTuple):
+    """A gathered value, and what is needed to gather it again."""
+
+    value: Tensor
+    root: ShardedTensor
+    dtype: torch.dtype | None
+
+
+def gather(tensor: ShardedTensor, cache: bool = True) -> Tensor:
+    """Returns the tensor as it would be without FSDP. The result is differentiable, and must not be edited."""
+    return _gather(tensor, None, cache)[0]
+
+
+def _gather(tensor: ShardedTensor, dtype: torch.dtype | None, cache: bool) -> tuple[Tensor, _Source]:
+    """Gathers the tensor's base, and repeats on it the calls that made the tensor a view."""
+    fsdp, calls = state_of(tensor), () if tensor.lineage is None else tensor.lineage.calls
     is_tracked = tracked(tensor)
     with unrecorded():
+        root = fsdp.leaves.leaf_of(tensor) if is_tracked else root_of(tensor)
+        if is_tracked and root.lineage is not None:
+            calls = calls[len(root.lineage.calls) :]
+        value = fsdp.gather(root, dtype, cache).detach()
         if is_tracked:
-            root = tensor if type(tensor) is ShardedParameter else division.graph.leaf_of(tensor)
-            calls = calls[len(root.lineage.calls) :] if root.lineage is not None else calls
-        else:
-            root = root_of(tensor)
-        value = division.gathered(root, dtype, keep).detach()
-        if is_tracked:
-            value = _gathered(division.graph.stand_in(root), [value])
-    if seen is not None:
-        seen(value, root, dtype)
+            value = _gathered(fsdp.leaves.placeholder(root), [value])
     result: Any = _as_sharded(value, root)
     for func, args, kwargs, piece in calls:
         result = func(result, *args, **kwargs)
         result = result if piece is None else result[piece]
-    return result
+    return result, _Source(value, root, dtype)
 
 
 class Gathering:
-    """Around one call. What that saves of the weights is gathered again for the backward pass."""
+    """Gathers the operands of one call. Autograd does not save them: the backward pass gathers them again."""
 
     def __init__(self) -> None:
-        self._values: list[tuple[Tensor, ShardedTensor, torch.dtype | None]] = []
-        self._hooks: Any = None
+        self._sources: list[_Source] = []
+        self._hooks: torch.autograd.graph.saved_tensors_hooks | None = None
 
     def __enter__(self) -> Self:
-        if torch.is_grad_enabled() and not is_recomputed():  # a checkpoint keeps nothing anyway
+        if torch.is_grad_enabled() and not is_recomputed():  # Activation checkpointing saves nothing anyway.
             self._outer = saved_tensor_hooks()
             self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
             self._hooks.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        hooks, self._hooks, self._values = self._hooks, None, []  # a graph keeps its hooks
+        hooks, self._hooks, self._sources = self._hooks, None, []  # The graph keeps the hooks, and so this object.
         if hooks is not None:
             hooks.__exit__(*error)
 
-    def use(self, tensor: ShardedTensor, dtype: torch.dtype | None = None) -> Tensor:
-        return in_replica(tensor, dtype, seen=lambda *found: self._values.append(found))
+    def use(self, operand: Any, autocast: bool = False) -> Any:
+        """Gathers an operand if it is FSDP-sharded. With `autocast`, its shards are first cast as autocast would."""
+        if not is_fsdp(operand):
+            return operand
+        if isinstance(operand, WholeView):
+            return full_tensor(operand, "a call on FSDP-sharded weights")
+        dtype = autocast_dtype(operand) if autocast and operand.dtype == torch.float32 else None
+        result, source = _gather(operand, dtype, cache=True)
+        self._sources.append(source)
+        return result
 
-    def source_of(self, tensor: Tensor) -> tuple[Tensor, ShardedTensor, torch.dtype | None] | None:
-        """The gathered value whose memory the tensor shares, if any, and how that was made."""
+    def source_of(self, tensor: Tensor) -> _Source | None:
+        """Returns the gathered value whose memory the tensor uses, if there is one."""
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        return next((each for each in self._values if is_plain and is_alias(tensor, each[0])), None)
+        return next((each for each in self._sources if is_plain and is_alias(tensor, each.value)), None)
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         source = self.source_of(tensor)
-        if source is not None and tensor.dtype == source[0].dtype and not (tensor.is_conj() or tensor.is_neg()):
+        if source is not None and tensor.dtype == source.value.dtype and not (tensor.is_conj() or tensor.is_neg()):
             _, root, dtype = source
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
             return partial(_gather_again, root, root.local, version_or_zero(root.local), dtype, geometry)
@@ -188,7 +211,7 @@ def _unpack(packed: Callable[[], Tensor]) -> Tensor:
 
 
 def _unchanged(tensor: Tensor, version: int, name: str) -> Tensor:
-    """autograd leaves this check to the hooks."""
+    """Returns a saved tensor, or raises if it was edited. Autograd skips that check where hooks saved the tensor."""
     if version_or_zero(tensor) != version:
         raise RuntimeError(
             f"{name} is needed for gradient computation, and has been modified by an inplace operation since the "
@@ -201,4 +224,4 @@ def _gather_again(root: ShardedTensor, local: Tensor, version: int, dtype: torch
     if getattr(root, "local", None) is not local:
         refuse_old_graph(local)
     _unchanged(local, version, root.label)
-    return state_of(root).gathered(root, dtype).as_strided(*geometry)
+    return state_of(root).gather(root, dtype).as_strided(*geometry)

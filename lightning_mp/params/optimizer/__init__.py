@@ -1,1 +1,1 @@
-"""The user's optimizer on sharded parameters, and with its state divided among the replicas (ZeRO-1)."""
+"""The user's optimizer on sharded parameters, optionally with its state sharded over the replicas (ZeRO-1)."""

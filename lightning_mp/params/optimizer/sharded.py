@@ -1,4 +1,4 @@
-"""Optimizers on sharded parameters. Any optimizer works as it is; torch's own are made faster and can be divided."""
+"""Hooks into the user's optimizer. Any optimizer works unchanged. torch's own also get faster, and support ZeRO-1."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from lightning_mp._compat.optimizers import first_after_step, list_group, replac
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp.shards import fsdp_of
+from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.optimizer import updates
-from lightning_mp.params.optimizer.order import parameters_of
-from lightning_mp.params.optimizer.zero1 import Zero1State, placed
+from lightning_mp.params.optimizer.order import parameters_of, wrap_closures
+from lightning_mp.params.optimizer.zero1 import Owners, Zero1State, sharded_like
 from lightning_mp.params.reshard import reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
@@ -26,15 +27,15 @@ from lightning_mp.tensor.sharded import (
     ShardedParameter,
     ShardedTensor,
     full_tensor,
-    local_tensor,
     sharding_of,
 )
 
+# These update each parameter independently of the others.
 _INDEPENDENT = (*updates.ELEMENTWISE, optim.SGD, optim.Adafactor, optim.Muon)
 
 
 def follow_parameter(optimizer: optim.Optimizer, parameter: nn.Parameter) -> None:
-    """Cut a parameter's state as the parameter is cut."""
+    """Reshards a parameter's state to match the parameter."""
     states = getattr(optimizer, "state", {})
     state = (states.own if isinstance(states, Zero1State) else states).get(parameter)
     if not isinstance(state, dict):
@@ -46,75 +47,69 @@ def follow_parameter(optimizer: optim.Optimizer, parameter: nn.Parameter) -> Non
 
 
 class ShardedOptimizer:
-    """Stands beside the user's optimizer. With `divide`, one replica updates each parameter and sends it on."""
+    """Accompanies the user's optimizer. With `zero1`, one replica updates each parameter and broadcasts it."""
 
-    def __init__(self, optimizer: optim.Optimizer, mesh: Mesh, divide: bool) -> None:
+    def __init__(self, optimizer: optim.Optimizer, mesh: Mesh, zero1: bool) -> None:
         self.optimizer, self._mesh = optimizer, mesh
-        self.divided = divide and mesh.data.size > 1 and type(optimizer) in _INDEPENDENT
-        if divide and mesh.data.size > 1 and not self.divided:
+        self.divided = zero1 and mesh.data.size > 1 and type(optimizer) in _INDEPENDENT  # whether ZeRO-1 is in use
+        if zero1 and mesh.data.size > 1 and not self.divided:
             rank_zero_warn(
                 f"shard_optimizer: every replica keeps all the state of {type(optimizer).__name__}, since its update "
-                "of one parameter may depend on others. Only torch.optim's own classes, LBFGS aside, are divided."
+                "of one parameter may depend on others. Only torch.optim's own classes, except LBFGS, are sharded."
             )
-        self._owners: dict[Tensor, int] = {}
-        self._loads = [0] * mesh.data.size
+        self._owners = Owners(optimizer, mesh.data)
+        self._suspended: FSDPState | None = None  # the mode whose training step is to resume after this optimizer's
         self._patches = Patches()
         first_after_step(self._patches, optimizer, self._after_step)
-        self._was_in_step = False
         if self._fsdp() is not None and takes_step_hooks(optimizer):
             self._patches.on_undo(optimizer.register_step_pre_hook(self._before_step).remove)
         if self.divided:
-            optimizer.state = self._state = Zero1State(optimizer, mesh, self._is_mine)  # type: ignore[assignment]
+            self._shard_state()
         if type(optimizer) in updates.ELEMENTWISE or self.divided:
             replace_list_group(self._patches, optimizer, self._list_group)
         if type(optimizer) in _INDEPENDENT and (mesh.model.size > 1 or self._fsdp() is not None):
-            self._patches.wrap(optimizer, "zero_grad", lambda torchs: partial(self._zero_grad, torchs))
+            self._patches.wrap(optimizer, "zero_grad", lambda original: partial(self._zero_grad, original))
+
+    def _shard_state(self) -> None:
+        self.optimizer.state = self._state = Zero1State(self.optimizer, self._mesh, self._owners.is_mine)  # type: ignore[assignment]
 
     def release(self) -> None:
-        """Give every replica all the state, in the host's memory, and leave the optimizer alone from now on."""
+        """Collective. Gives every replica all the state, in host memory, and removes the hooks."""
         if self.divided:
             states, cpu = self._state.everything().items(), torch.device("cpu")
-            whole_state = {p: {key: placed(value, p, cpu) for key, value in state.items()} for p, state in states}
-            self.optimizer.state = defaultdict(dict, whole_state)
+            full = {p: {key: sharded_like(value, p, cpu) for key, value in state.items()} for p, state in states}
+            self.optimizer.state = defaultdict(dict, full)
         self._patches.undo()
         self.divided = False
 
     def leave_device(self) -> None:
-        """Collective. A Trainer moves the state that it is shown, which is not the state that a replica keeps."""
+        """Collective. Moves this replica's ZeRO-1 state to the host. A Trainer moves only the views that it sees."""
         if self.divided:
             self._state.take_edits()
             for state in self._state.own.values():
                 state.update(map_tensors(lambda t: t.cpu(), state))
 
-    def _is_mine(self, parameter: Tensor) -> bool:
-        """Whether this replica owns the parameter's state. New parameters go to the replicas with the least."""
-        if self.divided and parameter not in self._owners:
-            new = [p for p in parameters_of(self.optimizer) if p not in self._owners]
-            for each in sorted(new, key=lambda p: (not p.requires_grad, -p.numel())):
-                self._owners[each] = owner = self._loads.index(min(self._loads))
-                self._loads[owner] += each.numel()
-        return not self.divided or self._owners[parameter] == self._mesh.data.rank
-
     def _list_group(self, group: dict, *lists: Any, **named: Any) -> Any:
-        if is_recording():  # Dynamo would call it once, and then use its lists in every step
-            refuse_to_record("Listing the slices that an optimizer updates")
+        """Replaces the first part of a step, in which torch lists a group's parameters, gradients and state."""
+        if is_recording():  # Dynamo would call this once, and then use its lists in every step.
+            refuse_to_record("Listing the local shards that an optimizer updates")
         context = find_context(self._mesh.model)
-        if context is not None and context.undecided is not None:  # the slices are about to change, without its knowing
-            is_divided = self.divided or fsdp_of(context) is not None
-            (self._mesh.world if is_divided else self._mesh.model).barrier("an optimizer's step")
+        if context is not None and context.undecided is not None:  # Other ranks may still want to read the shards.
+            spans_replicas = self.divided or fsdp_of(context) is not None
+            (self._mesh.world if spans_replicas else self._mesh.model).barrier("an optimizer's step")
         if self.divided:
             if self.optimizer.state is not self._state.own:
                 self._state.take_edits()
                 self.optimizer.state = self._state.own  # type: ignore[assignment]
-            group = {**group, "params": list(filter(self._is_mine, group["params"]))}
+            group = {**group, "params": list(filter(self._owners.is_mine, group["params"]))}
         if type(self.optimizer) not in updates.ELEMENTWISE or group.get("differentiable"):
             return list_group(self.optimizer, group, *lists, **named)
-        result = updates.list_slices(self.optimizer, group, lists, named)
+        result = updates.list_shards(self.optimizer, group, lists, named)
         updates.prepare(self.optimizer, group, lists)
         return result
 
     def _zero_grad(self, zero_grad: Callable, set_to_none: bool = True) -> None:
-        """torch would ask for each gradient first, and so have a sharded tensor made of it."""
+        """Clears the gradients directly. torch would first read each `.grad`, which builds a sharded tensor."""
         context = find_context(self._mesh.model)
         if set_to_none and context is not None and context.in_lockstep:
             for parameter in parameters_of(self.optimizer):
@@ -122,47 +117,40 @@ class ShardedOptimizer:
                     parameter.grad = None
         zero_grad(set_to_none)
 
-    def _fsdp(self) -> Any:
+    def _fsdp(self) -> FSDPState | None:
         return fsdp_of(find_context(self._mesh.model))
 
     @breaks_the_graph
     def _before_step(self, _: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        """In manual optimization an update lies inside a step. Unlike its closure, it is common to all replicas."""
-        division = self._fsdp()
-        self._was_in_step = division is not None and division.leave_step("an optimizer's step")
-        if not self._was_in_step:
+        """Suspends FSDP's training step in manual optimization: the update runs in lockstep, but not its closure."""
+        fsdp = self._fsdp()
+        self._suspended = None
+        if fsdp is None or not fsdp.leave_step("an optimizer's step"):
             return None
+        self._suspended = fsdp
 
         def in_step(closure: Callable) -> Any:
-            division.exchange.switch(True)
+            fsdp.resume_step()
             result = closure()
-            division.leave_step("the end of an optimizer's closure")
-            self._was_in_step = True
+            fsdp.leave_step("the end of an optimizer's closure")
+            self._suspended = fsdp  # The closure may have stepped this optimizer too.
             return result
 
-        def wrapped(value: Any) -> Any:
-            return partial(in_step, value) if callable(value) else value
-
-        return (args[0], *map(wrapped, args[1:])), {key: wrapped(value) for key, value in kwargs.items()}
+        return wrap_closures(in_step, args, kwargs)
 
     @breaks_the_graph
     def _after_step(self, *_: Any) -> None:
         if self.divided:
             self.optimizer.state = self._state  # type: ignore[assignment]
-            self._send_updates()
+            self._owners.broadcast_updates()
             self._state.after_update()
         mirrors.settle(find_context(self._mesh.model))
-        if self._was_in_step:
-            self._fsdp().exchange.switch(True)
-
-    def _send_updates(self) -> None:
-        for parameter in parameters_of(self.optimizer):
-            self._is_mine(parameter)
-            if local_tensor(parameter).grad is not None or getattr(parameter, "sparse_grad", None) is not None:
-                self._mesh.data.broadcast(local_tensor(parameter), self._owners[parameter], "sending updated weights")
+        if self._suspended is not None:
+            self._suspended.resume_step()
+            self._suspended = None
 
     def state_dict(self) -> dict[str, Any]:
-        """With every replica's state, each tensor as one that is sharded over all ranks. No values travel."""
+        """Collective. Returns the state dict under ZeRO-1, with tensors that are sharded over all ranks."""
         self.optimizer.state = self._state.everything()  # type: ignore[assignment]
         try:
             return self.optimizer.state_dict()
@@ -174,19 +162,20 @@ class ShardedOptimizer:
         parameters = parameters_of(self.optimizer)
         if len(indices) == len(parameters) and isinstance(saved.get("state"), dict):
             of = dict(zip(indices, parameters))
-            mine = {
-                index: state for index, state in saved["state"].items() if index not in of or self._is_mine(of[index])
+            states = {
+                index: map_tensors(partial(sharded_like, parameter=of.get(index)), state)
+                for index, state in saved["state"].items()
+                if not self.divided or index not in of or self._owners.is_mine(of[index])
             }
-            states = {i: map_tensors(partial(placed, parameter=of.get(i)), state) for i, state in mine.items()}
             saved = {**saved, "state": states}
         self.optimizer.load_state_dict(map_tensors(lambda t: full_tensor(t) if isinstance(t, LazyTensor) else t, saved))
         move_to_device(self.optimizer)
         if self.divided:
-            self.optimizer.state = self._state = Zero1State(self.optimizer, self._mesh, self._is_mine)  # type: ignore[assignment]
+            self._shard_state()
 
 
 class ShardedOptimizers:
-    """Those of one module. While it stays sharded they outlive a run, since a later checkpoint holds their state."""
+    """The optimizers of one module. They outlive a run if it stays sharded, since a later checkpoint needs them."""
 
     def __init__(self) -> None:
         self._all: list[ShardedOptimizer] = []
@@ -198,10 +187,11 @@ class ShardedOptimizers:
     def find(self, optimizer: optim.Optimizer) -> ShardedOptimizer | None:
         return next((each for each in self._all if each.optimizer is optimizer), None)
 
-    def beside(self, optimizer: optim.Optimizer, mesh: Mesh, divide: bool) -> ShardedOptimizer:
+    def beside(self, optimizer: optim.Optimizer, mesh: Mesh, zero1: bool) -> ShardedOptimizer:
+        """Returns the optimizer's `ShardedOptimizer`, which is created if there is none."""
         found = self.find(optimizer)
         if found is None:
-            self._all.append(found := ShardedOptimizer(optimizer, mesh, divide))
+            self._all.append(found := ShardedOptimizer(optimizer, mesh, zero1))
         return found
 
     def leave_device(self) -> None:

@@ -17,36 +17,36 @@ ELEMENTWISE = (
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
 )
 
-# An update passes over its tensors some ten times. Pieces of this many elements stay in a CPU's cache meanwhile, and
-# need no temporaries of a weight's size. The result has the same bits.
+# An update makes about ten passes over its tensors. Pieces of this many elements stay in a CPU's cache between the
+# passes, and need no temporaries of a weight's size. The result is bitwise the same.
 PIECE = 1 << 17
 
 _ADAMS_PASSED_ON = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
 _ADAMS_KNOWN = {*_ADAMS_PASSED_ON, "betas", "fused", "foreach", "capturable", "differentiable"}
 
 
-def list_slices(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]], named: dict) -> Any:
-    """Fill the lists as torch does, with slices in place of sharded tensors. The first has the parameters."""
-    states, of_slices = optimizer.state, _states_of_slices(optimizer.state, group["params"])
-    if of_slices is not None:  # torch then never meets a sharded tensor
-        optimizer.state = of_slices  # type: ignore[assignment]
+def list_shards(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]], named: dict) -> Any:
+    """Fills the lists as torch does, but with local shards for sharded tensors. The first list has the parameters."""
+    states, local_states = optimizer.state, _local_states(optimizer.state, group["params"])
+    if local_states is not None:  # In this fast path, torch never sees a sharded tensor.
+        optimizer.state = local_states  # type: ignore[assignment]
         try:
-            return list_group(optimizer, {**group, "params": list(of_slices)}, *lists, **named)
+            return list_group(optimizer, {**group, "params": list(local_states)}, *lists, **named)
         finally:
             optimizer.state = states
     result, full = list_group(optimizer, group, *lists, **named), [each for each in lists if each]
-    _refill(full, [_as_slices(items) for items in zip(*full, strict=True)])
+    _refill(full, [_as_shards(items) for items in zip(*full, strict=True)])
     return result
 
 
-def _as_slices(items: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _as_shards(items: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     sharding = sharding_of(items[0])
-    lie_alike = sharding and all(sharding_of(item) == sharding or item.ndim == 0 for item in items)
-    return tuple(map(local_tensor, items)) if lie_alike else items
+    are_sharded_alike = sharding and all(sharding_of(item) == sharding or item.ndim == 0 for item in items)
+    return tuple(map(local_tensor, items)) if are_sharded_alike else items
 
 
-def _states_of_slices(states: Any, parameters: Sequence[Any]) -> dict[Tensor, dict] | None:
-    """For the parameters with a gradient. None if one has no state yet, or anything is not as usual."""
+def _local_states(states: Any, parameters: Sequence[Any]) -> dict[Tensor, dict] | None:
+    """Maps each local shard that has a gradient to its local state. Returns None if the fast path does not apply."""
     found: dict[Tensor, dict] = {}
     for parameter in parameters:
         is_sharded = type(parameter) is ShardedParameter
@@ -70,13 +70,13 @@ def _states_of_slices(states: Any, parameters: Sequence[Any]) -> dict[Tensor, di
 
 
 def prepare(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor]]) -> None:
-    """Where the user has chosen no kernel, or one that passes over the tensors many times."""
+    """Speeds up an update on a CPU. It runs fused Adam itself and empties the lists, or splits large tensors."""
     if group.get("fused") or in_compiled_function():
         return
     full = [each for each in lists if each]
     rows = list(zip(*full, strict=True))
     precise = (t.dtype in (torch.float32, torch.float64) and _is_flat(t) for items in rows for t in items)
-    if leaves_kernel_open(optimizer, group) and all(precise):  # so that only the last bits can change
+    if leaves_kernel_open(optimizer, group) and all(precise):  # In these dtypes, only the last bits can change.
         _refill(full, rows)
         _fused_adam(group, lists)
         rows = []
@@ -86,21 +86,21 @@ def prepare(optimizer: optim.Optimizer, group: dict, lists: Sequence[list[Tensor
 
 
 def _refill(lists: Sequence[list[Tensor]], rows: list[tuple[Tensor, ...]]) -> None:
-    for place, each in enumerate(lists):
-        each[:] = [items[place] for items in rows]
+    for index, each in enumerate(lists):
+        each[:] = [items[index] for items in rows]
 
 
 def leaves_kernel_open(optimizer: optim.Optimizer, group: dict) -> bool:
-    """Whether it is an Adam for which the user has chosen no kernel."""
+    """Returns whether the optimizer is an Adam for which the user has chosen no kernel."""
     if type(optimizer) not in (optim.Adam, optim.AdamW) or (group["fused"], group["foreach"]) != (None, None):
         return False
-    if not _ADAMS_KNOWN.issuperset(optimizer.defaults):  # an option of a later torch, which `_fused_adam` would drop
+    if not _ADAMS_KNOWN.issuperset(optimizer.defaults):  # `_fused_adam` would drop an option of a later torch.
         return False
     return not group["capturable"] and not any(isinstance(n, Tensor) for n in (group["lr"], *group["betas"]))
 
 
 def _fused_adam(group: dict, lists: Sequence[Any]) -> None:
-    """torch's own kernel, which passes over the tensors once, but which torch does not choose by itself on a CPU."""
+    """Runs torch's single-pass kernel, which torch does not choose by default on a CPU."""
     beta1, beta2 = group["betas"]
     adam(*lists, fused=True, beta1=beta1, beta2=beta2, **{name: group[name] for name in _ADAMS_PASSED_ON})  # type: ignore[misc]
     torch.autograd.graph.increment_version(lists[0])
