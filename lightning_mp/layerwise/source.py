@@ -38,7 +38,7 @@ def straight_line(code: CodeType) -> StraightLine | None:
         with warnings.catch_warnings(action="ignore"):  # Python has already warned when it imported the file.
             file = _parse("".join(linecache.getlines(code.co_filename)))
             method = next((node for node in ast.walk(file) if _starts_at(node, code.co_firstlineno)), None)
-            if not isinstance(method, ast.FunctionDef):
+            if not isinstance(method, ast.FunctionDef) or _reads_extra_arguments(method):
                 return None
             found = StraightLine("; ".join(map(ast.unparse, method.body)))
             is_straight = all(_collect(statement, code.co_varnames, found) for statement in method.body)
@@ -52,6 +52,12 @@ _parse = functools.lru_cache(maxsize=2)(ast.parse)  # A model's modules usually 
 
 def _starts_at(node: ast.AST, line: int) -> bool:
     return isinstance(node, ast.FunctionDef) and min([node.lineno, *(d.lineno for d in node.decorator_list)]) == line
+
+
+def _reads_extra_arguments(method: ast.FunctionDef) -> bool:
+    """Returns whether it uses its `*args` or `**kwargs`. Those are containers, in which a value could escape."""
+    names = {each.arg for each in (method.args.vararg, method.args.kwarg) if each is not None}
+    return any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(method))
 
 
 def _collect(node: ast.AST, variables: tuple[str, ...], found: StraightLine) -> bool:

@@ -245,7 +245,7 @@ def test_the_source_of_a_method_says_what_it_reads():
 
 def is_block(folder, body, body_in_file=None):
     """Defines a `forward` with this body, and returns whether all its layers are found to be one block."""
-    source, path = "import torch.nn.functional as F\ndef forward(self, x):\n    {}\n", folder / "block.py"
+    source, path = "import torch.nn.functional as F\ndef forward(self, x, **extra):\n    {}\n", folder / "block.py"
     path.write_text(source.format(body_in_file or body))
     straight_line.cache_clear()
     exec(compile(source.format(body), path, "exec"), names := {"KEPT": KEPT})
@@ -268,6 +268,7 @@ def is_block(folder, body, body_in_file=None):
         ("h = self.up(x); return self.down(h - h.mean())", False),
         ("h = self.up(x); return self.down(h @ h)", False),
         ("h = self.up(x); return lambda: self.down(h)", False),
+        ("self.down(self.up(x)); return extra", False),
         ("me = self; return me.down(me.up(x))", False),
         ("self = self.act; return self.down(self.up(x))", False),
         ("yield self.down(self.up(x))", False),

@@ -17,7 +17,7 @@ def join_fsdp(patches: Patches, context: Context, mesh: Mesh, is_needed: bool) -
     if (fsdp := fsdp_of(context)) is not None:
         fsdp.enter_run(patches)
         patches.on_undo(fsdp.set_weights, [])
-        patches.on_undo(fsdp.exchange.edits.clear)  # In the next run, other ranks may have a new `FSDPState`.
+        patches.on_undo(fsdp.clear_edits)  # In the next run, other ranks may have a new `FSDPState`.
         if context.splits_samples:
             patches.set(mesh.model, "serve_others", fsdp.before_collective_in_replica)
     return fsdp

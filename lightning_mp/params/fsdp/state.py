@@ -87,6 +87,14 @@ class FSDPState(Mode):
         """Collective. Runs a forward or a backward pass, in which each replica uses the weights in its own way."""
         return nullcontext() if self.exchange.is_serving else self.exchange.serving(phase)
 
+    def wait_for_replicas(self, tag: str) -> None:
+        """Collective. Raises if the replicas have made different edits since they last waited for each other."""
+        self.exchange.wait(tag)
+
+    def clear_edits(self) -> None:
+        """Forgets the edits so far, which the replicas then do not compare."""
+        self.exchange.edits.clear()
+
     @contextmanager
     def outside_step(self, tag: str) -> Iterator[None]:
         """Collective. Suspends the current training step, if there is one, as for a hook."""
