@@ -12,25 +12,25 @@ from lightning_mp._compat.modules import own_children
 from lightning_mp.checkpoint.sources import is_weight
 from lightning_mp.init.callers import IDENTITY
 
-_BLIND = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights` that read no base weight
+_INDEPENDENT_INITS = (True, False, "gaussian", "orthogonal", "eva")  # `init_lora_weights` that read no base weight
 
 
 def base_tensors(root: nn.Module) -> dict[str, list[Tensor]]:
-    """The state dict as it was before PEFT. PEFT copies some layers, so a name may have several tensors."""
+    """Returns the weights under their names before PEFT. PEFT copies some layers, so a name may have several."""
     paths = dict(_base_paths(root, "", ""))
-    everything = dict(root.named_modules(remove_duplicate=False))
+    modules = dict(root.named_modules(remove_duplicate=False))
     found = defaultdict(list)
     for name, tensor in root.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
         if is_weight(name, tensor) and path in paths:
             found[_join(paths[path], attribute)].append(tensor)
-        elif is_weight(name, tensor) and path not in everything:  # a hook of the state dict has named it
+        elif is_weight(name, tensor) and path not in modules:  # A state dict hook has renamed it.
             found[name].append(tensor)
     return dict(found)
 
 
 def base_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The modules under the names that they had before PEFT."""
+    """Returns the modules under the names that they had before PEFT."""
     return [(base_path, root.get_submodule(path)) for path, base_path in _base_paths(root, "", "")]
 
 
@@ -39,6 +39,7 @@ def _join(path: str, name: str) -> str:
 
 
 def _base_paths(module: nn.Module, path: str, base_path: str) -> Iterator[tuple[str, str]]:
+    """Yields the present and the earlier path of each module of the base model."""
     if wrapped := _wrapped_by(module):
         for name, inner in module.named_modules():
             if any(inner is each for each in wrapped):
@@ -51,6 +52,7 @@ def _base_paths(module: nn.Module, path: str, base_path: str) -> Iterator[tuple[
 
 
 def _wrapped_by(module: nn.Module) -> list[nn.Module]:
+    """Returns the base module inside a PEFT wrapper and its copies, or nothing for any other module."""
     if "peft" not in sys.modules:
         return []
     from peft import PeftMixedModel, PeftModel
@@ -72,7 +74,7 @@ def _wrapped_by(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_copy(module: nn.Module, base: nn.Module) -> bool:
-    """Some adapters train a deep copy of their layer. An adapter's own layer may have the same class and shapes."""
+    """Returns whether `module` is a deep copy of `base`, and not an adapter's layer of the same class and shapes."""
     ours, theirs = list(module.parameters()), list(base.parameters())
     if type(module) is not type(base) or not ours or [p.shape for p in ours] != [p.shape for p in theirs]:
         return False
@@ -82,7 +84,7 @@ def _is_copy(module: nn.Module, base: nn.Module) -> bool:
 
 
 def replicates_layers(root: nn.Module) -> bool:
-    """Then the layers have other numbers than in the base model's files."""
+    """Returns whether PEFT has replicated layers, which gives them other numbers than in the base model's files."""
     return any(getattr(config, "layer_replication", None) for config in _configs(root))
 
 
@@ -90,10 +92,10 @@ def _configs(root: nn.Module) -> list[Any]:
     return [config for module in root.modules() for config in vars(module).get("peft_config", {}).values()]
 
 
-def computed_from_the_base(root: nn.Module) -> str | None:
-    """A setting by which an adapter was initialised from the weights that the base model had then."""
+def setting_that_reads_base(root: nn.Module) -> str | None:
+    """Returns a PEFT setting that has initialised an adapter from the base model's weights, if there is one."""
     for config in _configs(root):
-        if getattr(config, "init_lora_weights", True) not in _BLIND:
+        if getattr(config, "init_lora_weights", True) not in _INDEPENDENT_INITS:
             return f"init_lora_weights={config.init_lora_weights!r}"
         for setting in ("use_dora", "trainable_token_indices"):
             if getattr(config, setting, None):

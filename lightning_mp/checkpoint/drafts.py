@@ -1,4 +1,7 @@
-"""Names for files that are still being written. A name says who writes it, so that no job removes another's draft."""
+"""Names drafts: the temporary files that a save writes and then moves to their final path.
+
+A draft's name holds the host and process that write it, so that no job removes a draft that another is still writing.
+"""
 
 import os
 import posixpath
@@ -14,12 +17,12 @@ from pathlib import Path
 import psutil
 from fsspec import AbstractFileSystem
 
-# The checksum of the final name, and then the writer. Drafts of earlier releases name no writer.
+# `target` is the checksum of the final name. The drafts of earlier releases name no writer.
 _NAME = re.compile(
     r"\.unfinished-(?P<target>[0-9a-f]{8})(-folder|-(?P<writer>(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{8}))?"
 )
 _LONGEST_SAVE_SECONDS = 24 * 3600
-_active: set[str] = set()  # this process's writers
+_active: set[str] = set()  # the writers of this process's running saves
 
 
 def _checksum(text: str) -> str:
@@ -27,7 +30,7 @@ def _checksum(text: str) -> str:
 
 
 def _describe_host() -> str:
-    """Containers and cloned machines may share a host name without seeing each other's processes."""
+    """Identifies the processes that we can see. A host name may be the same on containers and cloned machines."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
     return socket.gethostname()
@@ -38,7 +41,7 @@ _HOST = _checksum(_describe_host())
 
 @contextmanager
 def writer() -> Iterator[str]:
-    """A name for one save. Its drafts count as abandoned once the block, or the process, has ended."""
+    """Yields a unique name for one save. Its drafts count as abandoned once the block or the process has ended."""
     _active.add(name := f"{_HOST}-{os.getpid()}-{secrets.token_hex(4)}")
     try:
         yield name
@@ -47,7 +50,7 @@ def writer() -> Iterator[str]:
 
 
 def beside(path: str, writer: str) -> str:
-    """The draft of `path`. It has no part of that name, by which Lightning could take it for a checkpoint."""
+    """Returns the path of a draft of `path`. It hides the final name, or Lightning could take it for a checkpoint."""
     folder, name = os.path.split(path)
     return posixpath.join(folder, f".unfinished-{_checksum(name)}-{writer}")
 
@@ -57,8 +60,8 @@ def is_draft(name: str, of: str) -> bool:
     return found is not None and found["target"] == _checksum(of)
 
 
-def is_abandoned(files: AbstractFileSystem, draft: str) -> bool:
-    """Whether its writer has stopped. For a writer on another host, only the draft's age can tell."""
+def is_abandoned(fs: AbstractFileSystem, draft: str) -> bool:
+    """Returns whether the draft's writer has stopped. For a writer on another host, only the draft's age can tell."""
     found = _NAME.fullmatch(posixpath.basename(draft))
     assert found is not None
     if found["writer"] is None:
@@ -69,6 +72,6 @@ def is_abandoned(files: AbstractFileSystem, draft: str) -> bool:
         if not psutil.pid_exists(pid):
             return True
     try:
-        return time.time() - files.modified(draft).timestamp() > _LONGEST_SAVE_SECONDS
+        return time.time() - fs.modified(draft).timestamp() > _LONGEST_SAVE_SECONDS
     except (FileNotFoundError, NotImplementedError):
         return False

@@ -1,116 +1,121 @@
-"""A sharded checkpoint's `.metadata`: torch's pickled index, then our contents and a checksum, which torch ignores.
+"""The layout of a sharded checkpoint, in which a rank finds its chunks without reading about the other ranks'.
 
-Only a folder of an earlier release has its index decoded here. In others the contents (see `contents.py`) tell a rank
-where its chunks are, and the index (see `fragments.py`) is for torch's tools.
+    .metadata                  torch's index | contents as JSON | offset of the contents | CRC-32 of the file
+    data-<id>/__<rank>_0.distcp    entry | entry | ... | table
+
+An *entry* is the output of `torch.save` for one chunk of a tensor. One more entry holds the *skeleton*: the checkpoint
+with a meta tensor in place of each of those tensors. The *contents* say how each tensor is cut into chunks and which
+rank wrote each, and that rank's *table* says where in its file the chunk is. torch ignores contents and tables, and
+reads its own index (see `torch_index.py`), which we only check.
 """
 
-import io
 import json
-import pickle
 import re
 import zlib
-from collections.abc import Sequence
-from enum import Enum, EnumType
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
 
-import torch
-from torch.distributed.checkpoint import metadata
+import numpy as np
 
-from lightning_mp._compat.distributed_checkpoint import PRIVATE_GLOBALS
+from lightning_mp.params.layout import Chunking
 
 NAME = ".metadata"
-REST = "lightning_mp"  # the key of the one entry that is no tensor
-_SEAL = b"\nlightning_mp crc32 %08x"
-_POINTER = b"\nlightning_mp contents %016x"
-_POINTER_BYTES, _SEAL_BYTES = len(_POINTER % 0), len(_SEAL % 0)
-END_BYTES = _POINTER_BYTES + _SEAL_BYTES
-_BLOCK_BYTES = 1 << 18  # of torch's index; the ranks share out the blocks to check them
+SKELETON = "lightning_mp"  # the key of the skeleton's entry
+SUBFOLDER, DATA_FILE = re.compile("data-[0-9a-f]{8}"), re.compile(r"__(\d+)_0\.distcp")
+NO_CHECKSUM = -1  # The first release recorded none.
+# A row of a table. `tensor` is a number from `number_keys`, and `start` is the chunk's offset along the sharded axis.
+ROW = np.dtype([(name, "<i8") for name in ("tensor", "start", "offset", "length", "checksum")])
+
+_POINTER, _CHECKSUM = b"\nlightning_mp contents %016x", b"\nlightning_mp crc32 %08x"
+_CHECKSUM_BYTES = len(_CHECKSUM % 0)
+FOOTER_BYTES = len(_POINTER % 0) + _CHECKSUM_BYTES
+_BLOCK_BYTES = 1 << 18
 
 
 class Entry(NamedTuple):
-    """Where a chunk of the tensor under `key` is stored."""
+    """The byte range that holds a chunk of the tensor `key`, and its CRC-32."""
 
     key: str
     file: str
     offset: int
     length: int
-    checksum: int | None  # its CRC-32, which the first release did not record
+    checksum: int
 
 
 class Chunk(NamedTuple):
-    """Which block of a tensor an entry holds."""
+    """A block of a tensor. Of its offsets, only that of the sharded axis can be above 0."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
 
-def ending(pickled: Sequence[bytes | memoryview], contents: dict[str, Any]) -> bytes:
-    """What follows the `pickled` buffers, which are the index's head and its fragments.
+class Contents(NamedTuple):
+    subfolder: str
+    tensors: dict[str, int]  # each tensor's position in `chunkings`; tensors that are cut alike have the same
+    chunkings: list[Chunking]
+    tables: list[list[int]]  # three lists by rank: the offsets, the lengths and the CRC-32s of the tables
+    # The end of each block of torch's index, and the file's CRC-32 up to there. So each rank can check other blocks.
+    blocks: Sequence[Sequence[int]] = ()
 
-    The last checksum is that of the whole file. `blocks` has its value so far at the end of each block, so that each
-    block, and the contents, can be checked alone.
-    """
+    @classmethod
+    def of(cls, subfolder: str, chunkings: Mapping[str, Chunking], tables: list[list[int]]) -> Self:
+        distinct = {id(each): each for each in chunkings.values()}
+        positions = {identity: position for position, identity in enumerate(distinct)}
+        tensors = {key: positions[id(each)] for key, each in chunkings.items()}
+        return cls(subfolder, tensors, list(distinct.values()), tables)
+
+    def chunking(self, key: str) -> Chunking:
+        return self.chunkings[self.tensors[key]]
+
+
+def data_file(subfolder: str, rank: int) -> str:
+    return f"{subfolder}/__{rank}_0.distcp"
+
+
+def number_keys(tensor_keys: Iterable[str]) -> dict[str, int]:
+    """Returns the number under which each key appears in the tables."""
+    return {key: number for number, key in enumerate(tensor_keys)} | {SKELETON: -1}
+
+
+def make_table(entries: Iterable[tuple[Entry, Sequence[int]]], numbers: Mapping[str, int]) -> np.ndarray:
+    """Returns the sorted rows for a file's entries, each of which comes with its chunk's offsets."""
+    rows = [(numbers[each.key], sum(offsets), each.offset, each.length, each.checksum) for each, offsets in entries]
+    return np.array(sorted(rows), ROW)
+
+
+def encode(torch_index: Sequence[bytes | memoryview], contents: Contents) -> bytes:
+    """Returns the bytes of `.metadata` that follow the buffers of torch's index."""
     blocks = [(0, 0)]
-    for buffer in (*pickled, pickle.STOP):
+    for buffer in torch_index:
         for start in range(0, len(buffer), _BLOCK_BYTES):
             block, (end, checksum) = buffer[start : start + _BLOCK_BYTES], blocks[-1]
             blocks.append((end + len(block), zlib.crc32(block, checksum)))
     end, checksum = blocks[-1]
-    text = json.dumps({**contents, "blocks": blocks}, separators=(",", ":")).encode() + _POINTER % end
-    return pickle.STOP + text + _SEAL % zlib.crc32(text, checksum)
+    fields = dict(zip(contents._fields, contents._replace(blocks=blocks)))
+    text = json.dumps(fields, separators=(",", ":")).encode() + _POINTER % end
+    return text + _CHECKSUM % zlib.crc32(text, checksum)
 
 
-def start_of_contents(end: bytes) -> int | None:
-    """From the file's last `END_BYTES`. Folders of earlier releases have no contents."""
-    found = re.match(rb"\nlightning_mp contents ([0-9a-f]{16})", end)
+def decode(tail: bytes) -> Contents:
+    """Returns the contents from the bytes that `encode` gave."""
+    fields = json.loads(tail[:-FOOTER_BYTES])
+    verify(tail, fields["blocks"][-1][1])
+    fields["chunkings"] = [Chunking(*each) for each in fields["chunkings"]]
+    return Contents(*(fields[name] for name in Contents._fields))
+
+
+def offset_of_contents(footer: bytes) -> int | None:
+    """Reads the offset from the file's last `FOOTER_BYTES`. Returns None for an earlier release, which wrote none."""
+    found = re.match(rb"\nlightning_mp contents ([0-9a-f]{16})", footer)
     return None if found is None else int(found[1], 16)
 
 
-def decode_contents(tail: bytes) -> dict[str, Any]:
-    """From the file's bytes that follow torch's index."""
-    contents = json.loads(tail[:-END_BYTES])
-    if tail[-_SEAL_BYTES:] != _SEAL % zlib.crc32(tail[:-_SEAL_BYTES], contents["blocks"][-1][1]):
+def has_checksum(tail: bytes) -> bool:
+    """Returns whether a file with these last bytes ends with our checksum, which shows that we wrote it."""
+    return tail[-_CHECKSUM_BYTES:-8] == (_CHECKSUM % 0)[:-8]
+
+
+def verify(tail: bytes, crc_before: int = 0) -> None:
+    """Raises unless the file's checksum is right. `crc_before` is the CRC-32 of all bytes before `tail`."""
+    if tail[-_CHECKSUM_BYTES:] != _CHECKSUM % zlib.crc32(tail[:-_CHECKSUM_BYTES], crc_before):
         raise ValueError("its checksum is wrong")
-    return contents
-
-
-def _enum_member(kind: Any, name: str) -> Enum:
-    """Stands for `getattr`, by which early releases of Python 3.11 pickle an enum's member."""
-    if not isinstance(kind, EnumType):
-        raise pickle.UnpicklingError("it refers to builtins.getattr, which no checkpoint of lightning_mp does")
-    return kind[name]
-
-
-class _Unpickler(pickle.Unpickler):
-    """The index may name torch's classes for it and nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("builtins", "getattr"):
-            return _enum_member
-        known = {
-            "torch": name == "Size" or isinstance(vars(torch).get(name), torch.dtype),
-            "torch.distributed.checkpoint.metadata": name.endswith(
-                ("Metadata", "MetadataIndex", "Properties", "Meta", "ENCODING")
-            ),
-        }
-        if not (known.get(module) or (module, name) in PRIVATE_GLOBALS) or "." in name:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint of lightning_mp does")
-        return super().find_class(module, name)
-
-
-def is_sealed(end: bytes) -> bool:
-    """Whether a file that ends so has our checksum."""
-    return end[-_SEAL_BYTES:-8] == (_SEAL % 0)[:-8]
-
-
-def decode(content: bytes) -> Any:
-    """torch's index. One without `checksums`, which the first release wrote, has no checksum of its own either."""
-    sealed = is_sealed(content)
-    if sealed and content[-_SEAL_BYTES:] != _SEAL % zlib.crc32(content[:-_SEAL_BYTES]):
-        raise ValueError("its checksum is wrong")
-    index = _Unpickler(io.BytesIO(content)).load()
-    if not isinstance(index, metadata.Metadata):
-        raise ValueError("it holds no index")
-    if hasattr(index, "checksums") and not sealed:
-        raise ValueError("its checksum is missing")
-    return index

@@ -1,4 +1,4 @@
-"""Tensors that stay in their checkpoint until they are used. A program may keep one for longer than that exists."""
+"""Lazy tensors, which stay in their file until they are used. Every format is read through them."""
 
 import gc
 import os
@@ -11,69 +11,71 @@ import fsspec
 import torch
 from torch import Tensor
 
+from lightning_mp.checkpoint import storage
 from lightning_mp.tensor import heap
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import LazyTensor, own_part, proxy
 
-Read = Callable[[Shard | None], Tensor]  # gives a whole tensor, or this rank's part of it
+MIN_BYTES = 1 << 16  # Smaller tensors of a checkpoint are read at once.
+Read = Callable[[Shard | None], Tensor]  # returns this rank's shard, or for None the full tensor
 
 
-def _place(path: Any) -> str:
-    """One spelling for a path. It ends with a slash, so that the places inside it begin with it."""
+def _canonical(path: Any) -> str:
+    """Returns the canonical path with a final slash, so that it is a prefix of exactly the paths inside it."""
     if fsspec.utils.get_protocol(str(path)) == "file":
-        path = os.path.realpath(fsspec.core.url_to_fs(str(path))[1])
+        path = os.path.realpath(storage.resolve(path)[1])
     return f"{str(path).rstrip('/')}/"
 
 
 def lazy_tensor(
-    read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, read_part: Callable[[Shard], Tensor] | None = None
+    read: Callable[[], Tensor], shape: Any, dtype: torch.dtype, read_shard: Callable[[Shard], Tensor] | None = None
 ) -> LazyTensor:
-    """Without `read_part`, a rank reads all of it to take its part."""
+    """Returns a tensor that calls `read` when it is used. Without `read_shard`, a shard is cut from the full value."""
 
-    def read_in_a_tidy_heap() -> Tensor:
+    def read_full() -> Tensor:
         heap.release()
         return read()
 
     tensor = proxy(LazyTensor, torch.empty(0, dtype=dtype, device="cpu"), shape, None)
-    tensor.read, tensor.patches = read_in_a_tidy_heap, None
-    tensor.read_part = read_part or (lambda part: own_part(read_in_a_tidy_heap(), part))
+    tensor.read, tensor.patches = read_full, None
+    tensor.read_part = read_shard or (lambda shard: own_part(read_full(), shard))
     return tensor
 
 
 class _Source:
-    """Reads one tensor. It lives as long as the tensor that needs it."""
+    """Reads one lazy tensor from the checkpoint at `path`, or from memory once that checkpoint is about to go."""
 
-    def __init__(self, place: str, read: Read) -> None:
-        self.place, self._read = place, read
+    def __init__(self, path: str, read: Read) -> None:
+        self.path, self._read = path, read
 
-    def __call__(self, part: Shard | None = None) -> Tensor:
-        return self._read(part)
+    def __call__(self, shard: Shard | None = None) -> Tensor:
+        return self._read(shard)
 
     def move_to_memory(self) -> None:
         value = self._read(None)
-        self._read = lambda part: (value if part is None else part.take(value)).clone()  # as the file gives a copy
-        _on_storage.discard(self)
+        self._read = lambda shard: (value if shard is None else shard.take(value)).clone()  # The caller may edit it.
+        _unread.discard(self)
 
 
-_on_storage: weakref.WeakSet[_Source] = weakref.WeakSet()
+_unread: weakref.WeakSet[_Source] = weakref.WeakSet()
 
 
-def tensor(path: Any, read: Read, like: Tensor) -> Tensor:
-    """A tensor whose value `read` gets from the checkpoint at `path`."""
-    source = _Source(_place(path), read)
-    _on_storage.add(source)
-    result = lazy_tensor(source, like.shape, like.dtype, read_part=source)
-    result.patches = TORCH_PATCHES.hold()  # the user's code may get this tensor
+def in_checkpoint(path: Any, read: Read, like: Tensor) -> Tensor:
+    """Returns a lazy tensor of the checkpoint at `path`. The user may keep it, since `read_into_memory` finds it."""
+    source = _Source(_canonical(path), read)
+    _unread.add(source)
+    result = lazy_tensor(source, like.shape, like.dtype, read_shard=source)
+    result.patches = TORCH_PATCHES.hold()  # The user's code may get this tensor.
     return result
 
 
-def rescue(*paths: Any) -> None:
-    """Read this process's living tensors from the checkpoints at or under `paths`, which may be about to go."""
-    places = tuple(map(_place, paths)) if _on_storage else ()
-    if any(source.place.startswith(places) for source in _on_storage):
-        gc.collect()  # or tensors that only a reference cycle holds would be read too
-    for source in list(_on_storage):
-        if source.place.startswith(places):
-            with suppress(OSError, RuntimeError):  # that must not stop a save, and using the tensor will raise it
+def read_into_memory(*paths: Any) -> None:
+    """Reads the live lazy tensors of the checkpoints at or under `paths`, before those are replaced or removed."""
+    prefixes = tuple(map(_canonical, paths)) if _unread else ()
+    if any(source.path.startswith(prefixes) for source in _unread):
+        gc.collect()  # Otherwise we would also read tensors that only a reference cycle keeps alive.
+    for source in list(_unread):
+        if source.path.startswith(prefixes):
+            with suppress(OSError, RuntimeError):  # Damage must not stop a save. Using the tensor raises the error.
                 source.move_to_memory()

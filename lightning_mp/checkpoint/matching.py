@@ -1,4 +1,4 @@
-"""Finds which of a source's tensors belongs to which of a module's."""
+"""Matches the names of a source's tensors to those of a module's, for `load_weights`."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -17,17 +17,20 @@ _PREFIX_DEPTH = 3
 
 @dataclass
 class Match:
-    """One way to read a source. Both sides go by the same names."""
+    """One way to name the module's tensors (`own`) and the source's (`saved`), so that equal names belong together."""
 
     own: Mapping[str, list[Tensor]]
     saved: Mapping[str, Value]
-    sees_adapters: bool = False
+    sees_adapters: bool = False  # whether `own` has PEFT's names, and not those of the base model
     model: Any = None  # the transformers model whose rules named the saved tensors
-    rivals: tuple[str, str] | None = None  # two places that fit equally well
+    ambiguous: tuple[str, str] | None = None  # two prefixes that fit equally well
 
     @cached_property
     def pairs(self) -> dict[int, tuple[str, Tensor, Value]]:
-        """By the tensor's id. One name of a tied weight is enough, also for the copies that PEFT has made of it."""
+        """Returns the name, the tensor and its value, by the tensor's id.
+
+        The source needs only one name of a tied weight, which also serves the copies that PEFT has made of it.
+        """
         values = {id(t): self.saved[name] for name, tensors in self.own.items() if name in self.saved for t in tensors}
         found: dict[int, tuple[str, Tensor, Value]] = {}
         for name, tensors in self.own.items():
@@ -37,25 +40,25 @@ class Match:
 
 
 def best_match(module: nn.Module, source: Source) -> Match:
-    """The one that fills the most tensors."""
+    """Returns the match that gives values to the most tensors. Raises if two submodules fit equally well."""
     state = {name: [value] for name, value in module.state_dict(keep_vars=True).items() if is_weight(name, value)}
     plain = [_by_prefix(state, source, sees_adapters=True), _by_prefix(adapters.base_tensors(module), source)]
     converted = [_by_transformers(model, source) for model in dict.fromkeys(pretrained.models_in(module))]
-    # Of equals the first wins. Some conversions change values and not names, and only transformers' files need those.
-    matches = [*converted, *plain] if source.settings("config.json") else [*plain, *converted]
+    # The first wins a tie. Some conversions change values and not names, and only transformers' files need those.
+    matches = [*converted, *plain] if source.config("config.json") else [*plain, *converted]
     best = max(matches, key=lambda match: len(match.pairs))
     equals = [match.model for match in converted if len(match.pairs) == len(best.pairs) > 0]
     if best.model is not None and len(equals) > 1:
         first, second, *_ = (f"{name}." for name, each in module.named_modules() if each in equals)
-        best.rivals = first, second
-    if best.rivals:
-        first, second = best.rivals
+        best.ambiguous = first, second
+    if best.ambiguous:
+        first, second = best.ambiguous
         raise ValueError(f"{source.path} fits under both {first!r} and {second!r}. Pass the submodule that it is for.")
     return best
 
 
 def extra_state_keys(module: nn.Module, match: Match, source: Source) -> list[tuple[str, nn.Module]]:
-    """The layers that have a `set_extra_state`, each with the key that the source should have for it."""
+    """Returns the layers that have a `set_extra_state`, each with the key that the source should have for it."""
     root = match.model or module
     layers = root.named_modules(remove_duplicate=False) if match.sees_adapters else adapters.base_modules(root)
     (added, removed), _ = _renamings(match.own, source.tensors).most_common(1)[0]
@@ -73,6 +76,7 @@ def _by_transformers(model: nn.Module, source: Source) -> Match:
 
 
 def _by_prefix(own: Mapping[str, list[Tensor]], source: Source, sees_adapters: bool = False) -> Match:
+    """Returns the match that adds or removes the one prefix with which the most names agree."""
     (best, most), *others = _renamings(own, source.tensors).most_common(2)
     saved = {
         best.added + key.removeprefix(best.removed): Saved.of(source, key)
@@ -83,7 +87,7 @@ def _by_prefix(own: Mapping[str, list[Tensor]], source: Source, sees_adapters: b
     if most and best != _Renaming() and others:
         second, count = others[0]
         if count == most:
-            match.rivals = best.added or best.removed, second.added or second.removed
+            match.ambiguous = best.added or best.removed, second.added or second.removed
     return match
 
 
@@ -95,7 +99,7 @@ class _Renaming(NamedTuple):
 
 
 def _renamings(own: Collection[str], saved: Collection[str]) -> Counter[_Renaming]:
-    """How many names agree after each."""
+    """Counts, for each possible renaming, how many names agree after it."""
     counts = Counter({_Renaming(): sum(name in saved for name in own)})
     counts.update(_Renaming(added=prefix) for name in own for prefix, rest in _splits(name) if rest in saved)
     counts.update(_Renaming(removed=prefix) for name in saved for prefix, rest in _splits(name) if rest in own)
@@ -103,6 +107,6 @@ def _renamings(own: Collection[str], saved: Collection[str]) -> Counter[_Renamin
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
-    """For `a.b.c` they are `a.` with `b.c`, and `a.b.` with `c`."""
-    ends = [place + 1 for place, letter in enumerate(name) if letter == "."]
+    """Returns the prefixes with the remainders: for `a.b.c`, `a.` with `b.c` and `a.b.` with `c`."""
+    ends = [position + 1 for position, letter in enumerate(name) if letter == "."]
     return [(name[:end], name[end:]) for end in ends[:_PREFIX_DEPTH]]

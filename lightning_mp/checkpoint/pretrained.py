@@ -15,7 +15,7 @@ from lightning_mp.checkpoint.sources import Saved, Source, Value
 
 
 def models_in(module: nn.Module) -> Iterator[Any]:
-    """The outermost transformers models. There are none unless the user has imported that package."""
+    """Yields the outermost transformers models. There are none unless the user has imported that package."""
     library = sys.modules.get("transformers.modeling_utils")
     if library is not None and isinstance(module, library.PreTrainedModel):
         yield module
@@ -25,7 +25,7 @@ def models_in(module: nn.Module) -> Iterator[Any]:
 
 
 def only_model_in(module: nn.Module) -> Any:
-    """The transformers model that has all the module's parameters, if there is one. With adapters it is none."""
+    """Returns the transformers model that has all the module's parameters, if there is one and it has no adapters."""
     model = next(models_in(module), None)
     if model is None or hasattr(model, "peft_config"):
         return None
@@ -33,15 +33,15 @@ def only_model_in(module: nn.Module) -> Any:
 
 
 def tied_names(model: Any) -> Collection[str]:
-    """Those of the weights that `from_pretrained` takes from another name."""
+    """Returns the names that `from_pretrained` fills by tying them to another weight."""
     return set(getattr(model, "all_tied_weights_keys", None) or ())
 
 
-def settings_of(model: Any) -> dict[str, str]:
-    """The files that `save_pretrained` would put beside the weights."""
+def config_files(model: Any) -> dict[str, str]:
+    """Returns the text of each file that `save_pretrained` would put beside the weights."""
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
-    vars(config).pop("transformers_weights", None)  # it names the file that the model was loaded from
+    vars(config).pop("transformers_weights", None)  # It names the file that the model was loaded from.
     files = {"config.json": config.to_json_string()}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()
@@ -49,8 +49,8 @@ def settings_of(model: Any) -> dict[str, str]:
 
 
 @dataclass
-class _Shapes:
-    """Stands for the model, which a conversion asks only for a parameter's shape or dtype."""
+class _ModelPlaceholder:
+    """A placeholder for the model, of which a conversion needs only the config and parameters' shapes and dtypes."""
 
     config: Any
     tensors: dict[str, tuple[torch.Size, torch.dtype]]
@@ -66,7 +66,7 @@ class _Conversion:
 
     converter: Any
     name: str
-    model: _Shapes
+    model: _ModelPlaceholder
     inputs: list[tuple[str, Saved]]
 
     def run(self, read: Callable[[Saved], Tensor]) -> dict[str, Tensor]:
@@ -79,6 +79,8 @@ class _Conversion:
 
 @dataclass(frozen=True)
 class _Converted(Value):
+    """One output of a conversion, such as the stacked weights of all experts."""
+
     conversion: _Conversion
     name: str
 
@@ -88,7 +90,7 @@ class _Converted(Value):
 
 
 def converted(model: Any, own: dict[str, Tensor], source: Source) -> dict[str, Value]:
-    """The source's tensors under the names that `model` has for them. `own` is its state dict."""
+    """Returns the source's tensors under the names that `model` has for them. `own` is its state dict."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -96,39 +98,39 @@ def converted(model: Any, own: dict[str, Tensor], source: Source) -> dict[str, V
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    shapes = _Shapes(model.config, {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()})
+    placeholder = _ModelPlaceholder(model.config, {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()})
 
     values: dict[str, Value] = {}
     conversions: dict[str, _Conversion] = {}
-    for key in sorted(source.tensors, key=dot_natural_key):  # experts are stacked in this order
+    for key in sorted(source.tensors, key=dot_natural_key):  # Experts are stacked in this order.
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
         if name not in own and key in own:
             name, pattern = key, None
         if pattern is None or name not in own:
             values[name] = Saved.of(source, key)
         else:
-            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name, shapes, []))
+            conversion = conversions.setdefault(name, _Conversion(by_pattern[pattern], name, placeholder, []))
             conversion.inputs.append((pattern, Saved.of(source, key)))
     for first, conversion in conversions.items():
         keys = tuple(saved.keys[0] for _, saved in conversion.inputs)
         try:
-            outlines = conversion.run(lambda saved: torch.empty(saved.shape, dtype=saved.dtype, device="meta"))
+            outputs = conversion.run(lambda saved: torch.empty(saved.shape, dtype=saved.dtype, device="meta"))
         except Exception as error:
             raise ValueError(f"{source.path} does not match this module: {first} cannot be made ({error}).") from error
-        for name, outline in outlines.items():
-            values[name] = _Converted(source, keys, tuple(outline.shape), outline.dtype, conversion, name)
+        for name, output in outputs.items():
+            values[name] = _Converted(source, keys, tuple(output.shape), output.dtype, conversion, name)
     return values
 
 
 def mark_initialised(module: nn.Module) -> None:
-    """As after an ordinary build, a later `init_weights()` or `post_init()` must leave these layers alone."""
+    """Keeps a later `init_weights()` or `post_init()` from overwriting the layers, as `from_pretrained` does."""
     for model in models_in(module):
         for layer in model.modules():
             layer._is_hf_initialized = True
 
 
 def worth_reporting(model: Any, missing: Collection[str], unused: Collection[str]) -> tuple[set[str], set[str]]:
-    """Without the names that the model's class declares to be harmless."""
+    """Returns the missing and the unused names, without those that the model's class declares harmless."""
     report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
     model._adjust_missing_and_unexpected_keys(report)
     return report.missing_keys, report.unexpected_keys

@@ -1,4 +1,4 @@
-"""Opens a file or folder of weights without reading its tensors."""
+"""Opens a file or folder of weights, in any format, as a dict of lazy tensors."""
 
 import json
 import os
@@ -11,15 +11,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.dispatch import tree_map_only
 from lightning_mp._compat.modules import EXTRA_STATE
-from lightning_mp.checkpoint import folder, single
+from lightning_mp.checkpoint import errors, folder, single
 from lightning_mp.checkpoint.lazy import lazy_tensor
+from lightning_mp.checkpoint.walk import replaced
 from lightning_mp.init.edit_log import Lazy
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import LazyTensor, full_tensor, own_part
 
-# In the order in which `from_pretrained` looks. The gap takes a variant, such as ".fp16".
+# The file names in the order in which `from_pretrained` looks for them. `{}` stands for a variant, such as ".fp16".
 _NAMES = (
     "model{}.safetensors",
     "model.safetensors.index{}.json",
@@ -29,7 +29,7 @@ _NAMES = (
 
 
 class Source:
-    """Only its path is pickled, so that it travels to a spawned process."""
+    """A file or folder of weights. It pickles as its path, so a spawned process opens it again."""
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = str(single.local_path(path).absolute()) if single.is_local(path) else str(path)
@@ -47,17 +47,17 @@ class Source:
 
     def extra_states(self) -> dict[str, Any]:
         found = {name: value for name, value in self._entries.items() if _is_extra_state(name)}
-        return tree_map_only(Tensor, _read, found)
+        return replaced(found, lambda tensor, _: _read(tensor))
 
-    def settings(self, name: str) -> dict[str, Any]:
-        """A JSON file that lies with the weights, or nothing."""
+    def config(self, name: str) -> dict[str, Any]:
+        """Returns the JSON file `name` beside the weights, or an empty dict if there is none."""
         path = Path(self.path)
         return _read_json((path if path.is_dir() else path.parent) / name) if single.is_local(self.path) else {}
 
 
 @dataclass(frozen=True)
 class Value(Lazy):
-    """A tensor that the `keys` of a source give."""
+    """A tensor that will be read or computed from the `keys` of a source. Unlike a lazy tensor, it pickles unread."""
 
     source: Source
     keys: tuple[str, ...]
@@ -66,7 +66,7 @@ class Value(Lazy):
 
 
 class Saved(Value):
-    """One that is there as it is."""
+    """A value that the source holds under one key, and that needs no conversion."""
 
     @classmethod
     def of(cls, source: Source, key: str) -> Self:
@@ -88,7 +88,7 @@ def _is_extra_state(name: Any) -> bool:
 
 
 def is_weight(name: str, value: Any) -> bool:
-    """Whether an entry of a state dict is loaded by copying."""
+    """Returns whether an entry of a state dict is a parameter or buffer, and not a layer's extra state."""
     return isinstance(value, Tensor) and not _is_extra_state(name)
 
 
@@ -96,14 +96,14 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
     except ValueError as error:
-        raise ValueError(f"{path} is truncated, damaged or no JSON file ({error}).") from None
+        raise ValueError(f"{path} is truncated, damaged or not a JSON file ({error}).") from None
 
 
 def _open(path: str) -> dict[str, Any]:
     if not single.is_local(path):
         if not folder.is_folder(path):
             raise ValueError(
-                f"{path} is remote, and only a sharded checkpoint can be read in parts from there. Download it."
+                f"{path} is remote, and only a sharded checkpoint can be read lazily from a URL. Download it."
             )
     elif not Path(path).exists():
         raise FileNotFoundError(f"{path} does not exist. For a model on a hub, download it and pass its folder.")
@@ -113,12 +113,13 @@ def _open(path: str) -> dict[str, Any]:
 
 
 def _files_in(path: Path) -> list[Path]:
+    """Returns the files of weights that a file, a JSON index or a folder stands for."""
     if path.is_dir():
         return [file for chosen in _choose(path) for file in _files_in(chosen)]
     if path.suffix != ".json":
         return [path]
     if "weight_map" not in (index := _read_json(path)):
-        raise ValueError(f"{path} is no index of weights. Pass the folder that it lies in.")
+        raise ValueError(f"{path} is not an index of weights. Pass the folder that contains it.")
     files = [path.parent / name for name in sorted(set(index["weight_map"].values()))]
     if missing := [file.name for file in files if not file.is_file()]:
         raise FileNotFoundError(f"{path} lists {', '.join(missing[:5])}, which its folder lacks. Download it again.")
@@ -126,12 +127,13 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def _choose(path: Path) -> list[Path]:
-    """The files or the index to read in a folder. There are none in a sharded checkpoint."""
+    """Returns the files or the index to read in a folder. A sharded checkpoint has none."""
     named = _read_json(path / "config.json").get("transformers_weights")
     for name in filter(None, (named, *(name.format("") for name in _NAMES))):
         if (path / name).is_file():
             return [path / name]
-    variants = [file for name in _NAMES for file in sorted(path.glob(name.format(".*"))) if not _is_part(file)]
+    variants = [file for name in _NAMES for file in sorted(path.glob(name.format(".*")))]
+    variants = [file for file in variants if not re.search(r"-\d+-of-\d+", file.name)]  # An index lists those.
     if found := variants or sorted(path.glob("*.safetensors.index.json")):
         if len(found) > 1:
             raise ValueError(f"{path} holds {', '.join(file.name for file in found)}. Pass the one that you mean.")
@@ -145,17 +147,13 @@ def _choose(path: Path) -> list[Path]:
     return files
 
 
-def _is_part(file: Path) -> bool:
-    return re.search(r"-\d+-of-\d+", file.name) is not None
-
-
 def _open_file(path: Path) -> dict[str, Any]:
     if path.suffix == ".safetensors":
         return _open_safetensors(path)
-    with single.naming_the_file(path):
+    with errors.reading_file(path):
         saved = single.load_lazily(path, weights_only=True)
     if not isinstance(saved, dict):
-        raise ValueError(f"{path} holds a {type(saved).__name__}, and no dictionary of weights.")
+        raise ValueError(f"{path} holds a {type(saved).__name__}, not a dictionary of weights.")
     return saved.get("state_dict", saved)
 
 
@@ -166,16 +164,16 @@ def _open_safetensors(path: Path) -> dict[str, Tensor]:
         raise ImportError(f"Reading {path} needs the safetensors package: pip install safetensors") from None
 
     def read(name: str) -> Tensor:
-        with safe_open(path, "pt") as file:  # opened anew, so that its pages go with the tensor
+        with safe_open(path, "pt") as file:  # Reopen it, so that the mapped pages are freed with the tensor.
             return file.get_tensor(name)
 
     try:
         with safe_open(path, "pt") as file:
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            described = {name: (p.get_shape(), p[:0].dtype if p.get_shape() else None) for name, p in parts.items()}
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            described = {name: (s.get_shape(), s[:0].dtype if s.get_shape() else None) for name, s in slices.items()}
     except SafetensorError as error:
-        raise RuntimeError(f"{path} is truncated, damaged or no safetensors file ({error}).") from None
-    return {
+        raise RuntimeError(f"{path} is truncated, damaged or not a safetensors file ({error}).") from None
+    return {  # A scalar cannot be sliced to learn its dtype, and is read at once.
         name: lazy_tensor(partial(read, name), shape, dtype) if dtype else read(name)
         for name, (shape, dtype) in described.items()
     }

@@ -1,6 +1,6 @@
-"""Calls to a file system, local or fsspec's, that are safe when any one of them fails.
+"""File operations, on a local disk or through fsspec, that lose no data whichever single call fails.
 
-fsspec's `exists`, `isdir` and `isfile` answer False on any error, so nothing here relies on them.
+fsspec's `exists`, `isdir` and `isfile` return False on any error, so nothing here relies on them.
 """
 
 import glob
@@ -10,8 +10,9 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, Any
 
+import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -19,95 +20,102 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_mp.checkpoint import drafts
 
 
-def kind(files: AbstractFileSystem, path: str) -> str | None:
-    """What is there: "file", "directory", "other" or None. A failed call raises."""
+def resolve(path: Any, **storage_options: Any) -> tuple[AbstractFileSystem, str]:
+    """Returns the file system of a path or URL, and the path within it."""
+    return fsspec.core.url_to_fs(str(path), **storage_options)
+
+
+def kind(fs: AbstractFileSystem, path: str) -> str | None:
+    """Returns "file", "directory", "other", or None if nothing is at `path`. A failed call raises."""
     try:
-        return files.info(path)["type"]
+        return fs.info(path)["type"]
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def names_in(files: AbstractFileSystem, folder: str) -> list[str]:
-    if is_disk(files):  # fsspec would look at each file in turn
+def names_in(fs: AbstractFileSystem, folder: str) -> list[str]:
+    if is_disk(fs):  # fsspec would stat every file.
         return os.listdir(folder)
-    return [posixpath.basename(entry.rstrip("/")) for entry in files.ls(folder, detail=False)]
+    return [posixpath.basename(entry.rstrip("/")) for entry in fs.ls(folder, detail=False)]
 
 
-def count_in(files: AbstractFileSystem, folder: str, suffix: str) -> int:
-    """How many names in the folder end so."""
-    return "\0".join([*names_in(files, folder), ""]).count(f"{suffix}\0")
+def check_size(fs: AbstractFileSystem, path: str, size: int) -> None:
+    """Raises unless the file that was just written has `size` bytes."""
+    fs.invalidate_cache()
+    if fs.info(path)["size"] != size:
+        raise OSError(f"{posixpath.basename(path)} was not written completely")
 
 
-def is_disk(files: AbstractFileSystem) -> bool:
-    return type(files) is LocalFileSystem
+def is_disk(fs: AbstractFileSystem) -> bool:
+    return type(fs) is LocalFileSystem
 
 
-def is_link(files: AbstractFileSystem, path: str) -> bool:
+def is_link(fs: AbstractFileSystem, path: str) -> bool:
     try:
-        return is_disk(files) and stat.S_ISLNK(os.lstat(path).st_mode)
+        return is_disk(fs) and stat.S_ISLNK(os.lstat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):
         return False
 
 
 @contextmanager
-def creating(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
-    """A new file, which is on the disk when the block ends."""
-    files.makedirs(posixpath.dirname(path), exist_ok=True)
-    with files.open(path, "wb") as file:
+def creating(fs: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    """Yields a new file, and syncs it to the disk when the block ends."""
+    fs.makedirs(posixpath.dirname(path), exist_ok=True)
+    with fs.open(path, "wb") as file:
         yield file
-        if is_disk(files):
+        if is_disk(fs):
             file.flush()
             os.fsync(file.fileno())
 
 
 @contextmanager
-def replacing(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete. Of several writers at once, the last one wins."""
-    if kind(files, path) == "directory":
+def replacing(fs: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
+    """Yields a draft that replaces `path` when the block ends. Of concurrent writers, the last to finish wins."""
+    if kind(fs, path) == "directory":
         raise IsADirectoryError("it is a folder; choose another name, or set sharded_checkpoint=True")
-    if is_disk(files):  # to make room
-        discard_abandoned_drafts(files, path)
+    if is_disk(fs):  # Free their space first.
+        discard_abandoned_drafts(fs, path)
     with drafts.writer() as writer:
         draft = drafts.beside(path, writer)
         try:
-            with creating(files, draft) as file:
+            with creating(fs, draft) as file:
                 yield file
-            if is_disk(files):
-                move(files, draft, path)
+            if is_disk(fs):
+                move(fs, draft, path)
                 return
         except BaseException:
-            discard(files, draft)
+            discard(fs, draft)
             raise
-        # If this fails the draft stays: where moving means copying, it may be the only whole copy.
-        move(files, draft, path)
-    discard_abandoned_drafts(files, path)
+        # If this fails the draft stays. A remote move may be a copy, so the draft may be the only complete file.
+        move(fs, draft, path)
+    discard_abandoned_drafts(fs, path)
 
 
 def write_text(path: str | os.PathLike, text: str) -> None:
-    """Replace a local file in one step."""
+    """Replaces a local file atomically."""
     with replacing(LocalFileSystem(), os.path.realpath(path)) as file:
         file.write(text.encode())
 
 
-def move(files: AbstractFileSystem, draft: str, path: str) -> None:
-    if is_disk(files):
+def move(fs: AbstractFileSystem, draft: str, path: str) -> None:
+    if is_disk(fs):
         os.replace(draft, path)
     else:
-        files.mv(draft, path)
-        forget(files, path)
-    sync_folder(files, posixpath.dirname(path))
+        fs.mv(draft, path)
+        invalidate(fs, path)
+    sync_folder(fs, posixpath.dirname(path))
 
 
-def forget(files: AbstractFileSystem, path: str) -> None:
-    """Drop what fsspec remembers of a file that may have been replaced: listings, and the copy of `simplecache::`."""
-    files.invalidate_cache()
-    if isinstance(files, CachingFileSystem):
+def invalidate(fs: AbstractFileSystem, path: str) -> None:
+    """Drops fsspec's cached listings, and the `simplecache::` copy of a file that may have been replaced."""
+    fs.invalidate_cache()
+    if isinstance(fs, CachingFileSystem):
         with suppress(FileNotFoundError):
-            os.remove(os.path.join(files.storage[-1], files.hash_name(path)))
+            os.remove(os.path.join(fs.storage[-1], fs.hash_name(path)))
 
 
 def relink(link: str, target: str) -> None:
-    """Point a local symbolic link at `target`, with no moment at which there is none."""
+    """Points a local symbolic link at `target` atomically."""
     if os.path.isdir(link) and not os.path.islink(link):
         raise IsADirectoryError("it is a folder with files that are no part of a checkpoint; move them elsewhere")
     discard_abandoned_drafts(LocalFileSystem(), os.path.abspath(link))
@@ -115,13 +123,13 @@ def relink(link: str, target: str) -> None:
         draft = drafts.beside(link, writer)
         try:
             os.symlink(os.path.relpath(target, os.path.dirname(link)), draft)
-        except OSError:  # as Lightning does where there are no links
+        except OSError:  # Lightning also copies on a file system without links.
             shutil.copy(target, draft)
         os.replace(draft, link)
 
 
 def replace_link(link: str, folder: str) -> None:
-    """Move a local folder to where a symbolic link is. No one call does that, so a failure puts the link back."""
+    """Replaces a symbolic link with a local folder. That takes two calls, so a failure restores the link."""
     target = os.readlink(link)
     try:
         os.remove(link)
@@ -133,9 +141,9 @@ def replace_link(link: str, folder: str) -> None:
     sync_folder(LocalFileSystem(), os.path.dirname(link))
 
 
-def sync_folder(files: AbstractFileSystem, folder: str) -> None:
-    """Get new names onto the disk before older data is removed. Not every file system can."""
-    if is_disk(files):
+def sync_folder(fs: AbstractFileSystem, folder: str) -> None:
+    """Syncs a folder's new names to the disk, if the file system can, so that older data can be removed."""
+    if is_disk(fs):
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
             try:
@@ -144,38 +152,38 @@ def sync_folder(files: AbstractFileSystem, folder: str) -> None:
                 os.close(descriptor)
 
 
-def remove_files(files: AbstractFileSystem, paths: list[str]) -> None:
-    """At a URL `rm` needs the fewest requests, but it takes a name with brackets for a pattern."""
-    if not is_disk(files) and not any(map(glob.has_magic, paths)):
+def remove_files(fs: AbstractFileSystem, paths: list[str]) -> None:
+    """Removes the files. At a URL `rm` needs the fewest requests, but it reads a name with brackets as a glob."""
+    if not is_disk(fs) and not any(map(glob.has_magic, paths)):
         with suppress(FileNotFoundError):
-            return files.rm(paths)
+            return fs.rm(paths)
     for path in paths:
-        with suppress(FileNotFoundError):  # another job was first
-            files.rm_file(path)
+        with suppress(FileNotFoundError):  # Another job has removed it.
+            fs.rm_file(path)
 
 
-def remove_if_empty(files: AbstractFileSystem, folder: str) -> list[str]:
-    """Returns the names that keep the folder from being removed."""
-    files.invalidate_cache()
-    with suppress(FileNotFoundError):  # an object store has no empty folders
-        if names := names_in(files, folder):
+def remove_if_empty(fs: AbstractFileSystem, folder: str) -> list[str]:
+    """Removes the folder if it is empty, and otherwise returns the names in it."""
+    fs.invalidate_cache()
+    with suppress(FileNotFoundError):  # An object store has no empty folders.
+        if names := names_in(fs, folder):
             return names
-        files.rmdir(folder)
+        fs.rmdir(folder)
     return []
 
 
-def discard(files: AbstractFileSystem, path: str) -> None:
-    """Remove a draft, or all that one save has written. If that fails it only takes up room."""
-    with suppress(Exception):  # remote file systems raise their own kinds
-        if is_link(files, path):
+def discard(fs: AbstractFileSystem, path: str) -> None:
+    """Removes a draft or a save's own subfolder. Errors are ignored, since a leftover only takes up space."""
+    with suppress(Exception):  # Remote file systems have their own exception classes.
+        if is_link(fs, path):
             os.remove(path)
         else:
-            files.rm(path, recursive=True)
+            fs.rm(path, recursive=True)
 
 
-def discard_abandoned_drafts(files: AbstractFileSystem, path: str) -> None:
+def discard_abandoned_drafts(fs: AbstractFileSystem, path: str) -> None:
     folder, target = posixpath.split(path)
-    with suppress(Exception):  # the next save tries again
-        for name in names_in(files, folder):
-            if drafts.is_draft(name, target) and drafts.is_abandoned(files, f"{folder}/{name}"):
-                discard(files, f"{folder}/{name}")
+    with suppress(Exception):  # The next save tries again.
+        for name in names_in(fs, folder):
+            if drafts.is_draft(name, target) and drafts.is_abandoned(fs, f"{folder}/{name}"):
+                discard(fs, f"{folder}/{name}")

@@ -7,26 +7,25 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_mp.tensor.sharded import Proxy, ordinary
+from lightning_mp.tensor.sharded import Proxy
 
-Path = tuple[Any, ...]
-
-
-def _sort_key(key: Any) -> str:
-    return str(key) if isinstance(key, (str, int)) else ""
+Path = tuple[Any, ...]  # the keys and indices that lead from the checkpoint to a value
 
 
 def replaced(value: Any, function: Callable[[Any, Path], Any], path: Path = (), kind: type = Tensor) -> Any:
-    """A copy of the containers, with `function(tensor, its path)` in place of each tensor, or each of a `kind`."""
+    """Returns `value` with `function(leaf, path)` in place of each leaf of type `kind` in its dicts, lists and tuples.
+
+    Unlike torch's `tree_map`, it visits keys in sorted order, since `function` may be a collective and the order of a
+    dict may differ between ranks. It also keeps a container's class and attributes, such as a state dict's versions.
+    """
     if isinstance(value, kind):
         return function(value, path)
     if isinstance(value, dict):
-        # `function` may be collective, and the order of a dict may differ from rank to rank.
         items = {key: replaced(value[key], function, (*path, key), kind) for key in sorted(value, key=_sort_key)}
         changed = {key: item for key, item in items.items() if item is not value[key]}
-        value = copy.copy(value) if changed else value  # a state dict has attributes
+        value = copy.copy(value) if changed else value
         for key, item in changed.items():
             value[key] = item
     elif isinstance(value, (list, tuple)):
@@ -36,8 +35,30 @@ def replaced(value: Any, function: Callable[[Any, Path], Any], path: Path = (), 
     return value
 
 
-class _Finder(pickle.Pickler):
-    """Visits all that `torch.save` would, and notes the sharded tensors. It pickles no tensor's values."""
+def _sort_key(key: Any) -> str:
+    return str(key) if isinstance(key, (str, int)) else ""
+
+
+def gathered_inside_objects(checkpoint: Any, gather: Callable[[Tensor], Tensor | None]) -> Any:
+    """Gathers the sharded tensors that `replaced` cannot reach, such as those of a layer among the hyperparameters.
+
+    Returns a copy of the checkpoint if there are any. `gather` returns None on a rank that does not write the tensor.
+    """
+    finder = _ProxyFinder()
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):  # `torch.save` reports these later.
+        finder.dump(replaced(checkpoint, lambda *_: None))
+    if not finder.found:
+        return checkpoint
+    memo: dict[int, Any] = {}  # `deepcopy` uses these in place of copies, so it copies no tensor of the containers.
+    replaced(checkpoint, lambda tensor, _: memo.setdefault(id(tensor), tensor))
+    for key, tensor in finder.found.items():
+        full = gather(tensor)
+        memo[key] = tensor if full is None else full
+    return copy.deepcopy(checkpoint, memo)
+
+
+class _ProxyFinder(pickle.Pickler):
+    """Visits every object that `torch.save` would, and records the sharded and lazy tensors without pickling them."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
@@ -47,21 +68,3 @@ class _Finder(pickle.Pickler):
         if isinstance(value, Proxy):
             self.found[id(value)] = value
         return 0 if isinstance(value, Tensor) else None
-
-
-def with_whole_objects(checkpoint: Any, make_whole: Callable[[Tensor], Tensor | None]) -> Any:
-    """Serves sharded tensors that are inside objects, such as a layer among the hyperparameters."""
-    finder = _Finder()
-    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):  # the writer will say so
-        finder.dump(replaced(checkpoint, lambda *_: None))
-    if not finder.found:
-        return checkpoint
-    memo: dict[int, Any] = {}  # what `deepcopy` takes for the copy of a tensor: by default the tensor itself
-    replaced(checkpoint, lambda tensor, _: memo.setdefault(id(tensor), tensor))
-    for key, tensor in finder.found.items():
-        value = make_whole(tensor)
-        if value is None:  # this rank writes nothing
-            memo[key] = tensor
-        else:
-            memo[key] = ordinary(tensor, value) if isinstance(tensor, nn.Parameter) else value
-    return copy.deepcopy(checkpoint, memo)

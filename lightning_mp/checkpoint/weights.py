@@ -1,4 +1,4 @@
-"""Loads weights one tensor at a time, so that a sharded or meta-built module is never whole."""
+"""Loads weights one tensor at a time, so that no rank holds all of a module that is sharded or on the meta device."""
 
 import os
 import re
@@ -18,14 +18,14 @@ from lightning_mp.init import tensor as deferred
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True) -> None:
-    """Load `module`'s weights from a Lightning checkpoint, a safetensors file, or a folder from `save_pretrained`.
+    """Loads `module`'s weights from a Lightning checkpoint, a safetensors file, or a folder from `save_pretrained`.
 
     Names and shapes are checked at once. A module on the meta device gets its values when a Trainer shards it. A prefix
     that all names have on one side only, such as "model.", is allowed for, and so are PEFT's wrappers.
     With `strict`, no parameter may be missing, and no layer may have a tensor in the file that it lacks here.
     """
     source = Source(path)
-    _refuse_other_kinds(module, source)
+    _reject_adapters_and_quantised(module, source)
     match = best_match(module, source)
     if not match.sees_adapters and adapters.replicates_layers(match.model or module):
         raise ValueError(
@@ -33,7 +33,7 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
         )
     _check_values(match, source)
     _check_names(module, match, source, strict)
-    if not match.sees_adapters and (setting := adapters.computed_from_the_base(match.model or module)):
+    if not match.sees_adapters and (setting := adapters.setting_that_reads_base(match.model or module)):
         raise ValueError(
             f"With {setting} the adapters were computed from the weights that {path} would replace. Build the model "
             "in memory, and call `load_weights` before `get_peft_model`."
@@ -62,7 +62,7 @@ def _load_extra_states(module: nn.Module, match: Match, source: Source) -> None:
 
 
 def pending_weights(root: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """The tensors that `load_weights` has promised and nothing has edited since, each with its value in a file."""
+    """Returns the meta tensors that `load_weights` will fill and that nothing has edited since, with lazy values."""
     values = ((tensor, deferred.value_in_file(tensor)) for tensor in (*root.parameters(), *root.buffers()))
     return [
         (tensor, lazy_tensor(value.read, tensor.shape, tensor.dtype, value.read_part))
@@ -71,14 +71,14 @@ def pending_weights(root: nn.Module) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-def _refuse_other_kinds(module: nn.Module, source: Source) -> None:
+def _reject_adapters_and_quantised(module: nn.Module, source: Source) -> None:
     path = Path(source.path)
-    if (path.is_dir() or path.stem == "adapter_model") and source.settings("adapter_config.json"):
+    if (path.is_dir() or path.stem == "adapter_model") and source.config("adapter_config.json"):
         raise ValueError(
             f"{path} holds a PEFT adapter. Load the base model's weights with `load_weights`, and then the adapter "
             "with `peft.PeftModel.from_pretrained(model, folder, is_trainable=True)`."
         )
-    settings = source.settings("config.json").get("quantization_config")
+    settings = source.config("config.json").get("quantization_config")
     if settings and not any(getattr(model, "hf_quantizer", None) for model in pretrained.models_in(module)):
         raise _quantised(
             source, f"its config.json has the quantization_config {settings.get('quant_method', settings)}"
@@ -93,6 +93,7 @@ def _quantised(source: Source, sign: str) -> ValueError:
 
 
 def _check_values(match: Match, source: Source) -> None:
+    """Raises for a wrong shape, or for narrow values beside unused tensors, which are probably their scales."""
     has_unused = any(name not in match.own for name in match.saved)
     for name, tensor, value in match.pairs.values():
         narrow = value.dtype.itemsize == 1 or not value.dtype.is_floating_point
@@ -106,6 +107,7 @@ def _check_values(match: Match, source: Source) -> None:
 
 
 def _check_ties(match: Match, source: Source) -> None:
+    """Raises if the source has different values for two names of one tied weight."""
     for name, (tensor, *_) in match.own.items():
         if name not in match.saved:
             continue
@@ -118,13 +120,14 @@ def _check_ties(match: Match, source: Source) -> None:
 
 
 def _check_names(module: nn.Module, match: Match, source: Source, strict: bool) -> None:
+    """Raises or warns about the tensors that only the module has, or only the source."""
     missing = {name for name, (tensor, *_) in match.own.items() if id(tensor) not in match.pairs}
     computed = {name for name, _ in (match.model or module).named_buffers(remove_duplicate=False)}
     unused = match.saved.keys() - match.own.keys() - computed
     if match.model is not None:
         missing, unused = pretrained.worth_reporting(match.model, missing, unused)
     lacking = {name: match.own[name][0] for name in match.own if name in missing}
-    if match.model is not None:  # what the module has beside that model
+    if match.model is not None:  # The tensors outside that transformers model are missing too.
         inside = {id(tensor) for tensor in match.model.state_dict(keep_vars=True).values()}
         lacking |= {name: t for name, (t, *_) in adapters.base_tensors(module).items() if id(t) not in inside}
     parameters = [name for name, tensor in lacking.items() if isinstance(tensor, nn.Parameter)]
@@ -145,11 +148,13 @@ def _check_names(module: nn.Module, match: Match, source: Source, strict: bool) 
 
 
 def _report_unused(unused: Collection[str], own: Collection[str], path: str, strict: bool) -> None:
+    """Tells unused tensors that change the result (a bias, more blocks) from harmless ones (another head)."""
+
     def without_numbers(name: str) -> str:
         return re.sub(r"\b\d+\b", "", name)
 
     kinds = set(map(without_numbers, own))
-    of_layers = sorted(name for name in unused if re.sub(r"[^.]+$", "weight", name) in own)  # a bias, or a scale
+    of_layers = sorted(name for name in unused if re.sub(r"[^.]+$", "weight", name) in own)  # a bias or a scale
     of_more_blocks = sorted(name for name in unused if without_numbers(name) in kinds)
     if changing := of_layers or of_more_blocks:
         message = (

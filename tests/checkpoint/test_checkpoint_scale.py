@@ -18,7 +18,7 @@ from test_checkpoints import Bucket
 from torch.distributed.checkpoint import FileSystemReader, load, metadata
 
 from lightning_mp import load_weights, local_tensor
-from lightning_mp.checkpoint import folder, index, parts, single
+from lightning_mp.checkpoint import folder, index, lazy, parts, torch_index
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.cut import Cut, even
 from lightning_mp.tensor.placement import Shard
@@ -89,7 +89,7 @@ def test_at_a_url_a_rank_fetches_each_byte_once_and_only_its_own_shards():
             load_weights(module, url)
             lab.trainer().validate(module, lab.loader(), verbose=False)
 
-        single.LAZY_BYTES, module = 0, Task(mlp())
+        lazy.MIN_BYTES, module = 0, Task(mlp())
         lab.trainer().fit(module, lab.loader())
         lab.last.save_checkpoint(url)
         want = {name: tensor.clone() for name, tensor in module.state_dict().items()}
@@ -117,7 +117,7 @@ class Assigning(Task):
 @pytest.mark.parametrize("kind", [Task, Assigning])
 def test_among_many_fsdp_ranks_a_module_in_memory_reads_only_its_shards_unless_it_loads_in_its_own_way(kind):
     def scenario(lab):
-        single.LAZY_BYTES, folder.FEW_CHUNKS, files, load = 0, 2, set(), parts.Reader.load
+        lazy.MIN_BYTES, folder.FEW_CHUNKS, files, load = 0, 2, set(), parts.Reader.load
         lab.trainer().fit(first := kind(mlp()), lab.loader())
         lab.last.save_checkpoint("saved.ckpt")
 
@@ -150,12 +150,12 @@ def test_any_cut_is_gathered_and_is_read_as_any_other():
     """Among them are interleaved cuts, one that leaves a rank nothing, and one along another axis."""
 
     def work(mesh):
-        single.LAZY_BYTES = 0
+        lazy.MIN_BYTES = 0
         shards = [*(Shard(mesh.model, 1, cut) for cut in CUTS), Shard(mesh.model, 2, even(5, 3))]
         tensors = {str(n): wrap(own_part(WHOLE, shard), shard) for n, shard in enumerate(shards)}
         folder.save({"state_dict": tensors}, "saved.ckpt", mesh)
         saved = folder.load("saved.ckpt", True, True, mesh.world)["state_dict"]
-        index.start_of_contents = lambda end: None  # as in a folder of the last release
+        index.offset_of_contents = lambda end: None  # as in a folder of the last release
         earlier = folder.load("saved.ckpt", True, True, mesh.world)["state_dict"]
         for name, tensor in tensors.items():
             for shard, source in itertools.product(shards, (saved, earlier)):
@@ -171,12 +171,12 @@ def test_any_cut_is_gathered_and_is_read_as_any_other():
     on_mesh(3, work)
     assert_same(alone(read_with_torch), [WHOLE] * 5, 0)
     assert_same(list(folder.load("saved.ckpt", True, False)["state_dict"].values()), [WHOLE] * 5, 0)
-    lazy = folder.load("saved.ckpt", True, True)["state_dict"]  # all are small, but one has many chunks
-    assert [name for name, tensor in lazy.items() if type(tensor) is not torch.Tensor] == ["1", "3"]
+    opened = folder.load("saved.ckpt", True, True)["state_dict"]  # all are small, but one has many chunks
+    assert [name for name, tensor in opened.items() if type(tensor) is not torch.Tensor] == ["1", "3"]
 
     # With torch's index alone it is a folder as the first release wrote them.
     shutil.copytree("saved.ckpt", "earlier.ckpt")
-    described = index.decode(Path("saved.ckpt", index.NAME).read_bytes())
+    described = torch_index.decode(Path("saved.ckpt", index.NAME).read_bytes())
     del described.checksums
     Path("earlier.ckpt", index.NAME).write_bytes(pickle.dumps(described))
     assert_same(list(folder.load("earlier.ckpt", True, False)["state_dict"].values()), [WHOLE] * 5, 0)
@@ -227,6 +227,13 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused():
     on_mesh(2, work)
 
 
+def test_an_index_of_another_tool_is_not_called_damaged():
+    Path("theirs").mkdir()
+    Path("theirs", index.NAME).write_bytes(pickle.dumps(metadata.Metadata({}, storage_data={})))
+    with pytest.raises(ValueError, match="theirs was not written by lightning_mp"):
+        folder.load("theirs", True, True, Group.fake(1))
+
+
 def test_an_index_may_use_getattr_for_an_enum_as_python_3_11_2_does_and_for_nothing_else():
     class Attribute:
         def __init__(self, *arguments):
@@ -236,7 +243,7 @@ def test_an_index_may_use_getattr_for_an_enum_as_python_3_11_2_does_and_for_noth
             return getattr, self.arguments
 
     def decoded(*arguments):
-        return index.decode(pickle.dumps(metadata.Metadata({}, Attribute(*arguments)))).planner_data
+        return torch_index.decode(pickle.dumps(metadata.Metadata({}, Attribute(*arguments)))).planner_data
 
     member = next(iter(metadata._MEM_FORMAT_ENCODING))
     assert decoded(type(member), member.name) is member

@@ -18,7 +18,7 @@ from ranks import alone, errors, outcomes, rank
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader, load
 
-from lightning_mp.checkpoint import folder
+from lightning_mp.checkpoint import folder, single, stream
 
 formats = pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
 DATA = vectors((6, 12), (6, 12))
@@ -60,9 +60,17 @@ def test_a_run_resumes_on_another_mesh(grids, sharded):
 
 
 def test_the_file_is_one_devices_and_opens_without_the_package():
+    def save_twice(lab):
+        save(lab)
+        single._MIN_STREAMED_BYTES = stream._PIECE_BYTES = 0
+        torch.manual_seed(0)
+        lab.options = {**lab.options, "keep_sharded": True}
+        save(lab, "streamed.ckpt")
+
     alone(lambda: save(Lab(), "alone.ckpt"))
-    Lab(2, 2).run(save)
-    assert_same(torch.load("saved.ckpt"), torch.load("alone.ckpt"), 1e-7)
+    Lab(2, 2).run(save_twice)
+    for name in ("saved.ckpt", "streamed.ckpt"):
+        assert_same(torch.load(name), torch.load("alone.ckpt"), 1e-7)
     assert b"lightning_mp" not in Path("saved.ckpt").read_bytes()
 
 

@@ -15,7 +15,8 @@ from test_checkpoints import formats  # the import also registers "bucket://"
 from test_storage import FIXTURES, read
 
 from lightning_mp import save_weights
-from lightning_mp.checkpoint import drafts, folder, gathering, lazy, parts, removal, single, storage
+from lightning_mp.checkpoint import drafts, folder, lazy, parts, removal, single, storage
+from lightning_mp.checkpoint.errors import reading_file
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 
@@ -133,7 +134,7 @@ def out_of_memory(*_, **__):
 )
 def test_running_out_of_memory_in_a_save_is_named_on_all_ranks(export):
     def work():
-        gathering._LATE_BYTES = 0
+        single._MIN_STREAMED_BYTES = 0
         lab.trainer().fit(module := Task(mlp()), lab.loader())
         if rank() == 0:
             Group.gather = out_of_memory
@@ -148,15 +149,15 @@ def test_running_out_of_memory_in_a_save_is_named_on_all_ranks(export):
 
 def test_running_out_of_memory_in_a_load_does_not_blame_the_checkpoint(monkeypatch):
     def resume():
-        single.LAZY_BYTES, lazy._Source.__call__ = 0, out_of_memory
+        lazy.MIN_BYTES, lazy._Source.__call__ = 0, out_of_memory
         lab.trainer().validate(Task(mlp()), lab.loader(), "file")
 
     lab = Lab(2)
     alone(lambda: [(one := Lab()).trainer().fit(Task(mlp()), one.loader()), one.last.save_checkpoint("file")])
     assert all("Memory ran out while loading file" in error for error in errors(2, resume))
-    with pytest.raises(RuntimeError, match="^(?!.*damaged).*can't allocate memory"), single.naming_the_file("file"):
+    with pytest.raises(RuntimeError, match="^(?!.*damaged).*can't allocate memory"), reading_file("file"):
         torch.empty(1 << 58)
     save("folder", True, epoch=1)
-    monkeypatch.setattr(parts, "_crc32", lambda *_: bytes(1 << 60))
+    monkeypatch.setattr(parts, "_is_intact", lambda *_: bytes(1 << 60))
     with pytest.raises(MemoryError):
         read("folder")

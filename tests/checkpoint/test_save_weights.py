@@ -11,14 +11,16 @@ import transformers
 from families import build
 from lab import Lab, Task, assert_same, matches_one_device, mlp, tokens
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from ranks import alone, outcomes, rank
 from safetensors.torch import load_file
 from torch import nn
 
 from lightning_mp import full_tensor, load_weights, save_weights
-from lightning_mp.checkpoint import export
+from lightning_mp.checkpoint import export, stream
 from lightning_mp.comm import once
 from lightning_mp.comm.process_mesh import current_health
+from lightning_mp.tensor.sharded import WholeView
 
 
 @pytest.mark.parametrize(("family", "mesh"), [("gpt2", (3, 1)), ("llama", (2, 2))], ids=str)
@@ -70,7 +72,7 @@ def test_it_holds_one_tensor_and_a_failure_loses_nothing():
             assert sum(each() is not None for each in whole) <= 1
             return value
 
-        whole, send, export.send_slices = [], export.send_slices, counting
+        whole, send, stream.send_slices, stream._PIECE_BYTES = [], stream.send_slices, counting, 0
         lab.trainer({"keep_sharded": True}).fit(module := Task(mlp()), lab.loader())
         save_weights(module, "model")
         before = Path("model/model.safetensors").read_bytes()
@@ -85,6 +87,29 @@ def test_it_holds_one_tensor_and_a_failure_loses_nothing():
         return len(whole) > 0, rank(), full_tensor(module.net[1].weight).shape
 
     assert Lab(2).run(scenario) == [(True, 0, (23, 10)), (False, 1, (23, 10))]
+
+
+def test_the_stream_serves_views_and_a_plugin_gets_full_tensors():
+    class Plugin(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            assert {type(tensor) for tensor in checkpoint["state_dict"].values()} == {torch.Tensor}
+            super().save_checkpoint(checkpoint, path)
+
+    def add_view(module, state, *_):
+        state["view"] = module.net[1].weight.as_strided((4, 4), (7, 2))
+        assert type(state["view"]) is WholeView
+
+    def scenario(lab):
+        lab.trainer({"keep_sharded": True}, plugins=[Plugin()]).fit(module := Task(mlp()), lab.loader())
+        want = {name: full_tensor(tensor) for name, tensor in module.state_dict().items()}
+        lab.last.save_checkpoint("saved.ckpt")
+        assert_same(dict(torch.load("saved.ckpt")["state_dict"]), want, 0)
+        module.register_state_dict_post_hook(add_view)
+        save_weights(module, "model")
+        want["view"] = want["net.1.weight"].as_strided((4, 4), (7, 2))
+        assert_same(load_file("model/model.safetensors"), want, 0)
+
+    Lab(2, 2).run(scenario)
 
 
 def test_a_whole_module_is_saved_by_all_ranks_together_or_by_any_alone():

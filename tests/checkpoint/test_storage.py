@@ -22,7 +22,7 @@ from test_checkpoints import formats  # the import also registers "bucket://"
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader
 
-from lightning_mp.checkpoint import folder, index, removal, single, storage
+from lightning_mp.checkpoint import folder, index, lazy, removal, single, storage
 from lightning_mp.comm import health
 
 FIXTURES = Path(__file__).parents[1] / "data"
@@ -173,7 +173,7 @@ def test_a_folder_replaces_a_link_and_spares_its_target_whichever_call_fails(tar
 @pytest.mark.parametrize("last", [True, "link"])
 def test_a_tensor_that_was_kept_outlives_its_checkpoint(last):
     def scenario(lab):
-        single.LAZY_BYTES, kept, module = 0, [], Task(mlp())
+        lazy.MIN_BYTES, kept, module = 0, [], Task(mlp())
         keep = LambdaCallback(on_load_checkpoint=lambda _, __, saved: kept.append(saved["state_dict"]["net.1.weight"]))
         for epochs, start in ((1, None), (3, "last")):
             want = torch.tensor(module.net[1].weight.tolist())
@@ -257,7 +257,7 @@ def test_earlier_folders_open_and_show_damage(fixture):
 
 def test_all_ranks_name_damage_in_a_tensor_that_none_would_read():
     def scenario(lab):
-        single.LAZY_BYTES = 0
+        lazy.MIN_BYTES = 0
         module = Task(mlp())
         lab.trainer().fit(module, lab.loader())
         lab.last.save_checkpoint("saved.ckpt")

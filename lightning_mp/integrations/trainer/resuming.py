@@ -1,4 +1,7 @@
-"""Where Lightning picks or opens a checkpoint without asking the strategy, which may be a folder or unfinished."""
+"""Replaces the code in which Lightning picks or opens a checkpoint without asking the strategy.
+
+That code cannot open a sharded checkpoint, and would pick one whose save did not finish.
+"""
 
 import io
 from collections.abc import Callable
@@ -20,7 +23,7 @@ from lightning_mp.checkpoint.walk import replaced
 
 
 def run_trainer_call(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
-    """Lightning looks for the checkpoint before the strategy's first hook, so the launcher calls this."""
+    """Runs `call` with our checkpoint search. The launcher calls this, since the search precedes every hook."""
     with Patches() as patches:
         replace_checkpoint_search(patches, trainer, partial(_requeued, trainer), partial(_resolve, trainer))
         return call(*args, **kwargs)
@@ -30,13 +33,14 @@ def _requeued(trainer: Trainer) -> str | None:
     return latest.newest_requeued(trainer.default_root_dir)
 
 
-def _resolve(trainer: Trainer, lightnings: Callable, state_fn: TrainerFn, ckpt_path: Any, **known: bool) -> Any:
+def _resolve(trainer: Trainer, original: Callable, state_fn: TrainerFn, ckpt_path: Any, **known: bool) -> Any:
+    """Returns the path to resume from. For "last" that is the newest checkpoint whose save has finished."""
     if not _asks_for_the_last(trainer, state_fn, ckpt_path):
-        return lightnings(state_fn, ckpt_path, **known)
+        return original(state_fn, ckpt_path, **known)
     paths = _on_exception_paths(trainer)
-    for saver in trainer.checkpoint_callbacks:
-        if isinstance(saver, namespace_of(trainer).ModelCheckpoint):
-            paths += last_checkpoints(saver, trainer, with_scheme=not single.is_local(saver.dirpath))
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, namespace_of(trainer).ModelCheckpoint):
+            paths += last_checkpoints(callback, trainer, with_scheme=not single.is_local(callback.dirpath))
     path = latest.newest(paths)
     if path is None:
         rank_zero_warn(
@@ -60,12 +64,12 @@ def _asks_for_the_last(trainer: Trainer, state_fn: TrainerFn, ckpt_path: Any) ->
 
 
 def load_file_or_folder(
-    lightnings: Callable, path_or_url: Any, map_location: Any = None, weights_only: bool | None = None
+    original: Callable, path_or_url: Any, map_location: Any = None, weights_only: bool | None = None
 ) -> Any:
-    """What `load_from_checkpoint` reads with."""
+    """Replaces the loader of `load_from_checkpoint` with one that also opens sharded checkpoints."""
     if not isinstance(path_or_url, (str, Path)) or not folder.is_folder(path_or_url):
-        return lightnings(path_or_url, map_location=map_location, weights_only=weights_only)
-    probe = io.BytesIO()  # torch knows the forms of `map_location`, so let it say where a saved CPU tensor goes
+        return original(path_or_url, map_location=map_location, weights_only=weights_only)
+    probe = io.BytesIO()  # `map_location` has many forms, so we let torch apply it to a small CPU tensor.
     torch.save(torch.empty(1, device="cpu"), probe)
     device = torch.load(io.BytesIO(probe.getvalue()), map_location, weights_only=True).device
     return replaced(folder.load(path_or_url, weights_only, lazy=False), lambda tensor, _: tensor.to(device))
