@@ -12,12 +12,14 @@ with explained_imports(), keeping_the_users_logger():
     from lightning_mp.integrations.trainer.namespaces import register as _register
     from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
     from lightning_mp.params.linear import ColumnParallelLinear, RowParallelLinear
+    from lightning_mp.plan.plan import Plan
     from lightning_mp.plan.traffic import linear_traffic
     from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 __all__ = [
     "ColumnParallelLinear",
     "HybridParallelStrategy",
+    "Plan",
     "RowParallelLinear",
     "advise",
     "full_tensor",

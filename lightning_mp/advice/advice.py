@@ -1,16 +1,17 @@
 """The result of comparing meshes: as text, as JSON and as a picture."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from lightning_mp.advice.estimate import Estimate, badness
+from lightning_mp.advice.dry_run import DryRuns
+from lightning_mp.advice.estimate import Estimate, badness, estimate
+from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
-from lightning_mp.plan import plan_file
-from lightning_mp.plan.plan import Plan
-from lightning_mp.plan.printing import counted, shape_text, table
+from lightning_mp.plan.plan import Plan, write_json
+from lightning_mp.plan.printing import table
 
 _FORMAT_VERSION = 1
 
@@ -35,15 +36,6 @@ def _mesh_text(mesh: Estimate) -> str:
     return _mesh_name(mesh) + _options_text(mesh)
 
 
-def _layer_table(plan: Plan) -> list[str]:
-    rows = [["layer", "in×out", "cut", "partner", "elements sent", "why"]]
-    for name, choice, count in plan.alike():
-        partner = ", ".join(each.rpartition(".")[2] for each in choice.partners[:3]) or "-"
-        shape, traffic = shape_text(choice.layer), f"{choice.traffic:,}"
-        rows.append([counted(name, count), shape, choice.style, partner, traffic, choice.why])
-    return table(rows)
-
-
 @dataclass(frozen=True, repr=False)
 class Advice:
     """Print it. `grids` has an estimate for each mesh, and `best` is the fastest that fits, or else the smallest.
@@ -54,7 +46,7 @@ class Advice:
     grids: Sequence[Estimate]
     _machine: Machine
     _notes: Sequence[str]
-    _predict: Callable[..., Estimate]
+    _dry_runs: DryRuns
     _given: Mapping[str, Any] = field(default_factory=dict)  # to `advise`, where that is not the default
 
     @property
@@ -124,20 +116,24 @@ class Advice:
         def plain(mesh: Estimate) -> dict[str, Any]:
             return {each.name: getattr(mesh, each.name) for each in fields(mesh) if each.name != "plan"}
 
-        layers = [plan_file.summary(choice) for choice in self._shown_plan().choices]
+        layers = [choice.summary() for choice in self._shown_plan().choices]
         best = plain(self.best) | {"why": self.why, "arguments": self.arguments, "overrides": self.overrides}
         content = {"format_version": _FORMAT_VERSION, "recommendation": best, "grids": list(map(plain, self.grids))}
         content |= {"layers": layers, "machine": asdict(self._machine), "notes": self._notes}
-        plan_file.write_json(content, path)
+        write_json(content, path)
 
     def plot(self, path: str | os.PathLike) -> None:
         """Step time against the global batch for the best mesh of each mode. It needs matplotlib."""
         bests = {mesh.mode: mesh for mesh in sorted(self.grids, key=badness, reverse=True)}
-        pairs = {}
-        for mesh in bests.values():
+
+        def at_two_sizes(mesh: Estimate, machine: Machine) -> list[Estimate]:
             samples = mesh.global_batch_size // mesh.layout.parts
-            pairs[_mesh_text(mesh)] = [self._predict(mesh.layout, n, mesh.options) for n in (samples, 4 * samples)]
-        draw(pairs, path)
+            return [estimate(self._dry_runs, machine, mesh.layout, n, mesh.options) for n in (samples, 4 * samples)]
+
+        def pairs(machine: Machine) -> dict[str, list[Estimate]]:
+            return {_mesh_text(mesh): at_two_sizes(mesh, machine) for mesh in bests.values()}
+
+        draw(isolated(pairs, lambda: self._machine), path)
 
     def _mesh_table(self) -> list[str]:
         held = ("weights", "gradients", "optimizer", "activations", "peak")
@@ -151,11 +147,9 @@ class Advice:
         return table(rows)
 
     def __repr__(self) -> str:
-        plan = self._shown_plan()
         source = "this machine's measured rates" if self._machine.is_measured else "the link's figures"
         lines = [
-            f"Layers, on {plan.ranks} ranks:",
-            *_layer_table(plan),
+            str(self._shown_plan()),
             "",
             f"Meshes, for one rank and one step (predictions from {source}):",
             *self._mesh_table(),

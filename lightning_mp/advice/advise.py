@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_mp._compat.trainer.internals import precision_name
 from lightning_mp.advice.advice import Advice
-from lightning_mp.advice.dry_run import DryRuns, MeshShape, Options
+from lightning_mp.advice.dry_run import DryRuns, MeshShape
 from lightning_mp.advice.estimate import Estimate, badness, estimate
 from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
@@ -74,11 +74,7 @@ def divisors(number: int) -> list[int]:
 def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], measure: Callable[[], Machine], is_global: bool) -> Advice:
     """`is_global` says whether the batch is divided among the replicas, or each gets one like it."""
     estimates, machine, notes = isolated(partial(_estimates, dry_runs, layouts, is_global), measure)
-
-    def predict(layout: MeshShape, samples: int, options: Options = ()) -> Estimate:
-        return isolated(lambda _: estimate(dry_runs, machine, layout, samples, options), lambda: machine)
-
-    return Advice(estimates, machine, notes, predict)
+    return Advice(estimates, machine, notes, dry_runs)
 
 
 def _estimates(

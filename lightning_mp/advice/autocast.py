@@ -27,7 +27,6 @@ def autocast_on_meta(patches: Patches, dtype: torch.dtype, as_on_a_cpu: bool) ->
     for packet, target in (dict.fromkeys(_NARROWED, dtype) | dict.fromkeys(widened, torch.float32)).items():
         operator = getattr(packet, next(name for name in ("int", "input", "default") if name in packet.overloads()))
         library.impl(operator, _casting(torch.library.get_kernel(operator, _KEY), target), _KEY, with_keyset=True)
-    patches.set(imitation, "autocast", dtype)
 
 
 def _casting(kernel: Any, dtype: torch.dtype) -> Callable:

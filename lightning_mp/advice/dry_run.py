@@ -2,10 +2,8 @@
 
 import copy
 import inspect
-import io
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -33,9 +31,8 @@ from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
 from lightning_mp.run.engine import Engine
 from lightning_mp.run.loop import Loop
-from lightning_mp.run.random_state import RandomState
-from lightning_mp.tensor import imitation
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.imitation import imitating
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -54,9 +51,15 @@ class MeshShape(NamedTuple):
         """Of the global batch."""
         return self.data_size * (self.model_size if self.layerwise else 1)
 
+    @property
+    def mode(self) -> str:
+        if self.layerwise:
+            return "layerwise"
+        return "data" if self.model_size == 1 else "model" if self.data_size == 1 else "hybrid"
+
 
 @dataclass
-class Passes:
+class StepCost:
     """What the first rank does and holds in the forward and backward passes. Sizes are in bytes."""
 
     plan: Plan
@@ -68,6 +71,7 @@ class Passes:
     forward_peak: int  # beside the weights
     backward_peak: int  # likewise, with the new gradients
     batch: int
+    update: Update
 
 
 def _leaves(value: Any) -> list[Tensor]:
@@ -91,31 +95,27 @@ class DryRuns:
     def __init__(self, module: nn.Module, batch: Any, config: Config, precision: str) -> None:
         self._module, self._batch, self.config, self.precision = module, batch, config, precision
         self._meter, self._traces = Meter(), dict[int, Trace]()
-        self._steps: dict[tuple, tuple[Passes, Update]] = {}
+        self._steps: dict[tuple, StepCost] = {}
         self._loss: Callable[[nn.Module, Any], Any] | None = None
         self.batch_size = batch_size_of(batch)
         self.notes: dict[str, str] = {}
 
-    def step(self, layout: MeshShape, samples: int, machine: Machine, options: Options) -> tuple[Passes, Update]:
+    def step(self, layout: MeshShape, samples: int, machine: Machine, options: Options) -> StepCost:
         """`samples` are those of one part of the batch."""
         on: dict[str, Any] = {name: True for name in options if name != "shard_optimizer"}  # that changes no pass
         key = (layout, samples, machine, *on)
         if key not in self._steps:
-            with _harmless():
-                module, passes = self._run_in_precision(layout, samples, machine, replace(self.config, **on))
-                self._steps[key] = passes, self._update(module)
+            self._steps[key] = self._run_in_precision(layout, samples, machine, replace(self.config, **on))
         return self._steps[key]
 
-    def _run_in_precision(
-        self, layout: MeshShape, samples: int, machine: Machine, config: Config
-    ) -> tuple[nn.Module, Passes]:
+    def _run_in_precision(self, layout: MeshShape, samples: int, machine: Machine, config: Config) -> StepCost:
         run = partial(self._run, self._trace(samples), layout, samples, machine, config)
-        if self.precision not in _MIXED or "autocast" in self.notes:
-            return run()
-        with suppress(RuntimeError, ValueError), Patches() as patches:  # an operator may meet two dtypes
-            autocast_on_meta(patches, _MIXED[self.precision], machine.is_cpu)
-            return run()
-        result = run()
+        dtype = _MIXED.get(self.precision)
+        if dtype is None or "autocast" in self.notes:
+            return run(None)
+        with suppress(RuntimeError, ValueError):  # An operator that we do not cast for may meet two dtypes.
+            return run(dtype)
+        result = run(None)
         self.notes["autocast"] = "Autocast cannot be imitated for this model, so activations count as float32."
         return result
 
@@ -138,31 +138,38 @@ class DryRuns:
         return module, batch
 
     def _trace(self, samples: int) -> Trace:
+        if samples in self._traces:
+            return self._traces[samples]
         problems = []
         for loss in [self._loss] if self._loss else (_training_step, _forward, _forward_of_inputs):
-            if samples in self._traces:
-                break
             module, batch = self._copies(samples)
             tracer = Tracer(module)
             try:
                 with self._meter, tracer.tracing():
                     loss(module, batch)
-                self._traces[samples], self._loss = tracer.trace, loss
+                break
             except Exception as error:
                 problems.append(error)
-        if samples not in self._traces:
+        else:
             cause = problems[0 if hasattr(self._module, "training_step") else -1]
             raise ValueError(
                 f"Cannot run {type(self._module).__name__} on this batch without a Trainer and without values "
                 f"({explain(cause)}). Its `training_step`, or else its `forward`, must accept the batch."
             ) from cause
+        self._traces[samples], self._loss = tracer.trace, loss
         if self._loss is not _training_step:
             self.notes["loss"] = "A step is taken to be `forward` and the backward pass from its output."
         return self._traces[samples]
 
     def _run(
-        self, trace: Trace, layout: MeshShape, samples: int, machine: Machine, config: Config
-    ) -> tuple[nn.Module, Passes]:
+        self,
+        trace: Trace,
+        layout: MeshShape,
+        samples: int,
+        machine: Machine,
+        config: Config,
+        autocast: torch.dtype | None,
+    ) -> StepCost:
         meter = self._meter
         plan = make_plan(trace, layout.model_size, config.plan, config.min_shard_size, layout.layerwise)
         if config.sequence_parallel:
@@ -174,27 +181,32 @@ class DryRuns:
         assert self._loss is not None
         with Patches() as patches:
             patches.on_undo(engine.close, True)
-            patches.set(imitation, "is_cpu", machine.is_cpu)
+            patches.enter(imitating(machine.is_cpu, autocast))
+            if autocast is not None:
+                autocast_on_meta(patches, autocast, machine.is_cpu)
             fuse_attention_on_meta(patches, machine.is_cpu)
             for _ in range(2 if config.shard_weights else 1):  # from the second step on, weights are gathered ahead
                 module.zero_grad()
                 for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
                     group.become_fake(machine.shares_memory)
-                passes, footprint = meter.work, meter.footprint = Work(), Footprint()
+                work, footprint = meter.work, meter.footprint = Work(), Footprint()
                 with meter:
                     loss = engine.step(self._loss, (module, batch), training=True)
                     activations, forward_peak = footprint.held, footprint.take_peak()
                     with engine.backward():
                         loss.backward()
         weights = [local_tensor(p) for p in module.parameters()]
-        return module, Passes(
-            *(engine.plan, passes, mesh),
+        return StepCost(
+            plan=engine.plan,
+            work=work,
+            mesh=mesh,
             weights=sum(t.nbytes for t in chain(weights, module.buffers())),
             gradients=sum(t.nbytes for t in weights if t.grad is not None),
             activations=activations,
             forward_peak=forward_peak,
             backward_peak=footprint.take_peak(),
             batch=sum(t.nbytes for t in _leaves(batch)),
+            update=self._update(module),
         )
 
     def _update(self, module: Any) -> Update:
@@ -203,17 +215,6 @@ class DryRuns:
         except Exception:
             self.notes["optimizer"] = "The optimizer is taken to be AdamW."
             return update_by([torch.optim.AdamW(module.parameters())], self._meter)
-
-
-@contextmanager
-def _harmless() -> Iterator[None]:
-    random_state = RandomState(torch.device("cpu"))
-    before = random_state.dump()
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        random_state.restore(io.BytesIO(before))
 
 
 def _training_step(module: Any, batch: Any) -> Tensor:

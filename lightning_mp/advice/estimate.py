@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from lightning_mp.advice.dry_run import DryRuns, MeshShape, Options, Passes
+from lightning_mp.advice.dry_run import DryRuns, MeshShape, Options, StepCost
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import Work
-from lightning_mp.advice.update import Update
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.fake import FakeTransport
 from lightning_mp.plan.plan import Plan
@@ -81,24 +80,16 @@ def _update_seconds(update: Work, machine: Machine, precision: str) -> float:
     return (update.bytes - spared) / machine.memory_bandwidth
 
 
-def _peak(step: Passes, update: Update, machine: Machine, sharers: int) -> int:
+def _peak(step: StepCost, machine: Machine, sharers: int) -> int:
     """Beside the weights and the optimizer's state. Lightning clears the gradients only after the forward pass."""
-    in_update = update.temporaries + (0 if machine.is_cpu else update.listed // sharers)
+    in_update = step.update.temporaries + (0 if machine.is_cpu else step.update.listed // sharers)
     return step.batch + max(step.gradients + step.forward_peak, step.backward_peak, step.gradients + in_update)
-
-
-def _mode(layout: MeshShape) -> str:
-    ranks, replicas, layerwise = layout
-    if layerwise:
-        return "layerwise"
-    if ranks == 1:
-        return "data"
-    return "model" if replicas == 1 else "hybrid"
 
 
 def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: int, options: Options = ()) -> Estimate:
     """`samples` are those of one part of the batch."""
-    step, update = dry_runs.step(layout, samples, machine, options)
+    step = dry_runs.step(layout, samples, machine, options)
+    update = step.update
     (ranks, replicas, layerwise), precision = layout, dry_runs.precision
     state_is_divided, weights_are_divided = (
         getattr(dry_runs.config, name) or name in options for name in ("shard_optimizer", "shard_weights")
@@ -125,9 +116,9 @@ def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: in
         exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
     state = max([sum(update.state) // sharers, *update.state])  # one replica has all the state of a parameter
-    memory = step.weights + state + _peak(step, update, machine, sharers)
+    memory = step.weights + state + _peak(step, machine, sharers)
     return Estimate(
-        mode=_mode(layout),
+        mode=layout.mode,
         model_parallel_size=ranks,
         data_parallel_size=replicas,
         global_batch_size=samples * layout.parts,

@@ -143,14 +143,8 @@ def measure_here(devices: int, shared_memory: bool) -> Machine:
         raise ValueError("A link between GPUs cannot be measured on one. Name a link, such as 'nvlink' or 'pcie'.")
     environment = {"OMP_NUM_THREADS": str(max(cores // devices, 1)), **child_environment()}
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "errors"), "w+") as errors:
-        command = [
-            sys.executable,
-            "-c",
-            f"from {__name__} import _rank; _rank()",
-            folder,
-            str(ranks),
-            str(shared_memory),
-        ]
+        code = f"from {__name__} import _rank; _rank()"
+        command = [sys.executable, "-c", code, folder, str(ranks), str(shared_memory)]
         processes = [subprocess.Popen([*command, str(r)], env=environment, stderr=errors) for r in range(ranks)]
         try:
             failed = any(process.wait() for process in processes)
@@ -164,15 +158,8 @@ def measure_here(devices: int, shared_memory: bool) -> Machine:
     if gpus:
         return machine
     crowd = max(devices / max(cores, ranks), 1)
-    rates = (
-        "flops",
-        "half_flops",
-        "convolution_flops",
-        "memory_bandwidth",
-        "costly_rate",
-        "fresh_bandwidth",
-        "bandwidth",
-    )
+    rates = [name for name in vars(machine) if name.endswith(("flops", "rate", "bandwidth"))]
+    rates.remove("network_bandwidth")
     slower = {name: getattr(machine, name) / crowd for name in rates}
     slower |= {"operation_seconds": machine.operation_seconds * crowd, "latency": machine.latency * crowd}
     return replace(machine, node_size=devices, memory=_memory(torch.device("cpu"), devices), **slower)

@@ -1,7 +1,7 @@
-"""Traces a step before it has run: in an isolated fork, where the weights are on the meta device.
+"""Dry runs: the user's step runs in an isolated fork, with its weights on the meta device.
 
-So it takes next to no memory, and the user sees nothing of it. Values are made up, so the trace may take another branch
-than the real step will. That can only cost speed.
+A dry run takes next to no memory and has no effect that the user can see. Its values are made up, so it may take
+another branch than the real step. That can cost speed, but never changes a result.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,20 @@ from lightning_mp.tensor.swap import become
 _REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
 
 
+def dry_run(function: Callable[..., None], seconds: float, meanwhile: Callable[[], Any] | None = None) -> Any:
+    """Calls `run_isolated`, and keeps torch in the fork away from accelerators, other ranks and its thread pool.
+
+    The planner, `advise` and `model_parallel_size="auto"` all run the user's step through this function.
+    """
+
+    def in_fork(*args: Any) -> None:
+        torch.set_num_threads(1)  # A fork does not inherit the pool's threads.
+        with disarm_fork():
+            function(*args)
+
+    return run_isolated(in_fork, seconds, meanwhile)
+
+
 def trace_ahead(
     module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float
 ) -> tuple[Trace | None, str | None]:
@@ -43,19 +57,18 @@ def trace_ahead(
         return _stand_in(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
 
     def in_fork(reply: Reply) -> None:
-        torch.set_num_threads(1)  # the pool's threads have stayed in the parent
         tracer = _BriefTracer(module, reply)
         weights.extend(_take_values(module, mesh))
         try:
             batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
-            with disarm_fork(), MetaKernels(), MetaDevices(), tracer.tracing():
+            with MetaKernels(), MetaDevices(), tracer.tracing():
                 step(*batch)
         except BaseException as error:
             reply((tracer.trace, explain(error)))
         reply((tracer.trace, None))
 
     try:
-        return run_isolated(in_fork, seconds)
+        return dry_run(in_fork, seconds)
     except Unfinished as error:
         return None, str(error)
 

@@ -22,7 +22,6 @@ from lightning_mp.plan.trace import (
     JoinedCall,
     LookupCall,
     OpaqueCall,
-    Operand,
     ReshapedCall,
     Side,
     Trace,
@@ -104,23 +103,23 @@ class Flow:
                 self._reshaped(event)
             case IndexedCall():
                 self._indexed(event)
-            case OpaqueCall(name, operands, why):
-                for number, shape in operands:
+            case OpaqueCall(name, operands, _, why):
+                for number, shape, _ in operands:
                     if number in self._labels:
                         self._exit(self._labels[number], name, why, math.prod(shape))
 
     def _use(self, use: Use) -> None:
-        layer, x, y = self._layers[use.weight], Value(use.x, use.x_shape), Value(use.y, use.y_shape)
+        layer, x, y = self._layers[use.weight], use.x, use.y
         name = "linear" if layer.groups is None else "convolution"
         if layer.groups is not None and layer.groups > 1:
             by_groups = layer.is_cut_by_groups(self._ranks) and (use.weight, 0) not in self._closed
-            call = ByGroupsCall(name, x, y, len(x.shape) + use.x_axis, layer.groups)
+            call = ByGroupsCall(name, [x], [y], len(x.shape) + use.x_axis, layer.groups)
             self._by_groups(call, use.weight if by_groups else None)
             return
-        labels = self._labels.get(use.x)
-        if labels is not None and any(use.x_axes[d] is not None for d in _varying(labels)):
+        labels = self._labels.get(x.number)
+        if labels is not None and any(x.axes[d] is not None for d in _varying(labels)):
             self.per_head[use.weight] = self.port_of(labels.flat[0])[0]
-            self._aligned(AlignedCall(name, [Operand(*x, use.x_axes)], [y]))
+            self._aligned(AlignedCall(name, [x], [y]))
             return
         if labels is not None and (use.weight, use.inputs.axis) in self._closed:
             self._exit(labels, name, "a layer that is not cut by rows reads them", math.prod(x.shape))
@@ -143,7 +142,7 @@ class Flow:
 
     def _by_groups(self, call: ByGroupsCall, weight: str | None = None) -> None:
         """The first axis of a convolution's `weight` is cut by the same groups."""
-        name, x, y, axis, groups = call
+        name, (x,), (y,), axis, groups = call.name, call.operands, call.results, call.axis, call.groups
         runs = [] if (channels := self._along(x, axis, name)) is None else [channels.reshape(groups, -1)]
         if weight is not None:
             if runs:
@@ -158,7 +157,7 @@ class Flow:
             self._give([y], labels.reshape(-1, *[1] * (len(y.shape) - 1 - axis)))
 
     def _aligned(self, call: AlignedCall) -> None:
-        name, operands, results, *_ = call
+        name, operands, results = call.name, call.operands, call.results
         lead = None  # the labels of the first operand that has any, on the result's axes
         for value, shape, axes in operands:
             labels = self._labels.get(value)
@@ -167,7 +166,7 @@ class Flow:
             kept: dict[Any, int] = {axes[d]: d for d in _varying(labels) if axes[d] is not None}
             if not kept or (lead is not None and not any(-a <= lead.ndim and lead.shape[a] > 1 for a in kept)):
                 why = READ_BY_EVERY_HEAD if lead is not None else _MIXED
-                self._exit(labels, name, why, 0 if call.reduces_slices else math.prod(shape), call.is_loss)
+                self._exit(labels, name, why, 0 if call.reduces_shards else math.prod(shape), call.is_loss)
                 continue
             order = [kept[axis] for axis in sorted(kept)]
             moved = np.moveaxis(self._mix(labels, order), order, range(len(order)))
@@ -187,7 +186,7 @@ class Flow:
             self._give(results, lead)
 
     def _joined(self, call: JoinedCall) -> None:
-        name, operands, results, axis = call
+        name, operands, results, axis = call.name, call.operands, call.results, call.axis
         parts: list[Any] = [self._labels.get(value) for value, _, _ in operands]
         if any(part is None for part in parts) or all(part.shape[axis] == 1 for part in parts):
             self._aligned(AlignedCall(name, operands, results))
@@ -197,8 +196,8 @@ class Flow:
         self._give(results, np.concatenate([np.broadcast_to(*pair) for pair in zip(parts, shapes)], axis))
 
     def _reshaped(self, call: ReshapedCall) -> None:
-        name, (value, old), (_, new) = call
-        labels = self._labels.get(value)
+        name, old, new = call.name, call.operands[0].shape, call.results[0].shape
+        labels = self._labels.get(call.operands[0].number)
         if labels is None or 0 in new:
             return
         products = [list(accumulate(shape, operator.mul)) for shape in (old, new)]
@@ -213,10 +212,10 @@ class Flow:
         labels = _compressed(np.broadcast_to(labels, spread).reshape(shape))
         if len(_varying(labels)) > 1:
             self._folded.append(labels)
-        self._give([call.result], labels)
+        self._give(call.results, labels)
 
     def _indexed(self, call: IndexedCall) -> None:
-        name, labels = call.name, self._labels.get(call.operand.number)
+        name, labels = call.name, self._labels.get(call.operands[0].number)
         if labels is None:
             return
         for index, result in zip(call.indices, call.results):
@@ -226,11 +225,11 @@ class Flow:
                     items[place] = 0 if isinstance(item, int) else slice(None)
             taken = np.asarray(labels[tuple(items)])
             if taken.size == 1:
-                self._exit(taken, name, "it picks one feature", math.prod(result[1]))
+                self._exit(taken, name, "it picks one feature", math.prod(result.shape))
             self._give([result], taken)
 
     def _give(self, results: list[Value], labels: np.ndarray) -> None:
-        for value, shape in results:
+        for value, shape, _ in results:
             if labels.size > 1 and labels.ndim <= len(shape):
                 self._labels[value] = labels.reshape((1,) * (len(shape) - labels.ndim) + labels.shape)
 

@@ -1,17 +1,24 @@
 """A plan: the cut of every layer, and the reason. It decides speed and memory, never a result."""
 
+import json
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightning_mp.checkpoint import storage
 from lightning_mp.plan.discovery import Layer
-from lightning_mp.plan.printing import describe, pattern
+from lightning_mp.plan.printing import describe
 from lightning_mp.plan.trace import Trace
 from lightning_mp.tensor.cut import Cut
+
+FORMAT_VERSION = 1
+_LAYER_KEYS = ("weight", "bias", "in_axis", "out_axis", "is_table")
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,19 @@ class Choice:
     def style(self) -> str:
         return "replicate" if self.axis is None else "column" if self.axis == self.layer.out_axis else "row"
 
+    def summary(self) -> dict[str, Any]:
+        """Returns the keys of a layer that a saved plan and the advice's JSON file have in common."""
+        return {
+            "name": self.layer.name,
+            "shape": self.layer.shape,
+            "cut": self.style,
+            "partners": self.partners,
+            "elements_sent": self.traffic,
+            "why": self.why,
+        }
 
-class GivenWhole(NamedTuple):
+
+class CustomFunctionGather(NamedTuple):
     """A custom autograd Function takes the "weight" or the "output" of a sharded layer, which is gathered for it."""
 
     function: str
@@ -37,7 +55,7 @@ class GivenWhole(NamedTuple):
     layer: str
 
 
-class Other(NamedTuple):
+class OtherParameter(NamedTuple):
     """A parameter that is no layer's weight and no sharded bias, and why it stays whole."""
 
     name: str
@@ -49,14 +67,16 @@ class Other(NamedTuple):
 class Plan(Mapping[str, str]):
     """Maps each layer's name to "column", "row" or "replicate". Print it for the summary."""
 
+    __module__ = "lightning_mp"  # Pickles hold the public name, which stays valid when this file moves.
+
     ranks: int
     choices: Sequence[Choice]
     gathers: Sequence[tuple[str, str, str]]  # a layer, a function that gathers its output, and why
     parameters: int
-    given_whole: Sequence[GivenWhole] = ()
+    given_whole: Sequence[CustomFunctionGather] = ()
     layerwise: bool = False
     by_tokens: frozenset[str] | None = None  # under sequence parallelism, the row layers that divide their outputs so
-    others: Sequence[Other] = ()
+    others: Sequence[OtherParameter] = ()
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -81,14 +101,24 @@ class Plan(Mapping[str, str]):
                     found[choice.layer.bias] = (0, choice.cut, choice)
         return found
 
+    def _sharded_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the full shape of each sharded weight and bias, by its name."""
+        return {
+            name: choice.layer.shape if name == choice.layer.weight else (cut.size,)
+            for name, (_, cut, choice) in self.cuts().items()
+        }
+
+    @property
+    def sharded_share(self) -> float:
+        """The fraction of the module's parameter elements that are sharded."""
+        return sum(map(math.prod, self._sharded_shapes().values())) / max(self.parameters, 1)
+
     def fits(self, trace: Trace, ranks: int, layerwise: bool = False) -> bool:
-        """Whether it can serve as it is: for these ranks, and for the module that `trace` is of."""
+        """Returns whether the traced module can follow this plan unchanged on so many ranks."""
         planned = {choice.layer.weight for choice in self.choices}
         obstructed = {layer.weight for layer in trace.layers if layer.obstacle}
-        is_same_size = self.parameters == trace.parameters  # older files list no convolutions and no experts
-        shapes = {
-            name: c.layer.shape if name == c.layer.weight else (cut.size,) for name, (_, cut, c) in self.cuts().items()
-        }
+        is_same_size = self.parameters == trace.parameters  # Older files list no convolutions and no experts.
+        shapes = self._sharded_shapes()
         return (
             (self.ranks, self.layerwise) == (ranks, layerwise)
             and (is_same_size or all(layer.weight in planned for layer in trace.layers))
@@ -96,25 +126,79 @@ class Plan(Mapping[str, str]):
         )
 
     def save(self, path: str | os.PathLike) -> None:
-        """Write it as JSON. `HybridParallelStrategy(plan=path)` follows it, and plans nothing."""
-        from lightning_mp.plan import plan_file  # which builds plans, and so imports this module
+        """Writes the plan as JSON. `HybridParallelStrategy(plan=path)` then follows it without a dry run."""
+        write_json(self.__getstate__(), path)
 
-        plan_file.write(self, path)
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the content of the JSON file, which is also all that a pickle holds. It has only built-in types."""
+        ranges = {cut: cut and cut.ranges for cut in {choice.cut for choice in self.choices}}  # Blocks repeat cuts.
+        layers = [
+            choice.summary()
+            | {key: getattr(choice.layer, key) for key in _LAYER_KEYS}
+            | {"paired": choice.paired, "ranges": ranges[choice.cut]}
+            for choice in self.choices
+        ]
+        return {
+            "format_version": FORMAT_VERSION,
+            "ranks": self.ranks,
+            "layerwise": self.layerwise,
+            "parameters": self.parameters,
+            "layers": layers,
+            "gathers": list(self.gathers),
+            "given_whole": list(map(tuple, self.given_whole)),
+            "others": list(map(tuple, self.others)),
+            "sequence_parallel": None if self.by_tokens is None else sorted(self.by_tokens),
+        }
 
-    @property
-    def sharded_share(self) -> float:
-        """Of all the module's weights."""
-        sizes = (
-            math.prod(c.layer.shape) if n == c.layer.weight else cut.size for n, (_, cut, c) in self.cuts().items()
+    def __setstate__(self, content: dict[str, Any]) -> None:
+        check_version(content["format_version"])
+        by_tokens = content.get("sequence_parallel")
+        vars(self).update(
+            ranks=content["ranks"],
+            choices=[_read_choice(entry, content["ranks"]) for entry in content["layers"]],
+            gathers=list(map(tuple, content["gathers"])),
+            parameters=content["parameters"],
+            given_whole=[CustomFunctionGather(*each) for each in content["given_whole"]],
+            layerwise=content["layerwise"],
+            by_tokens=None if by_tokens is None else frozenset(by_tokens),
+            others=[OtherParameter(name, tuple(shape), why) for name, shape, why in content.get("others", ())],
         )
-        return sum(sizes) / max(self.parameters, 1)
-
-    def alike(self) -> list[tuple[str, Choice, int]]:
-        """A name, a choice and a count for the layers that differ only in their numbers, as repeated blocks do."""
-        groups = defaultdict(list)
-        for choice in self.choices:
-            groups[pattern(choice.layer.name), choice.layer.shape, choice.style, pattern(choice.why)].append(choice)
-        return [(key[0] if len(each) > 1 else each[0].layer.name, each[0], len(each)) for key, each in groups.items()]
 
     def __repr__(self) -> str:
         return describe(self)
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(f"the plan has format version {version}, which needs a newer lightning_mp")
+
+
+def _read_choice(entry: dict[str, Any], ranks: int) -> Choice:
+    name, style = entry["name"], entry["cut"]
+    layer = Layer(name=name, shape=tuple(entry["shape"]), aliases=(name,), **{key: entry[key] for key in _LAYER_KEYS})
+    if style == "replicate":
+        return Choice(layer, entry["why"])
+    axis = layer.axis(style)
+    if axis is None:
+        raise ValueError(f"{name} has the unknown style {style!r}")
+    if len({layer.in_axis, layer.out_axis}.intersection(range(len(layer.shape)))) != 2:
+        raise ValueError(f'"in_axis" and "out_axis" of {name} must be two axes of its shape')
+    runs = sorted((start, stop, rank) for rank, own in enumerate(entry["ranges"]) for start, stop in own)
+    starts, stops, owners = np.array(runs, dtype=np.int64).reshape(-1, 3).T
+    if len(entry["ranges"]) != ranks or not np.array_equal(np.append(starts, layer.shape[axis]), np.append(0, stops)):
+        raise ValueError(f'the "ranges" of {name} do not divide its {layer.shape[axis]} indices; delete them')
+    block = int(np.gcd.reduce(stops)) or 1
+    cut = Cut(np.repeat(owners, (stops - starts) // block), ranks, block)
+    return Choice(layer, entry["why"], axis, cut, tuple(entry["partners"]), entry["paired"], entry["elements_sent"])
+
+
+def write_json(content: dict[str, Any], path: str | os.PathLike) -> None:
+    """Writes a plan's file atomically, since all ranks may write it and then read it. It overwrites only a plan."""
+    file, text = Path(path), json.dumps(content, indent=2) + "\n"
+    if file.exists() and not file.is_file():  # A device such as /dev/stdout cannot be replaced.
+        file.write_text(text)
+        return
+    earlier = file.read_bytes() if file.exists() else b""
+    if earlier.strip() and not (b'"format_version"' in earlier and b'"layers"' in earlier):
+        raise FileExistsError(f"{path} is no plan, so it is not overwritten. Choose another name, or remove it.")
+    storage.write_text(file, text)

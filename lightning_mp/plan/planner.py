@@ -6,13 +6,14 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from lightning_mp.plan.discovery import COMPUTED, Layer, layer_name
 from lightning_mp.plan.flow import Port
-from lightning_mp.plan.plan import Choice, GivenWhole, Other, Plan
+from lightning_mp.plan.plan import Choice, CustomFunctionGather, OtherParameter, Plan
 from lightning_mp.plan.regions import Region, choose, find_regions
 from lightning_mp.plan.trace import CUSTOM_FUNCTION, Trace, Use, plain_use
-from lightning_mp.plan.traffic import LATENCY, messages, messages_by_groups
+from lightning_mp.plan.traffic import LATENCY, collectives
 from lightning_mp.tensor.rules.channels import LEAST_CHANNELS
 
 MIN_SHARD_SIZE = 65_536
@@ -56,7 +57,7 @@ class _Planner:
         self.uses: dict[str, list[Use]] = defaultdict(list)
         for use in trace.uses:
             self.uses[use.weight].append(use)
-        self.readers = Counter(use.x for use in trace.uses if self._is_large(use.weight))
+        self.readers = Counter(use.x.number for use in trace.uses if self._is_large(use.weight))
         self.kept_whole: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
         self.regions: list[Region] = []
@@ -119,15 +120,16 @@ class _Planner:
         uses = self.uses[weight] or ([] if layer.is_table else [plain_use(layer, -1, -1)])
         if axis is None:
             return 0
-        if axis == 0 and layer.is_cut_by_groups(self.ranks):
-            sent = [m for use in uses for m in messages_by_groups(use, self.ranks, paired)]
-        else:
-            sent = [m for use in uses for m in messages(use, axis, self.ranks, paired, self._readers(use))]
-        return sum(number * (elements + latency) for number, elements in sent)
+        by_groups, cost = axis == 0 and layer.is_cut_by_groups(self.ranks), 0.0
+        for use in uses:
+            style = "groups" if by_groups else "column" if axis == use.outputs.axis else "row"
+            for number, elements in collectives(use, style, self.ranks, paired, self._readers(use)):
+                cost += number * (elements + latency)
+        return cost
 
     def _readers(self, use: Use) -> float:
         """Those that share the cost of summing its input's gradient. A small layer adds nothing to a large one's."""
-        large = self.readers[use.x]
+        large = self.readers[use.x.number]
         return (large or 1) if self._is_large(use.weight) else math.inf if large else 1
 
     def _whole_because(self, weight: str) -> str | None:
@@ -147,7 +149,7 @@ class _Planner:
 
     def _pays(self, weight: str) -> bool:
         """Whether a convolution, with a partner, sends less than its gradient would take under data parallelism."""
-        sent = sum(min(math.prod(use.x_shape), math.prod(use.y_shape)) for use in self.uses[weight])
+        sent = sum(min(math.prod(use.x.shape), math.prod(use.y.shape)) for use in self.uses[weight])
         return sent <= math.prod(self.layers[weight].shape)
 
     def _alone(self, weight: str) -> int | None:
@@ -165,52 +167,76 @@ class _Planner:
     def plan(self) -> Plan:
         region_of = {weight: (region, axis) for region in self.chosen for weight, axis in region.ports}
         obstacles = {port: region.obstacle for region in self.regions for port in region.ports}
-        sides = defaultdict(list)  # (region, whether the axis is the output's) -> names of layers
-        for each in self.chosen:
-            for weight, d in each.ports:
-                sides[each, d == self.layers[weight].out_axis].append(self.layers[weight].name)
-        names = {key: tuple(found) for key, found in sides.items()}
+        sides = defaultdict(list)  # The names of each region's column layers (True) and row layers (False).
+        for weight, (region, axis) in region_of.items():
+            sides[region, axis == self.layers[weight].out_axis].append(self.layers[weight].name)
+        names = {key: tuple(found) for key, found in sides.items()}  # The choices of one side all hold the same tuple.
         choices = []
         for layer in self.trace.layers:
-            weight = layer.weight
-            region, axis = region_of.get(weight) or (None, self._alone(weight))
-            traffic = round(self._cost(weight, axis, region is not None, 0))
-            if layer.is_table and axis is not None:
-                traffic = 0 if axis and region else self.trace.lookups[weight] // (self.ranks if axis else 1)
-            if axis is None:
-                choices.append(Choice(layer, self._whole_because(weight) or ""))
-            elif region is None:
-                why = ("by features" if axis else "by vocabulary") if layer.is_table else "the cheaper cut"
-                why = "by groups" if axis == 0 and layer.is_cut_by_groups(self.ranks) else why
-                why = "`plan` says so" if weight in self.forced else why
-                obstacle = not self.trace.is_guess and not layer.is_table and obstacles.get((weight, layer.out_axis))
-                if obstacle and axis == layer.out_axis:
-                    why += f"; its output is whole ({obstacle})"
-                choices.append(Choice(layer, why, axis, layer.cut(axis, self.ranks), traffic=traffic))
+            if layer.weight in region_of:
+                region, axis = region_of[layer.weight]
+                choice = self._paired_choice(layer, axis, region, names.get((region, axis != layer.out_axis), ()))
             else:
-                side = axis == layer.out_axis
-                partners = names.get((region, not side), ())
-                partners = () if partners == (self.layers[weight].name,) else partners  # a head's own table
-                why = "feeds the loss" if any(each.is_loss for each in region.exits) else "feeds itself"
-                why = "by groups" if layer.is_cut_by_groups(self.ranks) else why
-                why = f"{'feeds' if side else 'fed by'} {_listed(partners, layer.name)}" if partners else why
-                why = "by vocabulary" if layer.is_table and axis == 0 else why
-                choices.append(Choice(layer, why, axis, region.cuts[weight, axis], partners, True, traffic))
+                choice = self._unpaired_choice(layer, obstacles.get((layer.weight, layer.out_axis)))
+            # A stack of matrices that is tied to another may be sharded along neither of its own two axes.
+            if choice.axis is not None and choice.style == "row" and choice.axis != layer.in_axis:
+                choice = replace(choice, layer=replace(layer, in_axis=choice.axis))
+            choices.append(choice)
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
         given_whole, others = self._given_whole(choices), list(_others(self.trace, choices))
         return Plan(self.ranks, choices, gathers, self.trace.parameters, given_whole, self.layerwise, others=others)
 
-    def _given_whole(self, choices: Sequence[Choice]) -> list[GivenWhole]:
+    def _traffic(self, layer: Layer, axis: int, paired: bool) -> int:
+        """Returns the elements that a rank sends for the layer in one step."""
+        if not layer.is_table:
+            return round(self._cost(layer.weight, axis, paired, latency=0))
+        looked_up = self.trace.lookups[layer.weight]
+        return looked_up if axis == 0 else 0 if paired else looked_up // self.ranks
+
+    def _unpaired_choice(self, layer: Layer, output_obstacle: str | None) -> Choice:
+        """Returns the choice for a layer in no chosen region. `output_obstacle` says why it found no partner."""
+        axis = self._alone(layer.weight)
+        if axis is None:
+            return Choice(layer, self._whole_because(layer.weight) or "")
+        if layer.weight in self.forced:
+            why = "`plan` says so"
+        elif axis == 0 and layer.is_cut_by_groups(self.ranks):
+            why = "by groups"
+        elif layer.is_table:
+            why = "by features" if axis else "by vocabulary"
+        else:
+            why = "the cheaper cut"
+        if output_obstacle and axis == layer.out_axis and not (layer.is_table or self.trace.is_guess):
+            why += f"; its output is whole ({output_obstacle})"
+        return Choice(layer, why, axis, layer.cut(axis, self.ranks), traffic=self._traffic(layer, axis, False))
+
+    def _paired_choice(self, layer: Layer, axis: int, region: Region, partners: tuple[str, ...]) -> Choice:
+        if partners == (self.layers[layer.weight].name,):  # A tied head is not the partner of its own table.
+            partners = ()
+        if layer.is_table and axis == 0:
+            why = "by vocabulary"
+        elif partners:
+            why = f"{'feeds' if axis == layer.out_axis else 'fed by'} {_listed(partners, layer.name)}"
+        elif layer.is_cut_by_groups(self.ranks):
+            why = "by groups"
+        else:
+            why = "feeds the loss" if any(each.is_loss for each in region.exits) else "feeds itself"
+        cut = region.cuts[layer.weight, axis]
+        return Choice(layer, why, axis, cut, partners, True, self._traffic(layer, axis, True))
+
+    def _given_whole(self, choices: Sequence[Choice]) -> list[CustomFunctionGather]:
         """What custom Functions take of the layers that are sharded."""
         sharded = {c.layer.weight: c for c in choices if c.axis is not None}
         found = [
-            GivenWhole(name, "weight", sharded[w].layer.name) for name, w in self.trace.given_whole if w in sharded
+            CustomFunctionGather(name, "weight", sharded[w].layer.name)
+            for name, w in self.trace.given_whole
+            if w in sharded
         ]
         for each in (each for region in self.regions for each in region.exits if each.why == CUSTOM_FUNCTION):
             weight, axis = each.port
             if weight in sharded and sharded[weight].axis == axis:
-                found.append(GivenWhole(each.function, "output", sharded[weight].layer.name))
+                found.append(CustomFunctionGather(each.function, "output", sharded[weight].layer.name))
         return list(dict.fromkeys(found))
 
 
@@ -218,7 +244,7 @@ def _read_by(function: str) -> str:
     return f"it is read by {function}, in a way that no cut is known for"
 
 
-def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[Other]:
+def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[OtherParameter]:
     listed = {c.layer.weight for c in choices} | {c.layer.bias for c in choices if c.style == "column"}
     computed = tuple(f"{layer.name}." for layer in trace.layers if layer.obstacle == COMPUTED)
     reasons = {name: _read_by(function) for name, function in trace.other_uses.items()}
@@ -228,7 +254,7 @@ def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[Other]:
     for name, shape in trace.shapes.items():
         if name not in listed:
             why = "a layer's weight is computed from it" if name.startswith(computed) else reasons.get(name, unused)
-            yield Other(name, shape, trace.obstacles.get(name, why))
+            yield OtherParameter(name, shape, trace.obstacles.get(name, why))
 
 
 def _listed(names: Sequence[str], near: str) -> str:

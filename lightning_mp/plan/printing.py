@@ -12,7 +12,7 @@ from lightning_mp.plan.discovery import COMPUTED, Layer
 from lightning_mp.plan.trace import CUSTOM_FUNCTION
 
 if TYPE_CHECKING:
-    from lightning_mp.plan.plan import GivenWhole, Plan
+    from lightning_mp.plan.plan import CustomFunctionGather, Plan
 
 _WIDTH, _NAME_WIDTH = 100, 44
 _MOST_ROWS, _MOST_NOTES = 12, 8
@@ -40,7 +40,7 @@ def describe(plan: "Plan") -> str:
     total = max(plan.parameters, 1)
     common = len(os.path.commonprefix([name.split(".")[:-1] for name in plan if len(name) > _NAME_WIDTH]))
     cells = [
-        (counted(_short(r.name, common), r.number), r.shape, _share(r.weights / total), r.style, r.why) for r in rows
+        (_counted(_short(r.name, common), r.number), r.shape, _share(r.weights / total), r.style, r.why) for r in rows
     ]
     lines = [part for line, row in zip(table(cells), rows) for part in _fitted(line, row.why)]
     notes = [part for note in _notes(plan) for part in _wrapped(note, "  ", "    ")]
@@ -56,7 +56,7 @@ def _rows(plan: "Plan") -> Iterator[_Row]:
         weights += layer.shape[layer.out_axis] * (layer.bias in cuts and layer.bias not in seen)
         why = choice.why if layer.weight not in seen else f"{choice.why} (tied)"
         seen |= {layer.weight, layer.bias}
-        yield _Row(layer.name, shape_text(layer), choice.style, why, weights)
+        yield _Row(layer.name, _shape_text(layer), choice.style, why, weights)
     for name, shape, why in plan.others:
         if len(shape) > 1:
             yield _Row(name, "×".join(map(str, shape)), "replicate", why, math.prod(shape))
@@ -75,7 +75,7 @@ def _alike(rows: Sequence[_Row]) -> Iterator[_Row]:
     """One for those that differ only in their numbers, as repeated blocks do."""
     groups = defaultdict(list)
     for row in rows:
-        groups[pattern(row.name), row.shape, row.style, pattern(row.why)].append(row)
+        groups[_pattern(row.name), row.shape, row.style, _pattern(row.why)].append(row)
     for (name, *_), each in groups.items():
         weights = sum(row.weights for row in each)
         yield each[0] if len(each) == 1 else each[0]._replace(name=name, weights=weights, number=len(each))
@@ -122,30 +122,30 @@ def _wrapped(text: str, first: str, others: str) -> list[str]:
 def _notes(plan: "Plan") -> Iterator[str]:
     yield from _custom_function_notes(plan.given_whole)
     gathers = Counter(
-        (pattern(layer), function, why) for layer, function, why in plan.gathers if why != CUSTOM_FUNCTION
+        (_pattern(layer), function, why) for layer, function, why in plan.gathers if why != CUSTOM_FUNCTION
     )
     for (layer, function, why), _ in gathers.most_common(_MOST_NOTES):
         yield f"{function} gathers the output of {layer}: {why}"
     if len(gathers) > _MOST_NOTES:
         yield f"and {len(gathers) - _MOST_NOTES} more gathers: see plan.gathers"
     if plan.by_tokens is not None:
-        names = ", ".join(sorted(set(map(pattern, plan.by_tokens)))[:4])
+        names = ", ".join(sorted(set(map(_pattern, plan.by_tokens)))[:4])
         yield f"divided by tokens: the outputs of {names or 'no layer, since none leads to a column layer'}"
 
 
-def _custom_function_notes(given: Sequence["GivenWhole"]) -> list[str]:
+def _custom_function_notes(given: Sequence["CustomFunctionGather"]) -> list[str]:
     layers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for function, part, layer in given:
-        layers[function, part][pattern(layer)] = None
+        layers[function, part][_pattern(layer)] = None
     notes = [f"{function} gathers the {part} of {', '.join(names)}" for (function, part), names in layers.items()]
     return [*notes[:_MOST_NOTES], _CUSTOM_FUNCTIONS] if notes else []
 
 
-def counted(name: str, count: int) -> str:
+def _counted(name: str, count: int) -> str:
     return name if count == 1 else f"{name} (×{count})"
 
 
-def shape_text(layer: Layer) -> str:
+def _shape_text(layer: Layer) -> str:
     """Inputs × outputs for a matrix, and otherwise the shape of the weight."""
     shape = (layer.shape[layer.in_axis], layer.shape[layer.out_axis]) if len(layer.shape) == 2 else layer.shape
     return "×".join(map(str, shape))
@@ -156,5 +156,5 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
 
 
-def pattern(text: str) -> str:
+def _pattern(text: str) -> str:
     return re.sub(r"(?<![^.])\d+(?=\.|$)", "*", text)

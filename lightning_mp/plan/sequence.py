@@ -1,7 +1,7 @@
 """Finds the row layers whose outputs sequence parallelism divides by tokens."""
 
 from lightning_mp.plan.plan import Plan
-from lightning_mp.plan.trace import AlignedCall, IndexedCall, JoinedCall, ReshapedCall, Trace, Use
+from lightning_mp.plan.trace import ByGroupsCall, Call, OpaqueCall, Trace, Use
 
 
 def between_layers(plan: Plan, trace: Trace) -> frozenset[str]:
@@ -15,14 +15,12 @@ def between_layers(plan: Plan, trace: Trace) -> frozenset[str]:
         match event:
             case Use():
                 axis, _, choice = cuts.get(event.weight, (None, None, None))
-                if axis == event.outputs.axis or (choice is None and event.y in leading):
-                    leading.add(event.x)
-                elif choice is not None and event.y in leading:
+                if axis == event.outputs.axis or (choice is None and event.y.number in leading):
+                    leading.add(event.x.number)
+                elif choice is not None and event.y.number in leading:
                     found.add(choice.layer.name)
-            case AlignedCall() | JoinedCall() if any(each.number in leading for each in event.results):
+            case OpaqueCall() | ByGroupsCall():
+                pass
+            case Call() if any(each.number in leading for each in event.results):
                 leading.update(each.number for each in event.operands)
-            case IndexedCall() if any(each.number in leading for each in event.results):
-                leading.add(event.operand.number)
-            case ReshapedCall() if event.result.number in leading:
-                leading.add(event.operand.number)
     return frozenset(found)

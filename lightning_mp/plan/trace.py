@@ -13,7 +13,9 @@ from torch import nn
 from lightning_mp.layerwise.feed_forward import find_blocks
 from lightning_mp.plan.discovery import Layer, can_shard, find_layers, must_stay_whole
 
-_USUAL_ROWS = 128
+Shape = tuple[int, ...]
+
+_USUAL_ROWS = 128  # The batch size that is assumed for a layer that no step has shown.
 
 
 class Side(NamedTuple):
@@ -24,90 +26,78 @@ class Side(NamedTuple):
     stacked: int = 1  # the axis has so many matrices one after the other, and the span is that within any of them
 
 
+class Value(NamedTuple):
+    """A tensor of the step. It has a number only if it is a layer's input or derives from a layer's output."""
+
+    number: int | None
+    shape: Shape
+    axes: Sequence[int | None] = ()  # For an operand, the result's axis that each axis maps to, as in `steps.Aligned`.
+
+
 class Use(NamedTuple):
-    """One product with a weight. `x` and `y` number the input and the output. The rest is as in `steps.Reading`."""
+    """One product of the input `x` with a weight, which gives `y`. The last three fields are as in `steps.Reading`."""
 
     weight: str
     inputs: Side
     outputs: Side
-    x: int
-    x_shape: tuple[int, ...]
-    y: int
-    y_shape: tuple[int, ...]
+    x: Value
+    y: Value
     needs_grad: bool
-    x_axes: Sequence[int | None] = (-2, None)
     x_axis: int = -1
     y_axis: int = -1
     multiple: int = 1
 
 
-Shape = tuple[int, ...]
-
-
-class Value(NamedTuple):
-    """A tensor of the step. One that does not derive from a layer's output has no number."""
-
-    number: int | None
-    shape: Shape
-
-
-class Operand(NamedTuple):
-    number: int | None
-    shape: Shape
-    axes: Sequence[int | None]  # as in `steps.Aligned`
-
-
-# Each of these five is a call that the step of the same name describes (see `tensor/steps.py`).
-class AlignedCall(NamedTuple):
-    name: str
-    operands: list[Operand]
-    results: list[Value]
-    reduces_slices: bool = False  # it needs no gather, even if it mixes the features
-    is_loss: bool = False
-
-
-class JoinedCall(NamedTuple):
-    name: str
-    operands: list[Operand]
-    results: list[Value]
-    axis: int
-
-
-class ReshapedCall(NamedTuple):
-    name: str
-    operand: Value
-    result: Value
-
-
-class IndexedCall(NamedTuple):
-    name: str
-    operand: Value
-    results: list[Value]
-    indices: list[list[Any]]  # for each result
-
-
-class ByGroupsCall(NamedTuple):
-    name: str
-    operand: Value
-    result: Value
-    axis: int
-    groups: int
-
-
 class LookupCall(NamedTuple):
+    """A lookup in an embedding table."""
+
     table: str
     result: Value
 
 
-class OpaqueCall(NamedTuple):
-    """A call that takes its operands whole."""
+@dataclass
+class Call:
+    """Any other call on the output of a layer. Each subclass but the last records the rule of the same name."""
 
     name: str
     operands: list[Value]
+    results: list[Value]
+
+
+@dataclass
+class AlignedCall(Call):
+    reduces_shards: bool = False  # The call needs no all-gather, even if it mixes the features.
+    is_loss: bool = False
+
+
+@dataclass
+class JoinedCall(Call):
+    axis: int
+
+
+class ReshapedCall(Call):
+    pass
+
+
+@dataclass
+class IndexedCall(Call):
+    indices: list[list[Any]]  # The index that gives each result.
+
+
+@dataclass
+class ByGroupsCall(Call):
+    axis: int
+    groups: int
+
+
+@dataclass
+class OpaqueCall(Call):
+    """A call that needs full tensors."""
+
     why: str
 
 
-Event = Use | AlignedCall | JoinedCall | ReshapedCall | IndexedCall | ByGroupsCall | LookupCall | OpaqueCall
+Event = Use | LookupCall | Call
 NO_RULE = "no rule covers this call"
 CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
 
@@ -120,7 +110,6 @@ class Trace:
     blocks: dict[str, int]  # of the parameters that are in a feed-forward block: its number
     is_guess: bool = True
     events: list[Event] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
     other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
     lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
     foreign: dict[str, str] = field(default_factory=dict)  # weight -> a subclass of Tensor that took over a call on it
@@ -145,15 +134,15 @@ class Trace:
     def shardable(self) -> dict[str, Shape]:
         return {name: shape for name, shape in self.shapes.items() if name not in self.obstacles}
 
-    def add(self, use: Use) -> None:
-        self.uses.append(use)
-        self.events.append(use)
+    @property
+    def uses(self) -> list[Use]:
+        return [event for event in self.events if isinstance(event, Use)]
 
 
 def plain_use(layer: Layer, x: int, y: int, needs_grad: bool = True) -> Use:
     inputs, outputs = (Side(axis, range(layer.shape[axis])) for axis in (layer.in_axis, layer.out_axis))
     x_shape, y_shape = ((_USUAL_ROWS, len(side.span)) for side in (inputs, outputs))
-    return Use(layer.weight, inputs, outputs, x, x_shape, y, y_shape, needs_grad)
+    return Use(layer.weight, inputs, outputs, Value(x, x_shape, (-2, None)), Value(y, y_shape), needs_grad)
 
 
 def guess(root: nn.Module) -> Trace:
@@ -170,7 +159,7 @@ def guess(root: nn.Module) -> Trace:
             if layer is not None:
                 x = value if layer.shape[layer.in_axis] == width else next(numbers)
                 value, width = next(numbers), layer.shape[layer.out_axis]
-                trace.add(plain_use(layer, x, value, layer.weight != first))
+                trace.events.append(plain_use(layer, x, value, layer.weight != first))
             elif next(child.parameters(), None) is not None:
                 width = None
     return trace

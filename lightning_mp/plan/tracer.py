@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -20,11 +20,11 @@ from lightning_mp.plan.trace import (
     NO_RULE,
     AlignedCall,
     ByGroupsCall,
+    Call,
     IndexedCall,
     JoinedCall,
     LookupCall,
     OpaqueCall,
-    Operand,
     ReshapedCall,
     Shape,
     Side,
@@ -112,7 +112,8 @@ class Tracer(SeesCustomFunctions):
         if len(self.trace.given_whole) < MOST_EVENTS:
             self.trace.given_whole += [(name, self._views[t].parameter) for t in tensors if self._views[t] is not None]
         known = [(t, self._values[t]) for t in tensors if self._values[t] is not None]
-        self._record_opaque(name, tensors, CUSTOM_FUNCTION)
+        if known:
+            self.trace.events.append(OpaqueCall(name, [self._value(t) for t, _ in known], [], CUSTOM_FUNCTION))
         for tensor, _ in known:
             self._values[tensor] = None
         result = apply(*args, **kwargs)
@@ -165,41 +166,36 @@ class Tracer(SeesCustomFunctions):
             step.aligned() if isinstance(step, Dense) else step.by_groups() if isinstance(step, Convolution) else step
         )
         self._follow_weights(name, step, tensors, results)
-        if all(self._values[tensor] is None for tensor in tensors):
-            return
-        if isinstance(step, Joined):
-            self.trace.events.append(JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis))
-        elif isinstance(step, Aligned) and (not step.in_place or self._values[step.operands[0]] is not None):
-            operands, reduces_slices = self._operands(step), step.across is not None
-            self.trace.events.append(AlignedCall(name, operands, self._new(results), reduces_slices, step.is_loss))
-        elif isinstance(step, Reshaped):
-            self.trace.events.append(ReshapedCall(name, self._value(step.tensor), self._new(results)[0]))
-        elif isinstance(step, (Indexed, Split)):
-            self.trace.events.append(IndexedCall(name, self._value(step.tensor), self._new(results), indices_of(step)))
-        elif isinstance(step, ByGroups):
-            operand, (result,) = self._value(step.x), self._new(results)
-            self.trace.events.append(ByGroupsCall(name, operand, result, step.axis, step.groups))
-        else:
-            self._record_opaque(name, tensors, NO_RULE)
-            self._new(results)
+        if any(self._values[tensor] is not None for tensor in tensors):
+            self.trace.events.append(self._call(name, step, tensors, results))
 
-    def _record_opaque(self, name: str, tensors: list[Tensor], why: str) -> None:
-        operands = [self._value(tensor) for tensor in tensors if self._values[tensor] is not None]
-        if operands:
-            self.trace.events.append(OpaqueCall(name, operands, why))
+    def _call(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> Call:
+        """Returns the record of a call. Operands are read before results are numbered, since it may work in place."""
+        match step:
+            case Joined():
+                return JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis)
+            case Aligned() if not step.in_place or self._values[step.operands[0]] is not None:
+                reduces_shards = step.across is not None
+                return AlignedCall(name, self._operands(step), self._new(results), reduces_shards, step.is_loss)
+            case Reshaped():
+                return ReshapedCall(name, [self._value(step.tensor)], self._new(results))
+            case Indexed() | Split():
+                return IndexedCall(name, [self._value(step.tensor)], self._new(results), indices_of(step))
+            case ByGroups():
+                return ByGroupsCall(name, [self._value(step.x)], self._new(results), step.axis, step.groups)
+        return OpaqueCall(name, list(map(self._value, tensors)), self._new(results), NO_RULE)
 
-    def _value(self, tensor: Tensor) -> Value:
-        return Value(self._values[tensor], _shape(tensor))
+    def _value(self, tensor: Tensor, axes: Sequence[int | None] = ()) -> Value:
+        return Value(self._values[tensor], _shape(tensor), axes)
 
-    def _operands(self, step: Aligned) -> list[Operand]:
-        return [Operand(*self._value(tensor), step.axes_of(place)) for place, tensor in enumerate(step.operands)]
+    def _operands(self, step: Aligned) -> list[Value]:
+        return [self._value(tensor, step.axes_of(index)) for index, tensor in enumerate(step.operands)]
 
-    def _new(self, results: list[Tensor]) -> list[Value]:
-        return [Value(self._number(tensor), _shape(tensor)) for tensor in results]
-
-    def _number(self, tensor: Tensor) -> int:
-        self._values[tensor] = number = next(self._numbers)
-        return number
+    def _new(self, tensors: list[Tensor]) -> list[Value]:
+        """Gives each tensor a new number, and returns their records."""
+        for tensor in tensors:
+            self._values[tensor] = next(self._numbers)
+        return list(map(self._value, tensors))
 
     def _record_lookup(self, step: Lookup | LookupByFeatures, result: Tensor) -> None:
         view, trace = self._views[step.table], self.trace
@@ -227,11 +223,13 @@ class Tracer(SeesCustomFunctions):
             return False
         if weight not in self._confirmed:
             self._confirm(weight, inputs, outputs, reading)
-        number = self._number(x) if self._values[x] is None else self._values[x]
-        values = number, tuple(x.shape), self._number(result), tuple(result.shape)
+        if self._values[x] is None:
+            self._new([x])
+        values = self._value(x, list(reading.x_axes)), self._new([result])[0]
         needs_grad = x.requires_grad or not torch.is_grad_enabled()
-        axes = list(reading.x_axes), reading.x_axis, reading.y_axis
-        self.trace.add(Use(weight, inputs, outputs, *values, needs_grad, *axes, reading.multiple))
+        self.trace.events.append(
+            Use(weight, inputs, outputs, *values, needs_grad, reading.x_axis, reading.y_axis, reading.multiple)
+        )
         return True
 
     def _confirm(self, weight: str, inputs: Side, outputs: Side, reading: Reading) -> None:

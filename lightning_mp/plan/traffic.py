@@ -27,15 +27,17 @@ def linear_traffic(style: str, batch_size: int, in_features: int, out_features: 
     return batch_size * (summed + max(aligned_sizes(int(stacked), int(ranks))))
 
 
-def messages_by_groups(use: Use, ranks: int, paired: bool) -> list[tuple[float, float]]:
-    """`messages` for a convolution of which each rank has whole groups. It sums nothing."""
-    inputs, outputs = math.prod(use.x_shape), math.prod(use.y_shape)
-    return [] if paired else [(1, outputs / ranks), (use.needs_grad, inputs / ranks)]
+def collectives(use: Use, style: str, ranks: int, paired: bool, readers: float) -> list[tuple[float, float]]:
+    """Returns (how many, elements in each) for the collectives of one use of a layer, forward and backward.
 
-
-def messages(use: Use, axis: int, ranks: int, paired: bool, readers: float) -> list[tuple[float, float]]:
-    """The number of each collective of a use, and its elements. Column layers that read one input share its sum."""
-    inputs, outputs = math.prod(use.x_shape), math.prod(use.y_shape)
-    if axis == use.outputs.axis:
-        return [(use.needs_grad / readers, inputs), (not paired, outputs / ranks)]
-    return [(1, outputs), (use.needs_grad and not paired, inputs / ranks)]
+    `style` is "column", "row" or "groups". A paired layer leaves out the all-gather between itself and its partner.
+    The `readers` are the column layers with the same input, for which one all-reduce of its gradient suffices.
+    """
+    inputs, outputs = math.prod(use.x.shape), math.prod(use.y.shape)
+    gather_output = (not paired, outputs / ranks)
+    gather_input_gradient = (use.needs_grad and not paired, inputs / ranks)
+    if style == "groups":  # Each rank has entire groups of a convolution, so nothing is summed.
+        return [gather_output, gather_input_gradient]
+    if style == "column":
+        return [(use.needs_grad / readers, inputs), gather_output]
+    return [(1, outputs), gather_input_gradient]

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from lightning_mp._compat.notices import rank_zero_info, rank_zero_warn
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
+from lightning_mp.params.reshard import is_sharded
 from lightning_mp.plan.dry_run import trace_ahead
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.planner import MIN_SHARD_SIZE, make_plan
@@ -24,9 +26,10 @@ from lightning_mp.plan.sequence import between_layers
 from lightning_mp.plan.trace import Trace, guess
 from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
-from lightning_mp.tensor.context import find_context
 
 _DRY_RUN_SECONDS = 60.0
+# The trace behind the plan of each module that a run has left sharded. The module's next run starts from it.
+_KEPT_TRACES: WeakKeyDictionary[nn.Module, Trace] = WeakKeyDictionary()
 
 
 class Planning:
@@ -47,16 +50,14 @@ class Planning:
 
     def _first_trace(self) -> Trace:
         """A module that is still sharded from an earlier run keeps its cuts, unless it has changed."""
-        guessed, context = guess(self._module), find_context(self._mesh.model)
-        known: Trace | None = None if context is None else context.traces.pop(self._module, None)
-        if known is None or known.parameters != guessed.parameters:
+        guessed, known = guess(self._module), _KEPT_TRACES.pop(self._module, None)
+        if known is None or known.parameters != guessed.parameters or not is_sharded(self._module):
             return guessed
         layers = {(layer.weight, layer.shape) for layer in known.layers}
         return known if all((layer.weight, layer.shape) in layers for layer in guessed.layers) else guessed
 
     def keep_for_later_runs(self) -> None:
-        if (context := find_context(self._mesh.model)) is not None:
-            context.traces[self._module] = self._trace
+        _KEPT_TRACES[self._module] = self._trace
 
     def _make_plan(self) -> Plan:
         config, plan = self._config, self._config.given_plan

@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +97,8 @@ def test_small_batches_get_model_and_large_ones_data_parallelism():
     assert "Trainer(devices=2, strategy=HybridParallelStrategy(model_parallel_size=2" in str(few)
     assert few.best.optimizer_state == pytest.approx(2 * few.best.weights, rel=1e-3)
     assert few.best.weights == pytest.approx(8 * 4096 * 1500 / 2, rel=1e-2)
-    pairs = {mesh.mode: [few._predict(mesh.layout, n) for n in (8, 32)] for mesh in few.grids[:2]}
+    predict = partial(estimate, few._dry_runs, few._machine)
+    pairs = {mesh.mode: [predict(mesh.layout, n) for n in (8, 32)] for mesh in few.grids[:2]}
     assert picture.lines(pairs, np.array([16, 65536])).argmin(0).tolist() == [1, 0]
 
 

@@ -1,15 +1,18 @@
+import io
 import json
+import pickle
 from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
 from blocks import Block
-from lab import Task
+from lab import Net, Task
 from test_planner import planned
 from torch import nn
 
-from lightning_mp import advise
+from lightning_mp import Plan, advise
+from lightning_mp.plan import plan_file
 from lightning_mp.plan.planner import make_plan
 from lightning_mp.plan.trace import guess
 from lightning_mp.run.config import Config
@@ -35,6 +38,29 @@ def test_a_saved_plan_comes_back_the_same(path):
     plan.save("saved.json")
     again = Config.read({"plan": path}).given_plan
     assert cuts(again) == cuts(plan) and dict(again) == STYLES and again.fits(guess(Block()), 2)
+
+
+class OnlyPlans(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert (module, name) == ("lightning_mp", "Plan")
+        return Plan
+
+
+def tied_stacks():
+    """The second layer never runs, so it does not learn that the first axis holds the inputs."""
+    first = Net(lambda net, x: torch.einsum("bei,ieo->beo", x, net.stack), stack=nn.Parameter(torch.ones(64, 2, 4)))
+    return Net(lambda net, x: net.first(x), first=first, second=Net(None, stack=first.stack))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "overrides"), [(Block, (2, 6, 12), {}), (tied_stacks, (3, 2, 64), {"first.stack": "row"})]
+)
+def test_a_pickle_holds_the_public_name_and_built_in_data(make, shape, overrides):
+    plan = planned(make(), torch.zeros(shape), overrides=overrides)
+    assert plan.cuts()
+    for again in (OnlyPlans(io.BytesIO(pickle.dumps(plan))).load(), plan_file.from_data(plan_file.as_data(plan))):
+        assert cuts(again) == cuts(plan) and str(again) == str(plan)
+        assert plan_file.as_data(again) == plan_file.as_data(plan)
 
 
 def test_a_plan_fits_only_its_own_ranks_mode_and_shapes():

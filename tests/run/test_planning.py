@@ -204,6 +204,18 @@ def test_a_plan_that_is_given_back_is_followed_from_the_start(given):
     matches_one_device(scenario, 2, 2)
 
 
+def test_a_module_that_stays_sharded_starts_its_next_run_on_the_same_plan():
+    def scenario(lab):
+        module, plans = Task(Block()), []
+        look = LambdaCallback(on_fit_start=lambda trainer, _: plans.append(str(trainer.strategy.plan)))
+        for _ in range(2):
+            lab.trainer({"keep_sharded": True}, callbacks=[look]).fit(module, lab.loader(SEQUENCES[:1]))
+        return *plans, str(lab.last.strategy.plan)
+
+    guessed, second, final = Lab(2).run(scenario)[0]
+    assert guessed != second == final
+
+
 def test_a_plan_for_other_ranks_gives_its_styles():
     def save(lab):
         lab.fit(Task(Block()), SEQUENCES, options={"plan": {"net.down": "replicate"}})
