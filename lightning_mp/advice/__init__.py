@@ -1,1 +1,1 @@
-"""The cost model: what a step would send, hold and take on each mesh, and which mesh to use."""
+"""The cost model: predicts a step's traffic, memory and time on each mesh, and recommends a mesh."""

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from lightning_mp.advice.dry_run import DryRuns
-from lightning_mp.advice.estimate import Estimate, badness, estimate
+from lightning_mp.advice.estimate import Estimate, estimate, sort_key
 from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
@@ -38,24 +38,24 @@ def _mesh_text(mesh: Estimate) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Advice:
-    """Print it. `grids` has an estimate for each mesh, and `best` is the fastest that fits, or else the smallest.
+    """The result of `advise`. `grids` has an estimate for each mesh; `best` is the fastest that fits, or the smallest.
 
-    If none fits as it is, further estimates follow, each with the `options` that its mesh would need.
+    If no mesh fits as it is, further estimates follow, each with the `options` that its mesh would need.
     """
 
     grids: Sequence[Estimate]
     _machine: Machine
     _notes: Sequence[str]
     _dry_runs: DryRuns
-    _given: Mapping[str, Any] = field(default_factory=dict)  # to `advise`, where that is not the default
+    _given: Mapping[str, Any] = field(default_factory=dict)  # The arguments of `advise` that are not at their default.
 
     @property
     def best(self) -> Estimate:
-        return min(self.grids, key=badness)
+        return min(self.grids, key=sort_key)
 
     @property
     def why(self) -> str:
-        best, *others = sorted(self.grids, key=badness)
+        best, *others = sorted(self.grids, key=sort_key)
         usable, total = self._machine.usable_memory, self._machine.memory
         reserve = f"a reserve of {size_text(total - usable)} for workspaces and fragmentation"
         room = f"{size_text(usable)} a rank ({size_text(total)} less {reserve})"
@@ -68,7 +68,7 @@ class Advice:
             return f"{_mesh_text(best)} is the only mesh for these devices and this batch, and fits into {room}."
         if not others[0].fits:
             return f"{_mesh_text(best)} is the only mesh that fits into {room}."
-        gain = badness(others[0])[1] / badness(best)[1]
+        gain = sort_key(others[0])[1] / sort_key(best)[1]
         return (
             f"{_mesh_text(best)} is predicted to be the fastest mesh that fits: {gain:.2f} times as fast as "
             f"{_mesh_text(others[0])}, and it sends {size_text(best.bytes_sent)} a step against "
@@ -77,14 +77,14 @@ class Advice:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those of `HybridParallelStrategy` that select `best`, beside the ones that `advise` was given."""
+        """The arguments of `HybridParallelStrategy` that select `best`, in addition to those given to `advise`."""
         layerwise = {"layerwise": True} if self.best.mode == "layerwise" else {}
         options = dict.fromkeys(self.best.options, True)
         return {"model_parallel_size": self.best.model_parallel_size, **layerwise, **options}
 
     @property
     def overrides(self) -> list[str]:
-        """Those of the `lightning-mp` command that select `best`."""
+        """The overrides of the `lightning-mp` command that select `best`."""
         best, (devices, nodes) = self.best, self._devices_and_nodes()
         words = [f"parallelism={best.mode}", f"parallelism.model_parallel_size={best.model_parallel_size}"]
         words += [f"parallelism.{name}=true" for name in best.options]
@@ -99,7 +99,7 @@ class Advice:
         return ranks // nodes, nodes
 
     def _trainer_text(self) -> str:
-        """With all that the prediction rests on."""
+        """Returns a Trainer call with every argument that the prediction depends on."""
         (devices, nodes), given = self._devices_and_nodes(), dict(self._given)
         flags = {"devices": devices, "num_nodes": nodes, "precision": given.pop("precision", "32-true")}
         shown = ", ".join(
@@ -109,8 +109,8 @@ class Advice:
         return f"Trainer({shown}, strategy=HybridParallelStrategy({arguments}))"
 
     def _shown_plan(self) -> Plan:
-        """That of the best mesh that shards anything."""
-        return min(self.grids, key=lambda mesh: (mesh.model_parallel_size == 1, badness(mesh))).plan
+        """Returns the plan of the best mesh that uses tensor parallelism."""
+        return min(self.grids, key=lambda mesh: (mesh.model_parallel_size == 1, sort_key(mesh))).plan
 
     def write_json(self, path: str | os.PathLike) -> None:
         def plain(mesh: Estimate) -> dict[str, Any]:
@@ -123,8 +123,8 @@ class Advice:
         write_json(content, path)
 
     def plot(self, path: str | os.PathLike) -> None:
-        """Step time against the global batch for the best mesh of each mode. It needs matplotlib."""
-        bests = {mesh.mode: mesh for mesh in sorted(self.grids, key=badness, reverse=True)}
+        """Plots step time against the global batch for the best mesh of each mode. It needs matplotlib."""
+        bests = {mesh.mode: mesh for mesh in sorted(self.grids, key=sort_key, reverse=True)}
 
         def at_two_sizes(mesh: Estimate, machine: Machine) -> list[Estimate]:
             samples = mesh.global_batch_size // mesh.layout.parts
@@ -137,7 +137,7 @@ class Advice:
 
     def _mesh_table(self) -> list[str]:
         held = ("weights", "gradients", "optimizer", "activations", "peak")
-        rows = [["replicas×slices", "batch", "collectives", "sent", *held, "ms a step", ""]]
+        rows = [["replicas×shards", "batch", "collectives", "sent", *held, "ms a step", ""]]
         for mesh in self.grids:
             sizes = (mesh.bytes_sent, mesh.weights, mesh.gradients, mesh.optimizer_state, mesh.activations, mesh.memory)
             counts = (str(mesh.global_batch_size), str(mesh.collectives))

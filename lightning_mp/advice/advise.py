@@ -11,11 +11,11 @@ from torch import nn
 from lightning_mp._compat.trainer.internals import precision_name
 from lightning_mp.advice.advice import Advice
 from lightning_mp.advice.dry_run import DryRuns, MeshShape
-from lightning_mp.advice.estimate import Estimate, badness, estimate
+from lightning_mp.advice.estimate import Estimate, estimate, sort_key
 from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
-from lightning_mp.advice.remedies import remedy
+from lightning_mp.advice.memory_options import with_options_that_fit
 from lightning_mp.run.config import Config, count
 
 
@@ -34,19 +34,19 @@ def advise(
     sequence_parallel: bool = False,
     activation_checkpointing: bool | str | Sequence[str] = False,
 ) -> Advice:
-    """Predict traffic, memory and step time on every mesh of `devices`. It trains nothing and leaves `module` as it is.
+    """Predicts traffic, memory and step time on every mesh of `devices`. It trains nothing and leaves `module` as is.
 
     If no mesh fits, it also finds the options with which each would.
 
     Args:
         module: A LightningModule or any other module. It may be on the meta device.
         batch: One global batch, as `training_step` or `forward` takes it. Only its shapes matter.
-        devices: On all nodes together.
+        devices: The total number of devices on all nodes.
         link: "pcie", "nvlink", "infiniband", "ethernet", or all the figures of such a link. By default this machine
             is measured.
-        precision: As the Trainer's.
+        precision: The Trainer's argument of that name.
         plan, min_shard_size, shared_memory, shard_optimizer, shard_weights, sequence_parallel,
-            activation_checkpointing: As the strategy's.
+            activation_checkpointing: The strategy's arguments of those names.
     """
     options = {
         "plan": plan,
@@ -72,7 +72,7 @@ def divisors(number: int) -> list[int]:
 
 
 def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], measure: Callable[[], Machine], is_global: bool) -> Advice:
-    """`is_global` says whether the batch is divided among the replicas, or each gets one like it."""
+    """Estimates each mesh. With `is_global` the replicas split the batch; otherwise each gets a batch of that size."""
     estimates, machine, notes = isolated(partial(_estimates, dry_runs, layouts, is_global), measure)
     return Advice(estimates, machine, notes, dry_runs)
 
@@ -84,8 +84,8 @@ def _estimates(
     estimates: list[Estimate] = []
     for layout in layouts:
         samples, left = divmod(dry_runs.batch_size, layout.parts if is_global else 1)
-        # Replicas that span nodes are worth a look only as long as each larger one is better.
-        last_is_best = bool(estimates) and min(estimates, key=badness) is estimates[-1]
+        # A tensor-parallel group that spans nodes is tried only while each larger size is the best so far.
+        last_is_best = bool(estimates) and min(estimates, key=sort_key) is estimates[-1]
         gaining = not estimates or (last_is_best and estimates[-1].layout.layerwise == layout.layerwise)
         if not left and (layout.model_size <= machine.node_size or gaining):
             estimates.append(predict(layout, samples))
@@ -94,6 +94,8 @@ def _estimates(
     if not any(each.fits for each in estimates):
         for plain in list(estimates):
             with_options = partial(predict, plain.layout, plain.global_batch_size // plain.layout.parts)
-            if (found := remedy(plain, dry_runs.config, machine.usable_memory, with_options)).memory < plain.memory:
+            if (
+                found := with_options_that_fit(plain, dry_runs.config, machine.usable_memory, with_options)
+            ).memory < plain.memory:
                 estimates.append(found)
     return estimates, machine, list(dry_runs.notes.values())

@@ -1,4 +1,4 @@
-"""One rank's training step on a mesh that does not exist. It runs the real engine, so its traffic is exact."""
+"""Runs the first rank's training step on a fake mesh. It uses the real engine, so the traffic is exact."""
 
 import copy
 import inspect
@@ -19,7 +19,7 @@ from lightning_mp._compat.trainer.internals import optimizers_in, report_meta_fo
 from lightning_mp.advice.autocast import autocast_on_meta
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import Footprint, Meter, Work
-from lightning_mp.advice.update import Update, update_by
+from lightning_mp.advice.update import Update, measure_update
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.places import explain
 from lightning_mp.params.sparse_mean import sparse_layers
@@ -38,7 +38,7 @@ from lightning_mp.tensor.sharded import full_tensor, local_tensor
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
-Options = tuple[str, ...]  # flags of the strategy that are switched on, beyond those that the user has given
+Options = tuple[str, ...]  # The strategy's flags that are switched on in addition to the user's.
 
 
 class MeshShape(NamedTuple):
@@ -48,7 +48,7 @@ class MeshShape(NamedTuple):
 
     @property
     def parts(self) -> int:
-        """Of the global batch."""
+        """The number of parts into which the global batch is split."""
         return self.data_size * (self.model_size if self.layerwise else 1)
 
     @property
@@ -60,16 +60,16 @@ class MeshShape(NamedTuple):
 
 @dataclass
 class StepCost:
-    """What the first rank does and holds in the forward and backward passes. Sizes are in bytes."""
+    """What the first rank computes, sends and stores in one training step. Sizes are in bytes."""
 
     plan: Plan
-    work: Work
-    mesh: Mesh  # its groups have counted their traffic
+    work: Work  # The work of the forward and backward passes.
+    mesh: Mesh  # Its groups have counted their traffic.
     weights: int
     gradients: int
-    activations: int  # what the forward pass leaves for the backward pass
-    forward_peak: int  # beside the weights
-    backward_peak: int  # likewise, with the new gradients
+    activations: int  # What the forward pass saves for the backward pass.
+    forward_peak: int  # This excludes the weights.
+    backward_peak: int  # This excludes the weights, and includes the new gradients.
     batch: int
     update: Update
 
@@ -90,7 +90,7 @@ def batch_size_of(batch: Any) -> int:
 
 
 class DryRuns:
-    """Dry runs of copies of `module` that have no memory."""
+    """Runs steps on meta copies of `module`, and caches their costs. Call `step` inside `isolated`."""
 
     def __init__(self, module: nn.Module, batch: Any, config: Config, precision: str) -> None:
         self._module, self._batch, self.config, self.precision = module, batch, config, precision
@@ -101,8 +101,9 @@ class DryRuns:
         self.notes: dict[str, str] = {}
 
     def step(self, layout: MeshShape, samples: int, machine: Machine, options: Options) -> StepCost:
-        """`samples` are those of one part of the batch."""
-        on: dict[str, Any] = {name: True for name in options if name != "shard_optimizer"}  # that changes no pass
+        """Returns the cost of a step on the mesh. `samples` is the batch size of one replica."""
+        # ZeRO-1 does not change the forward or backward pass, so it needs no run of its own.
+        on: dict[str, Any] = {name: True for name in options if name != "shard_optimizer"}
         key = (layout, samples, machine, *on)
         if key not in self._steps:
             self._steps[key] = self._run_in_precision(layout, samples, machine, replace(self.config, **on))
@@ -127,17 +128,20 @@ class DryRuns:
 
     def _copies(self, samples: int) -> tuple[nn.Module, Any]:
         attributes = tensors_in([vars(each) for each in self._module.modules()])
-        on_devices = [each for each in attributes if not (each.is_cpu or each.is_meta)]  # a fork cannot copy those
+        # A fork cannot copy a GPU's tensors.
+        on_devices = [each for each in attributes if not (each.is_cpu or each.is_meta)]
         memo = {id(t): self._blank(t) for t in chain(self._module.parameters(), self._module.buffers(), on_devices)}
         batch = apply_to_collection(self._batch, Tensor, self._blank, samples, allow_frozen=True)
         module = copy.deepcopy(self._module, memo)
         report_meta_for_accelerators(module)
-        for table in sparse_layers(module):  # the meta device has no sparse kernels
-            table.sparse, table.scale_grad_by_freq = False, isinstance(table, nn.Embedding)  # which is cut alike
+        for table in sparse_layers(module):  # The meta device has no sparse kernels.
+            # The planner shards a table with `scale_grad_by_freq` as it does a sparse one.
+            table.sparse, table.scale_grad_by_freq = False, isinstance(table, nn.Embedding)
             self.notes["sparse"] = "Sparse gradients count as dense ones."
         return module, batch
 
     def _trace(self, samples: int) -> Trace:
+        """Traces a step. The first call finds out whether `training_step` or `forward` accepts the batch."""
         if samples in self._traces:
             return self._traces[samples]
         problems = []
@@ -185,9 +189,9 @@ class DryRuns:
             if autocast is not None:
                 autocast_on_meta(patches, autocast, machine.is_cpu)
             fuse_attention_on_meta(patches, machine.is_cpu)
-            for _ in range(2 if config.shard_weights else 1):  # from the second step on, weights are gathered ahead
+            for _ in range(2 if config.shard_weights else 1):  # FSDP prefetches weights only from the second step on.
                 module.zero_grad()
-                for group in (mesh.model, mesh.data, mesh.world):  # so that only the step is counted
+                for group in (mesh.model, mesh.data, mesh.world):  # This resets the traffic counters.
                     group.become_fake(machine.shares_memory)
                 work, footprint = meter.work, meter.footprint = Work(), Footprint()
                 with meter:
@@ -211,10 +215,10 @@ class DryRuns:
 
     def _update(self, module: Any) -> Update:
         try:
-            return update_by(optimizers_in(module.configure_optimizers()), self._meter)
+            return measure_update(optimizers_in(module.configure_optimizers()), self._meter)
         except Exception:
             self.notes["optimizer"] = "The optimizer is taken to be AdamW."
-            return update_by([torch.optim.AdamW(module.parameters())], self._meter)
+            return measure_update([torch.optim.AdamW(module.parameters())], self._meter)
 
 
 def _training_step(module: Any, batch: Any) -> Tensor:
@@ -234,5 +238,6 @@ def _forward_of_inputs(module: nn.Module, batch: Any) -> Tensor:
 
 
 def _total(output: Any) -> Tensor:
+    """Returns a scalar that depends on every output with a gradient."""
     outputs = list(output.values()) if isinstance(output, Mapping) else output
     return torch.stack([full_tensor(t).float().sum() for t in _leaves(outputs) if t.requires_grad]).sum()

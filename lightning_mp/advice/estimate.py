@@ -1,4 +1,4 @@
-"""From a step's dry run and a machine's rates to time and memory."""
+"""Turns the cost of a dry run and a machine's rates into a step's time and peak memory."""
 
 import math
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.fake import FakeTransport
 from lightning_mp.plan.plan import Plan
 
-_LOOP_OPERATIONS = 300  # Lightning's own work in a step, as so many small operations
-_SPARED_BY_FUSING = 2 / 3  # Adam then reads four tensors and writes three, in place of some twenty passes
+_LOOP_OPERATIONS = 300  # Lightning's own work in a step takes as long as so many small operations.
+_SPARED_BY_FUSING = 2 / 3  # Fused Adam reads four tensors and writes three, in place of some twenty passes.
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """One step of the first rank, which has the largest slices. Sizes are in bytes."""
+    """The prediction for one step of the first rank, which has the largest shards. Sizes are in bytes."""
 
     mode: str
     model_parallel_size: int
@@ -29,7 +29,7 @@ class Estimate:
     gradients: int
     optimizer_state: int
     activations: int
-    memory: int  # the most at any moment
+    memory: int  # The peak during the step.
     fits: bool
     compute_seconds: float
     exchange_seconds: float
@@ -42,8 +42,8 @@ class Estimate:
         return MeshShape(self.model_parallel_size, self.data_parallel_size, self.mode == "layerwise")
 
 
-def badness(mesh: Estimate) -> tuple[bool, float]:
-    """Meshes that fit come first, by their time for a sample; then the others, by their memory."""
+def sort_key(mesh: Estimate) -> tuple[bool, float]:
+    """Sorts the meshes that fit first, by their time per sample, and then the others by their memory."""
     return not mesh.fits, mesh.seconds / mesh.global_batch_size if mesh.fits else mesh.memory
 
 
@@ -52,8 +52,8 @@ def _transport(group: Group) -> FakeTransport:
     return group.host
 
 
-def _seconds(group: Group, spans_nodes: bool, machine: Machine) -> float:
-    """Rings for the volume, trees for the latency."""
+def _collective_seconds(group: Group, spans_nodes: bool, machine: Machine) -> float:
+    """Returns the time of a group's collectives, assuming the bandwidth of a ring and the latency of a tree."""
     latency = machine.network_latency if spans_nodes else machine.latency
     bandwidth = machine.network_bandwidth if spans_nodes else machine.bandwidth
     others, sent = group.size - 1, _transport(group).sent
@@ -63,7 +63,7 @@ def _seconds(group: Group, spans_nodes: bool, machine: Machine) -> float:
 
 
 def _kernel_seconds(passes: Work, machine: Machine, precision: str) -> float:
-    """Of the forward and backward passes."""
+    """Returns the time that the kernels of the forward and backward passes take."""
     products = passes.flops / machine.flops + passes.convolution_flops / (machine.convolution_flops or machine.flops)
     if "16" in precision:
         products *= machine.flops / machine.half_flops
@@ -80,43 +80,44 @@ def _update_seconds(update: Work, machine: Machine, precision: str) -> float:
     return (update.bytes - spared) / machine.memory_bandwidth
 
 
-def _peak(step: StepCost, machine: Machine, sharers: int) -> int:
-    """Beside the weights and the optimizer's state. Lightning clears the gradients only after the forward pass."""
-    in_update = step.update.temporaries + (0 if machine.is_cpu else step.update.listed // sharers)
+def _peak(step: StepCost, machine: Machine, zero_ranks: int) -> int:
+    """Returns the peak without weights and optimizer state. Lightning clears gradients only after the forward pass."""
+    in_update = step.update.temporaries + (0 if machine.is_cpu else step.update.foreach_bytes // zero_ranks)
     return step.batch + max(step.gradients + step.forward_peak, step.backward_peak, step.gradients + in_update)
 
 
 def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: int, options: Options = ()) -> Estimate:
-    """`samples` are those of one part of the batch."""
+    """Predicts a step on the mesh. `samples` is the batch size of one replica."""
     step = dry_runs.step(layout, samples, machine, options)
     update = step.update
     (ranks, replicas, layerwise), precision = layout, dry_runs.precision
-    state_is_divided, weights_are_divided = (
+    shards_optimizer, shards_weights = (
         getattr(dry_runs.config, name) or name in options for name in ("shard_optimizer", "shard_weights")
     )
     model, data, world = step.mesh.model, step.mesh.data, step.mesh.world
-    if world is model or world is data:  # it must not count twice
+    if world is model or world is data:  # Its traffic must not count twice.
         world = Group.fake(1)
-    sharers = replicas if state_is_divided and not weights_are_divided else 1
+    zero_ranks = replicas if shards_optimizer and not shards_weights else 1
 
     kernels = _kernel_seconds(step.work, machine, precision)
     host = (step.work.operations + _LOOP_OPERATIONS) * machine.operation_seconds
-    passes = kernels + host if machine.is_cpu else max(kernels, host)  # a GPU works while its host queues more
-    compute = passes + _update_seconds(update.work, machine, precision) / sharers
+    passes = kernels + host if machine.is_cpu else max(kernels, host)  # A GPU runs kernels while its host queues more.
+    compute = passes + _update_seconds(update.work, machine, precision) / zero_ranks
 
     many_nodes = ranks * replicas > machine.node_size
-    within = _seconds(model, ranks > machine.node_size, machine)
+    within = _collective_seconds(model, ranks > machine.node_size, machine)
     if ranks > 1 and not layerwise:
         within += step.batch / machine.bandwidth
-    averaging = _seconds(data, many_nodes, machine)
-    if not machine.is_cpu:  # behind the backward pass, but for the last of the buckets
+    averaging = _collective_seconds(data, many_nodes, machine)
+    if not machine.is_cpu:  # The all-reduces overlap the backward pass, except for the last bucket.
         averaging = max(averaging - 2 / 3 * kernels, averaging / max(_transport(data).calls, 1))
-    exchange = within + averaging + _seconds(world, many_nodes, machine)
-    if sharers > 1:
+    exchange = within + averaging + _collective_seconds(world, many_nodes, machine)
+    if zero_ranks > 1:
         exchange += step.gradients / (machine.network_bandwidth if many_nodes else machine.bandwidth)
 
-    state = max([sum(update.state) // sharers, *update.state])  # one replica has all the state of a parameter
-    memory = step.weights + state + _peak(step, machine, sharers)
+    # ZeRO-1 keeps all the state of a parameter on one replica.
+    state = max([sum(update.state) // zero_ranks, *update.state])
+    memory = step.weights + state + _peak(step, machine, zero_ranks)
     return Estimate(
         mode=layout.mode,
         model_parallel_size=ranks,

@@ -1,4 +1,4 @@
-"""Keeps what the user's step does in the cost model's dry runs, such as writing a file, inside a fork."""
+"""Runs the cost model in a dry run's fork, or in this process with a warning where a fork cannot run it."""
 
 import math
 import warnings
@@ -18,9 +18,9 @@ _PROBE_SECONDS = 60.0
 
 
 def isolated(function: Callable[[Machine], Result], measure: Callable[[], Machine]) -> Result:
-    """`function(measure())`, with the function in an isolated fork, or with a warning if there can be none.
+    """Returns `function(measure())`. The function runs in the fork, and `measure` in this process.
 
-    The fork comes first: measuring runs backward passes, after which torch refuses them in a fork if there are GPUs.
+    The fork starts first. Measuring runs backward passes, after which torch rejects them in a fork if there are GPUs.
     """
 
     def run(machine: Machine) -> Result:

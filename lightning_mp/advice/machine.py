@@ -11,12 +11,12 @@ from lightning_mp._compat.checkout import CONFIGS
 from lightning_mp.run.config import number, one_of
 
 LINKS = ("pcie", "nvlink", "infiniband", "ethernet")
-_RESERVE = 0.1  # of a rank's memory, for the kernels' own workspaces and for fragmentation
+_RESERVE = 0.1  # This fraction of a rank's memory is left for kernels' workspaces and for fragmentation.
 
 
 @dataclass(frozen=True)
 class Machine:
-    """All figures are for one rank, in seconds, bytes and operations. Those with a default are measured on CPUs."""
+    """The rates of one rank, in seconds, bytes and operations. Those with a default are known only by measuring."""
 
     flops: float
     half_flops: float
@@ -29,9 +29,9 @@ class Machine:
     network_latency: float
     network_bandwidth: float
     convolution_flops: float | None = None
-    costly_rate: float | None = None  # elements of a function such as GELU
-    fresh_bandwidth: float | None = None  # of memory that is written for the first time
-    is_cpu: bool = False  # its cores do the collectives too, so none is hidden behind the backward pass
+    costly_rate: float | None = None  # Elements per second of a function such as GELU.
+    fresh_bandwidth: float | None = None  # The bandwidth of memory that is written for the first time.
+    is_cpu: bool = False  # A CPU's cores also run the collectives, so none overlaps the backward pass.
     shares_memory: bool = False
     is_measured: bool = False
 
@@ -41,7 +41,7 @@ class Machine:
 
     @classmethod
     def of(cls, link: "str | Mapping[str, Any] | Machine") -> "Machine":
-        """From the name of a file in the `link` config group, or from figures."""
+        """Returns the machine for the name of a file in the `link` config group, or for a mapping of its figures."""
         if isinstance(link, Machine):
             return link
         if isinstance(link, str):

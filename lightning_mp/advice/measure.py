@@ -39,7 +39,7 @@ def _memory(device: torch.device, ranks: int) -> float:
 
 
 def _timed(probes: dict[str, Probe], world: Group, device: torch.device) -> dict[str, float]:
-    """The median time of each. They take turns, so that a busy moment spoils none, and the slowest rank counts."""
+    """Returns each probe's median time on the slowest rank. Probes take turns, so that a busy moment spoils none."""
     times: dict[str, list[float]] = {name: [] for name in probes}
     while len(times["dense"]) < 4 or sum(sum(each[1:]) for each in times.values()) < _SECONDS:
         for name, probe in probes.items():
@@ -52,15 +52,16 @@ def _timed(probes: dict[str, Probe], world: Group, device: torch.device) -> dict
 
 
 def _passes(net: nn.Module, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Probe:
+    """Returns a probe that runs the forward and backward passes of `net`."""
     net, x = net.to(device, dtype), torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
     grad = torch.randn_like(net(x))
     return lambda: torch.autograd.grad(net(x), [x, *net.parameters()], grad)
 
 
 def _probes(on: torch.device, scale: int) -> dict[str, Probe]:
-    """One piece of work for each of the machine's rates. `scale` is 1 on a CPU, and larger to keep a GPU busy."""
+    """Returns a small workload for each rate. `scale` is 1 on a CPU, and larger to keep a GPU busy."""
     width, rows, single = 1024 * scale, 256 * scale, torch.float32
-    half_rows = 1 if scale == 1 else rows  # a CPU without bfloat16 instructions is very slow at it
+    half_rows = 1 if scale == 1 else rows  # A CPU without bfloat16 instructions is very slow at it.
     tiny = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(4, 4), nn.GELU())))
     blocks = torch.randn(6, scale**2 << 20, device=on, dtype=single).unbind()
     gelu_backward = torch.ops.aten.gelu_backward.grad_input
@@ -88,7 +89,7 @@ def _work(probe: Probe) -> Work:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def measure(world: Group, node: Group, device: torch.device) -> Machine:
-    """Collective. `node` has the ranks of this host."""
+    """Measures the ranks of `world`, which must all call it. `node` has the ranks of this host."""
     cpu = device.type == "cpu"
     scale, groups = 1 if cpu else 8, dict.fromkeys((node, world))
     small, large = (torch.zeros(size, device=device, dtype=torch.float32) for size in (64, scale << 20))
@@ -100,7 +101,7 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
         seconds = _timed(_probes(device, scale) | sums, world, device)
 
     def link(group: Group) -> tuple[float, float]:
-        """The latency of one hop of a tree, and the bandwidth of a ring."""
+        """Returns the latency of one hop of a tree, and the bandwidth of a ring."""
         for_small, for_large = (seconds[f"{group.size} {len(t)}"] for t in (small, large))
         hops, sent = max(group.size - 1, 1).bit_length(), 2 * (1 - 1 / max(group.size, 2)) * large.nbytes
         return for_small / hops, sent / for_large
@@ -108,7 +109,7 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
     bandwidth = work["plain"].bytes / seconds["plain"]
 
     def rate(name: str, amount: float) -> float:
-        """The model counts the time for reading and writing apart."""
+        """Returns `amount` per second, without the time for memory traffic, which the cost model adds separately."""
         return amount / max(seconds[name] - work[name].bytes / bandwidth, seconds[name] / 4)
 
     latency, node_bandwidth = link(node)
@@ -136,7 +137,7 @@ def measure(world: Group, node: Group, device: torch.device) -> Machine:
 
 @cache
 def measure_here(devices: int, shared_memory: bool) -> Machine:
-    """In processes of their own. Devices beyond the GPUs present are taken to be like them; CPUs share the cores."""
+    """Measures in new processes. Missing GPUs are assumed to be like those present, and CPU ranks share the cores."""
     gpus, cores = torch.cuda.device_count(), usable_cores()
     ranks = min(devices, gpus or max(cores, 2), _MOST_RANKS)
     if ranks == 1 < devices:

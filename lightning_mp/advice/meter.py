@@ -33,21 +33,21 @@ FRESH_BYTES = 32 << 20
 class Work:
     flops: float = 0
     convolution_flops: float = 0
-    bytes: float = 0  # read and written, other than the operands of products
-    costly_elements: float = 0  # of functions that take a CPU longer to compute than to read and write
-    fresh_bytes: float = 0  # of results so large that a CPU's allocator gets new pages for them each time
-    fusable_bytes: float = 0  # those of `bytes` that a fused optimizer would mostly spare
+    bytes: float = 0  # The bytes that are read and written, except for the operands of products.
+    costly_elements: float = 0  # The elements of functions that a CPU computes slower than it reads them.
+    fresh_bytes: float = 0  # The bytes of results so large that a CPU's allocator maps new pages each time.
+    fusable_bytes: float = 0  # The part of `bytes` that a fused optimizer would mostly avoid.
     operations: float = 0
 
 
 class Footprint:
-    """The bytes of the tensors that have been made, for as long as they live."""
+    """Counts the bytes of new tensors for as long as they live."""
 
     def __init__(self) -> None:
         self.held = self._peak = 0
 
     def add(self, results: list[Tensor], operands: list[Tensor], is_peak: bool) -> None:
-        """Without `is_peak` the results count only from the next call on, when an operand may have gone."""
+        """Counts new storages. Without `is_peak` they raise the peak only at the next call, after operands may go."""
         known = {id(each.untyped_storage()) for each in operands if each.layout == torch.strided}
         for storage in [each.untyped_storage() for each in results if each.layout == torch.strided]:
             if id(storage) not in known:
@@ -61,18 +61,22 @@ class Footprint:
         self.held -= size
 
     def take_peak(self) -> int:
-        """The most since the last call."""
+        """Returns the peak since the last call."""
         peak, self._peak = self._peak, self.held
         return peak
 
 
 class Meter(MetaKernels):
-    """A check with `all()` comes out true here, as it mostly does. Models then make no mask that they could spare."""
+    """Counts each operator's work and memory.
+
+    The result of `all()` reads as True, as it mostly is in a real step. Models then skip the masks that they do not
+    need.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.work, self.footprint = Work(), Footprint()
-        self._check: Tensor | None = None  # the last result of `all()`
+        self._check: Tensor | None = None  # The last result of `all()`.
 
     def __torch_dispatch__(self, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func.overloadpacket is READ_SCALAR and args[0] is self._check:
@@ -98,7 +102,7 @@ class Meter(MetaKernels):
             work.convolution_flops += flop_registry[packet](*args, **kwargs, out_val=result)
         elif packet in _PRODUCTS_OF_ATTENTION:
             work.flops += 2 * _PRODUCTS_OF_ATTENTION[packet] * operands[0].numel() * operands[2].shape[-2]
-        elif packet is GROUPED_MM:  # each row, or each column, belongs to one group
+        elif packet is GROUPED_MM:  # Each row, or each column, belongs to one group.
             (a, b), is_batched = operands[:2], operands[0].ndim == operands[1].ndim == 3
             work.flops += 2 * a.shape[-2] * a.shape[-1] * b.shape[-1] * (len(a) if is_batched else 1)
         elif packet in flop_registry:

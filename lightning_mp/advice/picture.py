@@ -1,4 +1,4 @@
-"""Step time against batch size, with the points at which another mode becomes the fastest."""
+"""Plots step time against batch size, and marks where another mode becomes the fastest."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from lightning_mp.advice.estimate import Estimate
 
 
 def lines(pairs: Mapping[str, Sequence[Estimate]], batches: np.ndarray) -> np.ndarray:
-    """A step's work and traffic are linear in the batch, so two estimates give the line."""
+    """Returns each mesh's step time at `batches`. The time is linear in the batch, so two estimates suffice."""
     slopes = [(b.seconds - a.seconds) / (b.global_batch_size - a.global_batch_size) for a, b in pairs.values()]
     return np.array([a.seconds + s * (batches - a.global_batch_size) for (a, _), s in zip(pairs.values(), slopes)])
 
@@ -27,12 +27,12 @@ def draw(pairs: Mapping[str, Sequence[Estimate]], path: str | os.PathLike) -> No
     for name, line in zip(names, milliseconds):
         axes.loglog(batches, line, label=name)
     fastest = milliseconds.argmin(0)
-    for turn, place in enumerate(np.flatnonzero(np.diff(fastest)) + 1):
-        point = batches[place], milliseconds[fastest[place], place]
+    for turn, index in enumerate(np.flatnonzero(np.diff(fastest)) + 1):
+        point = batches[index], milliseconds[fastest[index], index]
         axes.plot(*point, "ko")
-        text = f"from {point[0]:,.0f}: {names[fastest[place]]}"
+        text = f"from {point[0]:,.0f}: {names[fastest[index]]}"
         axes.annotate(text, point, (8, -14 - 12 * turn), textcoords="offset points", fontsize=9)
     axes.axvline(given, color="grey", linestyle=":", label="your batch")
     axes.set(xlabel="global batch", ylabel="predicted ms a step")
-    axes.legend(title="replicas×slices")
+    axes.legend(title="replicas×shards")
     figure.savefig(path)

@@ -1,4 +1,4 @@
-"""The optimizers' part of a dry run."""
+"""Measures the optimizer step of a dry run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,16 +12,16 @@ from lightning_mp.tensor.sharded import local_tensor
 
 @dataclass
 class Update:
-    """What the first rank does and holds. Sizes are in bytes."""
+    """What the first rank computes and stores in the optimizer step. Sizes are in bytes."""
 
     work: Work = field(default_factory=Work)
-    state: list[int] = field(default_factory=list)  # for each parameter
+    state: list[int] = field(default_factory=list)  # The size of each parameter's state.
     temporaries: int = 0
-    listed: int = 0  # the weights that a GPU updates all at once, with a temporary for each
+    foreach_bytes: int = 0  # The weights that a GPU updates in one foreach call, with a temporary for each.
 
 
-def update_by(optimizers: Sequence[Any], meter: Meter) -> Update:
-    """It uses them up."""
+def measure_update(optimizers: Sequence[Any], meter: Meter) -> Update:
+    """Steps each optimizer under `meter`. It edits their parameter groups, so they cannot be used afterwards."""
     update = Update()
     meter.work = update.work
     for optimizer in optimizers:
@@ -30,13 +30,13 @@ def update_by(optimizers: Sequence[Any], meter: Meter) -> Update:
             if is_elementwise:
                 group["params"] = list(map(local_tensor, group["params"]))
             if is_elementwise and not group.get("fused") and group.get("foreach") is not False:
-                update.listed += sum(p.nbytes for p in group["params"] if p.grad is not None)
-            if group.get("fused"):  # the meta device has no such kernel
+                update.foreach_bytes += sum(p.nbytes for p in group["params"] if p.grad is not None)
+            if group.get("fused"):  # The meta device has no fused kernels.
                 group["fused"] = None
         meter.footprint = footprint = Footprint()
         with meter:
             optimizer.step()
-        if not is_elementwise:  # those are fused on a CPU, or work in small pieces
+        if not is_elementwise:  # Elementwise optimizers are fused on a CPU, or work in small pieces.
             update.temporaries = max(update.temporaries, footprint.take_peak() - footprint.held)
         if all(updates.leaves_kernel_open(optimizer, group) for group in optimizer.param_groups):
             update.work.fusable_bytes += update.work.bytes - before

@@ -1,4 +1,4 @@
-"""The dense layers, convolutions and tables of a module, as far as its structure shows them."""
+"""Finds the linear layers, convolutions and embedding tables of a module from its structure, without running it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from lightning_mp.params.linear import requested_style
 from lightning_mp.tensor.cut import Cut, aligned, even, tiled, widened
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
 
+# Saved plans hold this text and printing compares it, so it must not change.
 COMPUTED = "its weight is computed (a parametrization or pruning)"
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -21,9 +22,10 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 @dataclass(frozen=True)
 class Layer:
-    """`weight` and `bias` are names from `named_parameters()`, so tied layers have the same ones.
+    """A weight that may be sharded, with its bias.
 
-    A weight with further axes is a convolution's, or a stack of matrices, such as those of all experts.
+    `weight` and `bias` are names from `named_parameters()`, so tied layers have the same ones. A weight with more than
+    two axes belongs to a convolution, or is a stack of matrices, such as those of all experts.
     """
 
     name: str
@@ -32,17 +34,17 @@ class Layer:
     shape: tuple[int, ...]
     in_axis: int
     out_axis: int
-    is_table: bool = False  # its inputs are its vocabulary
-    aliases: tuple[str, ...] = ()  # the names that a glob may match
-    requested: str | None = None
-    obstacle: str | None = None  # why it cannot be sharded
-    groups: int | None = None  # for a convolution
-    by_features: bool = False  # a table that no cut by vocabulary serves
-    stacked: int = 1  # the matrices that lie one after the other along its first axis
+    is_table: bool = False  # For an embedding table, `in_axis` is the vocabulary.
+    aliases: tuple[str, ...] = ()  # The names that a glob of the user's `plan` may match.
+    requested: str | None = None  # The style of a layer that was built as a column or row parallel layer.
+    obstacle: str | None = None  # Why the layer cannot be sharded.
+    groups: int | None = None  # Only a convolution has groups.
+    by_features: bool = False  # The layer is a table that cannot be sharded by vocabulary.
+    stacked: int = 1  # The number of matrices that are concatenated along the first axis.
 
     @property
     def is_plain(self) -> bool:
-        """A matrix, or a table that can be cut either way."""
+        """Whether the weight is a matrix that can be sharded along either axis."""
         return len(self.shape) == 2 and not self.by_features
 
     def axis(self, style: str) -> int | None:
@@ -55,7 +57,7 @@ class Layer:
         return self.groups is not None and self.groups >= max(ranks, 2)
 
     def cut(self, axis: int, ranks: int) -> Cut:
-        """For a layer without a partner."""
+        """Returns the cut of `axis` for a layer that has no partner."""
         if axis == 0 and self.groups is not None and self.is_cut_by_groups(ranks):
             return widened(even(self.groups, ranks), self.shape[0] // self.groups)
         times = self.stacked if axis == 0 else 1
@@ -77,8 +79,8 @@ def layer_name(parameter: str) -> str:
     return parameter.removesuffix("weight").rstrip("._") or parameter
 
 
-def find_layers(root: nn.Module, pinned: dict[int, str]) -> list[Layer]:
-    """`pinned` is `must_stay_whole(root)`."""
+def find_layers(root: nn.Module, unshardable: dict[int, str]) -> list[Layer]:
+    """Returns the layers of `root`. `unshardable` is the result of `unshardable_tensors(root)`."""
     names = {id(p): name for name, p in root.named_parameters()}
     paths: dict[nn.Module, list[str]] = {}
     for path, module in root.named_modules(remove_duplicate=False):
@@ -93,7 +95,7 @@ def find_layers(root: nn.Module, pinned: dict[int, str]) -> list[Layer]:
                 key, shape = own[0], (getattr(module, "out_features", 0), getattr(module, "in_features", 0))
             else:
                 key, shape = names[id(weight)], tuple(weight.shape)
-            shards_bias = can_shard(bias) and id(bias) not in pinned and bias.shape == (shape[out_axis],)
+            shards_bias = can_shard(bias) and id(bias) not in unshardable and bias.shape == (shape[out_axis],)
             layer = Layer(
                 own[0],
                 key,
@@ -104,7 +106,7 @@ def find_layers(root: nn.Module, pinned: dict[int, str]) -> list[Layer]:
                 is_table=isinstance(module, _TABLES),
                 aliases=tuple({*own, *known_as, *(name.replace(COMPILED_PREFIX, "") for name in own)}),
                 requested=requested_style(module),
-                obstacle=_obstacle(module, weight, pinned),
+                obstacle=_obstacle(module, weight, unshardable),
                 groups=module.groups if isinstance(module, _CONVOLUTIONS) else None,
                 by_features=_is_by_features(module),
             )
@@ -113,7 +115,7 @@ def find_layers(root: nn.Module, pinned: dict[int, str]) -> list[Layer]:
 
 
 def _weights(module: nn.Module) -> Iterator[_Weight]:
-    own = dict(own_parameters(module).items())  # a scripted module's table is no dict
+    own = dict(own_parameters(module).items())  # A scripted module's parameters are not in a real dict.
     weight, bias = own.get("weight"), own.get("bias")
     if isinstance(module, nn.Linear):
         yield _Weight("weight", bias, 1, 0)
@@ -127,8 +129,8 @@ def _weights(module: nn.Module) -> Iterator[_Weight]:
                 yield _Weight(attribute, own.get("in_proj_bias"), 1, 0)
     elif can_shard(weight) and can_shard(bias) and (weight.ndim, bias.ndim) == (2, 1) and len(bias) in weight.shape:
         out_axis = int(len(bias) == weight.shape[1])
-        yield _Weight("weight", bias, 1 - out_axis, out_axis)  # a dense layer of one's own
-    else:  # stacks of matrices; a step shows whether they are, and which way round
+        yield _Weight("weight", bias, 1 - out_axis, out_axis)  # This is a custom linear layer, such as GPT-2's.
+    else:  # These may be stacks of matrices. A traced step shows whether they are, and which axis is the input.
         stacks = (name for name, p in own.items() if can_shard(p) and p.ndim == 3 and min(p.shape) > 1)
         yield from (_Weight(name, None, 2, 1) for name in stacks)
 
@@ -138,39 +140,39 @@ def _is_by_features(module: nn.Module) -> bool:
     return is_special or isinstance(module, nn.EmbeddingBag)
 
 
-def _obstacle(module: nn.Module, weight: Tensor | None, pinned: dict[int, str]) -> str | None:
+def _obstacle(module: nn.Module, weight: Tensor | None, unshardable: dict[int, str]) -> str | None:
     if weight is None:
         return COMPUTED
     if not can_shard(weight):
         return f"its weight is a {type(weight).__name__}"
-    if id(weight) in pinned:
-        return pinned[id(weight)]
+    if id(weight) in unshardable:
+        return unshardable[id(weight)]
     if isinstance(module, _TABLES) and module.max_norm is not None:
-        return "max_norm rescales whole rows of it in each lookup"
+        return "max_norm rescales entire rows of it in each lookup"
     return None
 
 
-def must_stay_whole(root: nn.Module) -> dict[int, str]:
-    """Why, by the id of each such tensor."""
+def unshardable_tensors(root: nn.Module) -> dict[int, str]:
+    """Returns why a tensor must stay replicated, by the id of each such tensor."""
     scripted = (module for module in root.modules() if isinstance(module, torch.jit.ScriptModule))
     reasons = dict.fromkeys(_overlapping(root), "its weight shares memory with another tensor")
     return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
 
 
 def divisible(root: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that the replicas can divide, by name."""
-    pinned = set(must_stay_whole(root))
+    """Returns the parameters that FSDP can shard, by name."""
+    unshardable = set(unshardable_tensors(root))
     for module in root.modules():
         is_table = isinstance(module, _TABLES)
         # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
         if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
-            pinned.update(map(id, module.parameters()))
-    named = ((name, p) for name, p in root.named_parameters() if can_shard(p) and id(p) not in pinned)
+            unshardable.update(map(id, module.parameters()))
+    named = ((name, p) for name, p in root.named_parameters() if can_shard(p) and id(p) not in unshardable)
     return {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
 
 
 def _overlapping(root: nn.Module) -> set[int]:
-    """Ids of distinct tensors that share memory. Slicing one of them would part them."""
+    """Returns the ids of distinct tensors that share memory. Sharding one of them would end the sharing."""
     attributes = (value for module in root.modules() for value in vars(module).values())
     tensors = {id(t): t for t in chain(root.parameters(), root.buffers(), attributes)}
     spans = []

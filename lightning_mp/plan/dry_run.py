@@ -25,7 +25,7 @@ from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.swap import become
 
-_REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
+_REAL_BYTES = 1 << 20  # Smaller tensors keep their values, since masks and lengths often steer a step.
 
 
 def dry_run(function: Callable[..., None], seconds: float, meanwhile: Callable[[], Any] | None = None) -> Any:
@@ -45,22 +45,22 @@ def dry_run(function: Callable[..., None], seconds: float, meanwhile: Callable[[
 def trace_ahead(
     module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float
 ) -> tuple[Trace | None, str | None]:
-    """The trace of `step(*args)` as far as that gets within `seconds`, and why it has stopped if it has not finished.
+    """Traces a dry run of `step(*args)` for at most `seconds`. No other rank takes part.
 
-    No other rank takes part.
+    Returns the trace as far as it got, and the reason if the step did not finish.
     """
     # The fork cannot read from a device. Only plain containers are searched here, since others may run the user's code.
-    on_host = {id(tensor): _stand_in(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
-    weights: list[Tensor] = []  # freeing them in the fork might call the device's driver
+    on_host = {id(tensor): _placeholder(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
+    weights: list[Tensor] = []  # This keeps the real weights alive, since freeing them might call a device's driver.
 
-    def stand_in(tensor: Tensor) -> Tensor:
-        return _stand_in(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
+    def placeholder(tensor: Tensor) -> Tensor:
+        return _placeholder(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
 
     def in_fork(reply: Reply) -> None:
-        tracer = _BriefTracer(module, reply)
-        weights.extend(_take_values(module, mesh))
+        tracer = _BoundedTracer(module, reply)
+        weights.extend(_move_to_meta(module, mesh))
         try:
-            batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
+            batch = apply_to_collection(args, Tensor, placeholder, allow_frozen=True)
             with MetaKernels(), MetaDevices(), tracer.tracing():
                 step(*batch)
         except BaseException as error:
@@ -73,8 +73,8 @@ def trace_ahead(
         return None, str(error)
 
 
-class _BriefTracer(Tracer):
-    """It ends the dry run once the trace is full. A loop that waits for some value might go on for ever."""
+class _BoundedTracer(Tracer):
+    """Ends the dry run once the trace is full, since a loop that waits for some value might never end."""
 
     def __init__(self, module: nn.Module, reply: Reply) -> None:
         super().__init__(module)
@@ -86,7 +86,8 @@ class _BriefTracer(Tracer):
         return super().__torch_function__(*args, **kwargs)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Returns a copy on the CPU of a small tensor, and a meta tensor for a large one."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return tensor
     if tensor.nbytes > _REAL_BYTES or tensor.is_meta:
@@ -94,8 +95,8 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
 
 
-def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
-    """Cut the fork off from the weights and the other ranks. Returns their memory, which it must not free."""
+def _move_to_meta(module: nn.Module, mesh: Mesh) -> list[Tensor]:
+    """Disconnects the fork from the real weights and from the other ranks. Returns the real weights."""
     for group in (mesh.model, mesh.data, mesh.world):
         group.become_fake()
     if (gate := context_of(mesh.model).gate) is not None:
@@ -111,5 +112,5 @@ def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
             become(tensor, blank)
     for buffer in module.buffers():
         if type(buffer) is Tensor and buffer.is_cpu and buffer.layout == torch.strided and buffer.is_shared():
-            become(buffer, _stand_in(buffer))  # shared memory is read-only here
+            become(buffer, _placeholder(buffer))  # Shared memory is read-only in the fork.
     return real

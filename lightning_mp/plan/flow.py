@@ -29,7 +29,7 @@ from lightning_mp.plan.trace import (
     Value,
 )
 
-Port = tuple[str, int]  # a weight, and one of its axes
+Port = tuple[str, int]  # The name of a weight, and one of its axes.
 
 READ_BY_EVERY_HEAD = "every head reads all of them"
 _MIXED = "it mixes all the features"
@@ -37,7 +37,7 @@ _MOST_LABELS = 1 << 22
 
 
 class Exit(NamedTuple):
-    """A place where features leave their slices."""
+    """A call that would have to all-gather the features of `port` if that were sharded."""
 
     port: Port
     function: str
@@ -47,22 +47,22 @@ class Exit(NamedTuple):
 
 
 class Flow:
-    """`closed` ports are not followed: their features count as whole."""
+    """The result of replaying a trace. The `closed` ports are taken to be replicated, and get no labels."""
 
     def __init__(self, trace: Trace, ranks: int, closed: Collection[Port]) -> None:
         self._closed, self._layers, self._ranks = closed, {layer.weight: layer for layer in trace.layers}, ranks
         self._labels: dict[int | None, np.ndarray] = {}
-        self._edges: list[tuple[np.ndarray, np.ndarray]] = []  # pairs of labels that are still to be joined
-        self._folded: list[np.ndarray] = []  # labels that vary along several axes, which no cut can
-        self._starts = [0]  # each port's first label
-        self.ports: dict[Port, range] = {}  # each with its labels
-        self._order: list[Port] = []  # of the ports' labels
-        self.sinks: set[Port] = set()  # input axes of layers that read another layer's features
-        self.per_head: dict[str, str] = {}  # weights that are applied to each head, and those that made the heads
+        self._edges: list[tuple[np.ndarray, np.ndarray]] = []  # Pairs of labels that are still to be joined.
+        self._folded: list[np.ndarray] = []  # Labels that vary along several axes. Only one of those can be sharded.
+        self._starts = [0]  # The first label of each port.
+        self.ports: dict[Port, range] = {}  # The labels of each port.
+        self._order: list[Port] = []  # The ports in the order of their labels.
+        self.sinks: set[Port] = set()  # The input axes of layers that read another layer's features.
+        self.per_head: dict[str, str] = {}  # Maps a weight that is applied to each head to the heads' own weight.
         self.exits: list[Exit] = []
         for event in trace.events:
             self._follow(event)
-        self.sets = np.arange(self._starts[-1], dtype=np.int32)  # for each label, the least that it is joined with
+        self.sets = np.arange(self._starts[-1], dtype=np.int32)  # The smallest label that each label is joined with.
         self._first_labels = np.array(self._starts)
         self._merge()
         for labels in self._folded:
@@ -77,6 +77,7 @@ class Flow:
         return np.searchsorted(self._first_labels, labels, side="right") - 1
 
     def _port(self, weight: str, side: Side) -> np.ndarray:
+        """Returns the labels of some indices of a weight's axis. An axis gets its labels at its first use."""
         port = (weight, side.axis)
         if port not in self.ports:
             self._starts.append(self._starts[-1] + self._layers[weight].shape[side.axis])
@@ -92,7 +93,7 @@ class Flow:
             case Use():
                 self._use(event)
             case LookupCall(table, result) if table in self._layers and (table, 1) not in self._closed:
-                self._give([result], self._port(table, Side(1, range(result.shape[-1]))))
+                self._assign([result], self._port(table, Side(1, range(result.shape[-1]))))
             case ByGroupsCall():
                 self._by_groups(event)
             case AlignedCall():
@@ -109,6 +110,7 @@ class Flow:
                         self._exit(self._labels[number], name, why, math.prod(shape))
 
     def _use(self, use: Use) -> None:
+        """Joins the input's labels with those of the weight's input axis, and labels the output."""
         layer, x, y = self._layers[use.weight], use.x, use.y
         name = "linear" if layer.groups is None else "convolution"
         if layer.groups is not None and layer.groups > 1:
@@ -130,10 +132,10 @@ class Flow:
             if len(port) >= use.multiple * self._ranks > self._ranks:
                 self._join(port, port[np.arange(len(port)) // use.multiple * use.multiple])
         if (use.weight, use.outputs.axis) not in self._closed:
-            self._give([y], self._port(use.weight, use.outputs).reshape(-1, *[1] * (-1 - use.y_axis)))
+            self._assign([y], self._port(use.weight, use.outputs).reshape(-1, *[1] * (-1 - use.y_axis)))
 
     def _along(self, value: Value, axis: int, name: str) -> np.ndarray | None:
-        """One label for each index of the axis, in a call that mixes all others."""
+        """Returns one label for each index of `axis`, for a call that mixes all other axes."""
         labels = self._labels.get(value.number)
         if labels is not None and labels.shape[axis] == 1:
             self._exit(labels, name, _MIXED, math.prod(value.shape))
@@ -141,7 +143,7 @@ class Flow:
         return None if labels is None else self._mix(labels, [axis]).ravel()
 
     def _by_groups(self, call: ByGroupsCall, weight: str | None = None) -> None:
-        """The first axis of a convolution's `weight` is cut by the same groups."""
+        """Joins the channels of each group. The first axis of a convolution's `weight` has the same groups."""
         name, (x,), (y,), axis, groups = call.name, call.operands, call.results, call.axis, call.groups
         runs = [] if (channels := self._along(x, axis, name)) is None else [channels.reshape(groups, -1)]
         if weight is not None:
@@ -154,11 +156,12 @@ class Flow:
             for each in runs:
                 self._join(each, runs[0][:, :1])
             labels = runs[0][:, 0].repeat(y.shape[axis] // groups)
-            self._give([y], labels.reshape(-1, *[1] * (len(y.shape) - 1 - axis)))
+            self._assign([y], labels.reshape(-1, *[1] * (len(y.shape) - 1 - axis)))
 
     def _aligned(self, call: AlignedCall) -> None:
+        """Joins the labels of the operands wherever they meet at the same index of the result."""
         name, operands, results = call.name, call.operands, call.results
-        lead = None  # the labels of the first operand that has any, on the result's axes
+        lead = None  # The labels of the first operand that has any, arranged along the result's axes.
         for value, shape, axes in operands:
             labels = self._labels.get(value)
             if labels is None:
@@ -174,16 +177,16 @@ class Flow:
             if lead is None:
                 lead = moved
                 continue
-            for axis in range(-min(moved.ndim, lead.ndim), 0):  # grouped attention has fewer heads of keys
+            for axis in range(-min(moved.ndim, lead.ndim), 0):  # Grouped-query attention has fewer key heads.
                 if 1 < moved.shape[axis] < lead.shape[axis]:
                     moved = moved.repeat(lead.shape[axis] // moved.shape[axis], axis)
             self._join(lead, moved)
         if lead is not None:
             shape = results[0].shape if results else ()
-            for axis in range(-min(lead.ndim, len(shape)), 0):  # only its keys or values may have had labels
+            for axis in range(-min(lead.ndim, len(shape)), 0):  # Attention may have had labels only on its key heads.
                 if 1 < lead.shape[axis] < shape[axis]:
                     lead = lead.repeat(shape[axis] // lead.shape[axis], axis)
-            self._give(results, lead)
+            self._assign(results, lead)
 
     def _joined(self, call: JoinedCall) -> None:
         name, operands, results, axis = call.name, call.operands, call.results, call.axis
@@ -193,7 +196,7 @@ class Flow:
             return
         sizes = [max(part.shape[d] for part in parts) for d in range(parts[0].ndim)]
         shapes = [(*sizes[:axis], shape[axis], *sizes[axis + 1 :]) for _, shape, _ in operands]
-        self._give(results, np.concatenate([np.broadcast_to(*pair) for pair in zip(parts, shapes)], axis))
+        self._assign(results, np.concatenate([np.broadcast_to(*pair) for pair in zip(parts, shapes)], axis))
 
     def _reshaped(self, call: ReshapedCall) -> None:
         name, old, new = call.name, call.operands[0].shape, call.results[0].shape
@@ -202,7 +205,8 @@ class Flow:
             return
         products = [list(accumulate(shape, operator.mul)) for shape in (old, new)]
         edges = sorted(set(products[0]) & set(products[1]))
-        before, after = ([bisect.bisect_left(edges, n) for n in each] for each in products)  # runs that map to runs
+        # A reshape maps runs of adjacent axes to each other. These lists number each axis's run.
+        before, after = ([bisect.bisect_left(edges, n) for n in each] for each in products)
         varying = {before[d] for d in _varying(labels)}
         spread = [size if run in varying else 1 for size, run in zip(old, before)]
         if math.prod(spread) > _MOST_LABELS:
@@ -212,7 +216,7 @@ class Flow:
         labels = _compressed(np.broadcast_to(labels, spread).reshape(shape))
         if len(_varying(labels)) > 1:
             self._folded.append(labels)
-        self._give(call.results, labels)
+        self._assign(call.results, labels)
 
     def _indexed(self, call: IndexedCall) -> None:
         name, labels = call.name, self._labels.get(call.operands[0].number)
@@ -220,15 +224,15 @@ class Flow:
             return
         for index, result in zip(call.indices, call.results):
             items, sizes = list(index), iter(labels.shape)
-            for place, item in enumerate(index):
-                if item is not None and next(sizes) == 1:  # the labels do not vary along this axis
-                    items[place] = 0 if isinstance(item, int) else slice(None)
+            for position, item in enumerate(index):
+                if item is not None and next(sizes) == 1:  # The labels do not vary along this axis.
+                    items[position] = 0 if isinstance(item, int) else slice(None)
             taken = np.asarray(labels[tuple(items)])
             if taken.size == 1:
                 self._exit(taken, name, "it picks one feature", math.prod(result.shape))
-            self._give([result], taken)
+            self._assign([result], taken)
 
-    def _give(self, results: list[Value], labels: np.ndarray) -> None:
+    def _assign(self, results: list[Value], labels: np.ndarray) -> None:
         for value, shape, _ in results:
             if labels.size > 1 and labels.ndim <= len(shape):
                 self._labels[value] = labels.reshape((1,) * (len(shape) - labels.ndim) + labels.shape)
@@ -237,7 +241,7 @@ class Flow:
         self.exits.append(Exit(self.port_of(labels.flat[0]), name, why, elements, is_loss))
 
     def _mix(self, labels: np.ndarray, kept: Sequence[int]) -> np.ndarray:
-        """Join the labels along all other axes. Returns one of each set."""
+        """Joins the labels along all axes but the `kept` ones. Returns one label of each joined set."""
         first = labels[tuple(slice(None if d in kept else 1) for d in range(labels.ndim))]
         if kept and first.size < labels.size:
             self._join(labels, first)
@@ -255,7 +259,7 @@ class Flow:
 
 
 def connected(sets: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`sets`, which names the least member of each element's set, after joining each `a` with its `b`."""
+    """Joins each element of `a` with that of `b` (union-find). `sets` maps an element to its set's least member."""
     while (differ := sets[a] != sets[b]).any():
         a, b = sets[a[differ]], sets[b[differ]]
         np.minimum.at(sets, np.maximum(a, b), np.minimum(a, b))
@@ -269,6 +273,7 @@ def _varying(labels: np.ndarray) -> list[int]:
 
 
 def _compressed(labels: np.ndarray) -> np.ndarray:
+    """Returns the labels with length 1 on each axis along which they are constant."""
     for axis in _varying(labels):
         first = labels.take([0], axis)
         labels = first if (labels == first).all() else labels

@@ -1,8 +1,8 @@
 """Runs a function in a fork of this process that can change nothing outside itself.
 
-What the function does to objects, counters and random states ends with the fork. Against the rest, the fork's open
-files and sockets lead nowhere, as does a file that it opens to write, and memory that it shares is read-only. This
-keeps ordinary code from leaving traces. It is no defence against code that means to.
+Whatever the function does to objects, counters and random states ends with the fork. The fork's open files and sockets
+are redirected to /dev/null, as is any file that it opens for writing, and shared memory is read-only. This keeps
+ordinary code from having side effects. It is no defence against malicious code.
 """
 
 import builtins
@@ -30,14 +30,14 @@ if sys.platform == "linux":
     import resource
 
 Reply = Callable[[Any], NoReturn]
-_LOOK_SECONDS = 0.25
-_IDLE_SECONDS = 10.0  # after which the fork is taken to wait for a thread or a process that it does not have
-_REPLY_SECONDS = 5.0  # for a fork that has been told to stop
+_POLL_SECONDS = 0.25
+_IDLE_SECONDS = 10.0  # A fork that is idle for so long is taken to wait for a thread that it did not inherit.
+_REPLY_SECONDS = 5.0  # How long a fork has to reply once it is told to stop.
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 1, 4, 38
-_LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF = 444, 446  # system calls, with these numbers on x86-64 and ARM
-_LANDLOCK_CHANGES = 0x1FF2  # the rights to write a file, and to make or remove one of any kind
-# Python's audit events for what changes the world and needs no new file descriptor.
-_REFUSED = (
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF = 444, 446  # The system calls' numbers on x86-64 and ARM.
+_LANDLOCK_CHANGES = 0x1FF2  # The rights to write a file, and to create or remove one of any kind.
+# Python's audit events for side effects that need no new file descriptor.
+_REJECTED_EVENTS = (
     *("os.remove", "os.rename", "os.rmdir", "os.mkdir", "os.link", "os.symlink", "os.truncate"),
     *("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"),
     *("os.kill", "os.killpg", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "subprocess.Popen"),
@@ -45,7 +45,7 @@ _REFUSED = (
 
 
 class OutOfTime(BaseException):
-    """Raised in the function, so that it can still reply with what it has."""
+    """Raised inside the function when its time is up, so that it can still reply with a partial result."""
 
 
 class Unfinished(Exception):
@@ -53,31 +53,33 @@ class Unfinished(Exception):
 
 
 def run_isolated(function: Callable[..., None], seconds: float, meanwhile: Callable[[], Any] | None = None) -> Any:
-    """What `function` passes to its first argument, which ends it. Raises `Unfinished` if it does not within `seconds`.
+    """Calls `function(reply)` in a fork, and returns the value that it passes to `reply`, which ends the fork.
 
-    `meanwhile` runs in this process after the fork, and its result is the function's second argument.
+    Raises `Unfinished` if there is no reply within `seconds`. `meanwhile` runs in this process after the fork has
+    started, and its result becomes the function's second argument.
     """
     if sys.platform != "linux":
         raise Unfinished("it needs Linux")
     (ours, theirs), parent = Pipe(), os.getpid()
     with ours, theirs:
-        with warnings.catch_warnings(action="ignore"):  # of threads, whose locks may stall the fork; that is handled
+        # Python warns that a thread's lock may stall the fork. We detect that.
+        with warnings.catch_warnings(action="ignore"):
             try:
                 pid = os.fork()
             except OSError as error:
                 raise Unfinished(f"the process cannot fork ({error})") from None
             if pid == 0:
-                _work(function, theirs, parent)
+                _run_fork(function, theirs, parent)
         try:
             theirs.close()
             return _await_reply(ours, psutil.Process(pid), seconds, () if meanwhile is None else (meanwhile(),))
         finally:
-            with suppress(ProcessLookupError, ChildProcessError):  # the program ignores SIGCHLD
+            with suppress(ProcessLookupError, ChildProcessError):  # The fork is gone if the program ignores SIGCHLD.
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
 
-def _work(function: Callable[..., None], pipe: Connection, parent: int) -> NoReturn:
+def _run_fork(function: Callable[..., None], pipe: Connection, parent: int) -> NoReturn:
     def reply(value: Any) -> NoReturn:
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         pipe.send(value)
@@ -88,7 +90,7 @@ def _work(function: Callable[..., None], pipe: Connection, parent: int) -> NoRet
 
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        if os.getppid() == parent:  # or else it was killed before the line above
+        if os.getppid() == parent:  # Otherwise the parent died before the line above took effect.
             _confine(pipe.fileno())
             args = pipe.recv()
             signal.signal(signal.SIGALRM, out_of_time)
@@ -102,7 +104,7 @@ def _work(function: Callable[..., None], pipe: Connection, parent: int) -> NoRet
 def _await_reply(pipe: Connection, fork: psutil.Process, seconds: float, args: tuple) -> Any:
     limit = None
     try:
-        with suppress(ConnectionError):  # it has ended already
+        with suppress(ConnectionError):  # The fork may have ended already.
             pipe.send(args)
             if limit := _limit_reached(pipe.poll, fork, seconds):
                 pipe.send(limit)
@@ -116,12 +118,12 @@ def _await_reply(pipe: Connection, fork: psutil.Process, seconds: float, args: t
 
 
 def _limit_reached(is_done: Callable[[float], bool], fork: psutil.Process, seconds: float) -> str | None:
-    """Waits for the fork. One that only waits for a core or a disk, as on a busy machine, is not idle."""
+    """Waits for the fork, and returns the limit that it hit, if any. Waiting for a core or a disk is not idling."""
     start = last_busy = time.monotonic()
     used = 0.0
-    while not is_done(_LOOK_SECONDS):
+    while not is_done(_POLL_SECONDS):
         before, used, now = used, sum(fork.cpu_times()[:2]), time.monotonic()
-        if used - before > _LOOK_SECONDS / 10 or fork.status() != psutil.STATUS_SLEEPING:
+        if used - before > _POLL_SECONDS / 10 or fork.status() != psutil.STATUS_SLEEPING:
             last_busy = now
         if now - start > seconds:
             return f"it took more than {seconds:g} seconds"
@@ -140,41 +142,42 @@ def _cause_of_death(pid: int) -> str:
 
 
 def _confine(kept_descriptor: int) -> None:
-    gc.freeze()  # the garbage so far is the parent's, and its finalizers may remove files
+    """Cuts this process off from everything outside it, except for the pipe `kept_descriptor`."""
+    gc.freeze()  # The garbage so far is the parent's, and its finalizers may remove files.
     faulthandler.disable()
     sys.dont_write_bytecode = True
-    sys.settrace(None)  # a debugger
+    sys.settrace(None)  # This detaches a debugger.
     sys.setprofile(None)
     sys.breakpointhook = lambda *args, **kwargs: None
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     _protect_shared_memory()
-    nowhere = os.open(os.devnull, os.O_RDWR)
+    devnull = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (kept_descriptor, nowhere):
-            os.dup2(nowhere, descriptor)
-    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # a crash leaves no core dump
+        if descriptor not in (kept_descriptor, devnull):
+            os.dup2(devnull, descriptor)
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # A crash then leaves no core dump.
     _freeze_the_file_system()
-    _discard_writes(nowhere)
-    _open_only_to_read(nowhere)
+    _discard_writes(devnull)
+    _open_only_to_read(devnull)
 
 
-def _discard_writes(nowhere: int) -> None:
-    """So that a step which keeps a log, say, runs to its end. Other changes to files raise."""
+def _discard_writes(devnull: int) -> None:
+    """Sends writes to /dev/null, so that a step that keeps a log runs to its end. Other changes to files raise."""
     real_open = io.open
 
     def open_file(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if isinstance(file, int) or set(mode).isdisjoint("wax"):
             return real_open(file, mode, *args, **kwargs)
-        return real_open(nowhere, mode, closefd=False)
+        return real_open(devnull, mode, closefd=False)
 
     builtins.open = io.open = open_file  # type: ignore[assignment]
     os.mkdir = lambda *args, **kwargs: None
 
 
 def _protect_shared_memory() -> None:
-    """A write to it then ends the fork."""
+    """Makes shared memory read-only, so that a write to it ends the fork."""
     libc = ctypes.CDLL(None)
     with open("/proc/self/maps", "rb") as maps:
         regions = [line.split()[:2] for line in maps]
@@ -185,16 +188,16 @@ def _protect_shared_memory() -> None:
 
 
 def _freeze_the_file_system() -> None:
-    """C code can remove a file with no descriptor and no audit event. Landlock stops that, where the kernel has it."""
+    """Stops C code from removing files, which raises no audit event. It needs a kernel with Landlock."""
     libc, rights = ctypes.CDLL(None), ctypes.c_uint64(_LANDLOCK_CHANGES)
     ruleset = libc.syscall(_LANDLOCK_CREATE_RULESET, ctypes.byref(rights), ctypes.c_size_t(ctypes.sizeof(rights)), 0)
-    if ruleset >= 0:  # with no rule in it, it allows these rights nowhere
+    if ruleset >= 0:  # An empty ruleset grants these rights nowhere.
         libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         libc.syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0)
 
 
-def _open_only_to_read(nowhere: int) -> None:
-    """The kernel's limit on open files stops C++ too. It is lifted for a moment when Python opens one to read it."""
+def _open_only_to_read(devnull: int) -> None:
+    """Sets the limit on open files to 0, which stops C++ too, and lifts it only while Python opens a file to read."""
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     def close_again(*_: object) -> None:
@@ -202,17 +205,17 @@ def _open_only_to_read(nowhere: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))
 
     def audit(event: str, args: tuple) -> None:
-        if event in _REFUSED or (event == "open" and args[0] != nowhere and not _only_reads(*args)):
+        if event in _REJECTED_EVENTS or (event == "open" and args[0] != devnull and not _only_reads(*args)):
             raise PermissionError(f"a dry run may change nothing outside itself ({event})")
         if event in ("open", "import", "os.listdir", "os.scandir", "ctypes.dlopen"):
             resource.setrlimit(resource.RLIMIT_NOFILE, usual)
-            sys.setprofile(close_again)  # it runs at the next call or return, and so right after the opening
+            sys.setprofile(close_again)  # It runs at the next call or return, right after the file is opened.
 
     close_again()
     sys.addaudithook(audit)
 
 
 def _only_reads(path: Any, mode: Any, flags: int) -> bool:
-    """Reading a pipe or a terminal would take the data from the real step."""
+    """Returns whether opening `path` has no effect. Reading a pipe or a terminal would take the real step's data."""
     writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC) or set(mode or "") & set("wax+")
     return not writes and (os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path))

@@ -1,4 +1,4 @@
-"""A plan: the cut of every layer, and the reason. It decides speed and memory, never a result."""
+"""A plan: how every layer is sharded, and why. It is plain data, and pickles as the content of its JSON file."""
 
 import json
 import math
@@ -23,13 +23,15 @@ _LAYER_KEYS = ("weight", "bias", "in_axis", "out_axis", "is_table")
 
 @dataclass(frozen=True)
 class Choice:
+    """How one layer is sharded. A replicated layer has no `axis` and no `cut`."""
+
     layer: Layer
     why: str
     axis: int | None = None
     cut: Cut | None = None
     partners: tuple[str, ...] = ()
-    paired: bool = False  # its slices meet its partners', or the loss, with no collective
-    traffic: int = 0  # elements that a rank contributes in a step
+    paired: bool = False  # Its partners or the loss take its shards as they are, with no all-gather.
+    traffic: int = 0  # The elements that a rank sends for it in one step.
 
     @property
     def style(self) -> str:
@@ -48,7 +50,7 @@ class Choice:
 
 
 class CustomFunctionGather(NamedTuple):
-    """A custom autograd Function takes the "weight" or the "output" of a sharded layer, which is gathered for it."""
+    """The "weight" or the "output" of a sharded layer is all-gathered for a custom autograd Function."""
 
     function: str
     part: str
@@ -56,7 +58,7 @@ class CustomFunctionGather(NamedTuple):
 
 
 class OtherParameter(NamedTuple):
-    """A parameter that is no layer's weight and no sharded bias, and why it stays whole."""
+    """A parameter that is neither a layer's weight nor a sharded bias, and why it stays replicated."""
 
     name: str
     shape: tuple[int, ...]
@@ -71,11 +73,11 @@ class Plan(Mapping[str, str]):
 
     ranks: int
     choices: Sequence[Choice]
-    gathers: Sequence[tuple[str, str, str]]  # a layer, a function that gathers its output, and why
-    parameters: int
+    gathers: Sequence[tuple[str, str, str]]  # Each is a layer, a function that all-gathers its output, and the reason.
+    parameters: int  # The number of elements in all the module's parameters.
     given_whole: Sequence[CustomFunctionGather] = ()
     layerwise: bool = False
-    by_tokens: frozenset[str] | None = None  # under sequence parallelism, the row layers that divide their outputs so
+    by_tokens: frozenset[str] | None = None  # Under sequence parallelism, the row layers whose outputs are sharded.
     others: Sequence[OtherParameter] = ()
 
     def __getitem__(self, name: str) -> str:
@@ -92,7 +94,7 @@ class Plan(Mapping[str, str]):
         return len(self.choices)
 
     def cuts(self) -> dict[str, tuple[int, Cut, Choice]]:
-        """By the name of each sharded parameter."""
+        """Returns the sharded axis, its cut and the layer's choice, by the name of each sharded parameter."""
         found = {}
         for choice in self.choices:
             if choice.axis is not None and choice.cut is not None:

@@ -9,12 +9,12 @@ from typing import Any
 
 from lightning_mp.plan.plan import Plan, check_version
 
-# What each key holds. A list has any number of its one kind, a tuple has one of each, and a set gives alternatives.
+# The schema. A list holds any number of one type, a tuple holds one of each, and a set gives alternatives.
 _LAYER = {"shape": [int], "partners": [str], "elements_sent": {int, float}, "why": str, "paired": bool}
 _LAYER |= {"weight": str, "bias": {str, NoneType}, "in_axis": int, "out_axis": int, "is_table": bool}
 _PLAN = {"ranks": int, "layerwise": bool, "parameters": int, "layers": [_LAYER], "others": [(str, [int], str)]}
 _PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)]}
-_WORDS = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
+_TYPE_NAMES = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
 
 
 def as_data(plan: Plan) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def as_data(plan: Plan) -> dict[str, Any]:
 
 
 def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
-    """The plan. Or only the styles, by globs, if the "ranges" are missing, as in the advice's file, or out of date."""
+    """Returns the saved plan, or only a style for each layer if "ranges" are missing or contradict a style."""
     try:
         return from_data(json.loads(Path(path).read_bytes(), parse_float=_number))
     except (ValueError, TypeError, LookupError) as error:
@@ -32,7 +32,7 @@ def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
 
 
 def from_data(content: dict[str, Any]) -> Plan | dict[str, Any]:
-    """As `read`, for content that `json` has parsed."""
+    """Returns what `read` does, for content that `json` has parsed or `as_data` has returned."""
     _check(content, {"format_version": int})
     check_version(content["format_version"])
     _check(content, {"layers": [{"name": str, "cut": str}]})
@@ -51,12 +51,12 @@ def from_data(content: dict[str, Any]) -> Plan | dict[str, Any]:
 
 
 def _number(text: str) -> int | float:
-    """Some tools write 2 as 2.0."""
+    """Parses a JSON float, as an int if it is one. Some tools write 2 as 2.0."""
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def _check(value: Any, kind: Any, place: str = "") -> None:
-    """Raise unless `value` is of that kind. `place` is its path in the file."""
+def _check(value: Any, kind: Any, where: str = "") -> None:
+    """Raises unless `value` matches the schema `kind`. `where` is the value's path in the file."""
     if isinstance(kind, dict):
         fits, wanted = isinstance(value, dict), "an object"
     elif isinstance(kind, list):
@@ -65,12 +65,12 @@ def _check(value: Any, kind: Any, place: str = "") -> None:
         fits, wanted = isinstance(value, list | tuple) and len(value) == len(kind), f"a list of {len(kind)}"
     else:
         kinds = kind if isinstance(kind, set) else {kind}
-        fits, wanted = type(value) in kinds, " or ".join(sorted(_WORDS[each] for each in kinds))
+        fits, wanted = type(value) in kinds, " or ".join(sorted(_TYPE_NAMES[each] for each in kinds))
     if not fits:
-        raise ValueError(f"{place or 'its content'} must be {wanted}, not {json.dumps(value)[:40]}")
+        raise ValueError(f"{where or 'its content'} must be {wanted}, not {json.dumps(value)[:40]}")
     if isinstance(kind, dict):
         for key in kind:
-            _check(value[key], kind[key], f"{place}.{key}".lstrip("."))
+            _check(value[key], kind[key], f"{where}.{key}".lstrip("."))
     elif isinstance(kind, list | tuple):
         for number, each in enumerate(value):
-            _check(each, kind[number % len(kind)], f"{place}[{number}]")
+            _check(each, kind[number % len(kind)], f"{where}[{number}]")

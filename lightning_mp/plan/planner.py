@@ -1,4 +1,4 @@
-"""From a trace and the user's settings to a plan."""
+"""Turns a trace and the user's settings into a plan, by choosing the cuts that send the fewest elements."""
 
 import difflib
 import fnmatch
@@ -20,9 +20,9 @@ MIN_SHARD_SIZE = 65_536
 
 
 def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | None]:
-    """The axis that the user asks for, by weight. Of several globs that match a layer, the last counts."""
+    """Returns the axis that the user asks to shard, or None to replicate, by weight. The last matching glob wins."""
     layers = trace.layers
-    # These may still turn out to be layers, when a step is traced.
+    # A traced step may still show these parameters to be the weights of layers.
     matrices = [layer_name(name) for name, shape in trace.shardable.items() if len(shape) >= 2]
     styles = {layer: layer.requested for layer in layers if layer.requested and not layer.obstacle}
     for glob, style in overrides.items():
@@ -33,11 +33,11 @@ def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | N
             hint = f"Names include {difflib.get_close_matches(glob, names, 4, 0)}." if names else "There is none."
             if matched:
                 name, obstacle = matched[0].name, matched[0].obstacle
-                hint = f"{name} stays whole: {obstacle}." if obstacle else f'{name} can only be cut as a "column".'
+                hint = f"{name} stays replicated: {obstacle}." if obstacle else f'{name} can only be cut as a "column".'
             raise ValueError(f"plan: {glob!r} matches no shardable layer. {hint}")
         styles |= dict.fromkeys(usable, style)
     axes: dict[str, int | None] = {}
-    for layer, style in sorted(styles.items(), key=lambda pair: not pair[0].is_plain):  # the others give way
+    for layer, style in sorted(styles.items(), key=lambda pair: not pair[0].is_plain):  # Plain layers win a conflict.
         if axes.setdefault(layer.weight, layer.axis(style)) != layer.axis(style) and layer.is_plain:
             raise ValueError(
                 f"plan: {layer.name} shares its weight with a layer that is given another cut. Name only one of them."
@@ -46,25 +46,26 @@ def forced_axes(trace: Trace, overrides: Mapping[str, str]) -> dict[str, int | N
 
 
 class _Planner:
-    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], least: int, layerwise: bool) -> None:
-        self.trace, self.ranks, self.least, self.layerwise = trace, ranks, least, layerwise
+    def __init__(self, trace: Trace, ranks: int, overrides: Mapping[str, str], min_size: int, layerwise: bool) -> None:
+        self.trace, self.ranks, self.min_size, self.layerwise = trace, ranks, min_size, layerwise
         self.forced = forced_axes(trace, overrides)
         self.layers: dict[str, Layer] = {}
         for layer in sorted(
             trace.layers, key=lambda layer: (not layer.obstacle, not layer.by_features, not layer.is_table)
         ):
-            self.layers.setdefault(layer.weight, layer)  # of tied layers, the one with the strictest needs
+            # The tied layer with the strictest needs stands for the weight.
+            self.layers.setdefault(layer.weight, layer)
         self.uses: dict[str, list[Use]] = defaultdict(list)
         for use in trace.uses:
             self.uses[use.weight].append(use)
         self.readers = Counter(use.x.number for use in trace.uses if self._is_large(use.weight))
-        self.kept_whole: dict[str, str] = {}
+        self.why_replicated: dict[str, str] = {}
         closed = {(w, d) for w, layer in self.layers.items() for d in range(len(layer.shape)) if d not in self._axes(w)}
         self.regions: list[Region] = []
-        if ranks > 1 and layerwise:  # outside a feed-forward block, each layer gives the ranks their own samples back
+        if ranks > 1 and layerwise:  # Layerwise pairs layers only within a feed-forward block.
             self.regions = list(filter(self._is_in_one_block, find_regions(trace, ranks, closed, self._is_large)[0]))
         elif ranks > 1:
-            self.regions, self.kept_whole = self._find_regions(closed)
+            self.regions, self.why_replicated = self._find_regions(closed)
         self.chosen = choose(self.regions, self._gain)
 
     def _is_in_one_block(self, region: Region) -> bool:
@@ -72,7 +73,7 @@ class _Planner:
         return len(blocks) == 1 and None not in blocks and not region.exits and not region.obstacle
 
     def _find_regions(self, closed: set[Port]) -> tuple[list[Region], dict[str, str]]:
-        """A table whose features meet a layer's outputs, as a bias for each head does, is cut as those are."""
+        """Calls `find_regions`. A table that is added to a layer's outputs, like a per-head bias, joins its region."""
         tables = {(table, 1) for table in self._narrow_tables()} & closed
         found = find_regions(self.trace, self.ranks, closed - tables, self._is_large)
         for region in found[0] if tables else ():
@@ -81,12 +82,13 @@ class _Planner:
         return found if closed.isdisjoint(tables) else find_regions(self.trace, self.ranks, closed, self._is_large)
 
     def _narrow_tables(self) -> list[str]:
-        """Those whose rows are as wide as no layer, and so are no tokens' embeddings."""
+        """Returns the tables whose width matches no layer's, and which therefore embed no tokens."""
         widths = {len(side.span) for use in self.trace.uses for side in (use.inputs, use.outputs)}
         tables = [w for w, layer in self.layers.items() if layer.is_table and not self.uses[w] and w not in self.forced]
         return [w for w in tables if not self._obstacle(w) and self.layers[w].shape[1] not in widths]
 
     def _obstacle(self, weight: str) -> str | None:
+        """Returns why the weight cannot be sharded at all, if there is a reason."""
         layer = self.layers[weight]
         if layer.obstacle or self.ranks == 1:
             return layer.obstacle or "there is one model-parallel rank"
@@ -97,10 +99,10 @@ class _Planner:
         return "layerwise=True shards only matrices and plain tables" if self.layerwise else None
 
     def _is_large(self, weight: str) -> bool:
-        return weight in self.forced or math.prod(self.layers[weight].shape) >= self.least
+        return weight in self.forced or math.prod(self.layers[weight].shape) >= self.min_size
 
     def _axes(self, weight: str) -> list[int]:
-        """The cuts that are open to a weight, the one that wins a draw first."""
+        """Returns the axes along which the weight may be sharded. The first wins at equal cost."""
         layer = self.layers[weight]
         if self._obstacle(weight):
             return []
@@ -116,6 +118,7 @@ class _Planner:
         return [axis for axis in axes if layer.shape[axis] >= least and (weight, axis) not in self.trace.merged]
 
     def _cost(self, weight: str, axis: int | None, paired: bool, latency: int = LATENCY) -> float:
+        """Returns the elements that a rank sends for the weight in a step, plus `latency` for each collective."""
         layer = self.layers[weight]
         uses = self.uses[weight] or ([] if layer.is_table else [plain_use(layer, -1, -1)])
         if axis is None:
@@ -128,41 +131,48 @@ class _Planner:
         return cost
 
     def _readers(self, use: Use) -> float:
-        """Those that share the cost of summing its input's gradient. A small layer adds nothing to a large one's."""
+        """Returns how many layers split the cost of all-reducing the input's gradient.
+
+        A small layer that reads the same input as a large one adds nothing to that cost.
+        """
         large = self.readers[use.x.number]
         return (large or 1) if self._is_large(use.weight) else math.inf if large else 1
 
-    def _whole_because(self, weight: str) -> str | None:
+    def _why_replicated(self, weight: str) -> str | None:
+        """Returns why the weight stays replicated if it has no partner, or None if it is sharded even then."""
         if obstacle := self._obstacle(weight):
             return obstacle
         if weight in self.forced:
             return "`plan` says so" if self.forced[weight] is None else None
         if not self._is_large(weight):
-            return f"fewer weights than min_shard_size={self.least}"
-        if weight in self.kept_whole:
-            return self.kept_whole[weight]
+            return f"fewer weights than min_shard_size={self.min_size}"
+        if weight in self.why_replicated:
+            return self.why_replicated[weight]
         if weight in self.trace.other_uses and not self.uses[weight] and weight not in self.trace.lookups:
             return _read_by(self.trace.other_uses[weight])
-        if self.least and self.layers[weight].groups is not None and not self._pays(weight):
+        if self.min_size and self.layers[weight].groups is not None and not self._pays(weight):
             return "its activations are larger than its weight, so a cut would send more than it saves"
         return None if self._axes(weight) else "it is too narrow for so many ranks"
 
     def _pays(self, weight: str) -> bool:
-        """Whether a convolution, with a partner, sends less than its gradient would take under data parallelism."""
+        """Returns whether a paired convolution sends less than data parallelism would send for its gradient."""
         sent = sum(min(math.prod(use.x.shape), math.prod(use.y.shape)) for use in self.uses[weight])
         return sent <= math.prod(self.layers[weight].shape)
 
-    def _alone(self, weight: str) -> int | None:
-        if self._whole_because(weight):
+    def _unpaired_axis(self, weight: str) -> int | None:
+        if self._why_replicated(weight):
             return None
         return min(self._axes(weight), key=lambda axis: self._cost(weight, axis, False))
 
     def _gain(self, region: Region) -> float:
-        if all(self._alone(weight) is None for weight, _ in region.ports):
+        """Returns the cost that is saved by sharding the region's layers as partners and not one by one."""
+        if all(self._unpaired_axis(weight) is None for weight, _ in region.ports):
             return 0
-        saved = sum(self._cost(w, self._alone(w), False) - self._cost(w, axis, True) for w, axis in region.ports)
+        saved = sum(
+            self._cost(w, self._unpaired_axis(w), False) - self._cost(w, axis, True) for w, axis in region.ports
+        )
         exits = sum(each.elements / self.ranks + LATENCY * (not each.is_loss) for each in region.exits)
-        return saved - exits + 1  # at equal traffic, the work between the layers is still divided
+        return saved - exits + 1  # A region wins a tie, since it also shards the work between its layers.
 
     def plan(self) -> Plan:
         region_of = {weight: (region, axis) for region in self.chosen for weight, axis in region.ports}
@@ -184,7 +194,7 @@ class _Planner:
             choices.append(choice)
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        given_whole, others = self._given_whole(choices), list(_others(self.trace, choices))
+        given_whole, others = self._custom_function_gathers(choices), list(_other_parameters(self.trace, choices))
         return Plan(self.ranks, choices, gathers, self.trace.parameters, given_whole, self.layerwise, others=others)
 
     def _traffic(self, layer: Layer, axis: int, paired: bool) -> int:
@@ -196,9 +206,9 @@ class _Planner:
 
     def _unpaired_choice(self, layer: Layer, output_obstacle: str | None) -> Choice:
         """Returns the choice for a layer in no chosen region. `output_obstacle` says why it found no partner."""
-        axis = self._alone(layer.weight)
+        axis = self._unpaired_axis(layer.weight)
         if axis is None:
-            return Choice(layer, self._whole_because(layer.weight) or "")
+            return Choice(layer, self._why_replicated(layer.weight) or "")
         if layer.weight in self.forced:
             why = "`plan` says so"
         elif axis == 0 and layer.is_cut_by_groups(self.ranks):
@@ -225,12 +235,12 @@ class _Planner:
         cut = region.cuts[layer.weight, axis]
         return Choice(layer, why, axis, cut, partners, True, self._traffic(layer, axis, True))
 
-    def _given_whole(self, choices: Sequence[Choice]) -> list[CustomFunctionGather]:
-        """What custom Functions take of the layers that are sharded."""
+    def _custom_function_gathers(self, choices: Sequence[Choice]) -> list[CustomFunctionGather]:
+        """Returns the sharded weights and outputs that are all-gathered for custom autograd Functions."""
         sharded = {c.layer.weight: c for c in choices if c.axis is not None}
         found = [
             CustomFunctionGather(name, "weight", sharded[w].layer.name)
-            for name, w in self.trace.given_whole
+            for name, w in self.trace.custom_function_weights
             if w in sharded
         ]
         for each in (each for region in self.regions for each in region.exits if each.why == CUSTOM_FUNCTION):
@@ -244,11 +254,13 @@ def _read_by(function: str) -> str:
     return f"it is read by {function}, in a way that no cut is known for"
 
 
-def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[OtherParameter]:
+def _other_parameters(trace: Trace, choices: Sequence[Choice]) -> Iterator[OtherParameter]:
     listed = {c.layer.weight for c in choices} | {c.layer.bias for c in choices if c.style == "column"}
     computed = tuple(f"{layer.name}." for layer in trace.layers if layer.obstacle == COMPUTED)
     reasons = {name: _read_by(function) for name, function in trace.other_uses.items()}
-    reasons |= {name: f"it is read by the custom function {function}" for function, name in trace.given_whole}
+    reasons |= {
+        name: f"it is read by the custom function {function}" for function, name in trace.custom_function_weights
+    }
     reasons |= dict.fromkeys(trace.lookups, "it is looked up, but is no embedding layer's weight")
     unused = "no step has yet shown it to be a layer's weight" if trace.is_guess else "the step has not used it"
     for name, shape in trace.shapes.items():
@@ -258,7 +270,7 @@ def _others(trace: Trace, choices: Sequence[Choice]) -> Iterator[OtherParameter]
 
 
 def _listed(names: Sequence[str], near: str) -> str:
-    """Without the modules that they have in common with `near`."""
+    """Returns the first few names, without the leading modules that they have in common with `near`."""
 
     def short(name: str) -> str:
         parts = name.split(".")
@@ -272,5 +284,6 @@ def _listed(names: Sequence[str], near: str) -> str:
 def make_plan(
     trace: Trace, ranks: int, overrides: Mapping[str, str], min_shard_size: int | None, layerwise: bool = False
 ) -> Plan:
+    """Returns the plan for a tensor-parallel group of `ranks`. `overrides` maps globs of layer names to styles."""
     least = MIN_SHARD_SIZE if min_shard_size is None else min_shard_size
     return _Planner(trace, ranks, overrides, least, layerwise).plan()

@@ -1,4 +1,4 @@
-"""A plan as text: all the weights, the largest first, in lines that fit a terminal."""
+"""Formats a plan as a table of all weights, the largest first, in lines that fit a terminal."""
 
 import math
 import os
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_mp.plan.discovery import COMPUTED, Layer
-from lightning_mp.plan.trace import CUSTOM_FUNCTION
 
 if TYPE_CHECKING:
     from lightning_mp.plan.plan import CustomFunctionGather, Plan
@@ -17,9 +16,9 @@ if TYPE_CHECKING:
 _WIDTH, _NAME_WIDTH = 100, 44
 _MOST_ROWS, _MOST_NOTES = 12, 8
 _CUSTOM_FUNCTIONS = (
-    "A custom autograd.Function gets whole tensors in every step: each rank does all its work, and holds whole what it "
-    "saves. To divide that, use torch's own operations there, such as F.linear or F.scaled_dot_product_attention. To "
-    "spare the gathering, keep those layers whole with `plan={'<name>': 'replicate'}`."
+    "A custom autograd.Function gets full tensors in every step, so each rank does all its work and stores all that it "
+    "saves. To shard that, use torch's own operations there, such as F.linear or F.scaled_dot_product_attention. To "
+    "avoid the all-gather, replicate those layers with `plan={'<name>': 'replicate'}`."
 )
 
 
@@ -29,18 +28,19 @@ class _Row(NamedTuple):
     style: str
     why: str
     weights: int
-    number: int = 1  # of the layers or parameters that it stands for
+    number: int = 1  # How many layers or parameters the row stands for.
 
 
 def describe(plan: "Plan") -> str:
     sharded = sum(choice.axis is not None for choice in plan.choices)
     head = f"{sharded} of {len(plan)} layers are sharded over {plan.ranks} ranks"
-    rows = _largest_first([*_alike(_with_the_rest(list(_rows(plan)), plan.parameters))])
-    rows[_MOST_ROWS:] = _summed_up(rows[_MOST_ROWS:])
+    rows = _largest_first([*_merge_repeats(_with_unlisted(list(_rows(plan)), plan.parameters))])
+    rows[_MOST_ROWS:] = _totals(rows[_MOST_ROWS:])
     total = max(plan.parameters, 1)
     common = len(os.path.commonprefix([name.split(".")[:-1] for name in plan if len(name) > _NAME_WIDTH]))
     cells = [
-        (_counted(_short(r.name, common), r.number), r.shape, _share(r.weights / total), r.style, r.why) for r in rows
+        (_counted(_short(r.name, common), r.number), r.shape, _percentage(r.weights / total), r.style, r.why)
+        for r in rows
     ]
     lines = [part for line, row in zip(table(cells), rows) for part in _fitted(line, row.why)]
     notes = [part for note in _notes(plan) for part in _wrapped(note, "  ", "    ")]
@@ -48,7 +48,7 @@ def describe(plan: "Plan") -> str:
 
 
 def _rows(plan: "Plan") -> Iterator[_Row]:
-    """Each weight counts in one of them. A row layer's bias is among the vectors, since it is whole."""
+    """Yields rows in which each parameter counts once. A row layer's bias is replicated, so it is among the vectors."""
     cuts, seen = plan.cuts(), set[str | None]()
     for choice in plan.choices:
         layer = choice.layer
@@ -64,15 +64,15 @@ def _rows(plan: "Plan") -> Iterator[_Row]:
         yield _Row("vectors", "", "replicate", "such as norms", sum(vectors), len(vectors))
 
 
-def _with_the_rest(rows: list[_Row], total: int) -> list[_Row]:
-    """A plan from an earlier release does not know all weights."""
+def _with_unlisted(rows: list[_Row], total: int) -> list[_Row]:
+    """Adds a row for the weights that a plan from an earlier release does not list."""
     rest = total - sum(row.weights for row in rows)
     why = "the saved plan does not list them; a new one may shard them"
     return [*rows, _Row("unlisted", "", "replicate", why, rest)] if rest > 0 else rows
 
 
-def _alike(rows: Sequence[_Row]) -> Iterator[_Row]:
-    """One for those that differ only in their numbers, as repeated blocks do."""
+def _merge_repeats(rows: Sequence[_Row]) -> Iterator[_Row]:
+    """Merges the rows that differ only in the numbers in their names, as those of repeated blocks do."""
     groups = defaultdict(list)
     for row in rows:
         groups[_pattern(row.name), row.shape, row.style, _pattern(row.why)].append(row)
@@ -81,8 +81,8 @@ def _alike(rows: Sequence[_Row]) -> Iterator[_Row]:
         yield each[0] if len(each) == 1 else each[0]._replace(name=name, weights=weights, number=len(each))
 
 
-def _summed_up(rows: Sequence[_Row]) -> list[_Row]:
-    """One for all that are sharded, and one for each reason to stay whole."""
+def _totals(rows: Sequence[_Row]) -> list[_Row]:
+    """Returns one row for all that are sharded, and one for each reason to stay replicated."""
     groups = defaultdict(list)
     for row in rows:
         groups[(row.style, row.why) if row.style == "replicate" else ("sharded", "see plan.choices")].append(row)
@@ -95,12 +95,12 @@ def _largest_first(rows: list[_Row]) -> list[_Row]:
     return sorted(rows, key=lambda row: -row.weights)
 
 
-def _share(share: float) -> str:
-    return ("<0.1%" if 0 < share < 0.001 else f"{share:.1%}").rjust(6)
+def _percentage(fraction: float) -> str:
+    return ("<0.1%" if 0 < fraction < 0.001 else f"{fraction:.1%}").rjust(6)
 
 
 def _short(name: str, common: int) -> str:
-    """Still a glob that matches the name. Its first `common` parts go first, and then those after the next one."""
+    """Shortens a name to a glob that matches it. It drops the first `common` parts, and then parts from the middle."""
     parts = name.split(".")
     first, *rest = parts[min(common, len(parts) - 1) :]
     start = ["*"] * bool(common) + [first]
@@ -111,7 +111,7 @@ def _short(name: str, common: int) -> str:
 
 
 def _fitted(line: str, why: str) -> list[str]:
-    """A reason that is too long for its row goes below it."""
+    """Returns the line, with the reason moved below it if the line is too long."""
     return [line] if len(line) <= _WIDTH else [line.removesuffix(why).rstrip(), *_wrapped(why, " " * 6, " " * 6)]
 
 
@@ -121,9 +121,8 @@ def _wrapped(text: str, first: str, others: str) -> list[str]:
 
 def _notes(plan: "Plan") -> Iterator[str]:
     yield from _custom_function_notes(plan.given_whole)
-    gathers = Counter(
-        (_pattern(layer), function, why) for layer, function, why in plan.gathers if why != CUSTOM_FUNCTION
-    )
+    custom = {each.function for each in plan.given_whole}
+    gathers = Counter((_pattern(layer), name, why) for layer, name, why in plan.gathers if name not in custom)
     for (layer, function, why), _ in gathers.most_common(_MOST_NOTES):
         yield f"{function} gathers the output of {layer}: {why}"
     if len(gathers) > _MOST_NOTES:
@@ -146,7 +145,7 @@ def _counted(name: str, count: int) -> str:
 
 
 def _shape_text(layer: Layer) -> str:
-    """Inputs × outputs for a matrix, and otherwise the shape of the weight."""
+    """Returns inputs × outputs for a matrix, and otherwise the shape of the weight."""
     shape = (layer.shape[layer.in_axis], layer.shape[layer.out_axis]) if len(layer.shape) == 2 else layer.shape
     return "×".join(map(str, shape))
 
@@ -157,4 +156,5 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _pattern(text: str) -> str:
+    """Replaces the indices in a dotted name by `*`."""
     return re.sub(r"(?<![^.])\d+(?=\.|$)", "*", text)

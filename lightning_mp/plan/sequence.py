@@ -1,16 +1,16 @@
-"""Finds the row layers whose outputs sequence parallelism divides by tokens."""
+"""Finds the row layers whose outputs sequence parallelism shards by tokens."""
 
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.trace import ByGroupsCall, Call, OpaqueCall, Trace, Use
 
 
 def between_layers(plan: Plan, trace: Trace) -> frozenset[str]:
-    """The names of those whose output leads to a column layer through calls that have a rule.
+    """Returns the names of the row layers whose output reaches a column layer through calls that have a rule.
 
-    Any other output would be gathered at its first use, and so is better summed whole.
+    Any other output would be all-gathered at its first use, so an all-reduce serves it better than a reduce-scatter.
     """
     cuts, found = plan.cuts(), set[str]()
-    leading: set[int | None] = set()  # the values from which there is such a way
+    leading: set[int | None] = set()  # The numbers of the values that reach a column layer.
     for event in reversed(trace.events):
         match event:
             case Use():

@@ -1,4 +1,4 @@
-"""A trace: what happened to the outputs of a module's dense layers in one step. It is plain data."""
+"""A trace records what one step did with a module's weights and with the outputs of its layers. It is plain data."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_mp.layerwise.feed_forward import find_blocks
-from lightning_mp.plan.discovery import Layer, can_shard, find_layers, must_stay_whole
+from lightning_mp.plan.discovery import Layer, can_shard, find_layers, unshardable_tensors
 
 Shape = tuple[int, ...]
 
@@ -23,7 +23,7 @@ class Side(NamedTuple):
 
     axis: int
     span: range
-    stacked: int = 1  # the axis has so many matrices one after the other, and the span is that within any of them
+    stacked: int = 1  # The axis concatenates so many matrices, and `span` applies within each of them.
 
 
 class Value(NamedTuple):
@@ -99,32 +99,35 @@ class OpaqueCall(Call):
 
 Event = Use | LookupCall | Call
 NO_RULE = "no rule covers this call"
-CUSTOM_FUNCTION = "a custom autograd.Function takes whole tensors"
+CUSTOM_FUNCTION = "a custom autograd.Function takes full tensors"
 
 
 @dataclass
 class Trace:
     layers: list[Layer]
-    shapes: dict[str, Shape]  # of all parameters, be they a known layer's or not
-    obstacles: dict[str, str]  # why some of them cannot be sharded
-    blocks: dict[str, int]  # of the parameters that are in a feed-forward block: its number
-    is_guess: bool = True
+    shapes: dict[str, Shape]  # The shapes of all parameters, whether or not they belong to a layer.
+    obstacles: dict[str, str]  # Why some parameters cannot be sharded.
+    blocks: dict[str, int]  # The number of the feed-forward block of each parameter that is in one.
+    is_guess: bool = True  # The events come from the module's structure, and not from a step.
     events: list[Event] = field(default_factory=list)
-    other_uses: dict[str, str] = field(default_factory=dict)  # weight -> a function, other than a layer's, that read it
-    lookups: Counter[str] = field(default_factory=Counter)  # table -> elements that were read from it
-    foreign: dict[str, str] = field(default_factory=dict)  # weight -> a subclass of Tensor that took over a call on it
-    merged: set[tuple[str, int]] = field(default_factory=set)  # a weight, and an axis that is lost before its use
-    given_whole: list[tuple[str, str]] = field(default_factory=list)  # a custom Function, and a parameter that it got
+    # For a weight, a function that read it other than as a layer.
+    other_uses: dict[str, str] = field(default_factory=dict)
+    lookups: Counter[str] = field(default_factory=Counter)  # The number of elements that were read from each table.
+    foreign: dict[str, str] = field(default_factory=dict)  # For a weight, a Tensor subclass that handled a call on it.
+    # Weight axes that a call mixes before the weight is used.
+    merged: set[tuple[str, int]] = field(default_factory=set)
+    # Each entry is the name of a custom autograd Function and that of a parameter that it received.
+    custom_function_weights: list[tuple[str, str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, root: nn.Module) -> "Trace":
-        """An empty one."""
-        pinned = must_stay_whole(root)
+        """Returns a trace with the layers of `root` and no events."""
+        unshardable = unshardable_tensors(root)
         named = {name: p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
         obstacles = {name: f"it is a {type(p).__name__}" for name, p in named.items() if not can_shard(p)}
-        obstacles |= {name: pinned[id(p)] for name, p in named.items() if id(p) in pinned}
+        obstacles |= {name: unshardable[id(p)] for name, p in named.items() if id(p) in unshardable}
         shapes = {name: tuple(p.shape) for name, p in named.items()}
-        return cls(find_layers(root, pinned), shapes, obstacles, find_blocks(root))
+        return cls(find_layers(root, unshardable), shapes, obstacles, find_blocks(root))
 
     @cached_property
     def parameters(self) -> int:
@@ -140,13 +143,17 @@ class Trace:
 
 
 def plain_use(layer: Layer, x: int, y: int, needs_grad: bool = True) -> Use:
+    """Returns a use of the layer on a batch of the usual size. `x` and `y` number its input and output."""
     inputs, outputs = (Side(axis, range(layer.shape[axis])) for axis in (layer.in_axis, layer.out_axis))
     x_shape, y_shape = ((_USUAL_ROWS, len(side.span)) for side in (inputs, outputs))
     return Use(layer.weight, inputs, outputs, Value(x, x_shape, (-2, None)), Value(y, y_shape), needs_grad)
 
 
 def guess(root: nn.Module) -> Trace:
-    """Before any step: the layers of a Sequential feed one another, unless something with weights is in between."""
+    """Returns a trace for the time before the first batch, without running anything.
+
+    It assumes that the layers of a Sequential feed one another, unless another module with weights is between them.
+    """
     trace, numbers = Trace.of(root), count()
     dense = {layer.name: layer for layer in trace.layers if not (layer.is_table or layer.obstacle or layer.shape[2:])}
     first = next((name for name, _ in root.named_parameters()), None)

@@ -1,4 +1,4 @@
-"""Watches a module run, and writes down what happens to the outputs of its layers."""
+"""Records a `Trace` while a module runs, in a dry run or in a real step."""
 
 import weakref
 from collections import defaultdict
@@ -57,14 +57,14 @@ from lightning_mp.tensor.steps import (
     describe,
 )
 
-MOST_EVENTS = 50_000  # a step that generates text repeats itself long before
-_READS = ("__setitem__", "item", "tolist", "numpy")  # they need the values, and return no tensor
+MOST_EVENTS = 50_000  # A step that generates text repeats itself long before this.
+_READS = ("__setitem__", "item", "tolist", "numpy")  # These calls need full values but return no tensor.
 _DEFAULT_HANDLER = vars(Tensor)["__torch_function__"].__func__
 _PRODUCTS, _LOOKUPS = (Dense, Contraction, Grouped, Convolution), (Lookup, LookupByFeatures)
 
 
-class _Seen:
-    """Facts about tensors, which it does not keep alive. They end if a tensor gets another shape in place."""
+class _TensorFacts:
+    """Maps tensors to facts without keeping them alive. A fact is dropped if its tensor changes shape in place."""
 
     def __init__(self) -> None:
         self._facts: dict[int, tuple[weakref.ref, Shape, Any]] = {}
@@ -78,39 +78,44 @@ class _Seen:
 
 
 def _has_own_functions(kind: Any) -> bool:
+    """Returns whether `kind` is a third-party Tensor subclass with its own `__torch_function__`."""
     handler = getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER)
     return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, Deferred, StandIn, nn.Parameter))
 
 
 class Tracer(SeesCustomFunctions):
-    """It changes no result."""
+    """A function mode that records each call as the rules describe it. It changes no result."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
         self.trace = Trace.of(root)
         self.trace.is_guess = False
-        self._values, self._numbers = _Seen(), count()  # the number of each tensor that derives from a layer's output
-        self._views = _Seen()  # the `View` of each that derives from a parameter
+        # `_values` has the number of each tensor that derives from a layer's output.
+        self._values, self._numbers = _TensorFacts(), count()
+        self._views = _TensorFacts()  # This has the `View` of each tensor that derives from a parameter.
         for name, parameter in root.named_parameters():
             if name in self.trace.shardable:
                 self._views[parameter] = View.of(name, parameter.shape)
         self._confirmed: set[str] = set()
-        self._places: dict[str, list[int]] = defaultdict(list)  # of each weight's layers in the trace
-        for place, layer in enumerate(self.trace.layers):
-            self._places[layer.weight].append(place)
+        # The indices of each weight's layers in `trace.layers`.
+        self._layer_indices: dict[str, list[int]] = defaultdict(list)
+        for index, layer in enumerate(self.trace.layers):
+            self._layer_indices[layer.weight].append(index)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        patches = TORCH_PATCHES.hold()  # without them it would not hear of custom Functions
+        patches = TORCH_PATCHES.hold()  # Without the patches, the mode would not see custom Functions.
         with torch.compiler.set_stance("force_eager"), self:
             yield
         del patches
 
     def custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
-        """It gets whole tensors, so inside it they are nobody's output."""
+        """Records a custom autograd Function. It gets full tensors, so its operands are not followed inside it."""
         tensors = tensors_in((args, kwargs))
-        if len(self.trace.given_whole) < MOST_EVENTS:
-            self.trace.given_whole += [(name, self._views[t].parameter) for t in tensors if self._views[t] is not None]
+        if len(self.trace.custom_function_weights) < MOST_EVENTS:
+            self.trace.custom_function_weights += [
+                (name, self._views[t].parameter) for t in tensors if self._views[t] is not None
+            ]
         known = [(t, self._values[t]) for t in tensors if self._values[t] is not None]
         if known:
             self.trace.events.append(OpaqueCall(name, [self._value(t) for t, _ in known], [], CUSTOM_FUNCTION))
@@ -138,7 +143,9 @@ class Tracer(SeesCustomFunctions):
         is_taken_over = known and self._note_foreign(tensors)
         result = on_whole(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
         results = tensors_in(result)
-        if isinstance(step, Composite):  # run for real, it would save other tensors than a recomputation does
+        # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
+        # traced.
+        if isinstance(step, Composite):
             with self, torch.no_grad(), unrecorded():
                 twins = tensors_in(step.run())
             for real, twin in zip(results, twins):
@@ -148,13 +155,13 @@ class Tracer(SeesCustomFunctions):
         return result
 
     def _note_foreign(self, tensors: list[Tensor]) -> bool:
-        """Whether a subclass would get this call on a weight before the rules do, and might go round them."""
+        """Notes the weights that meet a Tensor subclass, which may bypass the rules. Returns whether to gather them."""
         kind = next((type(each) for each in tensors if _has_own_functions(type(each))), None)
         if kind is None:
             return False
         weights = [self._views[each].parameter for each in tensors if self._views[each] is not None]
         self.trace.foreign |= dict.fromkeys(weights, kind.__name__)
-        return any(not self.trace.layers[place].is_plain for weight in weights for place in self._places[weight])
+        return any(not self.trace.layers[index].is_plain for weight in weights for index in self._layer_indices[weight])
 
     def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
         if isinstance(step, _LOOKUPS) and self._views[step.table] is not None:
@@ -170,7 +177,7 @@ class Tracer(SeesCustomFunctions):
             self.trace.events.append(self._call(name, step, tensors, results))
 
     def _call(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> Call:
-        """Returns the record of a call. Operands are read before results are numbered, since it may work in place."""
+        """Returns the record of a call. Operands are read before results are numbered, since it may work in index."""
         match step:
             case Joined():
                 return JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis)
@@ -205,19 +212,22 @@ class Tracer(SeesCustomFunctions):
             return
         trace.events.append(LookupCall(table, self._new([result])[0]))
         by_features = isinstance(step, LookupByFeatures)
-        for place in self._places[table] if by_features else ():
-            if (layer := trace.layers[place]).is_table and not layer.by_features:
-                trace.layers[place] = replace(layer, by_features=True)
-        if not self._places[table] and not getattr(step, "is_sparse", False):  # replicas would make its gradient dense
+        for index in self._layer_indices[table] if by_features else ():
+            if (layer := trace.layers[index]).is_table and not layer.by_features:
+                trace.layers[index] = replace(layer, by_features=True)
+        # Data-parallel replicas would make a sparse gradient dense.
+        if not self._layer_indices[table] and not getattr(step, "is_sparse", False):
             self._add_layer(table, bias=None, in_axis=0, out_axis=1, is_table=True, by_features=by_features)
 
     def _record_use(self, reading: Reading, result: Tensor) -> bool:
+        """Records a product as the use of a layer. Returns False if the `reading` does not fit any weight."""
         view, x = self._views[reading.weight], reading.x
         if view is None:
             return False
         weight, inputs, outputs = view.parameter, view.sides[reading.in_axis], view.sides[reading.out_axis]
         if inputs is None and outputs is not None and reading.weight.shape == self.trace.shardable[weight]:
-            inputs = Side(reading.in_axis, range(reading.weight.shape[reading.in_axis]))  # as when it is standardised
+            # The input axis has been mixed, as it is by weight standardisation.
+            inputs = Side(reading.in_axis, range(reading.weight.shape[reading.in_axis]))
             self.trace.merged.add((weight, inputs.axis))
         if inputs is None or outputs is None or inputs.axis == outputs.axis:
             return False
@@ -233,33 +243,34 @@ class Tracer(SeesCustomFunctions):
         return True
 
     def _confirm(self, weight: str, inputs: Side, outputs: Side, reading: Reading) -> None:
-        """The first use shows a layer that the structure did not, or which way round its weight is."""
+        """At a weight's first use, adds a layer that the structure did not show, or corrects a known one's axes."""
         self._confirmed.add(weight)
         layers, shapes = self.trace.layers, self.trace.shardable
-        places = [place for place in self._places[weight] if not layers[place].is_table]
+        indices = [index for index in self._layer_indices[weight] if not layers[index].is_table]
         stacked = max(inputs.stacked, outputs.stacked)
         found: Any = {"in_axis": inputs.axis, "out_axis": outputs.axis, "groups": reading.groups, "stacked": stacked}
-        if any(found.items() <= vars(layers[place]).items() for place in places):
+        if any(found.items() <= vars(layers[index]).items() for index in indices):
             return
         bias = None if reading.bias is None else self._views[reading.bias]
         found["bias"] = bias.parameter if bias and shapes[bias.parameter] == (shapes[weight][outputs.axis],) else None
-        if places:
-            layers[places[0]] = replace(layers[places[0]], **found)
-        elif not self._places[weight]:
+        if indices:
+            layers[indices[0]] = replace(layers[indices[0]], **found)
+        elif not self._layer_indices[weight]:
             self._add_layer(weight, **found)
 
     def _add_layer(self, weight: str, **fields: Any) -> None:
         name, layers = layer_name(weight), self.trace.layers
-        self._places[weight].append(len(layers))
+        self._layer_indices[weight].append(len(layers))
         layers.append(Layer(name, weight, shape=self.trace.shardable[weight], aliases=(name,), **fields))
 
     def _follow_weights(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+        """Passes a parameter's `View` on to the results of a call that is not a layer's product."""
         weights = [t for t in tensors if self._views[t] is not None]
         if not weights:
             return
         self.trace.other_uses |= {self._views[each].parameter: name for each in weights}
         source = max(weights, key=lambda t: t.numel())
-        # A router's choice may pick the experts.
+        # Integer activations are allowed here, since a router's choice may index the experts.
         if not any(self._values[t] is not None and t.is_floating_point() and t is not source for t in tensors):
             for result, view in zip(results, follow(self._views[source], step, source, results)):
                 self._views[result] = view

@@ -1,17 +1,17 @@
-"""What a dense layer sends in one step."""
+"""Counts the elements that a sharded layer sends in one step."""
 
 import math
 
 from lightning_mp.plan.trace import Use
 from lightning_mp.tensor.cut import aligned_sizes
 
-LATENCY = 4096  # the elements that take as long to send as a collective takes to start
+LATENCY = 4096  # Starting a collective takes about as long as sending so many elements.
 
 
 def linear_traffic(style: str, batch_size: int, in_features: int, out_features: int, ranks: int) -> int:
-    """Elements that one rank contributes, forward and backward, for a layer without a partner.
+    """Returns the elements that one rank contributes, forward and backward, for a layer without a partner.
 
-    `style` is "row", "column" or "data". With uneven slices it is the rank with the largest.
+    `style` is "row", "column" or "data". With uneven shards, the rank is the one with the largest.
     """
     if style not in ("row", "column", "data"):
         raise ValueError(f"style must be 'row', 'column' or 'data', not {style!r}.")

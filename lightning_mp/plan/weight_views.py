@@ -1,4 +1,4 @@
-"""Follows a parameter through the calls that only rearrange it, pick some of it, or work on its elements."""
+"""Follows a parameter through the calls that only rearrange it, index it, or work on it elementwise."""
 
 import math
 from itertools import accumulate
@@ -12,7 +12,7 @@ from lightning_mp.tensor.steps import Aligned, Indexed, Reshaped, Split
 
 
 class View(NamedTuple):
-    """For each axis of a tensor that derives from a parameter, the parameter's indices that lie along it."""
+    """A tensor that derives from a parameter. `sides` has the parameter's indices that lie along each of its axes."""
 
     parameter: str
     sides: tuple[Side | None, ...]
@@ -23,7 +23,7 @@ class View(NamedTuple):
 
 
 def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list[View | None]:
-    """For each result of a call on `source`."""
+    """Returns the view of each result of a call on `source`, or nothing if the call cannot be followed."""
     parameter, sides = view
     if isinstance(step, Aligned) and len(results) == 1:
         axes = next((step.axes_of(i) for i, t in enumerate(step.operands) if t is source), ())
@@ -34,8 +34,8 @@ def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list
     elif isinstance(step, Reshaped) and _unstacks(view, step.shape, source.shape):
         return [View(parameter, (None, Side(0, range(step.shape[1]), step.shape[0]), sides[1]))]
     elif isinstance(step, Reshaped):
-        kept = {place: side for place, side in zip(_places(source.shape), sides) if place[1] > 1}
-        return [View(parameter, tuple(map(kept.get, _places(step.shape))))]
+        kept = {key: side for key, side in zip(_axis_keys(source.shape), sides) if key[1] > 1}
+        return [View(parameter, tuple(map(kept.get, _axis_keys(step.shape))))]
     elif isinstance(step, ByGroups) and step.x is source and results[0].shape == source.shape:
         return [View(parameter, tuple(side if d == step.axis else None for d, side in enumerate(sides)))]
     elif isinstance(step, (Indexed, Split)):
@@ -44,13 +44,13 @@ def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list
 
 
 def _unstacks(view: View, new: Any, old: Any) -> bool:
-    """As when the matrices of all experts are stored as the rows of one."""
+    """Returns whether a reshape splits a matrix's rows into a stack, as for experts that are stored in one matrix."""
     is_matrix = len(old) == 2 and view == View.of(view.parameter, old)
     return is_matrix and len(new) == 3 and min(new) > 1 and new[2] == old[1]
 
 
-def _places(shape: Any) -> list[tuple[int, int]]:
-    """A reshape keeps an axis if it keeps this pair: the elements before the axis, and its size."""
+def _axis_keys(shape: Any) -> list[tuple[int, int]]:
+    """Returns each axis's size with the product of the earlier sizes. A reshape keeps an axis if it keeps both."""
     return [(math.prod(shape[:d]), size) for d, size in enumerate(shape)]
 
 
@@ -62,7 +62,7 @@ def _indexed(view: View, index: list[Any]) -> View:
 
 
 def indices_of(step: Indexed | Split) -> list[list[Any]]:
-    """For each result, the index that takes it from the tensor."""
+    """Returns the index that takes each result from the tensor."""
     if isinstance(step, Indexed):
         return [step.index]
     edges, axes = list(accumulate(step.sizes, initial=0)), range(step.tensor.ndim)

@@ -18,7 +18,7 @@ _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 def blank_on_meta(tensor: Tensor) -> Tensor:
-    """A tensor like it, without its values. It does not touch the tensor's device."""
+    """Returns a meta tensor with the same shape, strides and dtype. It does not touch the tensor's device."""
     if tensor.is_meta:
         return tensor
     blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -26,18 +26,18 @@ def blank_on_meta(tensor: Tensor) -> Tensor:
 
 
 class MetaKernels(TorchDispatchMode):
-    """Real tensors that meet meta ones lose their values. A value that is read is 0, and a mask selects all."""
+    """Runs any operator on meta tensors. Real operands become meta, a value reads as 0, and a mask selects all."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[Any, Any] = {}  # meta kernels are slow, and models repeat themselves
+        self._known: dict[Any, Any] = {}  # This caches results, since meta kernels are slow and models repeat calls.
 
     def __torch_dispatch__(self, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_in((args, kwargs))
         if any(isinstance(tensor, Proxy) for tensor in tensors):
             return NotImplemented
-        if func.namespace == "c10d":  # the user's own collective, for which there are no other ranks
+        if func.namespace == "c10d":  # The user's own collective has no other ranks to talk to.
             return func(*map_tensors(blank_on_meta, args), **kwargs)
         if func.is_view or func.namespace == "lightning_mp" or not any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
@@ -50,8 +50,8 @@ class MetaKernels(TorchDispatchMode):
         return target if target is not None and result is args[0] else result
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
-        """All operands are on the meta device."""
-        key = (func, _described(args), _described(list(kwargs.items())))
+        """Runs an operator whose operands are all meta. Without a meta kernel, it runs on zeros on the CPU."""
+        key = (func, _signature(args), _signature(list(kwargs.items())))
         if key in self._known:
             known = self._known[key]
             return args[0] if known is None else torch.empty_strided(*known[:2], dtype=known[2], device="meta")
@@ -68,31 +68,31 @@ class MetaKernels(TorchDispatchMode):
             return result if "device" in kwargs else map_tensors(lambda tensor: tensor.to("meta"), result)
         if isinstance(result, Tensor) and result.is_meta and func.overloadpacket is not UNSAFE_VIEW:
             if not edits_operands(func):
-                self._known[key] = _described(result)
+                self._known[key] = _signature(result)
             elif torch.Tag.pointwise in func.tags and result is args[0]:
                 self._known[key] = None
         return result
 
 
 def _grouped_product(a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
-    """torch's own kernel for this device takes only half precision."""
+    """Returns the result of a grouped matmul. torch's own meta kernel accepts only half precision."""
     groups = (len(offs),) if a.ndim == b.ndim == 2 else (len(a),) if a.ndim == b.ndim else ()
     return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
 
 
 def _as_real_mask(index: Tensor) -> Tensor:
-    """Its values decide the shape of the result."""
+    """Replaces a meta mask by a real one that selects everything, since its values decide the result's shape."""
     return torch.ones(index.shape, dtype=index.dtype, device="cpu") if index.is_meta else index
 
 
-def _described(value: Any) -> Any:
+def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    return tuple(map(_described, value)) if isinstance(value, (list, tuple)) else (type(value), value)
+    return tuple(map(_signature, value)) if isinstance(value, (list, tuple)) else (type(value), value)
 
 
 class MetaDevices(TorchFunctionMode):
-    """The meta device stands in for every accelerator, and what is on it stays there. A fork must not touch a GPU."""
+    """Replaces every accelerator by the meta device, since a fork must not touch a GPU. Meta tensors stay meta."""
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -111,18 +111,18 @@ class MetaDevices(TorchFunctionMode):
         if func is Tensor.to and len(args) > 1 and isinstance(args[1], (str, int, torch.device)):
             args = (args[0], device(args[1]), *args[2:])
         if all_are_real or all(tensor.is_meta for tensor in tensors):
-            return _despite_dtypes(func, args, kwargs)
+            return _call_with_one_dtype(func, args, kwargs)
 
         def operand(tensor: Tensor) -> Tensor:
-            """Numbers and masks keep their values, which may decide a shape."""
+            """Returns a meta tensor, except for scalars and indices, whose values may decide a shape."""
             is_index = func is Tensor.__getitem__ and tensor is not args[0]
             return tensor if tensor.is_cpu and (is_index or not tensor.ndim) else blank_on_meta(tensor)
 
-        return _despite_dtypes(func, *map_tensors(operand, (args, kwargs)))
+        return _call_with_one_dtype(func, *map_tensors(operand, (args, kwargs)))
 
 
-def _despite_dtypes(func: Callable, args: tuple, kwargs: dict) -> Any:
-    """The meta device has no autocast, which would have given the operands one dtype."""
+def _call_with_one_dtype(func: Callable, args: tuple, kwargs: dict) -> Any:
+    """Calls `func`, and retries with the operands in one dtype. The meta device has no autocast to do that."""
     try:
         return func(*args, **kwargs)
     except RuntimeError:

@@ -1,9 +1,8 @@
-"""Which plan a run follows, and from when.
+"""Decides which plan a run follows, and from when.
 
-It starts on a guess from the module's structure. Before the first training step, and before the first evaluation step
-if that comes earlier, a dry run of that step gives the plan. The real step is traced too: a model may need its values
-to run, and then the plan changes once more. A plan that the user gives back takes the place of all that, and
-`dry_run=False` leaves out the dry run.
+A run starts on a guess from the module's structure. Before the first training step, and before the first evaluation
+step if that comes earlier, a dry run of that step gives the plan. The real step is traced as a check, and changes the
+plan if the model needed its values. A saved plan replaces all of that, and `dry_run=False` skips the dry run.
 """
 
 import math
@@ -33,7 +32,10 @@ _KEPT_TRACES: WeakKeyDictionary[nn.Module, Trace] = WeakKeyDictionary()
 
 
 class Planning:
-    """Its methods are collective over `agreeing`, the ranks that follow one plan. `ranks` is the number of slices."""
+    """Holds a run's current plan. Its methods are collective over `agreeing`, the ranks that follow that plan.
+
+    `ranks` is the size of the tensor-parallel group. With `traces=False` no step is traced.
+    """
 
     def __init__(
         self, module: nn.Module, mesh: Mesh, config: Config, agreeing: Group, ranks: int, traces: bool = True
@@ -43,13 +45,13 @@ class Planning:
         given = config.given_plan
         fits = given is not None and given.fits(self._trace, ranks, config.layerwise)
         self._is_given = agreeing.broadcast_object(fits, 0, "planning")
-        self._divides_tokens = config.sequence_parallel and ranks > 1 and not config.layerwise
-        self.plan: Plan = self._agreed(self._make_plan())
+        self._sequence_parallel = config.sequence_parallel and ranks > 1 and not config.layerwise
+        self.plan: Plan = self._broadcast(self._make_plan())
         self._traces_training = self._traces_evaluation = traces and ranks > 1 and not mesh.is_fake
-        self._has_warned = False  # of a dry run that did not finish
+        self._has_warned = False  # An unfinished dry run is reported only once.
 
     def _first_trace(self) -> Trace:
-        """A module that is still sharded from an earlier run keeps its cuts, unless it has changed."""
+        """Returns the trace of the run that left the module sharded, unless the module has changed, or else a guess."""
         guessed, known = guess(self._module), _KEPT_TRACES.pop(self._module, None)
         if known is None or known.parameters != guessed.parameters or not is_sharded(self._module):
             return guessed
@@ -63,26 +65,26 @@ class Planning:
         config, plan = self._config, self._config.given_plan
         if plan is None or not self._is_given:
             plan = make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
-        if not self._divides_tokens:
+        if not self._sequence_parallel:
             return plan if plan.by_tokens is None else replace(plan, by_tokens=None)
         if plan.by_tokens is not None and self._trace.is_guess:
             return plan
         return replace(plan, by_tokens=between_layers(plan, self._trace))
 
-    def _agreed(self, plan: Plan | None) -> Any:
+    def _broadcast(self, plan: Plan | None) -> Any:
         return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
 
     def is_first(self, training: bool) -> bool:
-        """Whether a step of this kind is still to be traced."""
+        """Returns whether the next training or evaluation step is the one to trace."""
         return self._traces_training if training else self._traces_evaluation
 
     def plan_ahead(self, step: Callable, args: tuple) -> bool:
-        """From a dry run of `step(*args)` on the first rank. Returns whether there is a new plan."""
+        """Plans from a dry run of `step(*args)` on the first rank. Returns whether there is a new plan."""
         if self._is_given or not self._config.dry_run:
             return False
         plan = None
         if self._agreeing.rank == 0 and self._may_shard_anything():
-            seconds = min(_DRY_RUN_SECONDS, self._config.timeout.total_seconds() / 4)  # the other ranks are waiting
+            seconds = min(_DRY_RUN_SECONDS, self._config.timeout.total_seconds() / 4)  # The other ranks wait meanwhile.
             trace, problem = trace_ahead(self._module, step, args, self._mesh, seconds)
             if problem is not None and not self._has_warned:
                 self._has_warned = True
@@ -91,10 +93,11 @@ class Planning:
                     "affected, but the first step may be slower and need more memory than later ones. A saved plan "
                     "(`plan=path`) avoids that, and `dry_run=False` skips the dry run."
                 )
-            if trace is not None and _weights_seen(trace) >= max(_weights_seen(self._trace), 1):  # it may stop early
+            # A dry run that stopped early may have seen less than the current trace.
+            if trace is not None and _weights_seen(trace) >= max(_weights_seen(self._trace), 1):
                 self._trace = trace
                 plan = self._make_plan()
-        plan = self._agreed(plan)
+        plan = self._broadcast(plan)
         self.plan = self.plan if plan is None else plan
         return plan is not None
 
@@ -105,13 +108,14 @@ class Planning:
 
     @contextmanager
     def tracing(self, training: bool) -> Iterator[None]:
-        """Around the first real step. It plans anew."""
+        """Traces the real step that runs inside it, and then plans again."""
         tracer = Tracer(self._module)
         with tracer.tracing():
             yield
         self._trace = tracer.trace
-        if not self._is_given or self._divides_tokens:  # a given plan may have been made without sequence parallelism
-            self.plan = self._agreed(self._make_plan())
+        # A given plan may have been made without sequence parallelism.
+        if not self._is_given or self._sequence_parallel:
+            self.plan = self._broadcast(self._make_plan())
         self._traces_evaluation = False
         if training:
             self._traces_training = False
@@ -122,8 +126,9 @@ def _weights_seen(trace: Trace) -> int:
 
 
 def report(plan: Plan) -> None:
+    """Prints the plan, or warns if it shards nothing."""
     if plan.sharded_share:
-        rank_zero_info(f"\nlightning_mp: {plan}")  # a progress bar may be on the line
+        rank_zero_info(f"\nlightning_mp: {plan}")  # The newline ends a progress bar's line.
     else:
         rank_zero_warn(
             "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "

@@ -1,4 +1,4 @@
-"""`model_parallel_size="auto"`: the mesh is chosen once the module and its loader exist, and kept in checkpoints."""
+"""Implements `model_parallel_size="auto"`, which chooses the mesh once the module and its loader exist."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,19 +24,22 @@ KEY, _FORMAT_VERSION = "lightning_mp_grid", 1
 
 
 class AutoMesh:
+    """Holds the chosen size of the tensor-parallel group across Trainer calls and checkpoints."""
+
     def __init__(self) -> None:
-        self.size: int | None = None  # of a replica, in the current Trainer call
-        self.global_batch: int | None = None  # set if the loader divides a fixed batch among the replicas
-        self._for_training: int | None = None  # the size that `fit` has settled on, which later calls keep
-        self._replicas: int | None = None  # of the run that a checkpoint continues
+        self.size: int | None = None  # The size for the current Trainer call.
+        self.global_batch: int | None = None  # This is set if the loader splits a fixed batch among the replicas.
+        self._for_training: int | None = None  # The size that `fit` chose, which later calls keep.
+        self._replicas: int | None = None  # The number of replicas in the checkpoint that is being resumed.
 
     def stored(self, world: int) -> dict[str, Any]:
+        """Returns the entries that record the choice in a checkpoint."""
         if self._for_training is None:
             return {}
         return {KEY: {"format_version": _FORMAT_VERSION, "replicas": world // self._for_training}}
 
     def begin_call(self, trainer: Trainer) -> None:
-        """Forget the mesh of an evaluation before `fit`, unless the module is still sharded over it."""
+        """Forgets the size that an evaluation before `fit` used, unless the module is still sharded that way."""
         self._replicas = None
         if not is_sharded(trainer.lightning_module):
             self.size = self._for_training
@@ -45,7 +48,7 @@ class AutoMesh:
         self._replicas = checkpoint.get(KEY, {}).get("replicas")
 
     def make(self, trainer: Trainer, nodes: Mesh, config: Config) -> None:
-        """Collective. In `nodes` every host is one replica."""
+        """Sets `size`. All ranks must call it. In the mesh `nodes`, each host is one replica."""
         world, fitting = nodes.world.size, trainer.state.fn == TrainerFn.FITTING
         if config.data_parallel_size is not None or world == 1:
             self.size = config.model_size(nodes.model.size, nodes.data.size)
@@ -63,7 +66,7 @@ class AutoMesh:
                 f"model_parallel_size={self.size}."
             )
         elif self.size is None:
-            self.size = world  # so that the loader that is looked at is that of one replica
+            self.size = world  # The loader that `_best` inspects is then built for a single replica.
             try:
                 self.size = nodes.world.broadcast_object(self._best(trainer, nodes, config), 0, "choosing the mesh")
             except BaseException:
@@ -78,9 +81,10 @@ class AutoMesh:
             self._for_training = self.size
 
     def _best(self, trainer: Trainer, nodes: Mesh, config: Config) -> int:
+        """Compares the meshes as `advise` does, and returns the best one's tensor-parallel size."""
         module, world = trainer.lightning_module, nodes.world.size
         with isolate_rng(include_cuda=False):
-            batch = _a_batch(trainer, self.global_batch is not None)
+            batch = _sample_batch(trainer, self.global_batch is not None)
         dry_runs = DryRuns(module, batch, config, trainer.precision)
         machine = partial(measure, nodes.world, nodes.model, trainer.strategy.root_device)
         layouts = [MeshShape(size, world // size, config.layerwise and size > 1) for size in divisors(world)]
@@ -103,10 +107,10 @@ class AutoMesh:
         return best.model_parallel_size
 
 
-def _a_batch(trainer: Trainer, is_ours: bool) -> Any:
-    """Like the first, and without taking it from the stream."""
+def _sample_batch(trainer: Trainer, may_iterate: bool) -> Any:
+    """Returns a batch like the first, without consuming it. Only the command's own loaders may be iterated."""
     loader = training_loader(trainer)
-    if is_ours:
+    if may_iterate:
         return next(iter(loader))
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         if loader.batch_sampler is None:
