@@ -1,7 +1,7 @@
-"""Traces a step before it has run: in an isolated fork, where the weights are on the meta device.
+"""Dry runs: the user's step runs in an isolated fork, with its weights on the meta device.
 
-So it takes next to no memory, and the user sees nothing of it. Values are made up, so the trace may take another branch
-than the real step will. That can only cost speed.
+A dry run takes next to no memory and has no effect that the user can see. Its values are made up, so it may take
+another branch than the real step. That can cost speed, but never changes a result.
 """
 
 from collections.abc import Callable
@@ -25,43 +25,56 @@ from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.swap import become
 
-_REAL_BYTES = 1 << 20  # smaller tensors keep their values, since masks and lengths often steer a step
+_REAL_BYTES = 1 << 20  # Smaller tensors keep their values, since masks and lengths often steer a step.
+
+
+def dry_run(function: Callable[..., None], seconds: float, meanwhile: Callable[[], Any] | None = None) -> Any:
+    """Calls `run_isolated`, and keeps torch in the fork away from accelerators, other ranks and its thread pool.
+
+    The planner, `advise` and `model_parallel_size="auto"` all run the user's step through this function.
+    """
+
+    def in_fork(*args: Any) -> None:
+        torch.set_num_threads(1)  # A fork does not inherit the pool's threads.
+        with disarm_fork():
+            function(*args)
+
+    return run_isolated(in_fork, seconds, meanwhile)
 
 
 def trace_ahead(
     module: nn.Module, step: Callable, args: tuple, mesh: Mesh, seconds: float
 ) -> tuple[Trace | None, str | None]:
-    """The trace of `step(*args)` as far as that gets within `seconds`, and why it has stopped if it has not finished.
+    """Traces a dry run of `step(*args)` for at most `seconds`. No other rank takes part.
 
-    No other rank takes part.
+    Returns the trace as far as it got, and the reason if the step did not finish.
     """
     # The fork cannot read from a device. Only plain containers are searched here, since others may run the user's code.
-    on_host = {id(tensor): _stand_in(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
-    weights: list[Tensor] = []  # freeing them in the fork might call the device's driver
+    on_host = {id(tensor): _placeholder(tensor) for tensor in tensors_in(args) if not tensor.is_cpu}
+    weights: list[Tensor] = []  # This keeps the real weights alive, since freeing them might call a device's driver.
 
-    def stand_in(tensor: Tensor) -> Tensor:
-        return _stand_in(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
+    def placeholder(tensor: Tensor) -> Tensor:
+        return _placeholder(tensor) if tensor.is_cpu else on_host.get(id(tensor), tensor)
 
     def in_fork(reply: Reply) -> None:
-        torch.set_num_threads(1)  # the pool's threads have stayed in the parent
-        tracer = _BriefTracer(module, reply)
-        weights.extend(_take_values(module, mesh))
+        tracer = _BoundedTracer(module, reply)
+        weights.extend(_move_to_meta(module, mesh))
         try:
-            batch = apply_to_collection(args, Tensor, stand_in, allow_frozen=True)
-            with disarm_fork(), MetaKernels(), MetaDevices(), tracer.tracing():
+            batch = apply_to_collection(args, Tensor, placeholder, allow_frozen=True)
+            with MetaKernels(), MetaDevices(), tracer.tracing():
                 step(*batch)
         except BaseException as error:
             reply((tracer.trace, explain(error)))
         reply((tracer.trace, None))
 
     try:
-        return run_isolated(in_fork, seconds)
+        return dry_run(in_fork, seconds)
     except Unfinished as error:
         return None, str(error)
 
 
-class _BriefTracer(Tracer):
-    """It ends the dry run once the trace is full. A loop that waits for some value might go on for ever."""
+class _BoundedTracer(Tracer):
+    """Ends the dry run once the trace is full, since a loop that waits for some value might never end."""
 
     def __init__(self, module: nn.Module, reply: Reply) -> None:
         super().__init__(module)
@@ -73,7 +86,8 @@ class _BriefTracer(Tracer):
         return super().__torch_function__(*args, **kwargs)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Returns a copy on the CPU of a small tensor, and a meta tensor for a large one."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return tensor
     if tensor.nbytes > _REAL_BYTES or tensor.is_meta:
@@ -81,8 +95,8 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
 
 
-def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
-    """Cut the fork off from the weights and the other ranks. Returns their memory, which it must not free."""
+def _move_to_meta(module: nn.Module, mesh: Mesh) -> list[Tensor]:
+    """Disconnects the fork from the real weights and from the other ranks. Returns the real weights."""
     for group in (mesh.model, mesh.data, mesh.world):
         group.become_fake()
     if (gate := context_of(mesh.model).undecided) is not None:
@@ -98,5 +112,5 @@ def _take_values(module: nn.Module, mesh: Mesh) -> list[Tensor]:
             become(tensor, blank)
     for buffer in module.buffers():
         if type(buffer) is Tensor and buffer.is_cpu and buffer.layout == torch.strided and buffer.is_shared():
-            become(buffer, _stand_in(buffer))  # shared memory is read-only here
+            become(buffer, _placeholder(buffer))  # Shared memory is read-only in the fork.
     return real
