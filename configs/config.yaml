@@ -4,22 +4,23 @@ defaults:
   - model: mlp
   - link: measured
 
+# ${built_in:x} is x. It marks a default of the built-in models, which is not passed to a module of your own.
 action: fit # fit, test or plan
 seed: 0
 ckpt_path: null # fit resumes from it, and test tests it
 trust_ckpt: false # true also loads one with arbitrary objects, as among a module's hyperparameters
-learning_rate: 0.002
+learning_rate: ${built_in:0.002}
 
 data:
   _target_: null # a LightningDataModule, for a LightningModule of your own
-  path: null # a text file, a folder of them, or JSON Lines; by default Python's own manual
-  batch_size: 128 # over all replicas
+  path: ${built_in:null} # a text file, a folder of them, or JSON Lines; by default Python's own manual
+  batch_size: ${built_in:128} # over all replicas
 
 trainer: # any other argument of lightning.Trainer can be added, as in +trainer.gradient_clip_val=1
   accelerator: auto
   devices: auto # the GPUs present, or else two processes (four for parallelism=hybrid)
   num_nodes: 1
-  max_steps: 2000
+  max_steps: ${built_in:2000}
   precision: 32-true
   enable_progress_bar: true
 

@@ -1,4 +1,4 @@
-"""The command. Of the whole package, only it needs Hydra."""
+"""Starts the `lightning-mp` command, which is the only part of the package that needs Hydra."""
 
 import importlib.util
 import sys

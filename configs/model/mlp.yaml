@@ -1,4 +1,4 @@
 _target_: lightning_mp.app.networks.MLP
-context: 20
-embedding: 50
-hidden: 500
+context: ${built_in:20}
+embedding: ${built_in:50}
+hidden: ${built_in:500}

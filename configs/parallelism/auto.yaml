@@ -1,4 +1,4 @@
-# The fastest grid that fits in memory.
+# The fastest mesh that fits in memory.
 defaults:
   - model
   - _self_

@@ -1,4 +1,4 @@
-# Data parallelism in which the replicas divide the weights, their gradients and the optimizer's state.
+# FSDP: the replicas shard the weights, their gradients and the optimizer's state.
 defaults:
   - data
   - _self_

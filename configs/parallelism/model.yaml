@@ -1,4 +1,4 @@
-# Model parallelism: the devices of a node share one replica. The other choices of this group build on this file.
+# Model parallelism: the devices of a node form one replica. The other choices of this group build on this file.
 _target_: lightning_mp.HybridParallelStrategy
 model_parallel_size: null
 data_parallel_size: null

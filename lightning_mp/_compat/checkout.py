@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_IS_CHECKOUT = not (_PACKAGE / "configs").is_dir()  # installing moves that folder into the package
+_IS_CHECKOUT = not (_PACKAGE / "configs").is_dir()  # Installing moves that folder into the package.
 
 CONFIGS = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "configs"
 
 
 def make_configs_importable() -> None:
-    """Hydra finds them as `pkg://lightning_mp.configs`."""
+    """Registers a checkout's configs folder as the module `lightning_mp.configs`, where Hydra looks for it."""
     if _IS_CHECKOUT:
         spec = importlib.util.spec_from_file_location("lightning_mp.configs", CONFIGS / "__init__.py")
         assert spec is not None
@@ -21,7 +21,7 @@ def make_configs_importable() -> None:
 
 
 def child_environment() -> dict[str, str]:
-    """This process's variables, for a new Python that must import this very package."""
+    """Returns this process's environment, extended so that a new Python imports this copy of the package."""
     environment = dict(os.environ)
     if _IS_CHECKOUT:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PACKAGE.parent), os.environ.get("PYTHONPATH")]))

@@ -8,10 +8,10 @@ from lightning_mp.app.peers import Peers
 
 
 def fetch(peers: Peers, name: str, choices: Sequence[list[str]], revision: str | None = None) -> Path:
-    """Collective. Returns this node's folder of the snapshot, which is named after its revision.
+    """Downloads files of a model on all peers, and returns this node's snapshot folder, named after the revision.
 
-    It takes the first of the `choices` of file patterns that the model has files for. Rank 0 goes first, so that the
-    nodes which share its cache need not ask the hub at all. On each other node one process gets the same files.
+    It takes the first list of file patterns in `choices` that matches a file. Rank 0 downloads first, so the nodes that
+    share its cache need not ask the hub at all. On each other node, one process downloads the same files.
     """
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
@@ -31,7 +31,7 @@ def fetch(peers: Peers, name: str, choices: Sequence[list[str]], revision: str |
         cached = [try_to_load_from_cache(name, file, revision=commit) for file in files]
         if all(isinstance(path, str) for path in cached):
             return os.path.dirname(str(cached[0]))
-        folder = download(files, revision)  # without a revision the cache notes the newest, as it must for offline use
+        folder = download(files, revision)  # Without a revision the cache records the newest, for offline use.
         return str(folder if folder.name == commit else download(files, commit))
 
-    return Path(peers.once_on_each_node(on_this_node))
+    return Path(peers.once_on_each_node(on_this_node)[peers.node])

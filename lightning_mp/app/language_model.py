@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from lightning_mp.app.corpus import Corpus
 
 _WARM_UP_STEPS, _NEW_TOKENS = 10, 32
-BYTES_A_TOKEN = 4  # about, in English
+BYTES_PER_TOKEN = 4  # roughly, in English
 _LONGEST_WORD = 24
 
 
 class LanguageModel(L.LightningModule):
-    """After each test it continues the `prompt`."""
+    """Trains `net` on its own loss. After each test, `continued` holds the `prompt` and its continuation."""
 
     def __init__(self, net: nn.Module, learning_rate: float, prompt: Sequence[int] = ()) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class LanguageModel(L.LightningModule):
         self.log("test_loss", self._loss(tokens), sync_dist=True, batch_size=len(tokens))
 
     def on_test_end(self) -> None:
-        """It decodes greedily. `generate` would follow the model's own settings, which may ask for anything."""
+        """Decodes greedily. `generate` would follow the model's own generation settings, which may be anything."""
         tokens = torch.tensor([self.prompt], device=self.device)
         room = (getattr(self.net.config, "max_position_embeddings", None) or math.inf) - len(self.prompt)
         for _ in range(int(max(min(_NEW_TOKENS, room), 1))):
@@ -45,7 +45,7 @@ class LanguageModel(L.LightningModule):
         self.continued = tokens[0].tolist()
 
     def configure_optimizers(self) -> Any:
-        """The rate stays after its warm-up, so that a run can be resumed with more steps."""
+        """The rate is constant after its warm-up, so that a run can be resumed with more steps."""
         trained = [each for each in self.parameters() if each.requires_grad]
         optimizer = torch.optim.AdamW(trained, self.learning_rate, weight_decay=0)
         warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / _WARM_UP_STEPS, total_iters=_WARM_UP_STEPS - 1)
@@ -54,34 +54,34 @@ class LanguageModel(L.LightningModule):
 
 @dataclass(frozen=True)
 class Passages:
-    """One of `length` tokens begins at each byte of a part of the corpus. Only what is used is ever tokenised."""
+    """A sample of `length` tokens begins at each byte of the split. Samples are tokenised when they are read."""
 
     corpus: Corpus
-    part: range
+    split: range
     tokenizer: Any
     length: int
     vocabulary: int  # the rows of the model's embedding
 
     def __len__(self) -> int:
-        return len(self.part)
+        return len(self.split)
 
-    def batch(self, places: Sequence[int]) -> Tensor:
-        return torch.tensor([self.tokens(place) for place in places])
+    def batch(self, indices: Sequence[int]) -> Tensor:
+        return torch.tensor([self.tokens(index) for index in indices])
 
-    def tokens(self, place: int) -> list[int]:
-        """Near the part's end it begins earlier. It is shorter than `length` only if the whole part is."""
-        size = 2 * BYTES_A_TOKEN * self.length
+    def tokens(self, index: int) -> list[int]:
+        """Returns one sample. Near the split's end it begins earlier, so it is only short if the split is."""
+        size = 2 * BYTES_PER_TOKEN * self.length
         while True:
-            start = max(min(self.part[place], self.part.stop - size), self.part.start)
-            text = self.corpus.read(start, min(start + size, self.part.stop)).decode(errors="ignore")
-            text = text[max(text.find(" ", 0, _LONGEST_WORD), 0) :] if start else text  # it may begin within a word
+            start = max(min(self.split[index], self.split.stop - size), self.split.start)
+            text = self.corpus.read(start, min(start + size, self.split.stop)).decode(errors="ignore")
+            text = text[max(text.find(" ", 0, _LONGEST_WORD), 0) :] if start else text  # Skip a partial word.
             tokens = self.tokenizer(text, verbose=False).input_ids
-            if len(tokens) > self.length or size >= len(self.part):
+            if len(tokens) > self.length or size >= len(self.split):
                 return self.checked(tokens[: self.length])
             size *= 2
 
     def checked(self, tokens: list[int]) -> list[int]:
-        """Many a tokenizer has a few more tokens than its model, which does no harm until a text has one."""
+        """Returns `tokens` if the model has them all. Many tokenizers have a few more tokens than their model."""
         if (largest := max(tokens, default=0)) >= self.vocabulary:
             raise ValueError(
                 f"The tokenizer does not fit the model: it gives {self.tokenizer.decode([largest])!r} the id "

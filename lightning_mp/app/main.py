@@ -1,4 +1,4 @@
-"""The `lightning-mp` command."""
+"""The entry point. Hydra composes the config, `start` picks the folder, and `_run_job` checks and runs each job."""
 
 import logging
 import os
@@ -11,64 +11,49 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_mp.app import arguments, origins, rank, report, restart, workers
+from lightning_mp.app import arguments, rank, report, restart, workers
+from lightning_mp.app.errors import explain
 from lightning_mp.app.job import Job
-from lightning_mp.app.peers import Peers
 from lightning_mp.app.start import OneFolder
 
-_failed: list[str] = []  # the numbers of a sweep's jobs
+_failed_jobs: list[str] = []  # of a sweep
 
 
 def main() -> None:
     sys.argv[1:] = arguments.quoted(sys.argv[1:])
-    sys.path.append(os.getcwd())  # for a `_target_` of the user's
-    _failed.clear()
+    sys.path.append(os.getcwd())  # A `_target_` may name a module in the current folder.
+    _failed_jobs.clear()
     _run_job()
-    if _failed:
-        sys.exit(f"lightning-mp: {len(_failed)} of the sweep's jobs failed: {', '.join(_failed)}.")
+    if _failed_jobs:
+        sys.exit(f"lightning-mp: {len(_failed_jobs)} of the sweep's jobs failed: {', '.join(_failed_jobs)}.")
 
 
-@hydra.main(config_path=f"pkg://{origins.PACKAGE}", config_name="config", version_base="1.3")
+@hydra.main(config_path="pkg://lightning_mp.configs", config_name="config", version_base="1.3")
 def _run_job(config: DictConfig) -> None:
-    of_hydra = HydraConfig.get()
-    runtime = of_hydra.runtime
-    overrides: Any = OmegaConf.to_container(of_hydra.overrides.task)  # as they were typed
-    rank.quieten()
-    for name in ("httpx", "httpx2", "hydra.utils"):  # Hydra would show each request to the hub, and errors twice
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    hydra_config, peers = HydraConfig.get(), OneFolder.peers
+    runtime, is_sweep = hydra_config.runtime, hydra_config.mode == RunMode.MULTIRUN
+    overrides: Any = OmegaConf.to_container(hydra_config.overrides.task)  # as they were typed
+    _quieten()
     try:
-        with OneFolder.peers.failing_together(workers.explain):
-            job = _checked_job(config, of_hydra, overrides, OneFolder.peers)
-        if job is None:
-            return
-        if job.config["action"] == "plan":
+        with peers.failing_on_all():
+            job = Job(config, runtime.choices.get("parallelism"), Path(runtime.output_dir))
+            root = Path(runtime.cwd, hydra_config.sweep.dir) if is_sweep else job.folder
+            has_work = restart.begin(job, root, overrides, OneFolder.settings_files(config), peers)
+        if job.action == "plan":
             report.run(job, overrides)
-        else:
-            workers.run(job, OneFolder.peers)
+        elif has_work:
+            workers.run(job, peers)
     except Exception as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            raise
-        message = f"lightning-mp: {workers.explain(error)}"
-        is_sweep_here = of_hydra.mode == RunMode.MULTIRUN and runtime.choices["hydra/launcher"] == "basic"
-        if not (is_sweep_here and isinstance(error, workers.JobError)):
+        message = f"lightning-mp: {explain(error)}"
+        if not (is_sweep and runtime.choices["hydra/launcher"] == "basic" and isinstance(error, workers.JobError)):
             sys.exit(message)
-        print(message, file=sys.stderr)  # one rate may diverge and the next be good
-        _failed.append(f"#{of_hydra.job.num}")
+        print(message, file=sys.stderr)  # The sweep goes on: one learning rate may diverge and the next be good.
+        _failed_jobs.append(f"#{hydra_config.job.num}")
 
 
-def _checked_job(config: DictConfig, of_hydra: Any, overrides: list[str], peers: Peers) -> Job | None:
-    """Collective. None if the job had finished before a restart."""
-    runtime = of_hydra.runtime
-    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    whole = Job.read(plain, runtime.choices, origins.users_settings(of_hydra, overrides), Path(runtime.output_dir))
-    root = Path(runtime.cwd, of_hydra.sweep.dir) if of_hydra.mode == RunMode.MULTIRUN else whole.folder
-    for name in ("lightning.pytorch", "pytorch_lightning"):  # the ranks will say it
+def _quieten() -> None:
+    rank.ignore_warnings()
+    for name in ("httpx", "httpx2", "hydra.utils"):  # Hydra would log each request to the hub, and errors twice.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    for name in ("lightning.pytorch", "pytorch_lightning"):  # Each Trainer that is built for a check would log.
         logging.getLogger(name).setLevel(logging.WARNING)
-    return restart.begin(whole, root, overrides, _settings(config, of_hydra), peers)
-
-
-def _settings(config: DictConfig, of_hydra: Any) -> dict[str, str]:
-    """The files in which Hydra would store them, by their paths in the job's folder."""
-    files = {"config": config, "hydra": {"hydra": of_hydra}, "overrides": of_hydra.overrides.task}
-    folder = OneFolder.settings_folder
-    return {} if folder is None else {f"{folder}/{name}.yaml": OmegaConf.to_yaml(each) for name, each in files.items()}

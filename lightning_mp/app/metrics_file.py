@@ -12,26 +12,26 @@ NAME = "metrics.csv"
 
 
 def read(folder: Path) -> tuple[list[str], list[dict[str, str]]]:
-    """Its columns and its rows."""
+    """Returns the columns and the rows of the file, which may be missing."""
     path = folder / NAME
     reader = csv.DictReader(io.StringIO(path.read_text() if path.exists() else ""))
     return list(reader.fieldnames or ()), list(reader)
 
 
 def append_to(folder: Path, trainer: Any, loggers: Any) -> None:
-    """On rank 0, before each Trainer call. The logger's writer deletes the file only as it is made."""
+    """Makes the logger append. Its writer deletes the file only in its constructor, so that gets another name."""
     with Patches() as patches:
         patches.set(loggers.csv_logs.ExperimentWriter, "NAME_METRICS_FILE", f".no-{NAME}")
         writer = trainer.logger.experiment
     writer.metrics_file_path, writer.metrics_keys = str(folder / NAME), read(folder)[0]
-    if not writer.metrics_keys:  # a kill has left it empty, and the writer would add no header
+    if not writer.metrics_keys:  # A killed run has left the file empty, and the writer would add no header.
         (folder / NAME).unlink(missing_ok=True)
 
 
 def rewind(folder: Path, count: int, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
-    """The hook `on_load_checkpoint`. Of the first `count` rows it keeps those before the checkpoint's step.
+    """The hook `on_load_checkpoint`. It drops the rows of the steps that the resumed run will repeat.
 
-    The later steps recur. Rows after the first `count` are those of this attempt's test of the untrained model.
+    It also drops all rows after the first `count`, which this attempt's test of the untrained model has added.
     """
     if not trainer.is_global_zero:
         return

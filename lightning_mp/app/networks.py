@@ -1,4 +1,4 @@
-"""The command's networks: ordinary modules that know nothing of sharding. Each maps bytes to logits for the next."""
+"""The command's networks: ordinary modules that know nothing of sharding. They give logits for the next byte."""
 
 import torch
 import torch.nn.functional as F

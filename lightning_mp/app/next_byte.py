@@ -14,15 +14,14 @@ from torchmetrics.classification import MulticlassAccuracy
 from lightning_mp.app.corpus import Corpus
 from lightning_mp.app.networks import BYTES
 from lightning_mp.app.peers import Peers
-from lightning_mp.app.task import Task, read_text_settings
-from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
+from lightning_mp.app.text import HELD_OUT, Text, TextTask
 from lightning_mp.run.config import count, number
 
 _TEST_BATCHES = 64
 
 
 class NextByte(L.LightningModule):
-    """It knows nothing of sharding."""
+    """Trains a network with cross-entropy. This is an ordinary module, which knows nothing of sharding."""
 
     def __init__(self, net: nn.Module, learning_rate: float) -> None:
         super().__init__()
@@ -50,42 +49,44 @@ class NextByte(L.LightningModule):
 
 @dataclass(frozen=True)
 class _Windows:
+    """A sample of `width` bytes begins at each byte of the split."""
+
     corpus: Corpus
-    part: range
+    split: range
     width: int
 
     def __len__(self) -> int:
-        return len(self.part) - self.width + 1
+        return len(self.split) - self.width + 1
 
-    def batch(self, places: Sequence[int]) -> Tensor:
-        windows = b"".join(self.corpus.read(self.part[place], self.part[place] + self.width) for place in places)
-        return torch.frombuffer(bytearray(windows), dtype=torch.uint8).view(len(places), -1).long()
+    def batch(self, indices: Sequence[int]) -> Tensor:
+        windows = b"".join(self.corpus.read(self.split[i], self.split[i] + self.width) for i in indices)
+        return torch.frombuffer(bytearray(windows), dtype=torch.uint8).view(len(indices), -1).long()
 
 
-class ByteTask(Task):
+class ByteTask(TextTask):
     """A sample has `model.context` bytes and the one after."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         model = config["model"]
-        self.global_batch = read_text_settings(config)
         config["learning_rate"] = number("learning_rate", config["learning_rate"])
         if str(model["_target_"]).startswith("lightning_mp."):
             model |= {name: count(f"model.{name}", size) for name, size in model.items() if name != "_target_"}
-        self._width = count("model.context", model.get("context")) + 1
+        self.sample_length = count("model.context", model.get("context")) + 1
 
     def prepare(self, peers: Peers) -> None:
-        self._corpus = Corpus(self.config["data"]["path"], b"\n", needs_text=False)
-        if len(self._corpus) < HELD_OUT * self._width:
-            raise too_short(self._corpus, f"{HELD_OUT * self._width} bytes")
+        self.corpus = Corpus(self.config["data"]["path"], b"\n")
+        if len(self.corpus) < HELD_OUT * self.sample_length:
+            raise self.too_short(f"{HELD_OUT * self.sample_length} bytes")
 
     def module(self) -> NextByte:
         return NextByte(instantiate(self.config["model"]), self.config["learning_rate"])
 
-    def data(self) -> Text:
-        training, held_out = (_Windows(self._corpus, part, self._width) for part in parts_of(self._corpus))
-        size = self.config["data"]["batch_size"]
-        return Text(training, held_out, size, min(len(held_out), _TEST_BATCHES * size), self.config["seed"])
+    def meta_module(self) -> NextByte:
+        with torch.device("meta"):
+            return self.module()
 
-    def for_advice(self) -> tuple[Any, Tensor]:
-        return self.outline(), torch.zeros(self.config["data"]["batch_size"], self._width, dtype=torch.int64)
+    def data(self) -> Text:
+        training, held_out = (_Windows(self.corpus, split, self.sample_length) for split in self.splits())
+        tested = min(len(held_out), _TEST_BATCHES * self.global_batch)
+        return Text(training, held_out, self.global_batch, tested, self.config["seed"])

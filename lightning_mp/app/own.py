@@ -4,7 +4,7 @@ import gc
 import inspect
 import re
 import sys
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -19,15 +19,15 @@ from lightning_mp.app.task import Task
 from lightning_mp.run.config import count
 
 _NEWER, _OLDER = "lightning.pytorch", "pytorch_lightning"
-_OF_THE_LENGTH = re.compile("(min|max)_(steps|epochs)|max_time|accumulate_grad_batches|limit_train_batches")
+_LENGTH_KEYS = re.compile("(min|max)_(steps|epochs)|max_time|accumulate_grad_batches|limit_train_batches")
 
 
 def _bases(name: str) -> tuple[type, ...]:
-    """That class in both of Lightning's namespaces, as far as the user's code has imported them."""
+    """Returns the class `name` from each of Lightning's two namespaces that has been imported."""
     return tuple(getattr(sys.modules[each], name) for each in (_NEWER, _OLDER) if each in sys.modules)
 
 
-def target_of(section: str, config: dict[str, Any]) -> Any:
+def _target_of(section: str, config: dict[str, Any]) -> Any:
     name = config[section].get("_target_")
     try:
         return get_object(str(name))
@@ -40,8 +40,8 @@ def target_of(section: str, config: dict[str, Any]) -> Any:
 
 
 def is_own(config: dict[str, Any]) -> bool:
-    """Any other target is a network for the command's own module, and takes a `context`."""
-    target = target_of("model", config)
+    """Returns whether `model._target_` gives a LightningModule, and not a network that takes a `context` of bytes."""
+    target = _target_of("model", config)
     if isinstance(target, type) and issubclass(target, _bases("LightningModule")):
         return True
     if not callable(target):
@@ -54,36 +54,38 @@ def is_own(config: dict[str, Any]) -> bool:
         return False
     if not takes_context or config["data"].get("_target_") is not None:
         return True
-    with torch.device("meta"):  # only what the function returns can tell
+    with torch.device("meta"):  # The target is a function, so only its result can tell.
         return isinstance(instantiate(config["model"], _convert_="all"), _bases("LightningModule"))
 
 
 class OwnTask(Task):
-    """Its module and its data get their sections' other keys as arguments, and run as under a Trainer of the user's."""
+    """The keys under `model` and `data` are the arguments of their targets. The keys in `defaults` are left out."""
 
     is_built_in = False
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], defaults: set[str]) -> None:
         super().__init__(config)
         data, trainer = config["data"], config["trainer"]
+        has_own_length = "max_epochs" in trainer or "max_time" in trainer
+        for section, _, key in (each.partition(".") for each in defaults):
+            if section in ("model", "data") or (key == "max_steps" and has_own_length):
+                del config[section][key]
+        self._sections = ["model"] if data.get("_target_") is None else ["model", "data"]  # those with a target
         if (steps := trainer.pop("max_steps", None)) is not None:
             trainer["max_steps"] = count("trainer.max_steps", steps, least=-1)
-        if data.get("_target_") is None and (keys := sorted(data.keys() - {"_target_"})):
+        if "data" not in self._sections and (keys := sorted(data.keys() - {"_target_"})):
             raise ValueError(f"data.{keys[0]} is an argument for a LightningDataModule. Name one with data._target_.")
 
     @property
     def namespace(self) -> ModuleType:
-        target = target_of("model", self.config)
+        target = _target_of("model", self.config)
         is_older = isinstance(target, type) and not issubclass(target, lightning.pytorch.LightningModule)
         return sys.modules[_OLDER if is_older else _NEWER]
 
-    def _has_data(self) -> bool:
-        return self.config["data"].get("_target_") is not None
-
     def prepare(self, peers: Peers) -> None:
-        for section in ("model", "data") if self._has_data() else ("model",):
+        for section in self._sections:
             arguments = {key: value for key, value in self.config[section].items() if not key.startswith("_")}
-            target = target_of(section, self.config)
+            target = _target_of(section, self.config)
             try:
                 inspect.signature(target).bind(*self.config[section].get("_args_", ()), **arguments)
             except TypeError as error:
@@ -92,9 +94,9 @@ class OwnTask(Task):
                     f"{self.config[section]['_target_']}: {error}. Its arguments are {known}; give them as "
                     f"++{section}.<name>=<value>."
                 ) from None
-        target = target_of("model", self.config)
+        target = _target_of("model", self.config)
         hook = "test_dataloader" if self.config["action"] == "test" else "train_dataloader"
-        if isinstance(target, type) and not self._has_data() and not _defines(target, hook):
+        if isinstance(target, type) and "data" not in self._sections and not _defines(target, hook):
             raise ValueError(f"{target.__name__} has no {hook}. Name a LightningDataModule with data._target_.")
 
     def _build(self, section: str, kind: str) -> Any:
@@ -110,16 +112,13 @@ class OwnTask(Task):
         return module
 
     def data(self) -> Any:
-        data = self._build("data", "LightningDataModule") if self._has_data() else None
+        data = self._build("data", "LightningDataModule") if "data" in self._sections else None
         if data is not None and not isinstance(data, self.namespace.LightningDataModule):
             raise TypeError(f"The module is of {self.namespace.__name__}, so take the data's base class from it too.")
         return data
 
-    def outline(self) -> None:
-        return None
-
-    def for_advice(self) -> tuple[Any, Any]:
-        """It goes through the hooks that a Trainer would call first, with as little memory as they allow."""
+    def module_and_batch(self) -> tuple[Any, Any]:
+        """Runs the hooks that a Trainer calls before the first step, on the meta device as far as they allow it."""
         if (data := self.data()) is not None:
             self._trainer_for(data)
             data.prepare_data()
@@ -128,16 +127,18 @@ class OwnTask(Task):
         for for_init in (meta, real):
             try:
                 return self._attempt(data, for_init, meta)
-            except OSError:  # memory would not bring a missing file
+            except OSError:  # Real tensors would not bring a missing file.
                 raise
-            except Exception:  # what reads values fails on the meta device, in many ways
+            except Exception:  # Code that reads a tensor's values fails on the meta device, in many ways.
                 continue
         return self._attempt(data, real, real)
 
-    def _attempt(self, data: Any, for_init: Any, for_hook: Any) -> tuple[Any, Any]:
-        """With a new module, since one that has failed may be half built."""
+    def _attempt(
+        self, data: Any, for_init: AbstractContextManager, for_hook: AbstractContextManager
+    ) -> tuple[Any, Any]:
+        """Builds a new module, since that of a failed attempt may be half built, and reads its first batch."""
         trainer = self._trainer_for(data)
-        gc.collect()  # the one before, which its Trainer has kept
+        gc.collect()  # The previous module and its Trainer refer to each other.
         with for_init:
             module = self.module()
         attach(trainer, module, data)
@@ -150,20 +151,16 @@ class OwnTask(Task):
         return module, batch
 
     def _trainer_for(self, data: Any) -> Any:
-        """One that hooks and loaders may ask for the run's length."""
-        length = {key: value for key, value in self.config["trainer"].items() if _OF_THE_LENGTH.fullmatch(key)}
+        """Returns a bare Trainer, which hooks and loaders may ask for the length of the run."""
+        length = {key: value for key, value in self.config["trainer"].items() if _LENGTH_KEYS.fullmatch(key)}
         trainer = self.namespace.Trainer(accelerator="cpu", devices=1, barebones=True, **length)
         if data is not None:
             trainer.datamodule, data.trainer = data, trainer
         return trainer
 
-    def after_fit(self, trainer: Any) -> dict[str, float]:
-        """It may have no test."""
-        return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-
     def may_validate(self) -> bool:
-        """A function may return a module or data of any class."""
-        model, *data = (target_of(each, self.config) for each in ("model", "data")[: 1 + self._has_data()])
+        """Returns False only if the targets' classes rule it out. A function may return an object of any class."""
+        model, *data = (_target_of(each, self.config) for each in self._sections)
         has_loader = any(not isinstance(each, type) or _defines(each, "val_dataloader") for each in (model, *data))
         return has_loader and (not isinstance(model, type) or _defines(model, "validation_step"))
 
@@ -173,5 +170,6 @@ class OwnTask(Task):
 
 
 def _defines(kind: type, hook: str) -> bool:
+    """Returns whether the class overrides that hook of Lightning's."""
     bases = (*_bases("LightningModule"), *_bases("LightningDataModule"))
     return all(getattr(kind, hook, None) is not getattr(base, hook, ...) for base in bases)

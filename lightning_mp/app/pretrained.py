@@ -2,9 +2,9 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,25 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.distributed import DistError
 
 from lightning_mp.app import hub
-from lightning_mp.app.corpus import Corpus
-from lightning_mp.app.language_model import BYTES_A_TOKEN, LanguageModel, Passages
+from lightning_mp.app.corpus import JSON_LINES, Corpus
+from lightning_mp.app.language_model import BYTES_PER_TOKEN, LanguageModel, Passages
 from lightning_mp.app.peers import PeerError, Peers
-from lightning_mp.app.task import Task, read_text_settings
-from lightning_mp.app.text import HELD_OUT, Text, parts_of, too_short
+from lightning_mp.app.text import HELD_OUT, Text, TextTask
 from lightning_mp.checkpoint import storage
 from lightning_mp.checkpoint.export import save_weights
 from lightning_mp.checkpoint.weights import load_weights
 from lightning_mp.run.config import count, number, whole_number
 
-_RATE, _RATE_OF_LORA = 5e-5, 5e-4
+_RATE, _LORA_RATE = 5e-5, 5e-4
 _MOST_TESTED, _LEAST_TOKENS, _PROMPT_TOKENS = 256, 8, 12
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]  # of the model and its tokenizer
-_UNCHANGED = ["generation_config.json", "*processor*.json", "chat_template.json"]  # go with the tuned model as they are
-_WEIGHTS = [["model*.safetensors"], ["pytorch_model*.bin"]]  # the first kind that the model has
+_UNCHANGED = ["generation_config.json", "*processor*.json", "chat_template.json"]  # copied to the tuned model
+_WEIGHTS = [["model*.safetensors"], ["pytorch_model*.bin"]]  # in the order of preference
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """The keys of `model`."""
+    """The keys of `model`. As `model._target_`, this class selects `PretrainedTask`."""
 
     name: str
     lora_rank: int
@@ -40,9 +39,10 @@ class Pretrained:
     prompt: str | None
 
 
-class PretrainedTask(Task):
-    has_weights, prints_results, steps_a_refresh = True, True, 1
-    outputs = ("model",)
+class PretrainedTask(TextTask):
+    """Builds the model on the meta device, and lets the strategy stream each rank's shards from the model's files."""
+
+    is_pretrained = True
     _without_adapters: list[str] | None = None
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -55,19 +55,16 @@ class PretrainedTask(Task):
         rank, prompt = whole_number("model.lora_rank", given["lora_rank"], 0) or 0, given["prompt"]
         context = count("model.context", given["context"], _LEAST_TOKENS)
         self._model = Pretrained(str(given["name"]), rank, context, None if prompt is None else str(prompt))
-        self.global_batch = read_text_settings(config)
+        self.sample_length = context
         if config["trainer"].get("limit_test_batches") == 0:
             raise ValueError("model=pretrained reports the held-out loss, so trainer.limit_test_batches cannot be 0.")
-        rate = config["learning_rate"]
-        self._rate = config["learning_rate"] = (
-            (_RATE_OF_LORA if rank else _RATE) if rate is None else number("learning_rate", rate)
-        )
+        rate, default = config["learning_rate"], _LORA_RATE if rank else _RATE
+        self._rate = config["learning_rate"] = default if rate is None else number("learning_rate", rate)
 
     def prepare(self, peers: Peers) -> None:
         needed = ["transformers", "safetensors", *["peft"] * bool(self._model.lora_rank)]
         if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
             raise ImportError(f"model=pretrained needs {' and '.join(missing)}: pip install {' '.join(missing)}")
-        path = self.config["data"]["path"]
         with self._naming_the_model():
             local = self._local_folder()
             self._folder = local or str(hub.fetch(peers, self._model.name, [_SETTINGS]))
@@ -78,12 +75,20 @@ class PretrainedTask(Task):
             self._unchanged = {file.name: file.read_text("utf-8-sig") for file in files}
         try:
             self._with_adapters(net)
-        except ValueError:  # PEFT refuses this layer of a state-space model, whose kernel reads its weight directly
+        except ValueError:  # PEFT rejects this layer of a state-space model, whose kernel reads its weight directly.
             self._without_adapters = ["out_proj"]
         if positions is not None and self._model.context > positions:
             raise ValueError(f"model.context={self._model.context} is more than the model's {positions} positions.")
         if self.config["action"] == "plan":
             return
+        self._prepare_text(positions)
+        with self._naming_the_model():
+            if local is None:
+                hub.fetch(peers, self._model.name, _WEIGHTS, revision=os.path.basename(self._folder))
+            self.module()  # This checks the weights' names and shapes.
+
+    def _prepare_text(self, positions: int | None) -> None:
+        """Checks the prompt and the corpus, and shortens the samples if the held-out text has too few tokens."""
         with self._naming_the_model():
             tokenizer = self._tokenizer()
         prompt = tokenizer(self._model.prompt).input_ids if self._model.prompt else []
@@ -92,21 +97,17 @@ class PretrainedTask(Task):
                 f"model.prompt has {len(prompt)} tokens, and the model only {positions} positions. Shorten it."
             )
         has_end = tokenizer.eos_token is not None and tokenizer.eos_token_id < self._vocabulary
-        self._corpus = Corpus(path, (tokenizer.eos_token if has_end else "\n\n").encode(), needs_text=True)
-        parts = self._passages(tokenizer)
-        parts[0].checked(prompt)
-        length = min(len(each.tokens(0)) if len(each) else 0 for each in parts)
-        if length < _LEAST_TOKENS:
-            raise too_short(self._corpus, f"{HELD_OUT * _LEAST_TOKENS} tokens")
-        self._model = replace(self._model, context=length)
-        with self._naming_the_model():
-            if local is None:
-                hub.fetch(peers, self._model.name, _WEIGHTS, revision=os.path.basename(self._folder))
-            self.module()  # which checks the weights' names and shapes
+        separator = tokenizer.eos_token if has_end else "\n\n"
+        self.corpus = Corpus(self.config["data"]["path"], separator.encode(), (*JSON_LINES, ".json"))
+        splits = self._passages(tokenizer)
+        splits[0].checked(prompt)
+        self.sample_length = min(len(each.tokens(0)) if len(each) else 0 for each in splits)
+        if self.sample_length < _LEAST_TOKENS:
+            raise self.too_short(f"{HELD_OUT * _LEAST_TOKENS} tokens")
 
     @contextmanager
     def _naming_the_model(self) -> Iterator[None]:
-        """The libraries' errors run over many lines."""
+        """Shortens an error of the Hugging Face libraries to its first line, and says which model caused it."""
         try:
             yield
         except (PeerError, DistError):
@@ -130,12 +131,12 @@ class PretrainedTask(Task):
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self._folder)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
             raise ValueError("it has no tokenizer")
         return tokenizer
 
     def _network(self) -> Any:
-        """On the meta device."""
+        """Builds the model on the meta device."""
         from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM, logging
 
         logging.set_verbosity_error()
@@ -154,44 +155,31 @@ class PretrainedTask(Task):
         return get_peft_model(net, LoraConfig(r=rank, lora_alpha=2 * rank, **layers))
 
     def _passages(self, tokenizer: Any) -> list[Passages]:
-        """Those to train on, and those that are held out."""
-        corpus = self._corpus
-        return [Passages(corpus, part, tokenizer, self._model.context, self._vocabulary) for part in parts_of(corpus)]
+        """Returns the samples to train on, and those that are held out."""
+        return [Passages(self.corpus, each, tokenizer, self.sample_length, self._vocabulary) for each in self.splits()]
 
-    def outline(self) -> LanguageModel:
+    def meta_module(self) -> LanguageModel:
         return LanguageModel(self._with_adapters(self._network()), self._rate)
 
     def module(self) -> LanguageModel:
         load_weights(net := self._network(), self._folder)
-        held_out, prompt = self.data().held_out, self._model.prompt
-        assert isinstance(held_out, Passages)
+        held_out, prompt = self._passages(self._tokenizer())[1], self._model.prompt
         tokens = held_out.tokenizer(prompt).input_ids if prompt else held_out.tokens(0)[:_PROMPT_TOKENS]
         return LanguageModel(self._with_adapters(net), self._rate, tokens)
 
     def data(self) -> Text:
-        length, config = self._model.context, self.config
         training, held_out = self._passages(self._tokenizer())
-        tested = min(-(-len(held_out) // (BYTES_A_TOKEN * length)), _MOST_TESTED)
-        return Text(training, held_out, config["data"]["batch_size"], tested, config["seed"])
+        tested = min(-(-len(held_out) // (BYTES_PER_TOKEN * self.sample_length)), _MOST_TESTED)
+        return Text(training, held_out, self.global_batch, tested, self.config["seed"])
 
-    def for_advice(self) -> tuple[Any, torch.Tensor]:
-        return self.outline(), torch.zeros(self.config["data"]["batch_size"], self._model.context, dtype=torch.int64)
-
-    def before_fit(self, test: Callable[[], tuple[Any, dict[str, float]]]) -> dict[str, float]:
-        module, metrics = test()
-        self._show("before", module, metrics)
-        return {"test_loss_before": metrics["test_loss"]}
-
-    def finish(self, module: Any, metrics: dict[str, float], folder: Path) -> None:
-        trained = self.config["action"] == "fit"
-        self._show("after" if trained else "now", module, metrics)
-        if "test_loss_before" in metrics:
-            rank_zero_only(print)(
-                f"The held-out loss went from {metrics['test_loss_before']:.4f} to {metrics['test_loss']:.4f}."
-            )
+    def finish(self, module: LanguageModel, metrics: dict[str, float], folder: Path) -> None:
+        """Prints the results of the last test, and after `fit` saves the model in `folder`. All ranks call this."""
+        trained, loss = self.config["action"] == "fit", metrics["test_loss"]
+        self.show("after" if trained else "now", module, loss)
         if trained:
-            save_weights(module.net.merge_and_unload() if self._model.lora_rank else module.net, folder / "model")
-            self._save_settings(folder / "model")
+            rank_zero_only(print)(f"The held-out loss went from {metrics['test_loss_before']:.4f} to {loss:.4f}.")
+            save_weights(module.net.merge_and_unload() if self._model.lora_rank else module.net, folder)
+            self._save_settings(folder)
 
     @rank_zero_only
     def _save_settings(self, folder: Path) -> None:
@@ -200,8 +188,9 @@ class PretrainedTask(Task):
             storage.write_text(folder / name, text)
 
     @rank_zero_only
-    def _show(self, when: str, module: LanguageModel, metrics: dict[str, float]) -> None:
+    def show(self, when: str, module: LanguageModel, loss: float) -> None:
+        """Prints the held-out loss, and how the module has continued the prompt."""
         tokenizer, added = self._tokenizer(), module.continued[len(module.prompt) :]
         end = added.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in added else None
         prompt, rest = tokenizer.decode(module.prompt), tokenizer.decode(added[:end])
-        print(f"Held-out loss {when}: {metrics['test_loss']:.4f}. It continues {prompt!r} with\n  {rest!r}", flush=True)
+        print(f"Held-out loss {when}: {loss:.4f}. It continues {prompt!r} with\n  {rest!r}", flush=True)

@@ -1,83 +1,87 @@
-"""What each process of a job does: `action=fit` and `action=test`."""
+"""What each rank does for `action=fit` and `action=test`."""
 
 import io
 import json
 import math
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import lightning as L
 import torch
 
-from lightning_mp.app import metrics_file, results
-from lightning_mp.app.divergence import checked, save_last
+from lightning_mp.app import divergence, metrics_file, requeue, results
+from lightning_mp.app.folders import FINISHED
 from lightning_mp.app.job import Job
-from lightning_mp.app.restart import FINISHED, only_own_checkpoints
+from lightning_mp.app.pretrained import PretrainedTask
 from lightning_mp.checkpoint import storage
+
+_IGNORED_WARNINGS = (
+    "The number of training batches",
+    ".*while `Trainer.barebones=True.`",
+    "Experiment logs directory",
+    ".*The dirpath has changed",
+    ".*LeafSpec",
+    "fan_in_fan_out is set to False",  # PEFT corrects this by itself.
+)
+
+
+def ignore_warnings() -> None:
+    """Hides the warnings about choices that the command has made, which its user cannot change."""
+    for message in _IGNORED_WARNINGS:
+        warnings.filterwarnings("ignore", message)
 
 
 def run(job: Job) -> None:
-    quieten()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+    ignore_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may generate characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     L.seed_everything(job.config["seed"], verbose=False)
     module, data, trainer = job.task.module(), job.task.data(), job.trainer()
-    if job.config["action"] == "fit":
+    if job.action == "fit":
         metrics = _fit(job, trainer, module, data)
     else:
         metrics = _test(job, trainer, module, data, job.config["ckpt_path"])
-    job.task.finish(module, metrics, job.folder)
+    if isinstance(job.task, PretrainedTask):
+        job.task.finish(module, metrics, job.folder / "model")
     if trainer.is_global_zero:
         stored = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        results.make_room(job.folder, ["metrics.json"])  # a test may have written one in the meantime
+        results.make_room(job.folder, ["metrics.json"])  # A test may have written one in the meantime.
         storage.write_text(job.folder / "metrics.json", json.dumps(stored, indent=2) + "\n")
-        if job.config["action"] == "fit":
+        if job.action == "fit":
             (job.folder / FINISHED).touch()
         print(f"The results are in {job.folder}")
 
 
-def _fit(job: Job, trainer: Any, module: Any, data: Any) -> dict[str, float]:
-    metrics = job.task.before_fit(lambda: _test_untrained(job, trainer, module, data))
-    options = {"ckpt_path": job.config["ckpt_path"], "weights_only": not job.config["trust_ckpt"]}
-    with _in_the_folder(job, trainer):
-        trainer.fit(module, datamodule=data, **options)
-    logged = job.task.after_fit(trainer)
-    save_last(trainer, logged, job.folder / "checkpoints")
-    metrics |= logged
+def _fit(job: Job, trainer: L.Trainer, module: Any, data: Any) -> dict[str, float]:
+    """Trains, saves and tests the module, and returns what goes into metrics.json."""
+    metrics = _test_before_tuning(job, job.task, trainer, module, data) if isinstance(job.task, PretrainedTask) else {}
+    _call(job, trainer, "fit", module, datamodule=data, ckpt_path=job.config["ckpt_path"])
+    if not job.task.is_built_in:  # The user's module may have no test, so its last logged values are results too.
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
+    divergence.save_last(trainer, metrics, job.folder / "checkpoints")
     return metrics | _test(job, trainer, module, data) if job.task.can_test(module, data) else metrics
 
 
-def _test_untrained(job: Job, trainer: Any, module: Any, data: Any) -> tuple[Any, dict[str, float]]:
-    if trainer.strategy._config.is_auto:  # a module that a test has left sharded would keep its mesh in `fit`
+def _test_before_tuning(job: Job, task: PretrainedTask, trainer: Any, module: Any, data: Any) -> dict[str, float]:
+    if trainer.strategy._config.is_auto:  # A module that a test has left sharded would keep that mesh in `fit`.
         with torch.random.fork_rng([]):
-            trainer, module = job.trainer(), job.task.module()
-    return module, _test(job, trainer, module, data)
+            trainer, module = job.trainer(), task.module()
+    loss = _test(job, trainer, module, data)["test_loss"]
+    task.show("before", module, loss)
+    return {"test_loss_before": loss}
 
 
-def _test(job: Job, trainer: Any, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
-    options = {"weights_only": not job.config["trust_ckpt"], "verbose": not job.task.prints_results}
-    with _in_the_folder(job, trainer):
-        found = trainer.test(module, datamodule=data, ckpt_path=path, **options)
-    return checked(trainer, {name: value for each in found for name, value in each.items()})
+def _test(job: Job, trainer: L.Trainer, module: Any, data: Any, path: str | None = None) -> dict[str, float]:
+    found = _call(job, trainer, "test", module, datamodule=data, ckpt_path=path, verbose=not job.task.is_pretrained)
+    metrics = {name: value for each in found for name, value in each.items()}
+    divergence.check_test(trainer, metrics)
+    return metrics
 
 
-@contextmanager
-def _in_the_folder(job: Job, trainer: Any) -> Iterator[None]:
-    """Around a Trainer call."""
-    if job.has_own_logger and trainer.is_global_zero:
-        metrics_file.append_to(job.folder / job.logs, trainer, job.task.namespace.loggers)
-    with only_own_checkpoints(trainer, job.folder):
-        yield
-
-
-def quieten() -> None:
-    """These are about choices that the command has made, not its user."""
-    warnings.filterwarnings("ignore", "The number of training batches")
-    warnings.filterwarnings("ignore", ".*while `Trainer.barebones=True.`")
-    warnings.filterwarnings("ignore", "Experiment logs directory")
-    warnings.filterwarnings("ignore", ".*The dirpath has changed")
-    warnings.filterwarnings("ignore", ".*LeafSpec")
-    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft corrects it by itself
+def _call(job: Job, trainer: L.Trainer, method: str, module: Any, **options: Any) -> Any:
+    """Calls `fit` or `test` so that it adds to the folder's metrics.csv and loads no other job's checkpoint."""
+    if job.uses_default_logger and trainer.is_global_zero:
+        metrics_file.append_to(job.folder / job.log_subfolder, trainer, job.task.namespace.loggers)
+    with requeue.saving_in(job.folder, trainer):
+        return getattr(trainer, method)(module, weights_only=not job.config["trust_ckpt"], **options)

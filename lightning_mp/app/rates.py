@@ -1,29 +1,25 @@
 """The learning rate of a run that resumes. Lightning restores the checkpoint's, whatever the module asks for."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from lightning_mp._compat.notices import rank_zero_warn
 
 
-def setting(rate: float) -> dict[str, Any]:
-    """Hooks of a callback that puts `rate` in place of the checkpoint's, at the same point of a warm-up."""
-    return {"on_train_start": partial(_set, rate)}
-
-
-def _set(rate: float, trainer: Any, _: Any) -> None:
+def override(rate: float, trainer: Any, _: Any) -> None:
+    """The hook `on_train_start`. It replaces the checkpoint's rate with `rate`, at the same point of the warm-up."""
     for group in trainer.optimizers[0].param_groups:
         group["lr"] *= rate / group.get("initial_lr", group["lr"])
         if "initial_lr" in group:
             group["initial_lr"] = rate
 
 
-def watching() -> dict[str, Any]:
-    """Hooks of a callback that only warns, for a module whose schedulers the command does not know."""
+def warning_hooks() -> dict[str, Callable]:
+    """Returns callback hooks that warn if the checkpoint replaces the rate of a module with unknown schedulers."""
     asked, restored = list[float](), list[float]()
 
     def compare(trainer: Any, *_: Any) -> None:
-        """At the first batch, when the module's own hooks have had their turn."""
+        """Compares at the first batch, when the module's own hooks have had the chance to set the rate."""
         for own, stored, now in zip(asked, restored, _base_rates(trainer) if asked else ()):
             if own != stored == now:
                 rank_zero_warn(

@@ -4,18 +4,18 @@ import shlex
 from collections.abc import Sequence
 
 from lightning_mp.advice.advise import advise
-from lightning_mp.app.arguments import key_of
 from lightning_mp.app.job import Job
 
-_OF_THE_PLAN = ("action", "link", "report")
-_OF_THE_MESH = ("parallelism.data_parallel_size", "parallelism.layerwise", "trainer.num_nodes")
+_PLAN_KEYS = ("action", "link", "report")
+_MESH_KEYS = ("parallelism.data_parallel_size", "parallelism.layerwise", "trainer.num_nodes")
 
 
 def run(job: Job, overrides: Sequence[str]) -> None:
+    """Prints the comparison and the command for the best mesh, and writes the reports."""
     config, settings = job.config, job.strategy()._config
     advice = advise(
-        *job.task.for_advice(),
-        devices=job.devices * config["trainer"]["num_nodes"],
+        *job.task.module_and_batch(),
+        devices=job.devices * job.nodes,
         link=config["link"] or None,
         precision=config["trainer"]["precision"],
         plan=settings.plan,
@@ -28,9 +28,9 @@ def run(job: Job, overrides: Sequence[str]) -> None:
     )
     print(advice)
     best = advice.overrides + ["parallelism.shard_weights=true"] * ("parallelism=fsdp" in overrides)
-    replaced = {*map(key_of, best), *_OF_THE_MESH}
+    replaced = {*map(_key_of, best), *_MESH_KEYS}
     kept = [
-        each for each in overrides if key_of(each) not in replaced and key_of(each).split(".")[0] not in _OF_THE_PLAN
+        each for each in overrides if _key_of(each) not in replaced and _key_of(each).split(".")[0] not in _PLAN_KEYS
     ]
     print(f"  lightning-mp {shlex.join([*kept, *best])}")
     if job.task.global_batch is None and (replicas := advice.best.layout.parts) > 1:
@@ -39,3 +39,7 @@ def run(job: Job, overrides: Sequence[str]) -> None:
         if name:
             write(job.folder / name)
             print(f"Wrote {job.folder / name}")
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

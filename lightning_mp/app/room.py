@@ -1,25 +1,20 @@
-"""Whether this machine can hold a job's ranks on its CPU. If not, the system would kill one, or something else."""
+"""Checks that this machine has the memory for a job's CPU ranks. Otherwise the system would kill some process."""
 
 import psutil
-from torch import nn
 
 from lightning_mp.advice.advice import size_text
 from lightning_mp.params.host_memory import container_limit
 
-_LEAST_FOR_A_PROCESS = 350e6  # bytes, for Python with torch and Lightning
-_OF_A_TRAINED_WEIGHT = 4  # itself, its gradient, and Adam's two moments
+_PROCESS_BYTES = 350e6  # Python takes at least this much with torch and Lightning.
 
 
-def check_room(ranks: int, module: nn.Module | None, copies: float, trains: bool) -> None:
-    """The ranks together hold so many `copies` of the module. Activations do not count, so it is a lower bound."""
+def check_room(ranks: int, model_bytes: float) -> None:
+    """Raises unless the processes fit, along with the `model_bytes` that they hold between them."""
     free = min(psutil.virtual_memory().available, container_limit() - psutil.Process().memory_info().rss)
-    weights = [] if module is None else module.parameters()
-    of_model = copies * sum(p.nbytes * (_OF_A_TRAINED_WEIGHT if trains and p.requires_grad else 1) for p in weights)
-    needed = ranks * _LEAST_FOR_A_PROCESS + of_model
-    if needed <= free:
+    if (needed := ranks * _PROCESS_BYTES + model_bytes) <= free:
         return
-    remedy = f"Use trainer.devices={max(int(free // _LEAST_FOR_A_PROCESS), 1)} or fewer."
-    if of_model:
+    remedy = f"Use trainer.devices={max(int(free // _PROCESS_BYTES), 1)} or fewer."
+    if model_bytes:
         remedy = "Use fewer ranks, a smaller model, or less of it on each, as with parallelism=model or LoRA."
     raise MemoryError(
         f"trainer.devices={ranks} needs at least {size_text(needed)} of memory, and {size_text(free)} are free. "

@@ -1,7 +1,8 @@
-"""Batches from a corpus that depend on the seed and the step alone, so that every mesh sees the same ones."""
+"""The data of the built-in models. A batch depends only on the seed and the step, so every mesh sees the same ones."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import lightning as L
 import numpy as np
@@ -10,55 +11,82 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_mp.app.corpus import Corpus
+from lightning_mp.app.task import Task, absolute
+from lightning_mp.run.config import count
 
-HELD_OUT = 10  # the last tenth
+HELD_OUT = 10  # The last tenth of the corpus is held out for the test.
+
+
+class TextTask(Task):
+    """The base of the tasks that read `data.path`."""
+
+    global_batch: int
+    sample_length: int
+    corpus: Corpus
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        data, trainer = config["data"], config["trainer"]
+        if data.pop("_target_", None) is not None:
+            raise ValueError("data._target_ needs a LightningModule of your own as model._target_. Use data.path here.")
+        if "max_epochs" in trainer and "limit_train_batches" not in trainer:
+            raise ValueError("This model draws its samples at random, and has no epochs. Use trainer.max_steps.")
+        data["path"], self.global_batch = absolute(data["path"]), count("data.batch_size", data["batch_size"])
+        trainer["max_steps"] = count("trainer.max_steps", trainer["max_steps"])
+        trainer.setdefault("use_distributed_sampler", False)
+
+    def module_and_batch(self) -> tuple[Any, Tensor]:
+        return self.meta_module(), torch.zeros(self.global_batch, self.sample_length, dtype=torch.int64)
+
+    def splits(self) -> tuple[range, range]:
+        """Returns the bytes of the corpus to train on, and those that are held out."""
+        edge = len(self.corpus) - len(self.corpus) // HELD_OUT
+        return range(edge), range(edge, len(self.corpus))
+
+    def too_short(self, needed: str) -> ValueError:
+        size = f"too short ({len(self.corpus)} bytes)" if len(self.corpus) else "empty"
+        return ValueError(f"data.path: {self.corpus.name} is {size}. This model needs at least {needed}.")
 
 
 class Samples(Protocol):
-    """Those of one part of a corpus. They overlap."""
+    """The overlapping samples of one split of a corpus."""
 
     def __len__(self) -> int: ...
 
-    def batch(self, places: Sequence[int]) -> Tensor: ...
+    def batch(self, indices: Sequence[int]) -> Tensor: ...
 
 
-def parts_of(corpus: Corpus) -> tuple[range, range]:
-    """The bytes to train on, and those that are held out."""
-    edge = len(corpus) - len(corpus) // HELD_OUT
-    return range(edge), range(edge, len(corpus))
-
-
-def too_short(corpus: Corpus, needed: str) -> ValueError:
-    size = f"too short ({len(corpus)} bytes)" if len(corpus) else "empty"
-    return ValueError(f"data.path: {corpus.name} is {size}. This model needs at least {needed}.")
-
-
+@dataclass
 class TrainingBatches:
-    """One replica's part of each step's samples. A checkpoint stores its position."""
+    """Yields one replica's samples of each global batch. A checkpoint stores its position."""
 
-    def __init__(self, samples: Samples, size: int, seed: int, part: tuple[int, int], length: int) -> None:
-        self._samples, self._size, self._seed, self._part, self._length = samples, size, seed, part, length
-        self._position = 0
+    samples: Samples
+    global_batch: int
+    seed: int
+    length: int
+    replica: int
+    replicas: int
+    position: int = 0
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     def __iter__(self) -> Iterator[Tensor]:
-        replica, replicas = self._part
         while True:
-            places = np.random.default_rng((self._seed, self._position)).integers(len(self._samples), size=self._size)
-            self._position += 1
-            yield self._samples.batch(np.array_split(places, replicas)[replica].tolist())
+            generator = np.random.default_rng((self.seed, self.position))
+            indices = generator.integers(len(self.samples), size=self.global_batch)
+            self.position += 1
+            yield self.samples.batch(np.array_split(indices, self.replicas)[self.replica].tolist())
 
     def state_dict(self) -> dict[str, int]:
-        return {"position": self._position}
+        return {"position": self.position}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._position = state["position"]
+        self.position = state["position"]
 
 
 class Text(L.LightningDataModule):
-    """`batch_size` is the global one. The test takes `tested` samples that are spread evenly, in whole batches."""
+    """`batch_size` is the global one. The test takes `tested` evenly spread samples, rounded up to full batches."""
 
     def __init__(self, training: Samples, held_out: Samples, batch_size: int, tested: int, seed: int) -> None:
         super().__init__()
@@ -68,15 +96,16 @@ class Text(L.LightningDataModule):
     def train_dataloader(self) -> TrainingBatches:
         assert self.trainer is not None
         length = self.trainer.max_steps * self.trainer.accumulate_grad_batches
-        return TrainingBatches(self.training, self.batch_size, self._seed, self._part(), length)
+        return TrainingBatches(self.training, self.batch_size, self._seed, length, *self._replica())
 
     def test_dataloader(self) -> DataLoader:
-        replica, replicas = self._part()
-        places = (torch.arange(self._tested) * len(self.held_out) // self._tested).split(self.batch_size)
-        batches = [self.held_out.batch(each.chunk(replicas)[replica].tolist()) for each in places]
+        replica, replicas = self._replica()
+        indices = (torch.arange(self._tested) * len(self.held_out) // self._tested).split(self.batch_size)
+        batches = [self.held_out.batch(each.chunk(replicas)[replica].tolist()) for each in indices]
         return DataLoader(batches, batch_size=None)  # type: ignore[arg-type]
 
-    def _part(self) -> tuple[int, int]:
+    def _replica(self) -> tuple[int, int]:
+        """Returns the index of this rank's data-parallel replica, and the number of replicas."""
         assert self.trainer is not None
         strategy = self.trainer.strategy
         return getattr(strategy, "data_parallel_rank", 0), getattr(strategy, "data_parallel_size", 1)

@@ -17,7 +17,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 def _word(value: Any) -> Any:
-    """Text in its plain form, and None for the words that mean it."""
+    """Returns text stripped and in lower case, None for a word that means None, and other values unchanged."""
     if not isinstance(value, str):
         return value
     word = value.strip("\ufeff \t\r\n").lower()
@@ -25,6 +25,7 @@ def _word(value: Any) -> Any:
 
 
 def _number(value: Any) -> float:
+    """Returns NaN for what is not a number, so that it fails every comparison."""
     try:
         return math.nan if isinstance(value, bool) else float(_word(value))
     except (TypeError, ValueError):
@@ -32,6 +33,7 @@ def _number(value: Any) -> float:
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int | None:
+    """Parses an optional integer. As in the functions below, `name` is the setting's name for the error message."""
     if _word(value) is None:
         return None
     number = _number(value)
@@ -41,6 +43,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int | None:
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
+    """Parses a required integer."""
     found = whole_number(name, value, least)
     if found is None:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -85,9 +88,10 @@ def duration(value: Any) -> timedelta:
 
 
 def styles(plan: Any) -> dict[str, str]:
+    """Parses the `plan` argument into a map from globs of layer names to "column", "row" or "replicate"."""
     if _word(plan) is None:
         return {}
-    if isinstance(plan, Plan):  # A plan for replicas of one rank has had no choice but to replicate.
+    if isinstance(plan, Plan):  # A plan for one rank replicates every layer, which says nothing about more ranks.
         return {escape(name): style for name, style in plan.items() if plan.ranks > 1 or style != "replicate"}
     if not isinstance(plan, Mapping):
         found_instead = "There is no file" if isinstance(plan, (str, os.PathLike)) else "It is"
@@ -97,7 +101,7 @@ def styles(plan: Any) -> dict[str, str]:
         )
     found: dict[str, str] = {}
     for glob, style in plan.items():
-        if isinstance(style, Mapping):  # a command line turns `plan.net.0=row` into nested keys
+        if isinstance(style, Mapping):  # A command line turns `plan.net.0=row` into nested keys.
             found |= {f"{glob}.{rest}": inner for rest, inner in styles(style).items()}
         elif isinstance(style, str) and _word(style) in _STYLES:
             found[str(glob).strip()] = _STYLES[_word(style)]
@@ -108,6 +112,8 @@ def styles(plan: Any) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Config:
+    """The strategy's arguments, parsed and checked."""
+
     model_parallel_size: int | None
     data_parallel_size: int | None
     is_auto: bool
@@ -121,7 +127,7 @@ class Config:
     bucket_bytes: int
     broadcast_buffers: bool
     timeout: timedelta = timedelta(minutes=30)
-    given_plan: Plan | None = None  # it is followed as it is if it fits, and otherwise its styles are, as `plan`
+    given_plan: Plan | None = None  # A run reuses this plan if it fits, and otherwise only its styles in `plan`.
     shard_weights: bool = False
     activation_checkpointing: bool | tuple[str, ...] = False  # or globs of module names
     sequence_parallel: bool = False
@@ -152,7 +158,7 @@ class Config:
         )
 
     def model_size(self, devices: int, nodes: int) -> int:
-        """The number of ranks in a replica, checked against the devices."""
+        """Returns the number of ranks in a replica, and raises if the mesh does not fit the devices."""
         world, model, data = devices * nodes, self.model_parallel_size, self.data_parallel_size
         size = model or (world // data if data else devices)
         if not size or world % size or (data and size * data != world):

@@ -26,7 +26,7 @@ SHARDED = ["parallelism.sharded_checkpoint=true", "parallelism.keep_sharded=true
 
 def prepare_cluster(monkeypatch):
     """Runs save every fifth step. Returns the file in which `scontrol` lists its calls."""
-    monkeypatch.setattr("lightning_mp.app.job.SAVE_EVERY", 5)
+    monkeypatch.setattr("lightning_mp.app.divergence.SAVE_EVERY", 5)
     stub = Path("bin/scontrol").absolute()
     stub.parent.mkdir()
     stub.write_text('#!/bin/sh\necho "$@" >> "$0.calls"\n')
@@ -161,8 +161,8 @@ def test_tasks_wait_for_a_long_download_but_not_for_a_task_that_has_died():
         peers._HEARTBEAT_SECONDS = 0.02
         job = peers.Peers.join(OmegaConf.create({"trainer": {"num_nodes": 1}, "parallelism": {}}), lambda: 2)
         job.once(lambda: None)
-        job._patience = timedelta(seconds=0.7)
-        assert job.once_on_each_node(lambda: time.sleep(1.5) or rank()) == 0
+        job._timeout = timedelta(seconds=0.7)
+        assert job.once_on_each_node(lambda: time.sleep(1.5) or rank()) == {0: 0}
         if rank() == 1:
             os._exit(9)
         job.once(lambda: None)

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch.multiprocessing
 
 pytest.importorskip("hydra")
 
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
-from omegaconf import OmegaConf
 from ranks import alone, finished, python, script
 
 import lightning_mp
@@ -35,16 +35,20 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
-def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree(spawned):
+def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree(monkeypatch):
     shown = command("--multirun", "learning_rate=1e30,0.002", "hydra.sweep.dir=sweep", *SHORT, status=1)
-    assert shown.count("are sharded over 2 ranks") == 2 and shown.count("The loss became nan in step") == 1
+    assert shown.count("The loss became nan in step") == 1
     assert shown.endswith("jobs failed: #0.\n") and "Traceback" not in shown
     assert not Path("sweep/0/checkpoints").exists()
     for number, mode in enumerate(["data", "hybrid", "layerwise", "auto", "fsdp"], 2):
         script(4 if mode == "hybrid" else 2, MAIN, f"parallelism={mode}", f"hydra.run.dir=sweep/{number}", *SHORT)
+    monkeypatch.setattr(
+        "lightning_mp.app.workers.mp", torch.multiprocessing
+    )  # Each rank is a new Python, as for users.
+    assert command("hydra.run.dir=sweep/7", *SHORT).count("are sharded over 2 ranks") == 1
     _, *folders = sorted(Path("sweep").glob("[!.]*/"))
-    assert [path.name for path in folders] == list("123456") and [path.name for path in Path().iterdir()] == ["sweep"]
-    text = (manual := Corpus(None, b"", True)).read(0, len(manual))
+    assert [path.name for path in folders] == list("1234567") and [path.name for path in Path().iterdir()] == ["sweep"]
+    text = (manual := Corpus(None, b"")).read(0, len(manual))
     for folder in folders:
         assert metrics(folder) == pytest.approx(metrics(folders[0]), rel=2e-3)
         assert metrics(folder)["test_accuracy"] > 1.2 * text.count(b" ") / len(text)
@@ -52,7 +56,7 @@ def test_a_sweep_goes_on_after_a_job_that_diverges_and_all_modes_agree(spawned):
 
 
 def test_a_gpt_resumes_on_another_mesh_and_is_tested():
-    Path("mein [Tëxt], 1.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 99)
+    Path("mein [Tëxt], 1.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf Boxkämpfer jagen Viktor.\r\n".encode() * 12)
     gpt = ["model=gpt", "model.depth=1", "model.context=8", "data.path=mein [Tëxt], 1.txt", "data.batch_size='4'"]
     script(2, MAIN, *gpt, "trainer.max_steps=12", "hydra.run.dir=unbroken")
     script(2, MAIN, *gpt, "trainer.max_steps=5", "hydra.run.dir=first", "parallelism.sharded_checkpoint=true")
@@ -106,6 +110,13 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
     assert late.count("damaged.ckpt is truncated") == 1 and "Traceback" not in late
 
 
+def test_the_whole_traceback_is_shown_on_request(monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    for word, said in [("action=train", "must be one of"), ("data.path=typo", "is no file")]:
+        shown = command(word, status=1)
+        assert "Traceback" in shown and said in shown
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
@@ -119,12 +130,13 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
         ("data.path=missing.txt", "is no file"),
         ("data.path=empty.txt", "is empty"),
         ("data.path=short.txt", "too short"),
+        ("data.path=latin.txt", "latin.txt, line 1: the byte 0xe9 is not UTF-8. Save the file as UTF-8"),
         ("ckpt_path=missing.ckpt", "does not exist"),
         ("action=test", "needs ckpt_path"),
         ("action=train", "action must be one of"),
         ("trainer.devices=100000", "trainer.devices=100000 needs at least"),
         ("+data.val_path=more.txt", "data.val_path would have no effect"),
-        ("+data.name=short data.path=${data.name}.txt", "data.path: .* is no file"),
+        ("+data.name=short data.path=${data.name}.txt", "short.txt is too short"),
         ("+trainer.val_check_interval=5", "val_check_interval would have no effect"),
         ("+trainer.max_epochs=2", "has no epochs"),
         (f"model._target_={OWN}.Classifier +trainer.limit_val_batches=2", "limit_val_batches would have no effect"),
@@ -141,13 +153,13 @@ def test_an_error_is_one_line_and_one_from_the_ranks_too():
         (f"model._target_={OWN}.Classifier model.hidden=500", "Its arguments are width, rate"),
     ],
 )
-def test_bad_input_is_refused_before_any_process_starts(words, said, monkeypatch):
+def test_bad_input_is_rejected_before_any_process_starts(words, said, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    Path("empty.txt").touch(), Path("short.txt").write_text("Too short.")
+    Path("empty.txt").touch(), Path("short.txt").write_text("Too short."), Path("latin.txt").write_bytes(b"\xe9" * 999)
     with initialize_config_module("lightning_mp.configs", version_base="1.3"):
-        config = OmegaConf.to_container(compose("config", words.split()))
+        config = compose("config", words.split())
     with pytest.raises(Exception, match=said):
-        Job.read(config, {"parallelism": "model", "model": "mlp"}, words.split(), Path()).check(Peers())
+        Job(config, "model", Path()).check(Peers())
 
 
 @pytest.mark.parametrize("link", ["pcie", "nvlink", "infiniband", "ethernet"])

@@ -11,19 +11,19 @@ from lightning_mp.app import corpus
 from lightning_mp.app.corpus import Corpus
 
 
-def whole(path, needs_text=True):
-    found = Corpus(str(path), b"|", needs_text)
+def whole(path):
+    found = Corpus(str(path), b"|", (".jsonl", ".json"))
     return found.read(0, len(found))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
-def test_it_is_the_same_wherever_the_pieces_end(size, monkeypatch):
-    monkeypatch.setattr(corpus, "_PIECE_BYTES", size)
+def test_it_is_the_same_wherever_the_chunks_end(size, monkeypatch):
+    monkeypatch.setattr(corpus, "_CHUNK_CHARACTERS", size)
     Path("texts/.git").mkdir(parents=True), Path("texts/.git/index").write_bytes(b"\xff"), Path("texts/0.txt").touch()
     Path("texts/a.txt").write_bytes(b"\xef\xbb\xbf" + "Zwölf\r\nBoxkämpfer\r\n".encode())
     Path("texts/b.JSONL").write_text('{"id": 1, "text": "jagen\\r\\n"}\r\n\n{"text": ""}\n{"text": "\\u20ac"}')
     Path("texts/c.md").write_text("quer")
-    want, found = "Zwölf\nBoxkämpfer\n|jagen\n|€|quer".encode(), Corpus(str(Path("texts").absolute()), b"|", True)
+    want, found = "Zwölf\nBoxkämpfer\n|jagen\n|€|quer".encode(), Corpus(str(Path("texts").absolute()), b"|")
     assert len(found) == len(want) and all(found.read(i, i + 5) == want[i : i + 5] for i in range(len(want)))
 
 
@@ -51,17 +51,19 @@ def test_a_folder_gives_each_file_once_whatever_its_links_and_pipes():
     assert whole(Path("texts").absolute()) == b"one|two"
 
 
-def test_a_model_of_bytes_takes_any_file():
-    Path("binary").write_bytes(content := bytes(range(256)))
-    with pytest.warns(match="line 2: the byte 0x80"):
-        assert whole("binary", needs_text=False) == content
+@pytest.mark.parametrize(("name", "line"), [("a.txt", "Zwölf € \ufeff😀\n"), ("a.jsonl", '{"text": "Zwölf €"}\n')])
+def test_a_byte_order_mark_and_windows_line_ends_make_no_difference(name, line):
+    Path(f"clean_{name}").write_bytes((line * 20_000).encode())
+    Path(name).write_bytes((line * 20_000).replace("\n", "\r\n").encode("utf-8-sig"))
+    want = line if name == "a.txt" else "Zwölf €|"
+    assert whole(Path(name).absolute()) == whole(Path(f"clean_{name}").absolute()) == want.encode() * 20_000
 
 
 def test_a_large_file_is_never_in_memory():
     Path("large.txt").write_bytes(b"no line ends here " * 2_000_000)
     tracemalloc.start()
     try:
-        assert Corpus("large.txt", b"", True).read(18_000_000, 18_000_007) == b"no line"
+        assert Corpus("large.txt", b"").read(18_000_000, 18_000_007) == b"no line"
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()

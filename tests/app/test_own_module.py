@@ -215,8 +215,7 @@ def test_a_last_loss_that_is_not_finite_fails_the_run_and_loses_no_checkpoint():
 
 
 def test_statistics_that_become_nan_do_not_reach_the_checkpoint(monkeypatch):
-    for module in ("divergence", "job"):
-        monkeypatch.setattr(f"lightning_mp.app.{module}.SAVE_EVERY", 5)
+    monkeypatch.setattr("lightning_mp.app.divergence.SAVE_EVERY", 5)
     with pytest.raises(AssertionError, match="running_mean has become NaN by step 10"):
         script(2, MAIN, f"model._target_={__name__}.Poisoned", *RINGS, "trainer.max_steps=10", "hydra.run.dir=run")
     assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 5

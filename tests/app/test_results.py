@@ -32,6 +32,7 @@ def test_no_result_is_lost_or_left_to_pass_for_the_new_runs():
     first, last = files(), "checkpoints/last.ckpt"
     assert yaml.safe_load(first[".hydra/overrides.yaml"])[-1] == "trainer.max_steps=2"
     assert yaml.safe_load(first[".hydra/config.yaml"])["trainer"]["max_steps"] == 2
+    assert yaml.safe_load(first[".hydra/config.yaml"])["learning_rate"] == 0.002
     assert b"app_name: lightning-mp" in first[".hydra/hydra.yaml"]
     command(*TINY, "data.path=typo", status=1)
     assert files() == first and not Path("run/earlier").exists()
@@ -61,21 +62,21 @@ def write(*names):
 
 def test_only_what_a_run_has_written_is_moved():
     write("run/model/net.py", "run/checkpoints/mine.ckpt")
-    assert results.make_room(Path("run"), ["metrics.json", *results.CHECKPOINTS], results.OF_A_RUN) is None
+    assert results.make_room(Path("run"), ["metrics.json", *results.CHECKPOINTS], results.ALL_RESULTS) is None
     write("run/metrics.json", "run/hpc_ckpt_1.ckpt", "run/metrics.csv")
     before = files()
     for name in ("model", "metrics.csv"):
         with pytest.raises(FileExistsError, match=f"run/{name} is in the way"):
-            results.make_room(Path("run"), ["metrics.json", name], results.OF_A_RUN)
+            results.make_room(Path("run"), ["metrics.json", name], results.ALL_RESULTS)
     assert files() == before
-    assert results.make_room(Path("run"), ["metrics.json"], results.OF_A_RUN) == Path("run/earlier/1")
+    assert results.make_room(Path("run"), ["metrics.json"], results.ALL_RESULTS) == Path("run/earlier/1")
     assert set(files("run/earlier/1")) == {"metrics.json", "hpc_ckpt_1.ckpt"}
     assert set(files()) == {"model/net.py", "checkpoints/mine.ckpt", "metrics.csv"}
 
 
 def test_a_checkpoint_that_was_copied_into_the_folder_can_be_resumed_from():
     write(path := "run/checkpoints/last.ckpt")
-    results.make_room(Path("run"), results.CHECKPOINTS, results.OF_A_RUN, needed=[path])
+    results.make_room(Path("run"), results.CHECKPOINTS, results.ALL_RESULTS, needed=[path])
     assert files() == files("run/earlier/1") == {"checkpoints/last.ckpt": path.encode()}
 
 
@@ -84,7 +85,7 @@ def test_the_folder_of_an_earlier_release_is_known_and_an_input_stays():
     write("run/.hydra/hydra.yaml")
     Path("run/.hydra/hydra.yaml").write_text("hydra:\n  help:\n    app_name: lightning-mp\n")
     before = files()
-    results.make_room(Path("run"), ["model", ".hydra/hydra.yaml"], results.OF_A_RUN, needed=["run/model"])
+    results.make_room(Path("run"), ["model", ".hydra/hydra.yaml"], results.ALL_RESULTS, needed=["run/model"])
     assert set(files()) == {"model/model.safetensors", "model/config.json"}
     Path("run/model/config.json").write_text(json.dumps("as a tokenizer writes, in place"))
     assert files("run/earlier/1") == before
@@ -92,10 +93,11 @@ def test_the_folder_of_an_earlier_release_is_known_and_an_input_stays():
 
 def test_a_sweep_keeps_the_earlier_ones_settings_and_plans():
     for link in ("pcie", "nvlink"):
-        command("-m", "action=plan", "model.hidden=8", f"link={link}", "hydra.sweep.dir=run")
+        command("-m", "action=plan", "model.hidden=8", "parallelism=model,data", f"link={link}", "hydra.sweep.dir=run")
     for old, new in [
         ("earlier/1/multirun.yaml", "multirun.yaml"),
         ("0/earlier/1/.hydra/overrides.yaml", "0/.hydra/overrides.yaml"),
     ]:
         assert "link=pcie" in Path("run", old).read_text() and "link=nvlink" in Path("run", new).read_text()
+    assert yaml.safe_load(Path("run/multirun.yaml").read_text())["learning_rate"] == 0.002
     assert Path("run/0/earlier/1/plan.json").read_text() != Path("run/0/plan.json").read_text()

@@ -69,11 +69,11 @@ def test_settings_as_people_write_them():
         ({"ddp_comm_hook": print}, "does not support ddp_comm_hook"),
     ],
 )
-def test_bad_settings_are_refused_at_once(options, said):
+def test_bad_settings_are_rejected_at_once(options, said):
     with pytest.raises((ValueError, TypeError), match=said):
         trainer(**options)
 
 
-def test_a_glob_that_matches_nothing_is_refused_with_the_names():
+def test_a_glob_that_matches_nothing_is_rejected_with_the_names():
     for error in errors(2, lambda: Lab(2, plan={"net.up*": "row"}).fit(Task(mlp()))):
         assert "'net.up*' matches no shardable layer" in error and "net.1" in error
