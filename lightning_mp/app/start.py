@@ -20,7 +20,7 @@ from lightning_mp.app.peers import Peers
 class OneFolder(Callback):
     # Hydra gives a callback no way to pass anything to the jobs, so they read these from the class.
     peers = Peers()
-    _settings_folder: str | None = ".hydra"
+    settings_folder: str | None = ".hydra"
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         config.hydra.run.dir = self._agree(config, config.hydra.run)
@@ -34,14 +34,14 @@ class OneFolder(Callback):
     @classmethod
     def settings_files(cls, config: DictConfig) -> dict[str, str]:
         """Returns the files that Hydra would have stored for the current job, by their paths in its folder."""
-        hydra, folder = HydraConfig.get(), cls._settings_folder
+        hydra, folder = HydraConfig.get(), cls.settings_folder
         files = {"config": config, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
         return {f"{folder}/{name}.yaml": OmegaConf.to_yaml(each) for name, each in files.items() if folder is not None}
 
     def _agree(self, config: DictConfig, section: DictConfig) -> str:
         """Connects the peers and returns the folder that rank 0 chooses. `section` is `hydra.run` or `hydra.sweep`."""
         # Hydra would overwrite an earlier run's settings before the job is checked, so the job stores them itself.
-        OneFolder._settings_folder, config.hydra.output_subdir = config.hydra.output_subdir, None
+        OneFolder.settings_folder, config.hydra.output_subdir = config.hydra.output_subdir, None
         try:
             action, parallelism = action_of(config), config.hydra.runtime.choices.get("parallelism")
             peers = Peers() if action == "plan" else Peers.join(config, lambda: devices_of(config.trainer, parallelism))
