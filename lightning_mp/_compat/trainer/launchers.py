@@ -1,13 +1,32 @@
-"""Changes to the strategy's own launcher. They are pickled with it, for processes that are spawned."""
+"""Changes to the strategy's own launcher. They are instance attributes, so they travel with it to spawned processes."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from lightning.pytorch.strategies import launchers
 
-def around_calls(launcher: Any, wrapper: Callable) -> None:
-    """Each process runs a Trainer call as `wrapper(trainer, function, *args)`."""
-    launcher.launch = partial(_launch, launcher, wrapper)
+MultiProcessingLauncher = launchers._MultiProcessingLauncher
+
+
+def customize(launcher: Any, around_call: Callable, before_results: Callable) -> None:
+    """Makes each process run a Trainer call as `around_call(trainer, function, *args)`.
+
+    Spawned and forked ranks also call `before_results(trainer)` before their results go to the parent.
+    """
+    launcher.launch = partial(_launch, launcher, around_call)
+    if hasattr(launcher, "_collect_rank_zero_results"):
+        launcher._collect_rank_zero_results = partial(_collect, launcher, before_results)
+
+
+def plain_copy(launcher: Any) -> Any:
+    """Returns a copy for a pickle, without the changes of `customize` and without the running processes."""
+    plain = copy.copy(launcher)
+    vars(plain).pop("launch", None)
+    vars(plain).pop("_collect_rank_zero_results", None)
+    plain.procs = []
+    return plain
 
 
 def _launch(
@@ -15,11 +34,6 @@ def _launch(
 ) -> Any:
     wrapped = function if trainer is None else partial(wrapper, trainer, function)
     return type(launcher).launch(launcher, wrapped, *args, trainer=trainer, **kwargs)
-
-
-def before_results(launcher: Any, hook: Callable) -> None:
-    """Spawned and forked ranks call `hook(trainer)` before their results go to the parent."""
-    launcher._collect_rank_zero_results = partial(_collect, launcher, hook)
 
 
 def _collect(launcher: Any, hook: Callable, trainer: Any, results: Any) -> Any:

@@ -6,7 +6,6 @@ a step pays nothing, except in the hooks that some rank has code for.
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -43,15 +42,6 @@ def serve_in_hooks(patches: Patches, trainer: Trainer, engine: Engine, agreed: C
     names = {"on_exception", *_BEFORE_AN_UPDATE, *(name for _, name in watched)}
     run_patches.around_hooks(patches, trainer, names, around_hook)
     run_patches.around_training(patches, trainer, engine.together, engine.apart)
-    patches.wrap(trainer.strategy, "optimizer_step", partial(_inside, engine.updating))
-
-
-def _inside(context: Callable[[], AbstractContextManager], function: Callable) -> Callable:
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return function(*args, **kwargs)
-
-    return wrapped
 
 
 def serve_outside_runs(patches: Patches, trainer: Trainer, current_mesh: Callable[[], Mesh | None]) -> None:

@@ -11,12 +11,14 @@ from lightning_mp.run.config import flag
 
 # They tune or unlock in DDP what is always done here.
 _WITHOUT_EFFECT = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "check_reduction")
-_PASSED_ON = ("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin")
+_PASSED_ON = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"}
+_PASSED_ON |= {"process_group_backend"}
+OF_THE_REDUCER = ("bucket_cap_mb", "broadcast_buffers")  # They mean here what they mean to DDP.
 
 
 def for_ddp_strategy(others: dict[str, Any], ours: list[str]) -> dict[str, Any]:
     """The arguments to pass on. `DDPStrategy` itself would swallow a misspelt one."""
-    accepted = [*_PASSED_ON, *_WITHOUT_EFFECT, "process_group_backend", "bucket_cap_mb", "broadcast_buffers"]
+    accepted = [*_PASSED_ON, *_WITHOUT_EFFECT, *OF_THE_REDUCER]
     defaults = {
         n: p.default for c in (DDPStrategy, DistributedDataParallel) for n, p in inspect.signature(c).parameters.items()
     }
@@ -31,4 +33,4 @@ def for_ddp_strategy(others: dict[str, Any], ours: list[str]) -> dict[str, Any]:
             raise ValueError(
                 f"HybridParallelStrategy averages gradients itself and does not support {name}. Remove it."
             )
-    return {name: value for name, value in others.items() if name in (*_PASSED_ON, "process_group_backend")}
+    return {name: value for name, value in others.items() if name in _PASSED_ON}

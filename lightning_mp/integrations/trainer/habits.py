@@ -46,13 +46,12 @@ class Habits:
     _strategy: Any = None  # during a Trainer call
     _before_call: Callable[[], Any] | None = None  # undoes the patch that a read before the call has made
 
-    def __init__(self) -> None:
-        self.hook, self.mixing = Hook(), Mixing()
+    def __init__(self, kept_from: str | None = None, **known: Any) -> None:
+        vars(self).update(known)
+        self.hook, self.mixing = Hook(), Mixing(kept_from)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, hook=Hook(), mixing=Mixing(state.get("kept_from")))
-
-    def __getstate__(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
+        """Returns the arguments for a copy, such as a spawned process gets."""
         known = {name: getattr(self, name) for name in ("knows_world_size", "knows_rank", "guessed_at")}
         return known | {"kept_from": self.mixing.kept_from()}
 

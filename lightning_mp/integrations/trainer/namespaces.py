@@ -5,13 +5,17 @@ front. So a user's subclass works with both too. Only a twin passes for a `DDPSt
 among its arguments would take each process for a replica, which it does not for the strategy's name.
 """
 
+import copy
+import copyreg
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from lightning_mp._compat.imports import when_imported
 from lightning_mp._compat.trainer import import_patches
 from lightning_mp._compat.trainer.namespaces import LIGHTNING, PYTORCH_LIGHTNING, namespace
 from lightning_mp.integrations.trainer import resuming
+from lightning_mp.integrations.trainer.old_files import suggesting_migration
 
 
 def register(strategy: Any) -> None:
@@ -22,13 +26,18 @@ def register(strategy: Any) -> None:
         strategy.register_strategies(names.StrategyRegistry)
         names.ParallelStrategy.register(strategy)  # a Trainer checks the class before it hands anything over
         import_patches.prefer_cpu_to_mps(names, strategy.strategy_name)
-        import_patches.around_loading(names, resuming.load_file_or_folder)
+        import_patches.around_loading(names, _load)
 
     register_with(LIGHTNING)
     import_patches.hide_from_isinstance(
         namespace(LIGHTNING).DDPStrategy, lambda cls: strategy in cls.__mro__ and not hasattr(cls, "twin_of")
     )
     when_imported(PYTORCH_LIGHTNING, functools.partial(register_with, PYTORCH_LIGHTNING))
+
+
+def _load(lightnings: Callable, path_or_url: Any, *args: Any, **kwargs: Any) -> Any:
+    with suggesting_migration(path_or_url):
+        return resuming.load_file_or_folder(lightnings, path_or_url, *args, **kwargs)
 
 
 def class_for(cls: type, name: str) -> type:
@@ -38,20 +47,15 @@ def class_for(cls: type, name: str) -> type:
 
 @functools.cache
 def _twin(cls: type, name: str) -> type:
-    attributes = {"twin_of": cls, "__module__": cls.__module__, "__reduce_ex__": _reduce_twin}
-    attributes["__qualname__"] = f"{cls.__qualname__}.<locals>.twin"  # so that LightningCLI does not offer it
-    return type(cls)(cls.__name__, (cls,) if name == LIGHTNING else (cls, _both_bases()), attributes)
+    # Pickle cannot find a twin by its name, so it stores `cls` instead, which `copy.copy` returns as it is. A class can
+    # only choose how it is pickled through a metaclass. An unpickled strategy becomes a twin again by its accelerator.
+    metaclass = type("Twin", (type(cls),), {})
+    copyreg.pickle(metaclass, lambda each: (copy.copy, (cls,)) if "twin_of" in vars(each) else each.__qualname__)  # type: ignore[arg-type]
+    attributes = {"twin_of": cls, "__module__": cls.__module__}
+    attributes["__qualname__"] = f"{cls.__qualname__}.<locals>.twin"  # This keeps LightningCLI from offering it.
+    return metaclass(cls.__name__, (cls,) if name == LIGHTNING else (cls, _both_bases()), attributes)
 
 
 @functools.cache
 def _both_bases() -> type:
     return type("DDPStrategy", (namespace(PYTORCH_LIGHTNING).DDPStrategy, namespace(LIGHTNING).DDPStrategy), {})
-
-
-def _reduce_twin(strategy: Any, protocol: int) -> tuple:
-    """Pickle cannot find a twin class by its name. The accelerator in the state makes the copy a twin again."""
-    return _blank_twin, (strategy.twin_of,), strategy.__getstate__()
-
-
-def _blank_twin(cls: type) -> Any:
-    return object.__new__(cls)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,13 +28,14 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.init import materialise
-from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, old_pickles, whole_call
-from lightning_mp.integrations.trainer.arguments import for_ddp_strategy
+from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, whole_call
+from lightning_mp.integrations.trainer.arguments import OF_THE_REDUCER, for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
 from lightning_mp.integrations.trainer.checkpoints import Checkpoints
 from lightning_mp.integrations.trainer.counting import Counting
 from lightning_mp.integrations.trainer.habits import Habits
+from lightning_mp.integrations.trainer.old_files import suggesting_migration
 from lightning_mp.integrations.trainer.signals import EarlyRequeue
 from lightning_mp.integrations.trainer.world_size import TrackedInt
 from lightning_mp.params import batch_norm
@@ -46,7 +47,10 @@ from lightning_mp.run.loaders import share_random_state
 from lightning_mp.run.outputs import with_full_tensors
 from lightning_mp.run.random_state import RandomState
 
-_HANDLED = "_lightning_mp_handled"  # marks an exception that the other ranks have been told of
+_HANDLED = "_lightning_mp_handled"  # This attribute marks an exception that the other ranks have been told of.
+_START_METHODS = ("popen", "spawn", "fork", "forkserver")
+_OWN_ATTRIBUTES = {"_config", "_arguments", "_auto", "_habits", "_checkpoints", "_early_requeue"}
+_OWN_ATTRIBUTES |= {"_mesh", "_engine", "_call", "_cleanup", "_plan", "_first_pid"}
 
 
 class HybridParallelStrategy(DDPStrategy):
@@ -76,7 +80,6 @@ class HybridParallelStrategy(DDPStrategy):
     """
 
     strategy_name = "lightning_mp"
-    _cleanup: Patches | None = None  # ends all that the current Trainer call has begun, however far it got
 
     def __init__(
         self,
@@ -100,29 +103,46 @@ class HybridParallelStrategy(DDPStrategy):
     ) -> None:
         ours = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         super().__init__(timeout=duration(timeout), **for_ddp_strategy(kwargs, list(ours)))
-        self._config = Config.read(ours | kwargs)
+        self._initialize(ours | {name: kwargs[name] for name in OF_THE_REDUCER if name in kwargs})
+
+    def _initialize(self, arguments: dict[str, Any]) -> None:
+        """Sets all attributes that this class adds to Lightning's. `__getstate__` leaves exactly these out."""
+        self._config = config = Config.read(arguments)
+        one_of("start_method", arguments["start_method"], _START_METHODS)
+        # A copy must not depend on the plan's file, or on an iterator that has been used up.
+        read = {"plan": config.given_plan or config.plan, "activation_checkpointing": config.activation_checkpointing}
+        self._arguments = arguments | read
         self._auto = AutoMesh()
-        self._asked_start_method = one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
-        self._checkpoints = Checkpoints(self, self._config.sharded_checkpoint)
+        self._habits = Habits()
+        self._checkpoints = Checkpoints(self, config.sharded_checkpoint)
         self._early_requeue = EarlyRequeue()
-        self._mesh: ProcessMesh | None = None  # None before the processes start, and in the parent of spawned ones
-        self._engine: Engine | None = None  # of the current Trainer call, or else of the last one
+        self._mesh: ProcessMesh | None = None  # It is None before the launch, and in the parent of spawned ranks.
+        self._engine: Engine | None = None  # The engine of the current Trainer call, or else of the last one.
         self._call: TrainerCall | None = None
-        self._plan: Plan | None = None  # for a copy of the strategy, which has no engine
-        self._first_pid: int | None = None  # of rank 0, on its own node
+        self._cleanup: Patches | None = None  # It undoes what the current Trainer call has begun, however far it got.
+        self._plan: Plan | None = None  # A copy of the strategy has no engine, and keeps the plan here.
+        self._first_pid: int | None = None  # The process id of rank 0, known on its own node.
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(cls.strategy_name, cls, description="Model and data parallelism", override=True)
 
     def __getstate__(self) -> dict:
-        return super().__getstate__() | dict.fromkeys(("_mesh", "_engine", "_call", "_cleanup")) | {"_plan": self.plan}
+        """Returns Lightning's state, with the arguments and other plain data in place of this package's objects."""
+        state = {name: value for name, value in super().__getstate__().items() if name not in _OWN_ATTRIBUTES}
+        state["_launcher"] = self._launcher and launchers.plain_copy(self._launcher)
+        ours = {"arguments": self._arguments, "plan": self.plan, "auto": vars(self._auto)}
+        return state | {"lightning_mp": ours | {"habits": self._habits.summary()}}
 
     def __setstate__(self, state: dict) -> None:
-        if old_pickles.is_old(state):
-            state = vars(HybridParallelStrategy()) | old_pickles.migrated(self, state)
         vars(self).update(state)
+        ours = vars(self).pop("lightning_mp")
+        self._initialize(ours["arguments"])
+        self._plan, self._habits = ours["plan"], Habits(**ours.get("habits", {}))
+        vars(self._auto).update(ours["auto"])
         self.accelerator = self._accelerator
+        if self._launcher is not None:
+            self._customize_launcher()
 
     @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
     def accelerator(self, accelerator: Any) -> None:
@@ -191,10 +211,6 @@ class HybridParallelStrategy(DDPStrategy):
     def local_rank(self) -> int:
         return self._habits.rank(self, super().local_rank, sys._getframe(1))
 
-    @cached_property
-    def _habits(self) -> Habits:
-        return Habits()
-
     @property
     def _counting(self) -> Counting:
         assert self._mesh is not None
@@ -215,12 +231,14 @@ class HybridParallelStrategy(DDPStrategy):
         assert self.cluster_environment is not None
         self._config.model_size(self.num_processes, self.num_nodes)  # a mesh that does not fit starts no process
         external = self.cluster_environment.creates_processes_externally
-        method: Any = self._asked_start_method or launch.default_start_method(external)
+        asked = one_of("start_method", self._arguments["start_method"], _START_METHODS)
+        method: Any = asked or launch.default_start_method(external)
         self._start_method = method
         super()._configure_launcher()
-        launchers.around_calls(self._launcher, whole_call.run)
-        if method != "popen":
-            launchers.before_results(self._launcher, launch.leave_large_module_behind)
+        self._customize_launcher()
+
+    def _customize_launcher(self) -> None:
+        launchers.customize(self._launcher, whole_call.run, launch.leave_large_module_behind)
 
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None
@@ -362,6 +380,10 @@ class HybridParallelStrategy(DDPStrategy):
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         return precision.post_backward(closure_loss, module)
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if self._call is None else self._call.engine.updating():
+            return super().optimizer_step(*args, **kwargs)
+
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         with nullcontext() if self._call is None else self._call.engine.no_sync():
@@ -448,7 +470,8 @@ class HybridParallelStrategy(DDPStrategy):
         self._checkpoints.remove(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        return self._checkpoints.load(checkpoint_path, weights_only, super().load_checkpoint)
+        with suggesting_migration(checkpoint_path):
+            return self._checkpoints.load(checkpoint_path, weights_only, super().load_checkpoint)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module = self.lightning_module
