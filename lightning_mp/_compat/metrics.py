@@ -9,7 +9,7 @@ from lightning_mp._compat.patches import Patches
 
 
 def on_updates(patches: Patches, listener: Callable[[Metric, bool], None]) -> None:
-    """`listener(metric, whether it is reset)` is called when a metric is updated or reset."""
+    """Calls `listener(metric, is_reset)` whenever a metric is updated or reset."""
     set_attribute = Metric.__setattr__
 
     def watched(metric: Metric, name: str, value: Any) -> None:

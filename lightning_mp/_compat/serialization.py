@@ -19,7 +19,7 @@ LATE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 class _LateStorage(torch.UntypedStorage):
     get: Callable[[], Tensor]
-    is_missing = False  # the pickle refers to it, and its values have not been asked for
+    is_missing = False  # The pickle refers to this storage, but its values have not been asked for.
 
     def cpu(self) -> torch.UntypedStorage:
         self.is_missing = False
@@ -27,7 +27,7 @@ class _LateStorage(torch.UntypedStorage):
 
 
 class LateTensor:
-    """It is saved as the tensor that `get` returns, which must be on the CPU and fill its storage contiguously."""
+    """Is saved as the tensor that `get` returns, which must be on the CPU and fill its storage contiguously."""
 
     def __init__(self, shape: torch.Size, dtype: torch.dtype, get: Callable[[], Tensor]) -> None:
         self._blank = torch.empty(shape, dtype=dtype, device="meta")
@@ -46,7 +46,7 @@ class LateTensor:
 
 
 def save_with_python_pickler(patches: Patches) -> None:
-    """`torch.save` uses the pickler that is written in Python, which looks each value's type up in a table."""
+    """Makes `torch.save` use the pickler that is written in Python, which looks each value's type up in a table."""
     module = SimpleNamespace(Pickler=pickle._Pickler)
 
     def wrap(save: Callable) -> Callable:

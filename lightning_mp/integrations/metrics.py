@@ -1,4 +1,4 @@
-"""torchmetrics gathers over all processes, which would count each sample once for every rank of its replica."""
+"""Makes torchmetrics count each sample once. By default it gathers over all processes, and so counts copies."""
 
 import functools
 import weakref
@@ -14,19 +14,19 @@ from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
 
-RanksFor = Callable[[Metric, Iterable[Tensor], str], Group]  # the ranks over which its states are to be gathered
+RanksFor = Callable[[Metric, Iterable[Tensor], str], Group]  # It returns the ranks over which to gather the states.
 
 
 @contextmanager
 def counting_once(ranks_for: RanksFor, holders: Iterable[Any], afterwards: RanksFor | None) -> Iterator[None]:
-    """All metrics gather over `ranks_for(the metric, its states, a tag)`.
+    """Makes all metrics gather over the group `ranks_for(metric, states, tag)`.
 
-    Where several ranks have the same samples, `afterwards` takes its place at the end. It serves the metrics of
-    `holders` that still have samples, until they are updated again.
+    When the block ends, the metrics in `holders` that still have samples use `afterwards`, if that is given, until they
+    are updated again.
     """
     holders = list(holders)
     for metric in _metrics_in(holders):
-        if isinstance(vars(metric).get("sync"), _LateSync):  # of an earlier run
+        if isinstance(vars(metric).get("sync"), _LateSync):  # An earlier run has left it there.
             del vars(metric)["sync"], vars(metric)["__getstate__"]
     try:
         with Patches() as patches:
@@ -47,7 +47,7 @@ def _metrics_in(holders: Iterable[Any]) -> Iterator[Metric]:
 
 
 def _states_of(metric: Metric) -> Iterator[Tensor]:
-    """A list becomes one tensor, so that comparing it takes one collective."""
+    """Yields each state as one tensor, so that comparing a list of tensors takes only one collective."""
     for state in metric.metric_state.values():
         if tensors := [each for each in tree_leaves(state) if isinstance(each, Tensor)]:
             yield torch.cat([each.to(tensors[0].device).flatten() for each in tensors])

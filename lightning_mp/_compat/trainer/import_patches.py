@@ -9,7 +9,7 @@ from lightning_mp._compat.trainer.namespaces import Namespace
 
 
 def prefer_cpu_to_mps(names: Namespace, strategy_name: str) -> None:
-    """With `accelerator="auto"` Lightning picks Apple's GPU, and then refuses any strategy of several processes."""
+    """Makes `accelerator="auto"` pick the CPU and not Apple's GPU, where Lightning rejects several processes."""
     original = names.AcceleratorConnector.__init__
 
     @functools.wraps(original)
@@ -28,12 +28,12 @@ def prefer_cpu_to_mps(names: Namespace, strategy_name: str) -> None:
 
 
 def around_loading(names: Namespace, wrapper: Callable) -> None:
-    """`load_from_checkpoint` reads through `wrapper(Lightning's reader, path, ...)`."""
+    """Makes `load_from_checkpoint` read through `wrapper(Lightning's reader, path, ...)`."""
     names.saving.pl_load = functools.partial(wrapper, names.saving.pl_load)
 
 
 def hide_from_isinstance(base: Any, is_hidden: Callable[[type], bool]) -> None:
-    """`isinstance` and `issubclass` deny that the hidden subclasses derive from `base`, which is an abstract class."""
+    """Makes `isinstance` and `issubclass` deny that the hidden subclasses derive from the abstract class `base`."""
 
     def subclass_hook(cls: type, subclass: type) -> Any:
         return False if cls is base and is_hidden(subclass) else NotImplemented

@@ -22,17 +22,17 @@ def is_interactive() -> bool:
 
 
 def precision_name(precision: Any) -> str:
-    """Such as "16-mixed", for any spelling that a Trainer takes."""
+    """Returns a name such as "16-mixed", for any spelling that a Trainer takes."""
     return str(connector._convert_precision_to_unified_args(precision))
 
 
 def optimizers_in(configuration: Any) -> list:
-    """In any of the forms that `configure_optimizers` may return."""
+    """Returns the optimizers in any result of `configure_optimizers`."""
     return _configure_optimizers(configuration)[0]
 
 
 def attach(trainer: Any, module: Any, datamodule: Any) -> None:
-    """As `fit` begins, so that the Trainer can count its steps."""
+    """Attaches the module and its data as `fit` does, so that the Trainer can count its steps."""
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module, datamodule=datamodule)
     limits = trainer.min_steps, trainer.max_steps, trainer.min_epochs, trainer.max_epochs
@@ -40,12 +40,12 @@ def attach(trainer: Any, module: Any, datamodule: Any) -> None:
 
 
 def trainer_of(module: Any) -> Any:
-    """None where `module.trainer` would raise."""
+    """Returns the module's Trainer, or None where `module.trainer` would raise."""
     return getattr(module, "_trainer", None)
 
 
 def report_meta_for_accelerators(root: torch.nn.Module) -> None:
-    """In the `device` of LightningModules and metrics, on which their code makes its tensors."""
+    """Sets the `device` of LightningModules and metrics, on which their code makes tensors, to the meta device."""
     for module in root.modules():
         if isinstance(device := vars(module).get("_device"), torch.device) and device.type != "cpu":
             vars(module)["_device"] = torch.device("meta")
@@ -56,7 +56,7 @@ def running_hook(module: Any) -> str | None:
 
 
 def averaged_copies(trainer: Any) -> list[Any]:
-    """The copies of the module in which its callbacks average the weights."""
+    """Returns the copies of the module in which the Trainer's callbacks average the weights."""
     kinds = namespace_of(trainer).averaging_callbacks
     models = [getattr(each, "_average_model", None) for each in trainer.callbacks if isinstance(each, kinds)]
     return [each.module if isinstance(each, AveragedModel) else each for each in models if each is not None]
@@ -71,18 +71,18 @@ def signal_connector(trainer: Trainer) -> Any:
 
 
 def programs_own_handler(trainer: Trainer, number: int) -> Any:
-    """The handler that a signal had before the Trainer set its own."""
+    """Returns the handler that a signal had before the Trainer set its own."""
     return trainer._signal_connector._original_handlers.get(number)
 
 
 def last_checkpoints(saver: Any, trainer: Trainer, with_scheme: bool) -> list[str]:
-    """Those that a `ModelCheckpoint` has saved as "last". Lightning lists them without their URL's scheme."""
+    """Returns the paths that a `ModelCheckpoint` has saved as "last". Lightning lists URLs without their scheme."""
     found = saver._find_last_checkpoints(trainer)
     return list(map(saver._fs.unstrip_protocol, found) if with_scheme else found)
 
 
 def after_queued_writes(strategy: Any, function: Callable[[BaseException | None], None]) -> Any:
-    """Call `function(the error of a write, or None)` once the checkpoints so far are written.
+    """Calls `function(the error of a write, or None)` once the checkpoints so far are written.
 
     With `AsyncCheckpointIO` that happens in its one thread, which works in order, and the result is a future.
     """

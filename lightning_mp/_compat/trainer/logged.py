@@ -18,7 +18,7 @@ def _results(trainer: Trainer) -> Any:
 def keep_origins(
     patches: Patches, trainer: Trainer, origin: Callable[[], Any], reducing: Callable[[Any], AbstractContextManager]
 ) -> None:
-    """A logged value is reduced for its epoch inside `reducing(what origin() gave when it was last logged)`."""
+    """Stores `origin()` with each logged value, and reduces the value for its epoch inside `reducing(that origin)`."""
     results = _results(trainer)
     log, get_cache = results._ResultMetric.forward, results._ResultCollection._get_cache
 
@@ -37,4 +37,5 @@ def keep_origins(
 
 
 def advise_sync_dist_if(patches: Patches, trainer: Trainer, is_needed: Callable[[], bool]) -> None:
+    """Lets Lightning recommend `sync_dist=True` only while `is_needed()`."""
     patches.set(_results(trainer), "_distributed_is_initialized", is_needed)

@@ -9,7 +9,7 @@ _FABRICS = {LIGHTNING: "lightning.fabric", PYTORCH_LIGHTNING: "lightning_fabric"
 
 
 class Namespace:
-    """What must come from the same copy as the Trainer. Plain functions may come from either."""
+    """The classes and modules that must come from the Trainer's own copy. Plain functions may come from either."""
 
     def __init__(self, name: str) -> None:
         def find(path: str, package: str = name) -> Any:
@@ -20,7 +20,7 @@ class Namespace:
         self.AcceleratorConnector = find("trainer.connectors.accelerator_connector._AcceleratorConnector")
         self.AsyncCheckpointIO = find("plugins.io.AsyncCheckpointIO")
         self.BasePredictionWriter = find("callbacks.BasePredictionWriter")
-        self.DataFetcherWrapper = find("loops.fetchers._DataFetcherWrapper")  # a step's `dataloader_iter`
+        self.DataFetcherWrapper = find("loops.fetchers._DataFetcherWrapper")  # This is a step's `dataloader_iter`.
         self.DDPStrategy = find("strategies.DDPStrategy")
         self.DummyLogger = find("loggers.logger.DummyLogger")
         self.LightningOptimizer = find("core.optimizer.LightningOptimizer")
@@ -44,7 +44,7 @@ namespace = functools.cache(Namespace)
 
 
 def namespace_of(value: object) -> Namespace:
-    """Of a Trainer, an accelerator, a strategy or the like."""
+    """Returns the namespace of a Trainer, an accelerator, a strategy or the like."""
     return _namespace_of_class(type(value))  # type: ignore[arg-type]
 
 

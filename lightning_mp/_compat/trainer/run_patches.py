@@ -1,7 +1,6 @@
-"""The places where a Trainer takes every rank for a replica, or offers no hook. These patches end with its call."""
+"""Patches for where a Trainer takes every rank for a replica, or offers no hook. They end with the Trainer call."""
 
-from collections.abc import Callable, Container
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,12 +13,12 @@ from lightning_mp._compat.trainer.namespaces import namespace_of
 
 
 def _around(patches: Patches, owner: Any, name: str, wrapper: Callable) -> None:
-    """The method calls `wrapper`, with itself as the first argument."""
+    """Makes the method call `wrapper`, with the original method as the first argument."""
     patches.wrap(owner, name, lambda method: partial(wrapper, method))
 
 
 def always_tear_down(patches: Patches, trainer: Trainer) -> None:
-    """Lightning skips its teardown if an `on_exception` hook or a logger raises while it handles an exception."""
+    """Runs the teardown that Lightning skips if an `on_exception` hook or a logger raises a second exception."""
 
     def interrupt(lightnings: Callable, caller: Trainer, exception: BaseException) -> None:
         try:
@@ -34,7 +33,7 @@ def always_tear_down(patches: Patches, trainer: Trainer) -> None:
 
 
 def act_as_one_device(patches: Patches, trainer: Trainer) -> None:
-    """For a single replica."""
+    """Switches off the distributed sampler and lets `training_step` return None, for a run with one replica."""
     # Lightning's sampler would shuffle a loader that does not, and in another order one that does.
     patches.set(trainer._accelerator_connector, "use_distributed_sampler", False)
     optimization = trainer.fit_loop.epoch_loop.automatic_optimization
@@ -48,7 +47,7 @@ def act_as_one_device(patches: Patches, trainer: Trainer) -> None:
 
 
 def count_replicas(patches: Patches, trainer: Trainer, replicas: int) -> None:
-    """In the callback that would count a replica's samples once for each of its ranks."""
+    """Tells `ThroughputMonitor` the number of replicas, or it would count each sample once for every rank."""
     names = namespace_of(trainer)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, names.ThroughputMonitor):
@@ -57,36 +56,12 @@ def count_replicas(patches: Patches, trainer: Trainer, replicas: int) -> None:
 
 
 def before_training_batches(patches: Patches, trainer: Trainer, function: Callable[[], None]) -> None:
-    """In place of the broadcast by which Lightning learns of SIGTERM."""
+    """Calls `function` before each training batch, in place of the broadcast by which Lightning learns of SIGTERM."""
     patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", function)
 
 
-def around_hooks(
-    patches: Patches, trainer: Trainer, names: Container[str], context: Callable[..., AbstractContextManager]
-) -> None:
-    """`context(owner, the hook's name, *args)`. The owner is "module", "datamodule", or "callbacks" for all of them."""
-
-    def wrapped(owner: str, call: Callable) -> Callable:
-        def call_hook(caller: Trainer, name: str, /, *args: Any, **kwargs: Any) -> Any:
-            if name not in names or caller is not trainer:
-                return call(caller, name, *args, **kwargs)
-            with context(owner, name, *args):
-                return call(caller, name, *args, **kwargs)
-
-        return call_hook
-
-    def load_callbacks(call: Callable, caller: Trainer, checkpoint: dict) -> None:
-        wrapped("callbacks", lambda *_: call(caller, checkpoint))(caller, "on_load_checkpoint")
-
-    calls = namespace_of(trainer).calls
-    _around(patches, calls, "_call_callbacks_on_load_checkpoint", load_callbacks)
-    patches.wrap(calls, "_call_callback_hooks", partial(wrapped, "callbacks"))
-    patches.wrap(calls, "_call_lightning_module_hook", partial(wrapped, "module"))
-    patches.wrap(calls, "_call_lightning_datamodule_hook", partial(wrapped, "datamodule"))
-
-
 def around_training(patches: Patches, trainer: Trainer, batches: Callable, between: Callable) -> None:
-    """Two context managers, given a name: for an epoch's batches, and for validating or a checkpoint in between."""
+    """Runs an epoch inside `batches(name)`, and the validations and checkpoints within it inside `between(name)`."""
 
     def inside(context: Callable, name: str, function: Callable, *args: Any, **kwargs: Any) -> Any:
         with context(name):
@@ -103,7 +78,10 @@ def around_signal_handlers(patches: Patches, trainer: Trainer, setting_them: Cal
 
 
 def around_evaluations(patches: Patches, trainer: Trainer, start: Callable, batch: Callable) -> None:
-    """Predictions count too. An interrupted validation is also made to resume from its first batch."""
+    """Wraps the start and each batch of all validation, test and prediction loops.
+
+    It also makes an interrupted validation resume from its first batch.
+    """
     in_fit = trainer.fit_loop.epoch_loop.val_loop
     _around(patches, in_fit, "run", partial(validation.run, trainer))
     for loop in (in_fit, trainer.validate_loop, trainer.test_loop):
@@ -114,7 +92,7 @@ def around_evaluations(patches: Patches, trainer: Trainer, start: Callable, batc
 
 
 def around_requeue_save(patches: Patches, trainer: Trainer, save: Callable) -> None:
-    """Around the `save_checkpoint` of Lightning's handler of SLURM's requeue signal."""
+    """Wraps the `save_checkpoint` that Lightning calls on SLURM's requeue signal."""
 
     def handle(lightnings: Callable, *args: Any) -> None:
         with Patches() as meanwhile:
@@ -125,12 +103,12 @@ def around_requeue_save(patches: Patches, trainer: Trainer, save: Callable) -> N
 
 
 def save_before_requeue_in(patches: Patches, trainer: Trainer, folder: str) -> None:
-    """In place of the Trainer's `default_root_dir`."""
+    """Makes the checkpoint for a requeue go into `folder`, and not into the Trainer's `default_root_dir`."""
     _around(patches, trainer._checkpoint_connector, "hpc_save_path", lambda lightnings, _: lightnings(folder))
 
 
 def replace_linking(patches: Patches, trainer: Trainer, link: Callable[[str, str], None]) -> None:
-    """How `ModelCheckpoint(save_last="link")` makes its link."""
+    """Replaces the function by which `ModelCheckpoint(save_last="link")` makes its link."""
     saver = namespace_of(trainer).ModelCheckpoint
     lightnings = saver._link_checkpoint
 
@@ -144,7 +122,7 @@ def replace_linking(patches: Patches, trainer: Trainer, link: Callable[[str, str
 
 
 def replace_checkpoint_search(patches: Patches, trainer: Trainer, requeued: Callable, resolve: Callable) -> None:
-    """`requeued()` finds a requeued job's checkpoint. `resolve` is around the reading of a call's `ckpt_path`."""
+    """Makes `requeued()` find a requeued job's checkpoint, and wraps the parsing of `ckpt_path` in `resolve`."""
     connector = trainer._checkpoint_connector
     lightnings = vars(type(connector))["_hpc_resume_path"].fget
     patches.set(

@@ -33,9 +33,9 @@ def run(trainer: Trainer, run_the_loop: Callable[[], Any]) -> Any:
     loop = trainer.fit_loop.epoch_loop.val_loop
     if not loop.restarted_mid_evaluation:
         return run_the_loop()
-    loop.batch_progress.total.reset_on_restart()  # or later checkpoints would pass for interrupted ones too
+    loop.batch_progress.total.reset_on_restart()  # Otherwise later checkpoints would look interrupted too.
     outputs = run_the_loop()
-    # In a resumed epoch Lightning skips ReduceLROnPlateau's step, for want of its metric. That is here now.
+    # In a resumed epoch Lightning skips ReduceLROnPlateau's step, since it lacks the metric. Now it has that.
     monitors = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
     if all(monitor in trainer.callback_metrics for monitor in monitors):
         trainer.fit_loop._restarting = False

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_mp.run.config import flag
 
-# They tune or unlock in DDP what is always done here.
+# These arguments switch on behaviour of DDP that this strategy always has.
 _WITHOUT_EFFECT = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "check_reduction")
 _PASSED_ON = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"}
 _PASSED_ON |= {"process_group_backend"}
@@ -17,7 +17,7 @@ OF_THE_REDUCER = ("bucket_cap_mb", "broadcast_buffers")  # They mean here what t
 
 
 def for_ddp_strategy(others: dict[str, Any], ours: list[str]) -> dict[str, Any]:
-    """The arguments to pass on. `DDPStrategy` itself would swallow a misspelt one."""
+    """Checks the arguments and returns those to pass on. `DDPStrategy` itself would swallow a misspelt one."""
     accepted = [*_PASSED_ON, *_WITHOUT_EFFECT, *OF_THE_REDUCER]
     defaults = {
         n: p.default for c in (DDPStrategy, DistributedDataParallel) for n, p in inspect.signature(c).parameters.items()

@@ -1,4 +1,4 @@
-"""Shards the copy of the module that Lightning's callbacks for weight averaging make before it is sharded."""
+"""Shards the copy of the module that Lightning's weight averaging callbacks make before the module is sharded."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ _postponed: weakref.WeakKeyDictionary[Trainer, list[Callable]] = weakref.WeakKey
 
 
 def wait_for_values(patches: Patches, trainer: Trainer) -> None:
-    """A module on the meta device has nothing to copy yet, so those callbacks are set up once it is sharded."""
+    """Postpones the `setup` of those callbacks while the module is on the meta device and has nothing to copy."""
 
     def postponing(lightnings: Callable) -> Callable:
         def setup(callback: Any, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -59,7 +59,7 @@ def _with_dtypes(module: nn.Module, dtypes: Mapping[str, torch.dtype], setup: Ca
 
 
 def shard_copies(trainer: Trainer, engine: Engine) -> None:
-    """Collective, when the engine has started."""
+    """Collective. Runs the postponed `setup` hooks and shards the copies, once the engine has started."""
     with engine.together("setting up weight averaging"):
         for setup in _postponed.pop(trainer, ()):
             setup()

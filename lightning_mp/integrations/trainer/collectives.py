@@ -15,7 +15,11 @@ from lightning_mp.tensor.sharded import full_tensor
 
 
 def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Callable, is_users: bool) -> Tensor:
-    """`lightnings` is `DDPStrategy.reduce`, for what is no plain sum or mean. `is_users` says who has called."""
+    """Reduces the tensor so that each sample counts once.
+
+    `lightnings` is `DDPStrategy.reduce`, which handles all but plain sums and means. `is_users` says that the user's
+    code has called, and not Lightning's logging.
+    """
     tensor, tag = full_tensor(tensor, "strategy.reduce"), "a value logged with sync_dist=True"
     ranks = counting.ranks_for([tensor], tag, counts_copies=(is_sum := reduce_op in ("sum", None, dist.ReduceOp.SUM)))
     if is_sum and is_users:
@@ -23,11 +27,11 @@ def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Calla
     if ranks.size == 1:
         return tensor
     if ranks is not counting.replicas and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
-        tensor = tensor.to(torch.get_default_dtype())  # such as the batch sizes by which Lightning divides a sum
+        tensor = tensor.to(torch.get_default_dtype())  # Lightning divides sums by the mean of the batch sizes.
     is_real = tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64)
     if reduce_op in ("mean", "avg", "sum") and is_real and tensor.is_contiguous():
         total = ranks.all_reduce(tensor.detach(), tag)
-        if reduce_op != "sum":  # the mean of integers is an integer, as under DDP
+        if reduce_op != "sum":  # The mean of integers is an integer, as under DDP.
             total.div_(ranks.size, rounding_mode=None if total.is_floating_point() else "trunc")
         return tensor
     ranks.meet(tag)
@@ -35,7 +39,10 @@ def reduce(tensor: Tensor, counting: Counting, reduce_op: Any, lightnings: Calla
 
 
 def all_gather(tensor: Tensor, counting: Counting, sync_grads: bool) -> Tensor:
-    """From one rank the tensor is returned as it is, as on one device, unless the caller counts on several ranks."""
+    """Stacks the tensors of the ranks that have different samples.
+
+    With one replica the tensor is returned unchanged, as on one device, unless the script expects several ranks.
+    """
     tensor = full_tensor(tensor, "all_gather")
     ranks = counting.ranks_for([tensor], "all_gather", counts_copies=True)
     counting.habits.note_combining(over_processes=ranks is not counting.replicas)

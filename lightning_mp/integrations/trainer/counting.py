@@ -1,8 +1,9 @@
 """Chooses the ranks over which a value is reduced or gathered, so that each sample counts once.
 
 The ranks of a replica usually have copies of one value, and then one rank of each replica takes part. After a loop of
-the user's that has given each process other samples, all ranks must. Values that differ show that, and for a
-metric so does where it was updated. Equal whole numbers can be either: they go as the hook's last value has.
+the user's that has given each process different samples, all ranks must take part. Values that differ show this, and so
+does the hook in which a metric was updated. Equal integers can be copies or each rank's own count, so they are treated
+as the hook's previous value was.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,19 +25,19 @@ from lightning_mp.integrations.metrics import counting_once
 from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.running_hook import Hook
 
-_ROUNDING, _ROUNDING_ON_GPUS = 1e-5, 1e-3  # relative to a tensor's largest element
-_with_own_samples = WeakIdKeyDictionary()  # the metrics that a loop over a sampler for all processes has updated
+_ROUNDING, _ROUNDING_ON_GPUS = 1e-5, 1e-3  # Both are relative to a tensor's largest element.
+_with_own_samples = WeakIdKeyDictionary()  # These metrics were updated in a loop over a sampler for all processes.
 
 
 class Counting:
-    """`replicas` has the ranks that get different batches from the Trainer."""
+    """Chooses between `replicas`, whose ranks get different batches from the Trainer, and all ranks."""
 
     def __init__(self, habits: Habits, mesh: Mesh, replicas: Group) -> None:
         self.habits, self._mesh, self.replicas = habits, mesh, replicas
         self._has_copies = replicas.size < mesh.world.size
 
     def watch(self, patches: Patches, trainer: Trainer) -> None:
-        """Make torchmetrics and `self.log` count so, until `patches` end."""
+        """Makes torchmetrics and `self.log` count each sample once, until `patches` end."""
         holders = [trainer.lightning_module, getattr(trainer, "datamodule", None), *trainer.callbacks]  # type: ignore[attr-defined]
         after_the_run = self._ranks_after_the_run if self._has_copies else None
         patches.enter(counting_once(self._ranks_for_metric, holders, after_the_run))
@@ -56,13 +57,14 @@ class Counting:
         return self._mesh.world if metric in _with_own_samples else self.ranks_for(states, tag)
 
     def _ranks_after_the_run(self, metric: Any, states: Iterable[Tensor], tag: str) -> Group:
-        """One rank may compute a metric alone then, so it is compared only if there is cause."""
+        """Compares the values only if they may differ, since after a run one rank may compute a metric solo."""
         return self._ranks_for_metric(metric, states, tag) if self.habits.has_had_own_sampler else self.replicas
 
     def ranks_for(self, tensors: Iterable[Tensor], tag: str, counts_copies: bool = False) -> Group:
-        """Collective, unless the values are known to be copies or only some ranks of the replica ask.
+        """Returns the group over which to combine the tensors.
 
-        `counts_copies` says that copies would change the result, as they do a sum and not a mean.
+        It is collective, unless the values are known to be copies or only some ranks of the replica ask.
+        `counts_copies` says that copies would change the result, as they change a sum and not a mean.
         """
         mesh, origin = self._mesh, self.habits.origin()
         if origin is None or not self._has_copies or mesh.health.broken:
@@ -70,7 +72,7 @@ class Counting:
         if (gate := self.habits.gate()) and (gate.is_together or gate.is_in_module_call):
             return self.replicas
         compare = partial(self._compare, list(tensors), origin, tag)
-        if gate and not origin.has_own_sampler:  # code on one rank may compute a metric, as on one device
+        if gate and not origin.has_own_sampler:  # One rank may compute a metric solo, as on one device.
             found = gate.run(lambda: compare() if gate.is_together else None, tag, (), Turn.EDIT)
         else:
             found = compare()
@@ -84,17 +86,17 @@ class Counting:
                 "not with the global rank."
             )
         if counts_copies:
-            differ = _follow(origin.verdicts, differ, are_fractions, has_own_loop, tag)
+            differ = _is_own_value(origin.verdicts, differ, are_fractions, has_own_loop, tag)
         return mesh.world if differ else self.replicas
 
     def are_copies(self, tensors: Sequence[Tensor], tag: str) -> bool:
-        """Collective. Whether, in every replica, all ranks have the same values."""
+        """Collective. Returns whether, in every replica, all ranks have the same values."""
         return not self._mesh.data.any(self._compare(tensors, self.habits.hook, tag), tag)[0]
 
     def _compare(self, tensors: Sequence[Tensor], origin: Hook, tag: str) -> list[bool]:
-        """Whether the replica's values differ, whether they have fractions, and whether all its ranks had a loop."""
+        """Returns whether the replica's values differ, whether they have fractions, and whether all ran own loops."""
         replica, layout = self._mesh.model, [(tuple(each.shape), str(each.dtype)) for each in tensors]
-        have_own, layouts = zip(*replica.gather_objects((origin.has_own_sampler or origin.has_run_alone, layout), tag))
+        have_own, layouts = zip(*replica.gather_objects((origin.has_own_sampler or origin.has_run_solo, layout), tag))
         differs, has_fractions = any(each != layout for each in layouts), False
         for tensor in [] if differs else filter(Tensor.numel, tensors):
             replica.broadcast(first := tensor.detach().clone(), 0, tag)
@@ -120,11 +122,11 @@ def _differ(values: Tensor, first: Tensor, tolerance: float) -> bool:
     return not torch.allclose(values, first, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _follow(verdicts: dict[bool, str], differ: bool, are_fractions: bool, has_own_loop: bool, tag: str) -> bool:
-    """Whether a value is each process's own. A count must go over the same ranks as the sum that it divides.
+def _is_own_value(verdicts: dict[bool, str], differ: bool, are_fractions: bool, has_own_loop: bool, tag: str) -> bool:
+    """Returns whether a value is each process's own. A count must go over the same ranks as the sum that it divides.
 
-    `verdicts` has the hook's last one before its own loop and after it: "own", "copies", or "assumed" for whole numbers
-    that were taken for copies.
+    `verdicts` holds the hook's last verdict before its own loop, and the last one after it. Each is "own", "copies", or
+    "assumed" for integers that were taken for copies.
     """
     if differ and verdicts.get(has_own_loop) == "assumed":
         raise ValueError(

@@ -1,4 +1,4 @@
-"""How the processes start."""
+"""Starts the ranks' processes and their process group, and handles what spawned ranks return."""
 
 import atexit
 import os
@@ -20,11 +20,14 @@ from lightning_mp.params.host_memory import lack_of_room
 from lightning_mp.params.reshard import reshard
 from lightning_mp.tensor.parameters import replace
 
-_SAVED_PATHS = ("last_model_path", "best_model_path")  # attributes of a `ModelCheckpoint`
+_SAVED_PATHS = ("last_model_path", "best_model_path")  # These are attributes of a `ModelCheckpoint`.
 
 
 def default_start_method(launched_externally: bool) -> str:
-    """Subprocesses re-run the command line, which a notebook lacks and which in a sweep would repeat every job."""
+    """Returns "popen", except where running the command line again would be wrong.
+
+    A notebook has no command line, and that of a Hydra sweep would repeat every job.
+    """
     if launched_externally:
         return "popen"
     if internals.is_interactive():
@@ -33,7 +36,7 @@ def default_start_method(launched_externally: bool) -> str:
 
 
 def _in_a_hydra_sweep() -> bool:
-    """A program that has not imported Hydra is in none, and may not have it."""
+    """Looks without importing Hydra, which may not be installed."""
     config: Any = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
     return config is not None and config.initialized() and getattr(config.get().mode, "name", None) == "MULTIRUN"
 
@@ -41,9 +44,9 @@ def _in_a_hydra_sweep() -> bool:
 def start_process_group(
     environment: ClusterEnvironment, backend: str, device: torch.device, ranks: int, timeout: timedelta
 ) -> None:
-    patience = max(timeout, timedelta(minutes=5))  # ranks take their time to start, however short a step's timeout is
+    patience = max(timeout, timedelta(minutes=5))  # Starting may take much longer than a step.
     store = _store_of_this_attempt(environment, patience)
-    device_id = device if "nccl" in backend else None  # with one, gloo fails to make subgroups
+    device_id = device if "nccl" in backend else None  # Given a device, gloo fails to make subgroups.
     internals.init_process_group(environment, backend, timeout=patience, device_id=device_id, store=store)
     if dist.get_world_size() != ranks:
         raise ValueError(
@@ -53,7 +56,10 @@ def start_process_group(
 
 
 def _store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) -> dist.Store | None:
-    """torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it. Otherwise None."""
+    """Returns torchrun's store without the keys of earlier attempts, or None without torchrun.
+
+    torchrun keeps its store when it restarts the ranks, with the dead ranks' addresses in it.
+    """
     if dist.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     store = dist.TCPStore(environment.main_address, environment.main_port, timeout=timeout)
@@ -61,7 +67,10 @@ def _store_of_this_attempt(environment: ClusterEnvironment, timeout: timedelta) 
 
 
 def end_with_this_process(parent: int) -> None:
-    """With "popen", rank 0 is the launcher and ends the job when a rank fails. If it is frozen, its child must."""
+    """Kills the parent when this process exits.
+
+    With "popen", rank 0 is the parent and ends the job when a rank fails. If rank 0 is frozen, its child must do so.
+    """
 
     def kill() -> None:
         if os.getppid() == parent:
@@ -71,7 +80,10 @@ def end_with_this_process(parent: int) -> None:
 
 
 def leave_large_module_behind(trainer: Trainer) -> None:
-    """In spawned ranks. A module from the meta device goes back to the parent only if no checkpoint has its weights."""
+    """Chooses whether spawned ranks return the weights of a module that was built on the meta device.
+
+    They do so only if no checkpoint has the trained weights, and the host has room for them.
+    """
     module, strategy = trainer.lightning_module, cast(Any, trainer.strategy)
     if module not in built_on_meta or not strategy.keeps_sharded:
         return

@@ -1,8 +1,9 @@
 """Lets one strategy class serve `lightning.pytorch` and `pytorch_lightning`.
 
-When a Trainer takes a strategy, the object becomes one of a twin class, which has that Trainer's `DDPStrategy` in
-front. So a user's subclass works with both too. Only a twin passes for a `DDPStrategy`: a library that finds one
-among its arguments would take each process for a replica, which it does not for the strategy's name.
+When a Trainer takes a strategy, the object's class is replaced by a *twin*: a subclass that also derives from that
+Trainer's `DDPStrategy`. So a user's subclass works with both namespaces too. Only a twin passes `isinstance(strategy,
+DDPStrategy)`. A library that found a `DDPStrategy` among its arguments would take each process for a replica, which it
+does not do when it is given the strategy's registered name.
 """
 
 import copy
@@ -19,12 +20,12 @@ from lightning_mp.integrations.trainer.old_files import suggesting_migration
 
 
 def register(strategy: Any) -> None:
-    """With each namespace, once the program has imported it."""
+    """Registers the strategy class with each namespace, once the program has imported that."""
 
     def register_with(name: str) -> None:
         names = namespace(name)
         strategy.register_strategies(names.StrategyRegistry)
-        names.ParallelStrategy.register(strategy)  # a Trainer checks the class before it hands anything over
+        names.ParallelStrategy.register(strategy)  # A Trainer checks the class before it sets the accelerator.
         import_patches.prefer_cpu_to_mps(names, strategy.strategy_name)
         import_patches.around_loading(names, _load)
 
@@ -41,7 +42,7 @@ def _load(lightnings: Callable, path_or_url: Any, *args: Any, **kwargs: Any) -> 
 
 
 def class_for(cls: type, name: str) -> type:
-    """The class that a strategy of class `cls` has under a Trainer of this namespace."""
+    """Returns the twin that a strategy of class `cls` has under a Trainer of this namespace."""
     return _twin(vars(cls).get("twin_of", cls), name)
 
 

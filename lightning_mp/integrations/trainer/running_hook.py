@@ -1,4 +1,4 @@
-"""What the user's code has done so far in one call of a hook or a step."""
+"""The record of what the user's code has done so far in one call of a hook or a step."""
 
 from dataclasses import dataclass, field
 
@@ -6,36 +6,40 @@ from lightning_mp.integrations.trainer.world_size import Reading
 
 
 def last_counted(readings: list[Reading]) -> str | None:
-    """The place of the last one that the script has computed with."""
-    return next((each.place for each in reversed(readings) if each.is_counted), None)
+    """Returns the call site of the last reading that the script has computed with."""
+    return next((each.call_site for each in reversed(readings) if each.is_counted), None)
 
 
 @dataclass
 class Hook:
-    """Outside any hook, the name is empty."""
+    """Outside any hook the name is empty. A field whose name ends in `_at` holds a call site."""
 
     name: str = ""
-    # The readings of the world size that gave the replicas, those that gave the processes, and those of the rank.
-    readings: list[Reading] = field(default_factory=list)
-    process_readings: list[Reading] = field(default_factory=list)
+
+    # The numbers that the hook has read.
+    replica_readings: list[Reading] = field(default_factory=list)  # The world size counted replicas.
+    process_readings: list[Reading] = field(default_factory=list)  # The world size counted processes.
+    split_readings: list[Reading] = field(default_factory=list)  # It did so in one expression with the rank.
     rank_readings: list[Reading] = field(default_factory=list)
-    split_readings: list[Reading] = field(default_factory=list)  # of the world size, in one expression with the rank
-    # Where the hook's own sums and gathers were last over all processes, and over the replicas.
+    has_asked_world: bool = False  # It has read the size of `dist.group.WORLD`, which always counts processes.
+
+    # The hook's own sums and gathers.
     over_processes_at: str | None = None
     over_replicas_at: str | None = None
-    has_summed: bool = False  # by a collective of torch.distributed's over all processes
-    has_asked_world: bool = False  # for the size of `dist.group.WORLD`, which has only one meaning
-    is_redirected: bool = False  # its all-reduce over all processes has run over the replicas
-    has_gathered_from_one: bool = False  # `self.all_gather` has returned a tensor as it is, as on one device
-    verdicts: dict[bool, str] = field(default_factory=dict)  # on whether its values were copies: see `counting.py`
-    has_own_sampler: bool = False  # it has iterated over a sampler that gives each process other samples
-    has_changed_sampler: bool = False  # or over one that was made for the processes, and is split by replica
-    has_run_alone: bool = False  # it has run a sharded module on inputs that only this rank has
-    calls_alone: int | None = None  # the gate's count of such calls at the start, while the hook runs
+    has_summed: bool = False  # It has summed over all processes with torch.distributed.
+    is_redirected: bool = False  # An all-reduce that it wrote for all processes has run over the replicas.
+    has_gathered_from_one: bool = False  # `self.all_gather` has returned a tensor unchanged, as on one device.
+    verdicts: dict[bool, str] = field(default_factory=dict)  # They say whether its values were copies (counting.py).
+
+    # The hook's own loops over data.
+    has_own_sampler: bool = False  # It has iterated over a sampler that gives each process different samples.
+    has_changed_sampler: bool = False  # It has iterated over one that was meant to, but is split by replica.
+    has_run_solo: bool = False  # It has run a sharded module on inputs that only this rank has.
+    solo_calls_at_start: int | None = None  # The gate's count of such calls. It is None once the hook has ended.
 
     @property
     def got_replicas_at(self) -> str | None:
-        return last_counted(self.readings)
+        return last_counted(self.replica_readings)
 
     @property
     def is_step(self) -> bool:
@@ -55,5 +59,5 @@ class Hook:
 
     @property
     def counts_replicas(self) -> bool:
-        """False once the hook has dealt with the processes itself."""
+        """It is False once the hook has run a collective over all processes, or has split work among them."""
         return not (self.over_processes_at or self.has_own_sampler or last_counted(self.split_readings))

@@ -1,4 +1,4 @@
-"""The strategy: Lightning's hooks, each handing on to the engine or to one of the modules beside this one."""
+"""The strategy. Each of Lightning's hooks passes its work on to the engine, or to a module beside this one."""
 
 import inspect
 import os
@@ -28,7 +28,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.init import materialise
-from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, whole_call
+from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, users_hooks, whole_call
 from lightning_mp.integrations.trainer.arguments import OF_THE_REDUCER, for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
@@ -57,20 +57,21 @@ class HybridParallelStrategy(DDPStrategy):
     """Trains an unmodified module on a mesh of replicas × model-parallel ranks, with one device's results.
 
     Args:
-        model_parallel_size: Adjacent ranks that share one replica. 1 is plain data parallelism. By default what
-            `data_parallel_size` leaves, or else the devices of one node. "auto" picks the fastest mesh that fits.
-        data_parallel_size: Replicas. By default what is left.
+        model_parallel_size: The size of the tensor-parallel group of adjacent ranks that holds one replica. 1 is plain
+            data parallelism, and "auto" picks the fastest mesh that fits. By default it follows from
+            `data_parallel_size`, or else is the number of devices on one node.
+        data_parallel_size: The number of replicas. By default it follows from `model_parallel_size`.
         plan: Overrides of the automatic plan: a glob of layer names -> "column", "row" or "replicate". Or an
             earlier run's `strategy.plan`, or the file that its `save` wrote.
         dry_run: Whether the plan comes from a dry run in a fork. False plans from the first real step.
-        min_shard_size: A layer with fewer weights stays whole, unless its partner is sharded.
-        layerwise: Every rank gets its own samples, and only the sharded layers work on the whole group's.
+        min_shard_size: A layer with fewer weights stays replicated, unless its partner is sharded.
+        layerwise: Every rank gets its own samples, and only the sharded layers work on those of all ranks.
         shared_memory: CPU ranks of one host communicate through shared memory.
-        shard_optimizer: Replicas divide the optimizer's state among them.
-        shard_weights: Replicas divide the weights, their gradients and the optimizer's state among them (FSDP).
-        sequence_parallel: What lies between a row layer and the next column layer works on a share of the tokens.
+        shard_optimizer: Shards the optimizer's state across the replicas (ZeRO-1).
+        shard_weights: Shards the weights, their gradients and the optimizer's state across the replicas (FSDP).
+        sequence_parallel: Shards the activations between a row layer and the next column layer by tokens.
         activation_checkpointing: True recomputes the repeated blocks in the backward pass. Or globs of module names.
-        sharded_checkpoint: Each rank writes its own part of a checkpoint, into a folder.
+        sharded_checkpoint: Each rank writes its own shards of a checkpoint, into a folder.
         keep_sharded: Whether the module stays sharded after a Trainer call. By default only one built on the meta
             device does, or one that is too large for its host.
         timeout: How long a rank waits for the others, in seconds or as a timedelta. By default 30 minutes.
@@ -113,7 +114,7 @@ class HybridParallelStrategy(DDPStrategy):
         read = {"plan": config.given_plan or config.plan, "activation_checkpointing": config.activation_checkpointing}
         self._arguments = arguments | read
         self._auto = AutoMesh()
-        self._habits = Habits()
+        self._habits = Habits(self)
         self._checkpoints = Checkpoints(self, config.sharded_checkpoint)
         self._early_requeue = EarlyRequeue()
         self._mesh: ProcessMesh | None = None  # It is None before the launch, and in the parent of spawned ranks.
@@ -138,7 +139,7 @@ class HybridParallelStrategy(DDPStrategy):
         vars(self).update(state)
         ours = vars(self).pop("lightning_mp")
         self._initialize(ours["arguments"])
-        self._plan, self._habits = ours["plan"], Habits(**ours.get("habits", {}))
+        self._plan, self._habits = ours["plan"], Habits(self, **ours.get("habits", {}))
         vars(self._auto).update(ours["auto"])
         self.accelerator = self._accelerator
         if self._launcher is not None:
@@ -146,7 +147,7 @@ class HybridParallelStrategy(DDPStrategy):
 
     @DDPStrategy.accelerator.setter  # type: ignore[attr-defined, misc]
     def accelerator(self, accelerator: Any) -> None:
-        """The first thing that a Trainer hands its strategy, and so where that learns the Trainer's namespace."""
+        """Also adapts the class to the Trainer's namespace, since the accelerator is the first thing that it sets."""
         if accelerator is not None:
             self.__class__ = namespaces.class_for(type(self), namespace_of(accelerator).name)
         self._accelerator = accelerator
@@ -175,22 +176,37 @@ class HybridParallelStrategy(DDPStrategy):
 
     @property
     def data_parallel_size(self) -> int:
-        """Into how many parts the data is split. Under `layerwise` every rank has its own."""
-        return self.num_processes * self.num_nodes // (1 if self._config.layerwise else self.model_parallel_size)
+        """The number of ranks with different samples. Under `layerwise` every rank has its own."""
+        return self._process_count // self._ranks_per_batch
 
     @property
     def data_parallel_rank(self) -> int:
-        return self.global_rank // (1 if self._config.layerwise else self.model_parallel_size)
+        return self.global_rank // self._ranks_per_batch
 
     @property
     def model_parallel_group(self) -> dist.ProcessGroup:
-        """The ranks that hold the slices of this replica, for collectives of your own."""
+        """The tensor-parallel group, whose ranks hold the shards of this replica, for collectives of your own."""
         return self._process_group("model")
 
     @property
     def data_parallel_group(self) -> dist.ProcessGroup:
         """This rank and one of each other replica, so that each sample counts once. Under `layerwise`, all ranks."""
         return self._process_group("world" if self._config.layerwise else "data")
+
+    @property
+    def _process_count(self) -> int:
+        return self.num_processes * self.num_nodes
+
+    @property
+    def _ranks_per_batch(self) -> int:
+        return 1 if self._config.layerwise else self.model_parallel_size
+
+    @property
+    def _replica_count(self) -> int | None:
+        """It is `data_parallel_size`, but None while "auto" has not chosen the mesh."""
+        if self._config.is_auto and not self._config.layerwise and self._auto.size is None:
+            return self._config.data_parallel_size
+        return self.data_parallel_size
 
     def _process_group(self, name: str) -> dist.ProcessGroup:
         if self._mesh is None or self._mesh.model.size != self.model_parallel_size:
@@ -200,16 +216,16 @@ class HybridParallelStrategy(DDPStrategy):
     @property
     def world_size(self) -> int:
         processes = 1 if self.cluster_environment is None else self.cluster_environment.world_size()
-        return self._habits.world_size(self, processes, sys._getframe(1))
+        return self._habits.world_size(processes, sys._getframe(1))
 
     @property
     def global_rank(self) -> int:
         rank = 0 if self.cluster_environment is None else self.cluster_environment.global_rank()
-        return self._habits.rank(self, rank, sys._getframe(1))
+        return self._habits.rank(rank, sys._getframe(1))
 
     @property
     def local_rank(self) -> int:
-        return self._habits.rank(self, super().local_rank, sys._getframe(1))
+        return self._habits.rank(super().local_rank, sys._getframe(1))
 
     @property
     def _counting(self) -> Counting:
@@ -222,14 +238,15 @@ class HybridParallelStrategy(DDPStrategy):
 
     @property
     def keeps_sharded(self) -> bool:
+        """Whether the module stays sharded after a Trainer call, however much memory the host has."""
         on_meta, asked = self.lightning_module in materialise.built_on_meta, self._config.keep_sharded
         return on_meta if asked is None else asked and (on_meta or self._start_method == "popen")
 
-    # The life of a run
+    # The start and the end of a Trainer call
 
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
-        self._config.model_size(self.num_processes, self.num_nodes)  # a mesh that does not fit starts no process
+        self._config.model_size(self.num_processes, self.num_nodes)  # It raises early if the mesh does not fit.
         external = self.cluster_environment.creates_processes_externally
         asked = one_of("start_method", self._arguments["start_method"], _START_METHODS)
         method: Any = asked or launch.default_start_method(external)
@@ -247,15 +264,16 @@ class HybridParallelStrategy(DDPStrategy):
         cleanup.on_undo(self._early_requeue.release)
         if self.world_size > 1:
             self._early_requeue.hold(self)
-        probes.check_torch()  # not before the launch: a process that has run a backward pass may be unable to fork
+        probes.check_torch()  # It must follow the launch, since a process may not fork after a backward pass.
         if self.lightning_module is not None:
             run_patches.always_tear_down(cleanup, self.lightning_module.trainer)
             self._auto.begin_call(self.lightning_module.trainer)
-        size = self._config.model_size(self.num_processes, self.num_nodes)  # for "auto", a first mesh to meet in
-        if size < self.world_size or self._config.layerwise:  # as DDP does, and one device does not
+        # Under "auto" this is the size of a temporary mesh, in which the ranks choose the final one.
+        size = self._config.model_size(self.num_processes, self.num_nodes)
+        if size < self.world_size or self._config.layerwise:  # DDP resets the seed, and one device does not.
             reset_seed()
         backend = self._process_group_backend = self._get_process_group_backend()
-        ranks = self.num_processes * self.num_nodes
+        ranks = self._process_count
         launch.start_process_group(self.cluster_environment, backend, self.root_device, ranks, self._config.timeout)
         mesh = self._join_mesh(size, final=not self._config.is_auto)
         pid = mesh.world.broadcast_object(os.getpid(), 0, "the start of a Trainer call")
@@ -271,18 +289,18 @@ class HybridParallelStrategy(DDPStrategy):
         if self._mesh.notice and self.root_device.type == "cpu":
             rank_zero_warn(f"Shared memory cannot be used ({self._mesh.notice}). Falling back on torch.distributed.")
         if final and not self._config.layerwise:
-            self._habits.check_choice(self)
+            self._habits.check_choice()
             share_random_state(self._mesh.model, self.root_device)
         return self._mesh
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Modules are built on the host or without memory, and reach their devices as slices."""
+        """Builds modules on the host or on the meta device. Only their shards go to the accelerator, later."""
         with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
             yield
 
     def _begin(self, loaded_later: Collection[str] = ()) -> TrainerCall:
-        """Shard the module, unless this Trainer call already has."""
+        """Starts the engine, which shards the module, unless this Trainer call already has."""
         module = self.lightning_module
         assert module is not None and self._mesh is not None and self._cleanup is not None
         if self._call is not None:
@@ -301,16 +319,16 @@ class HybridParallelStrategy(DDPStrategy):
         self._engine = engine
         self._cleanup.on_undo(self._close, engine)
         engine.start(loaded_later)
-        self._call = TrainerCall(self._cleanup, trainer, engine, self._checkpoints)
+        self._call = TrainerCall(self._cleanup, trainer, self, engine)
         averaging.shard_copies(trainer, engine)
-        self._call.watch_hooks()
+        users_hooks.watch_in_run(self._cleanup, trainer, engine)
         return self._call
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self._mesh is not None
         self.accelerator.setup(trainer)
         has_begun, call = self._call is not None, self._begin()
-        if has_begun:  # before a checkpoint was loaded, which may have added tensors
+        if has_begun:  # The module was sharded before a checkpoint was loaded, which may have added tensors.
             self.model_to_device()
         if self.world_size > 1:
             replica = None if self._config.layerwise else self._mesh.model
@@ -328,21 +346,22 @@ class HybridParallelStrategy(DDPStrategy):
             super().setup_optimizers(trainer)
 
     def _close(self, engine: Engine) -> None:
-        is_open = self._config.keep_sharded is None and self._start_method == "popen"  # spawned ranks return it
+        # By default the hosts' memory decides, except in spawned ranks, which must return the module to their parent.
+        memory_decides = self._config.keep_sharded is None and self._start_method == "popen"
         # After a failure, the first exception is the one to show.
         with suppress(RankError) if engine.module.trainer.interrupted else nullcontext():  # type: ignore[union-attr]
-            engine.close(self.keeps_sharded or (None if is_open else False))
+            engine.close(self.keeps_sharded or (None if memory_decides else False))
 
     def teardown(self) -> None:
         if self._call is not None:
-            self._call.signals.act_at_the_end()  # if it raises, Lightning handles that and tears down again
+            self._call.signals.act_at_the_end()  # If this raises, Lightning handles that and tears down again.
         cleanup, self._cleanup, self._call = self._cleanup, None, None
         if cleanup is not None:
             cleanup.undo()
         # A module that is still on the meta device has failed to start, and moving it would hide the cause.
         if self.lightning_module is None or not materialise.has_meta(self.lightning_module):
             with Patches() as meanwhile:
-                meanwhile.set(self, "_layer_sync", None)  # it would revert the user's own synchronised layers too
+                meanwhile.set(self, "_layer_sync", None)  # It would revert the user's own SyncBatchNorm layers too.
                 super().teardown()
 
     # A step
@@ -354,7 +373,7 @@ class HybridParallelStrategy(DDPStrategy):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._call is not None:
-            batch = self._call.share_batch(batch, dataloader_idx)
+            batch = self._call.broadcast_batch(batch, dataloader_idx)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def _step(self, step: Callable, args: tuple, kwargs: dict, training: bool = False) -> Any:
@@ -400,7 +419,10 @@ class HybridParallelStrategy(DDPStrategy):
             launch.end_with_this_process(self._first_pid)
 
     def _is_failing(self) -> bool:
-        """Whether an exception has parted the ranks. Callbacks hear of it before the strategy does, and may save."""
+        """Returns whether an exception has ended the ranks' lockstep, so that no collective may run.
+
+        Callbacks hear of an exception before the strategy does, and may save a checkpoint then.
+        """
         exception, trainer = sys.exception(), internals.trainer_of(self.lightning_module)
         if exception is None or self._mesh is None or trainer is None or not trainer.interrupted:
             return False
@@ -413,13 +435,14 @@ class HybridParallelStrategy(DDPStrategy):
     # Collectives: values are combined over the replicas, and decisions are taken by all ranks
 
     def _replicas(self) -> Group:
+        """Returns the group of ranks that get different batches."""
         assert self._mesh is not None
         return self._mesh.world if self._config.layerwise else self._mesh.data
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self._mesh is None:
             super().barrier()
-        elif not self._is_failing():  # the name is left out of the check, as ranks may meet from different places
+        elif not self._is_failing():  # The name is not compared, since ranks may come from different call sites.
             self._mesh.world.barrier("a barrier")
             if name == "pre_setup" and not (self._config.layerwise or self._config.is_auto):
                 # `prepare_data` has run on one rank, and may have drawn random numbers.
@@ -463,7 +486,8 @@ class HybridParallelStrategy(DDPStrategy):
         with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
             if self._call is not None and not self._is_failing():
                 self._call.engine.check_before_saving()
-            checkpoint = replaced(checkpoint, lambda size, _: size.real, kind=TrackedInt)  # `weights_only` refuses them
+            # Loading with `weights_only=True` would reject a subclass of int.
+            checkpoint = replaced(checkpoint, lambda size, _: size.real, kind=TrackedInt)
             self._checkpoints.save({**checkpoint, **self._auto.stored(self.world_size)}, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -477,7 +501,8 @@ class HybridParallelStrategy(DDPStrategy):
         module = self.lightning_module
         assert module is not None
         self._auto.resume(checkpoint)
-        if materialise.has_meta(module) or self._checkpoints.is_read_in_shards(module):  # shards first, then values
+        if materialise.has_meta(module) or self._checkpoints.is_read_in_shards(module):
+            # The module is sharded first, so that each rank loads only its own shards.
             self._begin(loaded_later=checkpoint["state_dict"].keys())
         try:
             super().load_model_state_dict(checkpoint, strict)

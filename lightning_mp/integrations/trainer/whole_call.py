@@ -1,4 +1,4 @@
-"""What holds from the first hook of a Trainer call to its last. The launcher runs each rank's call through `run`."""
+"""The patches that must be in force before the strategy's first hook, and after its teardown."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,19 @@ from lightning_mp._compat.frames import with_room
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import places
 from lightning_mp.comm.health import RankError
-from lightning_mp.integrations.trainer import apart, averaging, own_collectives, resuming
-from lightning_mp.integrations.trainer.own_samplers import OwnSamplers
+from lightning_mp.integrations.trainer import averaging, resuming, users_hooks
 
 
 def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Runs a Trainer call such as `fit` on this rank. The launcher calls it."""
     strategy: Any = trainer.strategy
     try:
         with Patches() as patches:
-            if strategy._habits.watch(patches, trainer):
-                patches.set(strategy._habits, "samplers", OwnSamplers(patches, trainer, strategy._habits))
-                own_collectives.watch(patches, strategy)
-            apart.serve_outside_runs(patches, trainer, lambda: strategy._usable_mesh() if not strategy._call else None)
+            strategy._habits.watch(patches, trainer)
+            users_hooks.watch_outside_runs(
+                patches, trainer, lambda: None if strategy._call else strategy._usable_mesh()
+            )
             averaging.wait_for_values(patches, trainer)
             return with_room(resuming.run_trainer_call, trainer, call, *args, **kwargs)
-    except RankError as error:  # its cause is in the user's code, or on another rank
+    except RankError as error:  # The cause is in the user's code or on another rank, so our frames are left out.
         raise error.with_traceback(places.users_traceback(error.__traceback__)) from None

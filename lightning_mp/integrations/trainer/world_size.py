@@ -1,40 +1,54 @@
-"""The numbers that the user's code is given as the world size or as its rank, where several ranks share a replica.
+"""The numbers that the user's code gets as the world size or as its rank, where several ranks share a replica.
 
 They record what the script does with them, as far as Python shows it, so that mixing.py can find a wrong meaning.
+
+Python does not show every use: `tensor / size` and `range(size)` call no method of the number. So every reading counts
+as used in a computation. As a last resort, two checks look at the reading frame to exempt common scripts that would
+otherwise be rejected: `Reading.is_in_expression_of` and `TrackedInt.__del__`. Both only recognize a number that never
+was in a variable, and so cannot have had another use.
 """
 
 import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from lightning_mp._compat.patches import SharedPatches
 from lightning_mp._compat.serialization import save_with_python_pickler
 from lightning_mp.comm import places
 
-# While any such number lives, `torch.save` must write it as an int, since `torch.load` refuses a subclass.
+# While any such number lives, `torch.save` must write it as an int, since `torch.load` rejects a subclass.
 _saving_as_int = SharedPatches()
 _saving_as_int.installs(save_with_python_pickler)
 
 
 @dataclass(eq=False)
 class Reading:
-    """One place at which the script has read such a number."""
+    """One read of the world size or the rank by the script, and what has become of the number."""
 
-    place: str
-    for_guards: Callable[[], int] | None = None  # gives the value by which a test such as `> 1` is answered
-    holders: int = 0  # how many copies and multiples of the number the script has
-    is_counted: bool = True  # False if the number has only been compared or printed, or has sized a list or a sampler
-    is_printed: bool = False  # or formatted, as into a file's name
-    is_multiplied: bool = False  # by an integer, such as a batch size
-    has_escaped: bool = False  # it has gone into a plain number, whose life cannot be followed
-    is_accumulated: bool = False  # a multiple of it was added to something, as to a running count of samples
-    has_divided: bool = False  # as in `batch_size // world_size`
+    call_site: str
+    for_guards: Callable[[], int] | None = None  # It returns the value by which a test such as `> 1` is answered.
+    holders: int = 0  # The script holds this many copies and multiples of the number.
+    is_counted: bool = True  # It is False if the number was only compared or printed, or sized a list or a sampler.
+    is_printed: bool = False  # It was printed or formatted, as into a file's name.
+    is_multiplied: bool = False  # It was multiplied by an integer, such as a batch size.
+    has_escaped: bool = False  # It has gone into a plain number, whose life cannot be followed.
+    is_accumulated: bool = False  # A multiple of it was added to something, as to a running count of samples.
+    has_divided: bool = False  # It was the divisor of a floor division, as in `batch_size // world_size`.
+
+    def is_in_expression_of(self, frame: FrameType) -> bool:
+        """Returns whether the frame is evaluating an expression with the number, which lives but is in no variable."""
+        if not self.holders or self.call_site.rpartition(":")[0] != frame.f_code.co_filename:
+            return False
+        values = list(frame.f_locals.values())
+        values += [each for value in values for each in getattr(value, "__dict__", {}).values()]
+        return not any(isinstance(value, TrackedInt) and value.reading is self for value in values)
 
 
 def _comparison(compare: Callable[[int, Any], bool]) -> Callable:
-    """A test such as `> 1` guards barriers and broadcasts, which all processes need."""
+    """Returns a comparison method. It recognizes guards such as `> 1`, which tell one process from several."""
 
     def method(self: "TrackedInt", other: Any) -> bool:
         self.inspected_at = places.place_of(sys._getframe(1))
@@ -72,11 +86,11 @@ class _EqualToInt(type):
 
 
 class TrackedInt(int, metaclass=_EqualToInt):
-    """The number of a reading, or a multiple of it such as the global batch size. `real` is its plain value."""
+    """The number that a reading gave, or a multiple such as the global batch size. `real` is its plain value."""
 
     reading: Reading
     is_multiple: bool
-    inspected_at: str | None = None  # where it was last compared or printed
+    inspected_at: str | None = None  # The call site that has last compared or printed it.
     _patches: object
 
     def __new__(cls, *args: Any) -> Any:
@@ -119,12 +133,16 @@ class TrackedInt(int, metaclass=_EqualToInt):
     __rmul__, __radd__ = __mul__, __add__
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        """NumPy would widen an array's dtype for a subclass of int."""
+        """Passes plain ints to NumPy, which would widen an array's dtype for a subclass of int."""
         plain = [each.real if isinstance(each, TrackedInt) else each for each in inputs]
         return getattr(ufunc, method)(*plain, **kwargs)
 
     def __del__(self) -> None:
-        """A number that ends on the line that has inspected it was in no variable, and so had no other use."""
+        """Exempts a number that was only compared or printed, as in `if trainer.world_size > 1:`.
+
+        Such a number dies on the line that has inspected it. One that is kept in a variable dies on a later line, and
+        stays counted.
+        """
         self.reading.holders -= 1
         dropper = sys._getframe().f_back
         if not self.is_multiple and dropper and places.place_of(dropper) == self.inspected_at:

@@ -14,7 +14,7 @@ from lightning_mp.comm.mesh import Mesh
 
 
 def write_once(patches: Patches, trainer: Trainer, mesh: Mesh) -> None:
-    """Where the ranks of a replica have the same predictions."""
+    """Makes only each replica's first rank write, for runs in which its ranks have the same predictions."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, namespace_of(trainer).BasePredictionWriter):
             for name in ("write_on_batch_end", "write_on_epoch_end"):
@@ -22,7 +22,7 @@ def write_once(patches: Patches, trainer: Trainer, mesh: Mesh) -> None:
 
 
 def _among_writers(trainer: Trainer, mesh: Mesh, write: Callable, *args: Any, **kwargs: Any) -> None:
-    """The writers are numbered as DDP's ranks would be, so that one of them can find the files of all."""
+    """Runs `write` as if the writers were the only ranks, so that one of them can find the files of all."""
     if mesh.model.rank > 0:
         return
     writers, strategy = mesh.data, trainer.strategy
@@ -49,5 +49,6 @@ def _among_writers(trainer: Trainer, mesh: Mesh, write: Callable, *args: Any, **
         patches.set(type(trainer), "global_rank", writers.rank)
         patches.set(strategy, "barrier", barrier)
         patches.set(strategy, "broadcast", broadcast)
+        # This patch must be outside the gate's, which would wait for the ranks that do not write.
         around_collectives(patches, collective)
         write(*args, **kwargs)
