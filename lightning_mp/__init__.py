@@ -5,7 +5,6 @@ from lightning_mp._compat.releases import explained_imports
 
 with explained_imports(), keeping_the_users_logger():
     from lightning_mp._compat.checkout import make_configs_importable
-    from lightning_mp._compat.moved import keep_old_pickles_readable
     from lightning_mp.advice.advise import advise
     from lightning_mp.checkpoint.export import save_weights
     from lightning_mp.checkpoint.weights import load_weights
@@ -29,6 +28,9 @@ __all__ = [
     "save_weights",
 ]
 
+# A pickle names each class by its module. The public name keeps stored files readable when the source files move.
+for _class in (ColumnParallelLinear, HybridParallelStrategy, Plan, RowParallelLinear):
+    _class.__module__ = __name__
+
 _register(HybridParallelStrategy)
 make_configs_importable()
-keep_old_pickles_readable()
