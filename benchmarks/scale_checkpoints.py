@@ -22,7 +22,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.transports.base import Counts, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
-from lightning_mp.params.fsdp.shards import divided
+from lightning_mp.params.fsdp.shards import fsdp_placement
 from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.optimizer.zero1 import Zero1State
 from lightning_mp.tensor import cut as cuts
@@ -147,7 +147,7 @@ class Rank:
     def _shard(self, axis: int) -> Shard:
         model = self.mesh.model
         in_replica = Shard(model, axis, cuts.even(self.length, model.size)) if model.size > 1 else None
-        shard = divided(in_replica, [self.length], self.mesh) if self._context.modes else in_replica
+        shard = fsdp_placement(in_replica, [self.length], self.mesh) if self._context.modes else in_replica
         assert shard is not None
         return shard
 
@@ -168,7 +168,7 @@ class Rank:
             optimizer.state = state = Zero1State(optimizer, self.mesh, lambda _: True)  # type: ignore[assignment]
 
         def run() -> None:
-            listed = dict(enumerate(state.everything().values())) if self.mode == "shard_optimizer" else state
+            listed = dict(enumerate(state.full_state().values())) if self.mode == "shard_optimizer" else state
             named = {f"layers.{n}.weight": weight for n, weight in enumerate(weights)}
             save({"state_dict": named, "optimizer_states": [{"state": listed}]}, path, self.mesh)
 
@@ -194,7 +194,7 @@ class Rank:
 def costs(mode: str, kind: str, ranks: int, start_clock: Callable[[], Clock]) -> Iterator[tuple[str, int, float]]:
     """The action, the rank and its cost. A measured rank calls `start_clock` in its own thread."""
     length, turns, saving = SHARD[0] * ranks, Turns(ranks), {}
-    save = folder.save if kind == "folder" else single.save_from_slices
+    save = folder.save if kind == "folder" else single.save
 
     def work(number: int) -> None:
         rank = Rank(mode, ranks, number, length, turns)

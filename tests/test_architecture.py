@@ -59,15 +59,7 @@ def test_no_rule_knows_of_the_layerwise_hybrid():
 
 PYTHONS = {"_replace", "_make", "_fields", "_getframe", "_exit"}
 OTHER_LIBRARIES = {"_init_weights", "_is_hf_initialized", "_adjust_missing_and_unexpected_keys", "_move_adapter"}
-NO_NAMES = {
-    "_target_",
-    "_args_",
-    "_gpu",
-    "_compat",
-    "_Function",
-    "_choice",
-    "_settings",
-}  # of configs, of a package, of a TypeVar, and of the pickles of earlier releases
+NO_NAMES = {"_target_", "_args_", "_gpu", "_compat", "_Function"}  # of configs, of a package, and of a TypeVar
 
 
 def private_names(tree):

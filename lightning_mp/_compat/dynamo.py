@@ -148,7 +148,7 @@ def is_recording() -> bool:
     return TracingContext.try_get() is not None
 
 
-def refuse_to_record(what: str) -> NoReturn:
+def break_graph(what: str) -> NoReturn:
     """Breaks the graph, from code that Dynamo executes while it records."""
     unimplemented(gb_type="lightning_mp", context=what, explanation=f"{what} stays out of the graph.", hints=[])
 
@@ -173,7 +173,7 @@ def start_no_graph_in(module: ModuleType, nor_beneath: bool) -> None:
         if isinstance(each, CodeType) and each.co_filename == module.__file__:
             _frames.set_code_exec_strategy(each, strategy)
             waiting += each.co_consts
-        elif isinstance(each, type) and each.__module__ == module.__name__:
+        elif isinstance(each, type) and each.__module__ in (module.__name__, "lightning_mp"):
             waiting += [member for member in vars(each).values() if not isinstance(member, type)]
         elif isinstance(each, property):
             waiting += [each.fget, each.fset]

@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from lightning_mp._compat.dispatch import in_fake_mode
-from lightning_mp._compat.dynamo import CHECKPOINT_CONTEXT, SET_DATA, refuse_to_record
+from lightning_mp._compat.dynamo import CHECKPOINT_CONTEXT, SET_DATA, break_graph
 from lightning_mp._compat.patches import Patches
 
 # In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
@@ -162,7 +162,7 @@ def _edits_through_data(node: fx.Node) -> bool:
 def _break_graph_after_edits(context: Any) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer
     if any(map(_edits_through_data, tracer.graph.nodes)) or tracer.has_input_mutation().has_mutation:
-        refuse_to_record("A recomputed block that edits a tensor from outside it")
+        break_graph("A recomputed block that edits a tensor from outside it")
 
 
 def unrecorded() -> AbstractContextManager:

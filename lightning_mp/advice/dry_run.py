@@ -20,8 +20,8 @@ from lightning_mp.advice.autocast import autocast_on_meta
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.meter import Footprint, Meter, Work
 from lightning_mp.advice.update import Update, measure_update
+from lightning_mp.comm.call_sites import explain
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.places import explain
 from lightning_mp.params.sparse_mean import sparse_layers
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.planner import make_plan

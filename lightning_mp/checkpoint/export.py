@@ -41,7 +41,9 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
             once_among_callers(partial(write, full_tensors), lambda: bool(storage.kind(fs, path)), f"saving {folder}")
         return
     context = sharded.context
-    if (gate := context.undecided) is not None and not gate.decide(lambda: context.solo is None, "save_weights", sharded):
+    if (gate := context.undecided) is not None and not gate.decide(
+        lambda: context.solo is None, "save_weights", sharded
+    ):
         with gate.solo():  # Only this rank has called, so it fetches the tensors from the others.
             return write(full_tensors)
     mesh = sharded.sharding.group.of_mesh.mesh()

@@ -62,9 +62,6 @@ def save(checkpoint: dict[str, Any], path: Any, mesh: Mesh | None = None) -> Non
                     raise RuntimeError("This version of `torch.save` skipped tensors. Set sharded_checkpoint=True.")
 
 
-save_from_slices = save  # benchmarks/scale_checkpoints.py calls it by this name.
-
-
 def _fetch(request: Callable[[], Tensor]) -> Tensor:
     heap.release()
     full = request()

@@ -110,5 +110,5 @@ def _gather(tensor: Tensor) -> Tensor | None:
     except Exception as error:
         # Usually memory ran out. The other ranks are in the gather, and must learn why it stops.
         with suppress(RankError):
-            tensor.sharding.group.health.fail(f"{type(error).__name__}: {error}", is_placed=True)
+            tensor.sharding.group.health.fail(f"{type(error).__name__}: {error}", has_call_site=True)
         raise

@@ -1,12 +1,12 @@
 """Tells all ranks about the first failure on any of them, through torch.distributed's store."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
+from lightning_mp.comm.call_sites import users_call_site
 from lightning_mp.comm.headers import describe
-from lightning_mp.comm.places import users_place
 from lightning_mp.comm.store import Store
 
 RENDEZVOUS_SECONDS = 3.0  # how long a rank that is stopping waits for the others
@@ -36,19 +36,12 @@ class Health:
         self.world_collectives = 0  # the number of collectives over all ranks so far
         self._recoveries = 0
 
-    @property
-    def store_frozen(self) -> bool:
-        return self.store.is_frozen
-
-    def ask(self, method: str, *args: object) -> Any:
-        return self.store.call(method, *args)
-
-    def fail(self, message: str, is_placed: bool = False) -> NoReturn:
+    def fail(self, message: str, has_call_site: bool = False) -> NoReturn:
         """Raises a `RankError` here, and makes the ranks that wait for this one raise too.
 
-        The message is prefixed with the call site in the user's code, unless `is_placed` says that it names one.
+        The message is prefixed with the call site in the user's code, unless `has_call_site` says that it names one.
         """
-        if not is_placed and (call_site := users_place()):
+        if not has_call_site and (call_site := users_call_site()):
             message = f"At {call_site}: {message}"
         first = self.cause = self.cause or self._publish(message)
         self._abort()  # only now, since another thread that sees `broken` reports the cause

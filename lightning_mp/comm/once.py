@@ -12,7 +12,7 @@ from hashlib import sha256
 import torch.distributed as dist
 
 from lightning_mp._compat.distributed import default_store
-from lightning_mp.comm.places import users_place
+from lightning_mp.comm.call_sites import users_call_site
 from lightning_mp.comm.process_mesh import current_health
 from lightning_mp.comm.store import Store
 
@@ -29,7 +29,7 @@ def once_among_callers(work: Callable[[], None], is_there: Callable[[], bool], n
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return work()
-    call_site, rank, health = users_place(), dist.get_rank(), current_health()
+    call_site, rank, health = users_call_site(), dist.get_rank(), current_health()
     _calls[call := sha256(ascii((name, call_site, health.world_collectives)).encode()).hexdigest()] += 1
     store, prefix = health.store, f"once/{call}/{_calls[call]}"
     store.add(f"{prefix}/arrived", 1)

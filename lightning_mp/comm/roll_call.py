@@ -24,7 +24,7 @@ _TAG = "a roll call"
 class Turn(IntEnum):
     """What a rank is about to do. If ranks differ, the lowest goes first, so that reads come before edits."""
 
-    ERRAND = 0
+    REQUEST = 0
     READ = 1
     GRADIENT = 2  # changes gradients
     EDIT = 3  # edits a tensor that training does not use
@@ -38,7 +38,7 @@ class Answer(NamedTuple):
     what: Any  # identifies the call; it must be equal for lockstep
     place: int = 0  # a checksum of the call site; ranks at the same site go solo at the same time
     sketches: Sequence[list[float]] = ()  # sketches of operands that need only be close
-    is_apart: bool = False  # the call cannot run in lockstep
+    must_go_solo: bool = False  # the call cannot run in lockstep
     in_any_order: tuple[int, int] | None = None  # checksums of the call, and of this rank's operands
     value: Any = None  # a payload for the ranks in `among`
     prefetch: str | None = None  # names the call, if it all-gathers FSDP-sharded weights
@@ -60,7 +60,7 @@ def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
     `names` is the part of this rank's news that concerns other replicas.
     """
     mine, replica = in_replica[world.rank], range(min(in_replica), max(in_replica) + 1)
-    goes_on = mine.among == replica and going_together(in_replica).issuperset(replica)
+    goes_on = mine.among == replica and going_in_lockstep(in_replica).issuperset(replica)
     details: tuple
     if goes_on:  # the other replicas need not know this one's operands
         details = None, mine.prefetch
@@ -75,7 +75,7 @@ def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
             among,
             mine.place,
             mine.sketches,
-            mine.is_apart,
+            mine.must_go_solo,
             mine.in_any_order,
             mine.value,
         )
@@ -87,12 +87,12 @@ def summarise(in_replica: Answers, names: Any, world: Group) -> Answers | None:
         if their_names != names:
             return None
         others[rank] = Answer(turn, (rank,), what, prefetch=prefetch)
-        can_act |= goes_on or turn == Turn.ERRAND  # then all other ranks just answer again
+        can_act |= goes_on or turn == Turn.REQUEST  # then all other ranks just answer again
     return dict(sorted((others | in_replica).items())) if can_act else None
 
 
 def _agree(first: Answer, other: Answer) -> bool:
-    if first[:4] != other[:4] or first.is_apart or other.is_apart or len(first.sketches) != len(other.sketches):
+    if first[:4] != other[:4] or first.must_go_solo or other.must_go_solo or len(first.sketches) != len(other.sketches):
         return False
     return not any(differ(mine, theirs) for mine, theirs in zip(first.sketches, other.sketches))
 
@@ -113,7 +113,7 @@ def differ(first: list[float], other: list[float]) -> bool:
     return not distance(first[:-1], other[:-1]) <= first[-1]
 
 
-def going_together(answers: Answers) -> set[int]:
+def going_in_lockstep(answers: Answers) -> set[int]:
     leaders = [each for rank, each in answers.items() if each.among[0] == rank]
     agreed = [each for each in leaders if all(r in answers and _agree(each, answers[r]) for r in each.among)]
     return {rank for each in agreed for rank in each.among}
@@ -130,7 +130,7 @@ def going_in_any_order(answers: Answers) -> set[int]:
     return going
 
 
-def going_alone(answers: Answers) -> set[int]:
+def going_solo(answers: Answers) -> set[int]:
     """Returns the ranks that go solo. Nobody knows which has left the common path, so it guesses the first minority."""
     places: dict[tuple[int, int], list[int]] = {}
     for rank, answer in answers.items():

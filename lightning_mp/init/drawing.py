@@ -24,10 +24,10 @@ from lightning_mp.init.edit_log import Edit, Lazy, View
 from lightning_mp.init.shards import local_elements, views_without_gathering
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView
+from lightning_mp.tensor.sharded import Proxy, ReplicatedView, ShardedTensor
 
 # A model with more weights to initialise than this uses `sharded_draws`. With AdamW this many fill a GPU of 80 GB.
-MOST_DRAWN_WHOLE = 4_000_000_000
+MOST_DRAWN_IN_FULL = 4_000_000_000
 
 _WRAPPERS = (init.uniform_, init.normal_, init.constant_, init.kaiming_uniform_)  # a mode sees these, not their bodies
 _VIEWS = {"__getitem__", "as_strided", "select", "narrow", "chunk", "split", "unbind", "T", "mT", "t", "transpose"}
@@ -82,7 +82,7 @@ class ShardedDraws(TorchFunctionMode):
         if name not in _READ_NO_VALUES:
             for tensor in tensors:
                 self._finish_draw(tensor)
-        if len(tensors) == 1 and args and isinstance(args[0], (ShardedTensor, WholeView)):
+        if len(tensors) == 1 and args and isinstance(args[0], (ShardedTensor, ReplicatedView)):
             if name in _VIEWS and (views := views_without_gathering(func, *args, **kwargs)) is not None:
                 return views
             if name in _ELEMENTWISE and _edit_locally(func, *args, **kwargs):

@@ -232,7 +232,7 @@ def _initialise(root: nn.Module, targets: Mapping[int, Target], world: Group) ->
     found = initialisers.Initialisers(root, targets)
     calls = list(found.events.values())
     drawn = [target for target in targets.values() if target.loaded_at < 0 or any(edit.draw for edit in target.edits)]
-    is_sharded = sum(target.tensor.numel() for target in drawn) > drawing.MOST_DRAWN_WHOLE
+    is_sharded = sum(target.tensor.numel() for target in drawn) > drawing.MOST_DRAWN_IN_FULL
     breaks = [event.serial for event in calls]
     edits = replay.events_of(list(targets.values()), displaced, breaks, draws, world, is_sharded)
     with drawing.sharded_draws() if is_sharded else nullcontext():

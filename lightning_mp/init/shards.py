@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_mp._compat.tensors import is_alias
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.geometry import Geometry, kind_of, view_of_root, whole_view
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView
+from lightning_mp.tensor.geometry import Geometry, kind_of, replicated_view, view_of_root
+from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor
 
 
 class LocalElements(NamedTuple):
@@ -23,7 +23,7 @@ class LocalElements(NamedTuple):
 def local_elements(tensor: Tensor) -> LocalElements | None:
     """Returns this rank's elements, or None for a view that is not one range along each axis, such as `w[::2]`."""
     strides = _strides(tensor.shape)
-    if not isinstance(tensor, (ShardedTensor, WholeView)):
+    if not isinstance(tensor, (ShardedTensor, ReplicatedView)):
         return LocalElements(tensor, [np.arange(size) * stride for size, stride in zip(tensor.shape, strides)])
     if tensor.context.mirrors or not tensor.numel():  # a mirror follows only the edits that are dispatched
         return None
@@ -62,11 +62,11 @@ def _strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def views_without_gathering(func: Callable, tensor: ShardedTensor | WholeView, *args: Any, **kwargs: Any) -> Any:
+def views_without_gathering(func: Callable, tensor: ShardedTensor | ReplicatedView, *args: Any, **kwargs: Any) -> Any:
     """Returns `func(tensor, ...)` as views that are gathered only if they are read, or None if the call copies."""
     view = view_of_root(tensor, "initialising it")
     blank = view.geometry.blank(view.dtype)
     result = func(blank, *args, **kwargs)
     if not all(is_alias(each, blank) for each in tensors_in(result)):
         return None
-    return map_tensors(lambda x: whole_view(view.base, view.order, view.kind, *[Geometry.of(x)] * 2), result)
+    return map_tensors(lambda x: replicated_view(view.base, view.order, view.kind, *[Geometry.of(x)] * 2), result)

@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 import torch
 
-from lightning_mp.checkpoint import folder, single
+from lightning_mp.checkpoint import errors, folder, single
 from lightning_mp.integrations import migration
 
 
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _load(path: str, weights_only: bool) -> Any:
     if folder.is_folder(path):
         return folder.load(path, weights_only=weights_only, lazy=False)
-    with single.naming_the_file(path), fsspec.open(path, "rb") as file:
+    with errors.reading_file(path), fsspec.open(path, "rb") as file:
         return torch.load(file, map_location="cpu", weights_only=weights_only)
 
 

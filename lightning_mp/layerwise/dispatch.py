@@ -1,6 +1,7 @@
 """Routes calls on sharded tensors while each rank has its own samples."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_mp.layerwise.compiled import around_layers
 from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.tensor.compiled.graphs import for_eager_use
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.descriptions import Aligned, Composite, Description
 from lightning_mp.tensor.dispatch import run_on_shards
 from lightning_mp.tensor.mode import Mode, Order
 from lightning_mp.tensor.placement import Copied
@@ -21,7 +23,6 @@ from lightning_mp.tensor.rules.autograd import as_sharded, graph_tensor, seeds_o
 from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.rules.tables import Lookup
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, local_tensor
-from lightning_mp.tensor.steps import Aligned, Composite, Step
 
 
 class Layerwise(Mode):
@@ -37,7 +38,7 @@ class Layerwise(Mode):
     ) -> Any:
         if func is torch.autograd.grad:
             return _grad(func, *args, **kwargs)
-        return run_on_shards(func, args, kwargs, tensors, lambda step: _run_step(step, func, args, kwargs))
+        return run_on_shards(func, args, kwargs, tensors, partial(_run_described, func, args, kwargs))
 
     def compile(self, graph: fx.GraphModule, inputs: list[Any], backend: Backend) -> Callable:
         sharded = [index for index, each in enumerate(inputs) if isinstance(each, Proxy)]
@@ -50,29 +51,33 @@ class Layerwise(Mode):
         return redistribute(local, tensor.sharding, Copied(group), tag, order)
 
 
-def _run_step(step: Step, func: Callable, args: tuple, kwargs: dict) -> Any:
+def _run_described(func: Callable, args: tuple, kwargs: dict, description: Description) -> Any:
     """Runs a call that has a rule. Returns NotImplemented to have it run on the full tensors."""
-    if isinstance(step, Dense) and isinstance(step.weight, ShardedTensor):
-        layer = layers.column if step.weight.sharding.axis == step.out_axis else layers.row
-        return layer(step, step.weight, layers.Samples.of(step.x, step.weight))
-    if isinstance(step, Lookup) and isinstance(step.table, ShardedTensor) and step.table.sharding.cut.complete:
-        return layers.lookup(step, step.table)
-    return step.run() if _is_same_on_all_ranks(step, func, args, kwargs) else NotImplemented
+    if isinstance(description, Dense) and isinstance(description.weight, ShardedTensor):
+        layer = layers.column if description.weight.sharding.axis == description.out_axis else layers.row
+        return layer(description, description.weight, layers.Samples.of(description.x, description.weight))
+    if (
+        isinstance(description, Lookup)
+        and isinstance(description.table, ShardedTensor)
+        and description.table.sharding.cut.complete
+    ):
+        return layers.lookup(description, description.table)
+    return description.run() if _is_same_on_all_ranks(description, func, args, kwargs) else NotImplemented
 
 
-def _is_same_on_all_ranks(step: Step, func: Callable, args: tuple, kwargs: dict) -> bool:
+def _is_same_on_all_ranks(description: Description, func: Callable, args: tuple, kwargs: dict) -> bool:
     """Returns whether the call's rule is still valid.
 
     Rules assume that ordinary operands and numbers are the same on all ranks. Here they may come from a rank's samples.
     """
-    if isinstance(step, Composite) or func in shapes.VIEWS:
+    if isinstance(description, Composite) or func in shapes.VIEWS:
         return True
     tensors = tensors_in((args, kwargs))
-    if not isinstance(step, Aligned) or any(map(tracked, tensors)):
+    if not isinstance(description, Aligned) or any(map(tracked, tensors)):
         return False
     only_sharded = not kwargs and all(isinstance(arg, ShardedTensor) for arg in args)
-    is_reduction = step.across is not None and len(tensors) == 1
-    return step.in_place or only_sharded or is_reduction or func in pointwise.CASTS
+    is_reduction = description.across is not None and len(tensors) == 1
+    return description.in_place or only_sharded or is_reduction or func in pointwise.CASTS
 
 
 def _grad(func: Callable, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:

@@ -16,11 +16,11 @@ from lightning_mp.layerwise.layers import Samples
 from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.params.fsdp.uses import Gathering
 from lightning_mp.tensor import fused_dropout
+from lightning_mp.tensor.descriptions import describe, functions, probe
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules import pointwise
 from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.sharded import ShardedTensor
-from lightning_mp.tensor.steps import describe, functions, probe
 
 ARITHMETIC = ("add", "sub", "mul", "truediv", "pow")
 _OPERATORS = [f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r", "i")] + ["__neg__"]

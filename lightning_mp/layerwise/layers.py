@@ -86,7 +86,7 @@ def lookup(step: Lookup, table: ShardedTensor) -> Tensor:
     indices = full_tensor(step.indices, tag).unsqueeze(-1)
     samples = Samples.of(indices, table)
     all_indices = samples.distribute(indices, Copied(samples.group), tag).squeeze(1)
-    return samples.collect(*step.on_slice(all_indices, _local_shard(table), table.sharding), tag)
+    return samples.collect(*step.on_shard(all_indices, _local_shard(table), table.sharding), tag)
 
 
 def _product(step: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -33,7 +33,7 @@ class Reducer:
         # Layers that were built from a set have another order on each rank.
         names = mesh.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
         self._order = {name: index for index, name in enumerate(names)}
-        self.blocked = False  # whether backward passes only accumulate, as under `no_sync`
+        self.is_accumulating = False  # whether backward passes only accumulate, as under `no_sync`
         self.follows_any_backward = False  # In manual optimization, the user may call `loss.backward()` directly.
         self._active: Buckets | None = None  # during a backward pass that averages
         self._handles: list[RemovableHandle] = []
@@ -88,15 +88,15 @@ class Reducer:
 
     def idle_hooks(self) -> set[Callable]:
         """Returns those of the reducer's hooks that the next backward pass need not run."""
-        return {*self._hooks, self._after_gradient} if self.blocked else set()
+        return {*self._hooks, self._after_gradient} if self.is_accumulating else set()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        before, self.blocked = self.blocked, True
+        before, self.is_accumulating = self.is_accumulating, True
         try:
             yield
         finally:
-            self.blocked = before
+            self.is_accumulating = before
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
@@ -112,7 +112,7 @@ class Reducer:
             after_backward_pass(partial(after_backward_pass, self._finish))
 
     def _begin(self) -> None:
-        if self.blocked:
+        if self.is_accumulating:
             return
         key = tuple(leaf.requires_grad for leaf, _ in self._dense)
         if key not in self._buckets:

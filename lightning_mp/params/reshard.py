@@ -18,9 +18,9 @@ from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, root_of
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import (
+    ReplicatedView,
     ShardedParameter,
     ShardedTensor,
-    WholeView,
     distrust_version,
     full_tensor,
     local_tensor,
@@ -58,7 +58,7 @@ def _new_shard(tensor: Tensor, sharding: Shard) -> Tensor:
 @torch.no_grad()
 def reshard(tensor: Tensor, sharding: Shard | None, device: torch.device | None = None) -> None:
     """Changes the sharding of a tensor and its gradient in place. Collective if the tensor is sharded now."""
-    if sharding_of(tensor) == sharding and not isinstance(tensor, WholeView):
+    if sharding_of(tensor) == sharding and not isinstance(tensor, ReplicatedView):
         return
     old, value = sharding_of(tensor), resharded(tensor, sharding, device)
     is_view = not isinstance(tensor, ShardedParameter) and getattr(tensor, "lineage", None) is not None
@@ -145,7 +145,7 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
     ]
     shared = set(map(id, common))
     take_own([tensor for tensor in found if id(tensor) not in shared])
-    for tensor in sorted(common, key=lambda t: (not isinstance(t, WholeView), _key(t))):
+    for tensor in sorted(common, key=lambda t: (not isinstance(t, ReplicatedView), _key(t))):
         reshard(tensor, None)
     for tensor in owned:
         is_large = isinstance(tensor, ShardedTensor) and tensor.nbytes > _LARGE_BYTES
@@ -172,7 +172,7 @@ def _views_by_weight(tensors: Iterable[Any], owned: Iterable[Tensor]) -> dict[in
     return views
 
 
-def _replay_of(view: ShardedTensor | WholeView) -> Callable[[Tensor], Tensor]:
+def _replay_of(view: ShardedTensor | ReplicatedView) -> Callable[[Tensor], Tensor]:
     """Returns a function that takes the same view of the weight, once that is unsharded."""
     root, geometry, kind = blank_like(root_of(view), None), Geometry.of(blank_like(view, None)), kind_of(view)
 
@@ -186,10 +186,10 @@ def _replay_of(view: ShardedTensor | WholeView) -> Callable[[Tensor], Tensor]:
 
 
 def _sharding(tensor: Tensor) -> Any:
-    return sharding_of(tensor.base if isinstance(tensor, WholeView) else tensor)
+    return sharding_of(tensor.base if isinstance(tensor, ReplicatedView) else tensor)
 
 
-def _key(tensor: ShardedTensor | WholeView) -> str:
+def _key(tensor: ShardedTensor | ReplicatedView) -> str:
     """Returns a key by which the ranks find the tensors that they have in common."""
     _, axis, cut = _sharding(tensor)
     label = getattr(tensor, "label", "")

@@ -159,7 +159,7 @@ def unshardable_tensors(root: nn.Module) -> dict[int, str]:
     return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
 
 
-def divisible(root: nn.Module) -> dict[str, nn.Parameter]:
+def fsdp_shardable(root: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the parameters that FSDP can shard, by name."""
     unshardable = set(unshardable_tensors(root))
     for module in root.modules():

@@ -12,8 +12,8 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_mp._compat.torch_patches import disarm_fork
+from lightning_mp.comm.call_sites import aside, explain, users_call_site
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.places import aside, explain, users_place
 from lightning_mp.plan.discovery import can_shard
 from lightning_mp.plan.isolation import Reply, Unfinished, run_isolated
 from lightning_mp.plan.trace import Trace
@@ -28,7 +28,7 @@ from lightning_mp.tensor.swap import become
 _REAL_BYTES = 1 << 20  # Smaller tensors keep their values, since masks and lengths often steer a step.
 
 
-def dry_run(function: Callable[..., None], seconds: float, meanwhile: Callable[[], Any] | None = None) -> Any:
+def dry_run(function: Callable[..., None], seconds: float, temporary: Callable[[], Any] | None = None) -> Any:
     """Calls `run_isolated`, and keeps torch in the fork away from accelerators, other ranks and its thread pool.
 
     The planner, `advise` and `model_parallel_size="auto"` all run the user's step through this function.
@@ -39,7 +39,7 @@ def dry_run(function: Callable[..., None], seconds: float, meanwhile: Callable[[
         with disarm_fork():
             function(*args)
 
-    return run_isolated(in_fork, seconds, meanwhile)
+    return run_isolated(in_fork, seconds, temporary)
 
 
 def trace_ahead(
@@ -82,7 +82,7 @@ class _BoundedTracer(Tracer):
 
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
         if len(self.trace.events) > MOST_EVENTS:
-            self._reply((self.trace, f"it made more than {MOST_EVENTS:,} calls{aside(users_place())}"))
+            self._reply((self.trace, f"it made more than {MOST_EVENTS:,} calls{aside(users_call_site())}"))
         return super().__torch_function__(*args, **kwargs)
 
 

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from lightning_mp.comm.places import explain
+from lightning_mp.comm.call_sites import explain
 
 if sys.platform == "linux":
     import resource
@@ -52,10 +52,10 @@ class Unfinished(Exception):
     """The function has not replied. The message says why."""
 
 
-def run_isolated(function: Callable[..., None], seconds: float, meanwhile: Callable[[], Any] | None = None) -> Any:
+def run_isolated(function: Callable[..., None], seconds: float, temporary: Callable[[], Any] | None = None) -> Any:
     """Calls `function(reply)` in a fork, and returns the value that it passes to `reply`, which ends the fork.
 
-    Raises `Unfinished` if there is no reply within `seconds`. `meanwhile` runs in this process after the fork has
+    Raises `Unfinished` if there is no reply within `seconds`. `temporary` runs in this process after the fork has
     started, and its result becomes the function's second argument.
     """
     if sys.platform != "linux":
@@ -72,7 +72,7 @@ def run_isolated(function: Callable[..., None], seconds: float, meanwhile: Calla
                 _run_fork(function, theirs, parent)
         try:
             theirs.close()
-            return _await_reply(ours, psutil.Process(pid), seconds, () if meanwhile is None else (meanwhile(),))
+            return _await_reply(ours, psutil.Process(pid), seconds, () if temporary is None else (temporary(),))
         finally:
             with suppress(ProcessLookupError, ChildProcessError):  # The fork is gone if the program ignores SIGCHLD.
                 os.kill(pid, signal.SIGKILL)

@@ -35,16 +35,8 @@ from lightning_mp.plan.trace import (
 from lightning_mp.plan.weight_views import View, follow, indices_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
-from lightning_mp.tensor.custom_functions import SeesCustomFunctions, StandIn
-from lightning_mp.tensor.fallback import name_of, on_whole
-from lightning_mp.tensor.rules.channels import ByGroups
-from lightning_mp.tensor.rules.contractions import Contraction
-from lightning_mp.tensor.rules.convolution import Convolution
-from lightning_mp.tensor.rules.dense import Dense
-from lightning_mp.tensor.rules.grouped import Grouped
-from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
-from lightning_mp.tensor.sharded import Proxy
-from lightning_mp.tensor.steps import (
+from lightning_mp.tensor.custom_functions import GatheredParameter, SeesCustomFunctions
+from lightning_mp.tensor.descriptions import (
     HANDLERS,
     RULES,
     Aligned,
@@ -56,6 +48,14 @@ from lightning_mp.tensor.steps import (
     Split,
     describe,
 )
+from lightning_mp.tensor.fallback import name_of, run_gathered
+from lightning_mp.tensor.rules.channels import ByGroups
+from lightning_mp.tensor.rules.contractions import Contraction
+from lightning_mp.tensor.rules.convolution import Convolution
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.grouped import Grouped
+from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
+from lightning_mp.tensor.sharded import Proxy
 
 MOST_EVENTS = 50_000  # A step that generates text repeats itself long before this.
 _READS = ("__setitem__", "item", "tolist", "numpy")  # These calls need full values but return no tensor.
@@ -80,7 +80,7 @@ class _TensorFacts:
 def _has_own_functions(kind: Any) -> bool:
     """Returns whether `kind` is a third-party Tensor subclass with its own `__torch_function__`."""
     handler = getattr(kind.__torch_function__, "__func__", _DEFAULT_HANDLER)
-    return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, Deferred, StandIn, nn.Parameter))
+    return handler is not _DEFAULT_HANDLER and not issubclass(kind, (Proxy, Deferred, GatheredParameter, nn.Parameter))
 
 
 class Tracer(SeesCustomFunctions):
@@ -141,7 +141,7 @@ class Tracer(SeesCustomFunctions):
             with self:
                 return step.run()
         is_taken_over = known and self._note_foreign(tensors)
-        result = on_whole(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
+        result = run_gathered(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
         results = tensors_in(result)
         # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
         # traced.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_mp.plan.trace import Side
+from lightning_mp.tensor.descriptions import Aligned, Indexed, Reshaped, Split
 from lightning_mp.tensor.rules.channels import ByGroups
-from lightning_mp.tensor.steps import Aligned, Indexed, Reshaped, Split
 
 
 class View(NamedTuple):

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places, profiling
+from lightning_mp.comm import call_sites, profiling
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.run.hyperparameters import Hyperparameters
@@ -54,7 +54,7 @@ class Agreement:
         self._edits = Counter[str]()
         self._digest = 0  # the random state's digest at the last synchronisation
         self._context = context_of(self._group)
-        self.edit_places: dict[str, str | None] = {}
+        self.edit_call_sites: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states that sharded tensors have drawn from
         self._drawers = 0  # a checksum of the sizes of the compiled graphs that have drawn
         self._state_after_draws = 0
@@ -98,9 +98,13 @@ class Agreement:
             yield
             return
         self._meet(f"the start of {name}")
-        self._context.is_in_hook, self._serving.drew_apart, versions = True, False, self._new_parameters.versions()
+        self._context.is_in_hook, self._serving.drew_differently, versions = (
+            True,
+            False,
+            self._new_parameters.versions(),
+        )
         rates = self._hyperparameters.present()
-        with self._gate.apart(name, ends_in_a_meeting=True):
+        with self._gate.outside_lockstep(name, ends_with_barrier=True):
             try:
                 yield
             finally:
@@ -109,21 +113,21 @@ class Agreement:
             edited, rates_changes = map(
                 set, zip(*self._meet(f"the end of {name}", news=changes, waits=not is_frequent))
             )
-        where = f"{name}{places.aside(place)}"
+        where = f"{name}{call_sites.aside(place)}"
         if len(rates_changes) > 1:
             self._last_change = where
-        if self._serving.drew_apart:
+        if self._serving.drew_differently:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
-            self.compare_whole_weights(
+            self.compare_replicated_weights(
                 f"after {where}", with_frozen=not self._context.splits_samples
             )  # DDP does not synchronise frozen weights
         if self._check is not None and name == "on_train_epoch_end":
             self._check.starts_epoch = True
         mirrors.check_all(self._context)
 
-    def compare_whole_weights(self, when: str, with_frozen: bool = False) -> None:
+    def compare_replicated_weights(self, when: str, with_frozen: bool = False) -> None:
         """Collective. Raises if a trained, replicated weight differs between the ranks.
 
         A frozen weight may be a moving average that only the first rank updates, so it is broadcast instead.
@@ -136,7 +140,7 @@ class Agreement:
         frozen = {known[name] for name in differing if name in known and not known[name].requires_grad}
         for name in differing:
             if name in known and known[name] not in frozen:
-                self._refuse_difference(f"values of {name} {when}")
+                self._reject_difference(f"values of {name} {when}")
         if differing:
             broadcast_common(self._module, self._group, skip=set(self._module.parameters()) - frozen)
             rank_zero_warn(
@@ -144,11 +148,11 @@ class Agreement:
                 "take the first one's from there on. If the steps use it, make every edit on all ranks."
             )
 
-    def _refuse_difference(self, what: str) -> None:
+    def _reject_difference(self, what: str) -> None:
         self._group.health.fail(
             f"The ranks of one replica have different {what}, so they no longer train one model. Make every such "
             "change on all ranks, not under `is_global_zero`.",
-            is_placed=True,
+            has_call_site=True,
         )
 
     def _before_drawing(self, group: Group, graph_size: int) -> None:
@@ -183,12 +187,12 @@ class Agreement:
         )
         self._draws = self._drawers = 0
         told = profiling.timed("comparing the ranks", self._gate.gather_in_replica, tuple(mine), tag)
-        first, *others = everyones = [_Report(*each) for each in told]
-        self._is_compiled = any(each.is_compiled for each in everyones)
+        first, *others = by_rank = [_Report(*each) for each in told]
+        self._is_compiled = any(each.is_compiled for each in by_rank)
         if any(other.edits != first.edits for other in others):
-            self._refuse_edits()
+            self._reject_edits()
         self._edits.clear()
-        self.edit_places.clear()
+        self.edit_call_sites.clear()
         if not all(self._have_drawn_alike(first, other) for other in others):
             self._group.health.fail(
                 "In the last step, some ranks drew random numbers that the others did not, so dropout or other noise "
@@ -197,19 +201,19 @@ class Agreement:
             )
         if any(other.hyperparameters != first.hyperparameters for other in others):
             cause = f"after {self._last_change}" if self._last_change else "in the last update"
-            self._refuse_difference(f"learning rates, weight decays or momenta {cause}")
+            self._reject_difference(f"learning rates, weight decays or momenta {cause}")
         differing = [other for other in others if other.random_state != first.random_state]
         if differing and self._random is not None:
             self._random.share(self._group, tag)
-            self._serving.drew_apart |= any(other.has_drawn for other in differing)
+            self._serving.drew_differently |= any(other.has_drawn for other in differing)
         self._digest = first.random_state
-        if any(each.has_new_parameters for each in everyones):
+        if any(each.has_new_parameters for each in by_rank):
             self._new_parameters.share_in_replica(self._group)
         if self._check is not None:
-            self._check.compare([each.records for each in everyones])
+            self._check.compare([each.records for each in by_rank])
             if self._is_compiled and first.hyperparameters and self._gate.mesh.is_deterministic:  # after an update
                 self._undo_drift()
-        return [each.news for each in everyones]
+        return [each.news for each in by_rank]
 
     def _undo_drift(self) -> None:
         """Broadcasts the replicated weights, since each rank's compiled kernels may round differently.
@@ -231,14 +235,14 @@ class Agreement:
             return first.draws == other.draws
         return first.state_after_draws == other.state_after_draws
 
-    def _refuse_edits(self) -> None:
-        mine = self._edits, self.edit_places
-        everyones, where = zip(*self._group.gather_objects(mine, "comparing the edits of sharded tensors"))
-        label, counts = edits.first_difference(everyones)
+    def _reject_edits(self) -> None:
+        mine = self._edits, self.edit_call_sites
+        by_rank, where = zip(*self._group.gather_objects(mine, "comparing the edits of sharded tensors"))
+        label, counts = edits.first_difference(by_rank)
         place = where[counts.index(max(counts))].get(label)
         self._group.health.fail(
-            f"The ranks of one replica edited {label} {counts} times{places.aside(place)}. It is sharded, so an "
+            f"The ranks of one replica edited {label} {counts} times{call_sites.aside(place)}. It is sharded, so an "
             "edit on some ranks changes only some of it. Make every edit on all ranks, not under `is_global_zero`. "
             "To divide an optimizer's work among the ranks, use shard_optimizer=True.",
-            is_placed=place is not None,
+            has_call_site=place is not None,
         )

@@ -29,7 +29,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.init import materialise
 from lightning_mp.layerwise import feed_forward
 from lightning_mp.layerwise.dispatch import Layerwise
-from lightning_mp.params import whole  # noqa: F401  (`whole` adds its patches)
+from lightning_mp.params import exporters  # noqa: F401  (imported for its patches)
 from lightning_mp.params.fsdp.lifetime import fsdp_for_leftovers, join_fsdp
 from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.linear import show_cuts
@@ -55,7 +55,7 @@ from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.mode import Level
 
 _CPU = torch.device("cpu")
-_LEAST_DIVIDED = 1 << 14  # FSDP skips smaller weights, such as norms, which would cost more than they save
+_MIN_FSDP_SIZE = 1 << 14  # FSDP skips smaller weights, such as norms, which would cost more than they save
 
 
 class Engine:
@@ -78,23 +78,23 @@ class Engine:
             raise ValueError(
                 "Replicas would initialise lazy layers differently. Run one batch through the module first."
             )
-        self._slices = mesh.model.size
-        self._divides_weights = config.shard_weights and mesh.data.size > 1
-        self._divides_state = config.shard_optimizer and not self._divides_weights
+        self._tp_size = mesh.model.size
+        self._uses_fsdp = config.shard_weights and mesh.data.size > 1
+        self._uses_zero1 = config.shard_optimizer and not self._uses_fsdp
         if config.layerwise and goal is Goal.PREDICT and not (is_sharded(module) or materialise.has_meta(module)):
-            self._slices = 1  # the ranks may have different numbers of batches, so they must not wait for each other
-        agreeing = mesh.world if self._trains or self._divides_weights else mesh.model
+            self._tp_size = 1  # the ranks may have different numbers of batches, so they must not wait for each other
+        agreeing = mesh.world if self._trains or self._uses_fsdp else mesh.model
         # A replica may have no batch to evaluate, and so nothing to trace.
-        traces = self._trains or not self._divides_weights
-        self._planning = Planning(module, mesh, config, agreeing, self._slices, traces)
-        least = _LEAST_DIVIDED if config.min_shard_size is None else config.min_shard_size
-        self._sharder = Sharder(module, mesh, agreeing, device, least if self._divides_weights else None)
+        traces = self._trains or not self._uses_fsdp
+        self._planning = Planning(module, mesh, config, agreeing, self._tp_size, traces)
+        least = _MIN_FSDP_SIZE if config.min_shard_size is None else config.min_shard_size
+        self._sharder = Sharder(module, mesh, agreeing, device, least if self._uses_fsdp else None)
         self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
         self._reported: dict[str, str] | None = None if previous is None else previous._reported
 
         self.optimizers: ShardedOptimizers = ShardedOptimizers() if previous is None else previous.optimizers
         self.optimizer_may_draw = False  # true if an optimizer is not torch's own, and so may draw random numbers
-        self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer or self._divides_weights)
+        self._optimizer_order = OptimizerOrder(module, mesh, config.shard_optimizer or self._uses_fsdp)
         self._reducer: Reducer | None = None
         self._gradient_memory = GradientMemory()
         self._buffers_are_due = True
@@ -120,12 +120,12 @@ class Engine:
     def start(self, loaded_later: Collection[str] = ()) -> None:
         """Broadcasts rank 0's module and shards it. Meta tensors get their values, unless they are `loaded_later`."""
         module, mesh, config = self.module, self.mesh, self.config
-        if mesh.model.size > 1 or config.shard_optimizer or self._divides_weights or is_sharded(module):
+        if mesh.model.size > 1 or config.shard_optimizer or self._uses_fsdp or is_sharded(module):
             self._context = context = context_of(mesh.model)
             self._patches.enter(context.in_run())
             context.set_mode(Level.SAMPLES, Layerwise() if config.layerwise and mesh.model.size > 1 else None)
             mirrors.drop_unless_common(context, mesh.world)
-            self._fsdp = join_fsdp(self._patches, context, mesh, self._divides_weights)
+            self._fsdp = join_fsdp(self._patches, context, mesh, self._uses_fsdp)
         broadcast_weights(module, mesh.world)
         if not config.layerwise:
             broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
@@ -136,30 +136,30 @@ class Engine:
         # compare their edits and to name their tensors.
         self._loop.move_module()
         if self._fsdp is not None:
-            self._fsdp.exchange.edits.clear()
-        if self._context is not None and mesh.data.size > 1 and not self._divides_weights:
+            self._fsdp.clear_edits()
+        if self._context is not None and mesh.data.size > 1 and not self._uses_fsdp:
             self._fsdp = fsdp_for_leftovers(self._patches, self._context, mesh)
 
         has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
         if self._trains and has_peers:
-            exchange = None if self._fsdp is None else self._fsdp.exchange
-            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes, exchange)
-            if self._fsdp is not None:
-                self._patches.set(self._fsdp, "on_gradient", self._reducer.notice_pass)
+            scheduler = None if self._fsdp is None else self._fsdp.scheduler
+            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes, scheduler)
             self._patches.on_undo(self._reducer.detach)
         if self._trains and self._context is not None:
             self._patches.set(self._context, "gradient_memory", self._gradient_memory)
-            self._patches.on_undo(self._gradient_memory.let_go)
+            self._patches.on_undo(self._gradient_memory.release)
         self._new_parameters = NewParameters(module)
         if self._fsdp is not None:
-            self._fsdp.set_weights(self._new_parameters.divided())
+            self._fsdp.set_weights(self._new_parameters.fsdp_sharded())
         if mesh.world.size > 1:  # autograd's device and host threads would race to their collectives
             self._patches.enter(torch.autograd.set_multithreading_enabled(False))
-        divides = self._fsdp is not None or (self._divides_state and self._trains and mesh.data.size > 1)
+        spans_replicas = self._fsdp is not None or (self._uses_zero1 and self._trains and mesh.data.size > 1)
         random_state = None if self._broadcast is None else self._broadcast.random_state
-        if self._slices > 1 or divides:
-            self.serving = Serving(self._patches, module, mesh, lambda: self._loop.optimizers, divides, random_state)
-        if self._slices > 1:
+        if self._tp_size > 1 or spans_replicas:
+            self.serving = Serving(
+                self._patches, module, mesh, lambda: self._loop.optimizers, spans_replicas, random_state
+            )
+        if self._tp_size > 1:
             assert self.serving is not None
             self.agreement = Agreement(module, self.serving, random_state, self._new_parameters)
             self.agreement.listen(self._patches, lambda: self._loop.optimizers)
@@ -193,7 +193,7 @@ class Engine:
         With `keep_sharded=None` they stay sharded only if a host lacks the memory.
         """
         try:
-            with self.together("the end of a run"):
+            with self.lockstep("the end of a run"):
                 self._close(keep_sharded)
         finally:
             self._patches.undo()
@@ -204,14 +204,14 @@ class Engine:
         if self._reducer is not None:
             self._reducer.detach()
         if context is not None:
-            context.clear_taps()
+            context.clear_step_caches()
             mirrors.settle(context)
         if keep_sharded is None and context is not None and not self.mesh.health.broken:
             keep_sharded = not self._sharder.hosts_have_room(self._loop.optimizers)
         if keep_sharded:
             self._planning.keep_for_later_runs()
         if self.mesh.health.broken:
-            if not self.optimizers.any_is_divided:
+            if not self.optimizers.any_uses_zero1:
                 self.optimizers.release()
             return
         if self.agreement is not None:
@@ -222,26 +222,28 @@ class Engine:
             self.optimizers.leave_device()
         else:
             self.optimizers.release()
-            self._sharder.unshard(self._loop.optimizers, self.serving.make_whole if self.serving else lambda _: None)
+            self._sharder.unshard(
+                self._loop.optimizers, self.serving.unshard_leftovers if self.serving else lambda _: None
+            )
         self.mesh.drain("the end of a run")  # rank 0 hosts the store, so it must outlive the others
 
     # Code that all ranks run, and code that only some may
 
-    def together(self, tag: str) -> AbstractContextManager:
+    def lockstep(self, tag: str) -> AbstractContextManager:
         """Wraps code in which all ranks make the same calls, so that they need no roll calls."""
-        return nullcontext() if self.serving is None else self.serving.gate.together(tag)
+        return nullcontext() if self.serving is None else self.serving.gate.lockstep(tag)
 
-    def apart(self, tag: str) -> AbstractContextManager:
-        """Wraps the user's code inside `together`, where the ranks may diverge again."""
-        return nullcontext() if self.serving is None else self.serving.gate.apart(tag)
+    def outside_lockstep(self, tag: str) -> AbstractContextManager:
+        """Wraps the user's code inside `lockstep`, where the ranks may diverge again."""
+        return nullcontext() if self.serving is None else self.serving.gate.outside_lockstep(tag)
 
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Wraps an optimizer's step, including its closure."""
-        with self.together("an optimizer's step"):
+        with self.lockstep("an optimizer's step"):
             yield
             if self._fsdp is not None:  # replicas compare their edits before the weights are used or saved
-                self._fsdp.exchange.wait("the end of an optimizer's step")
+                self._fsdp.wait_for_replicas("the end of an optimizer's step")
 
     def check_consistency(self) -> None:
         """Raises if the steps so far have mixed shards of different computations. It waits for the device."""
@@ -252,7 +254,7 @@ class Engine:
         """Raises if the ranks of a replica no longer train one model."""
         self.check_consistency()
         if self.agreement is not None:
-            self.agreement.compare_whole_weights("at a checkpoint")
+            self.agreement.compare_replicated_weights("at a checkpoint")
 
     def check_gradients(self) -> None:
         """Raises if code on some ranks has changed the gradients. Call it before they are used."""
@@ -264,9 +266,9 @@ class Engine:
     @contextmanager
     def making_optimizers(self) -> Iterator[None]:
         show_cuts(self.module, False)  # the user may select layers by their exact class
-        with Patches() as meanwhile:
+        with Patches() as temporary:
             if self.serving is not None:  # an optimizer may copy the parameters before their order is agreed
-                meanwhile.set(self.serving.gate, "trusts_order", True)
+                temporary.set(self.serving.gate, "trusts_order", True)
             yield
         show_cuts(self.module)
         self._align_optimizers()
@@ -275,10 +277,10 @@ class Engine:
         """Takes over the loop's optimizers, in place of any earlier ones."""
         self.optimizers = ShardedOptimizers()
         for optimizer in self._loop.optimizers:
-            self.beside(optimizer)
+            self.sharded_optimizer(optimizer)
 
-    def beside(self, optimizer: Any) -> ShardedOptimizer:
-        return self.optimizers.beside(optimizer, self.mesh, self._divides_state)
+    def sharded_optimizer(self, optimizer: Any) -> ShardedOptimizer:
+        return self.optimizers.find_or_add(optimizer, self.mesh, self._uses_zero1)
 
     def _align_optimizers(self) -> None:
         optimizers = self._loop.optimizers
@@ -291,7 +293,7 @@ class Engine:
         """Returns the batch that this rank is to work on. See `Loaders.share`."""
         if self.loaders is None or self.serving is None:
             return batch
-        with self.serving.gate.together("broadcasting the batch", self.mesh.model):
+        with self.serving.gate.lockstep("broadcasting the batch", self.mesh.model):
             return profiling.timed("handover of the batch", self.loaders.share, batch, source, is_moved)
 
     def step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool = True) -> Any:
@@ -299,12 +301,12 @@ class Engine:
 
         Pass `can_dry_run=False` if a dry run would use up the arguments.
         """
-        with self.together("the start of a training step") if training else nullcontext():
+        with self.lockstep("the start of a training step") if training else nullcontext():
             return self._step(function, args, training, can_dry_run)
 
     def _step(self, function: Callable, args: tuple, training: bool, can_dry_run: bool) -> Any:
         self.mesh.watch()  # a nested run inside a hook may have stopped the watchdog
-        self._gradient_memory.let_go()
+        self._gradient_memory.release()
         self._agree(training)
         self._reshard_if_due(training)
         self._is_tracing = self._planning.is_first(training)
@@ -312,14 +314,14 @@ class Engine:
             self._reshard()
         self._share_buffers(training)
         if training and self._fsdp is not None:
-            self._fsdp.before_training_step(self._new_parameters.divided())
+            self._fsdp.before_training_step(self._new_parameters.fsdp_sharded())
 
         with ExitStack() as stack:
             if self._is_tracing:
                 stack.enter_context(self._tracing(training))
             stack.enter_context(self._running(training))
             if training:
-                stack.enter_context(self._exchanging("a training step"))
+                stack.enter_context(self._fsdp_phase("a training step"))
             output = with_full_tensors(function(*args))
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if training and self._context is not None and self._context.check is not None:
@@ -334,15 +336,15 @@ class Engine:
     def backward(self) -> Iterator[None]:
         """Wraps a backward pass. When it ends, the gradients are averaged over the replicas."""
         reducing = nullcontext() if self._reducer is None else self._reducer.backward_pass()
-        with self.together("a backward pass"), Patches() as meanwhile:
+        with self.lockstep("a backward pass"), Patches() as temporary:
             self.check_gradients()
             if self._context is not None:
-                meanwhile.set(self._context, "is_training", True)
+                temporary.set(self._context, "is_training", True)
             idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
-            meanwhile.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
+            temporary.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
             if self._is_tracing:  # a checkpoint must recompute eagerly, as its forward pass ran
-                meanwhile.enter(eagerly())
-            with self.mesh.steady(within_replica=not self._is_tracing), self._exchanging("a backward pass"), reducing:
+                temporary.enter(eagerly())
+            with self.mesh.steady(within_replica=not self._is_tracing), self._fsdp_phase("a backward pass"), reducing:
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
@@ -350,11 +352,9 @@ class Engine:
                     self.check_consistency()
             mirrors.settle(self._context)
 
-    def _exchanging(self, part: str) -> AbstractContextManager:
+    def _fsdp_phase(self, part: str) -> AbstractContextManager:
         """Wraps a part of a training step in which each replica may use the FSDP-sharded weights in its own order."""
-        if self._fsdp is None or self._fsdp.exchange.is_serving:
-            return nullcontext()
-        return self._fsdp.exchange.serving(part)
+        return nullcontext() if self._fsdp is None else self._fsdp.in_step(part)
 
     def no_sync(self) -> AbstractContextManager:
         """Backward passes inside this context only accumulate gradients, as under DDP's `no_sync`."""
@@ -390,7 +390,7 @@ class Engine:
         with nullcontext() if self.serving is None else self.serving.resharding():
             self._follow_plan(self._loop.optimizers if self._trains else [])
         if self._fsdp is not None:  # an evaluation step may come next, and must find the new shards too
-            self._fsdp.set_weights(self._new_parameters.divided())
+            self._fsdp.set_weights(self._new_parameters.fsdp_sharded())
 
     def _follow_plan(self, optimizers: Sequence[Any]) -> None:
         self._sharder.apply(self.plan, optimizers)
@@ -406,7 +406,7 @@ class Engine:
         if self._trains and self.replicas.size > 1 and self.config.broadcast_buffers:
             if self._buffers_are_due:
                 broadcast_buffers(self.module, self.replicas)
-            self._buffers_are_due = training and self._reducer is not None and not self._reducer.blocked
+            self._buffers_are_due = training and self._reducer is not None and not self._reducer.is_accumulating
 
     @contextmanager
     def _tracing(self, training: bool) -> Iterator[None]:
@@ -429,7 +429,7 @@ class Engine:
             reducer.attach()
             reducer.follows_any_backward = may_update
         if context is not None and self.agreement is not None:
-            context.edit_places = self.agreement.edit_places
+            context.edit_call_sites = self.agreement.edit_call_sites
         if self._recomputation is not None:
             self._recomputation.is_active = training
         try:
@@ -439,8 +439,8 @@ class Engine:
             if self._recomputation is not None:
                 self._recomputation.is_active = False
             if context is not None:
-                context.clear_taps()
-                context.edit_places = None
+                context.clear_step_caches()
+                context.edit_call_sites = None
             if self.agreement is not None:
                 self.agreement.after_step()
             if reducer is not None:

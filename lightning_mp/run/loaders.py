@@ -101,10 +101,10 @@ class Loaders:
                 self._unchecked.clear()
                 alive = {number for number, loader in loaders.items() if loader is not None}
                 for number in sorted(alive.intersection(*self._group.gather_objects(alive, "listing the loaders"))):
-                    self._refuse_if_split(loaders[number])
+                    self._reject_if_split(loaders[number])
         return self._broadcast.batch(batch, is_moved)
 
-    def _refuse_if_split(self, loader: Any) -> None:
+    def _reject_if_split(self, loader: Any) -> None:
         cause = Cause.SAMPLES
         if self._may_fork:
             cause = find_cause(loader, _is_stream(loader), self._group, self._broadcast.random_state)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers, own_parameters
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own
+from lightning_mp.params.fsdp.shards import is_fsdp, is_tensor_parallel_only
 from lightning_mp.run.random_state import GENERATORS
 from lightning_mp.tensor.sharded import ShardedTensor, base_of, full_tensor, local_tensor
 
@@ -39,14 +39,14 @@ def _broadcast(tensor: Tensor, group: Group, tag: str) -> None:
 def broadcast_weights(module: nn.Module, group: Group) -> None:
     tensors = {name: t for name, t in chain(module.named_parameters(), module.named_buffers()) if is_plain(t)}
     mine = {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()}
-    for rank, theirs in (everyones := group.distinct(mine, "comparing the modules")).items():
-        if theirs != everyones[0]:
-            name = min(name for name, _ in theirs.items() ^ everyones[0].items())
+    for rank, theirs in (by_rank := group.distinct(mine, "comparing the modules")).items():
+        if theirs != by_rank[0]:
+            name = min(name for name, _ in theirs.items() ^ by_rank[0].items())
             raise ValueError(
-                f"Every rank must build the same module, but {name} is {everyones[0].get(name, 'missing')} on rank 0 "
+                f"Every rank must build the same module, but {name} is {by_rank[0].get(name, 'missing')} on rank 0 "
                 f"and {theirs.get(name, 'missing')} on rank {rank}."
             )
-    for name in everyones[0]:
+    for name in by_rank[0]:
         _broadcast(tensors[name], group, f"sending rank 0's {name}")
 
 
@@ -114,7 +114,7 @@ class NewParameters:
         named: Any = ((name, ref()) for name, ref in self._by_name)
         return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
 
-    def divided(self) -> list[Any]:
+    def fsdp_sharded(self) -> list[Any]:
         """Returns the FSDP-sharded parameters of the last look, in the same order on every rank."""
         return [p for _, ref in self._by_name if is_fsdp(p := ref())]
 
@@ -132,7 +132,7 @@ class NewParameters:
         broadcast_common(self._module, group, skip=self._in_replica)
         self._in_replica.update(dict.fromkeys(self._module.parameters()))
 
-    def share_among_replicas(self, replicas: Group, same_slice: Group) -> None:
+    def share_among_replicas(self, replicas: Group, same_shard: Group) -> None:
         """Broadcasts new parameters across replicas once they are trainable.
 
         From then on, every replica must have them.
@@ -140,7 +140,7 @@ class NewParameters:
         for name in sorted(self._waiting):
             parameter = self._module.get_parameter(name)
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
-                group = same_slice if isinstance(parameter, ShardedTensor) else replicas
+                group = same_shard if isinstance(parameter, ShardedTensor) else replicas
                 if not is_fsdp(parameter):
                     _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
                 self._everywhere[parameter] = None
@@ -150,9 +150,9 @@ class NewParameters:
 def _broadcast_alike(found: dict[str, Any], group: Group) -> None:
     """Broadcasts the tensors and generators that every rank has under the same name and with the same shape."""
     mine = {name: (tuple(v.shape), v.dtype, v.is_cpu) if isinstance(v, Tensor) else None for name, v in found.items()}
-    everyones = group.distinct(mine, "comparing the modules")
-    for name in everyones[0]:
-        if all(name in theirs and theirs[name] == everyones[0][name] for theirs in everyones.values()):
+    by_rank = group.distinct(mine, "comparing the modules")
+    for name in by_rank[0]:
+        if all(name in theirs and theirs[name] == by_rank[0][name] for theirs in by_rank.values()):
             share = _broadcast if isinstance(found[name], Tensor) else _broadcast_generator
             share(found[name], group, f"sending rank 0's {name}")
 
@@ -162,7 +162,7 @@ def _broadcast_generator(generator: Any, group: Group, tag: str) -> None:
     put(generator, group.broadcast_object(get(generator), 0, tag))
 
 
-def _whole_buffers(module: nn.Module) -> dict[str, Tensor]:
+def _replicated_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in sorted(named_buffers(module), key=lambda pair: pair[0]) if is_plain(each)}
 
 
@@ -172,17 +172,19 @@ def broadcast_buffers(module: nn.Module, group: Group) -> None:
     buffers = [each for _, each in named if is_plain(each) or _is_of_one_replica(each)]
     small = [each for each in buffers if each.nbytes <= _PACKED_BYTES]
     for together in (*([each] for each in buffers if each.nbytes > _PACKED_BYTES), small):
-        wholes = [each if is_plain(each) else full_tensor(each.data, _SENDING_BUFFERS) for each in together]
-        broadcast_packed(wholes, group, _SENDING_BUFFERS)
-        for buffer, whole in zip(together, wholes):
-            if buffer is not whole and group.rank:
+        fulls = [each if is_plain(each) else full_tensor(each.data, _SENDING_BUFFERS) for each in together]
+        broadcast_packed(fulls, group, _SENDING_BUFFERS)
+        for buffer, full in zip(together, fulls):
+            if buffer is not full and group.rank:
                 with torch.inference_mode():  # the buffer may have been created in inference mode
-                    buffer.data.copy_(whole)
+                    buffer.data.copy_(full)
 
 
 def _is_of_one_replica(buffer: Any) -> bool:
     """Returns whether a buffer is sharded and may differ between replicas, as an assigned activation does."""
-    return is_replicas_own(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.splits_samples
+    return (
+        is_tensor_parallel_only(buffer) and not base_of(buffer).is_of_parameter() and not buffer.context.splits_samples
+    )
 
 
 def broadcast_packed(tensors: Iterable[Tensor], group: Group, tag: str) -> None:
@@ -224,22 +226,24 @@ class ModuleState:
         self._modes: list[bool] = []
 
     def look(self) -> Look:
-        kinds = [(name, each.shape, each.dtype, each.is_cpu) for name, each in _whole_buffers(self._module).items()]
+        kinds = [
+            (name, each.shape, each.dtype, each.is_cpu) for name, each in _replicated_buffers(self._module).items()
+        ]
         before, self._modes = self._modes, self._present_modes()
         return Look(before != self._modes, zlib.crc32(repr(kinds).encode()) if kinds else 0)
 
-    def share(self, everyones: Sequence[Look | None] = (None,)) -> None:
+    def share(self, by_rank: Sequence[Look | None] = (None,)) -> None:
         """Collective.
 
         Broadcasts what may have changed. Buffers are always sent, since an edit through `.data` leaves no trace.
         """
-        buffers = {each and each.buffers for each in everyones}
+        buffers = {each and each.buffers for each in by_rank}
         if None in buffers or len(buffers) > 1:
             broadcast_common(self._module, self._replica, skip=set(self._module.parameters()))
         elif buffers != {0}:
             with self._replica.steady():
-                broadcast_packed(_whole_buffers(self._module).values(), self._replica, _SENDING_BUFFERS)
-        if any(each is None or each.modes_have_changed for each in everyones):
+                broadcast_packed(_replicated_buffers(self._module).values(), self._replica, _SENDING_BUFFERS)
+        if any(each is None or each.modes_have_changed for each in by_rank):
             broadcast_modes(self._module, self._replica)
             self._modes = self._present_modes()
 

@@ -15,14 +15,14 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.init import materialise
 from lightning_mp.params import aliases
-from lightning_mp.params.fsdp.shards import divided
+from lightning_mp.params.fsdp.shards import fsdp_placement
 from lightning_mp.params.host_memory import lack_of_room
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.sharded import follow_parameter
 from lightning_mp.params.reshard import reshard_with_copies, unshard
 from lightning_mp.params.sparse_mean import sparse_tables
-from lightning_mp.plan.discovery import can_shard, divisible, layer_name
+from lightning_mp.plan.discovery import can_shard, fsdp_shardable, layer_name
 from lightning_mp.plan.plan import Plan
 from lightning_mp.tensor import heap, sparse
 from lightning_mp.tensor.containers import tensors_in
@@ -56,13 +56,13 @@ class Sharder:
     """Applies plans to a module. The methods are collective over `agreeing`, the ranks that follow the same plan."""
 
     def __init__(
-        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, least_divided: int | None = None
+        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, min_fsdp_size: int | None = None
     ) -> None:
         """The module will run on `device`.
 
-        FSDP shards the weights with at least `least_divided` elements, if that is given.
+        FSDP shards the weights with at least `min_fsdp_size` elements, if that is given.
         """
-        self._module, self._mesh, self._agreeing, self._least_divided = module, mesh, agreeing, least_divided
+        self._module, self._mesh, self._agreeing, self._min_fsdp_size = module, mesh, agreeing, min_fsdp_size
         self._device = device
         live = () if (context := find_context(mesh.model)) is None else context.live
         self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # left over from other runs
@@ -81,11 +81,13 @@ class Sharder:
             if shapes.get(choice.layer.weight) == choice.layer.shape
             and shapes.get(name) in (choice.layer.shape, (cut.size,))
         }
-        if self._least_divided is not None:
-            for name, parameter in divisible(self._module).items():
+        if self._min_fsdp_size is not None:
+            for name, parameter in fsdp_shardable(self._module).items():
                 target = targets.get(name, _Target(None, layer_name(name)))
-                if parameter.numel() >= max(self._least_divided, 1):
-                    targets[name] = target._replace(sharding=divided(target.sharding, parameter.shape, self._mesh))
+                if parameter.numel() >= max(self._min_fsdp_size, 1):
+                    targets[name] = target._replace(
+                        sharding=fsdp_placement(target.sharding, parameter.shape, self._mesh)
+                    )
         return targets
 
     def give_values(self, plan: Plan, loaded_later: Collection[str]) -> list[str]:

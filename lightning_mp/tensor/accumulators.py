@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from lightning_mp._compat.accumulators import hook_tables, may_have_accumulator, redirect_multi_grad_hooks
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.rules.autograd import graph_tensor, on_slices
+from lightning_mp.tensor.rules.autograd import graph_tensor, on_shards
 from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, autograd_leaf, sharding_of
 
 # Keys in a node's `metadata`: its own `_Former` record, and weak references to the records whose hooks it runs.
@@ -69,7 +69,7 @@ def succeed(old: Any, parameter: Tensor, tensor_hooks: dict | None) -> bool:
             hook((), (grad,))
 
     label = getattr(parameter, "label", "")
-    before, after = (each if cut is None else on_slices(each, cut, lambda: label) for each in (run_prehooks, run_hooks))
+    before, after = (each if cut is None else on_shards(each, cut, lambda: label) for each in (run_prehooks, run_hooks))
     new.register_prehook(lambda grads: None if (grad := before(grads[0])) is None else (grad,))
     new.register_hook(lambda _, grads: after(grads[0]))
     return bool(tensor_hooks or own.prehooks or own.hooks)

@@ -14,7 +14,7 @@ from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.geometry import blank_like, note_view
 from lightning_mp.tensor.rules import memory, pointwise, shapes
-from lightning_mp.tensor.sharded import ShardedTensor, refuse_tracing
+from lightning_mp.tensor.sharded import ShardedTensor, reject_tracing
 
 
 def _fix_view(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
@@ -52,7 +52,7 @@ def fix_cast(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
         x.context.made += _others_may_copy(x)
         return x
     if isinstance(result, ShardedTensor) and result.local.is_meta and x is not None and not x.is_meta:
-        refuse_tracing("it moves one to the meta device")
+        reject_tracing("it moves one to the meta device")
         return blank_like(result, None).requires_grad_(result.requires_grad)  # It has no values to shard.
     if isinstance(x, ShardedTensor) and x.context.mirrors and func in (Tensor.to, Tensor.cpu):
         # A file writer asks for addresses on all ranks, and then for a host copy on the one rank that saves.

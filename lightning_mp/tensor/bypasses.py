@@ -15,7 +15,7 @@ from lightning_mp._compat.tensors import GRADIENT_ATTRIBUTES
 from lightning_mp._compat.torch_patches import Wrappers, accept_in_foreach_kernels, wrap_bypasses
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
-from lightning_mp.tensor.fallback import on_whole, resizing_error
+from lightning_mp.tensor.fallback import resizing_error, run_gathered
 from lightning_mp.tensor.parameters import assign_data, new_parameter
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.flex import in_place_of_operator
@@ -31,7 +31,7 @@ def _install(patches: Patches) -> None:
         as_subclass=_changing_class,
         set_memory=_setting,
         make_parameter=_making_a_parameter,
-        swap_tensors=_refusing_to_swap,
+        swap_tensors=_rejecting_swaps,
         to_dlpack=_exporting,
         transformer_encoder=_zeroing_padding,
         flex_operator=_attending,
@@ -48,7 +48,7 @@ def _any_sharded(value: Any) -> bool:
 def gathering(function: Callable) -> Callable:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if _any_sharded((args, kwargs)):
-            return on_whole(function, args, kwargs, opaque=True)
+            return run_gathered(function, args, kwargs, opaque=True)
         return function(*args, **kwargs)
 
     return guarded
@@ -97,7 +97,7 @@ def _making_a_parameter(make: Callable) -> Any:
     return staticmethod(guarded)
 
 
-def _refusing_to_swap(swap: Callable) -> Callable:
+def _rejecting_swaps(swap: Callable) -> Callable:
     def guarded(t1: Tensor, t2: Tensor) -> None:
         for tensor in (t1, t2):
             if isinstance(tensor, Proxy):

@@ -8,11 +8,11 @@ from torch import Tensor
 from lightning_mp.tensor.calls import edited_by
 from lightning_mp.tensor.consistency import Arguments, ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.descriptions import functions
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor
-from lightning_mp.tensor.steps import functions
 
 # The result of these has its first operand's digest, since only one rank may make the copy, or each names its device.
 _COPIES = shapes.DETACHES | frozenset(functions("type type_as")) | pointwise.CASTS.difference(functions("full_like"))

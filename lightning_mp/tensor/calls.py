@@ -8,11 +8,11 @@ from torch import Tensor
 
 from lightning_mp._compat.operators import works_on_lists
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.descriptions import HANDLERS
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.geometry import blank_like
 from lightning_mp.tensor.rules import shapes
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView
-from lightning_mp.tensor.steps import HANDLERS
+from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor
 
 AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _EDITING_OPERATORS = {f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor div".split()}  # noqa: SIM905
@@ -32,7 +32,7 @@ def edited_by(func: Callable, args: tuple, kwargs: dict) -> list[Any]:
     edits = is_in_place or name == "__setitem__" or name in _EDITING_OPERATORS or kwargs.get("inplace") is True
     first = args[:1] or list(kwargs.values())[:1]
     targets = tensors_in([first if edits else (), kwargs.get("out")])
-    return [each for each in targets if isinstance(each, (ShardedTensor, WholeView))]
+    return [each for each in targets if isinstance(each, (ShardedTensor, ReplicatedView))]
 
 
 def changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:

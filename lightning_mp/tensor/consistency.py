@@ -154,7 +154,7 @@ class ConsistencyCheck:
         self._digests: dict[str, int] = {}
         self._sketched: dict[tuple, tuple[Any, Any]] = {}  # a cache, since many layers read one mask or input
         self._in_flight = deque[_InFlight]()
-        self._has_rounded_apart = False
+        self._has_rounded_differently = False
         self._suspect_steps = self._steps = 0
 
     # Recording
@@ -171,7 +171,7 @@ class ConsistencyCheck:
         finally:
             self._is_paused = False
 
-    def note_call(self, arguments: Arguments, sharded: Sequence[Any], whole: Iterable[Tensor], is_input: bool) -> int:
+    def note_call(self, arguments: Arguments, sharded: Sequence[Any], full: Iterable[Tensor], is_input: bool) -> int:
         """Records a call's replicated operands and returns its digest.
 
         `is_input` marks a layer's inputs, which are no masks.
@@ -179,7 +179,7 @@ class ConsistencyCheck:
         key, label = hash((arguments.digest, *map(digest_of, sharded))), sharded[0].label
         if arguments.floats:
             self._records.append(Record(key, label, _NUMBER, _FLOAT_ROUNDING, arguments.floats))
-        for place, tensor in enumerate(whole, key + 1):
+        for place, tensor in enumerate(full, key + 1):
             # An activation is identified by its id. A table is identified by its base, since each block may take its
             # own view of it.
             base = None if is_input or type(tensor) is not Tensor else base_of(tensor)
@@ -261,12 +261,12 @@ class ConsistencyCheck:
         self._sketched.clear()
         return [each.report.checksum() for each in takewhile(lambda each: each.has_arrived(wait), self._in_flight)]
 
-    def compare(self, everyones: Sequence[list[int]]) -> None:
+    def compare(self, by_rank: Sequence[list[int]]) -> None:
         """Compares all ranks' `checksums`, and exchanges the reports if they differ.
 
         Either all ranks raise or none does.
         """
-        for checksums in zip(*everyones):
+        for checksums in zip(*by_rank):
             report, suspects = self._in_flight.popleft().report, []
             if len(set(checksums)) > 1:
                 first, *others = self.group.distinct(report, "comparing the ranks' computations").values()
@@ -274,7 +274,7 @@ class ConsistencyCheck:
             if suspects or checksums[0] != _EMPTY:
                 self._suspect_steps = self._suspect_steps + 1 if suspects else 0
             if self._suspect_steps >= _MOST_SUSPECT_STEPS:
-                self._refuse(suspects[0].what, suspects[0].label)
+                self._reject(suspects[0].what, suspects[0].label)
 
     def compare_now(self, tag: str) -> None:
         """Collective. Compares all reports so far, which waits for the device."""
@@ -288,24 +288,24 @@ class ConsistencyCheck:
         differing = [(each, gap) for each, theirs in _pairs(first, other) if (gap := distance(each.values, theirs))]
         origin, gap = next((pair for pair in differing if pair[0].tolerance), (None, math.nan))
         if origin is not None and gap <= origin.tolerance:
-            self._has_rounded_apart, origin = True, None
-        elif differing and not self._has_rounded_apart:
-            self._refuse(differing[0][0].what, differing[0][0].label)
+            self._has_rounded_differently, origin = True, None
+        elif differing and not self._has_rounded_differently:
+            self._reject(differing[0][0].what, differing[0][0].label)
         for each, gap in differing:
             if gap > max(_AFTER_ROUNDING, each.tolerance):
-                self._refuse(each.what, each.label)
+                self._reject(each.what, each.label)
         if first.digests != other.digests and not first.is_compiled and not other.is_compiled:
             label = min(label for label, _ in first.digests.items() ^ other.digests.items())
-            self._refuse(_CALLS, label)
+            self._reject(_CALLS, label)
         return origin
 
-    def _refuse(self, what: str, label: str) -> NoReturn:
+    def _reject(self, what: str, label: str) -> NoReturn:
         self.group.health.fail(
             f"The ranks of one replica {what.format(label)}, so they mixed slices of different computations. The code "
             "depends on something of each process's own, such as its rank, the order of a set or an unseeded "
             "generator. Use `trainer.strategy.data_parallel_rank` in place of the rank, sort the set, and seed the "
             "generator. If the cause is a GPU kernel that is not deterministic, give the Trainer `deterministic=True`.",
-            is_placed=True,
+            has_call_site=True,
         )
 
 

@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -33,16 +33,14 @@ class Context:
         self.gradient_memory: GradientMemory | None = None  # an engine's, while it trains
         self.assigned = WeakIdKeyDictionary()  # parameter -> "data" or "grad" -> a function that finds its source
         self.mirrors: list[tuple[Group, weakref.ref]] = []  # those that are open
-        self.taps = RedistributionCache(256)  # for replicated tensors
-        self.gathered_taps = RedistributionCache(4)  # for those sharded by tokens; each entry holds a full tensor
+        self.replicated_inputs = RedistributionCache(256)  # for replicated tensors
+        self.gathered_inputs = RedistributionCache(4)  # for those sharded by tokens; each entry holds a full tensor
         self.gradient_queue = GradientQueue()
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers that reduce-scatter their outputs
-        # For each module that an engine has left sharded: the trace that its plan was made from.
-        self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         # The engine sets these, to check that the ranks of a replica do the same.
         self.check: ConsistencyCheck | None = None
         self.edits: Counter[str] | None = None  # those that took no collective, by the label of the tensor
-        self.edit_places: dict[str, str | None] | None = None  # where the user first made those of weights
+        self.edit_call_sites: dict[str, str | None] | None = None  # where the user first made those of weights
         self.before_drawing: Callable[[Group, int], None] | None = None  # with the size of the graph that does, or 0
 
         self.is_in_hook = False  # of the user's, where the ranks meet before each draw
@@ -77,9 +75,9 @@ class Context:
         yield
         self.patches = None if next(iter(self.live), None) is None else held
 
-    def clear_taps(self) -> None:
-        self.taps.clear()
-        self.gathered_taps.clear()
+    def clear_step_caches(self) -> None:
+        self.replicated_inputs.clear()
+        self.gathered_inputs.clear()
         self.gradient_queue.start_step()
 
     def __deepcopy__(self, memo: dict) -> Self:

@@ -20,8 +20,8 @@ from lightning_mp._compat.torch_patches import replace_function_apply
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
-from lightning_mp.tensor.fallback import carry_edits, on_whole
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, refuse_tracing
+from lightning_mp.tensor.fallback import carry_edits, run_gathered
+from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, reject_tracing
 
 _EDITS_IN_BACKWARD = "a custom Function edits a weight in its backward pass"
 _in_apply = ContextVar("in_apply", default=False)  # true inside a call that came through `_apply`
@@ -39,7 +39,7 @@ class SeesCustomFunctions(TorchFunctionMode):
         raise NotImplementedError
 
 
-def refuse_unguarded(args: tuple) -> None:
+def reject_unguarded(args: tuple) -> None:
     """Raises if a custom Function got a sharded tensor without passing through `_apply`.
 
     The dispatcher calls this when forward-mode gradients are off, which is the case inside a custom Function.
@@ -53,7 +53,7 @@ def refuse_unguarded(args: tuple) -> None:
                 )
 
 
-class StandIn(Tensor):
+class GatheredParameter(Tensor):
     """The gathered value of a parameter, which also has the parameter's gradient and attributes.
 
     A Function that recomputes in its backward pass uses the module's parameter there, but asks autograd for the
@@ -75,7 +75,7 @@ class StandIn(Tensor):
         return own[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(StandIn, name) or name in StandIn.__annotations__:
+        if hasattr(GatheredParameter, name) or name in GatheredParameter.__annotations__:
             super().__setattr__(name, value)
         else:
             setattr(self.parameter, name, value)
@@ -88,10 +88,10 @@ class StandIn(Tensor):
         kwargs, values = dict(kwargs or {}), {}
 
         def to_parameter(tensor: Tensor) -> Tensor:
-            return tensor.parameter if isinstance(tensor, StandIn) else tensor
+            return tensor.parameter if isinstance(tensor, GatheredParameter) else tensor
 
         def to_value(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, StandIn):
+            if not isinstance(tensor, GatheredParameter):
                 return tensor
             values[id(tensor.value)] = tensor
             return tensor.value
@@ -104,12 +104,16 @@ class StandIn(Tensor):
         return map_tensors(lambda out: values.get(id(out), out), func(*args, **kwargs))
 
 
-setattr(StandIn, PARAMETER_FLAG, True)
+setattr(GatheredParameter, PARAMETER_FLAG, True)
 
 
 def _equals(parameter: ShardedParameter, other: Any = None) -> Any:
     """Makes a gathered parameter equal to its original, so that it finds the original's entry in a dict."""
-    return True if isinstance(other, StandIn) and other.parameter is parameter else Tensor.__eq__(parameter, other)
+    return (
+        True
+        if isinstance(other, GatheredParameter) and other.parameter is parameter
+        else Tensor.__eq__(parameter, other)
+    )
 
 
 ShardedParameter.__eq__ = _equals  # type: ignore[assignment, method-assign]
@@ -118,7 +122,7 @@ ShardedParameter.__eq__ = _equals  # type: ignore[assignment, method-assign]
 def _stand_in(value: Tensor, given: Tensor) -> Tensor:
     if not isinstance(given, ShardedTensor) or not isinstance(given, nn.Parameter):
         return value
-    stand_in = value.as_subclass(StandIn)
+    stand_in = value.as_subclass(GatheredParameter)
     stand_in.value, stand_in.parameter = value, given
     return stand_in
 
@@ -127,7 +131,7 @@ def _carry_edits_of_backward(node: Any, value: Tensor, weight: ShardedTensor) ->
     """Writes edits back to the shard, if the Function updates its copy of a weight in the backward pass."""
     if in_fake_mode():
         edits = count_edits(value)
-        node.register_hook(lambda *_: None if count_edits(value) == edits else refuse_tracing(_EDITS_IN_BACKWARD))
+        node.register_hook(lambda *_: None if count_edits(value) == edits else reject_tracing(_EDITS_IN_BACKWARD))
         return
     find, before = mirrors.Alias(value), list[Tensor]()
 
@@ -185,7 +189,7 @@ def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
                     _carry_edits_of_backward(node, value, weight)
             return result
 
-        return on_whole(custom_autograd_function, args, kwargs, opaque=True)
+        return run_gathered(custom_autograd_function, args, kwargs, opaque=True)
 
     if cls is INPUT_SAVER:  # the recomputation must get the same tensors as the forward pass
         return run(args, kwargs)

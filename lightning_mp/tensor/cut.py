@@ -100,23 +100,23 @@ class Cut:
             starts[rank] = first * self.block if self.tiles == 1 and last - first + 1 == count else None
         return starts
 
-    def take(self, whole: Tensor, axis: int, rank: int) -> Tensor:
+    def take(self, full: Tensor, axis: int, rank: int) -> Tensor:
         """Returns a rank's shard of a full tensor, as a view where possible."""
-        if whole.is_sparse:
-            return whole.index_select(axis, torch.from_numpy(np.flatnonzero(self.owners == rank)).to(whole.device))
+        if full.is_sparse:
+            return full.index_select(axis, torch.from_numpy(np.flatnonzero(self.owners == rank)).to(full.device))
         start = self._starts[rank]
         if start is not None:
-            return whole.narrow(axis, start, self.counts[rank])
-        axis %= whole.ndim
-        blocks = self._in_blocks(whole, axis, len(self.pattern))
-        return blocks.index_select(axis + 1, self._table(rank, whole.device, False)).flatten(axis, axis + 2)
+            return full.narrow(axis, start, self.counts[rank])
+        axis %= full.ndim
+        blocks = self._in_blocks(full, axis, len(self.pattern))
+        return blocks.index_select(axis + 1, self._table(rank, full.device, False)).flatten(axis, axis + 2)
 
-    def put(self, whole: Tensor, axis: int, rank: int, part: Tensor) -> None:
+    def put(self, full: Tensor, axis: int, rank: int, part: Tensor) -> None:
         if self._starts[rank] is not None:
-            self.take(whole, axis, rank).copy_(part)
+            self.take(full, axis, rank).copy_(part)
             return
-        axis, table = axis % whole.ndim, self._table(rank, whole.device, False)
-        blocks = self._in_blocks(whole, axis, len(self.pattern))
+        axis, table = axis % full.ndim, self._table(rank, full.device, False)
+        blocks = self._in_blocks(full, axis, len(self.pattern))
         blocks.index_copy_(axis + 1, table, self._in_blocks(part, axis, len(table)))
 
     def _in_blocks(self, tensor: Tensor, axis: int, blocks: int) -> Tensor:

@@ -20,7 +20,8 @@ from lightning_mp.tensor.call_kind import CallKind
 from lightning_mp.tensor.calls import edited_by
 from lightning_mp.tensor.consistency import ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.fallback import name_of, on_whole
+from lightning_mp.tensor.descriptions import HANDLERS, RULES, Composite, Description, Lowerable, describe
+from lightning_mp.tensor.fallback import name_of, run_gathered
 from lightning_mp.tensor.local_call import Call, LocalCall
 from lightning_mp.tensor.mode import Mode
 from lightning_mp.tensor.redistribute import tracked
@@ -44,8 +45,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     shapes,
     tables,
 )
-from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, refuse_tracing
-from lightning_mp.tensor.steps import HANDLERS, RULES, Composite, Description, Lowerable, describe
+from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, reject_tracing
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -107,7 +107,7 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
 
 def _without_cache(func: Callable, args: tuple, kwargs: dict) -> Any:
     if not forward_grad_enabled():
-        custom_functions.refuse_unguarded(args)
+        custom_functions.reject_unguarded(args)
     tensors = tensors_in((args, kwargs) if kwargs else args)
     for tensor in tensors:
         if isinstance(tensor, Proxy) and (context := tensor.context) is not None and (context.modes or context.mirrors):
@@ -189,7 +189,7 @@ def _run_described(
 
 def _fall_back(func: Callable, args: tuple, kwargs: dict, tensors: list[Any]) -> Any:
     check = _recording_check(tensors)
-    result = on_whole(func, args, kwargs)  # Its all-gathers record themselves.
+    result = run_gathered(func, args, kwargs)  # Its all-gathers record themselves.
     if check is not None and (isinstance(result, Proxy) or edited_by(func, args, kwargs)):
         CallKind.of(func, args, kwargs, tensors, None).record(check, tensors, result, has_communicated=False)
     return aliasing.fix_cast(func, args, kwargs, result) if func in pointwise.CASTS else result
@@ -206,7 +206,7 @@ def _recording_check(tensors: list[Any]) -> ConsistencyCheck | None:
 def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
     """Runs a call that comes from C++. That is below autograd, where a gradient could no longer reach the shards."""
     kwargs = kwargs or {}
-    refuse_tracing(f"{func} reaches one below its rules")
+    reject_tracing(f"{func} reaches one below its rules")
     proxies = [t for t in tensors_in((args, kwargs)) if isinstance(t, Proxy)]
     if func.overloadpacket is torch.ops.aten.set_:
         raise RuntimeError(f"Compiled code would share the memory of {proxies[0].label}, which is sharded. {_REMEDY}")
@@ -214,7 +214,7 @@ def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs
     if needy and func is not torch.ops.aten.detach.default:
         raise RuntimeError(f"Compiled code called {func} on {needy[0].label}, so its gradient would be lost. {_REMEDY}")
     with torch.no_grad():
-        return on_whole(func, args, kwargs)
+        return run_gathered(func, args, kwargs)
 
 
 _REMEDY = (

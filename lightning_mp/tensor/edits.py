@@ -13,7 +13,7 @@ def checksum(counts: Counter[str]) -> int:
     return sum(zlib.crc32(label.encode(), count) for label, count in counts.items())
 
 
-def first_difference(everyones: Sequence[Counter[str]]) -> tuple[str, list[int]]:
+def first_difference(by_rank: Sequence[Counter[str]]) -> tuple[str, list[int]]:
     """Returns a label whose counts differ, and each rank's count for it."""
-    label = min(label for each in everyones for label in each if len({counts[label] for counts in everyones}) > 1)
-    return label, [counts[label] for counts in everyones]
+    label = min(label for each in by_rank for label in each if len({counts[label] for counts in by_rank}) > 1)
+    return label, [counts[label] for counts in by_rank]

@@ -1,7 +1,7 @@
 """The fallback for calls without a rule: gather the operands, make the call, and write edits back to the shards.
 
 This makes any code correct, so rules only add speed. A result that is a view of a gathered operand becomes a
-`WholeView`, so that later edits of it reach the shards too.
+`ReplicatedView`, so that later edits of it reach the shards too.
 """
 
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import has_storage, is_alias, version_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, view_of_root, whole_view
+from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, replicated_view, view_of_root
 from lightning_mp.tensor.placement import Replicate
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sharded import (
     LazyTensor,
     Proxy,
+    ReplicatedView,
     ShardedTensor,
-    WholeView,
     all_gather,
     distrust_version,
     wrap,
@@ -54,7 +54,7 @@ def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> N
 class _Gathered:
     """The gathered value of `base`, for the duration of one call."""
 
-    def __init__(self, base: ShardedTensor, view: WholeView | None, tag: str, edits_unseen: bool) -> None:
+    def __init__(self, base: ShardedTensor, view: ReplicatedView | None, tag: str, edits_unseen: bool) -> None:
         self.base, self.tag = base, tag
         self.true = Geometry.of(blank_like(base, tag))
         with unrecorded():
@@ -96,7 +96,7 @@ class _Gathered:
         if base.context.mirrors:
             mirrors.refresh(base.local)
 
-    def view(self, out: Tensor, true: Geometry | None) -> WholeView:
+    def view(self, out: Tensor, true: Geometry | None) -> ReplicatedView:
         base, gathered = self.base, Geometry.of(out)
         detached = out.requires_grad != base.requires_grad
         if detached or not isinstance(base, nn.Parameter):  # use another object, since `t_` may change the user's
@@ -104,7 +104,7 @@ class _Gathered:
             base.make_view(self.base.as_lineage())
         if true is None:
             true = gathered._replace(offset=gathered.offset + self.true.offset * base.itemsize // out.itemsize)
-        view = whole_view(base, self.order, kind_of(out), gathered, true)
+        view = replicated_view(base, self.order, kind_of(out), gathered, true)
         if out.dtype != base.dtype:
             distrust_version(self.base.local)
         shows_edits = in_fake_mode() or view.local.grad_fn is not None  # in eager code a leaf can change unnoticed
@@ -120,27 +120,29 @@ def resizing_error(tag: str, tensor: Any) -> RuntimeError:
     )
 
 
-def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
+def run_gathered(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) -> Any:
     """Calls `func` on gathered tensors.
 
     `opaque` marks a function that is not torch's own. It has its own backward pass, and must not be called twice.
     """
     tag, transformed, edits_unseen = name_of(func), in_transform(), opaque or isinstance(func, OPERATOR_TYPES)
     for tensor in tensors_in((args, kwargs)):
-        if isinstance(tensor, (ShardedTensor, WholeView)) and tensor.context.undecided is not None:
-            return tensor.context.undecided.decide(partial(on_whole, func, args, kwargs, opaque), tag, (args, kwargs))
+        if isinstance(tensor, (ShardedTensor, ReplicatedView)) and tensor.context.undecided is not None:
+            return tensor.context.undecided.decide(
+                partial(run_gathered, func, args, kwargs, opaque), tag, (args, kwargs)
+            )
     gathered: dict[int, _Gathered] = {}
     stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def to_whole(given: Tensor) -> Tensor:
+    def to_full(given: Tensor) -> Tensor:
         if isinstance(given, LazyTensor):
             if func is Tensor.copy_ and given is not args[0]:  # the checkpoint should not keep a second copy
                 return given.read()
             become(given, given.read())
-        if not isinstance(given, (ShardedTensor, WholeView)):
+        if not isinstance(given, (ShardedTensor, ReplicatedView)):
             return given
         tensor = view_of_root(given, tag) if tag.startswith(("as_strided", "slice_inverse")) else given
-        view = tensor if isinstance(tensor, WholeView) else None
+        view = tensor if isinstance(tensor, ReplicatedView) else None
         base: Any = tensor if view is None else view.base
         if id(base) not in gathered:
             gathered[id(base)] = _Gathered(base, view, tag, edits_unseen)
@@ -149,7 +151,7 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
         stand_ins[id(value)] = (value, given)
         return value
 
-    def from_whole(out: Tensor) -> Tensor:
+    def from_full(out: Tensor) -> Tensor:
         if id(out) in stand_ins:
             return stand_ins[id(out)][1]
         if type(out) not in PLAIN_TYPES or out.is_nested or out.layout != torch.strided or not has_storage(out):
@@ -168,8 +170,8 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
         return found.view(out, Geometry.of(twin)) if any(is_alias(twin, b) for b in blanks.values()) else out
 
     with outside_transforms() if transformed else nullcontext():
-        whole_args, whole_kwargs = map_tensors(to_whole, (args, kwargs))
-    result = func(*whole_args, **whole_kwargs)
+        full_args, full_kwargs = map_tensors(to_full, (args, kwargs))
+    result = func(*full_args, **full_kwargs)
     with outside_transforms() if transformed else nullcontext():
         for each in gathered.values():
             each.write_back()
@@ -177,4 +179,4 @@ def on_whole(func: Callable, args: tuple, kwargs: dict, opaque: bool = False) ->
                 distrust_version(each.base.local)
     if transformed or in_forward_ad():  # wrapping a view would lose its batch axis or its tangent
         return map_tensors(lambda out: stand_ins[id(out)][1] if id(out) in stand_ins else out, result)
-    return map_tensors(from_whole, result)
+    return map_tensors(from_full, result)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.records import record_of
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView, base_of
+from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor, base_of
 from lightning_mp.tensor.sketch import has_values, on_host
 
 Fingerprint = tuple[int, list[list[float]]]
@@ -21,7 +21,7 @@ def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
     """Returns a checksum, and sketches of the floats on a device, whose last bits may differ between ranks."""
     checksum, sketches = 0, []
     for leaf in tree_leaves(operands):
-        if isinstance(leaf, (ShardedTensor, WholeView)):
+        if isinstance(leaf, (ShardedTensor, ReplicatedView)):
             checksum = zlib.crc32(repr(_describe_sharded(leaf)).encode(), checksum)
         elif with_values and isinstance(leaf, Tensor):
             checksum = zlib.crc32(f"{tuple(leaf.shape)} {leaf.dtype} {leaf.requires_grad}".encode(), checksum)
@@ -40,17 +40,17 @@ def fingerprint(operands: Any, with_values: bool = True) -> Fingerprint:
 
 
 def sharded_in(operands: Any) -> list[ShardedTensor]:
-    return [base_of(each) for each in tree_leaves(operands) if isinstance(each, (ShardedTensor, WholeView))]
+    return [base_of(each) for each in tree_leaves(operands) if isinstance(each, (ShardedTensor, ReplicatedView))]
 
 
 def are_alike(first: Fingerprint, other: Fingerprint) -> bool:
     return first[0] == other[0] and not any(differ(a, b) for a, b in zip(first[1], other[1]))
 
 
-def _describe_sharded(tensor: ShardedTensor | WholeView) -> tuple:
+def _describe_sharded(tensor: ShardedTensor | ReplicatedView) -> tuple:
     base, record = base_of(tensor), record_of(tensor)
     calls = () if base.lineage is None else base.lineage.calls
     view = [(func.__name__, args, kwargs, piece) for func, args, kwargs, piece in calls]
-    geometry = tensor.geometry if isinstance(tensor, WholeView) else None
+    geometry = tensor.geometry if isinstance(tensor, ReplicatedView) else None
     name = tensor.label if record is None else record.name
     return name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, view, geometry

@@ -16,8 +16,8 @@ from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.tensor.sharded import (
     Lineage,
     Proxy,
+    ReplicatedView,
     ShardedTensor,
-    WholeView,
     agreed_order,
     memory_order,
     proxy,
@@ -68,9 +68,9 @@ def note_view(view: ShardedTensor, of: ShardedTensor, func: Callable, args: tupl
     view.make_view(tuple.__new__(Lineage, (root, (*calls, (func, args, kwargs, piece)))))
 
 
-def root_of(tensor: ShardedTensor | WholeView) -> ShardedTensor:
+def root_of(tensor: ShardedTensor | ReplicatedView) -> ShardedTensor:
     """Returns the tensor that owns a view's memory. Gradients reach it only through the view's elements."""
-    base = tensor.base if isinstance(tensor, WholeView) else tensor
+    base = tensor.base if isinstance(tensor, ReplicatedView) else tensor
     if base.lineage is None or not base.lineage.calls:
         return base
     start = base.lineage.root
@@ -112,7 +112,7 @@ def keeping_order(result: Tensor, operands: Sequence[Any], axis: int) -> Tensor:
 def blank_like(tensor: Proxy, tag: str | None) -> Tensor:
     """Returns a tensor without memory that has the shape and strides which `tensor` would have on one device."""
     with unrecorded():
-        if isinstance(tensor, WholeView):
+        if isinstance(tensor, ReplicatedView):
             return tensor.on_one_device.blank(tensor.dtype)
         if not isinstance(tensor, ShardedTensor):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=nowhere())
@@ -131,15 +131,17 @@ def kind_of(tensor: Tensor) -> Kind:
     return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def whole_view(base: ShardedTensor, order: Order, kind: Kind, gathered: Geometry, true: Geometry) -> WholeView:
+def replicated_view(
+    base: ShardedTensor, order: Order, kind: Kind, gathered: Geometry, true: Geometry
+) -> ReplicatedView:
     """Makes a view that has the geometry `gathered` when `base` is gathered in `order`, and `true` on one device."""
-    view = proxy(WholeView, base.local, gathered.shape, base.context, kind[0])
+    view = proxy(ReplicatedView, base.local, gathered.shape, base.context, kind[0])
     view.base, view.order, view.geometry, view.on_one_device = base, order, gathered, true
     view.kind, view.label = kind, base.label
     return view
 
 
-def view_of_root(tensor: ShardedTensor | WholeView, tag: str) -> WholeView:
+def view_of_root(tensor: ShardedTensor | ReplicatedView, tag: str) -> ReplicatedView:
     """Returns the tensor as a view of its root, since `as_strided` may reach beyond its own elements."""
     root, true = root_of(tensor), Geometry.of(blank_like(tensor, tag))
-    return whole_view(root, order_of_root(root, tag), kind_of(tensor), true, true)
+    return replicated_view(root, order_of_root(root, tag), kind_of(tensor), true, true)

@@ -37,7 +37,7 @@ class GradientMemory:
             yield
         finally:
             self.is_active = was_active
-            self.let_go()
+            self.release()
 
     def serves(self, weight: Tensor) -> bool:
         """Returns whether `product` may save an allocation for this weight."""
@@ -49,7 +49,7 @@ class GradientMemory:
         if id(weight) in self._served and type(grad) is Tensor and grad.is_cpu and grad.layout == torch.strided:
             self._spares[id(weight)] = grad.detach()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Frees the buffers. The engine does so before a forward pass, so that they add nothing to its peak."""
         self._spares.clear()
 

@@ -197,8 +197,8 @@ def _check(mirrors: Sequence[Mirror | None], group: Group) -> None:
     """
     with unrecorded():  # sketches are slow, so a plain sum first finds the untouched mirrors
         sums = [each and (each.is_written, _sum_of_bits(each.value)) for each in mirrors]
-        everyones = zip(*group.distinct(sums, "comparing raw memory").values())
-        mirrors = [each for each, found in zip(mirrors, everyones) if len(set(found)) > 1 or (each and each.is_written)]
+        by_rank = zip(*group.distinct(sums, "comparing raw memory").values())
+        mirrors = [each for each, found in zip(mirrors, by_rank) if len(set(found)) > 1 or (each and each.is_written)]
         if not mirrors:
             return
         mine = [None if mirror is None else mirror.fingerprint() for mirror in mirrors]
@@ -276,13 +276,13 @@ def settle(context: Context | None) -> None:
             mirror.flush()
         if any(each and each.age == _SETTLES_IN_A_STEP and each.is_held() for each in mirrors):
             gc.collect()  # an exporter leaves reference cycles behind, which would keep its mirrors
-        everyones: list[list[Any]] = [[None] * len(mirrors)]  # for each rank and mirror: (is held, is stale)
+        by_rank: list[list[Any]] = [[None] * len(mirrors)]  # for each rank and mirror: (is held, is stale)
         if not group.health.broken:
             _check(mirrors, group)
             mine = [each and (each.is_held(), each.is_stale()) for each in mirrors]
-            everyones = group.gather_objects(mine, "raw memory in use")
+            by_rank = group.gather_objects(mine, "raw memory in use")
         context.mirrors[:] = [entry for entry in context.mirrors if entry[0] is not group or id(entry) not in entries]
-        for mirror, *states in zip(mirrors, *everyones):
+        for mirror, *states in zip(mirrors, *by_rank):
             if mirror is not None and None not in states and any(is_held for is_held, _ in states):
                 context.mirrors.append((group, weakref.ref(mirror)))
                 mirror.age += 1

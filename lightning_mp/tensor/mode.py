@@ -23,7 +23,7 @@ from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor.placement import Shard
 
 if TYPE_CHECKING:
-    from lightning_mp.tensor.sharded import ShardedTensor, WholeView
+    from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor
 
 Order = tuple[int, ...] | None  # a tensor's axes from the outermost in memory to the innermost; None if contiguous
 
@@ -112,7 +112,7 @@ class Solo(Mode):
     """A mode in which this rank runs code by itself. The others send it their shards, and it cannot edit those."""
 
     @abstractmethod
-    def make_own(self, tensor: ShardedTensor | WholeView) -> None:
+    def make_own(self, tensor: ShardedTensor | ReplicatedView) -> None:
         """Turns a tensor into an ordinary one on this rank, so that it can be edited. Raises for a weight."""
 
     @abstractmethod
@@ -120,7 +120,7 @@ class Solo(Mode):
         """Sets `.grad` on this rank only."""
 
     @abstractmethod
-    def memory(self, tensor: ShardedTensor | WholeView, wants_address: bool) -> Tensor:
+    def memory(self, tensor: ShardedTensor | ReplicatedView, wants_address: bool) -> Tensor:
         """Returns an ordinary tensor in a full copy of the tensor's memory."""
 
     @abstractmethod

@@ -38,7 +38,7 @@ def _with_shards(function: Callable, args: tuple) -> tuple[Callable, tuple]:
 def _maker_of(tensor: Proxy) -> Callable:
     """Returns a function that rebuilds `tensor` from its saved shard.
 
-    The function holds the tensor itself only if that is a weight or a `WholeView`.
+    The function holds the tensor itself only if that is a weight or a `ReplicatedView`.
     """
     if isinstance(tensor, ShardedTensor) and not tensor.is_of_parameter():
         return partial(wrap, sharding=tensor.sharding, label=tensor.label)

@@ -10,22 +10,22 @@ from torch.autograd.graph import increment_version
 from lightning_mp._compat.tensors import hooks_of, set_hooks, swap_contents
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor.accumulators import accumulator_of, succeed
-from lightning_mp.tensor.geometry import whole_view
+from lightning_mp.tensor.geometry import replicated_view
 from lightning_mp.tensor.mirrors import Mirror
 from lightning_mp.tensor.rules.autograd import adopt_hooks
 from lightning_mp.tensor.rules.memory import mirrored
 from lightning_mp.tensor.sharded import (
     Proxy,
+    ReplicatedView,
     ShardedParameter,
     ShardedTensor,
-    WholeView,
     distrust_version,
     full_tensor,
     local_tensor,
     note_assignment,
     note_edit,
     own_part,
-    refuse_tracing,
+    reject_tracing,
     renew,
     sharding_of,
     wrap,
@@ -47,7 +47,7 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     become(old, new)
     leaf = local_tensor(new)
     if leaf.requires_grad:
-        leaf.register_hook(refuse_old_graph)
+        leaf.register_hook(reject_old_graph)
     if sharding is not None:
         adopt_hooks(old, *hooks)
     else:
@@ -59,7 +59,7 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
         increment_version(leaf)
 
 
-def refuse_old_graph(_: Tensor) -> NoReturn:
+def reject_old_graph(_: Tensor) -> NoReturn:
     raise RuntimeError(
         "This backward pass goes through a graph, or a view of a weight's memory, from before the weights were "
         "resharded, so its gradient is lost. Detach tensors that are kept from one optimizer step or Trainer call to "
@@ -68,8 +68,8 @@ def refuse_old_graph(_: Tensor) -> NoReturn:
 
 
 def _data_of(tensor: Any) -> Tensor:
-    if isinstance(tensor, WholeView):
-        return whole_view(tensor.base.data, tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device)  # type: ignore[arg-type]
+    if isinstance(tensor, ReplicatedView):
+        return replicated_view(tensor.base.data, tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device)  # type: ignore[arg-type]
     data = wrap(tensor.local.data, tensor.sharding, label=tensor.label)
     data.make_view(tensor.as_lineage())
     if tensor.local.grad_fn is not None:
@@ -85,7 +85,7 @@ def assign_data(target: Any, value: Tensor) -> None:
     context = (target if isinstance(target, Proxy) and target.context else value).context  # type: ignore[attr-defined]
     if target is value:  # as when a module is moved to the device that it is on
         return
-    refuse_tracing("it assigns to `.data`")
+    reject_tracing("it assigns to `.data`")
     if context is not None and context.undecided is not None:
         turn = Turn.EDIT_OF_WEIGHTS if isinstance(target, Proxy) else Turn.EDIT
         operands = (target, value) if isinstance(target, Proxy) else value
@@ -94,7 +94,7 @@ def assign_data(target: Any, value: Tensor) -> None:
         if isinstance(target, Proxy):
             context.solo.make_own(target)
         target.data = full_tensor(value.detach(), "`.data`")
-    elif isinstance(value, WholeView) and value.base.is_of_parameter():
+    elif isinstance(value, ReplicatedView) and value.base.is_of_parameter():
         raise sharing_error(value)
     elif isinstance(value, ShardedTensor) and value.is_of_parameter() and sharding_of(target) != value.sharding:
         if isinstance(target, nn.Parameter):
@@ -132,10 +132,10 @@ def _assign_slice(target: ShardedTensor, value: Any) -> None:
         swap_contents(target, wrap(part, target.sharding))
 
 
-ShardedTensor.data = WholeView.data = property(_data_of, assign_data)  # type: ignore[assignment]
+ShardedTensor.data = ReplicatedView.data = property(_data_of, assign_data)  # type: ignore[assignment]
 
 
-def sharing_error(view: WholeView) -> RuntimeError:
+def sharing_error(view: ReplicatedView) -> RuntimeError:
     return RuntimeError(
         f"Another tensor cannot share the memory of this view of {view.label}, which is sharded. "
         "Use a `.clone()` of the view in its place."
@@ -144,7 +144,7 @@ def sharing_error(view: WholeView) -> RuntimeError:
 
 def new_parameter(cls: type, data: Tensor, requires_grad: bool, ordinary: Callable) -> Tensor:
     """Implements `nn.Parameter(data)` for sharded data. A third-party Parameter class gets the full value."""
-    if isinstance(data, WholeView) and data.base.is_of_parameter():
+    if isinstance(data, ReplicatedView) and data.base.is_of_parameter():
         raise sharing_error(data)
     if isinstance(data, ShardedTensor) and cls in (nn.Parameter, ShardedParameter):
         parameter = wrap(data.detach().local, data.sharding, ShardedParameter, data.label)  # type: ignore[attr-defined]

@@ -44,8 +44,8 @@ class Shard(NamedTuple):
     axis: int
     cut: Cut
 
-    def take(self, whole: Tensor) -> Tensor:
-        return self.cut.take(whole, self.axis, self.group.rank)
+    def take(self, full: Tensor) -> Tensor:
+        return self.cut.take(full, self.axis, self.group.rank)
 
     def shape_of(self, shape: Sequence[int], rank: int | None = None) -> list[int]:
         """Returns `shape` with the sharded axis at its full size, or at the size of `rank`'s shard."""

@@ -70,7 +70,7 @@ def column(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, name: s
         return local(x, weight, bias, group)
     if (dtype := autocast_dtype(weight)) is not None:
         weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
-    cache, kind = context_of(group).taps, (Copied(group), weight.dtype)
+    cache, kind = context_of(group).replicated_inputs, (Copied(group), weight.dtype)
     if (copied := cache.find(x, kind)) is not None:
         if _uses_torch_nodes(weight, group):
             return F.linear(copied, weight, bias)

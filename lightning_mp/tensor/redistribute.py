@@ -218,17 +218,17 @@ def lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:
     return shard.cut.in_order and all(size == 1 for size in shape[: shard.axis])
 
 
-def _by_rank(whole: Tensor, shard: Shard) -> Tensor:
+def _by_rank(full: Tensor, shard: Shard) -> Tensor:
     """Flattens a full tensor into the send buffer of a collective: the first rank's shard, then the second's, and so
     on.
     """
-    if lies_by_rank(whole.shape, shard):
-        return whole.reshape(-1)
+    if lies_by_rank(full.shape, shard):
+        return full.reshape(-1)
     if shard.cut.in_order:
-        parts = _stacked_runs(whole, shard)
+        parts = _stacked_runs(full, shard)
     else:
-        parts = [shard.cut.take(whole, shard.axis, rank) for rank in range(shard.cut.ranks)]
-    flat = whole.new_empty(whole.numel())
+        parts = [shard.cut.take(full, shard.axis, rank) for rank in range(shard.cut.ranks)]
+    flat = full.new_empty(full.numel())
     for target, part in zip(flat.split_with_sizes([part.numel() for part in parts]), parts):
         target.view(part.shape).copy_(part)
     return flat
@@ -240,21 +240,21 @@ def _join(parts: Tensor, shape: Sequence[int], shard: Shard, order: Order) -> Te
     if order is None and lies_by_rank(sizes, shard):
         return parts.view(sizes).detach()  # autograd then allows edits in place
     if order is None:
-        whole = parts.new_empty(sizes)  # under `vmap` this keeps the batch axis
+        full = parts.new_empty(sizes)  # under `vmap` this keeps the batch axis
     else:
-        whole = torch.empty_permuted(sizes, tuple(order), dtype=parts.dtype, device=parts.device)
+        full = torch.empty_permuted(sizes, tuple(order), dtype=parts.dtype, device=parts.device)
     if shard.cut.in_order:  # this takes a few copies, however many ranks there are
-        stacks = _stacked_runs(whole, shard)
+        stacks = _stacked_runs(full, shard)
         for stack, part in zip(stacks, parts.split_with_sizes([each.numel() for each in stacks])):
             stack.copy_(part.view(stack.shape))
-        return whole
+        return full
     for rank, part in enumerate(parts.split_with_sizes(shard.elements(shape))):
-        shard.cut.put(whole, shard.axis, rank, part.view(shard.shape_of(shape, rank)))
-    return whole
+        shard.cut.put(full, shard.axis, rank, part.view(shard.shape_of(shape, rank)))
+    return full
 
 
-def _stacked_runs(whole: Tensor, shard: Shard) -> list[Tensor]:
+def _stacked_runs(full: Tensor, shard: Shard) -> list[Tensor]:
     """Returns one view for each run of ranks with equally large shards. The view's first axis goes over those ranks."""
-    runs, axis = shard.cut.counts.runs, shard.axis % whole.ndim
-    spans = whole.split_with_sizes([size * ranks for size, ranks in runs], axis)
+    runs, axis = shard.cut.counts.runs, shard.axis % full.ndim
+    spans = full.split_with_sizes([size * ranks for size, ranks in runs], axis)
     return [span.unflatten(axis, (ranks, size)).movedim(axis, 0) for span, (size, ranks) in zip(spans, runs)]

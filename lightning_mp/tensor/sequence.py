@@ -61,7 +61,7 @@ def is_by_tokens(x: Any, group: Group) -> bool:
 
 def column(x: ShardedTensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
     """Returns this rank's features of all tokens. The layers that read `x` use the same collectives for it."""
-    dtype, group, cache = autocast_dtype(weight), x.sharding.group, x.context.gathered_taps
+    dtype, group, cache = autocast_dtype(weight), x.sharding.group, x.context.gathered_inputs
     weight, bias = autocast_to(weight, dtype), autocast_to(bias, dtype)
     joint_sums.open_bucket(group)  # No gradient joins a reduce-scatter, but none should wait for an earlier layer.
     shows_edits = trusts_version(x.local) and not x.context.mirrors

@@ -23,7 +23,7 @@ from lightning_mp._compat.tensors import (
     negative_view,
     without_storage,
 )
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import mirrors, sparse
 from lightning_mp.tensor.context import Context, context_of
@@ -225,7 +225,7 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 SHARDED_TYPES = (ShardedTensor, ShardedParameter)  # `isinstance` is slow for a tensor of another class
 
 
-class WholeView(Proxy):
+class ReplicatedView(Proxy):
     """A view of a sharded tensor that no cut describes, such as `weight[::2]`. Each use gathers the base."""
 
     base: ShardedTensor
@@ -268,8 +268,8 @@ class WholeView(Proxy):
 
 
 def base_of(tensor: Any) -> ShardedTensor:
-    """Returns the sharded tensor that a `WholeView` is a view of. Any other tensor is returned as it is."""
-    return tensor.base if isinstance(tensor, WholeView) else tensor
+    """Returns the sharded tensor that a `ReplicatedView` is a view of. Any other tensor is returned as it is."""
+    return tensor.base if isinstance(tensor, ReplicatedView) else tensor
 
 
 def is_gradient(tensor: Any) -> bool:
@@ -333,7 +333,7 @@ class LazyTensor(Proxy):
         return self
 
 
-def refuse_tracing(why: str) -> None:
+def reject_tracing(why: str) -> None:
     """Raises while a graph is being compiled, for work that a graph cannot repeat. The backend then leaves it eager."""
     if in_fake_mode():
         raise RuntimeError(why)
@@ -341,11 +341,11 @@ def refuse_tracing(why: str) -> None:
 
 def note_edit(tensor: ShardedTensor) -> None:
     """Counts an in-place edit. Each rank edits only its own shard, so the ranks later compare their counts."""
-    counts, known = tensor.context.edits, tensor.context.edit_places
+    counts, known = tensor.context.edits, tensor.context.edit_call_sites
     if counts is not None:
         counts[tensor.label] += 1
         if known is not None and tensor.label not in known and tensor.is_of_parameter():
-            known[tensor.label] = places.users_place()
+            known[tensor.label] = call_sites.users_call_site()
 
 
 def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
@@ -465,7 +465,7 @@ def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
         return tensor.read()
     if tensor.context.undecided is not None:
         return tensor.context.undecided.decide(partial(full_tensor, tensor, tag), tag, tensor)
-    if isinstance(tensor, WholeView):
+    if isinstance(tensor, ReplicatedView):
         return tensor.within(tensor.gathered_base(tag))
     assert isinstance(tensor, ShardedTensor)
     return all_gather(tensor, tag, agreed_order(tensor, tag))
@@ -483,11 +483,11 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable
     source = Replicate(target.group)
     if isinstance(tensor, Proxy) or not tracked(tensor):
         return redistribute(full_tensor(tensor, tag), source, target, tag)
-    taps, kind = context_of(target.group).taps, (target, tensor.dtype)
-    if (tap := taps.find(tensor, kind)) is not None:
+    replicated_inputs, kind = context_of(target.group).replicated_inputs, (target, tensor.dtype)
+    if (tap := replicated_inputs.find(tensor, kind)) is not None:
         return tap
     tap = redistribute(tensor, source, target, tag) if jointly is None else jointly(tensor, target, tag)
-    return taps.leave(tensor, kind, tap)
+    return replicated_inputs.leave(tensor, kind, tap)
 
 
 def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
@@ -498,8 +498,8 @@ def own_part(tensor: Tensor, sharding: Shard) -> Tensor:
     if isinstance(tensor, LazyTensor):
         part = tensor.read_part(sharding)
         return part if is_image else part.contiguous()
-    whole = full_tensor(tensor.detach(), "resharding")
-    part, order = sharding.take(whole), memory_order(whole, -1) if is_image else None
+    full = full_tensor(tensor.detach(), "resharding")
+    part, order = sharding.take(full), memory_order(full, -1) if is_image else None
     if order is None:
         return part.clone(memory_format=torch.preserve_format if is_image else torch.contiguous_format)
     return torch.empty_permuted(part.shape, order, dtype=part.dtype, device=part.device).copy_(part)

@@ -48,7 +48,7 @@ def settle(table: Any) -> None:
         return
     before = table.sparse_grad
     if new.is_sparse:
-        whole = gathered(new, table.sharding, f"the gradient of {table.label}")
-        table.local.grad, table.sparse_grad = None, whole if before is None else before + whole
+        full = gathered(new, table.sharding, f"the gradient of {table.label}")
+        table.local.grad, table.sparse_grad = None, full if before is None else before + full
     elif before is not None:
         table.local.grad, table.sparse_grad = new + table.sharding.take(before), None

@@ -18,7 +18,8 @@ from ranks import alone, errors, outcomes, rank
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader, load
 
-from lightning_mp.checkpoint import folder, single, stream
+from lightning_mp.checkpoint import folder, single
+from lightning_mp.tensor import redistribute
 
 formats = pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
 DATA = vectors((6, 12), (6, 12))
@@ -62,7 +63,8 @@ def test_a_run_resumes_on_another_mesh(grids, sharded):
 def test_the_file_is_one_devices_and_opens_without_the_package():
     def save_twice(lab):
         save(lab)
-        single._MIN_STREAMED_BYTES = stream._PIECE_BYTES = 0
+        single._MIN_STREAMED_BYTES = 0
+        redistribute._PIECE_BYTES = 1
         torch.manual_seed(0)
         lab.options = {**lab.options, "keep_sharded": True}
         save(lab, "streamed.ckpt")

@@ -20,7 +20,7 @@ from lightning_mp import full_tensor, load_weights, save_weights
 from lightning_mp.checkpoint import export, stream
 from lightning_mp.comm import once
 from lightning_mp.comm.process_mesh import current_health
-from lightning_mp.tensor.sharded import WholeView
+from lightning_mp.tensor.sharded import ReplicatedView
 
 
 @pytest.mark.parametrize(("family", "mesh"), [("gpt2", (3, 1)), ("llama", (2, 2))], ids=str)
@@ -97,7 +97,7 @@ def test_the_stream_serves_views_and_a_plugin_gets_full_tensors():
 
     def add_view(module, state, *_):
         state["view"] = module.net[1].weight.as_strided((4, 4), (7, 2))
-        assert type(state["view"]) is WholeView
+        assert type(state["view"]) is ReplicatedView
 
     def scenario(lab):
         lab.trainer({"keep_sharded": True}, plugins=[Plugin()]).fit(module := Task(mlp()), lab.loader())
@@ -150,7 +150,7 @@ def test_a_whole_module_is_saved_by_all_ranks_together_or_by_any_alone():
                 shutil.rmtree("one")
             lab.last.strategy.barrier()
         if rank() == 2:  # once rank 0 has ended, and the store with it
-            while current_health().ask("check", ["anything"]) is not None:
+            while current_health().store.call("check", ["anything"]) is not None:
                 time.sleep(0.02)
             save_weights(module, "late")
 

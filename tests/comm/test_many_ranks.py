@@ -177,12 +177,12 @@ def test_a_rank_may_be_any_number_of_collectives_ahead():
 def test_equal_objects_travel_and_are_decoded_once():
     def work(mesh):
         value, group = ["a" * 1000, "b", "a" * 1000, "c" * 300][rank()], mesh.model
-        everyones = group.gather_objects([value], "test")
-        assert everyones[0] is everyones[2]
-        return everyones, group.distinct(value, "test"), group.all_equal(value, "test"), group.all_equal(7, "test")
+        by_rank = group.gather_objects([value], "test")
+        assert by_rank[0] is by_rank[2]
+        return by_rank, group.distinct(value, "test"), group.all_equal(value, "test"), group.all_equal(7, "test")
 
-    for everyones, distinct, are_equal, is_seven in on_mesh(4, work):
-        assert everyones == [["a" * 1000], ["b"], ["a" * 1000], ["c" * 300]]
+    for by_rank, distinct, are_equal, is_seven in on_mesh(4, work):
+        assert by_rank == [["a" * 1000], ["b"], ["a" * 1000], ["c" * 300]]
         assert distinct == {0: "a" * 1000, 1: "b", 3: "c" * 300} and is_seven and not are_equal
 
 

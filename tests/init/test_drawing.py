@@ -26,7 +26,7 @@ from lightning_mp.tensor.placement import Shard
 
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr(drawing, "MOST_DRAWN_WHOLE", 0)
+    monkeypatch.setattr(drawing, "MOST_DRAWN_IN_FULL", 0)
     monkeypatch.setattr(counters, "_CHUNK", 1000)
 
 
@@ -181,9 +181,9 @@ def test_the_size_counts_the_whole_model_but_not_what_is_loaded(monkeypatch, dra
     def make():
         return nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 10))
 
-    monkeypatch.setattr(drawing, "MOST_DRAWN_WHOLE", 100)
+    monkeypatch.setattr(drawing, "MOST_DRAWN_IN_FULL", 100)
     assert_as_ordinary(make)
-    monkeypatch.setattr(drawing, "MOST_DRAWN_WHOLE", 99)
+    monkeypatch.setattr(drawing, "MOST_DRAWN_IN_FULL", 99)
     torch.save(make()[0].state_dict(), "first.pt")
     load_weights((net := on_meta(make))[0], "first.pt")
     filled(net)

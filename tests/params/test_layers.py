@@ -1,7 +1,6 @@
 """Models and the code between their layers."""
 
 import copy
-import gc
 import random
 import warnings
 
@@ -33,7 +32,6 @@ centre = Centre.apply
 
 
 def by_another_name():
-    gc.unfreeze()  # such names are found through the garbage collector, from which forking.py hides this module
     return pair(lambda self, x: self.down(centre(self.up(x)).tanh()))
 
 

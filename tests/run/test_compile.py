@@ -116,12 +116,12 @@ def check(build, compile=net, data=None, mesh=(2,), options=(), flags=(), backen
         left_out = [str(each.message) for each in caught if "uncompiled" in str(each.message)]
         return result, counting.runs, counting.graphs, marks and marks[-1] - marks[-2], left_out
 
-    want, everyones = alone(lambda: scenario(Lab()))[0], Lab(*mesh, **dict(options)).run(scenario)
-    for got, runs, *_ in everyones:
+    want, by_rank = alone(lambda: scenario(Lab()))[0], Lab(*mesh, **dict(options)).run(scenario)
+    for got, runs, *_ in by_rank:
         assert_same(got, want, tolerance)
-        assert_same(got["module"], everyones[0][0]["module"], 0)
+        assert_same(got["module"], by_rank[0][0]["module"], 0)
         assert runs or compile is eager
-    return everyones[0][2:]
+    return by_rank[0][2:]
 
 
 def eager(task, **_):

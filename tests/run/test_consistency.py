@@ -71,8 +71,8 @@ def error_of(function, *args, **kwargs):
     return str(caught.value)
 
 
-def all_say(everyones, expected):
-    for found in everyones:
+def all_say(by_rank, expected):
+    for found in by_rank:
         assert found.keys() == expected.keys()
         for name, words in expected.items():
             assert words in found[name], f"{name}: {found[name]}"

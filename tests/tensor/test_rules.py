@@ -14,12 +14,12 @@ from lightning_mp.tensor import dispatch
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut, even
+from lightning_mp.tensor.descriptions import RULES, functions
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules import filling, pointwise
 from lightning_mp.tensor.sharded import full_tensor, wrap
-from lightning_mp.tensor.steps import RULES, functions
 
 TRIALS = 14
 
@@ -287,7 +287,7 @@ def outcome(call, values, shardings, axis):
             raise
         return None
     for sharding in filter(None, shardings):
-        context_of(sharding.group).clear_taps()
+        context_of(sharding.group).clear_step_caches()
     return [t.detach() for t in (*results, *grads)]
 
 

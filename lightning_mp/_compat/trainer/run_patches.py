@@ -95,8 +95,8 @@ def around_requeue_save(patches: Patches, trainer: Trainer, save: Callable) -> N
     """Wraps the `save_checkpoint` that Lightning calls on SLURM's requeue signal."""
 
     def handle(lightnings: Callable, *args: Any) -> None:
-        with Patches() as meanwhile:
-            _around(meanwhile, trainer, "save_checkpoint", save)
+        with Patches() as temporary:
+            _around(temporary, trainer, "save_checkpoint", save)
             lightnings(*args)
 
     _around(patches, trainer._signal_connector, "_slurm_sigusr_handler_fn", handle)

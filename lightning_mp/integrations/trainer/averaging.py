@@ -60,7 +60,7 @@ def _with_dtypes(module: nn.Module, dtypes: Mapping[str, torch.dtype], setup: Ca
 
 def shard_copies(trainer: Trainer, engine: Engine) -> None:
     """Collective. Runs the postponed `setup` hooks and shards the copies, once the engine has started."""
-    with engine.together("setting up weight averaging"):
+    with engine.lockstep("setting up weight averaging"):
         for setup in _postponed.pop(trainer, ()):
             setup()
         engine.shard_alike(averaged_copies(trainer))

@@ -152,7 +152,7 @@ class Checkpoints:
         assert strategy.lightning_module is not None and strategy._mesh is not None
         if strategy._mesh.world.device is not None:  # An aborted NCCL collective may have corrupted the weights.
             return True
-        has_zero1_state = strategy._engine is not None and strategy._engine.optimizers.any_is_divided
+        has_zero1_state = strategy._engine is not None and strategy._engine.optimizers.any_uses_zero1
         return has_zero1_state or is_sharded(strategy.lightning_module)
 
     def _callbacks(self) -> list[Any]:

@@ -69,11 +69,11 @@ class Counting:
         mesh, origin = self._mesh, self.habits.origin()
         if origin is None or not self._has_copies or mesh.health.broken:
             return self.replicas
-        if (gate := self.habits.gate()) and (gate.is_together or gate.in_module_call):
+        if (gate := self.habits.gate()) and (gate.in_lockstep or gate.in_module_call):
             return self.replicas
         compare = partial(self._compare, list(tensors), origin, tag)
         if gate and not origin.has_own_sampler:  # One rank may compute a metric solo, as on one device.
-            found = gate.decide(lambda: compare() if gate.is_together else None, tag, (), Turn.EDIT)
+            found = gate.decide(lambda: compare() if gate.in_lockstep else None, tag, (), Turn.EDIT)
         else:
             found = compare()
         if found is None:

@@ -22,7 +22,7 @@ from lightning_mp._compat.distributed import around_world_size
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer.hooks import around_each_hook
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.integrations.trainer import own_collectives
 from lightning_mp.integrations.trainer.mixing import Mixing
 from lightning_mp.integrations.trainer.own_samplers import OwnSamplers, patch_before_call
@@ -117,7 +117,7 @@ class Habits:
 
     def _solo_calls(self) -> int:
         gate = self.gate()
-        return 0 if gate is None else gate.calls_alone
+        return 0 if gate is None else gate.solo_calls
 
     def _has_run_solo(self, hook: Hook) -> bool:
         return hook.has_run_solo if hook.solo_calls_at_start is None else self._solo_calls() > hook.solo_calls_at_start
@@ -142,7 +142,9 @@ class Habits:
     def note_combining(self, over_processes: bool) -> None:
         """Notes that the user's code has asked Lightning for a sum or a gather, which it may divide by a size."""
         if self.hook.name:
-            call_site = next(map(places.place_of, filter(places.is_users, places.stack())), self.hook.name)
+            call_site = next(
+                map(call_sites.call_site_of, filter(call_sites.is_users, call_sites.stack())), self.hook.name
+            )
             setattr(self.hook, "over_processes_at" if over_processes else "over_replicas_at", call_site)
 
     def warn(self, habit: str, message: str) -> None:
@@ -160,12 +162,12 @@ class Habits:
             return rank
         while reader.f_code.co_name in ("global_rank", "local_rank") and reader.f_back is not None:
             reader = reader.f_back  # The Trainer and the module have properties that pass the question on.
-        if not places.is_users(reader):
+        if not call_sites.is_users(reader):
             return rank
         self.knows_rank |= hook.sets_up or not hook.name
         if not hook.name:
             return rank
-        hook.rank_readings.append(reading := Reading(places.place_of(reader)))
+        hook.rank_readings.append(reading := Reading(call_sites.call_site_of(reader)))
         return rank if hook.sets_up else TrackedInt.of(rank, reading)
 
     def _noting_torchs_rank(self) -> Patches:
@@ -182,11 +184,11 @@ class Habits:
     def world_size(self, processes: int, reader: FrameType) -> int:
         """Returns the world size that the code in the frame `reader` is to be given."""
         strategy, hook = self._strategy, self.hook
-        if reader.f_code.co_name == "world_size" and not places.is_users(reader) and reader.f_back is not None:
+        if reader.f_code.co_name == "world_size" and not call_sites.is_users(reader) and reader.f_back is not None:
             reader = reader.f_back  # The Trainer has a property that passes the question on.
-        if not places.is_users(reader) or processes == 1 or (replicas := strategy._replica_count) == processes:
+        if not call_sites.is_users(reader) or processes == 1 or (replicas := strategy._replica_count) == processes:
             return processes
-        call_site, is_in_call = places.place_of(reader), self.samplers is not None
+        call_site, is_in_call = call_sites.call_site_of(reader), self.samplers is not None
         self.knows_world_size = True
         if not is_in_call and strategy._mesh is not None:  # After a call, scripts evaluate and gather by hand.
             self.warn(
@@ -234,7 +236,7 @@ class Habits:
         original, strategy = getattr(type(trainer), name), self._strategy
 
         def read(each: Trainer) -> int:
-            if each is not trainer or not places.is_users(reader := sys._getframe(1)):
+            if each is not trainer or not call_sites.is_users(reader := sys._getframe(1)):
                 return original.__get__(each)
             if strategy.num_nodes == 1:
                 return 1 if name == "num_nodes" else self.world_size(strategy._process_count, reader)
@@ -247,7 +249,7 @@ class Habits:
     def _torchs_world_size(self, size: int, group: Any, reader: FrameType) -> int:
         """Answers `dist.get_world_size()`. It serves the user's own collectives, so it usually counts processes."""
         hook = self.hook
-        if group not in (None, dist.group.WORLD) or not places.is_users(reader):
+        if group not in (None, dist.group.WORLD) or not call_sites.is_users(reader):
             return size
         if group is None and (hook.makes_loaders_or_optimizers or hook.is_redirected):
             return self.world_size(size, reader)
@@ -256,7 +258,7 @@ class Habits:
         if group is not None and not hook.is_redirected:
             hook.has_asked_world = True
             return size
-        return self._tracked_processes(size, places.place_of(reader))
+        return self._tracked_processes(size, call_sites.call_site_of(reader))
 
     def check_choice(self) -> None:
         """Raises if "auto" has chosen fewer replicas than the script was told of before the choice."""

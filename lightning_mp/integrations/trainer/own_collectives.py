@@ -17,7 +17,7 @@ import torch.distributed as dist
 from lightning_mp._compat.autograd import forward_grad_enabled, in_backward_pass
 from lightning_mp._compat.distributed import around_collectives, before_functional_all_reduce
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 
 if TYPE_CHECKING:
     from lightning_mp.integrations.trainer.strategy import HybridParallelStrategy
@@ -33,7 +33,7 @@ _USE_GROUP = "Pass `group=trainer.strategy.data_parallel_group`"
 def watch(patches: Patches, strategy: "HybridParallelStrategy") -> None:
     def before_functional(op: str, group: Any) -> None:
         if op == "sum" and isinstance(group, dist.ProcessGroup) and (caller := _users_call(strategy, group)[0]):
-            _check_and_warn(strategy, "allreduce", places.place_of(caller))
+            _check_and_warn(strategy, "allreduce", call_sites.call_site_of(caller))
 
     around_collectives(patches, partial(_run, strategy))
     # Dynamo makes a functional all-reduce of an ordinary one, which must go on being redirected.
@@ -50,7 +50,7 @@ def _run(
     caller, results = _users_call(strategy, group)
     if caller is None:
         return run(group, *args, **kwargs)
-    habits, call_site = strategy._habits, places.place_of(caller)
+    habits, call_site = strategy._habits, call_sites.call_site_of(caller)
     if name == "allreduce" and _is_meant_for_replicas(strategy, args[0]):
         habits.hook.over_replicas_at, habits.hook.is_redirected, habits.has_redirected = call_site, True, True
         habits.warn(
@@ -80,11 +80,11 @@ def _users_call(strategy: "HybridParallelStrategy", group: dist.ProcessGroup) ->
     if strategy._replica_count in (None, group.size()):
         return None, None
     caller, results = sys._getframe(1), None
-    while places.package_of(caller) in ("torch", "lightning_mp", "typing_extensions") and caller.f_back is not None:
+    while call_sites.package_of(caller) in ("torch", "lightning_mp", "typing_extensions") and caller.f_back is not None:
         if argument := _LISTS_OF_RESULTS.get(caller.f_code.co_name):
             results = caller.f_locals.get(argument)
         caller = caller.f_back
-    return caller if places.is_users(caller) else None, results
+    return caller if call_sites.is_users(caller) else None, results
 
 
 def _is_meant_for_replicas(strategy: "HybridParallelStrategy", tensors: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_mp._compat.notices import rank_zero_info
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.integrations.trainer.running_hook import Hook
 from lightning_mp.integrations.trainer.world_size import TrackedInt
 from lightning_mp.run.samplers import REMEDY, rank_of_replica, samplers_for, split_by_replica
@@ -99,7 +99,7 @@ class OwnSamplers:
                 if not self._habits.is_choosing:
                     self._split(loader)
                 elif not hook.makes_loaders_or_optimizers:
-                    self._habits.guessed_at = places.users_place()
+                    self._habits.guessed_at = call_sites.users_call_site()
             return length(loader)
 
         return wrapped

@@ -23,12 +23,12 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import internals, launchers, run_patches
 from lightning_mp._compat.trainer.namespaces import namespace_of
 from lightning_mp.checkpoint.walk import replaced
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.health import RankError
 from lightning_mp.comm.process_mesh import ProcessMesh
 from lightning_mp.init import materialise
-from lightning_mp.integrations.trainer import averaging, collectives, launch, namespaces, users_hooks, whole_call
+from lightning_mp.integrations.trainer import around_call, averaging, collectives, launch, namespaces, users_hooks
 from lightning_mp.integrations.trainer.arguments import OF_THE_REDUCER, for_ddp_strategy
 from lightning_mp.integrations.trainer.auto import AutoMesh
 from lightning_mp.integrations.trainer.call import TrainerCall, TrainerLoop, goal_of
@@ -255,7 +255,7 @@ class HybridParallelStrategy(DDPStrategy):
         self._customize_launcher()
 
     def _customize_launcher(self) -> None:
-        launchers.customize(self._launcher, whole_call.run, launch.leave_large_module_behind)
+        launchers.customize(self._launcher, around_call.run, launch.leave_large_module_behind)
 
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None
@@ -360,8 +360,8 @@ class HybridParallelStrategy(DDPStrategy):
             cleanup.undo()
         # A module that is still on the meta device has failed to start, and moving it would hide the cause.
         if self.lightning_module is None or not materialise.has_meta(self.lightning_module):
-            with Patches() as meanwhile:
-                meanwhile.set(self, "_layer_sync", None)  # It would revert the user's own SyncBatchNorm layers too.
+            with Patches() as temporary:
+                temporary.set(self, "_layer_sync", None)  # It would revert the user's own SyncBatchNorm layers too.
                 super().teardown()
 
     # A step
@@ -415,7 +415,7 @@ class HybridParallelStrategy(DDPStrategy):
             return
         setattr(exception, _HANDLED, True)
         self._mesh.recover(f"{type(exception).__name__}: {exception}")
-        if self._mesh.health.store_frozen and self._first_pid is not None:
+        if self._mesh.health.store.is_frozen and self._first_pid is not None:
             launch.end_with_this_process(self._first_pid)
 
     def _is_failing(self) -> bool:
@@ -464,7 +464,9 @@ class HybridParallelStrategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self._mesh is None or group not in (None, dist.group.WORLD):
             return super().reduce(tensor, group, reduce_op)
-        return collectives.reduce(tensor, self._counting, reduce_op, super().reduce, places.is_users(sys._getframe(1)))
+        return collectives.reduce(
+            tensor, self._counting, reduce_op, super().reduce, call_sites.is_users(sys._getframe(1))
+        )
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self._mesh is None or group not in (None, dist.group.WORLD):
@@ -478,12 +480,12 @@ class HybridParallelStrategy(DDPStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         sharded = None if self._engine is None else self._engine.optimizers.find(self._unwrapped(optimizer))
-        if sharded is not None and sharded.divided and not self._is_failing():
+        if sharded is not None and sharded.uses_zero1 and not self._is_failing():
             return sharded.state_dict()
         return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        with nullcontext() if self._call is None or self._is_failing() else self._call.engine.together("a checkpoint"):
+        with nullcontext() if self._call is None or self._is_failing() else self._call.engine.lockstep("a checkpoint"):
             if self._call is not None and not self._is_failing():
                 self._call.engine.check_before_saving()
             # Loading with `weights_only=True` would reject a subclass of int.
@@ -518,8 +520,8 @@ class HybridParallelStrategy(DDPStrategy):
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"]):
             assert self._engine is not None
             try:
-                with self._engine.together("restoring an optimizer"):
-                    self._engine.beside(self._unwrapped(optimizer)).load_state_dict(saved, move_to_device)
+                with self._engine.lockstep("restoring an optimizer"):
+                    self._engine.sharded_optimizer(self._unwrapped(optimizer)).load_state_dict(saved, move_to_device)
             except ValueError as error:
                 raise ValueError(f"{self._checkpoints.last_loaded} does not match this optimizer: {error}") from None
 

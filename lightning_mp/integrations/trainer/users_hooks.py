@@ -43,10 +43,12 @@ def watch_outside_runs(patches: Patches, trainer: Trainer, current_mesh: Callabl
 
     @contextmanager
     def serving(mesh: Mesh, name: str) -> Iterator[None]:
-        with Patches() as meanwhile:
-            gate = Serving(meanwhile, trainer.lightning_module, mesh, lambda: trainer.optimizers, divides=True).gate
+        with Patches() as temporary:
+            gate = Serving(
+                temporary, trainer.lightning_module, mesh, lambda: trainer.optimizers, spans_replicas=True
+            ).gate
             yield
-            with gate.together(f"the end of {name}"):
+            with gate.lockstep(f"the end of {name}"):
                 pass
 
     def around_hook(owner: str, name: str, *args: Any) -> AbstractContextManager:
@@ -99,12 +101,12 @@ def _open_gate(patches: Patches, trainer: Trainer, engine: Engine, checked: Coll
     def around_hook(owner: str, name: str, *args: Any) -> AbstractContextManager:
         if name == "on_exception":  # The strategy must first find out whether all ranks are still there to serve.
             trainer.strategy.on_exception(*args)
-        hook = engine.apart(name) if (owner, name) in watched else nullcontext()
+        hook = engine.outside_lockstep(name) if (owner, name) in watched else nullcontext()
         return checking_gradients(hook) if name in _BEFORE_AN_UPDATE and owner == "module" else hook
 
     names = {"on_exception", *_BEFORE_AN_UPDATE, *(name for _, name in watched)}
     hooks.around_hook_calls(patches, trainer, names, around_hook)
-    run_patches.around_training(patches, trainer, engine.together, engine.apart)
+    run_patches.around_training(patches, trainer, engine.lockstep, engine.outside_lockstep)
 
 
 def _title_of(owner: Any) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 
 from lightning_mp._compat.patches import SharedPatches
 from lightning_mp._compat.serialization import save_with_python_pickler
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 
 # While any such number lives, `torch.save` must write it as an int, since `torch.load` rejects a subclass.
 _saving_as_int = SharedPatches()
@@ -36,7 +36,7 @@ class Reading:
     is_multiplied: bool = False  # It was multiplied by an integer, such as a batch size.
     has_escaped: bool = False  # It has gone into a plain number, whose life cannot be followed.
     is_accumulated: bool = False  # A multiple of it was added to something, as to a running count of samples.
-    has_divided: bool = False  # It was the divisor of a floor division, as in `batch_size // world_size`.
+    has_fsdp_shards: bool = False  # It was the divisor of a floor division, as in `batch_size // world_size`.
 
     def is_in_expression_of(self, frame: FrameType) -> bool:
         """Returns whether the frame is evaluating an expression with the number, which lives but is in no variable."""
@@ -51,7 +51,7 @@ def _comparison(compare: Callable[[int, Any], bool]) -> Callable:
     """Returns a comparison method. It recognizes guards such as `> 1`, which tell one process from several."""
 
     def method(self: "TrackedInt", other: Any) -> bool:
-        self.inspected_at = places.place_of(sys._getframe(1))
+        self.inspected_at = call_sites.call_site_of(sys._getframe(1))
         for_guards = None if self.is_multiple else self.reading.for_guards
         is_guard = type(other) is int and compare(1, other) != compare(2, other) == compare(3, other)
         return compare(for_guards() if is_guard and for_guards else self.real, other)
@@ -61,7 +61,7 @@ def _comparison(compare: Callable[[int, Any], bool]) -> Callable:
 
 def _printing(convert: Callable) -> Callable:
     def method(self: "TrackedInt", *others: Any) -> str:
-        self.inspected_at, self.reading.is_printed = places.place_of(sys._getframe(1)), True
+        self.inspected_at, self.reading.is_printed = call_sites.call_site_of(sys._getframe(1)), True
         return convert(self.real, *others)
 
     return method
@@ -123,7 +123,7 @@ class TrackedInt(int, metaclass=_EqualToInt):
         return self.real.__add__(other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        self.reading.has_divided = True
+        self.reading.has_fsdp_shards = True
         return self.real.__rfloordiv__(other)
 
     def __rtruediv__(self, other: Any) -> Any:
@@ -145,5 +145,5 @@ class TrackedInt(int, metaclass=_EqualToInt):
         """
         self.reading.holders -= 1
         dropper = sys._getframe().f_back
-        if not self.is_multiple and dropper and places.place_of(dropper) == self.inspected_at:
+        if not self.is_multiple and dropper and call_sites.call_site_of(dropper) == self.inspected_at:
             self.reading.is_counted = False

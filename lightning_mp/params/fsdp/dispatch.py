@@ -11,15 +11,15 @@ from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias
 from lightning_mp.params.fsdp import uses
 from lightning_mp.params.fsdp.schedule import Kind
-from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own, state_of
+from lightning_mp.params.fsdp.shards import is_fsdp, is_tensor_parallel_only, state_of
 from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by, uses_values
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.fallback import name_of, on_whole
+from lightning_mp.tensor.descriptions import describe, functions
+from lightning_mp.tensor.fallback import name_of, run_gathered
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
-from lightning_mp.tensor.steps import describe, functions
 
 if TYPE_CHECKING:
     from lightning_mp.params.fsdp.state import FSDPState
@@ -60,7 +60,7 @@ def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_sha
         with fsdp.in_lockstep():
             return on_shards()
     is_tracked = any(map(tracked, tensors))
-    if any(map(is_replicas_own, tensors)):
+    if any(map(is_tensor_parallel_only, tensors)):
         return _on_gathered(func, args, kwargs)  # That operand may differ between replicas, and nothing compares it.
     if not is_tracked and not fsdp.may_diverge:
         return on_shards()
@@ -88,7 +88,7 @@ def _is_common(fsdp: "FSDPState", func: Callable, operands: Any, sharded: list[A
     if fsdp.gate is not None:
         return False
     with torch.no_grad():
-        is_in_step = fsdp.exchange.is_serving
+        is_in_step = fsdp.scheduler.is_in_step
         transfers = [fsdp.weights.transfer_of(root_of(each)) if is_in_step else None for each in sharded]
     if all(each is not None and each.kind == Kind.WEIGHT for each in transfers):
         return False
@@ -102,7 +102,7 @@ def _if_fsdp(function: Callable) -> Callable[[Tensor], Tensor]:
 def _on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:
     """Runs the call as it would run without FSDP. The call must not be known to edit an FSDP-sharded tensor."""
     if in_transform() or in_forward_ad() or (func not in _LAYERS and describe(func, args, kwargs) is None):
-        return on_whole(func, args, kwargs)
+        return run_gathered(func, args, kwargs)
     with uses.Gathering() as gathering:
         originals: dict[int, tuple[Tensor, Tensor]] = {}  # each gathered operand and its source, by the former's id
 
@@ -118,7 +118,7 @@ def _on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:
             return originals[id(result)][1]
         if func in _LAYERS or not any(gathering.source_of(_memory_of(each)) for each in tensors_in(result)):
             return result
-    return on_whole(func, args, kwargs)  # The result is a view, and an edit of it must reach the local shards.
+    return run_gathered(func, args, kwargs)  # The result is a view, and an edit of it must reach the local shards.
 
 
 def _memory_of(tensor: Tensor) -> Tensor:

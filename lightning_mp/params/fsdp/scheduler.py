@@ -62,7 +62,7 @@ class _Segment:
 class Scheduler:
     def __init__(self, mesh: Mesh, weights: Weights) -> None:
         self._mesh = mesh
-        self.is_serving = False  # whether this replica is in a step, where it joins the transfers that others request
+        self.is_in_step = False  # whether this replica is in a step, where it joins the transfers that others request
         self.is_busy = False  # whether the scheduler is running its own collectives
         self.edits = Counter[str]()  # by the tensor's label, since the replicas last waited for each other
         self.accumulating: set[int] = set()  # the weights whose `.grad` DDP would not have averaged yet
@@ -85,11 +85,11 @@ class Scheduler:
     # Phases and segments
 
     @contextmanager
-    def serving(self, phase: str) -> Iterator[None]:
+    def in_step(self, phase: str) -> Iterator[None]:
         """Collective. Runs a phase of a training step, at whose end the replicas wait for each other."""
         outer = self._segment.key
         self.begin(phase)
-        self.set_serving(True)
+        self.set_in_step(True)
         try:
             yield
             self.wait(f"the end of {phase}")
@@ -97,7 +97,7 @@ class Scheduler:
             self.clear_cache()
             raise
         finally:
-            self.set_serving(False)
+            self.set_in_step(False)
             self.begin(*outer)
 
     def begin(self, phase: str, number: int = 0) -> None:
@@ -105,10 +105,10 @@ class Scheduler:
         schedule = self._schedules.schedules.get((phase, number), _NO_SCHEDULE)
         self._segment = _Segment((phase, number), schedule, Reductions(self._weights))
 
-    def set_serving(self, is_serving: bool) -> None:
+    def set_in_step(self, is_in_step: bool) -> None:
         """The replicas must have just waited for each other."""
-        self.is_serving = is_serving
-        self._mesh.data.serve_others = self._mesh.world.serve_others = self._before_collective if is_serving else None
+        self.is_in_step = is_in_step
+        self._mesh.data.serve_others = self._mesh.world.serve_others = self._before_collective if is_in_step else None
 
     def _before_collective(self, _: Group, tag: str) -> None:
         if not self.is_busy:

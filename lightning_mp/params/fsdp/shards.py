@@ -12,7 +12,7 @@ from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.mode import Level
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import SHARDED_TYPES, ShardedTensor, WholeView, sharding_of
+from lightning_mp.tensor.sharded import SHARDED_TYPES, ReplicatedView, ShardedTensor, sharding_of
 
 if TYPE_CHECKING:
     from lightning_mp.params.fsdp.state import FSDPState
@@ -28,7 +28,7 @@ def state_of(tensor: Any) -> "FSDPState":
     return tensor.context.mode_at[Level.WEIGHTS]
 
 
-def divided(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
+def fsdp_placement(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
     """Returns the FSDP placement for a tensor-parallel one. Returns `in_replica` itself if a shard would be empty."""
     replicas = mesh.data.size
     if in_replica is None:
@@ -71,12 +71,12 @@ def cut_in_replica(tensor: Any) -> Shard | None:
 
 
 def is_fsdp(tensor: Any) -> bool:
-    base = tensor.base if type(tensor) is WholeView else tensor
+    base = tensor.base if type(tensor) is ReplicatedView else tensor
     if type(base) not in SHARDED_TYPES or (fsdp := base.context.mode_at[Level.WEIGHTS]) is None:
         return False
     return base.sharding.group is not fsdp.mesh.model
 
 
-def is_replicas_own(tensor: Any) -> bool:
+def is_tensor_parallel_only(tensor: Any) -> bool:
     """Returns whether the tensor is sharded within a replica only, so that other replicas may have other values."""
-    return isinstance(tensor, (ShardedTensor, WholeView)) and not is_fsdp(tensor)
+    return isinstance(tensor, (ShardedTensor, ReplicatedView)) and not is_fsdp(tensor)

@@ -21,7 +21,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp import compiled, dispatch, uses
 from lightning_mp.params.fsdp.schedule import Kind
 from lightning_mp.params.fsdp.scheduler import Scheduler
-from lightning_mp.params.fsdp.shards import is_fsdp, is_replicas_own, split_by_axis
+from lightning_mp.params.fsdp.shards import is_fsdp, is_tensor_parallel_only, split_by_axis
 from lightning_mp.params.fsdp.transfers import Route
 from lightning_mp.params.fsdp.weights import Weights
 from lightning_mp.tensor.containers import map_tensors, tensors_in
@@ -56,10 +56,10 @@ class FSDPState(Mode):
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.weights, self.leaves = mesh, Weights([], mesh.data), uses.Leaves()
-        self.exchange = Scheduler(mesh, self.weights)  # for training steps
+        self.scheduler = Scheduler(mesh, self.weights)  # for training steps
         self._prefetcher = Scheduler(mesh, self.weights)  # for calls inside a gate, where it only gathers weights
         self._is_prefetching = False
-        self.is_run = False  # whether an engine is running or a gate is open
+        self._is_running = False  # whether an engine is running or a gate is open
         self.gate: OtherReplicas | None = None  # set while only this replica's ranks are in lockstep
         self._is_in_lockstep = False  # whether all replicas are known to make the current call
 
@@ -67,14 +67,14 @@ class FSDPState(Mode):
 
     def enter_run(self, patches: Patches) -> None:
         """Until `patches` end, the replicas count as in lockstep wherever they are not in a step or a gate."""
-        patches.set(self, "is_run", True)
+        patches.set(self, "_is_running", True)
 
     def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
         """Sets the module's FSDP-sharded weights. All replicas must give the same ones, in the same order."""
-        self.exchange.clear_cache()
+        self.scheduler.clear_cache()
         if not self.weights.are(weights):
             self.weights, self._is_prefetching = Weights(weights, self.mesh.data), False
-            self.exchange.set_weights(self.weights)
+            self.scheduler.set_weights(self.weights)
             self._prefetcher.set_weights(self.weights)
             self.leaves.held = []
 
@@ -85,15 +85,15 @@ class FSDPState(Mode):
 
     def in_step(self, phase: str) -> AbstractContextManager:
         """Collective. Runs a forward or a backward pass, in which each replica uses the weights in its own way."""
-        return nullcontext() if self.exchange.is_serving else self.exchange.serving(phase)
+        return nullcontext() if self.scheduler.is_in_step else self.scheduler.in_step(phase)
 
     def wait_for_replicas(self, tag: str) -> None:
         """Collective. Raises if the replicas have made different edits since they last waited for each other."""
-        self.exchange.wait(tag)
+        self.scheduler.wait(tag)
 
     def clear_edits(self) -> None:
         """Forgets the edits so far, which the replicas then do not compare."""
-        self.exchange.edits.clear()
+        self.scheduler.edits.clear()
 
     @contextmanager
     def outside_step(self, tag: str) -> Iterator[None]:
@@ -102,26 +102,26 @@ class FSDPState(Mode):
         try:
             yield
         finally:
-            self.exchange.set_serving(was_in_step)
+            self.scheduler.set_in_step(was_in_step)
 
     def leave_step(self, tag: str) -> bool:
         """Collective. Suspends the current training step until `resume_step`. Returns whether there was one."""
-        was_in_step = self.exchange.is_serving
+        was_in_step = self.scheduler.is_in_step
         if was_in_step:
-            self.exchange.wait(tag)
-            self.exchange.set_serving(False)
-            self.exchange.clear_cache()
+            self.scheduler.wait(tag)
+            self.scheduler.set_in_step(False)
+            self.scheduler.clear_cache()
         return was_in_step
 
     def resume_step(self) -> None:
-        self.exchange.set_serving(True)
+        self.scheduler.set_in_step(True)
 
     # Whether the replicas make the same call
 
     @property
     def may_diverge(self) -> bool:
         """Whether other replicas may be making other calls, or the same call on other values."""
-        return not self._is_in_lockstep and (self.exchange.is_serving or self.gate is not None or not self.is_run)
+        return not self._is_in_lockstep and (self.scheduler.is_in_step or self.gate is not None or not self._is_running)
 
     @contextmanager
     def in_lockstep(self) -> Iterator[None]:
@@ -134,30 +134,32 @@ class FSDPState(Mode):
 
     def all_replicas_call(self, tag: str, operands: Any, may_go_on: bool = False) -> bool:
         """Waits until all replicas make the call, and returns whether their operands agree. See `Scheduler.wait`."""
-        values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if is_replicas_own(t) else t, operands))
+        values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if is_tensor_parallel_only(t) else t, operands))
         if self.gate is None:
-            return self.exchange.wait(tag, values, may_go_on)
+            return self.scheduler.wait(tag, values, may_go_on)
         by_replica = self.gate.wait_for_all(tag, values)[self.mesh.model.rank :: self.mesh.model.size]
         return all(are_alike(by_replica[0], each) for each in by_replica)
 
     def before_edit(self, targets: Sequence[Any], operands: Any, how: str) -> None:
         """Raises unless all replicas make this in-place edit of FSDP-sharded `targets` with the same operands."""
-        may_differ = self.may_diverge or (not self._is_in_lockstep and any(map(is_replicas_own, tensors_in(operands))))
+        may_differ = self.may_diverge or (
+            not self._is_in_lockstep and any(map(is_tensor_parallel_only, tensors_in(operands)))
+        )
         if may_differ and not self.all_replicas_call(f"{how} {targets[0].label}", operands):
             self.mesh.health.fail(
                 f"The replicas edited {targets[0].label} with different values. With shard_weights=True they have only "
                 "one copy of it. Average the values over `strategy.data_parallel_group` first. A replica gets a copy "
                 "of its own from `copy.deepcopy` or `.clone()` inside a training step."
             )
-        self.exchange.edits.update(target.label for target in targets)
-        self.exchange.clear_cache()
+        self.scheduler.edits.update(target.label for target in targets)
+        self.scheduler.clear_cache()
 
     def is_accumulating(self, tensor: Any) -> bool:
         """Returns whether the tensor is a gradient that DDP would not have averaged yet."""
-        if not self.exchange.accumulating or not is_gradient(tensor):
+        if not self.scheduler.accumulating or not is_gradient(tensor):
             return False
         transfer = self.weights.transfer_of(root_of(tensor))
-        return transfer is not None and transfer.weight in self.exchange.accumulating
+        return transfer is not None and transfer.weight in self.scheduler.accumulating
 
     # Reaching the other replicas' shards
 
@@ -182,8 +184,8 @@ class FSDPState(Mode):
         shard of a weight. So this rank first joins the other replicas' transfers, until none of them needs any.
         """
         tag = "a sharded layer"
-        if self.exchange.is_serving:
-            self.exchange.wait(tag, may_go_on=True)
+        if self.scheduler.is_in_step:
+            self.scheduler.wait(tag, may_go_on=True)
         elif self._is_prefetching and self.gate is not None:
             with self.mesh.data.steady():
                 self.gate.gather_weight(partial(self._prefetcher.wait, tag, may_go_on=True))
@@ -193,8 +195,8 @@ class FSDPState(Mode):
         if tensor.context.undecided is not None:  # This happens in `autograd.grad`, which the gate does not see.
             with tensor.context.undecided.in_replica(f"gathering {tensor.label}"):
                 return self.gather(tensor, dtype)
-        if self.exchange.is_serving and (transfer := self.weights.transfer_of(tensor, dtype)) is not None:
-            return self.exchange.gather(transfer, cache)
+        if self.scheduler.is_in_step and (transfer := self.weights.transfer_of(tensor, dtype)) is not None:
+            return self.scheduler.gather(transfer, cache)
         if self.gate is not None:
             transfer = self.weights.transfer_of(tensor, dtype) if self._is_prefetching else None
             if transfer is not None and transfer.kind == Kind.WEIGHT:
@@ -207,10 +209,10 @@ class FSDPState(Mode):
 
     def reduce(self, tensor: ShardedTensor, gradient: Tensor) -> bool:
         """Averages a gathered weight's gradient into its `.grad`. Returns False where DDP would not average it."""
-        transfer = self.weights.transfer_of(tensor) if self.exchange.is_serving else None
+        transfer = self.weights.transfer_of(tensor) if self.scheduler.is_in_step else None
         if transfer is None or self.weights.tensors[transfer.weight] is not tensor:
             return False
-        self.exchange.reduce(transfer.weight, gradient)
+        self.scheduler.reduce(transfer.weight, gradient)
         return True
 
     # The methods of `Mode`
@@ -245,7 +247,7 @@ class FSDPState(Mode):
 
     def deepcopy(self, tensor: ShardedTensor) -> Tensor | None:
         """A copy that is made inside a step is the replica's own, which may train it. Any other stays FSDP-sharded."""
-        if not (self.exchange.is_serving and is_fsdp(tensor)):
+        if not (self.scheduler.is_in_step and is_fsdp(tensor)):
             return None
         return ordinary(tensor, uses.gather(cast(ShardedTensor, tensor.detach())).clone())
 
@@ -255,7 +257,7 @@ class FSDPState(Mode):
         if value is not None:
             self.before_edit([tensor], (value,), f"setting .{field} of")
         elif tensor.local.grad is not None:
-            self.exchange.edits[f"the gradient of {tensor.label}"] += 1
+            self.scheduler.edits[f"the gradient of {tensor.label}"] += 1
 
     def autograd_leaf(self, tensor: ShardedTensor, exposed: bool) -> tuple[Tensor, Shard | None] | None:
         if not is_fsdp(tensor):

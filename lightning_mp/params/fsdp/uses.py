@@ -19,11 +19,11 @@ from lightning_mp._compat.recomputation import is_recomputed, unrecorded
 from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
 from lightning_mp.params.fsdp.shards import is_fsdp, split_by_axis, state_of
 from lightning_mp.tensor.geometry import root_of
-from lightning_mp.tensor.parameters import refuse_old_graph
+from lightning_mp.tensor.parameters import reject_old_graph
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import as_gradient, tracked
-from lightning_mp.tensor.rules.autograd import on_slices, run_hooks
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, WholeView, full_tensor, wrap
+from lightning_mp.tensor.rules.autograd import on_shards, run_hooks
+from lightning_mp.tensor.sharded import ReplicatedView, ShardedParameter, ShardedTensor, full_tensor, wrap
 
 
 class Leaves:
@@ -63,7 +63,7 @@ class Leaves:
             with unrecorded():
                 placeholder = local.new_zeros(()).expand(over_replicas.shape_of(local.shape)).requires_grad_()
             hook, label = partial(_run_users_hooks, tensor), tensor.label
-            placeholder.register_hook(hook if in_replica is None else on_slices(hook, in_replica, lambda: label))
+            placeholder.register_hook(hook if in_replica is None else on_shards(hook, in_replica, lambda: label))
             placeholder.register_post_accumulate_grad_hook(partial(_accumulated, tensor, local))
             self._placeholders[key] = placeholder
         return placeholder
@@ -78,7 +78,7 @@ def _accumulated(tensor: ShardedTensor, local: Tensor, placeholder: Tensor) -> N
     """Moves a placeholder's gradient to its weight: averaged in a training step, and otherwise as it is."""
     grad, placeholder.grad = placeholder.grad, None
     if getattr(tensor, "local", None) is not local:
-        refuse_old_graph(placeholder)
+        reject_old_graph(placeholder)
     if grad is None or not local.requires_grad:
         return
     fsdp, hooks = state_of(tensor), getattr(tensor, "hooks", (None, None))[1]
@@ -86,7 +86,7 @@ def _accumulated(tensor: ShardedTensor, local: Tensor, placeholder: Tensor) -> N
         full, before = full_tensor(_as_sharded(grad, tensor), "a replica's own gradient"), tensor.grad
         tensor.own_grad = full if before is None else full + full_tensor(before)
     elif hooks or fsdp.leaves.may_have_node_hooks:
-        fsdp.exchange.finish_reductions()
+        fsdp.scheduler.finish_reductions()
     for hook in list((hooks or {}).values()):
         hook(tensor)
 
@@ -183,7 +183,7 @@ class Gathering:
         """Gathers an operand if it is FSDP-sharded. With `autocast`, its shards are first cast as autocast would."""
         if not is_fsdp(operand):
             return operand
-        if isinstance(operand, WholeView):
+        if isinstance(operand, ReplicatedView):
             return full_tensor(operand, "a call on FSDP-sharded weights")
         dtype = autocast_dtype(operand) if autocast and operand.dtype == torch.float32 else None
         result, source = _gather(operand, dtype, cache=True)
@@ -222,6 +222,6 @@ def _unchanged(tensor: Tensor, version: int, name: str) -> Tensor:
 
 def _gather_again(root: ShardedTensor, local: Tensor, version: int, dtype: torch.dtype | None, geometry: Any) -> Tensor:
     if getattr(root, "local", None) is not local:
-        refuse_old_graph(local)
+        reject_old_graph(local)
     _unchanged(local, version, root.label)
     return state_of(root).gather(root, dtype).as_strided(*geometry)

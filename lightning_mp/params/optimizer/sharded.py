@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from lightning_mp._compat.dynamo import breaks_the_graph, is_recording, refuse_to_record
+from lightning_mp._compat.dynamo import break_graph, breaks_the_graph, is_recording
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group, takes_step_hooks
 from lightning_mp._compat.patches import Patches
@@ -51,8 +51,8 @@ class ShardedOptimizer:
 
     def __init__(self, optimizer: optim.Optimizer, mesh: Mesh, zero1: bool) -> None:
         self.optimizer, self._mesh = optimizer, mesh
-        self.divided = zero1 and mesh.data.size > 1 and type(optimizer) in _INDEPENDENT  # whether ZeRO-1 is in use
-        if zero1 and mesh.data.size > 1 and not self.divided:
+        self.uses_zero1 = zero1 and mesh.data.size > 1 and type(optimizer) in _INDEPENDENT  # whether ZeRO-1 is in use
+        if zero1 and mesh.data.size > 1 and not self.uses_zero1:
             rank_zero_warn(
                 f"shard_optimizer: every replica keeps all the state of {type(optimizer).__name__}, since its update "
                 "of one parameter may depend on others. Only torch.optim's own classes, except LBFGS, are sharded."
@@ -63,9 +63,9 @@ class ShardedOptimizer:
         first_after_step(self._patches, optimizer, self._after_step)
         if self._fsdp() is not None and takes_step_hooks(optimizer):
             self._patches.on_undo(optimizer.register_step_pre_hook(self._before_step).remove)
-        if self.divided:
+        if self.uses_zero1:
             self._shard_state()
-        if type(optimizer) in updates.ELEMENTWISE or self.divided:
+        if type(optimizer) in updates.ELEMENTWISE or self.uses_zero1:
             replace_list_group(self._patches, optimizer, self._list_group)
         if type(optimizer) in _INDEPENDENT and (mesh.model.size > 1 or self._fsdp() is not None):
             self._patches.wrap(optimizer, "zero_grad", lambda original: partial(self._zero_grad, original))
@@ -75,16 +75,16 @@ class ShardedOptimizer:
 
     def release(self) -> None:
         """Collective. Gives every replica all the state, in host memory, and removes the hooks."""
-        if self.divided:
-            states, cpu = self._state.everything().items(), torch.device("cpu")
+        if self.uses_zero1:
+            states, cpu = self._state.full_state().items(), torch.device("cpu")
             full = {p: {key: sharded_like(value, p, cpu) for key, value in state.items()} for p, state in states}
             self.optimizer.state = defaultdict(dict, full)
         self._patches.undo()
-        self.divided = False
+        self.uses_zero1 = False
 
     def leave_device(self) -> None:
         """Collective. Moves this replica's ZeRO-1 state to the host. A Trainer moves only the views that it sees."""
-        if self.divided:
+        if self.uses_zero1:
             self._state.take_edits()
             for state in self._state.own.values():
                 state.update(map_tensors(lambda t: t.cpu(), state))
@@ -92,12 +92,12 @@ class ShardedOptimizer:
     def _list_group(self, group: dict, *lists: Any, **named: Any) -> Any:
         """Replaces the first part of a step, in which torch lists a group's parameters, gradients and state."""
         if is_recording():  # Dynamo would call this once, and then use its lists in every step.
-            refuse_to_record("Listing the local shards that an optimizer updates")
+            break_graph("Listing the local shards that an optimizer updates")
         context = find_context(self._mesh.model)
         if context is not None and context.undecided is not None:  # Other ranks may still want to read the shards.
-            spans_replicas = self.divided or fsdp_of(context) is not None
+            spans_replicas = self.uses_zero1 or fsdp_of(context) is not None
             (self._mesh.world if spans_replicas else self._mesh.model).barrier("an optimizer's step")
-        if self.divided:
+        if self.uses_zero1:
             if self.optimizer.state is not self._state.own:
                 self._state.take_edits()
                 self.optimizer.state = self._state.own  # type: ignore[assignment]
@@ -140,7 +140,7 @@ class ShardedOptimizer:
 
     @breaks_the_graph
     def _after_step(self, *_: Any) -> None:
-        if self.divided:
+        if self.uses_zero1:
             self.optimizer.state = self._state  # type: ignore[assignment]
             self._owners.broadcast_updates()
             self._state.after_update()
@@ -151,7 +151,7 @@ class ShardedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. Returns the state dict under ZeRO-1, with tensors that are sharded over all ranks."""
-        self.optimizer.state = self._state.everything()  # type: ignore[assignment]
+        self.optimizer.state = self._state.full_state()  # type: ignore[assignment]
         try:
             return self.optimizer.state_dict()
         finally:
@@ -165,12 +165,12 @@ class ShardedOptimizer:
             states = {
                 index: map_tensors(partial(sharded_like, parameter=of.get(index)), state)
                 for index, state in saved["state"].items()
-                if not self.divided or index not in of or self._owners.is_mine(of[index])
+                if not self.uses_zero1 or index not in of or self._owners.is_mine(of[index])
             }
             saved = {**saved, "state": states}
         self.optimizer.load_state_dict(map_tensors(lambda t: full_tensor(t) if isinstance(t, LazyTensor) else t, saved))
         move_to_device(self.optimizer)
-        if self.divided:
+        if self.uses_zero1:
             self._shard_state()
 
 
@@ -181,13 +181,13 @@ class ShardedOptimizers:
         self._all: list[ShardedOptimizer] = []
 
     @property
-    def any_is_divided(self) -> bool:
-        return any(each.divided for each in self._all)
+    def any_uses_zero1(self) -> bool:
+        return any(each.uses_zero1 for each in self._all)
 
     def find(self, optimizer: optim.Optimizer) -> ShardedOptimizer | None:
         return next((each for each in self._all if each.optimizer is optimizer), None)
 
-    def beside(self, optimizer: optim.Optimizer, mesh: Mesh, zero1: bool) -> ShardedOptimizer:
+    def find_or_add(self, optimizer: optim.Optimizer, mesh: Mesh, zero1: bool) -> ShardedOptimizer:
         """Returns the optimizer's `ShardedOptimizer`, which is created if there is none."""
         found = self.find(optimizer)
         if found is None:

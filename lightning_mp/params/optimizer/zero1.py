@@ -96,7 +96,7 @@ class Zero1State(UserDict, dict):  # type: ignore[misc]
 
     def show(self) -> None:
         """Collective. Refreshes the state that the user sees."""
-        for parameter, state in self.everything().items():
+        for parameter, state in self.full_state().items():
             self._shown[parameter].clear()
             self._shown[parameter].update(state)
             self._snapshot[parameter] = state
@@ -116,7 +116,7 @@ class Zero1State(UserDict, dict):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"Zero1State(owned by this replica: {dict(self.own)!r})"
 
-    def everything(self) -> State:
+    def full_state(self) -> State:
         """Collective. Returns the state of all replicas' parameters."""
         self.take_edits()
         parameters, mesh = parameters_of(self._optimizer), self._mesh

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, wrap
+from lightning_mp.tensor.sharded import Proxy, ReplicatedView, ShardedTensor, wrap
 
 SMALL_BYTES = 64 << 10
 _MOST_BYTES = 256 << 20  # a larger tensor outside the block and its arguments is assumed to be a dataset
@@ -82,7 +82,7 @@ class Values:
     def note(self, tensor: Tensor, is_own: bool, is_buffer: bool) -> None:
         """Records a tensor, and copies it if it may change. `is_own` says that the block or its arguments hold it."""
         is_input = id(tensor) in self._inputs
-        tensor = tensor.base if isinstance(tensor, WholeView) and not is_input else tensor
+        tensor = tensor.base if isinstance(tensor, ReplicatedView) and not is_input else tensor
         local = local_of(tensor)
         is_state = _is_plain(local) and not tensor.requires_grad
         is_small = is_state and local.nbytes <= SMALL_BYTES

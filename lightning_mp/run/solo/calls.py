@@ -13,13 +13,13 @@ from lightning_mp.comm.roll_call import Turn
 from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.fallback import name_of, on_whole
+from lightning_mp.tensor.descriptions import Composite, describe
+from lightning_mp.tensor.fallback import name_of, run_gathered
 from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes
 from lightning_mp.tensor.rules.dense import Dense
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, WholeView, full_tensor, is_gradient
-from lightning_mp.tensor.steps import Composite, describe
+from lightning_mp.tensor.sharded import Proxy, ReplicatedView, ShardedTensor, full_tensor, is_gradient
 
 if TYPE_CHECKING:
     from lightning_mp.run.solo.reader import Reader
@@ -42,12 +42,12 @@ def is_per_replica(func: Callable, args: tuple, kwargs: dict) -> bool:
     return any(map(is_fsdp, tensors)) and (has_data or func in shapes.MAY_VIEW or func in AUTOGRAD)
 
 
-def run_alone(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> Any:
+def run_solo(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in AUTOGRAD:
         return differentiate(reader.in_graph, full_tensor, func, args, kwargs)
     if targets := edited_by(func, args, kwargs):
         for target in targets:
-            if isinstance(target, (ShardedTensor, WholeView)):  # an earlier target may have shared its memory
+            if isinstance(target, (ShardedTensor, ReplicatedView)):  # an earlier target may have shared its memory
                 if tracked(target):  # it would lose its node in the graph
                     reader.reject_edit(target.label)
                 reader.make_own(target)
@@ -61,7 +61,7 @@ def run_alone(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> An
         return step.run()
     if isinstance(step, Dense) and isinstance(step.weight, Proxy) and tracked(step.x):
         return _saving_no_weight(reader, step)
-    return on_whole(func, args, kwargs)
+    return run_gathered(func, args, kwargs)
 
 
 def _one_at_a_time(func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -82,7 +82,7 @@ def _saving_no_weight(reader: "Reader", step: Dense) -> Tensor:
         if versions != (version_or_zero(weight), version_or_zero(step.x)):
             raise RuntimeError(f"{step.weight.label} or its input was edited in place after the forward pass.")  # type: ignore[attr-defined]
         with reader.again():
-            return on_whole(call.func, call.args, call.kwargs)
+            return run_gathered(call.func, call.args, call.kwargs)
 
     # The checkpoint needs a tensor argument to learn the device, and so which autocast state to restore.
     return checkpoint(lambda _: product(), weight.new_empty(0), use_reentrant=False, preserve_rng_state=False)

@@ -28,10 +28,10 @@ def send_named(
     group = record.sharding.group
     counts = context_of(group).edits if group is group.of_mesh.mesh().model else None
     edits = counts[record.label] if counts else 0
-    everyones = everyone.gather_objects((members, edits), tag)
-    if receiver not in members or any(everyones[rank][0] != members for rank in members):
+    by_rank = everyone.gather_objects((members, edits), tag)
+    if receiver not in members or any(by_rank[rank][0] != members for rank in members):
         return None
-    if any(everyones[rank][1] != edits for rank in members):
+    if any(by_rank[rank][1] != edits for rank in members):
         group.health.fail(
             f"{record.label} is read when only some ranks have edited their slices of it. Go through the weights in "
             "the same order on all ranks, and not in that of a `set`."
@@ -52,8 +52,8 @@ def mirror_named(
 ) -> None:
     """Collective over `everyone`. The `members` open a mirror of a tensor. On `holder` it uses the memory of `copy`."""
     local = None if record is None else record.find()
-    everyones = everyone.gather_objects(() if local is None else members, f"following a copy on rank {holder}")
-    if record is None or local is None or holder not in members or any(everyones[rank] != members for rank in members):
+    by_rank = everyone.gather_objects(() if local is None else members, f"following a copy on rank {holder}")
+    if record is None or local is None or holder not in members or any(by_rank[rank] != members for rank in members):
         return
     sharding, key = record.sharding, mirrors.key_of(local, record.sharding)
     copy = local.new_empty_strided(sharding.shape_of(local.shape), strides) if copy is None else copy

@@ -23,10 +23,10 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
 from lightning_mp._compat.dynamo import ignoring_compile
-from lightning_mp.comm import places, roll_call
+from lightning_mp.comm import call_sites, roll_call
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_alone, going_in_any_order, going_together
+from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_in_any_order, going_in_lockstep, going_solo
 from lightning_mp.params.fsdp.shards import fsdp_of
 from lightning_mp.run.solo import answers, calls
 from lightning_mp.run.solo.fetch import gather_named, mirror_named, send_named
@@ -73,21 +73,21 @@ class Gate(Undecided):
         self.mesh, self._group, self._owner, self._context = mesh, group, owner, context_of(mesh.model)
         self.names = Names(self._context, owner.owned, mesh.model, self._members)
         self.reader = Reader(self)
-        self.errands: dict[str, Callable] = {
+        self.requests: dict[str, Callable] = {
             "sending": self._send,
             "gathering": self._gather,
             "mirroring": self._mirror,
             "listing the state": self._list_state,
         }
-        self.has_run_alone = False  # a rank of this replica ran a module solo, so buffers and modes may differ
-        self.calls_alone = 0  # how many modules this rank has called solo
+        self.has_run_solo = False  # a rank of this replica ran a module solo, so buffers and modes may differ
+        self.solo_calls = 0  # how many modules this rank has called solo
         self.was_open = False  # whether it has been open since the engine last cleared this flag
         self.gradients_may_differ = False
         self.trusts_order = False  # lets ranks at the same call site read the weights in different orders
         self._is_in_any_order = False  # whether the ranks make the current call on different tensors
         self._ahead: set[int] = set()  # the ranks that have run a module solo since the replica's last barrier
         self._module_call: answers.ModuleCall | None = None
-        self._callers = set(places.stack())  # these frames, such as the launcher's, may differ between ranks
+        self._callers = set(call_sites.stack())  # these frames, such as the launcher's, may differ between ranks
         self._token = group.broadcast_object(secrets.token_hex(4), 0, "the start of a run")
         self._roll_calls = self._openings = 0
         self._is_ended = self.is_in_replica = False
@@ -96,12 +96,12 @@ class Gate(Undecided):
     # The states
 
     @property
-    def is_together(self) -> bool:
+    def in_lockstep(self) -> bool:
         return self._is_ended or (self._context.undecided is not self and self._context.solo is not self.reader)
 
     @property
-    def are_all_together(self) -> bool:
-        return self.is_together and not self.is_in_replica
+    def all_in_lockstep(self) -> bool:
+        return self.in_lockstep and not self.is_in_replica
 
     @property
     def in_module_call(self) -> bool:  # type: ignore[override]
@@ -125,26 +125,26 @@ class Gate(Undecided):
     def end(self) -> None:
         self.close()
         self.names.start_over()
-        self.reader.let_go()
+        self.reader.release()
         self._callers, self._is_ended = set(), True
         # Break the reference cycles, so that the context and its patches end at once.
-        del self.reader, self.names, self.errands, self._owner
+        del self.reader, self.names, self.requests, self._owner
 
-    def _set(self, is_open: bool = False, is_alone: bool = False, in_replica: bool = False) -> None:
+    def _set(self, is_open: bool = False, is_solo: bool = False, in_replica: bool = False) -> None:
         """Sets the state. `in_replica` means that only this tensor-parallel group is in lockstep."""
         fsdp = fsdp_of(self._context)
         self.is_in_replica = in_replica and fsdp is not None
         if fsdp is not None:
             fsdp.gate = self if in_replica else None
-        self._context.set_mode(Level.RANKS, self if is_open else self.reader if is_alone else None)
+        self._context.set_mode(Level.RANKS, self if is_open else self.reader if is_solo else None)
         for group in (self.mesh.model, self.mesh.data, self.mesh.world):
-            waits = is_open or is_alone or (self.is_in_replica and group is not self.mesh.model)
+            waits = is_open or is_solo or (self.is_in_replica and group is not self.mesh.model)
             group.before_collective = self._before_collective if waits else None
 
     @contextmanager
-    def _meanwhile(self, is_alone: bool = False) -> Iterator[None]:
+    def _in_state(self, is_solo: bool = False) -> Iterator[None]:
         before = self._context.undecided is self, self._context.solo is self.reader, self.is_in_replica
-        self._set(is_alone=is_alone)
+        self._set(is_solo=is_solo)
         try:
             yield
         finally:
@@ -152,11 +152,11 @@ class Gate(Undecided):
 
     def solo(self) -> AbstractContextManager:
         """Runs the body solo, without a roll call."""
-        return self._meanwhile(is_alone=True)
+        return self._in_state(is_solo=True)
 
-    def together(self, tag: str, group: Group | None = None) -> AbstractContextManager:
+    def lockstep(self, tag: str, group: Group | None = None) -> AbstractContextManager:
         """Collective over `group`, by default all ranks. Runs the body in lockstep."""
-        return nullcontext() if self.is_together else self._closed(tag, group or self._group)
+        return nullcontext() if self.in_lockstep else self._closed(tag, group or self._group)
 
     @contextmanager
     def _closed(self, tag: str, group: Group) -> Iterator[None]:
@@ -168,23 +168,23 @@ class Gate(Undecided):
             self.open()
 
     def in_replica(self, tag: str) -> AbstractContextManager:
-        return self.together(tag, self.mesh.model)
+        return self.lockstep(tag, self.mesh.model)
 
     @contextmanager
-    def apart(self, tag: str, ends_in_a_meeting: bool = False) -> Iterator[None]:
-        """Collective. Opens the gate for the user's code inside `together`, and ends with a barrier.
+    def outside_lockstep(self, tag: str, ends_with_barrier: bool = False) -> Iterator[None]:
+        """Collective. Opens the gate for the user's code inside `lockstep`, and ends with a barrier.
 
-        `ends_in_a_meeting` says that the body itself ends with a barrier within the replica.
+        `ends_with_barrier` says that the body itself ends with a barrier within the replica.
         """
-        if not self.is_together or self._is_cut_off():
+        if not self.in_lockstep or self._is_cut_off():
             yield
             return
-        division = fsdp_of(self._context)
-        with nullcontext() if division is None else division.outside_step(f"the start of {tag}"):
+        fsdp = fsdp_of(self._context)
+        with nullcontext() if fsdp is None else fsdp.outside_step(f"the start of {tag}"):
             self.open()
             try:
                 yield
-                if not ends_in_a_meeting or self._group is not self.mesh.model:
+                if not ends_with_barrier or self._group is not self.mesh.model:
                     self.wait_for_all(f"the end of {tag}")
             finally:
                 self.close()
@@ -204,7 +204,7 @@ class Gate(Undecided):
     def list_state(self, optimizer: Any) -> bool:
         number = next((number for number, each in enumerate(self._owner.optimizers()) if each is optimizer), None)
         if number is not None:
-            self.summon("listing the state", number)
+            self.make_request("listing the state", number)
         return number is not None
 
     def _list_state(self, number: int) -> None:
@@ -220,19 +220,19 @@ class Gate(Undecided):
         """
         call = self._module_call
         if self._is_cut_off():
-            with self._meanwhile():
+            with self._in_state():
                 return function()
         if call is not None:
-            group, is_together = self.mesh.model, self._decide_for_module(call, operands)
+            group, in_lockstep = self.mesh.model, self._decide_for_module(call, operands)
         else:
             if turn >= Turn.EDIT:
                 self.reader.mirror_copies()
             group = self.mesh.model if per_replica else self._widest_group(operands)
-            is_together = self._decide(name, operands, turn, group, per_replica)
-        if is_together:
+            in_lockstep = self._decide(name, operands, turn, group, per_replica)
+        if in_lockstep:
             self.close(in_replica=call is not None or group is not self._group)
         else:
-            self._set(is_alone=True)
+            self._set(is_solo=True)
         if call is not None:
             call.is_decided = True
             return function()
@@ -251,7 +251,7 @@ class Gate(Undecided):
         self._module_call = current = answers.ModuleCall(module, (args, kwargs))
         try:
             result = call(module, *args, **kwargs)
-            if current.is_decided and self.is_together and self._context.check is not None:
+            if current.is_decided and self.in_lockstep and self._context.check is not None:
                 self._context.check.compare_now(f"the end of {type(module).__name__}")
             return result
         finally:
@@ -265,7 +265,7 @@ class Gate(Undecided):
 
     def _leave(self) -> None:
         in_any_order, self._is_in_any_order = self._is_in_any_order, False
-        if self.is_together and not in_any_order:  # otherwise the ranks' new tensors do not correspond
+        if self.in_lockstep and not in_any_order:  # otherwise the ranks' new tensors do not correspond
             self.open()
         else:
             self._set(is_open=True)
@@ -273,9 +273,9 @@ class Gate(Undecided):
     def _decide(self, name: str, operands: Any, turn: Turn, group: Group, prefetches: bool) -> bool:
         # If each rank has its own samples, the values of ordinary operands are expected to differ.
         with_values = not self._context.splits_samples or group is not self.mesh.model
-        is_apart = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
+        must_go_solo = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
         prefetch = self._prefetch_key(name, operands) if prefetches else None
-        start = Answer(turn, self._members(group), name, self._place(), is_apart=is_apart, prefetch=prefetch)
+        start = Answer(turn, self._members(group), name, self._place(), must_go_solo=must_go_solo, prefetch=prefetch)
         return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
 
     def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:
@@ -286,15 +286,15 @@ class Gate(Undecided):
         def answer() -> Answer:
             have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
             found = answers.for_module(start, call, operands, with_values)
-            return found._replace(is_apart=have_own_caches, value=self._owner.random_digest())
+            return found._replace(must_go_solo=have_own_caches, value=self._owner.random_digest())
 
-        is_together, everyones = self._roll_call(answer, name)
-        if is_together:
-            with self._meanwhile():
-                call.ending.enter_context(self._owner.realigned(len({everyones[rank].value for rank in replica}) > 1))
+        in_lockstep, by_rank = self._roll_call(answer, name)
+        if in_lockstep:
+            with self._in_state():
+                call.ending.enter_context(self._owner.realigned(len({by_rank[rank].value for rank in replica}) > 1))
         else:  # compiling solo would bring this rank to torch's recompile limit before the others
             call.ending.enter_context(ignoring_compile())
-        return is_together
+        return in_lockstep
 
     def _prefetch_key(self, name: str, operands: Any) -> str | None:
         """Returns a key for FSDP's prefetching.
@@ -309,8 +309,8 @@ class Gate(Undecided):
         It is the last resort for telling a guarded call from the same call in common code, which follows it. The
         operands decide whether lockstep is right. Ranks whose call sites differ go solo, which is right too.
         """
-        frames = takewhile(lambda frame: frame not in self._callers, places.stack())
-        return hash(tuple(frame.f_lineno for frame in frames if places.is_users(frame)))
+        frames = takewhile(lambda frame: frame not in self._callers, call_sites.stack())
+        return hash(tuple(frame.f_lineno for frame in frames if call_sites.is_users(frame)))
 
     def _widest_group(self, operands: Any) -> Group:
         if self._group is self.mesh.model:
@@ -329,8 +329,8 @@ class Gate(Undecided):
             return [value] * len(among)
         self.reader.check_memory()
         self.reader.mirror_copies()
-        everyones = self._roll_call(lambda: Answer(Turn.WAIT, among, tag, value=value), tag)[1]
-        return [answer.value for rank, answer in everyones.items() if rank in among]
+        by_rank = self._roll_call(lambda: Answer(Turn.WAIT, among, tag, value=value), tag)[1]
+        return [answer.value for rank, answer in by_rank.items() if rank in among]
 
     def wait_for_all(self, tag: str, value: Any = None) -> list[Any]:
         return self.wait(tag, self._members(self._group), value)
@@ -346,18 +346,18 @@ class Gate(Undecided):
 
     def gather_in_replica(self, value: Any, tag: str) -> list[Any]:
         """Works as `gather_objects`, but the values travel with the roll call."""
-        if self.is_together or self._is_cut_off():
+        if self.in_lockstep or self._is_cut_off():
             return self.mesh.model.gather_objects(value, tag)
         return self.wait(tag, self._members(self.mesh.model), value)
 
-    def summon(self, errand: str, *args: Any) -> Any:
-        """Has all ranks call `errands[errand](*args)`, and returns this rank's result."""
+    def make_request(self, request: str, *args: Any) -> Any:
+        """Has all ranks call `requests[request](*args)`, and returns this rank's result."""
         everyone = self._members(self._group)
-        return self._roll_call(lambda: Answer(Turn.ERRAND, everyone, (errand, *args)), errand)[0]
+        return self._roll_call(lambda: Answer(Turn.REQUEST, everyone, (request, *args)), request)[0]
 
     def fetch(self, name: str, order: tuple[int, ...] | None) -> Tensor | None:
         """Returns the full tensor with this name, or None if a rank lacks its shard."""
-        return self.summon("sending", name, self._group.rank, order)
+        return self.make_request("sending", name, self._group.rank, order)
 
     def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
         record = self.names.find(name)
@@ -366,7 +366,7 @@ class Gate(Undecided):
 
     def mirror(self, name: str, strides: tuple[int, ...]) -> None:
         """Turns this rank's copy of a tensor into a mirror, which all ranks that hold a shard keep up to date."""
-        self.summon("mirroring", name, self._group.rank, strides)
+        self.make_request("mirroring", name, self._group.rank, strides)
 
     def _mirror(self, name: str, holder: int, strides: tuple[int, ...]) -> None:
         record, copy = self.names.find(name), self.reader.take_copy(name) if holder == self._group.rank else None
@@ -375,12 +375,12 @@ class Gate(Undecided):
 
     def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
         """Runs an FSDP all-gather that the other replicas join without being asked in a roll call."""
-        with self._meanwhile(), unobserved():
+        with self._in_state(), unobserved():
             return gather()
 
     def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
         """All-gathers an FSDP-sharded tensor by a request. Returns None if a rank lacks its shard."""
-        return self.summon("gathering", name, dtype)
+        return self.make_request("gathering", name, dtype)
 
     def _gather(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
         return gather_named(self.names.find(name), dtype, self._group)
@@ -395,73 +395,73 @@ class Gate(Undecided):
         Returns whether it goes on in lockstep, or the result of its own request, together with the last answers.
         """
         group, replica, mine = self._group, self._members(self.mesh.model), None
-        division = fsdp_of(self._context)
+        fsdp = fsdp_of(self._context)
         if self.is_in_replica:  # otherwise the tensors made so far would have no names
             self.name_new_tensors(in_replica=True)
-        with self._meanwhile(), unobserved():
+        with self._in_state(), unobserved():
             while True:
-                if division is not None:
-                    division.stop_prefetching()
+                if fsdp is not None:
+                    fsdp.stop_prefetching()
                 mine = mine or answer()
-                everyones, names_were_withdrawn = self._exchange(mine)
-                if division is not None:  # outside a step, a backward pass is not averaged across replicas
-                    self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in everyones.values())
+                by_rank, names_were_withdrawn = self._exchange(mine)
+                if fsdp is not None:  # outside a step, a backward pass is not averaged across replicas
+                    self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in by_rank.values())
                 if names_were_withdrawn:
                     mine = None
-                elif errands := dict.fromkeys(each.what for each in everyones.values() if each.turn == Turn.ERRAND):
-                    results = {errand: self.errands[errand[0]](*errand[1:]) for errand in errands}
-                    if mine.turn == Turn.ERRAND:
-                        return results[mine.what], everyones
-                elif together := going_together(everyones):
-                    if division is not None and (keys := {everyones[rank].prefetch for rank in together} - {None}):
-                        division.start_prefetching(min(map(str, keys)))
-                    if group.rank in together:
+                elif requests := dict.fromkeys(each.what for each in by_rank.values() if each.turn == Turn.REQUEST):
+                    results = {request: self.requests[request[0]](*request[1:]) for request in requests}
+                    if mine.turn == Turn.REQUEST:
+                        return results[mine.what], by_rank
+                elif in_lockstep := going_in_lockstep(by_rank):
+                    if fsdp is not None and (keys := {by_rank[rank].prefetch for rank in in_lockstep} - {None}):
+                        fsdp.start_prefetching(min(map(str, keys)))
+                    if group.rank in in_lockstep:
                         self._rejoin(mine, replica)
-                        return True, everyones
-                elif together := going_in_any_order(everyones):
-                    if group.rank in together:
+                        return True, by_rank
+                elif in_lockstep := going_in_any_order(by_rank):
+                    if group.rank in in_lockstep:
                         self._rejoin(mine, replica)
                         self._is_in_any_order = True
-                        return True, everyones
-                elif alone := going_alone(everyones):
-                    self._part([rank for rank in alone if rank in replica], everyones)
-                    if group.rank in alone:
-                        return False, everyones
+                        return True, by_rank
+                elif solo_ranks := going_solo(by_rank):
+                    self._part([rank for rank in solo_ranks if rank in replica], by_rank)
+                    if group.rank in solo_ranks:
+                        return False, by_rank
                     mine = None if self._ahead else mine
                 else:
-                    self._refuse(doing)
+                    self._reject(doing)
 
     def _exchange(self, mine: Answer) -> tuple[Answers, bool]:
         """Runs one round of a roll call. Returns the relevant answers, and whether any names had to be withdrawn."""
         mine, model = mine._replace(names=self.names.news()), self.mesh.model
-        everyones = told = roll_call.gather(mine, model, self._group.rank - model.rank)
+        by_rank = told = roll_call.gather(mine, model, self._group.rank - model.rank)
         is_summary = False
         if self._group is not model:
             shared = self.names.between_replicas([each.names for each in told.values()])
             summary = roll_call.summarise(told, shared, self._group)
-            is_summary, everyones = summary is not None, summary or roll_call.gather(mine, self._group)
-            told = told if is_summary else everyones
+            is_summary, by_rank = summary is not None, summary or roll_call.gather(mine, self._group)
+            told = told if is_summary else by_rank
         self._roll_calls, self._openings = self._roll_calls + 1, 0
-        return everyones, self.names.hear({rank: each.names for rank, each in told.items()}, is_summary)
+        return by_rank, self.names.hear({rank: each.names for rank, each in told.items()}, is_summary)
 
     def _rejoin(self, answer: Answer, replica: Sequence[int]) -> None:
-        self.reader.let_go(is_checked=answer.turn == Turn.WAIT)
+        self.reader.release(is_checked=answer.turn == Turn.WAIT)
         if answer.turn == Turn.WAIT and all(rank in answer.among for rank in replica):
             self._ahead.clear()
 
-    def _part(self, ranks: list[int], everyones: Answers) -> None:
+    def _part(self, ranks: list[int], by_rank: Answers) -> None:
         for rank in ranks:
-            self.gradients_may_differ |= everyones[rank].turn == Turn.GRADIENT
-            if everyones[rank].value is not None:  # that rank is about to run a module
+            self.gradients_may_differ |= by_rank[rank].turn == Turn.GRADIENT
+            if by_rank[rank].value is not None:  # that rank is about to run a module
                 self._ahead.add(rank)
-                self.has_run_alone = True
-                self.calls_alone += rank == self._group.rank
+                self.has_run_solo = True
+                self.solo_calls += rank == self._group.rank
 
-    def _refuse(self, doing: str) -> None:
-        texts = self._group.distinct(f"'{doing}'{places.aside(places.users_place())}", "a disagreement")
+    def _reject(self, doing: str) -> None:
+        texts = self._group.distinct(f"'{doing}'{call_sites.aside(call_sites.users_call_site())}", "a disagreement")
         first = self.mesh.world.rank - self._group.rank
         listed = ", ".join(f"rank {first + rank} is at {text}" for rank, text in texts.items())
-        self.mesh.health.fail(f"The ranks are out of step: {listed}. {_WAITING}", is_placed=True)
+        self.mesh.health.fail(f"The ranks are out of step: {listed}. {_WAITING}", has_call_site=True)
 
     def _is_cut_off(self) -> bool:
         """Returns True if the other ranks cannot be reached: after a failure, or in the fork of a dry run."""

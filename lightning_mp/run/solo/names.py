@@ -71,8 +71,8 @@ class Names:
                     paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_slices()}
                 if found := paths.get((id(records_in(base)), key_of(base))):
                     # ZeRO-1 makes new views of its state after each update, so those are named without a stamp.
-                    is_stand_in = root.sharding.group is not self._model and fsdp_of(context) is None
-                    path = found[0] if is_stand_in else f"{found[0]} {self._stamp_for(base)}"
+                    is_gathered_parameter = root.sharding.group is not self._model and fsdp_of(context) is None
+                    path = found[0] if is_gathered_parameter else f"{found[0]} {self._stamp_for(base)}"
                     self._add(path, found[1], is_owned=True)
                 elif (name := f"{stamp}.{root.number}") not in self._by_name:
                     self._unconfirmed.append(self._add(name, base))
@@ -140,12 +140,12 @@ class Names:
     def _spans_replicas(self, record: Record) -> bool:
         return record.sharding.group is not self._model
 
-    def hear(self, everyones: Mapping[int, tuple], is_summary: bool) -> bool:
+    def hear(self, by_rank: Mapping[int, tuple], is_summary: bool) -> bool:
         """Applies the ranks' news. Returns whether names had to be withdrawn in any replica.
 
         A summary has only this replica's news, since `between_replicas` was equal on all ranks.
         """
-        told, replica = {rank: News(*each) for rank, each in everyones.items()}, self._members(self._model)
+        told, replica = {rank: News(*each) for rank, each in by_rank.items()}, self._members(self._model)
 
         def speakers(rank: int, record: Record) -> Iterable[int]:
             return self._members(record.sharding.group) if is_summary and self._spans_replicas(record) else [rank]

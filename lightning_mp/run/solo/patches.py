@@ -13,7 +13,7 @@ from lightning_mp._compat.autograd import around_backward_passes
 from lightning_mp._compat.distributed import around_collectives, before_new_groups
 from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.comm.roll_call import Turn
 from lightning_mp.params.fsdp.shards import fsdp_of
 from lightning_mp.run.solo.gate import Gate
@@ -39,25 +39,25 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
         return gate.decide(partial(checked, run), "backward", outputs, Turn.GRADIENT)
 
     def checked(run: Callable[[], Any]) -> Any:
-        if gate.is_together:
+        if gate.in_lockstep:
             before_backward()
         else:
-            gate.reader.gradient_place = places.users_place()
+            gate.reader.gradient_call_site = call_sites.users_call_site()
         return run()
 
     def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        exchange = None if (fsdp := fsdp_of(context)) is None else fsdp.exchange
-        is_serving = exchange is not None and exchange.is_serving and not exchange.is_busy
-        if (is_serving or not gate.are_all_together) and not _is_called_by_a_transport():
+        scheduler = None if (fsdp := fsdp_of(context)) is None else fsdp.scheduler
+        is_in_step = scheduler is not None and scheduler.is_in_step and not scheduler.is_busy
+        if (is_in_step or not gate.all_in_lockstep) and not _is_called_by_a_transport():
             tag, ranks, mesh = f"torch.distributed's {name}", dist.get_process_group_ranks(group), gate.mesh
-            if not gate.are_all_together:
+            if not gate.all_in_lockstep:
                 gate.wait_for_ranks(tag, ranks)
-            elif exchange and set(ranks).issuperset(range(mesh.model.rank, mesh.world.size, mesh.model.size)):
-                exchange.wait(tag)
+            elif scheduler and set(ranks).issuperset(range(mesh.model.rank, mesh.world.size, mesh.model.size)):
+                scheduler.wait(tag)
         return run(group, *args, **kwargs)
 
     def new_group() -> None:
-        if not gate.is_together:
+        if not gate.in_lockstep:
             gate.wait_for_ranks("torch.distributed's new_group", range(gate.mesh.world.size))
 
     before_new_groups(patches, new_group)
@@ -71,5 +71,5 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
 def _is_called_by_a_transport() -> bool:
     """Returns whether the collective is one of this package's, which has already passed the gate."""
     return any(
-        str(frame.f_globals.get("__name__")).startswith("lightning_mp.comm.transports") for frame in places.stack()
+        str(frame.f_globals.get("__name__")).startswith("lightning_mp.comm.transports") for frame in call_sites.stack()
     )

@@ -13,8 +13,8 @@ from torch.autograd import Function
 from lightning_mp._compat.autograd import direct, node_class
 from lightning_mp._compat.dispatch import tree_leaves, unobserved
 from lightning_mp._compat.tensors import storage_users
-from lightning_mp.comm import places
-from lightning_mp.run.solo.calls import run_alone
+from lightning_mp.comm import call_sites
+from lightning_mp.run.solo.calls import run_solo
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.fingerprints import Fingerprint, fingerprint
@@ -24,7 +24,7 @@ from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.autograd import run_hooks
-from lightning_mp.tensor.sharded import ShardedTensor, WholeView, base_of, full_tensor, ordinary, reinterpret
+from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor, base_of, full_tensor, ordinary, reinterpret
 from lightning_mp.tensor.swap import become
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class _Copy:
     """A fetched tensor whose raw memory the user has asked for."""
 
     def __init__(self, value: Tensor, label: str, is_owned: bool) -> None:
-        self.value, self.label, self.is_owned, self.place = value, label, is_owned, places.users_place()
+        self.value, self.label, self.is_owned, self.place = value, label, is_owned, call_sites.users_call_site()
         self.bits, self._own_users = mirrors.checksum(value), storage_users(value)
         self.has_address = False  # with a bare address, nobody can tell whether it is still in use
 
@@ -73,7 +73,7 @@ class Reader(Solo):
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._gradients: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()
         self._copies: dict[str, _Copy] = {}
-        self.gradient_place: str | None = None  # the call site where this rank last changed gradients solo
+        self.gradient_call_site: str | None = None  # the call site where this rank last changed gradients solo
 
     # Calls
 
@@ -83,7 +83,7 @@ class Reader(Solo):
     def run_call(
         self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
     ) -> Any:
-        return run_alone(self, func, args, kwargs)
+        return run_solo(self, func, args, kwargs)
 
     # Values
 
@@ -121,12 +121,12 @@ class Reader(Solo):
             )
         return value
 
-    def _fetch_root(self, tensor: ShardedTensor | WholeView) -> Tensor:
+    def _fetch_root(self, tensor: ShardedTensor | ReplicatedView) -> Tensor:
         root = root_of(tensor)
         return self._fetch(root, order_of_root(root, None))
 
     @staticmethod
-    def _within(root: Tensor, view: ShardedTensor | WholeView) -> Tensor:
+    def _within(root: Tensor, view: ShardedTensor | ReplicatedView) -> Tensor:
         return reinterpret(root, Geometry.of(blank_like(view, None)), view.dtype, view.is_conj(), view.is_neg())
 
     # Gradients: they are full tensors and this rank's own, as under DDP
@@ -145,8 +145,8 @@ class Reader(Solo):
 
     def again(self) -> AbstractContextManager:
         """Returns the context in which a solo call is recomputed for its backward pass."""
-        if self._gate.is_together:
-            self.refuse(_MIXED_GRAPH)
+        if self._gate.in_lockstep:
+            self.reject(_MIXED_GRAPH)
         return self._gate.solo()
 
     def is_in_own_graph(self, operands: Any) -> bool:
@@ -161,7 +161,7 @@ class Reader(Solo):
 
     def in_graph(self, tensor: Tensor) -> Tensor:
         """Returns the leaf that replaces `tensor` among the inputs of `autograd.grad`."""
-        if not isinstance(tensor, (ShardedTensor, WholeView)):
+        if not isinstance(tensor, (ShardedTensor, ReplicatedView)):
             return tensor
         if not self._leaves:
             self._gate.mesh.health.fail(
@@ -182,8 +182,8 @@ class Reader(Solo):
         return leaf
 
     def _accumulate(self, tensor: ShardedTensor, leaf: Tensor) -> None:
-        if self._gate.is_together:
-            self.refuse(_MIXED_GRAPH)
+        if self._gate.in_lockstep:
+            self.reject(_MIXED_GRAPH)
         grad, before, leaf.grad = leaf.grad, tensor.grad, None
         assert grad is not None
         if isinstance(before, ShardedTensor):
@@ -193,10 +193,10 @@ class Reader(Solo):
             hook(tensor)
 
     def set_gradient(self, tensor: ShardedTensor, value: Tensor | None) -> None:
-        tensor.own_grad = value if not isinstance(value, (ShardedTensor, WholeView)) else value.gathered()
+        tensor.own_grad = value if not isinstance(value, (ShardedTensor, ReplicatedView)) else value.gathered()
         if value is None:
             tensor.local.grad = tensor.last_grad = tensor.sparse_grad = None
-        self.gradient_place = places.users_place()
+        self.gradient_call_site = call_sites.users_call_site()
 
     def describe_gradients(self, module: nn.Module, with_values: bool) -> dict[str, Fingerprint]:
         """Returns a fingerprint of each gradient for the ranks to compare. A solo gradient equals no other rank's."""
@@ -212,7 +212,7 @@ class Reader(Solo):
 
     # Edits
 
-    def make_own(self, tensor: ShardedTensor | WholeView) -> None:
+    def make_own(self, tensor: ShardedTensor | ReplicatedView) -> None:
         """Makes a copy or an activation an ordinary tensor on this rank, with all that shares its memory."""
         names, record = self._gate.names, record_of(tensor)
         if names.is_owned(tensor):
@@ -231,19 +231,19 @@ class Reader(Solo):
 
     def reject_edit(self, label: str, place: str | None = None) -> NoReturn:
         self._gate.mesh.health.fail(
-            f"This rank edited {label}{places.aside(place)}, and the others did not, or with other values. "
+            f"This rank edited {label}{call_sites.aside(place)}, and the others did not, or with other values. "
             "It is sharded, so that would change only a part of it. Make every edit on all ranks, not under "
             "`is_global_zero`, and not with random numbers after code on some ranks only has drawn some. To divide an "
             "optimizer's work among the ranks, use shard_optimizer=True.",
-            is_placed=place is not None,
+            has_call_site=place is not None,
         )
 
-    def refuse(self, message: str) -> NoReturn:
+    def reject(self, message: str) -> NoReturn:
         self._gate.mesh.health.fail(message)
 
     # Raw memory
 
-    def memory(self, tensor: ShardedTensor | WholeView, wants_address: bool) -> Tensor:
+    def memory(self, tensor: ShardedTensor | ReplicatedView, wants_address: bool) -> Tensor:
         """Returns an ordinary tensor in a full copy of the memory.
 
         The copy is reused until the ranks re-enter lockstep.
@@ -262,7 +262,7 @@ class Reader(Solo):
         for copy in self._copies.values():
             self._check(copy)
 
-    def let_go(self, is_checked: bool = True) -> None:
+    def release(self, is_checked: bool = True) -> None:
         """Drops the copies, since the tensors may now change. Those that `mirror_copies` will need stay."""
         if not is_checked:
             self.check_memory()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp.shards import fsdp_of, is_fsdp
 from lightning_mp.params.optimizer.order import parameters_of
@@ -29,7 +29,7 @@ from lightning_mp.tensor.sharded import ShardedTensor
 class Serving:
     """Creating it is collective, and so are its methods. It opens a gate, which ends with `patches`.
 
-    `divides` says that FSDP or ZeRO-1 is on, so that a solo rank needs the other replicas too.
+    `spans_replicas` says that FSDP or ZeRO-1 is on, so that a solo rank needs the other replicas too.
     """
 
     def __init__(
@@ -38,18 +38,18 @@ class Serving:
         module: nn.Module,
         mesh: Mesh,
         optimizers: Callable[[], Sequence[Any]],
-        divides: bool,
+        spans_replicas: bool,
         random_state: RandomState | None = None,
     ) -> None:
         self.module, self._mesh, self._optimizers, self._random = module, mesh, optimizers, random_state
-        self.drew_apart = False  # the ranks have drawn different random numbers in the current hook
+        self.drew_differently = False  # the ranks have drawn different random numbers in the current hook
         self._context = context_of(mesh.model)
-        if fsdp_of(self._context) is not None:
-            patches.set(fsdp_of(self._context), "is_run", True)
+        if (fsdp := fsdp_of(self._context)) is not None:
+            fsdp.enter_run(patches)
         outer = self._context.undecided  # the gate of an outer run, if this one runs in its hook
         if isinstance(outer, Gate):
-            patches.enter(outer.together("the start of a run"))
-        self.gate = gate = Gate(mesh, mesh.world if divides else mesh.model, self)
+            patches.enter(outer.lockstep("the start of a run"))
+        self.gate = gate = Gate(mesh, mesh.world if spans_replicas else mesh.model, self)
         self._state = ModuleState(module, mesh.model)
         if mesh.model.size > 1 and not self._context.splits_samples and not mesh.is_fake:
             patches.set(self._context, "check", ConsistencyCheck(mesh.model))
@@ -78,7 +78,7 @@ class Serving:
 
         If it draws none, each rank keeps its own state.
         """
-        if self.gate.has_run_alone:
+        if self.gate.has_run_solo:
             self.share_module_state()
         if self._random is None or not random_states_differ:
             yield
@@ -90,19 +90,19 @@ class Serving:
         if self._random.digest() == shared:
             self._random.restore(io.BytesIO(own))
         else:
-            self.drew_apart = True
+            self.drew_differently = True
 
     def look_at_module(self) -> Look | None:
         """Summarises the module's state on this rank.
 
         Returns None if no user code can have changed it since the last step.
         """
-        was_open, self.gate.was_open = self.gate.was_open, not self.gate.is_together
+        was_open, self.gate.was_open = self.gate.was_open, not self.gate.in_lockstep
         return self._state.look() if was_open and not self._context.splits_samples else None
 
     def share_module_state(self, looks: Sequence[Look | None] = (None,)) -> None:
         """Broadcasts buffers and modes, unless each rank has its own samples, and so its own state as under DDP."""
-        self.gate.has_run_alone = False
+        self.gate.has_run_solo = False
         if not self._context.splits_samples:
             self._state.share(looks)
 
@@ -118,14 +118,14 @@ class Serving:
         if differing:
             self._mesh.health.fail(
                 f"The ranks that share {differing[0]} have different gradients of it, since some of them ran a "
-                f"backward pass or cleared gradients alone{places.aside(place)}. Use `torch.autograd.grad` there, "
+                f"backward pass or cleared gradients alone{call_sites.aside(place)}. Use `torch.autograd.grad` there, "
                 "or do it where Lightning clears the gradients afterwards, as at the end of a batch or an epoch.",
-                is_placed=True,
+                has_call_site=True,
             )
 
     @contextmanager
     def resharding(self) -> Iterator[None]:
-        with self.gate.together("resharding"), self.gate.names.resharding():
+        with self.gate.lockstep("resharding"), self.gate.names.resharding():
             self.drop_differing_gradients()
             yield
 
@@ -140,23 +140,21 @@ class Serving:
         reader = self.gate.reader
         mine = (
             reader.describe_gradients(self.module, with_values=not self._context.splits_samples),
-            reader.gradient_place,
+            reader.gradient_call_site,
         )
-        everyones, their_places = zip(*self._mesh.model.gather_objects(mine, "comparing the gradients"))
-        first = everyones[0].items()
-        names = [
-            name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in everyones)
-        ]
+        by_rank, their_call_sites = zip(*self._mesh.model.gather_objects(mine, "comparing the gradients"))
+        first = by_rank[0].items()
+        names = [name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in by_rank)]
         if fsdp_of(self._context) is not None and not self.gate.is_in_replica:
             divided = {name: mine[0][name] for name, p in self.module.named_parameters() if is_fsdp(p)}
-            told = self._mesh.world.distinct((divided, reader.gradient_place), "comparing the gradients").values()
+            told = self._mesh.world.distinct((divided, reader.gradient_call_site), "comparing the gradients").values()
             names += [name for name in divided if any(each.get(name) != divided[name] for each, _ in told)]
-            their_places += tuple(place for _, place in told)
-        return names, next(filter(None, their_places), None)
+            their_call_sites += tuple(place for _, place in told)
+        return names, next(filter(None, their_call_sites), None)
 
-    def make_whole(self, leftovers: list[Tensor]) -> None:
+    def unshard_leftovers(self, leftovers: list[Tensor]) -> None:
         """Unshards the tensors that only this rank still holds, at the end of a run."""
-        with self.gate.apart("a run"), self.gate.solo():
+        with self.gate.outside_lockstep("a run"), self.gate.solo():
             for tensor in leftovers:
                 with suppress(NotKept):
                     reshard(tensor, None)

@@ -12,9 +12,9 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.tensors import is_alias
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.compiled import graphs
+from lightning_mp.tensor.compiled.local_graph import LocalGraph, Untraceable
 from lightning_mp.tensor.compiled.pieces import in_pieces
-from lightning_mp.tensor.compiled.slices import OnSlices, Untraceable
-from lightning_mp.tensor.sharded import Proxy, WholeView
+from lightning_mp.tensor.sharded import Proxy, ReplicatedView
 
 
 class ShardedBackend:
@@ -30,17 +30,17 @@ class ShardedBackend:
             if (compiled := mode.compile(module, inputs, self._backend)) is not None:
                 return compiled
         eager = graphs.for_eager_use(module)
-        views = [node for node, each in zip(graphs.inputs_of(eager), inputs) if isinstance(each, WholeView)]
+        views = [node for node, each in zip(graphs.inputs_of(eager), inputs) if isinstance(each, ReplicatedView)]
         if views:
             return in_pieces(eager, {user for node in views for user in node.users}, self._backend)
         try:
-            on_slices = OnSlices(graphs.for_sharded_tensors(module), inputs, places, self._backend)
+            on_shards = LocalGraph(graphs.for_sharded_tensors(module), inputs, places, self._backend)
         except Untraceable as error:
             rank_zero_warn(f"torch.compile leaves a use of sharded tensors uncompiled, since {error}.")
             targets = [node.target for node in eager.graph.nodes if node.name == error.node and node.op != "output"]
             alike = {node for node in eager.graph.nodes if node.target in targets}
             return in_pieces(eager, alike, self._backend) if alike else eager
-        return partial(_run, on_slices, eager, places, tag_of(eager))
+        return partial(_run, on_shards, eager, places, tag_of(eager))
 
 
 def tag_of(graph: fx.GraphModule) -> str:
@@ -54,18 +54,18 @@ def takes_a_mirror(context: Any, args: tuple) -> bool:
     return bool(values) and any(is_alias(each, value) for each in args if type(each) is Tensor for value in values)
 
 
-def _run(on_slices: OnSlices, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
+def _run(on_shards: LocalGraph, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
     """Runs the compiled graph, or the eager one if each call on a sharded tensor needs to be dispatched by itself."""
     context = args[places[0]].context
-    if context.solo is not None or (on_slices.draws and context.is_in_hook):
+    if context.solo is not None or (on_shards.draws and context.is_in_hook):
         return eager(*args)
     if context.mirrors:
-        if on_slices.edits_inputs or takes_a_mirror(context, args):
+        if on_shards.edits_inputs or takes_a_mirror(context, args):
             return eager(*args)
         for place in places:
             mirrors.flush(args[place].local)
     if context.undecided is not None:
-        if on_slices.edits_inputs:
+        if on_shards.edits_inputs:
             return eager(*args)
-        return context.undecided.decide(partial(_run, on_slices, eager, places, name, *args), name, args)
-    return on_slices(args, context)
+        return context.undecided.decide(partial(_run, on_shards, eager, places, name, *args), name, args)
+    return on_shards(args, context)

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from lightning_mp._compat import dynamo
 from lightning_mp.tensor.bypasses import gathering
+from lightning_mp.tensor.descriptions import RULES, handles
 from lightning_mp.tensor.parameters import assign_data
-from lightning_mp.tensor.steps import RULES, handles
 
 
 @handles(dynamo.REGION)

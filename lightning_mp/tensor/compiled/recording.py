@@ -13,9 +13,9 @@ from lightning_mp.tensor.compiled.backend import ShardedBackend
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.geometry import blank_like
 from lightning_mp.tensor.sharded import (
+    ReplicatedView,
     ShardedParameter,
     ShardedTensor,
-    WholeView,
     full_tensor,
     memory_order,
 )
@@ -33,7 +33,7 @@ _NOT_CALLING = tuple(f"run.solo.{name}" for name in ("answers", "calls", "fetch"
 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
-    dynamo.on_encounter(patches, (ShardedTensor, ShardedParameter, WholeView), _as_ordinary)
+    dynamo.on_encounter(patches, (ShardedTensor, ShardedParameter, ReplicatedView), _as_ordinary)
     for name, module in list(sys.modules.items()):
         # The app has networks to compile.
         if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):
@@ -46,7 +46,7 @@ def _as_ordinary(encounter: dynamo.Encounter) -> Any:
     encounter.guard(dynamo.SAME_TYPE, "")
     encounter.guard(dynamo.EQUAL, "context.splits_samples")
     local = encounter.part("local")
-    if isinstance(value, WholeView):
+    if isinstance(value, ReplicatedView):
         encounter.guard(dynamo.EQUAL, "sizes", "dtype")
         shape, order = value.sizes, memory_order(blank_like(value, None), -1)
     else:

@@ -14,12 +14,12 @@ from lightning_mp._compat.dispatch import without_dispatch_modes
 from lightning_mp._compat.operators import attention_is_fused, safe_softmax
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import imitation
+from lightning_mp.tensor.descriptions import Aligned, Call, Composite, Lowered, by_its_body, kept, rule
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropout
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, refuse_tracing
-from lightning_mp.tensor.steps import Aligned, Call, Composite, Lowered, by_its_body, kept, rule
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, reject_tracing
 
 rule("multi_head_attention_forward")(by_its_body)
 
@@ -79,7 +79,7 @@ class Attention(Aligned):
 
 def _is_fused(shards: list[Tensor], shapes: list[torch.Size], p: float, is_causal: bool, enable_gqa: bool) -> bool:
     """Returns whether one GPU would use a fused kernel. It asks about the full shapes, so that all ranks agree."""
-    refuse_tracing("attention with dropout chooses its kernel when it runs")
+    reject_tracing("attention with dropout chooses its kernel when it runs")
 
     def blank(tensor: Tensor, shape: torch.Size) -> Tensor:
         is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64

@@ -13,18 +13,18 @@ from lightning_mp._compat.dispatch import without_subclasses
 from lightning_mp._compat.tensors import can_take_data
 from lightning_mp.tensor import sparse
 from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.descriptions import handles
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import (
     LazyTensor,
     Proxy,
+    ReplicatedView,
     ShardedParameter,
     ShardedTensor,
-    WholeView,
     full_tensor,
     to_local,
     wrap,
 )
-from lightning_mp.tensor.steps import handles
 from lightning_mp.tensor.swap import become
 
 
@@ -43,7 +43,7 @@ def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
     record_stream is_leaf grad_fn output_nr __dlpack_device__
 """)
 def ask_the_shard(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(x, Proxy) or (isinstance(x, WholeView) and func is Tensor.retain_grad):
+    if not isinstance(x, Proxy) or (isinstance(x, ReplicatedView) and func is Tensor.retain_grad):
         return NotImplemented
     like = x.local if x.dtype == x.local.dtype else x.local.new_empty(0, dtype=x.dtype)
     return func(like, *map_tensors(full_tensor, args), **kwargs)
@@ -77,7 +77,7 @@ def graph_tensor(tensor: Tensor) -> Tensor:
     """Returns the tensor that represents this one in autograd's graph: for a sharded tensor, its local shard."""
     if isinstance(tensor, LazyTensor):
         become(tensor, tensor.read())
-    if isinstance(tensor, WholeView):
+    if isinstance(tensor, ReplicatedView):
         raise RuntimeError(
             f"Cannot follow the gradient of this view of {tensor.label}, which is sharded. Use its `.clone()`."
         )
@@ -90,7 +90,7 @@ def _wrap_gradient(grad: Tensor, sharding: Shard, label: str) -> Tensor:
     return sparse.gathered(grad, sharding, label) if grad.is_sparse else wrap(grad, sharding, label=label)
 
 
-def on_slices(hook: Callable, sharding: Shard, label: Callable[[], str]) -> Callable[[Tensor | None], Tensor | None]:
+def on_shards(hook: Callable, sharding: Shard, label: Callable[[], str]) -> Callable[[Tensor | None], Tensor | None]:
     """Turns a gradient hook for a sharded tensor into one for its local shard."""
 
     def relay(grad: Tensor | None) -> Tensor | None:
@@ -121,7 +121,7 @@ def adopt_hooks(parameter: ShardedParameter, before: dict | None, after: dict | 
 
     wanted = local.requires_grad
     if before is not None and parameter.hooks[0] is None:
-        local.requires_grad_().register_hook(on_slices(partial(run_hooks, before), parameter.sharding, label))
+        local.requires_grad_().register_hook(on_shards(partial(run_hooks, before), parameter.sharding, label))
     if after is not None and parameter.hooks[1] is None:
         local.requires_grad_().register_post_accumulate_grad_hook(on_accumulated)
     local.requires_grad_(wanted)
@@ -134,7 +134,7 @@ def _register_hook(func: Callable, x: Any, hook: Callable) -> Any:
     if not isinstance(x, ShardedParameter) or not x.requires_grad:
         local = graph_tensor(x)
         label = x.label
-        return func(local, on_slices(hook, x.sharding, lambda: label) if runs_before else lambda _: hook(x))
+        return func(local, on_shards(hook, x.sharding, lambda: label) if runs_before else lambda _: hook(x))
     before, after = x.hooks
     if runs_before:
         hooks = before = OrderedDict() if before is None else before

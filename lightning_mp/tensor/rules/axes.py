@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.descriptions import Aligned, Call, kept, rule
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.placement import Replicate
 from lightning_mp.tensor.redistribute import redistribute, tracked
 from lightning_mp.tensor.sharded import ShardedTensor
-from lightning_mp.tensor.steps import Aligned, Call, kept, rule
 
 Dims = int | Sequence[int] | None
 

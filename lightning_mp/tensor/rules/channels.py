@@ -11,12 +11,12 @@ from torch import Tensor
 from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums
+from lightning_mp.tensor.descriptions import Aligned, Call, kept, rule
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.axes import along
 from lightning_mp.tensor.rules.noise import drawn
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, to_local, wrap
-from lightning_mp.tensor.steps import Aligned, Call, kept, rule
 
 LEAST_CHANNELS = 2  # for each rank, since the strides of a single channel do not show whether it is channels-last
 _POOLS = "max_pool# max_pool#_with_indices avg_pool# lp_pool# adaptive_avg_pool# adaptive_max_pool#"

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor.descriptions import Aligned, Axes, Call, Composite, Lowered, Reading, kept, rule
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to, sum_in_order
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dense import Dense, dense
 from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, to_local
-from lightning_mp.tensor.steps import Aligned, Axes, Call, Composite, Lowered, Reading, kept, rule
 
 
 @dataclass(slots=True)

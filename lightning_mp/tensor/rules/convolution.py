@@ -8,11 +8,11 @@ from torch import Tensor
 
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums
+from lightning_mp.tensor.descriptions import Call, Reading, rule
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.products import add_bias, sum_in_order
 from lightning_mp.tensor.rules.channels import LEAST_CHANNELS, ByGroups, own_groups
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, to_local, wrap
-from lightning_mp.tensor.steps import Call, Reading, rule
 
 
 @dataclass(slots=True)

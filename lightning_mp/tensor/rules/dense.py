@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.tensor import products, sequence
+from lightning_mp.tensor.descriptions import Aligned, Call, Lowerable, Lowered, Reading, kept, rule
 from lightning_mp.tensor.local_call import InputPlacement, LocalCall, Output
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor
-from lightning_mp.tensor.steps import Aligned, Call, Lowerable, Lowered, Reading, kept, rule
 
 
 @dataclass(slots=True)

@@ -11,11 +11,11 @@ from torch.autograd import Function
 from lightning_mp._compat.autograd import direct
 from lightning_mp._compat.dispatch import in_fake_mode, without_dispatch_modes
 from lightning_mp.tensor import fused_dropout
+from lightning_mp.tensor.descriptions import Aligned, Call, rule
 from lightning_mp.tensor.geometry import Geometry, blank_like
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.noise import drawn
 from lightning_mp.tensor.sharded import ShardedTensor, memory_order
-from lightning_mp.tensor.steps import Aligned, Call, rule
 
 
 @rule("dropout")

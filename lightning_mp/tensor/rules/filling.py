@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_mp.tensor.descriptions import Aligned, Call, Composite, Indexed, describe, handles, kept, rule
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.autograd import ask_the_shard
 from lightning_mp.tensor.rules.shapes import getitem
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor
-from lightning_mp.tensor.steps import Aligned, Call, Composite, Indexed, describe, handles, kept, rule
 
 
 def _is_owned_by_a_mode(x: ShardedTensor) -> bool:

@@ -13,9 +13,9 @@ from lightning_mp._compat import flex
 from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp.tensor.captures import Lifted, lift
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.descriptions import Call, handles, rule
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.rules.attention import Attention
-from lightning_mp.tensor.steps import Call, handles, rule
 
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LEAST_FUSED_WIDTH = 16  # of a head

@@ -12,11 +12,11 @@ from lightning_mp.comm import labels, ops
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.consistency import Arguments
 from lightning_mp.tensor.containers import map_tensors, tensors_in
-from lightning_mp.tensor.fallback import on_whole
+from lightning_mp.tensor.descriptions import handles
+from lightning_mp.tensor.fallback import run_gathered
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.pointwise import NAMES
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, note_edit, wrap
-from lightning_mp.tensor.steps import handles
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
         results = [func(*([a[i]] if listed(a) else a for a in args), **kwargs) for i in range(len(rows))]
         return args[0] if func.__name__.endswith("_") else tuple(result[0] for result in results)
     if not _agree(rows[0]):
-        return on_whole(func, args, kwargs)
+        return run_gathered(func, args, kwargs)
     results = func(*map_tensors(_local, args), **kwargs)
     firsts, digests = [row[0] for row in rows], _record(func, args, kwargs, rows)
     if func.__name__.endswith("_"):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from lightning_mp._compat.operators import grouped_mm
 from lightning_mp.tensor import joint_sums
+from lightning_mp.tensor.descriptions import Call, Reading, rule
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.products import sum_in_order
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, to_local, wrap
-from lightning_mp.tensor.steps import Call, Reading, rule
 
 _ALIGNMENT = 16  # bytes, of which the kernel wants its strides to be multiples
 

@@ -14,11 +14,11 @@ from lightning_mp._compat.operators import chunk_size
 from lightning_mp._compat.tensors import is_batched
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor import cut as cuts
+from lightning_mp.tensor.descriptions import Aligned, Call, Composite, by_its_body, rule
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import redistribute, tracked
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
-from lightning_mp.tensor.steps import Aligned, Call, Composite, by_its_body, rule
 
 
 @rule("cross_entropy")

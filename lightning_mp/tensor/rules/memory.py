@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from lightning_mp._compat.tensors import VIEW_REPLAYS, is_alias, is_view
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
+from lightning_mp.tensor.descriptions import handles
 from lightning_mp.tensor.fallback import name_of, resizing_error
 from lightning_mp.tensor.geometry import Geometry, blank_like, order_of_root, root_of
 from lightning_mp.tensor.sharded import (
     Proxy,
+    ReplicatedView,
     ShardedTensor,
-    WholeView,
     all_gather,
     distrust_version,
     full_tensor,
-    refuse_tracing,
     reinterpret,
+    reject_tracing,
 )
-from lightning_mp.tensor.steps import handles
 from lightning_mp.tensor.swap import become
 
 # The results of these calls hold the memory that they use, unlike a bare address.
@@ -37,7 +37,7 @@ def _ask_for_the_layout(func: Callable, x: Proxy, *args: Any, **kwargs: Any) -> 
 @handles("_base _is_view")
 def _ask_for_the_base(func: Callable, x: Any) -> Any:
     lineage = getattr(x, "lineage", None)
-    has_base = isinstance(x, WholeView) or bool(lineage and lineage.calls and is_view(x.local))
+    has_base = isinstance(x, ReplicatedView) or bool(lineage and lineage.calls and is_view(x.local))
     if func is is_view:
         return has_base
     return root_of(x) if has_base else None
@@ -80,11 +80,11 @@ def has_mirror(tensor: ShardedTensor) -> bool:
 
 def mirrored(tensor: Tensor, tag: str) -> Tensor:
     """Returns an ordinary tensor without gradient in the tensor's mirror. It all-gathers unless that is current."""
-    if not isinstance(tensor, (ShardedTensor, WholeView)):
+    if not isinstance(tensor, (ShardedTensor, ReplicatedView)):
         if isinstance(tensor, Proxy):
             become(tensor, full_tensor(tensor))
         return tensor
-    refuse_tracing(f"{tag} needs the memory of one")
+    reject_tracing(f"{tag} needs the memory of one")
     if tensor.context.undecided is not None:
         return tensor.context.undecided.decide(partial(mirrored, tensor, tag), tag, tensor)
     with torch.no_grad():

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import init
 
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.descriptions import Aligned, Call, by_its_body, rule
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import memory_order
-from lightning_mp.tensor.steps import Aligned, Call, by_its_body, rule
 
 
 def drawn(

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_mp.tensor.descriptions import Aligned, Call, Composite, functions, rule
 from lightning_mp.tensor.sharded import Proxy
-from lightning_mp.tensor.steps import Aligned, Call, Composite, functions, rule
 
 NAMES = """
     abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_fake_mode
-from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.rules.axes import along
-from lightning_mp.tensor.steps import (
+from lightning_mp.tensor.descriptions import (
     Aligned,
     Call,
     Composite,
@@ -22,6 +20,8 @@ from lightning_mp.tensor.steps import (
     probe,
     rule,
 )
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.rules.axes import along
 
 _POSITIONS = (int, slice, torch.SymInt)
 _RESHAPES = "view reshape flatten unflatten squeeze unsqueeze"

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.tensor import joint_sums, sparse
+from lightning_mp.tensor.descriptions import Call, rule
 from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked
-from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, refuse_tracing, to_local, wrap
-from lightning_mp.tensor.steps import Call, rule
+from lightning_mp.tensor.sharded import ShardedParameter, ShardedTensor, full_tensor, reject_tracing, to_local, wrap
 
 
 @dataclass(slots=True)
@@ -26,12 +26,12 @@ class Lookup:
         if not isinstance(table, ShardedTensor) or not table.sharding.cut.complete:
             return NotImplemented
         tag = f"a lookup in {table.label}"
-        y, placement = self.on_slice(full_tensor(self.indices, tag), table.local, table.sharding)
+        y, placement = self.on_shard(full_tensor(self.indices, tag), table.local, table.sharding)
         if isinstance(placement, Shard):
             return _features(y, table, tag)
         return redistribute(y, placement, Replicate(placement.group), tag, overwrite=True)
 
-    def on_slice(self, indices: Tensor, local: Tensor, sharding: Shard) -> tuple[Tensor, Shard | Partial]:
+    def on_shard(self, indices: Tensor, local: Tensor, sharding: Shard) -> tuple[Tensor, Shard | Partial]:
         """Returns the local result and its placement, which is `Partial` for a table that is sharded by entries."""
         (group, axis, cut), padding = sharding, self.padding
         if axis == 1:
@@ -56,7 +56,7 @@ class LookupByFeatures:
         if not isinstance(table, ShardedTensor) or table.sharding.axis != 1 or not table.sharding.cut.complete:
             return NotImplemented
         if self.is_sparse and tracked(table):
-            refuse_tracing("a lookup gives one a sparse gradient")
+            reject_tracing("a lookup gives one a sparse gradient")
             if isinstance(table, ShardedParameter):
                 sparse.allow(table)
             if not sparse.is_allowed(table):

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_mp._compat.frames import with_room
 from lightning_mp._compat.patches import Patches
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.comm.health import RankError
 from lightning_mp.integrations.trainer import averaging, resuming, users_hooks
 
@@ -24,4 +24,4 @@ def run(trainer: Trainer, call: Callable, *args: Any, **kwargs: Any) -> Any:
             averaging.wait_for_values(patches, trainer)
             return with_room(resuming.run_trainer_call, trainer, call, *args, **kwargs)
     except RankError as error:  # The cause is in the user's code or on another rank, so our frames are left out.
-        raise error.with_traceback(places.users_traceback(error.__traceback__)) from None
+        raise error.with_traceback(call_sites.users_traceback(error.__traceback__)) from None

@@ -22,9 +22,9 @@ from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.compiled.graphs import examples_in, inputs_of
 from lightning_mp.tensor.compiled.operands import GraphOperands
 from lightning_mp.tensor.context import Context, context_of
-from lightning_mp.tensor.geometry import whole_view
+from lightning_mp.tensor.geometry import replicated_view
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.sharded import Lineage, Proxy, ShardedTensor, WholeView, wrap
+from lightning_mp.tensor.sharded import Lineage, Proxy, ReplicatedView, ShardedTensor, wrap
 
 # The relative difference that other kernels may cause in a result, by dtype.
 _TOLERANCES: dict[Any, float] = {**dict.fromkeys(HALVES, 2e-2), torch.float32: 1e-4, torch.complex64: 1e-4}
@@ -56,10 +56,10 @@ class _Output(NamedTuple):
     sharding: Shard
     label: str
     viewed: tuple[int, tuple] | None  # for a view of an input: that input's number, and the view calls
-    as_whole_view: tuple | None  # the remaining arguments of `whole_view`
+    as_replicated_view: tuple | None  # the remaining arguments of `replicated_view`
 
 
-class OnSlices:
+class LocalGraph:
     """A graph that is compiled for the local shards. `places` lists the sharded tensors among the `inputs`."""
 
     def __init__(self, module: fx.GraphModule, inputs: list[Any], places: list[int], backend: dynamo.Backend) -> None:
@@ -73,10 +73,10 @@ class OnSlices:
         self._size = len(module.graph.nodes)
         self._operands, self._has_run = GraphOperands(module, places), False
         self._rewrite(module)
-        slices = [each.local if place in places else each for place, each in enumerate(inputs)]
+        shards = [each.local if place in places else each for place, each in enumerate(inputs)]
         try:
             with dynamo.tracing_collectives():
-                self._compiled = backend(module, slices)
+                self._compiled = backend(module, shards)
         except Exception as error:
             if (cause := _raised_by_a_rule(error)) is None:
                 raise
@@ -85,10 +85,10 @@ class OnSlices:
             self._trace = None
 
     def _rewrite(self, module: fx.GraphModule) -> None:
-        def enter(*slices: Tensor) -> Sequence[ShardedTensor]:
-            if self._given and slices[0] is self._given[0].local:  # the backend runs the graph without tracing it
+        def enter(*shards: Tensor) -> Sequence[ShardedTensor]:
+            if self._given and shards[0] is self._given[0].local:  # the backend runs the graph without tracing it
                 return self._given
-            self._trace = _Trace(self._inputs, slices)
+            self._trace = _Trace(self._inputs, shards)
             return self._trace.tensors
 
         def leave(*results: Any) -> Sequence[Any]:
@@ -97,7 +97,9 @@ class OnSlices:
                 return [*results, *[None] * len(self._views)]
             self._outputs = {i: trace.describe(each) for i, each in enumerate(results) if isinstance(each, Proxy)}
             self._edits, self.edits_inputs, self.draws = trace.edits, trace.has_edited_inputs(), trace.draws
-            gathered = [results[i].cached_base() if isinstance(results[i], WholeView) else None for i in self._views]
+            gathered = [
+                results[i].cached_base() if isinstance(results[i], ReplicatedView) else None for i in self._views
+            ]
             return [each.local if isinstance(each, Proxy) else each for each in results] + gathered
 
         graph = module.graph
@@ -106,9 +108,9 @@ class OnSlices:
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             entered: Any = fx.Proxy(graph.call_function(enter))
             for number, node in enumerate(sharded):
-                whole = entered[number].node
-                whole.meta["example_value"] = node.meta["example_value"]
-                node.replace_all_uses_with(whole)
+                full = entered[number].node
+                full.meta["example_value"] = node.meta["example_value"]
+                node.replace_all_uses_with(full)
                 dynamo.take_part_as_input(node)
             entered.node.args = tuple(sharded)
         results: Any = output.args[0]
@@ -121,16 +123,16 @@ class OnSlices:
         module.recompile()
 
     def __call__(self, args: Sequence[Any], context: Context) -> Sequence[Any]:
-        given, slices = [args[each.place] for each in self._inputs], list(args)
+        given, shards = [args[each.place] for each in self._inputs], list(args)
         for each, tensor in zip(self._inputs, given):
-            slices[each.place] = tensor.local
+            shards[each.place] = tensor.local
         names, before, self._given = labels.table([tensor.label for tensor in given]), self._given, given
         since, random_state = next_node_number(), None if self._has_run else _random_state(given[0].device)
         try:
-            results = labels.call_with(names, self._compiled, *slices)
+            results = labels.call_with(names, self._compiled, *shards)
         finally:
             self._given = before
-        if (node := compiled_node([*results, *slices] if self.edits_inputs else results, since)) is not None:
+        if (node := compiled_node([*results, *shards] if self.edits_inputs else results, since)) is not None:
             node.register_prehook(lambda _: labels.use(names))
         if random_state is not None:  # the first run shows whether the graph draws random numbers
             self.draws, self._has_run = self.draws or not random_state.equal(_random_state(given[0].device)), True
@@ -168,48 +170,48 @@ def _restored(output: _Output | int, local: Tensor, given: Sequence[ShardedTenso
     if output.viewed is not None and (viewed := given[output.viewed[0]]).is_of_parameter():
         root, calls = viewed.as_lineage()
         tensor.make_view(Lineage(root, calls + output.viewed[1]))
-    return tensor if output.as_whole_view is None else whole_view(tensor, *output.as_whole_view)
+    return tensor if output.as_replicated_view is None else replicated_view(tensor, *output.as_replicated_view)
 
 
 class _Trace:
     """One run of the graph on fake tensors. It has its own groups and context, so it changes no real state."""
 
-    def __init__(self, inputs: Sequence[_Input], slices: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[_Input], shards: Sequence[Tensor]) -> None:
         groups = TracedGroup.for_all({each.sharding.group for each in inputs})
         self.edits, self.draws = Counter[str](), False
         self._context = context_of(next(iter(groups.values())))
         self._context.edits, self._context.before_drawing = self.edits, self._note_draw
-        self._context.taps.shares_leaves = self._context.gathered_taps.shares_leaves = True
+        self._context.replicated_inputs.shares_leaves = self._context.gathered_inputs.shares_leaves = True
         self._context.by_tokens = frozenset(labels.placeholder(n) for n, t in enumerate(inputs) if t.scatters_output)
         self.tensors: list[ShardedTensor] = []
-        for number, (each, local) in enumerate(zip(inputs, slices)):
+        for number, (each, local) in enumerate(zip(inputs, shards)):
             sharding = each.sharding._replace(group=groups[each.sharding.group])
             self.tensors.append(wrap(local, sharding, each.kind, labels.placeholder(number)))
             self.tensors[-1].gathers_output = each.gathers_output
         self._numbers = {tensor.number: number for number, tensor in enumerate(self.tensors)}
-        self._slices = [(local, dynamo.count_edits(local)) for local in slices]
+        self._shards = [(local, dynamo.count_edits(local)) for local in shards]
 
     def _note_draw(self, *_: object) -> None:
         self.draws = True
 
     def has_edited_inputs(self) -> bool:
-        if any(getattr(tensor, "local", None) is not local for tensor, (local, _) in zip(self.tensors, self._slices)):
+        if any(getattr(tensor, "local", None) is not local for tensor, (local, _) in zip(self.tensors, self._shards)):
             raise Untraceable("it gives one another shape or other memory in place")
-        return any(dynamo.count_edits(local) != count for local, count in self._slices)
+        return any(dynamo.count_edits(local) != count for local, count in self._shards)
 
     def describe(self, tensor: Any) -> _Output | int:
         for number, each in enumerate(self.tensors):
             if each is tensor:
                 return number
-        base, as_whole_view = tensor, None
-        if isinstance(tensor, WholeView):
+        base, as_replicated_view = tensor, None
+        if isinstance(tensor, ReplicatedView):
             base = tensor.base
-            as_whole_view = _fixed((tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device))
+            as_replicated_view = _fixed((tensor.order, tensor.kind, tensor.geometry, tensor.on_one_device))
         viewed = None
         if base.lineage is not None and (source := self._numbers.get(base.lineage.root.number)) is not None:
             is_dynamic = any(isinstance(size, torch.SymInt) for size in self.tensors[source].shape)
             viewed = None if is_dynamic else (source, _fixed(base.lineage.calls))
-        return _Output(base.sharding._replace(group=base.sharding.group.real), tensor.label, viewed, as_whole_view)
+        return _Output(base.sharding._replace(group=base.sharding.group.real), tensor.label, viewed, as_replicated_view)
 
 
 def _fixed(value: Any) -> Any:

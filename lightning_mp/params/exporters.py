@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.modules import own_buffers, own_parameters
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.torch_patches import wrap_exporters
-from lightning_mp.comm import places
+from lightning_mp.comm import call_sites
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.tensor.context import TORCH_PATCHES, Context
 from lightning_mp.tensor.rules.memory import mirrored
@@ -57,7 +57,9 @@ def _full_weights(root: nn.Module) -> Iterator[None]:
 def _copy(tensor: Proxy) -> Tensor:
     copy = ordinary(tensor, mirrored(tensor.detach(), "exporting"))
     if copy.requires_grad:
-        copy.register_hook(functools.partial(_reject_training, tensor.context, tensor.label, places.users_place()))
+        copy.register_hook(
+            functools.partial(_reject_training, tensor.context, tensor.label, call_sites.users_call_site())
+        )
     return copy
 
 

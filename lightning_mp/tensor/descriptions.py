@@ -43,8 +43,6 @@ class Description(Protocol):
         """Returns the call's result, or `NotImplemented` if the operands are sharded in a way that it cannot serve."""
 
 
-Step = Description
-
 RULES: dict[Callable, Callable[..., Description | None]] = {}
 HANDLERS: dict[Callable, Callable[..., Any]] = {}  # for calls that the planner need not follow
 

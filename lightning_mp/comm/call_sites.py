@@ -36,12 +36,12 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def place_of(frame: FrameType) -> str:
+def call_site_of(frame: FrameType) -> str:
     """Returns the frame's call site as "file:line"."""
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def users_place(lines: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
+def users_call_site(lines: Iterable[tuple[FrameType, int]] | None = None) -> str | None:
     """Returns the call sites in the user's hook or script that have led here, or else one in an installed package.
 
     `lines` runs from the innermost frame outwards. It defaults to the current stack.
@@ -59,7 +59,7 @@ def users_place(lines: Iterable[tuple[FrameType, int]] | None = None) -> str | N
 def explain(error: BaseException) -> str:
     """Summarises an exception by its type, the call site in the user's code, and the first line of its message."""
     call_site, first_line = (
-        users_place(list(traceback.walk_tb(error.__traceback__))[::-1]),
+        users_call_site(list(traceback.walk_tb(error.__traceback__))[::-1]),
         str(error).partition("\n")[0],
     )
     return f"{type(error).__name__}{f' at {call_site}' if call_site else ''}: {first_line}"
