@@ -132,7 +132,7 @@ class _OldPlan(Plan):
             "parameters": state["parameters"],
             "layers": [_layer_entry(**choice.state) for choice in state["choices"]],
             "gathers": state["gathers"],
-            "gathered_for_function": [each.args for each in state.get("gathered_for_function", ())],
+            "given_whole": [each.args for each in state.get("given_whole", ())],
             "others": [each.args for each in state.get("others", ())],
             "sequence_parallel": None if by_tokens is None else sorted(by_tokens),
         }

@@ -75,7 +75,7 @@ class Plan(Mapping[str, str]):
     choices: Sequence[Choice]
     gathers: Sequence[tuple[str, str, str]]  # Each is a layer, a function that all-gathers its output, and the reason.
     parameters: int  # The number of elements in all the module's parameters.
-    gathered_for_function: Sequence[CustomFunctionGather] = ()
+    custom_gathers: Sequence[CustomFunctionGather] = ()
     layerwise: bool = False
     by_tokens: frozenset[str] | None = None  # Under sequence parallelism, the row layers whose outputs are sharded.
     others: Sequence[OtherParameter] = ()
@@ -147,7 +147,7 @@ class Plan(Mapping[str, str]):
             "parameters": self.parameters,
             "layers": layers,
             "gathers": list(self.gathers),
-            "gathered_for_function": list(map(tuple, self.gathered_for_function)),
+            "given_whole": list(map(tuple, self.custom_gathers)),
             "others": list(map(tuple, self.others)),
             "sequence_parallel": None if self.by_tokens is None else sorted(self.by_tokens),
         }
@@ -160,7 +160,7 @@ class Plan(Mapping[str, str]):
             choices=[_read_choice(entry, content["ranks"]) for entry in content["layers"]],
             gathers=list(map(tuple, content["gathers"])),
             parameters=content["parameters"],
-            gathered_for_function=[CustomFunctionGather(*each) for each in content["gathered_for_function"]],
+            custom_gathers=[CustomFunctionGather(*each) for each in content["given_whole"]],
             layerwise=content["layerwise"],
             by_tokens=None if by_tokens is None else frozenset(by_tokens),
             others=[OtherParameter(name, tuple(shape), why) for name, shape, why in content.get("others", ())],

@@ -13,7 +13,7 @@ from lightning_mp.plan.plan import Plan, check_version
 _LAYER = {"shape": [int], "partners": [str], "elements_sent": {int, float}, "why": str, "paired": bool}
 _LAYER |= {"weight": str, "bias": {str, NoneType}, "in_axis": int, "out_axis": int, "is_table": bool}
 _PLAN = {"ranks": int, "layerwise": bool, "parameters": int, "layers": [_LAYER], "others": [(str, [int], str)]}
-_PLAN |= {"gathers": [(str, str, str)], "gathered_for_function": [(str, str, str)]}
+_PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)]}
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
 
 

@@ -194,13 +194,11 @@ class _Planner:
             choices.append(choice)
         exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        gathered_for_function, others = (
+        custom_gathers, others = (
             self._custom_function_gathers(choices),
             list(_other_parameters(self.trace, choices)),
         )
-        return Plan(
-            self.ranks, choices, gathers, self.trace.parameters, gathered_for_function, self.layerwise, others=others
-        )
+        return Plan(self.ranks, choices, gathers, self.trace.parameters, custom_gathers, self.layerwise, others=others)
 
     def _traffic(self, layer: Layer, axis: int, paired: bool) -> int:
         """Returns the elements that a rank sends for the layer in one step."""

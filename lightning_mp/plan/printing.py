@@ -120,8 +120,8 @@ def _wrapped(text: str, first: str, others: str) -> list[str]:
 
 
 def _notes(plan: "Plan") -> Iterator[str]:
-    yield from _custom_function_notes(plan.gathered_for_function)
-    custom = {each.function for each in plan.gathered_for_function}
+    yield from _custom_function_notes(plan.custom_gathers)
+    custom = {each.function for each in plan.custom_gathers}
     gathers = Counter((_pattern(layer), name, why) for layer, name, why in plan.gathers if name not in custom)
     for (layer, function, why), _ in gathers.most_common(_MOST_NOTES):
         yield f"{function} gathers the output of {layer}: {why}"
