@@ -22,9 +22,9 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.comm.transports.base import Counts, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
-from lightning_mp.params.fsdp.shards import fsdp_placement
 from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.optimizer.zero1 import Zero1State
+from lightning_mp.params.placement import fsdp_placement
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.mode import Level

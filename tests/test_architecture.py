@@ -53,6 +53,15 @@ def test_the_engine_imports_no_lightning():
     assert "lightning" in loaded_by("lightning_mp.advice.advise")[1]
 
 
+@pytest.mark.parametrize("mode", ["layerwise", "params.fsdp", "run.solo"])
+def test_few_files_depend_on_a_mode(mode):
+    prefix = f"lightning_mp.{mode}."
+    outside = [module for module in TREES if not module.startswith(prefix)]
+    users = [module for module in outside if any(name.startswith(prefix) for name in imports_of(module))]
+    assert 0 < len(users) <= 10
+    assert not [module for module in users if module.startswith(("lightning_mp.tensor.", "lightning_mp.comm."))]
+
+
 def test_no_rule_knows_of_the_layerwise_hybrid():
     assert not [file.name for file in FILES if file.parent.name == "rules" and "layerwise" in file.read_text()]
 

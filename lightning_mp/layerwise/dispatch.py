@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from lightning_mp._compat.dynamo import Backend
 from lightning_mp.layerwise import layers
 from lightning_mp.layerwise.compiled import around_layers
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor.compiled.graphs import for_eager_use
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.descriptions import Aligned, Composite, Description

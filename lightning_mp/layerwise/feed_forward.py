@@ -24,7 +24,7 @@ from lightning_mp._compat.recomputation import is_recomputed
 from lightning_mp.init.tensor import Deferred
 from lightning_mp.layerwise.hidden import FUNCTIONS, METHODS, Hidden
 from lightning_mp.layerwise.source import Path, straight_line
-from lightning_mp.params.fsdp.shards import cut_in_replica
+from lightning_mp.params.placement import cut_in_replica
 from lightning_mp.tensor.sharded import ShardedParameter
 
 _SEQUENTIAL = nn.Sequential.forward, nn.Sequential.__iter__

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_mp.layerwise import layers
 from lightning_mp.layerwise.layers import Samples
-from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.params.fsdp.uses import Gathering
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.descriptions import describe, functions, probe
 from lightning_mp.tensor.placement import Shard

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.foreign_memory import MappedFile, is_borrowed, mapped_files
 from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.params.reshard import has_views, reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import is_fsdp, split_by_axis
+from lightning_mp.params.placement import is_fsdp, split_by_axis
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.sharded import full_tensor, local_tensor, sharding_of
@@ -65,16 +65,17 @@ class Layout:
         _, axis, cut = self.model
         return Shard(world, axis, Cut(cut.pattern + first, world.size, cut.block, cut.tiles))
 
-    def reduction_group(self, layerwise: bool) -> Group | None:
+    def reduction_group(self, replicas: Group) -> Group | None:
         """Returns the ranks that hold the same shard, and whose gradients of it may differ.
 
-        The ranks of one replica differ if each has its own samples. On accelerators they may differ too, since kernels
+        `replicas` are the ranks with other samples than this one. On accelerators all ranks may differ, since kernels
         there need not be deterministic, and the copies of a weight would drift apart.
         """
         if isinstance(self.data, Shard):  # FSDP has already averaged the gradient over the replicas.
             return self.mesh.model if isinstance(self.model, Replicate) else None
-        differ_in_replica = layerwise or not self.mesh.is_deterministic
-        return self.mesh.world if isinstance(self.model, Replicate) and differ_in_replica else self.mesh.data
+        if isinstance(self.model, Shard):
+            return self.mesh.data
+        return replicas if self.mesh.is_deterministic else self.mesh.world
 
     @property
     def is_saved_by_this_group(self) -> bool:

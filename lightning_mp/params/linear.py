@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from lightning_mp._compat.modules import own_parameters
-from lightning_mp.params.fsdp.shards import cut_in_replica
+from lightning_mp.params.placement import cut_in_replica
 
 
 class _ParallelLinear(nn.Linear):

@@ -15,8 +15,8 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params import sparse_mean
 from lightning_mp.params.buckets import Buckets
 from lightning_mp.params.fsdp.scheduler import Scheduler
-from lightning_mp.params.fsdp.shards import is_fsdp
 from lightning_mp.params.layout import Layout
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor import sparse
 from lightning_mp.tensor.sharded import local_tensor
 
@@ -25,11 +25,11 @@ class Reducer:
     """Averages each gradient over the group that its parameter's layout names."""
 
     def __init__(
-        self, module: nn.Module, mesh: Mesh, layerwise: bool, bucket_bytes: int, fsdp: Scheduler | None = None
+        self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, fsdp: Scheduler | None = None
     ) -> None:
-        """Collective. `fsdp` averages the gradients of FSDP-sharded weights over the replicas."""
+        """Collective. `replicas` are the ranks with other samples. `fsdp` averages FSDP-sharded weights' gradients."""
         self._module, self._mesh, self._fsdp = module, mesh, fsdp
-        self._layerwise, self._bucket_bytes = layerwise, bucket_bytes
+        self._replicas, self._bucket_bytes = replicas, bucket_bytes
         # Layers that were built from a set have another order on each rank.
         names = mesh.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
         self._order = {name: index for index, name in enumerate(names)}
@@ -57,7 +57,7 @@ class Reducer:
         if self._fsdp is not None:
             self._handles.append(self._fsdp.register_gradient_hook(self.notice_pass))
         for (name, parameter), leaf in zip(reversed(named), reversed(shards)):  # Gradients arrive in this order.
-            group = Layout.of(parameter, self._mesh).reduction_group(self._layerwise)
+            group = Layout.of(parameter, self._mesh).reduction_group(self._replicas)
             if group is None or group.size == 1:
                 continue
             if is_updated_in_backward(parameter) and leaf.requires_grad:

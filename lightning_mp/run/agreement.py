@@ -17,14 +17,13 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import call_sites, profiling
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.roll_call import differ
 from lightning_mp.run.hyperparameters import Hyperparameters
 from lightning_mp.run.module_state import Look, NewParameters, broadcast_common, broadcast_packed, is_plain
 from lightning_mp.run.random_state import RandomState
 from lightning_mp.run.solo.serving import Serving
 from lightning_mp.tensor import edits, mirrors
 from lightning_mp.tensor.context import context_of
-from lightning_mp.tensor.sketch import on_host
+from lightning_mp.tensor.sketch import differ, on_host
 
 
 class _Report(NamedTuple):

@@ -9,6 +9,8 @@ from datetime import timedelta
 from glob import escape
 from typing import Any
 
+from lightning_mp.comm.group import Group
+from lightning_mp.comm.mesh import Mesh
 from lightning_mp.plan import plan_file
 from lightning_mp.plan.plan import Plan
 
@@ -156,6 +158,10 @@ class Config:
             bucket_bytes=int(number("bucket_cap_mb", ours.get("bucket_cap_mb", 25)) * 2**20),
             **{name: flag(name, ours.get(name, default)) for name, default in flags.items()},
         )
+
+    def replicas(self, mesh: Mesh) -> Group:
+        """Returns this rank and those that work on other samples."""
+        return mesh.world if self.layerwise else mesh.data
 
     def model_size(self, devices: int, nodes: int) -> int:
         """Returns the number of ranks in a replica, and raises if the mesh does not fit the devices."""

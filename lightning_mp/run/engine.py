@@ -73,7 +73,7 @@ class Engine:
     ) -> None:
         self.module, self.mesh, self.config, self._loop, self._goal = module, mesh, config, loop, goal
         self._trains = goal is Goal.TRAIN
-        self.replicas = mesh.world if config.layerwise else mesh.data  # the ranks that have other samples than this one
+        self.replicas = config.replicas(mesh)
         if self._trains and self.replicas.size > 1 and any(map(nn.parameter.is_lazy, module.parameters())):
             raise ValueError(
                 "Replicas would initialise lazy layers differently. Run one batch through the module first."
@@ -143,7 +143,7 @@ class Engine:
         has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
         if self._trains and has_peers:
             scheduler = None if self._fsdp is None else self._fsdp.scheduler
-            self._reducer = Reducer(module, mesh, config.layerwise, config.bucket_bytes, scheduler)
+            self._reducer = Reducer(module, mesh, self.replicas, config.bucket_bytes, scheduler)
             self._patches.on_undo(self._reducer.detach)
         if self._trains and self._context is not None:
             self._patches.set(self._context, "gradient_memory", self._gradient_memory)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers, own_parameters
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.shards import is_fsdp, is_tensor_parallel_only
+from lightning_mp.params.placement import is_fsdp, is_tensor_parallel_only
 from lightning_mp.run.random_state import GENERATORS
 from lightning_mp.tensor.sharded import ShardedTensor, base_of, full_tensor, local_tensor
 

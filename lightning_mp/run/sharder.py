@@ -15,11 +15,11 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.init import materialise
 from lightning_mp.params import aliases
-from lightning_mp.params.fsdp.shards import fsdp_placement
 from lightning_mp.params.host_memory import lack_of_room
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.sharded import follow_parameter
+from lightning_mp.params.placement import fsdp_placement
 from lightning_mp.params.reshard import reshard_with_copies, unshard
 from lightning_mp.params.sparse_mean import sparse_tables
 from lightning_mp.plan.discovery import can_shard, fsdp_shardable, layer_name

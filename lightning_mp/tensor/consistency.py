@@ -30,9 +30,8 @@ from lightning_mp._compat.autograd import in_backward_pass
 from lightning_mp._compat.dispatch import is_observed, unobserved
 from lightning_mp._compat.tensors import base_of, version_or_zero
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.roll_call import distance
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.sketch import has_values, rounding, sketch
+from lightning_mp.tensor.sketch import distance, has_values, rounding, sketch
 
 # Once rounding has made the ranks differ, it may flip a ReLU or a router's choice, and later values differ far more.
 _AFTER_ROUNDING = 0.25

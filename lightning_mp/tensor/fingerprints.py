@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_mp._compat.dispatch import tree_leaves
-from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor, base_of
-from lightning_mp.tensor.sketch import has_values, on_host
+from lightning_mp.tensor.sketch import differ, has_values, on_host
 
 Fingerprint = tuple[int, list[list[float]]]
 _PLAIN = (bool, int, float, complex, str, slice, range, np.number, torch.dtype, type(None))

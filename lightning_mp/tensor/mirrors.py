@@ -24,11 +24,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import has_storage, storage_at, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.comm.roll_call import differ
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sketch import on_host
+from lightning_mp.tensor.sketch import differ, on_host
 
 _KEY = "_lightning_mp_mirrors"  # an attribute of a shard's storage, so that the mirrors end with it
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -19,7 +19,6 @@ from torch import Tensor, fx
 from torch.optim import Optimizer
 
 from lightning_mp._compat.dynamo import Backend
-from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor.placement import Shard
 
 if TYPE_CHECKING:
@@ -32,6 +31,17 @@ class Level(IntEnum):
     RANKS = 0  # which ranks make a call
     WEIGHTS = 1  # how the weights are stored between calls
     SAMPLES = 2  # which samples an ordinary tensor holds
+
+
+class Turn(IntEnum):
+    """What a rank is about to do. If ranks differ, the lowest goes first, so that reads come before edits."""
+
+    REQUEST = 0
+    READ = 1
+    GRADIENT = 2  # changes gradients
+    EDIT = 3  # edits a tensor that training does not use
+    EDIT_OF_WEIGHTS = 4  # raises if it runs solo
+    WAIT = 5  # a collective or a barrier, which cannot run solo
 
 
 class Mode:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from lightning_mp._compat.tensors import hooks_of, set_hooks, swap_contents
-from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor.accumulators import accumulator_of, succeed
 from lightning_mp.tensor.geometry import replicated_view
 from lightning_mp.tensor.mirrors import Mirror
+from lightning_mp.tensor.mode import Turn
 from lightning_mp.tensor.rules.autograd import adopt_hooks
 from lightning_mp.tensor.rules.memory import mirrored
 from lightning_mp.tensor.sharded import (

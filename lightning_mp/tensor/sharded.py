@@ -24,9 +24,9 @@ from lightning_mp._compat.tensors import (
     without_storage,
 )
 from lightning_mp.comm import call_sites
-from lightning_mp.comm.roll_call import Turn
 from lightning_mp.tensor import mirrors, sparse
 from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.mode import Turn
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked
 

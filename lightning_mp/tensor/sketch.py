@@ -4,6 +4,8 @@ The relative distance between two sketches is about that between the tensors. Re
 as much as changing their values does.
 """
 
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -109,3 +111,19 @@ def rounding(tensor: Tensor) -> float:
 def on_host(tensor: Tensor) -> list[float]:
     """Returns the sketch followed by its `rounding`, as `roll_call.differ` takes it. This waits for the device."""
     return [*sketch(tensor).tolist(), rounding(tensor)]
+
+
+def distance(first: Sequence[float], other: Sequence[float]) -> float:
+    """Returns the distance between two sketches, relative to their size.
+
+    It is 0 if neither is finite, and NaN if one is.
+    """
+    sizes = math.hypot(*first), math.hypot(*other)
+    if first == other or not any(map(math.isfinite, sizes)):
+        return 0.0
+    return math.dist(first, other) / max(sizes) if all(map(math.isfinite, sizes)) else math.nan
+
+
+def differ(first: list[float], other: list[float]) -> bool:
+    """Returns whether two sketches differ by more than rounding. The last item of each is that tolerance."""
+    return not distance(first[:-1], other[:-1]) <= first[-1]

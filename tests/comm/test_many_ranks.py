@@ -16,11 +16,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_mp import HybridParallelStrategy
-from lightning_mp.comm import process_groups, roll_call
+from lightning_mp.comm import process_groups
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports import gloo
 from lightning_mp.comm.transports.base import done
 from lightning_mp.comm.transports.torch_distributed import TorchDistributed
+from lightning_mp.run.solo import roll_call
 
 
 def python_calls(ranks, options):

@@ -50,4 +50,6 @@ def test_each_element_is_saved_once_and_by_its_owner(is_sharded, owner):
 )
 def test_a_gradient_is_reduced_where_it_may_differ(is_sharded, layerwise, device, group):
     mesh = mesh_of(4, device)
-    assert Layout.of(stored(mesh, is_sharded, None), mesh).reduction_group(layerwise) is getattr(mesh, group)
+    assert Layout.of(stored(mesh, is_sharded, None), mesh).reduction_group(
+        mesh.world if layerwise else mesh.data
+    ) is getattr(mesh, group)

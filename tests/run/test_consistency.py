@@ -13,8 +13,7 @@ from ranks import rank
 from torch import nn
 
 from lightning_mp.comm.health import RankError
-from lightning_mp.comm.roll_call import differ, distance
-from lightning_mp.tensor.sketch import on_host, sketch
+from lightning_mp.tensor.sketch import differ, distance, on_host, sketch
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -20,10 +20,10 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import logged
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.roll_call import Turn
 from lightning_mp.integrations.metrics import counting_once
 from lightning_mp.integrations.trainer.habits import Habits
 from lightning_mp.integrations.trainer.running_hook import Hook
+from lightning_mp.tensor.mode import Turn
 
 _ROUNDING, _ROUNDING_ON_GPUS = 1e-5, 1e-3  # Both are relative to a tensor's largest element.
 _with_own_samples = WeakIdKeyDictionary()  # These metrics were updated in a loop over a sampler for all processes.

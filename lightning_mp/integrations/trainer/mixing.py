@@ -95,7 +95,7 @@ def _check_process_readings(hook: Hook) -> None:
     if (call_site := last_counted(hook.process_readings)) and hook.over_replicas_at and hook.counts_replicas:
         _reject_processes(call_site, f"{hook.over_replicas_at} combines the values of the replicas")
     for each in hook.process_readings:
-        if each.has_fsdp_shards and hook.sets_up and not hook.rank_readings:
+        if each.was_divisor and hook.sets_up and not hook.rank_readings:
             _reject_processes(each.call_site, "it seems to divide a batch by it")
         if each.is_accumulated and hook.is_frequent and hook.over_processes_at:
             _reject_processes(each.call_site, "it seems to count samples with it")

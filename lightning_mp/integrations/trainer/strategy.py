@@ -437,7 +437,7 @@ class HybridParallelStrategy(DDPStrategy):
     def _replicas(self) -> Group:
         """Returns the group of ranks that get different batches."""
         assert self._mesh is not None
-        return self._mesh.world if self._config.layerwise else self._mesh.data
+        return self._config.replicas(self._mesh)
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self._mesh is None:

@@ -36,7 +36,7 @@ class Reading:
     is_multiplied: bool = False  # It was multiplied by an integer, such as a batch size.
     has_escaped: bool = False  # It has gone into a plain number, whose life cannot be followed.
     is_accumulated: bool = False  # A multiple of it was added to something, as to a running count of samples.
-    has_fsdp_shards: bool = False  # It was the divisor of a floor division, as in `batch_size // world_size`.
+    was_divisor: bool = False  # It was the divisor of a floor division, as in `batch_size // world_size`.
 
     def is_in_expression_of(self, frame: FrameType) -> bool:
         """Returns whether the frame is evaluating an expression with the number, which lives but is in no variable."""
@@ -123,7 +123,7 @@ class TrackedInt(int, metaclass=_EqualToInt):
         return self.real.__add__(other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        self.reading.has_fsdp_shards = True
+        self.reading.was_divisor = True
         return self.real.__rfloordiv__(other)
 
     def __rtruediv__(self, other: Any) -> Any:

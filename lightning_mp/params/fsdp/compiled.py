@@ -9,9 +9,10 @@ from torch import fx
 
 from lightning_mp._compat import dynamo
 from lightning_mp._compat.tensors import is_alias, version_or_zero
+from lightning_mp.params.fsdp.access import state_of
 from lightning_mp.params.fsdp.dispatch import PRODUCTS
-from lightning_mp.params.fsdp.shards import is_fsdp, state_of
 from lightning_mp.params.fsdp.uses import Gathering
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor.compiled.backend import tag_of, takes_a_mirror
 from lightning_mp.tensor.compiled.graphs import for_eager_use, inputs_of
 from lightning_mp.tensor.compiled.pieces import in_pieces

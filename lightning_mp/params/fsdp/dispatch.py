@@ -10,8 +10,9 @@ from torch import Tensor
 from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.tensors import is_alias
 from lightning_mp.params.fsdp import uses
+from lightning_mp.params.fsdp.access import state_of
 from lightning_mp.params.fsdp.schedule import Kind
-from lightning_mp.params.fsdp.shards import is_fsdp, is_tensor_parallel_only, state_of
+from lightning_mp.params.placement import is_fsdp, is_tensor_parallel_only
 from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by, uses_values
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.descriptions import describe, functions

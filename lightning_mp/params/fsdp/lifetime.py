@@ -4,8 +4,9 @@ import gc
 
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import fsdp_of, is_fsdp
+from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.params.fsdp.state import FSDPState
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.mode import Level
 

@@ -21,9 +21,9 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp import compiled, dispatch, uses
 from lightning_mp.params.fsdp.schedule import Kind
 from lightning_mp.params.fsdp.scheduler import Scheduler
-from lightning_mp.params.fsdp.shards import is_fsdp, is_tensor_parallel_only, split_by_axis
 from lightning_mp.params.fsdp.transfers import Route
 from lightning_mp.params.fsdp.weights import Weights
+from lightning_mp.params.placement import is_fsdp, is_tensor_parallel_only, split_by_axis
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fingerprints import are_alike, fingerprint
 from lightning_mp.tensor.geometry import root_of

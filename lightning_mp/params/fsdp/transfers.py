@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.params.fsdp.shards import split_by_axis
+from lightning_mp.params.placement import split_by_axis
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.redistribute import lies_by_rank, start_all_gather, start_reduce_scatter
 from lightning_mp.tensor.sharded import memory_order

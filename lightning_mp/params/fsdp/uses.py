@@ -17,7 +17,8 @@ from torch.autograd import Function
 from lightning_mp._compat.autograd import direct, saved_tensor_hooks
 from lightning_mp._compat.recomputation import is_recomputed, unrecorded
 from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
-from lightning_mp.params.fsdp.shards import is_fsdp, split_by_axis, state_of
+from lightning_mp.params.fsdp.access import state_of
+from lightning_mp.params.placement import is_fsdp, split_by_axis
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.parameters import reject_old_graph
 from lightning_mp.tensor.products import autocast_dtype

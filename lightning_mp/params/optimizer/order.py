@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_mp._compat.optimizers import takes_state_dict_hooks, takes_step_hooks
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor.containers import tensors_in
 
 Groups = list[list[str]]  # the names in each parameter group of one optimizer

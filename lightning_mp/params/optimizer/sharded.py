@@ -13,7 +13,7 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group, takes_step_hooks
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import fsdp_of
+from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.optimizer import updates
 from lightning_mp.params.optimizer.order import parameters_of, wrap_closures

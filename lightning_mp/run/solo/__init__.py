@@ -1,5 +1,6 @@
 """Lets code such as `if trainer.is_global_zero: model.generate(...)` use a sharded model on one rank.
 
-`gate.py` finds out whether a call is made by all ranks or by some. A rank that runs a call by itself is *solo*: it
-fetches full tensors (`reader.py`) by name (`names.py`), and the other ranks send their shards (`fetch.py`).
+`gate.py` finds out by a `roll_call.py` whether a call is made by all ranks or by some. A rank that runs a call by
+itself is *solo*: it fetches full tensors (`reader.py`) by name (`names.py`), and the others send their shards
+(`fetch.py`).
 """

@@ -10,8 +10,9 @@ from torch import nn
 
 from lightning_mp._compat.modules import count_hooks
 from lightning_mp._compat.operators import works_on_lists
-from lightning_mp.comm.roll_call import Answer, Turn
+from lightning_mp.run.solo.roll_call import Answer
 from lightning_mp.tensor.fingerprints import fingerprint, sharded_in
+from lightning_mp.tensor.mode import Turn
 
 
 @dataclass

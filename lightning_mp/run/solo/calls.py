@@ -9,12 +9,12 @@ from torch.utils.checkpoint import checkpoint
 from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.operators import works_on_lists
 from lightning_mp._compat.tensors import version_or_zero
-from lightning_mp.comm.roll_call import Turn
-from lightning_mp.params.fsdp.shards import is_fsdp
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.descriptions import Composite, describe
 from lightning_mp.tensor.fallback import name_of, run_gathered
+from lightning_mp.tensor.mode import Turn
 from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import pointwise, shapes

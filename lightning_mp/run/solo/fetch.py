@@ -33,7 +33,7 @@ def send_named(
         return None
     if any(by_rank[rank][1] != edits for rank in members):
         group.health.fail(
-            f"{record.label} is read when only some ranks have edited their slices of it. Go through the weights in "
+            f"{record.label} is read when only some ranks have edited their shards of it. Go through the weights in "
             "the same order on all ranks, and not in that of a `set`."
         )
     mirrors.flush(local)
@@ -67,7 +67,7 @@ def mirror_named(
 def gather_named(record: Record | None, dtype: torch.dtype | None, everyone: Group) -> Tensor | None:
     """Collective. All-gathers an FSDP-sharded tensor across the replicas. Returns None if a rank lacks its shard."""
     local = None if record is None else record.find()
-    if everyone.any([local is None], "looking for a divided tensor")[0]:
+    if everyone.any([local is None], "looking for an FSDP-sharded tensor")[0]:
         return None
     assert record is not None and local is not None
     mirrors.flush(local)

@@ -23,21 +23,21 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import unobserved
 from lightning_mp._compat.dynamo import ignoring_compile
-from lightning_mp.comm import call_sites, roll_call
+from lightning_mp.comm import call_sites
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.comm.roll_call import Answer, Answers, Turn, going_in_any_order, going_in_lockstep, going_solo
-from lightning_mp.params.fsdp.shards import fsdp_of
-from lightning_mp.run.solo import answers, calls
+from lightning_mp.params.fsdp.access import fsdp_of
+from lightning_mp.run.solo import answers, calls, roll_call
 from lightning_mp.run.solo.fetch import gather_named, mirror_named, send_named
 from lightning_mp.run.solo.names import Names
 from lightning_mp.run.solo.reader import Reader
+from lightning_mp.run.solo.roll_call import Answer, Answers, going_in_any_order, going_in_lockstep, going_solo
 from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.dispatch import redispatch
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.fingerprints import sharded_in
-from lightning_mp.tensor.mode import Level, Undecided
+from lightning_mp.tensor.mode import Level, Turn, Undecided
 from lightning_mp.tensor.sharded import ShardedTensor
 
 _WAITING = (

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_mp._compat.tensors import has_storage
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.shards import fsdp_of
+from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.records import RECORDS, Record, key_of, record_of, records_in
@@ -71,8 +71,8 @@ class Names:
                     paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_slices()}
                 if found := paths.get((id(records_in(base)), key_of(base))):
                     # ZeRO-1 makes new views of its state after each update, so those are named without a stamp.
-                    is_gathered_parameter = root.sharding.group is not self._model and fsdp_of(context) is None
-                    path = found[0] if is_gathered_parameter else f"{found[0]} {self._stamp_for(base)}"
+                    is_zero1_state = root.sharding.group is not self._model and fsdp_of(context) is None
+                    path = found[0] if is_zero1_state else f"{found[0]} {self._stamp_for(base)}"
                     self._add(path, found[1], is_owned=True)
                 elif (name := f"{stamp}.{root.number}") not in self._by_name:
                     self._unconfirmed.append(self._add(name, base))

@@ -14,11 +14,11 @@ from lightning_mp._compat.distributed import around_collectives, before_new_grou
 from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import call_sites
-from lightning_mp.comm.roll_call import Turn
-from lightning_mp.params.fsdp.shards import fsdp_of
+from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.run.solo.gate import Gate
 from lightning_mp.tensor.accumulators import parameter_of
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.mode import Turn
 
 
 def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], None]) -> None:

@@ -11,9 +11,10 @@ from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import call_sites
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.shards import fsdp_of, is_fsdp
+from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.zero1 import Zero1State
+from lightning_mp.params.placement import is_fsdp
 from lightning_mp.params.reshard import reshard
 from lightning_mp.run.module_state import Look, ModuleState
 from lightning_mp.run.random_state import RandomState

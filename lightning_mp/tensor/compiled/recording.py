@@ -28,7 +28,7 @@ _CALLING = (
     "layerwise.feed_forward",
     "params.optimizer",
 )
-_NOT_CALLING = tuple(f"run.solo.{name}" for name in ("answers", "calls", "fetch", "names", "reader"))
+_NOT_CALLING = tuple(f"run.solo.{name}" for name in ("answers", "calls", "fetch", "names", "reader", "roll_call"))
 
 
 @TORCH_PATCHES.installs

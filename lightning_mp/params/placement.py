@@ -1,31 +1,17 @@
-"""The placement of an FSDP-sharded tensor: each tensor-parallel shard is sharded again, over the replicas."""
+"""Placements along both axes of the mesh. Under FSDP each tensor-parallel shard is sharded again, over the replicas."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor import cut as cuts
-from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.mode import Level
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import SHARDED_TYPES, ReplicatedView, ShardedTensor, sharding_of
-
-if TYPE_CHECKING:
-    from lightning_mp.params.fsdp.state import FSDPState
-
-
-def fsdp_of(context: Context | None) -> "FSDPState | None":
-    """Returns the context's FSDP mode, if it has one."""
-    return None if context is None else context.mode_at[Level.WEIGHTS]  # type: ignore[return-value]
-
-
-def state_of(tensor: Any) -> "FSDPState":
-    """Returns the mode of a tensor that is known to be FSDP-sharded."""
-    return tensor.context.mode_at[Level.WEIGHTS]
 
 
 def fsdp_placement(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:

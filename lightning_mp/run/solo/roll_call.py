@@ -11,25 +11,14 @@ With several replicas, the ranks first gather the answers within their replica. 
 summaries, which are mostly equal, so the usual roll call costs a rank the same on any number of replicas.
 """
 
-import math
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor.mode import Turn
+from lightning_mp.tensor.sketch import differ
 
 _TAG = "a roll call"
-
-
-class Turn(IntEnum):
-    """What a rank is about to do. If ranks differ, the lowest goes first, so that reads come before edits."""
-
-    REQUEST = 0
-    READ = 1
-    GRADIENT = 2  # changes gradients
-    EDIT = 3  # edits a tensor that training does not use
-    EDIT_OF_WEIGHTS = 4  # raises if it runs solo
-    WAIT = 5  # a collective or a barrier, which cannot run solo
 
 
 class Answer(NamedTuple):
@@ -95,22 +84,6 @@ def _agree(first: Answer, other: Answer) -> bool:
     if first[:4] != other[:4] or first.must_go_solo or other.must_go_solo or len(first.sketches) != len(other.sketches):
         return False
     return not any(differ(mine, theirs) for mine, theirs in zip(first.sketches, other.sketches))
-
-
-def distance(first: Sequence[float], other: Sequence[float]) -> float:
-    """Returns the distance between two sketches, relative to their size.
-
-    It is 0 if neither is finite, and NaN if one is.
-    """
-    sizes = math.hypot(*first), math.hypot(*other)
-    if first == other or not any(map(math.isfinite, sizes)):
-        return 0.0
-    return math.dist(first, other) / max(sizes) if all(map(math.isfinite, sizes)) else math.nan
-
-
-def differ(first: list[float], other: list[float]) -> bool:
-    """Returns whether two sketches differ by more than rounding. The last item of each is that tolerance."""
-    return not distance(first[:-1], other[:-1]) <= first[-1]
 
 
 def going_in_lockstep(answers: Answers) -> set[int]:
