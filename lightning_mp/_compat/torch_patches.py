@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
 from itertools import product
 from types import BuiltinFunctionType, MethodType, ModuleType
@@ -92,22 +92,20 @@ def owner_of_apply() -> type:
 def replace_function_apply(patches: Patches, apply: Callable) -> None:
     """Sends the calls of every custom `autograd.Function` to `apply(cls, *args, **kwargs)`."""
     patches.set(owner_of_apply(), "apply", classmethod(apply))
-    if owner_of_apply() is Function:
-        redirect_global_aliases(patches, apply)
+    modules = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] != "lightning_mp"]
+    redirect_aliases(patches, (each for each in modules if type(each) is ModuleType))
 
 
-def redirect_global_aliases(patches: Patches, apply: Callable) -> None:
-    """Patches the globals such as `gelu = Gelu.apply`, which hold the C function and so bypass the class's patch.
+def redirect_aliases(patches: Patches, owners: Iterable[Any]) -> None:
+    """Sends attributes such as `gelu = Gelu.apply` through the patch of `replace_function_apply`.
 
-    Kernel libraries define such names. An alias that is stored anywhere else raises an error once it is called with a
-    sharded tensor that needs a gradient.
+    From torch 2.14 they hold the C function, which bypasses that patch. Before that release nothing needs to change.
     """
-    for module_name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and module_name.partition(".")[0] != "lightning_mp":
-            for name, value in list(vars(module).items()):
-                is_apply = type(value) is BuiltinFunctionType and value.__name__ == "apply"
-                if is_apply and isinstance(value.__self__, FunctionMeta):
-                    patches.set(module, name, MethodType(apply, value.__self__))
+    for owner in owners if owner_of_apply() is Function else ():
+        for name, value in list(vars(owner).items()):
+            is_apply = type(value) is BuiltinFunctionType and value.__name__ == "apply"
+            if is_apply and isinstance(value.__self__, FunctionMeta):
+                patches.set(owner, name, MethodType(vars(Function)["apply"].__func__, value.__self__))
 
 
 def disarm_fork() -> Patches:

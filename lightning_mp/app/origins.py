@@ -1,7 +1,7 @@
 """Tells the user's settings from the defaults of the built-in models, which a user's own module must not get.
 
 The config files write such a default as `${built_in:128}`. Any file or override that sets the key replaces that mark,
-even if it repeats the value.
+even if it repeats the value. Importing `lightning_mp.configs`, as Hydra does, registers the resolver.
 """
 
 import re
@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-
-OmegaConf.register_new_resolver("built_in", lambda value: value, replace=True)
 
 
 def fill_in_defaults(config: DictConfig) -> set[str]:

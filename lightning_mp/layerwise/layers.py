@@ -47,28 +47,38 @@ class Samples(NamedTuple):
         return y.view(*self.own_shape, y.shape[1])
 
 
-def column(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+def column(description: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (own samples, out)"""
-    y = samples.collect(column_product(step, weight, samples), features_of(weight), f"the output of {weight.label}")
-    return y if has_sharded_bias(step, weight) else step.with_bias(y, weight.label)
+    y = samples.collect(
+        column_product(description, weight, samples), features_of(weight), f"the output of {weight.label}"
+    )
+    return y if has_sharded_bias(description, weight) else description.with_bias(y, weight.label)
 
 
-def column_product(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+def column_product(description: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (all samples, this rank's out)"""
-    x = samples.distribute(full_tensor(step.x, weight.label), Copied(samples.group), f"the input of {weight.label}")
-    return _product(step, weight, x, _local_shard(step.bias) if has_sharded_bias(step, weight) else None)
+    x = samples.distribute(
+        full_tensor(description.x, weight.label), Copied(samples.group), f"the input of {weight.label}"
+    )
+    return _product(
+        description, weight, x, _local_shard(description.bias) if has_sharded_bias(description, weight) else None
+    )
 
 
-def row(step: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+def row(description: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (own samples, out)"""
-    x = samples.distribute(full_tensor(step.x, weight.label), features_of(weight), f"the input of {weight.label}")
-    return row_product(step, weight, samples, x)
+    x = samples.distribute(
+        full_tensor(description.x, weight.label), features_of(weight), f"the input of {weight.label}"
+    )
+    return row_product(description, weight, samples, x)
 
 
-def row_product(step: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
+def row_product(description: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
     """(all samples, this rank's in) -> (own samples, out)"""
-    y = _product(step, weight, x, None)
-    return step.with_bias(samples.collect(y, Partial(samples.group), f"the output of {weight.label}"), weight.label)
+    y = _product(description, weight, x, None)
+    return description.with_bias(
+        samples.collect(y, Partial(samples.group), f"the output of {weight.label}"), weight.label
+    )
 
 
 def features_of(weight: ShardedTensor) -> Shard:
@@ -76,22 +86,22 @@ def features_of(weight: ShardedTensor) -> Shard:
     return weight.sharding._replace(axis=1)
 
 
-def has_sharded_bias(step: Dense, weight: ShardedTensor) -> bool:
+def has_sharded_bias(description: Dense, weight: ShardedTensor) -> bool:
     """Returns whether a column layer's bias is sharded as its weight is. Any other is added to the full output."""
-    return sharding_of(step.bias) == weight.sharding._replace(axis=0)
+    return sharding_of(description.bias) == weight.sharding._replace(axis=0)
 
 
-def lookup(step: Lookup, table: ShardedTensor) -> Tensor:
+def lookup(description: Lookup, table: ShardedTensor) -> Tensor:
     tag = f"a lookup in {table.label}"
-    indices = full_tensor(step.indices, tag).unsqueeze(-1)
+    indices = full_tensor(description.indices, tag).unsqueeze(-1)
     samples = Samples.of(indices, table)
     all_indices = samples.distribute(indices, Copied(samples.group), tag).squeeze(1)
-    return samples.collect(*step.on_shard(all_indices, _local_shard(table), table.sharding), tag)
+    return samples.collect(*description.on_shard(all_indices, _local_shard(table), table.sharding), tag)
 
 
-def _product(step: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:
+def _product(description: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:
     group = weight.sharding.group
-    return products.local(x, step.as_linear(local_tensor(weight)), bias, group, losses=group.size)
+    return products.local(x, description.as_linear(local_tensor(weight)), bias, group, losses=group.size)
 
 
 def _local_shard(weight: Tensor | None) -> Tensor:

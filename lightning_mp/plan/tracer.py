@@ -134,24 +134,24 @@ class Tracer(SeesCustomFunctions):
         known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
         usual = known and not in_transform() and not any(t.is_nested for t in tensors)
         with unrecorded():
-            step = describe(func, args, kwargs) if usual else None
-        if step is None and func in HANDLERS:
+            description = describe(func, args, kwargs) if usual else None
+        if description is None and func in HANDLERS:
             return func(*args, **kwargs)
-        if isinstance(step, Composite) and step.verbatim:
+        if isinstance(description, Composite) and description.verbatim:
             with self:
-                return step.run()
+                return description.run()
         is_taken_over = known and self._note_foreign(tensors)
         result = run_gathered(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
         results = tensors_in(result)
         # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
         # traced.
-        if isinstance(step, Composite):
+        if isinstance(description, Composite):
             with self, torch.no_grad(), unrecorded():
-                twins = tensors_in(step.run())
+                twins = tensors_in(description.run())
             for real, twin in zip(results, twins):
                 self._values[real], self._views[real] = self._values[twin], self._views[twin]
         elif known and (results or name_of(func) in _READS):
-            self._record(name_of(func), step, tensors, results)
+            self._record(name_of(func), description, tensors, results)
         return result
 
     def _note_foreign(self, tensors: list[Tensor]) -> bool:
@@ -163,40 +163,50 @@ class Tracer(SeesCustomFunctions):
         self.trace.foreign |= dict.fromkeys(weights, kind.__name__)
         return any(not self.trace.layers[index].is_plain for weight in weights for index in self._layer_indices[weight])
 
-    def _record(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
-        if isinstance(step, _LOOKUPS) and self._views[step.table] is not None:
-            self._record_lookup(step, results[0])
+    def _record(self, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+        if isinstance(description, _LOOKUPS) and self._views[description.table] is not None:
+            self._record_lookup(description, results[0])
             return
-        if isinstance(step, _PRODUCTS) and any(self._record_use(each, results[0]) for each in step.readings()):
+        if isinstance(description, _PRODUCTS) and any(
+            self._record_use(each, results[0]) for each in description.readings()
+        ):
             return
-        step = (
-            step.aligned() if isinstance(step, Dense) else step.by_groups() if isinstance(step, Convolution) else step
+        description = (
+            description.aligned()
+            if isinstance(description, Dense)
+            else description.by_groups()
+            if isinstance(description, Convolution)
+            else description
         )
-        self._follow_weights(name, step, tensors, results)
+        self._follow_weights(name, description, tensors, results)
         if any(self._values[tensor] is not None for tensor in tensors):
-            self.trace.events.append(self._call(name, step, tensors, results))
+            self.trace.events.append(self._call(name, description, tensors, results))
 
-    def _call(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> Call:
+    def _call(self, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> Call:
         """Returns the record of a call. Operands are read before results are numbered, since it may work in index."""
-        match step:
+        match description:
             case Joined():
-                return JoinedCall(name, self._operands(step.elsewhere), self._new(results), step.axis)
-            case Aligned() if not step.in_place or self._values[step.operands[0]] is not None:
-                reduces_shards = step.across is not None
-                return AlignedCall(name, self._operands(step), self._new(results), reduces_shards, step.is_loss)
+                return JoinedCall(name, self._operands(description.elsewhere), self._new(results), description.axis)
+            case Aligned() if not description.in_place or self._values[description.operands[0]] is not None:
+                reduces_shards = description.across is not None
+                return AlignedCall(
+                    name, self._operands(description), self._new(results), reduces_shards, description.is_loss
+                )
             case Reshaped():
-                return ReshapedCall(name, [self._value(step.tensor)], self._new(results))
+                return ReshapedCall(name, [self._value(description.tensor)], self._new(results))
             case Indexed() | Split():
-                return IndexedCall(name, [self._value(step.tensor)], self._new(results), indices_of(step))
+                return IndexedCall(name, [self._value(description.tensor)], self._new(results), indices_of(description))
             case ByGroups():
-                return ByGroupsCall(name, [self._value(step.x)], self._new(results), step.axis, step.groups)
+                return ByGroupsCall(
+                    name, [self._value(description.x)], self._new(results), description.axis, description.groups
+                )
         return OpaqueCall(name, list(map(self._value, tensors)), self._new(results), NO_RULE)
 
     def _value(self, tensor: Tensor, axes: Sequence[int | None] = ()) -> Value:
         return Value(self._values[tensor], _shape(tensor), axes)
 
-    def _operands(self, step: Aligned) -> list[Value]:
-        return [self._value(tensor, step.axes_of(index)) for index, tensor in enumerate(step.operands)]
+    def _operands(self, description: Aligned) -> list[Value]:
+        return [self._value(tensor, description.axes_of(index)) for index, tensor in enumerate(description.operands)]
 
     def _new(self, tensors: list[Tensor]) -> list[Value]:
         """Gives each tensor a new number, and returns their records."""
@@ -204,19 +214,19 @@ class Tracer(SeesCustomFunctions):
             self._values[tensor] = next(self._numbers)
         return list(map(self._value, tensors))
 
-    def _record_lookup(self, step: Lookup | LookupByFeatures, result: Tensor) -> None:
-        view, trace = self._views[step.table], self.trace
+    def _record_lookup(self, description: Lookup | LookupByFeatures, result: Tensor) -> None:
+        view, trace = self._views[description.table], self.trace
         table, shape = view.parameter, trace.shardable[view.parameter]
         trace.lookups[table] += result.numel()
         if view != View.of(table, shape):
             return
         trace.events.append(LookupCall(table, self._new([result])[0]))
-        by_features = isinstance(step, LookupByFeatures)
+        by_features = isinstance(description, LookupByFeatures)
         for index in self._layer_indices[table] if by_features else ():
             if (layer := trace.layers[index]).is_table and not layer.by_features:
                 trace.layers[index] = replace(layer, by_features=True)
         # Data-parallel replicas would make a sparse gradient dense.
-        if not self._layer_indices[table] and not getattr(step, "is_sparse", False):
+        if not self._layer_indices[table] and not getattr(description, "is_sparse", False):
             self._add_layer(table, bias=None, in_axis=0, out_axis=1, is_table=True, by_features=by_features)
 
     def _record_use(self, reading: Reading, result: Tensor) -> bool:
@@ -263,7 +273,7 @@ class Tracer(SeesCustomFunctions):
         self._layer_indices[weight].append(len(layers))
         layers.append(Layer(name, weight, shape=self.trace.shardable[weight], aliases=(name,), **fields))
 
-    def _follow_weights(self, name: str, step: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+    def _follow_weights(self, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
         """Passes a parameter's `View` on to the results of a call that is not a layer's product."""
         weights = [t for t in tensors if self._views[t] is not None]
         if not weights:
@@ -272,7 +282,7 @@ class Tracer(SeesCustomFunctions):
         source = max(weights, key=lambda t: t.numel())
         # Integer activations are allowed here, since a router's choice may index the experts.
         if not any(self._values[t] is not None and t.is_floating_point() and t is not source for t in tensors):
-            for result, view in zip(results, follow(self._views[source], step, source, results)):
+            for result, view in zip(results, follow(self._views[source], description, source, results)):
                 self._views[result] = view
 
 

@@ -22,24 +22,24 @@ class View(NamedTuple):
         return cls(name, tuple(Side(d, range(n)) for d, n in enumerate(shape)))
 
 
-def follow(view: View, step: Any, source: Tensor, results: list[Tensor]) -> list[View | None]:
+def follow(view: View, description: Any, source: Tensor, results: list[Tensor]) -> list[View | None]:
     """Returns the view of each result of a call on `source`, or nothing if the call cannot be followed."""
     parameter, sides = view
-    if isinstance(step, Aligned) and len(results) == 1:
-        axes = next((step.axes_of(i) for i, t in enumerate(step.operands) if t is source), ())
+    if isinstance(description, Aligned) and len(results) == 1:
+        axes = next((description.axes_of(i) for i, t in enumerate(description.operands) if t is source), ())
         moved, result = dict(zip(axes, sides)), results[0]
-        is_picked = source.ndim > 2 and not any(t.is_floating_point() for t in step.operands if t is not source)
+        is_picked = source.ndim > 2 and not any(t.is_floating_point() for t in description.operands if t is not source)
         if result.numel() == source.numel() or (is_picked and sum(axis is not None for axis in axes) > 1):
             return [View(parameter, tuple(moved.get(d) for d in range(-result.ndim, 0)))]
-    elif isinstance(step, Reshaped) and _unstacks(view, step.shape, source.shape):
-        return [View(parameter, (None, Side(0, range(step.shape[1]), step.shape[0]), sides[1]))]
-    elif isinstance(step, Reshaped):
+    elif isinstance(description, Reshaped) and _unstacks(view, description.shape, source.shape):
+        return [View(parameter, (None, Side(0, range(description.shape[1]), description.shape[0]), sides[1]))]
+    elif isinstance(description, Reshaped):
         kept = {key: side for key, side in zip(_axis_keys(source.shape), sides) if key[1] > 1}
-        return [View(parameter, tuple(map(kept.get, _axis_keys(step.shape))))]
-    elif isinstance(step, ByGroups) and step.x is source and results[0].shape == source.shape:
-        return [View(parameter, tuple(side if d == step.axis else None for d, side in enumerate(sides)))]
-    elif isinstance(step, (Indexed, Split)):
-        return [_indexed(view, index) for index in indices_of(step)]
+        return [View(parameter, tuple(map(kept.get, _axis_keys(description.shape))))]
+    elif isinstance(description, ByGroups) and description.x is source and results[0].shape == source.shape:
+        return [View(parameter, tuple(side if d == description.axis else None for d, side in enumerate(sides)))]
+    elif isinstance(description, (Indexed, Split)):
+        return [_indexed(view, index) for index in indices_of(description)]
     return []
 
 
@@ -61,9 +61,9 @@ def _indexed(view: View, index: list[Any]) -> View:
     return View(view.parameter, tuple(side and side._replace(span=side.span[item]) for side, item in kept))
 
 
-def indices_of(step: Indexed | Split) -> list[list[Any]]:
+def indices_of(description: Indexed | Split) -> list[list[Any]]:
     """Returns the index that takes each result from the tensor."""
-    if isinstance(step, Indexed):
-        return [step.index]
-    edges, axes = list(accumulate(step.sizes, initial=0)), range(step.tensor.ndim)
-    return [[slice(a, b) if d == step.axis else slice(None) for d in axes] for a, b in zip(edges, edges[1:])]
+    if isinstance(description, Indexed):
+        return [description.index]
+    edges, axes = list(accumulate(description.sizes, initial=0)), range(description.tensor.ndim)
+    return [[slice(a, b) if d == description.axis else slice(None) for d in axes] for a, b in zip(edges, edges[1:])]

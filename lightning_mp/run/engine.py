@@ -49,7 +49,7 @@ from lightning_mp.run.planning import Planning, report
 from lightning_mp.run.recomputation.calls import Recomputation
 from lightning_mp.run.sharder import Sharder
 from lightning_mp.run.solo.serving import Serving
-from lightning_mp.tensor import mirrors
+from lightning_mp.tensor import custom_functions, mirrors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.mode import Level
@@ -123,6 +123,7 @@ class Engine:
         if mesh.model.size > 1 or config.shard_optimizer or self._uses_fsdp or is_sharded(module):
             self._context = context = context_of(mesh.model)
             self._patches.enter(context.in_run())
+            custom_functions.guard_aliases(self._patches, module)
             context.set_mode(Level.SAMPLES, Layerwise() if config.layerwise and mesh.model.size > 1 else None)
             mirrors.drop_unless_common(context, mesh.world)
             self._fsdp = join_fsdp(self._patches, context, mesh, self._uses_fsdp)

@@ -145,7 +145,8 @@ class Sharder:
                 f"{len(shared)} weights, such as {min(shared)}, share their memory with something from before the run: "
                 "a `state_dict()`, `.data`, a view, an array, or the graph of a forward pass. So that it follows the "
                 "training, every rank keeps these weights whole beside its shards, and gathers them after each update. "
-                "To save that memory and time, delete it before the Trainer call, or keep a `.clone()` instead."
+                "To save that memory and time, delete it before the Trainer call, or keep a `.clone()` instead. A "
+                "weight that was made from an array or a buffer must itself be made from a `.clone()`."
             )
         return shared
 

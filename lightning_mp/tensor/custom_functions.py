@@ -16,7 +16,7 @@ from lightning_mp._compat.dynamo import count_edits
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import INPUT_SAVER
 from lightning_mp._compat.tensors import PARAMETER_FLAG
-from lightning_mp._compat.torch_patches import replace_function_apply
+from lightning_mp._compat.torch_patches import redirect_aliases, replace_function_apply
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
@@ -24,12 +24,18 @@ from lightning_mp.tensor.fallback import carry_edits, run_gathered
 from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, reject_tracing
 
 _EDITS_IN_BACKWARD = "a custom Function edits a weight in its backward pass"
-_in_apply = ContextVar("in_apply", default=False)  # true inside a call that came through `_apply`
+_in_apply = ContextVar("in_apply", default=False)  # true inside a call that came through `apply`
 
 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
-    replace_function_apply(patches, _apply)
+    replace_function_apply(patches, apply)
+
+
+def guard_aliases(patches: Patches, root: nn.Module) -> None:
+    """Covers a Function that a layer or its class has stored, as in `self.activation = Gelu.apply`."""
+    layers = list(root.modules())
+    redirect_aliases(patches, [*layers, *{base for layer in layers for base in type(layer).__mro__}])
 
 
 class SeesCustomFunctions(TorchFunctionMode):
@@ -40,7 +46,7 @@ class SeesCustomFunctions(TorchFunctionMode):
 
 
 def reject_unguarded(args: tuple) -> None:
-    """Raises if a custom Function got a sharded tensor without passing through `_apply`.
+    """Raises if a custom Function got a sharded tensor without passing through `apply`.
 
     The dispatcher calls this when forward-mode gradients are off, which is the case inside a custom Function.
     """
@@ -159,7 +165,7 @@ class _Attach(Function):
         return grad
 
 
-def _apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
+def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
     def run(args: tuple, kwargs: dict) -> Any:
         before = _in_apply.set(True)
         try:

@@ -28,6 +28,7 @@ from lightning_mp._compat import (
 )
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer import internals, namespaces, run_patches
+from lightning_mp.tensor import custom_functions
 
 
 def test_tensors():
@@ -55,17 +56,20 @@ def test_memory_that_torch_has_allocated_is_not_borrowed_and_stays_where_it_is()
     assert foreign_memory.is_borrowed(torch.from_file("weight.pt", shared=True, size=2))
 
 
-def test_a_global_alias_of_a_functions_apply_is_redirected(monkeypatch):
+def test_an_alias_of_a_functions_apply_is_redirected(monkeypatch):
     class Custom(torch.autograd.Function):
         pass
 
-    library = types.ModuleType("kernels")
-    library.custom = original = autograd.direct(Custom)  # what `Custom.apply` is from torch 2.14
-    monkeypatch.setitem(sys.modules, "kernels", library)
+    original = autograd.direct(Custom)  # what `Custom.apply` is from torch 2.14
+    monkeypatch.setattr(torch_patches, "owner_of_apply", lambda: torch.autograd.Function)
+    monkeypatch.setitem(sys.modules, "kernels", library := types.ModuleType("kernels"))
+    layer = type("Layer", (nn.Module,), {"of_class": original})()
+    library.custom = layer.own = original
     with Patches() as patches:
-        torch_patches.redirect_global_aliases(patches, lambda *args: args)
-        assert library.custom(7) == (Custom, 7)
-    assert library.custom is original
+        torch_patches.replace_function_apply(patches, lambda *args: args)
+        custom_functions.guard_aliases(patches, nn.Sequential(layer))
+        assert library.custom(7) == layer.own(7) == layer.of_class(7) == (Custom, 7)
+    assert library.custom is layer.own is layer.of_class is original
 
 
 def test_hooks_move_from_leaf_to_leaf():

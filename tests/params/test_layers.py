@@ -32,7 +32,7 @@ centre = Centre.apply
 
 
 def by_another_name():
-    return pair(lambda self, x: self.down(centre(self.up(x)).tanh()))
+    return pair(lambda self, x: self.down(self.own(centre(self.up(x)).tanh())), own=Centre.apply)
 
 
 class Quantised(torch.autograd.Function):

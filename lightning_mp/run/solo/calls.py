@@ -56,11 +56,11 @@ def run_solo(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> Any
         return _one_at_a_time(func, args, kwargs)
     if func in pointwise.CASTS and changes_nothing(func, args, kwargs):
         return args[0]
-    step = None if in_transform() or in_forward_ad() else describe(func, args, kwargs)
-    if isinstance(step, Composite) and step.verbatim:
-        return step.run()
-    if isinstance(step, Dense) and isinstance(step.weight, Proxy) and tracked(step.x):
-        return _saving_no_weight(reader, step)
+    description = None if in_transform() or in_forward_ad() else describe(func, args, kwargs)
+    if isinstance(description, Composite) and description.verbatim:
+        return description.run()
+    if isinstance(description, Dense) and isinstance(description.weight, Proxy) and tracked(description.x):
+        return _saving_no_weight(reader, description)
     return run_gathered(func, args, kwargs)
 
 
@@ -70,17 +70,17 @@ def _one_at_a_time(func: Callable, args: tuple, kwargs: dict) -> Any:
     return args[0] if name_of(func).endswith("_") else tuple(result[0] for result in results)
 
 
-def _saving_no_weight(reader: "Reader", step: Dense) -> Tensor:
+def _saving_no_weight(reader: "Reader", description: Dense) -> Tensor:
     """Runs a linear layer under a checkpoint, so that the backward pass fetches the full weight again.
 
     Otherwise the graph would hold every full weight at once.
     """
-    call, weight = step.call, step.weight.local  # type: ignore[attr-defined]
-    versions = version_or_zero(weight), version_or_zero(step.x)
+    call, weight = description.call, description.weight.local  # type: ignore[attr-defined]
+    versions = version_or_zero(weight), version_or_zero(description.x)
 
     def product() -> Tensor:
-        if versions != (version_or_zero(weight), version_or_zero(step.x)):
-            raise RuntimeError(f"{step.weight.label} or its input was edited in place after the forward pass.")  # type: ignore[attr-defined]
+        if versions != (version_or_zero(weight), version_or_zero(description.x)):
+            raise RuntimeError(f"{description.weight.label} or its input was edited in place after the forward pass.")  # type: ignore[attr-defined]
         with reader.again():
             return run_gathered(call.func, call.args, call.kwargs)
 
