@@ -45,12 +45,12 @@ def reading_old_pickles() -> Patches:
             found = super().find_class(module, name)
             return _attribute if found is getattr else found
 
-    def load(torchs: Callable, *args: Any, **kwargs: Any) -> Any:
+    def load(torch_states: Callable, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("weights_only") is False:
             kwargs["pickle_module"] = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
-        return torchs(*args, **kwargs)
+        return torch_states(*args, **kwargs)
 
-    patches.wrap(torch, "load", lambda torchs: partial(load, torchs))
+    patches.wrap(torch, "load", lambda torch_states: partial(load, torch_states))
     # A patch serves the user's subclasses of the strategy too, which the pickle names instead of our class.
     patches.wrap(HybridParallelStrategy, "__setstate__", lambda usual: lambda self, old: usual(self, _migrated(old)))
     return patches

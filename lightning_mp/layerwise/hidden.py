@@ -105,25 +105,23 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
             weight, bias = (gathering.use(t) if isinstance(t, ShardedTensor) else t for t in (weight, bias))
             return None if is_fsdp(bias) else _linear(input, weight, bias)
     if weight.sharding.axis == 0:
-        description = describe(F.linear, (input.own_samples(), weight, bias), {})
-        return _column(description, weight, input.block) if isinstance(description, Dense) else None
+        dense = describe(F.linear, (input.own_samples(), weight, bias), {})
+        return _column(dense, weight, input.block) if isinstance(dense, Dense) else None
     if input.samples is None or input.features != layers.features_of(weight):
         return None
-    description = describe(F.linear, (probe(weight.shape[1:]), weight, bias), {})
-    if not isinstance(description, Dense):
+    dense = describe(F.linear, (probe(weight.shape[1:]), weight, bias), {})
+    if not isinstance(dense, Dense):
         return None
-    return Hidden(layers.row_product(description, weight, input.samples, input.local), input.block)
+    return Hidden(layers.row_product(dense, weight, input.samples, input.local), input.block)
 
 
-def _column(description: Dense, weight: ShardedTensor, block: int) -> Hidden:
+def _column(dense: Dense, weight: ShardedTensor, block: int) -> Hidden:
     """Runs a column layer. It pairs only if all ranks are in the same block, which a hook on one rank prevents."""
-    samples = Samples.of(description.x, weight, block)
-    has_partner = not weight.gathers_output and (
-        description.bias is None or layers.has_sharded_bias(description, weight)
-    )
+    samples = Samples.of(dense.x, weight, block)
+    has_partner = not weight.gathers_output and (dense.bias is None or layers.has_sharded_bias(dense, weight))
     if has_partner and set(samples.blocks) == {block}:
-        return Hidden(layers.column_product(description, weight, samples), block, layers.features_of(weight), samples)
-    return Hidden(layers.column(description, weight, samples), block)
+        return Hidden(layers.column_product(dense, weight, samples), block, layers.features_of(weight), samples)
+    return Hidden(layers.column(dense, weight, samples), block)
 
 
 def _dropout(x: Hidden, p: Any, training: Any, inplace: Any) -> Hidden | None:

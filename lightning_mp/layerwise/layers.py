@@ -47,38 +47,28 @@ class Samples(NamedTuple):
         return y.view(*self.own_shape, y.shape[1])
 
 
-def column(description: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+def column(layer: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (own samples, out)"""
-    y = samples.collect(
-        column_product(description, weight, samples), features_of(weight), f"the output of {weight.label}"
-    )
-    return y if has_sharded_bias(description, weight) else description.with_bias(y, weight.label)
+    y = samples.collect(column_product(layer, weight, samples), features_of(weight), f"the output of {weight.label}")
+    return y if has_sharded_bias(layer, weight) else layer.with_bias(y, weight.label)
 
 
-def column_product(description: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+def column_product(layer: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (all samples, this rank's out)"""
-    x = samples.distribute(
-        full_tensor(description.x, weight.label), Copied(samples.group), f"the input of {weight.label}"
-    )
-    return _product(
-        description, weight, x, _local_shard(description.bias) if has_sharded_bias(description, weight) else None
-    )
+    x = samples.distribute(full_tensor(layer.x, weight.label), Copied(samples.group), f"the input of {weight.label}")
+    return _product(layer, weight, x, _local_shard(layer.bias) if has_sharded_bias(layer, weight) else None)
 
 
-def row(description: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
+def row(layer: Dense, weight: ShardedTensor, samples: Samples) -> Tensor:
     """(own samples, in) -> (own samples, out)"""
-    x = samples.distribute(
-        full_tensor(description.x, weight.label), features_of(weight), f"the input of {weight.label}"
-    )
-    return row_product(description, weight, samples, x)
+    x = samples.distribute(full_tensor(layer.x, weight.label), features_of(weight), f"the input of {weight.label}")
+    return row_product(layer, weight, samples, x)
 
 
-def row_product(description: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
+def row_product(layer: Dense, weight: ShardedTensor, samples: Samples, x: Tensor) -> Tensor:
     """(all samples, this rank's in) -> (own samples, out)"""
-    y = _product(description, weight, x, None)
-    return description.with_bias(
-        samples.collect(y, Partial(samples.group), f"the output of {weight.label}"), weight.label
-    )
+    y = _product(layer, weight, x, None)
+    return layer.with_bias(samples.collect(y, Partial(samples.group), f"the output of {weight.label}"), weight.label)
 
 
 def features_of(weight: ShardedTensor) -> Shard:
@@ -86,22 +76,22 @@ def features_of(weight: ShardedTensor) -> Shard:
     return weight.sharding._replace(axis=1)
 
 
-def has_sharded_bias(description: Dense, weight: ShardedTensor) -> bool:
+def has_sharded_bias(layer: Dense, weight: ShardedTensor) -> bool:
     """Returns whether a column layer's bias is sharded as its weight is. Any other is added to the full output."""
-    return sharding_of(description.bias) == weight.sharding._replace(axis=0)
+    return sharding_of(layer.bias) == weight.sharding._replace(axis=0)
 
 
-def lookup(description: Lookup, table: ShardedTensor) -> Tensor:
+def lookup(layer: Lookup, table: ShardedTensor) -> Tensor:
     tag = f"a lookup in {table.label}"
-    indices = full_tensor(description.indices, tag).unsqueeze(-1)
+    indices = full_tensor(layer.indices, tag).unsqueeze(-1)
     samples = Samples.of(indices, table)
     all_indices = samples.distribute(indices, Copied(samples.group), tag).squeeze(1)
-    return samples.collect(*description.on_shard(all_indices, _local_shard(table), table.sharding), tag)
+    return samples.collect(*layer.on_shard(all_indices, _local_shard(table), table.sharding), tag)
 
 
-def _product(description: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:
+def _product(layer: Dense, weight: ShardedTensor, x: Tensor, bias: Tensor | None) -> Tensor:
     group = weight.sharding.group
-    return products.local(x, description.as_linear(local_tensor(weight)), bias, group, losses=group.size)
+    return products.local(x, layer.as_linear(local_tensor(weight)), bias, group, losses=group.size)
 
 
 def _local_shard(weight: Tensor | None) -> Tensor:

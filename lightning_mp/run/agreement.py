@@ -6,7 +6,6 @@ rates, their dropout masks or the records of the `ConsistencyCheck`.
 """
 
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from lightning_mp.run.hyperparameters import Hyperparameters
 from lightning_mp.run.module_state import Look, NewParameters, broadcast_common, broadcast_packed, is_plain
 from lightning_mp.run.random_state import RandomState
 from lightning_mp.run.solo.serving import Serving
-from lightning_mp.tensor import edits, mirrors
+from lightning_mp.tensor import effects, mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.sketch import differ, on_host
 
@@ -42,18 +41,17 @@ class _Report(NamedTuple):
     news: Any  # a payload for the caller
 
 
-class Agreement:
+class Agreement(effects.Effects):
     """Synchronises a replica's ranks. With `random_state=None` each rank has its own samples and random numbers."""
 
     def __init__(
         self, module: nn.Module, serving: Serving, random_state: RandomState | None, newcomers: NewParameters
     ) -> None:
+        super().__init__()
         self._module, self._serving, self._gate, self._group = module, serving, serving.gate, serving.gate.mesh.model
         self._random, self._new_parameters = random_state, newcomers
-        self._edits = Counter[str]()
         self._digest = 0  # the random state's digest at the last synchronisation
         self._context = context_of(self._group)
-        self.edit_call_sites: dict[str, str | None] = {}
         self._draws = 0  # a checksum of the random states that sharded tensors have drawn from
         self._drawers = 0  # a checksum of the sizes of the compiled graphs that have drawn
         self._state_after_draws = 0
@@ -64,27 +62,31 @@ class Agreement:
     def listen(self, patches: Patches, optimizers: Callable[[], Sequence[Any]]) -> None:
         """Starts recording edits, random draws and optimizer steps, until `patches` end."""
         self._hyperparameters = Hyperparameters(patches, optimizers)
-        context = self._context
-        patches.set(context, "is_in_hook", False)
-        patches.set(context, "edits", self._edits)
-        patches.set(context, "before_drawing", None if self._random is None else self._before_drawing)
+        patches.set(self._context, "effects", self)
 
     def before_step(self, has_new_parameters: bool) -> None:
         look = self._serving.look_at_module()
-        looks = self._meet("the start of a step", has_new_parameters and self._random is not None, look and tuple(look))
+        looks = self._sync("the start of a step", has_new_parameters and self._random is not None, look and tuple(look))
         if any(looks):
             self._serving.share_module_state([each and Look(*each) for each in looks])
 
-    def after_step(self) -> None:
-        if (self._draws or self._runs_compiled()) and self._random is not None:
-            self._state_after_draws = zlib.crc32(self._random.torchs()[-1])
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Wraps the user's own part of a step."""
+        self.is_in_step = True
+        try:
+            yield
+        finally:
+            self.is_in_step = False
+            if (self._draws or self._runs_compiled()) and self._random is not None:
+                self._state_after_draws = zlib.crc32(self._random.torch_states()[-1])
 
     def _runs_compiled(self) -> bool:
         return self._is_compiled or (self._check is not None and self._check.compiled_rounding > 0)
 
     def before_end(self) -> None:
         if self._check is not None:
-            self._meet("the end of a run", waits=True)
+            self._sync("the end of a run", waits=True)
 
     @contextmanager
     def hook(self, name: str, place: str | None = None, is_frequent: bool = False) -> Iterator[None]:
@@ -93,24 +95,20 @@ class Agreement:
         After a frequent hook, replicated weights are compared only if their versions differ. An edit through `.data`
         raises no version, so it is found after the next infrequent hook.
         """
-        if self._context.is_in_hook:
+        if self.is_in_hook:
             yield
             return
-        self._meet(f"the start of {name}")
-        self._context.is_in_hook, self._serving.drew_differently, versions = (
-            True,
-            False,
-            self._new_parameters.versions(),
-        )
-        rates = self._hyperparameters.present()
+        self._sync(f"the start of {name}")
+        self.is_in_hook, self._serving.drew_differently = True, False
+        versions, rates = self._new_parameters.versions(), self._hyperparameters.present()
         with self._gate.outside_lockstep(name, ends_with_barrier=True):
             try:
                 yield
             finally:
-                self._context.is_in_hook = False
+                self.is_in_hook = False
             changes = self._new_parameters.versions() - versions, self._hyperparameters.present() - rates
             edited, rates_changes = map(
-                set, zip(*self._meet(f"the end of {name}", news=changes, waits=not is_frequent))
+                set, zip(*self._sync(f"the end of {name}", news=changes, waits=not is_frequent))
             )
         where = f"{name}{call_sites.aside(place)}"
         if len(rates_changes) > 1:
@@ -119,9 +117,8 @@ class Agreement:
             broadcast_common(self._module, self._group, with_gradients=True)
         elif len(edited) > 1 or not is_frequent:
             self._serving.share_module_state()
-            self.compare_replicated_weights(
-                f"after {where}", with_frozen=not self._context.splits_samples
-            )  # DDP does not synchronise frozen weights
+            # Ranks with their own samples follow DDP, which does not synchronise frozen weights.
+            self.compare_replicated_weights(f"after {where}", with_frozen=not self._context.splits_samples)
         if self._check is not None and name == "on_train_epoch_end":
             self._check.starts_epoch = True
         mirrors.check_all(self._context)
@@ -134,7 +131,7 @@ class Agreement:
         named = [(name, p) for name, p in self._module.named_parameters() if p.requires_grad or with_frozen]
         known = {name: p for name, p in named if is_plain(p) and self._new_parameters.is_known(p)}
         sums = {name: on_host(p) for name, p in known.items() if p.numel()}
-        first, *others = self._group.gather_objects(sums, "comparing the whole weights")
+        first, *others = self._group.gather_objects(sums, "comparing the replicated weights")
         differing = [n for n in first if any(differ(first[n], other.get(n, first[n])) for other in others)]
         frozen = {known[name] for name in differing if name in known and not known[name].requires_grad}
         for name in differing:
@@ -154,18 +151,17 @@ class Agreement:
             has_call_site=True,
         )
 
-    def _before_drawing(self, group: Group, graph_size: int) -> None:
-        """Runs before a sharded tensor draws random numbers.
-
-        A step must not wait, so there the ranks compare afterwards.
-        """
-        if group is self._group and self._context.is_in_hook:
-            self._meet("drawing random numbers for a sharded tensor")
-        elif group is self._group and self._random is not None:
-            self._draws = zlib.crc32(self._random.torchs()[-1], self._draws)
+    def before_drawing(self, group: Group, graph_size: int = 0) -> None:
+        """In a hook the ranks take the first one's random state. A step must not wait, so they compare afterwards."""
+        if group is not self._group or self._random is None:
+            return
+        if self.is_in_hook:
+            self._sync("drawing random numbers for a sharded tensor")
+        else:
+            self._draws = zlib.crc32(self._random.torch_states()[-1], self._draws)
             self._drawers = zlib.crc32(graph_size.to_bytes(8), self._drawers)
 
-    def _meet(self, tag: str, has_new_parameters: bool = False, news: Any = None, waits: bool = False) -> list[Any]:
+    def _sync(self, tag: str, has_new_parameters: bool = False, news: Any = None, waits: bool = False) -> list[Any]:
         """Exchanges and checks the reports, and returns each rank's `news`.
 
         Without `waits`, a GPU's records are checked later.
@@ -174,7 +170,7 @@ class Agreement:
         mine = _Report(
             random_state=digest,
             has_drawn=digest != self._digest,
-            edits=edits.checksum(self._edits),
+            edits=effects.checksum(self.edits),
             draws=self._draws,
             drawers=self._drawers,
             state_after_draws=self._state_after_draws,
@@ -190,8 +186,8 @@ class Agreement:
         self._is_compiled = any(each.is_compiled for each in by_rank)
         if any(other.edits != first.edits for other in others):
             self._reject_edits()
-        self._edits.clear()
-        self.edit_call_sites.clear()
+        self.edits.clear()
+        self.call_sites.clear()
         if not all(self._have_drawn_alike(first, other) for other in others):
             self._group.health.fail(
                 "In the last step, some ranks drew random numbers that the others did not, so dropout or other noise "
@@ -219,9 +215,9 @@ class Agreement:
 
         On accelerators the gradients of those weights are averaged instead.
         """
-        weights = self._new_parameters.whole_and_trained()
+        weights = self._new_parameters.replicated_and_trained()
         if self._group.all_equal(" ".join(weights), "listing the weights"):
-            broadcast_packed(weights.values(), self._group, "sending the first rank's whole weights")
+            broadcast_packed(weights.values(), self._group, "sending the first rank's replicated weights")
         else:
             broadcast_common(self._module, self._group)
 
@@ -235,9 +231,9 @@ class Agreement:
         return first.state_after_draws == other.state_after_draws
 
     def _reject_edits(self) -> None:
-        mine = self._edits, self.edit_call_sites
+        mine = self.edits, self.call_sites
         by_rank, where = zip(*self._group.gather_objects(mine, "comparing the edits of sharded tensors"))
-        label, counts = edits.first_difference(by_rank)
+        label, counts = effects.first_difference(by_rank)
         place = where[counts.index(max(counts))].get(label)
         self._group.health.fail(
             f"The ranks of one replica edited {label} {counts} times{call_sites.aside(place)}. It is sharded, so an "

@@ -429,20 +429,18 @@ class Engine:
         if reducer is not None:
             reducer.attach()
             reducer.follows_any_backward = may_update
-        if context is not None and self.agreement is not None:
-            context.edit_call_sites = self.agreement.edit_call_sites
         if self._recomputation is not None:
             self._recomputation.is_active = training
         try:
-            with self.mesh.steady(within_replica=not self._is_tracing and not may_update):
+            with (
+                nullcontext() if self.agreement is None else self.agreement.step(),
+                self.mesh.steady(within_replica=not self._is_tracing and not may_update),
+            ):
                 yield
         finally:
             if self._recomputation is not None:
                 self._recomputation.is_active = False
             if context is not None:
                 context.clear_step_caches()
-                context.edit_call_sites = None
-            if self.agreement is not None:
-                self.agreement.after_step()
             if reducer is not None:
                 reducer.follows_any_backward = False

@@ -109,7 +109,7 @@ class NewParameters:
         self._by_name = sorted((name, weakref.ref(p)) for name, p in self._module.named_parameters())
         return True
 
-    def whole_and_trained(self) -> dict[str, Tensor]:
+    def replicated_and_trained(self) -> dict[str, Tensor]:
         """Returns the replicated, trainable parameters of the last look, in the same order on every rank."""
         named: Any = ((name, ref()) for name, ref in self._by_name)
         return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}

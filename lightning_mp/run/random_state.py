@@ -59,7 +59,7 @@ class RandomState:
         self._last = self._last.refreshed()
         return self._last
 
-    def torchs(self) -> list[bytes]:
+    def torch_states(self) -> list[bytes]:
         """Returns the state of torch's CPU generator, followed by the accelerator's if there is one."""
         with unrecorded():
             states = [torch.get_rng_state()]
@@ -69,7 +69,7 @@ class RandomState:
 
     def dump(self) -> bytes:
         """Returns the state in the form that `restore` reads."""
-        return pickle.dumps((self.torchs(), self._libraries().pickled), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps((self.torch_states(), self._libraries().pickled), pickle.HIGHEST_PROTOCOL)
 
     def restore(self, file: IO[bytes]) -> None:
         raw, libraries = pickle.load(file)
@@ -87,7 +87,7 @@ class RandomState:
 
     def digest(self) -> int:
         """Returns a checksum of the state, which is equal in all processes that have that state."""
-        return zlib.crc32(b"".join(self.torchs()), self._libraries().digest)
+        return zlib.crc32(b"".join(self.torch_states()), self._libraries().digest)
 
     def share(self, group: Group, tag: str) -> None:
         """Broadcasts the state of the group's first rank. All ranks of the group must call it."""

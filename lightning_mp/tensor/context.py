@@ -1,8 +1,7 @@
 """The state that the sharded tensors of one mesh have in common."""
 
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
@@ -11,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_mp._compat.patches import Patches, SharedPatches
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.consistency import ConsistencyCheck
+from lightning_mp.tensor.effects import Effects
 from lightning_mp.tensor.gradient_bucket import GradientQueue
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.live import Live
@@ -37,14 +37,9 @@ class Context:
         self.gathered_inputs = RedistributionCache(4)  # for those sharded by tokens; each entry holds a full tensor
         self.gradient_queue = GradientQueue()
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers that reduce-scatter their outputs
-        # The engine sets these, to check that the ranks of a replica do the same.
+        # A run sets these two, to check that the ranks of a replica do the same.
         self.check: ConsistencyCheck | None = None
-        self.edits: Counter[str] | None = None  # those that took no collective, by the label of the tensor
-        self.edit_call_sites: dict[str, str | None] | None = None  # where the user first made those of weights
-        self.before_drawing: Callable[[Group, int], None] | None = None  # with the size of the graph that does, or 0
-
-        self.is_in_hook = False  # of the user's, where the ranks meet before each draw
-
+        self.effects: Effects | None = None
         self.is_training = False  # in the backward pass of a training step
         self.made = 0  # how many tensors other than views the ranks have made since they last entered lockstep
         # `set_mode` sets these.

@@ -125,7 +125,7 @@ def _equals(parameter: ShardedParameter, other: Any = None) -> Any:
 ShardedParameter.__eq__ = _equals  # type: ignore[assignment, method-assign]
 
 
-def _stand_in(value: Tensor, given: Tensor) -> Tensor:
+def _as_given(value: Tensor, given: Tensor) -> Tensor:
     if not isinstance(given, ShardedTensor) or not isinstance(given, nn.Parameter):
         return value
     stand_in = value.as_subclass(GatheredParameter)
@@ -188,7 +188,7 @@ def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
                     if not value.is_meta and not in_fake_mode():
                         mirror = mirrors.Mirror(weight.local, weight.sharding, weight.label, value)
                         mirrored.callback(mirror.open(mirror).close)
-                result = run(*map_tensors(lambda value: _stand_in(value, next(originals)), (args, kwargs)))
+                result = run(*map_tensors(lambda value: _as_given(value, next(originals)), (args, kwargs)))
             node = next((t.grad_fn for t in tensors_in(result) if isinstance(t.grad_fn, node_class(cls))), None)
             if node is not None:
                 for value, weight in weights:

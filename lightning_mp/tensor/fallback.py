@@ -38,7 +38,7 @@ def name_of(func: Callable) -> str:
     return func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
 
 
-def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> None:
+def carry_edits(tensor: ShardedTensor, before: Tensor, full_after: Tensor) -> None:
     """Writes the elements that differ from `before` into the local shard.
 
     On a GPU it rewrites the entire shard, since checking for a difference first would make the host wait for the
@@ -48,7 +48,7 @@ def carry_edits(tensor: ShardedTensor, before: Tensor, whole_after: Tensor) -> N
     in_flight = tensor.lineage is not None and tensor.lineage.root.is_gradient  # an all-reduce may be running on it
     writable = local.is_floating_point() and local.itemsize > 1 and 0 not in local.stride() and not in_flight
     carry = mirrors.merge if writable and not (local.is_cpu or local.is_meta) else mirrors.carry_over
-    carry(local, before, tensor.sharding.take(whole_after))
+    carry(local, before, tensor.sharding.take(full_after))
 
 
 class _Gathered:

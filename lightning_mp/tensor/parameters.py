@@ -106,7 +106,7 @@ def assign_data(target: Any, value: Tensor) -> None:
     elif not isinstance(target, Proxy):
         target.data = full_tensor(value.detach(), "`.data`")
     elif isinstance(target, ShardedTensor) and value.shape == target.shape:
-        _assign_slice(target, value)
+        _assign_shard(target, value)
     elif isinstance(target, nn.Parameter):
         grad = None if target.grad is None else full_tensor(target.grad, "`.data`")
         replace(target, target.new_zeros(()).expand(target.shape))
@@ -115,7 +115,7 @@ def assign_data(target: Any, value: Tensor) -> None:
         become(target, full_tensor(value.detach(), "`.data`").requires_grad_(target.requires_grad))
 
 
-def _assign_slice(target: ShardedTensor, value: Any) -> None:
+def _assign_shard(target: ShardedTensor, value: Any) -> None:
     for mode in target.context.modes:
         mode.before_assigning(target, "data", value)
     part = own_part(value.detach(), target.sharding)

@@ -341,11 +341,10 @@ def reject_tracing(why: str) -> None:
 
 def note_edit(tensor: ShardedTensor) -> None:
     """Counts an in-place edit. Each rank edits only its own shard, so the ranks later compare their counts."""
-    counts, known = tensor.context.edits, tensor.context.edit_call_sites
-    if counts is not None:
-        counts[tensor.label] += 1
-        if known is not None and tensor.label not in known and tensor.is_of_parameter():
-            known[tensor.label] = call_sites.users_call_site()
+    if (effects := tensor.context.effects) is not None:
+        effects.edits[tensor.label] += 1
+        if effects.is_in_step and tensor.label not in effects.call_sites and tensor.is_of_parameter():
+            effects.call_sites[tensor.label] = call_sites.users_call_site()
 
 
 def note_assignment(tensor: ShardedTensor, field: str, value: Tensor | None) -> None:

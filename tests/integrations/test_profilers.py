@@ -12,9 +12,9 @@ def test_collectives_waiting_and_the_handover_show_by_name(shared_memory):
         simple, lightnings = SimpleProfiler(), PyTorchProfiler(schedule=None, export_to_chrome=False)
         for profiler in (simple, lightnings):
             lab.trainer(profiler=profiler).fit(Task(mlp()), lab.loader())
-        with torch.profiler.profile() as torchs:
+        with torch.profiler.profile() as torch_states:
             lab.trainer().fit(Task(mlp()), lab.loader())
-        events = (lightnings.function_events, torchs.events())
+        events = (lightnings.function_events, torch_states.events())
         return [set(simple.recorded_durations), *({event.name for event in each} for each in events)]
 
     for first, second in zip(*Lab(2, shared_memory=shared_memory).run(scenario)):

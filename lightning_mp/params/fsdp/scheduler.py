@@ -27,7 +27,7 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp.schedule import Kind, Schedule, ScheduleCache, Transfer
 from lightning_mp.params.fsdp.weights import Reductions, Weights
-from lightning_mp.tensor import edits
+from lightning_mp.tensor import effects
 from lightning_mp.tensor.fingerprints import Fingerprint, are_alike
 
 _NO_VALUES: Fingerprint = (0, [])
@@ -174,7 +174,7 @@ class Scheduler:
         segment = self._segment
         with self._communicating():
             self._skip_to(len(segment.schedule.transfers))
-            mine = _Waiting(tag, values, may_go_on, segment.has_followed, segment.used, edits.checksum(self.edits))
+            mine = _Waiting(tag, values, may_go_on, segment.has_followed, segment.used, effects.checksum(self.edits))
             while True:
                 by_replica, requests = self._roll_call(mine)
                 for transfer in requests:
@@ -206,7 +206,7 @@ class Scheduler:
 
     def _fail_on_edits(self) -> NoReturn:
         by_replica = self._mesh.data.gather_objects(self.edits, "comparing the edits of FSDP-sharded tensors")
-        label, counts = edits.first_difference(by_replica)
+        label, counts = effects.first_difference(by_replica)
         self._mesh.health.fail(
             f"The replicas edited {label} {counts} times. Each holds only a shard of it, so all must make every edit. "
             "An optimizer need not split its work by rank: shard_weights=True already does that."

@@ -26,8 +26,8 @@ def send_named(
         everyone.gather_objects(((), 0), tag)
         return None
     group = record.sharding.group
-    counts = context_of(group).edits if group is group.of_mesh.mesh().model else None
-    edits = counts[record.label] if counts else 0
+    effects = context_of(group).effects if group is group.of_mesh.mesh().model else None
+    edits = 0 if effects is None else effects.edits[record.label]
     by_rank = everyone.gather_objects((members, edits), tag)
     if receiver not in members or any(by_rank[rank][0] != members for rank in members):
         return None

@@ -54,7 +54,7 @@ class Names:
         This scans all of them.
         """
         records = records_in(base_of(tensor))
-        return is_gradient(tensor) or any(records_in(base_of(each)) is records for _, each in self._owned_slices())
+        return is_gradient(tensor) or any(records_in(base_of(each)) is records for _, each in self._owned_shards())
 
     def name_new_tensors(self, stamp: str, in_replica: bool) -> None:
         """Names the tensors that were made in lockstep. `stamp` is equal on all ranks, and is never used again."""
@@ -68,7 +68,7 @@ class Names:
             root = base.as_lineage().root
             if record_of(base) is None and not root.is_gradient and has_storage(base.local):
                 if paths is None:
-                    paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_slices()}
+                    paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_shards()}
                 if found := paths.get((id(records_in(base)), key_of(base))):
                     # ZeRO-1 makes new views of its state after each update, so those are named without a stamp.
                     is_zero1_state = root.sharding.group is not self._model and fsdp_of(context) is None
@@ -184,7 +184,7 @@ class Names:
             self._add(name, weight.wrapped_gradient())
         return self._kept[name][0] if name in self._kept else None
 
-    def _owned_slices(self) -> Iterable[tuple[str, ShardedTensor]]:
+    def _owned_shards(self) -> Iterable[tuple[str, ShardedTensor]]:
         return ((path, each) for path, each in self._owned() if isinstance(each, ShardedTensor))
 
     def _add(self, name: str, tensor: ShardedTensor, is_owned: bool = False) -> Record:

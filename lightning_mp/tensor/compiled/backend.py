@@ -57,7 +57,7 @@ def takes_a_mirror(context: Any, args: tuple) -> bool:
 def _run(on_shards: LocalGraph, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
     """Runs the compiled graph, or the eager one if each call on a sharded tensor needs to be dispatched by itself."""
     context = args[places[0]].context
-    if context.solo is not None or (on_shards.draws and context.is_in_hook):
+    if context.solo is not None or (on_shards.draws and context.effects is not None and context.effects.is_in_hook):
         return eager(*args)
     if context.mirrors:
         if on_shards.edits_inputs or takes_a_mirror(context, args):

@@ -22,6 +22,7 @@ from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.compiled.graphs import examples_in, inputs_of
 from lightning_mp.tensor.compiled.operands import GraphOperands
 from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.effects import Effects
 from lightning_mp.tensor.geometry import replicated_view
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import Lineage, Proxy, ReplicatedView, ShardedTensor, wrap
@@ -96,7 +97,8 @@ class LocalGraph:
             if trace is None:
                 return [*results, *[None] * len(self._views)]
             self._outputs = {i: trace.describe(each) for i, each in enumerate(results) if isinstance(each, Proxy)}
-            self._edits, self.edits_inputs, self.draws = trace.edits, trace.has_edited_inputs(), trace.draws
+            self._edits, self.draws = trace.effects.edits, trace.effects.has_drawn
+            self.edits_inputs = trace.has_edited_inputs()
             gathered = [
                 results[i].cached_base() if isinstance(results[i], ReplicatedView) else None for i in self._views
             ]
@@ -136,11 +138,11 @@ class LocalGraph:
             node.register_prehook(lambda _: labels.use(names))
         if random_state is not None:  # the first run shows whether the graph draws random numbers
             self.draws, self._has_run = self.draws or not random_state.equal(_random_state(given[0].device)), True
-        if context.edits is not None:
+        if (effects := context.effects) is not None:
             for label, count in self._edits.items():
-                context.edits[label.translate(names)] += count
-        if self.draws and context.before_drawing is not None and not context.is_in_hook:
-            context.before_drawing(given[0].sharding.group, self._size)
+                effects.edits[label.translate(names)] += count
+            if self.draws and not effects.is_in_hook:
+                effects.before_drawing(given[0].sharding.group, self._size)
         results = self._with_sharded_tensors(list(results), given, names)
         if (check := context.check) is not None:
             check.compiled_rounding = max(check.compiled_rounding, self._tolerance)
@@ -178,9 +180,8 @@ class _Trace:
 
     def __init__(self, inputs: Sequence[_Input], shards: Sequence[Tensor]) -> None:
         groups = TracedGroup.for_all({each.sharding.group for each in inputs})
-        self.edits, self.draws = Counter[str](), False
         self._context = context_of(next(iter(groups.values())))
-        self._context.edits, self._context.before_drawing = self.edits, self._note_draw
+        self.effects = self._context.effects = Effects()
         self._context.replicated_inputs.shares_leaves = self._context.gathered_inputs.shares_leaves = True
         self._context.by_tokens = frozenset(labels.placeholder(n) for n, t in enumerate(inputs) if t.scatters_output)
         self.tensors: list[ShardedTensor] = []
@@ -190,9 +191,6 @@ class _Trace:
             self.tensors[-1].gathers_output = each.gathers_output
         self._numbers = {tensor.number: number for number, tensor in enumerate(self.tensors)}
         self._shards = [(local, dynamo.count_edits(local)) for local in shards]
-
-    def _note_draw(self, *_: object) -> None:
-        self.draws = True
 
     def has_edited_inputs(self) -> bool:
         if any(getattr(tensor, "local", None) is not local for tensor, (local, _) in zip(self.tensors, self._shards)):

@@ -21,9 +21,8 @@ def drawn(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Returns this rank's shard of `draw(blank)`, where `blank` is laid out as the full tensor of `local` would be."""
-    before_drawing = context_of(sharding.group).before_drawing
-    if before_drawing is not None:  # the ranks' random states may have diverged
-        before_drawing(sharding.group, 0)
+    if (effects := context_of(sharding.group).effects) is not None:  # The ranks' random states may have diverged.
+        effects.before_drawing(sharding.group)
     order = memory_order(local, sharding.axis % local.ndim) or tuple(range(local.ndim))
     make = torch.empty_permuted if strides is None else torch.empty_strided
     shape = sharding.shape_of(local.shape)
