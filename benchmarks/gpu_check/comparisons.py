@@ -216,7 +216,7 @@ def meta_initialisation(lab: Lab) -> Results:
 @step("meta initialisation in parts", FLOAT32, grids=[SQUARE])
 def initialisation_in_parts(lab: Lab) -> Results:
     """Each rank draws only its own shards, as for a large model. One device gets the weights that one rank draws."""
-    with mock.patch.object(drawing, "MOST_DRAWN_WHOLE", 0):
+    with mock.patch.object(drawing, "MOST_DRAWN_IN_FULL", 0):
         with torch.device("meta"):
             whole = Task(Llama())
         materialise.give_values(whole, {}, [], (), Group.fake(1))

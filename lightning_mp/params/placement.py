@@ -9,7 +9,6 @@ import numpy as np
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.cut import Cut
-from lightning_mp.tensor.mode import Level
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import SHARDED_TYPES, ReplicatedView, ShardedTensor, sharding_of
 
@@ -58,7 +57,7 @@ def cut_in_replica(tensor: Any) -> Shard | None:
 
 def is_fsdp(tensor: Any) -> bool:
     base = tensor.base if type(tensor) is ReplicatedView else tensor
-    if type(base) not in SHARDED_TYPES or (fsdp := base.context.mode_at[Level.WEIGHTS]) is None:
+    if type(base) not in SHARDED_TYPES or (fsdp := base.context.weights_mode) is None:
         return False
     return base.sharding.group is not fsdp.mesh.model
 

@@ -42,26 +42,26 @@ class Context:
         self.effects: Effects | None = None
         self.is_training = False  # in the backward pass of a training step
         self.made = 0  # how many tensors other than views the ranks have made since they last entered lockstep
-        # `set_mode` sets these.
-        self.mode_at: list[Mode | None] = [None] * len(Level)
+        # `set_mode` sets these. They are plain attributes, since every call reads some and Dynamo may trace that.
+        self._by_level: dict[Level, Mode | None] = dict.fromkeys(Level)
         self.modes: tuple[Mode, ...] = ()  # the active ones, in the order of their levels
+        self.in_lockstep = True  # whether all ranks of the tensor-parallel group are known to make the same calls
         self.undecided: Undecided | None = None
         self.solo: Solo | None = None
+        self.weights_mode: Mode | None = None
         self.splits_samples = False
 
     def set_mode(self, level: Level, mode: Mode | None) -> None:
-        self.mode_at[level] = mode
-        self.modes = tuple(filter(None, self.mode_at))
+        self._by_level[level] = mode
+        self.modes = tuple(filter(None, self._by_level.values()))
         if level is Level.RANKS:
+            self.in_lockstep = mode is None
             self.undecided = mode if isinstance(mode, Undecided) else None
             self.solo = mode if isinstance(mode, Solo) else None
-        elif level is Level.SAMPLES:
+        elif level is Level.WEIGHTS:
+            self.weights_mode = mode
+        else:
             self.splits_samples = mode is not None and mode.splits_samples
-
-    @property
-    def in_lockstep(self) -> bool:
-        """Whether all ranks of the tensor-parallel group are known to make the same calls."""
-        return self.mode_at[Level.RANKS] is None
 
     @contextmanager
     def in_run(self) -> Iterator[None]:

@@ -7,10 +7,11 @@ import warnings
 import weakref
 from pathlib import Path
 
+import hydra
 import lightning as L
 import pytest
 import torch
-from ranks import script
+from ranks import alone, script
 from test_command import MAIN, OWN, SHORT, metrics
 
 from examples.own_module import Classifier
@@ -246,3 +247,13 @@ def test_weights_that_become_nan_end_the_run(mode, steps, monkeypatch):
     with pytest.raises(AssertionError, match=f"has become NaN by step {min(steps, 5)}\\."):
         script(2, MAIN, *words, f"trainer.max_steps={steps}", "hydra.run.dir=run")
     assert not Path("run/checkpoints").exists()
+
+
+def test_an_app_of_ones_own_composes_the_built_in_config():
+    Path("own.yaml").write_text("{defaults: [model: mlp], hydra: {searchpath: [pkg://lightning_mp.configs]}}")
+
+    def composed():
+        with hydra.initialize_config_dir(str(Path.cwd()), version_base="1.3"):
+            return hydra.compose("own").model.hidden
+
+    assert alone(composed) == 500

@@ -352,7 +352,7 @@ def test_dropout_under_selective_checkpointing():
 
 
 @pytest.mark.parametrize("divisible", [True, False])
-def test_dropout_as_a_gpu_draws_it(monkeypatch, fsdp_shardable):
+def test_dropout_as_a_gpu_draws_it(monkeypatch, divisible):
     """The kernel's stand-in draws in memory order, and otherwise where it could not read whole vectors."""
     sizes = []
 
@@ -361,7 +361,7 @@ def test_dropout_as_a_gpu_draws_it(monkeypatch, fsdp_shardable):
         like = torch.empty_like(x)
         in_vectors = like.stride() == x.stride() and x.storage_offset() % 8 == x.numel() % 8 == 0
         draws = torch.rand(x.numel(), dtype=torch.float64)
-        keep = (draws if in_vectors and fsdp_shardable else draws.flip(0)).as_strided(x.shape, like.stride()) > p
+        keep = (draws if in_vectors and divisible else draws.flip(0)).as_strided(x.shape, like.stride()) > p
         return (x.float() * keep * (1 / (1 - p))).to(x.dtype), keep
 
     monkeypatch.setattr(torch, "native_dropout", kernel)
@@ -375,7 +375,7 @@ def test_dropout_as_a_gpu_draws_it(monkeypatch, fsdp_shardable):
         for view in (x, x.mT, x[..., :4], x[1:], odd, odd[1:], x):
             sizes.clear()
             found.append(full_tensor(F.dropout(view, 0.1) if group else kernel(view, 0.1, True)[0]))
-        assert max(sizes) == (56 if group and fsdp_shardable else 280)
+        assert max(sizes) == (56 if group and divisible else 280)
         return found, torch.rand(1)
 
     matches_whole(work, tolerance=0)

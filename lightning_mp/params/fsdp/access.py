@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_mp.tensor.context import Context
-from lightning_mp.tensor.mode import Level
 
 if TYPE_CHECKING:
     from lightning_mp.params.fsdp.state import FSDPState
@@ -11,9 +10,9 @@ if TYPE_CHECKING:
 
 def fsdp_of(context: Context | None) -> "FSDPState | None":
     """Returns the context's FSDP mode, if it has one."""
-    return None if context is None else context.mode_at[Level.WEIGHTS]  # type: ignore[return-value]
+    return None if context is None else context.weights_mode  # type: ignore[return-value]
 
 
 def state_of(tensor: Any) -> "FSDPState":
     """Returns the mode of a tensor that is known to be FSDP-sharded."""
-    return tensor.context.mode_at[Level.WEIGHTS]
+    return tensor.context.weights_mode
