@@ -18,7 +18,7 @@ _FUNCTIONS = FUNCTIONS | {getattr(operator, name) for name in (*ARITHMETIC, "neg
 def around_layers(
     module: fx.GraphModule, indices: Sequence[int], backend: dynamo.Backend, pairs: bool = True
 ) -> fx.GraphModule:
-    """Compiles the pieces between the sharded layers, in index. `indices` says which inputs are sharded."""
+    """Compiles the pieces between the sharded layers, in place. `indices` says which inputs are sharded."""
     inputs = inputs_of(module)
     sharded, eager = {inputs[index] for index in indices}, set[fx.Node]()
     for node in module.graph.nodes:

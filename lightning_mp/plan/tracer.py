@@ -183,7 +183,7 @@ class Tracer(SeesCustomFunctions):
             self.trace.events.append(self._call(name, description, tensors, results))
 
     def _call(self, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> Call:
-        """Returns the record of a call. Operands are read before results are numbered, since it may work in index."""
+        """Returns the record of a call. Operands are read before results are numbered, since it may work in place."""
         match description:
             case Joined():
                 return JoinedCall(name, self._operands(description.elsewhere), self._new(results), description.axis)

@@ -73,7 +73,8 @@ class LocalCall:
     in_place: bool = False
     is_repeatable: bool = True  # whether `function` holds no tensor, and serves every call with the same signature
     restores_strides: bool = False  # whether the result needs `keeping_order`
-    tag: str = ""  # names the collectives of the inputs in an error
+    # Names the inputs' collectives. `{}` stands for the lead's label, since a cached record serves other layers too.
+    tag: str = ""
     from_replicated: Callable | None = None  # the function of `joint_sums.py` that `to_local` is to use
 
     def operands_to_move(self, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -88,11 +89,12 @@ class LocalCall:
                 found.append(operand)
         return found
 
-    def run(self, call: Call, operands: Sequence[Tensor]) -> Any:
+    def run(self, call: Call, operands: Sequence[Any]) -> Any:
+        tag = self.tag.format(operands[self.lead].label)
         shards = [
-            full_tensor(operand, self.tag)
+            full_tensor(operand, tag)
             if isinstance(placement, Replicate)
-            else to_local(operand, placement, self.tag, self.from_replicated)
+            else to_local(operand, placement, tag, self.from_replicated)
             for operand, placement in zip(operands, self.inputs)
         ]
         args, kwargs = call.arguments_with(shards) if self.function is None else ((), {})

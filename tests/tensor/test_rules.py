@@ -4,13 +4,14 @@ import gc
 import operator
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from ranks import on_mesh
 
-from lightning_mp.tensor import dispatch
+from lightning_mp.tensor import dispatch, sharded
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.cut import Cut, even
@@ -344,6 +345,32 @@ def test_a_cached_call_holds_none_of_its_tensors():
                 outcome(call, values, (sharding, sharding), 0)
         gc.collect()
         assert len(context.call_cache) > 100 and not list(context.live)
+
+    on_mesh(2, work)
+
+
+def test_a_cached_call_sends_what_a_first_call_does(monkeypatch):
+    """Ranks may differ in what they have cached, and the tags must name the call's own tensors."""
+
+    def work(mesh):
+        group, context, tags = mesh.model, context_of(mesh.model), []
+        group.before_collective = lambda _, tag: tags.append(tag)
+
+        def sent(call, shardings, label):
+            monkeypatch.setattr(f"{__name__}.wrap", partial(sharded.wrap, label=label))
+            tags.clear()
+            outcome(call, values, shardings, 0)
+            return tags.copy()
+
+        values, by_axis = [torch.ones(4, 4, 4)] * 2, [Shard(group, axis, even(4, 2)) for axis in (1, 2)]
+        calls = [call for name, table in TABLES.items() if name != "elementwise" for call in table]
+        for call in [call for call in calls if outcome(call, values, (None, None), 0) is not None]:
+            for shardings in [(by_axis[0], None), (None, by_axis[1])]:
+                context.call_cache.clear()
+                first = sent(call, shardings, "later")
+                context.call_cache.clear()
+                sent(call, shardings, "earlier")
+                assert sent(call, shardings, "later") == first, call.__code__.co_firstlineno
 
     on_mesh(2, work)
 

@@ -67,7 +67,7 @@ class Dense(Lowerable):
             function = partial(_row, self.out_axis)
         # `by_tokens` and the rule for `matmul` ask whether a shard needs a gradient, which no signature shows.
         is_repeatable = self.call.func is F.linear and not by_tokens
-        tag = f"the input of {weight.label}"
+        tag = "the input of {}"
         local_call = LocalCall(inputs[: len(operands)], function, None, lead=1, is_repeatable=is_repeatable, tag=tag)
         return self.with_operands(local_call, operands)
 
