@@ -4,12 +4,12 @@ A rule looks at a call's shapes and arguments, and describes the call, or return
 The planner reads that description, and eager and compiled code run it. This is all that softmax needs:
 
     @rule("softmax log_softmax")
-    def _softmax(call: Call, x: Tensor, dim: int) -> Aligned:
-        return Aligned(call, [x], [kept(x.ndim, dim)])
+    def _softmax(call: Call, input: Tensor, dim: int) -> Aligned:
+        return Aligned(call, [input], [kept(input.ndim, dim)])
 
-It says that the call mixes the elements along `dim`, and treats each index of the other axes on its own. So if `x` is
-sharded along another axis, the description lowers to a `LocalCall`, which runs softmax on the local shard and is
-cached. If `x` is sharded along `dim`, the call runs on the all-gathered tensor, as it does without a rule.
+It says that the call mixes the elements along `dim`, and treats each index of the other axes on its own. So if `input`
+is sharded along another axis, the description lowers to a `LocalCall`, which runs softmax on the local shard and is
+cached. If it is sharded along `dim`, the call runs on the all-gathered tensor, as it does without a rule.
 
 Put a new rule in a module of `rules/`, and a call of it in `tests/tensor/test_rules.py`.
 """

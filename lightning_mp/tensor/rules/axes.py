@@ -82,25 +82,25 @@ def _norm_layer(call: Call, x: Tensor, normalized_shape: Sequence[int], *args: A
     return along(call, x, range(-len(normalized_shape), 0))
 
 
-def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, twice: Callable | None = None) -> Aligned:
-    """Describes a reduction. `twice(tensor, dims, keepdim)` reduces a shard, and then the ranks' results."""
+def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, reduce: Callable | None = None) -> Aligned:
+    """Describes a reduction. `reduce(tensor, dims, keepdim)` reduces a shard, and then the ranks' results."""
     dims = _listed(dim, x.ndim)
     left = [d for d in range(x.ndim) if keepdim or d not in dims]
     axes = [None if d in dims else left.index(d) - len(left) for d in range(x.ndim)]
 
     def across(x: ShardedTensor) -> Any:
-        assert twice is not None
+        assert reduce is not None
         group = x.sharding.group
-        partial = twice(x.local.float() if x.dtype in HALVES else x.local, dims, True)
+        partial = reduce(x.local.float() if x.dtype in HALVES else x.local, dims, True)
         sharding = x.sharding._replace(cut=cuts.even(group.size, group.size))
-        result = twice(
+        result = reduce(
             redistribute(partial, sharding, Replicate(group), f"{name_of(call.func)} of {x.label}"), dims, keepdim
         )
         if name_of(call.func) == "mean":
             result = result / math.prod(x.shape[d] for d in dims)
         return result.to(call.on([x.local.new_ones((1,) * x.ndim)]).dtype) if x.dtype in HALVES else result
 
-    return Aligned(call, [x], [axes], across=across if twice else None)
+    return Aligned(call, [x], [axes], across=across if reduce else None)
 
 
 @rule("sum mean")
@@ -145,8 +145,8 @@ def _vector_norm(
     call: Call, x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, **kwargs: Any
 ) -> Aligned:
     plain = all(value is None for value in kwargs.values()) and (0 < ord < math.inf or (ord > 0 and not tracked(x)))
-    twice = (lambda t, dims, keep: torch.linalg.vector_norm(t, ord, dims, keep)) if plain else None
-    return _reduction(call, x, dim, keepdim, twice)
+    reduce = (lambda t, dims, keep: torch.linalg.vector_norm(t, ord, dims, keep)) if plain else None
+    return _reduction(call, x, dim, keepdim, reduce)
 
 
 @rule("norm")
