@@ -34,7 +34,8 @@ def measure(ranks: int) -> tuple[float, int]:
         model = LlamaForCausalLM(LlamaConfig(**SIZES, **COUNTS))
     # The engine gives no values to a module on a fake mesh, so this does what it would do on a real one.
     plan, divides = Engine(model, mesh, Config.read({}), Loop()).plan, mesh.data.size > 1
-    context, sharder = context_of(mesh.model), Sharder(model, mesh, mesh.world, 1 << 14 if divides else None)
+    context = context_of(mesh.model)
+    sharder = Sharder(model, mesh, mesh.world, torch.device("cpu"), min_fsdp_size=1 << 14 if divides else None)
     with Patches() as patches:
         join_fsdp(patches, context, mesh, divides)
         start = time.process_time()

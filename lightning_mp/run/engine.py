@@ -88,7 +88,7 @@ class Engine:
         traces = self._trains or not self._uses_fsdp
         self._planning = Planning(module, mesh, config, agreeing, self._tp_size, traces)
         least = _MIN_FSDP_SIZE if config.min_shard_size is None else config.min_shard_size
-        self._sharder = Sharder(module, mesh, agreeing, device, least if self._uses_fsdp else None)
+        self._sharder = Sharder(module, mesh, agreeing, device, min_fsdp_size=least if self._uses_fsdp else None)
         self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
         self._reported: dict[str, str] | None = None if previous is None else previous._reported
 

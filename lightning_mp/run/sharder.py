@@ -56,7 +56,7 @@ class Sharder:
     """Applies plans to a module. The methods are collective over `agreeing`, the ranks that follow the same plan."""
 
     def __init__(
-        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, min_fsdp_size: int | None = None
+        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, *, min_fsdp_size: int | None = None
     ) -> None:
         """The module will run on `device`.
 

@@ -287,6 +287,24 @@ def test_a_compiled_step_of_the_optimizer_runs_the_closure():
     check(layers, compile, vectors(), fullgraph=False)
 
 
+@pytest.mark.parametrize(
+    ("kind", "foreach"),
+    [("Adam", True), ("NAdam", True), ("Adagrad", True), pytest.param("AdamW", None, marks=pytest.mark.cuda)],
+)
+def test_a_compiled_foreach_optimizer(kind, foreach):
+    def scenario(lab):
+        def optimizer(parameters):
+            made = getattr(torch.optim, kind)(parameters, 0.01, foreach=foreach)
+            made.step = torch.compile(made.step, backend="eager") if lab.mp else made.step
+            return made
+
+        weights = lab.fit(Task(mlp(), optimizer=optimizer), vectors(steps=3), limit_val_batches=0)["weights"]
+        assert lab.last.optimizers[0].param_groups[0]["foreach"] is foreach
+        return weights
+
+    matches_one_device(scenario, tolerance=1e-6)  # A compiled step computes its bias corrections in float32.
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from lightning_mp._compat.dynamo import break_graph, breaks_the_graph, is_recording
+from lightning_mp._compat.dynamo import break_graph, breaks_the_graph, in_compiled_function, is_recording
 from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group, takes_step_hooks
 from lightning_mp._compat.patches import Patches
@@ -60,6 +61,7 @@ class ShardedOptimizer:
         self._owners = Owners(optimizer, mesh.data)
         self._suspended: FSDPState | None = None  # the mode whose training step is to resume after this optimizer's
         self._patches = Patches()
+        self._for_this_step = ExitStack()  # restores the settings that were changed for one step
         first_after_step(self._patches, optimizer, self._after_step)
         if self._fsdp() is not None and takes_step_hooks(optimizer):
             self._patches.on_undo(optimizer.register_step_pre_hook(self._before_step).remove)
@@ -79,6 +81,7 @@ class ShardedOptimizer:
             states, cpu = self._state.full_state().items(), torch.device("cpu")
             full = {p: {key: sharded_like(value, p, cpu) for key, value in state.items()} for p, state in states}
             self.optimizer.state = defaultdict(dict, full)
+        self._for_this_step.close()
         self._patches.undo()
         self.uses_zero1 = False
 
@@ -93,6 +96,10 @@ class ShardedOptimizer:
         """Replaces the first part of a step, in which torch lists a group's parameters, gradients and state."""
         if is_recording():  # Dynamo would call this once, and then use its lists in every step.
             break_graph("Listing the local shards that an optimizer updates")
+        if in_compiled_function() and group.get("foreach", False) is not False and not updates.counts_on_device(group):
+            # A compiled foreach update needs the step counters on the device. Dynamo moves them when it lists a group.
+            self._for_this_step.callback(group.update, foreach=group["foreach"])
+            group["foreach"] = False
         context = find_context(self._mesh.model)
         if context is not None and context.undecided is not None:  # Other ranks may still want to read the shards.
             spans_replicas = self.uses_zero1 or fsdp_of(context) is not None
@@ -140,6 +147,7 @@ class ShardedOptimizer:
 
     @breaks_the_graph
     def _after_step(self, *_: Any) -> None:
+        self._for_this_step.close()
         if self.uses_zero1:
             self.optimizer.state = self._state  # type: ignore[assignment]
             self._owners.broadcast_updates()

@@ -90,6 +90,11 @@ def _refill(lists: Sequence[list[Tensor]], rows: list[tuple[Tensor, ...]]) -> No
         each[:] = [items[index] for items in rows]
 
 
+def counts_on_device(group: dict) -> bool:
+    """Returns whether torch keeps the group's step counters on the parameters' device, and not on the host."""
+    return bool(group.get("capturable") or group.get("fused"))
+
+
 def leaves_kernel_open(optimizer: optim.Optimizer, group: dict) -> bool:
     """Returns whether the optimizer is an Adam for which the user has chosen no kernel."""
     if type(optimizer) not in (optim.Adam, optim.AdamW) or (group["fused"], group["foreach"]) != (None, None):
