@@ -219,9 +219,9 @@ class _Planner:
         elif layer.is_table:
             why = "by features" if axis else "by vocabulary"
         else:
-            why = "the cheaper cut"
+            why = "the axis with less traffic"
         if output_obstacle and axis == layer.out_axis and not (layer.is_table or self.trace.is_guess):
-            why += f"; its output is whole ({output_obstacle})"
+            why += f"; its output is gathered ({output_obstacle})"
         return Choice(layer, why, axis, layer.cut(axis, self.ranks), traffic=self._traffic(layer, axis, False))
 
     def _paired_choice(self, layer: Layer, axis: int, region: Region, partners: tuple[str, ...]) -> Choice:

@@ -129,7 +129,7 @@ def _notes(plan: "Plan") -> Iterator[str]:
         yield f"and {len(gathers) - _MOST_NOTES} more gathers: see plan.gathers"
     if plan.by_tokens is not None:
         names = ", ".join(sorted(set(map(_pattern, plan.by_tokens)))[:4])
-        yield f"divided by tokens: the outputs of {names or 'no layer, since none leads to a column layer'}"
+        yield f"sequence parallel: the outputs of {names or 'no layer, since none leads to a column layer'}"
 
 
 def _custom_function_notes(given: Sequence["CustomFunctionGather"]) -> list[str]:

@@ -144,7 +144,7 @@ class Sharder:
             rank_zero_warn(
                 f"{len(shared)} weights, such as {min(shared)}, share their memory with something from before the run: "
                 "a `state_dict()`, `.data`, a view, an array, or the graph of a forward pass. So that it follows the "
-                "training, every rank keeps these weights whole beside its shards, and gathers them after each update. "
+                "training, every rank keeps full copies beside its shards, and gathers them after each update. "
                 "To save that memory and time, delete it before the Trainer call, or keep a `.clone()` instead. A "
                 "weight that was made from an array or a buffer must itself be made from a `.clone()`."
             )
@@ -182,9 +182,9 @@ class Sharder:
         lack = lack_of_room(self._owned(optimizers), self._mesh.world)
         if lack is not None:
             rank_zero_warn(
-                f"The module stays sharded: whole copies for all ranks of a host would take {lack[0] / 1e9:.3g} GB "
+                f"The module stays sharded: full copies for all ranks of a host would take {lack[0] / 1e9:.3g} GB "
                 f"more, and {lack[1] / 1e9:.3g} GB are free. From here on use it on all ranks, or save it with "
-                "`trainer.save_checkpoint` or `lightning_mp.save_weights`. keep_sharded=False makes it whole anyway."
+                "`trainer.save_checkpoint` or `lightning_mp.save_weights`. keep_sharded=False gathers it anyway."
             )
         return lack is None
 

@@ -300,7 +300,7 @@ class ConsistencyCheck:
 
     def _reject(self, what: str, label: str) -> NoReturn:
         self.group.health.fail(
-            f"The ranks of one replica {what.format(label)}, so they mixed slices of different computations. The code "
+            f"The ranks of one replica {what.format(label)}, so they mixed shards of different computations. The code "
             "depends on something of each process's own, such as its rank, the order of a set or an unseeded "
             "generator. Use `trainer.strategy.data_parallel_rank` in place of the rank, sort the set, and seed the "
             "generator. If the cause is a GPU kernel that is not deterministic, give the Trainer `deterministic=True`.",

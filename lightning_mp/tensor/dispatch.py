@@ -218,7 +218,7 @@ def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs
 
 
 _REMEDY = (
-    "Call that code from a torch.autograd.Function, or keep the layer whole with `plan={'<its name>': 'replicate'}`."
+    "Call that code from a torch.autograd.Function, or replicate the layer with `plan={'<its name>': 'replicate'}`."
 )
 
 

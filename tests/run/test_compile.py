@@ -250,7 +250,7 @@ def test_ranks_with_different_losses_get_an_error(is_automatic):
         task.loss = lambda net, batch: regression(net, batch) * (1 + 1e-3 * rank() * task.global_step)
         lab.trainer().fit(task, lab.loader(vectors(steps=6)))
 
-    assert all("mixed slices" in error for error in errors(2, work))
+    assert all("mixed shards" in error for error in errors(2, work))
 
 
 def fit_in_single_precision(task, steps, **flags):
@@ -272,7 +272,7 @@ def test_another_mask_on_a_whole_tensor_gets_an_error_in_half_precision():
         fit_in_single_precision(task, 5, precision="bf16-mixed")
 
     steps = itertools.count()
-    assert all("mixed slices" in error for error in errors(2, work))
+    assert all("mixed shards" in error for error in errors(2, work))
 
 
 def test_a_compiled_step_of_the_optimizer_runs_the_closure():

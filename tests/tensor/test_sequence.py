@@ -189,7 +189,7 @@ def test_only_outputs_that_lead_to_a_column_layer_are_divided_also_under_a_saved
         return (
             found.by_tokens,
             set(Residual.shares),
-            "divided by tokens" in str(found),
+            "sequence parallel" in str(found),
             lab.last.strategy.plan.by_tokens,
         )
 

@@ -116,7 +116,7 @@ class Reader(Solo):
         value = None if record is None else self._gate.fetch(record.name, order)
         if value is None:
             raise NotKept(
-                f"Only this rank still has its slice of {tensor.label}, so it cannot read the whole. Keep what a "
+                f"Only this rank still has its shard of {tensor.label}, so it cannot gather it. Keep what a "
                 "training step computes on all ranks, or return it from the step. Of a weight, keep a `.clone()`."
             )
         return value
