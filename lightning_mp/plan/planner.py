@@ -221,7 +221,7 @@ class _Planner:
         else:
             why = "the axis with less traffic"
         if output_obstacle and axis == layer.out_axis and not (layer.is_table or self.trace.is_guess):
-            why += f"; its output is gathered ({output_obstacle})"
+            why += f"; its output is whole ({output_obstacle})"
         return Choice(layer, why, axis, layer.cut(axis, self.ranks), traffic=self._traffic(layer, axis, False))
 
     def _paired_choice(self, layer: Layer, axis: int, region: Region, partners: tuple[str, ...]) -> Choice:
