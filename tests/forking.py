@@ -31,6 +31,9 @@ def _fill_caches():
     Lab().trainer(accelerator="cpu").validate(Task(mlp()), Lab().loader(), verbose=False)
     TORCH_PATCHES.hold()  # They are undone at once.
     if ACCELERATOR == "cpu":  # The compiler would start CUDA, which does not survive a fork.
+        # The first backward pass starts a thread for each device, and forks of such a process cannot run autograd.
+        # It comes first, since in a CUDA build of torch the compiler registers a device even if there is no GPU.
+        torch.ones((), requires_grad=True).backward()
         torch.compile(lambda x: F.gelu(x @ x.t()), backend="aot_eager", dynamic=True)(torch.ones(2, 3))
         torch.compiler.reset()
 

@@ -115,7 +115,9 @@ def test_gradients_flow_through_all_gather_between_the_replicas_of_a_mesh():
     matches_one_device(lambda lab: lab.fit(Contrastive(mlp()))["weights"], 2, 2, shared_memory=False)
 
 
-def test_the_segment_never_has_a_name_that_a_kill_could_leave_behind():
+def test_the_segment_never_has_a_name_that_a_kill_could_leave_behind(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # as in conda's Python
+
     def work(mesh):
         with open("/proc/self/maps") as maps:
             return [line for line in maps if "lightning_mp_" in line]

@@ -30,6 +30,7 @@ _CONTROL_BYTES = 64 + 2 * HEADER_BYTES  # a cache line for the round's number, a
 _SLOT_BYTES = 256 << 10  # small enough to stay in the cache between the copy and the sum
 _SEGMENT_BYTES = 8 << 20
 _MOST_VIEWS = 64
+_MFD_CLOEXEC = 1
 _YIELD_SECONDS, _SLEEP_SECONDS, _CHECK_SECONDS = 0.05, 1e-4, 0.5
 
 
@@ -48,7 +49,11 @@ def _sizes(ranks: int) -> tuple[int, int]:
 
 def create_segment(ranks: int) -> BinaryIO:
     """Creates the shared memory. It has no name in any file system, so even a killed job leaves nothing behind."""
-    file = os.fdopen(os.memfd_create("lightning_mp_segment"), "r+b", buffering=0)
+    # conda's builds of Python lack `os.memfd_create`, since they were compiled against an older C library.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"lightning_mp_segment", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    file = os.fdopen(descriptor, "r+b", buffering=0)
     os.posix_fallocate(file.fileno(), 0, _sizes(ranks)[1])  # a lack of memory fails here, not later with SIGBUS
     return file
 
