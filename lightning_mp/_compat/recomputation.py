@@ -57,7 +57,13 @@ def before_checkpoints(patches: Patches, change: Callable[[Callable, tuple], tup
 
         return changed
 
-    patches.wrap(checkpoint, "_checkpoint_without_reentrant_generator", wrap)
+    def wrap_since_2_14(start: Callable) -> Callable:  # It takes the arguments as a tuple.
+        return lambda function, args, *rest, **settings: start(*change(function, args), *rest, **settings)
+
+    if hasattr(checkpoint, name := "_checkpoint_without_reentrant_generator_impl"):
+        patches.wrap(checkpoint, name, wrap_since_2_14)
+    else:
+        patches.wrap(checkpoint, "_checkpoint_without_reentrant_generator", wrap)
 
 
 def is_result_of_running_kernel(tensor: Tensor) -> bool:

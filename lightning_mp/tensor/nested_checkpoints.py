@@ -22,7 +22,7 @@ def _install(patches: Patches) -> None:
 def _with_shards(function: Callable, args: tuple) -> tuple[Callable, tuple]:
     if saved_tensor_hooks() is None:
         return function, args
-    # Positions count from the end, since the checkpoint's own settings come before the function's arguments.
+    # Positions count from the end, since the checkpoint's own settings may come before the function's arguments.
     sharded = {place - len(args): each for place, each in enumerate(args) if isinstance(each, Proxy) and each.context}
     makers = {place: _maker_of(each) for place, each in sharded.items()}
 

@@ -36,6 +36,7 @@ OWN = """
     __class__ __dict__ __doc__ __module__ __annotations__ __weakref__ __hash__ __dir__ __sizeof__ __repr__ __str__
     __format__ __getstate__ __setstate__ __reduce__ __reduce_ex__ _reduce_ex_internal _cdata _use_count _python_dispatch
     __torch_dispatch__ __torch_function__ __init__ __new__ __subclasshook__ _fix_weakref _version
+    __firstlineno__ __static_attributes__
 """.split()  # noqa: SIM905
 # These would give a parameter another shape, or ask for the graph of a view that has none of its own.
 REFUSED = """
