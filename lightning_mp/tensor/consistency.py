@@ -127,17 +127,19 @@ class _InFlight:
                 sketches = [report.records[place].values for place in self._places]
                 device = sketches[0].device
                 self._copy = torch.stack([each.to(device) for each in sketches]).to("cpu", non_blocking=True)
-                self._copied = torch.get_device_module(device).current_stream(device).record_event()
+                self._copied = torch.accelerator.current_stream(device).record_event()
 
     def has_arrived(self, wait: bool) -> bool:
-        if self._places and (wait or self._copied.query()):
-            if wait:
+        if self._places:
+            if not self._copied.query():
+                if not wait:
+                    return False
                 self._copied.synchronize()
             records = self.report.records
             for place, values in zip(self._places, self._copy.tolist()):
                 records[place] = records[place]._replace(values=values)
             self._places = []
-        return not self._places
+        return True
 
 
 class ConsistencyCheck:
