@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, assert_same, matches_one_device, mlp, pair, regression, sgd, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
-from ranks import alone, errors, rank
+from ranks import alone, errors, rank, results
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -303,6 +303,30 @@ def test_a_compiled_foreach_optimizer(kind, foreach):
         return weights
 
     matches_one_device(scenario, tolerance=1e-6)  # A compiled step computes its bias corrections in float32.
+
+
+def test_a_compiled_step_that_fails_leaves_the_optimizers_settings_as_they_were():
+    def failing(graph, _):
+        def run(*args):
+            if any("lerp" in str(node.target) for node in graph.graph.nodes):
+                raise KeyboardInterrupt
+            return graph(*args)
+
+        return run
+
+    def optimizer(parameters):
+        made = torch.optim.Adam(parameters, foreach=True)
+        made.step = torch.compile(made.step, backend=failing)
+        return made
+
+    def work():
+        saved = []
+        save = LambdaCallback(on_exception=lambda trainer, *_: saved.append(trainer.optimizers[0].state_dict()))
+        with pytest.raises(SystemExit):
+            Lab(2).fit(Task(mlp(), optimizer=optimizer), vectors(steps=3), limit_val_batches=0, callbacks=[save])
+        return saved[0]["param_groups"][0]["foreach"]
+
+    assert results(2, work) == [True, True]
 
 
 class Cube(torch.autograd.Function):

@@ -69,6 +69,8 @@ class ShardedOptimizer:
             self._shard_state()
         if type(optimizer) in updates.ELEMENTWISE or self.uses_zero1:
             replace_list_group(self._patches, optimizer, self._list_group)
+            restoring = optimizer.register_state_dict_pre_hook(lambda _: self._for_this_step.close())
+            self._patches.on_undo(restoring.remove)  # A checkpoint may follow a step that has failed.
         if type(optimizer) in _INDEPENDENT and (mesh.model.size > 1 or self._fsdp() is not None):
             self._patches.wrap(optimizer, "zero_grad", lambda original: partial(self._zero_grad, original))
 
@@ -97,7 +99,8 @@ class ShardedOptimizer:
         if is_recording():  # Dynamo would call this once, and then use its lists in every step.
             break_graph("Listing the local shards that an optimizer updates")
         if in_compiled_function() and group.get("foreach", False) is not False and not updates.counts_on_device(group):
-            # A compiled foreach update needs the step counters on the device. Dynamo moves them when it lists a group.
+            # A compiled foreach update needs the step counters on the device. Dynamo would move them as it lists the
+            # group, which this method replaces. So the step is compiled tensor by tensor.
             self._for_this_step.callback(group.update, foreach=group["foreach"])
             group["foreach"] = False
         context = find_context(self._mesh.model)
