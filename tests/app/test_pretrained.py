@@ -109,9 +109,12 @@ class Hub:
         monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", client)
         monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", None)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
 
     def answer(self, request):
         path, rank, response = request.url.path, os.environ["SLURM_PROCID"], self.http.Response
+        if "/own/tiny" not in path:  # On some CPUs, importing bitsandbytes looks for a kernel on the hub.
+            return response(404)
         with self.log.open("a") as log:
             log.write(f"{rank} {request.method} {path.rpartition('/')[2]}\n")
         if "/tree/" in path:
