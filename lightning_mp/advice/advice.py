@@ -78,9 +78,7 @@ class Advice:
     @property
     def arguments(self) -> dict[str, Any]:
         """The arguments of `HybridParallelStrategy` that select `best`, in addition to those given to `advise`."""
-        layerwise = {"layerwise": True} if self.best.mode == "layerwise" else {}
-        options = dict.fromkeys(self.best.options, True)
-        return {"model_parallel_size": self.best.model_parallel_size, **layerwise, **options}
+        return self.best.layout.arguments | dict.fromkeys(self.best.options, True)
 
     @property
     def overrides(self) -> list[str]:

@@ -10,12 +10,13 @@ from torch import nn
 
 from lightning_mp._compat.trainer.internals import precision_name
 from lightning_mp.advice.advice import Advice
-from lightning_mp.advice.dry_run import DryRuns, MeshShape
+from lightning_mp.advice.dry_run import DryRuns
 from lightning_mp.advice.estimate import Estimate, estimate, sort_key
 from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.measure import measure_here
 from lightning_mp.advice.memory_options import with_options_that_fit
+from lightning_mp.advice.mesh_shape import MeshShape, all_meshes
 from lightning_mp.run.config import Config, count
 
 
@@ -61,14 +62,9 @@ def advise(
     given = {name: value for name, value in options.items() if getattr(config, name) != getattr(usual, name)}
     devices, known = count("devices", devices), None if link is None else Machine.of(link)
     dry_runs = DryRuns(module, batch, config, precision_name(precision))
-    layouts = [MeshShape(size, devices // size, False) for size in divisors(devices)]
-    layouts += [layout._replace(layerwise=True) for layout in layouts[1:]]
+    layouts = all_meshes(devices)
     advice = compare(dry_runs, layouts, lambda: known or measure_here(devices, config.shared_memory), is_global=True)
     return replace(advice, _given=given | {"precision": dry_runs.precision})
-
-
-def divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def compare(dry_runs: DryRuns, layouts: Sequence[MeshShape], measure: Callable[[], Machine], is_global: bool) -> Advice:
@@ -86,7 +82,7 @@ def _estimates(
         samples, left = divmod(dry_runs.batch_size, layout.parts if is_global else 1)
         # A tensor-parallel group that spans nodes is tried only while each larger size is the best so far.
         last_is_best = bool(estimates) and min(estimates, key=sort_key) is estimates[-1]
-        gaining = not estimates or (last_is_best and estimates[-1].layout.layerwise == layout.layerwise)
+        gaining = not estimates or (last_is_best and layout.is_wider_than(estimates[-1].layout))
         if not left and (layout.model_size <= machine.node_size or gaining):
             estimates.append(predict(layout, samples))
     if not estimates:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -18,14 +18,13 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.trainer.internals import optimizers_in, report_meta_for_accelerators
 from lightning_mp.advice.autocast import autocast_on_meta
 from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.mesh_shape import MeshShape, Options
 from lightning_mp.advice.meter import Footprint, Meter, Work
 from lightning_mp.advice.update import Update, measure_update
 from lightning_mp.comm.call_sites import explain
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.sparse_mean import sparse_layers
 from lightning_mp.plan.plan import Plan
-from lightning_mp.plan.planner import make_plan
-from lightning_mp.plan.sequence import between_layers
 from lightning_mp.plan.trace import Trace
 from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
@@ -37,25 +36,6 @@ from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 _DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
-
-Options = tuple[str, ...]  # The strategy's flags that are switched on in addition to the user's.
-
-
-class MeshShape(NamedTuple):
-    model_size: int
-    data_size: int
-    layerwise: bool = False
-
-    @property
-    def parts(self) -> int:
-        """The number of parts into which the global batch is split."""
-        return self.data_size * (self.model_size if self.layerwise else 1)
-
-    @property
-    def mode(self) -> str:
-        if self.layerwise:
-            return "layerwise"
-        return "data" if self.model_size == 1 else "model" if self.data_size == 1 else "hybrid"
 
 
 @dataclass
@@ -106,7 +86,8 @@ class DryRuns:
         on: dict[str, Any] = {name: True for name in options if name != "shard_optimizer"}
         key = (layout, samples, machine, *on)
         if key not in self._steps:
-            self._steps[key] = self._run_in_precision(layout, samples, machine, replace(self.config, **on))
+            config = replace(layout.configure(self.config), **on)
+            self._steps[key] = self._run_in_precision(layout, samples, machine, config)
         return self._steps[key]
 
     def _run_in_precision(self, layout: MeshShape, samples: int, machine: Machine, config: Config) -> StepCost:
@@ -175,12 +156,10 @@ class DryRuns:
         autocast: torch.dtype | None,
     ) -> StepCost:
         meter = self._meter
-        plan = make_plan(trace, layout.model_size, config.plan, config.min_shard_size, layout.layerwise)
-        if config.sequence_parallel:
-            plan = replace(plan, by_tokens=between_layers(plan, trace))
+        plan = config.make_plan(trace, layout.model_size)
         mesh = Mesh.fake(layout.model_size, layout.data_size, machine.shares_memory)
         module, batch = self._copies(samples)
-        engine = Engine(module, mesh, replace(config, given_plan=plan, layerwise=layout.layerwise), Loop())
+        engine = Engine(module, mesh, replace(config, given_plan=plan), Loop())
         engine.start()
         assert self._loss is not None
         with Patches() as patches:

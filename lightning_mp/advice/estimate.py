@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from lightning_mp.advice.dry_run import DryRuns, MeshShape, Options, StepCost
+from lightning_mp.advice.dry_run import DryRuns, StepCost
 from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.mesh_shape import MeshShape, Options
 from lightning_mp.advice.meter import Work
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.transports.fake import FakeTransport
@@ -39,7 +40,7 @@ class Estimate:
 
     @property
     def layout(self) -> MeshShape:
-        return MeshShape(self.model_parallel_size, self.data_parallel_size, self.mode == "layerwise")
+        return MeshShape.of_mode(self.mode, self.model_parallel_size, self.data_parallel_size)
 
 
 def sort_key(mesh: Estimate) -> tuple[bool, float]:
@@ -90,7 +91,7 @@ def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: in
     """Predicts a step on the mesh. `samples` is the batch size of one replica."""
     step = dry_runs.step(layout, samples, machine, options)
     update = step.update
-    (ranks, replicas, layerwise), precision = layout, dry_runs.precision
+    ranks, replicas, precision = layout.model_size, layout.data_size, dry_runs.precision
     shards_optimizer, shards_weights = (
         getattr(dry_runs.config, name) or name in options for name in ("shard_optimizer", "shard_weights")
     )
@@ -106,7 +107,7 @@ def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: in
 
     many_nodes = ranks * replicas > machine.node_size
     within = _collective_seconds(model, ranks > machine.node_size, machine)
-    if ranks > 1 and not layerwise:
+    if layout.ranks_per_batch > 1:
         within += step.batch / machine.bandwidth
     averaging = _collective_seconds(data, many_nodes, machine)
     if not machine.is_cpu:  # The all-reduces overlap the backward pass, except for the last bucket.

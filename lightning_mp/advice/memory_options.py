@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from itertools import product
 
-from lightning_mp.advice.dry_run import MeshShape, Options
 from lightning_mp.advice.estimate import Estimate
+from lightning_mp.advice.mesh_shape import MeshShape, Options
 from lightning_mp.run.config import Config
 
 
@@ -14,7 +14,7 @@ def _combinations(layout: MeshShape, config: Config) -> list[tuple[Options, Opti
     by_tokens, recomputed = stored.copy(), stored.copy()
     if layout.data_size > 1 and not config.shard_weights:
         stored += [("shard_weights",)] if config.shard_optimizer else [("shard_optimizer",), ("shard_weights",)]
-    if layout.model_size > 1 and not layout.layerwise and not config.sequence_parallel:
+    if layout.ranks_per_batch > 1 and not config.sequence_parallel:
         by_tokens.append(("sequence_parallel",))
     if not config.activation_checkpointing:
         recomputed.append(("activation_checkpointing",))

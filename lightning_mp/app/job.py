@@ -112,7 +112,8 @@ class Job:
             forced_axes(Trace.of(module), settings.plan)  # This raises for a plan that names no layer.
             # A trained weight comes with a gradient and Adam's two moments.
             size = sum(p.nbytes * (4 if self.action == "fit" and p.requires_grad else 1) for p in module.parameters())
-            copies = 1 if settings.shard_weights or settings.layerwise else replicas
+            has_one_copy = settings.shard_weights or replicas == 1
+            copies = 1 if has_one_copy else self.devices * self.nodes // strategy.model_parallel_size
             self._check_room(size * copies / self.nodes)
 
     def _check_room(self, model_bytes: float) -> None:

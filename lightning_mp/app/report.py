@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Sequence
 
 from lightning_mp.advice.advise import advise
+from lightning_mp.advice.mesh_shape import MESH_ARGUMENTS
 from lightning_mp.app.job import Job
 
 _PLAN_KEYS = ("action", "link", "report")
-_MESH_KEYS = ("parallelism.data_parallel_size", "parallelism.layerwise", "trainer.num_nodes")
+_MESH_KEYS = (*(f"parallelism.{name}" for name in MESH_ARGUMENTS), "trainer.num_nodes")
 
 
 def run(job: Job, overrides: Sequence[str]) -> None:

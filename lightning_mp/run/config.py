@@ -4,15 +4,17 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from glob import escape
 from typing import Any
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.plan import plan_file
+from lightning_mp.plan import plan_file, planner
 from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.sequence import between_layers
+from lightning_mp.plan.trace import Trace
 
 _STYLES = {"column": "column", "colwise": "column", "row": "row", "rowwise": "row", "replicate": "replicate"}
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -162,6 +164,24 @@ class Config:
     def replicas(self, mesh: Mesh) -> Group:
         """Returns this rank and those that work on other samples."""
         return mesh.world if self.layerwise else mesh.data
+
+    def given_plan_fits(self, trace: Trace, ranks: int) -> bool:
+        return self.given_plan is not None and self.given_plan.fits(trace, ranks, self.layerwise)
+
+    def shards_tokens(self, ranks: int) -> bool:
+        """Returns whether sequence parallelism is in effect in a tensor-parallel group of that size."""
+        return self.sequence_parallel and ranks > 1 and not self.layerwise
+
+    def make_plan(self, trace: Trace, ranks: int, keeps_given: bool = False) -> Plan:
+        """Plans a traced step. With `keeps_given`, only the given plan's sequence parallelism may change."""
+        plan = self.given_plan
+        if plan is None or not keeps_given:
+            plan = planner.make_plan(trace, ranks, self.plan, self.min_shard_size, self.layerwise)
+        if not self.shards_tokens(ranks):
+            return plan if plan.by_tokens is None else replace(plan, by_tokens=None)
+        if plan.by_tokens is not None and trace.is_guess:
+            return plan
+        return replace(plan, by_tokens=between_layers(plan, trace))
 
     def model_size(self, devices: int, nodes: int) -> int:
         """Returns the number of ranks in a replica, and raises if the mesh does not fit the devices."""

@@ -8,7 +8,6 @@ plan if the model needed its values. A saved plan replaces all of that, and `dry
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,8 +19,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.plan.dry_run import trace_ahead
 from lightning_mp.plan.plan import Plan
-from lightning_mp.plan.planner import MIN_SHARD_SIZE, make_plan
-from lightning_mp.plan.sequence import between_layers
+from lightning_mp.plan.planner import MIN_SHARD_SIZE
 from lightning_mp.plan.trace import Trace, guess
 from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
@@ -42,10 +40,7 @@ class Planning:
     ) -> None:
         self._module, self._mesh, self._config, self._agreeing, self._ranks = module, mesh, config, agreeing, ranks
         self._trace = self._first_trace()
-        given = config.given_plan
-        fits = given is not None and given.fits(self._trace, ranks, config.layerwise)
-        self._is_given = agreeing.broadcast_object(fits, 0, "planning")
-        self._sequence_parallel = config.sequence_parallel and ranks > 1 and not config.layerwise
+        self._is_given = agreeing.broadcast_object(config.given_plan_fits(self._trace, ranks), 0, "planning")
         self.plan: Plan = self._broadcast(self._make_plan())
         self._traces_training = self._traces_evaluation = traces and ranks > 1 and not mesh.is_fake
         self._has_warned = False  # An unfinished dry run is reported only once.
@@ -62,14 +57,7 @@ class Planning:
         _KEPT_TRACES[self._module] = self._trace
 
     def _make_plan(self) -> Plan:
-        config, plan = self._config, self._config.given_plan
-        if plan is None or not self._is_given:
-            plan = make_plan(self._trace, self._ranks, config.plan, config.min_shard_size, config.layerwise)
-        if not self._sequence_parallel:
-            return plan if plan.by_tokens is None else replace(plan, by_tokens=None)
-        if plan.by_tokens is not None and self._trace.is_guess:
-            return plan
-        return replace(plan, by_tokens=between_layers(plan, self._trace))
+        return self._config.make_plan(self._trace, self._ranks, self._is_given)
 
     def _broadcast(self, plan: Plan | None) -> Any:
         return self._agreeing.broadcast_object(plan, 0, "agreeing on the plan")
@@ -114,7 +102,7 @@ class Planning:
             yield
         self._trace = tracer.trace
         # A given plan may have been made without sequence parallelism.
-        if not self._is_given or self._sequence_parallel:
+        if not self._is_given or self._config.shards_tokens(self._ranks):
             self.plan = self._broadcast(self._make_plan())
         self._traces_evaluation = False
         if training:

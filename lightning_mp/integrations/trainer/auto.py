@@ -13,9 +13,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_mp._compat.trainer.internals import training_loader
-from lightning_mp.advice.advise import compare, divisors
-from lightning_mp.advice.dry_run import DryRuns, MeshShape
+from lightning_mp.advice.advise import compare
+from lightning_mp.advice.dry_run import DryRuns
 from lightning_mp.advice.measure import measure
+from lightning_mp.advice.mesh_shape import meshes_for
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.run.config import Config
@@ -87,9 +88,8 @@ class AutoMesh:
             batch = _sample_batch(trainer, self.global_batch is not None)
         dry_runs = DryRuns(module, batch, config, trainer.precision)
         machine = partial(measure, nodes.world, nodes.model, trainer.strategy.root_device)
-        layouts = [MeshShape(size, world // size, config.layerwise and size > 1) for size in divisors(world)]
         try:
-            advice = compare(dry_runs, layouts, machine, self.global_batch is not None)
+            advice = compare(dry_runs, meshes_for(config, world), machine, self.global_batch is not None)
         except ValueError as error:
             raise ValueError(f"model_parallel_size='auto': {error} Or give model_parallel_size as a number.") from error
         if advice.best.options and advice.best.fits:
