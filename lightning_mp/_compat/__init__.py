@@ -2,3 +2,5 @@
 
 It imports no other part of the package. Only `_compat.trainer` imports Lightning.
 """
+
+CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.

@@ -27,6 +27,7 @@ from lightning_mp.layerwise.source import Path, straight_line
 from lightning_mp.params.placement import cut_in_replica
 from lightning_mp.tensor.sharded import ShardedParameter
 
+CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.
 _SEQUENTIAL = nn.Sequential.forward, nn.Sequential.__iter__
 _PAIRED = "a weight with a partner"  # A block runs on `Hidden` values only if its description contains this.
 _UNKNOWN = object()

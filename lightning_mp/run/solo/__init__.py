@@ -4,3 +4,5 @@
 itself is *solo*: it fetches full tensors (`reader.py`) by name (`names.py`), and the others send their shards
 (`fetch.py`).
 """
+
+CALLS_USER_CODE = False  # The modules that do say so. See `tensor/compiled/recording.py`.

@@ -40,6 +40,7 @@ from lightning_mp.tensor.fingerprints import sharded_in
 from lightning_mp.tensor.mode import Level, Turn, Undecided
 from lightning_mp.tensor.sharded import ShardedTensor
 
+CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.
 _WAITING = (
     "None of these can go on without the others. One rank may read, copy, run or save the model alone. But all must "
     "make the same collective calls (`sync_dist=True`, `barrier`, `trainer.save_checkpoint`), take the same steps, and "

@@ -20,6 +20,8 @@ from lightning_mp.tensor.accumulators import parameter_of
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.mode import Turn
 
+CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.
+
 
 def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], None]) -> None:
     """Installs the patches. `before_backward` is called before each backward pass that the ranks run in lockstep."""

@@ -26,6 +26,8 @@ from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.fingerprints import are_alike
 from lightning_mp.tensor.sharded import ShardedTensor
 
+CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.
+
 
 class Serving:
     """Creating it is collective, and so are its methods. It opens a gate, which ends with `patches`.

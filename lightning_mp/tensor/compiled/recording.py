@@ -1,4 +1,8 @@
-"""Tells Dynamo how to treat a sharded tensor, and which of this package's code to skip."""
+"""Tells Dynamo how to treat a sharded tensor, and which of this package's code to skip.
+
+Dynamo starts no graph in this package's functions, nor in those that they call. A module or a package that calls the
+user's code sets `CALLS_USER_CODE = True`, so that Dynamo still compiles that code as it would on one device.
+"""
 
 import sys
 from typing import Any
@@ -20,16 +24,6 @@ from lightning_mp.tensor.sharded import (
     memory_order,
 )
 
-# These modules call the user's code, which Dynamo must still compile as it would on one device.
-_CALLING = (
-    "_compat",
-    "integrations",
-    "run",
-    "layerwise.feed_forward",
-    "params.optimizer",
-)
-_NOT_CALLING = tuple(f"run.solo.{name}" for name in ("answers", "calls", "fetch", "names", "reader", "roll_call"))
-
 
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
@@ -37,8 +31,13 @@ def _install(patches: Patches) -> None:
     for name, module in list(sys.modules.items()):
         # The app has networks to compile.
         if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):
-            name = name.removeprefix("lightning_mp.")
-            dynamo.start_no_graph_in(module, nor_beneath=not name.startswith(_CALLING) or name in _NOT_CALLING)
+            dynamo.start_no_graph_in(module, nor_beneath=not _calls_user_code(name))
+
+
+def _calls_user_code(name: str) -> bool:
+    """Returns the module's `CALLS_USER_CODE`, or else that of the nearest package above it."""
+    own = vars(sys.modules[name]).get("CALLS_USER_CODE")
+    return "." in name and _calls_user_code(name.rpartition(".")[0]) if own is None else own
 
 
 def _as_ordinary(encounter: dynamo.Encounter) -> Any:
