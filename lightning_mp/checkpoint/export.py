@@ -41,11 +41,14 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
             once_among_callers(partial(write, full_tensors), lambda: bool(storage.kind(fs, path)), f"saving {folder}")
         return
     context = sharded.context
-    if (gate := context.undecided) is not None and not gate.decide(
-        lambda: context.solo is None, "save_weights", sharded
-    ):
-        with gate.solo():  # Only this rank has called, so it fetches the tensors from the others.
-            return write(full_tensors)
+
+    def write_if_others_do_not() -> bool:
+        if not context.in_lockstep:
+            write(full_tensors)  # This fetches the tensors from the other ranks.
+        return not context.in_lockstep
+
+    if context.undecided is not None and context.undecided.decide(write_if_others_do_not, "save_weights", sharded):
+        return
     mesh = sharded.sharding.group.of_mesh.mesh()
     stream = TensorStream(mesh)
     requests = [stream.offer(tensor) for tensor in tensors.values()]

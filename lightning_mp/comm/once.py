@@ -18,7 +18,7 @@ from lightning_mp.comm.store import Store
 
 PATIENCE_SECONDS = 3.0  # how long a rank waits to see whether others call too
 _calls = Counter[str]()
-_solo_call_sites: set[str | None] = set()  # where this rank has waited in vain, and so does not wait again
+_waited_in_vain: set[str | None] = set()  # call sites where no other rank came, so this one does not wait again
 
 
 def once_among_callers(work: Callable[[], None], is_there: Callable[[], bool], name: str) -> None:
@@ -33,7 +33,7 @@ def once_among_callers(work: Callable[[], None], is_there: Callable[[], bool], n
     _calls[call := sha256(ascii((name, call_site, health.world_collectives)).encode()).hexdigest()] += 1
     store, prefix = health.store, f"once/{call}/{_calls[call]}"
     store.add(f"{prefix}/arrived", 1)
-    deadline = time.monotonic() + (0 if call_site in _solo_call_sites else PATIENCE_SECONDS)
+    deadline = time.monotonic() + (0 if call_site in _waited_in_vain else PATIENCE_SECONDS)
     if rank > 0:
         store.wait_until(lambda: store.has(f"{prefix}/worker"), deadline - time.monotonic())
     if store.set_first(f"{prefix}/worker", str(rank)) not in (None, str(rank)):
@@ -48,9 +48,9 @@ def once_among_callers(work: Callable[[], None], is_there: Callable[[], bool], n
     finally:
         store.set(f"{prefix}/outcome", outcome.encode(errors="replace"))
         if _await_readers(store, prefix, health.size, deadline):
-            _solo_call_sites.discard(call_site)
+            _waited_in_vain.discard(call_site)
         else:
-            _solo_call_sites.add(call_site)
+            _waited_in_vain.add(call_site)
 
 
 def _await_worker(store: Store, prefix: str, name: str) -> bool:

@@ -98,7 +98,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
         return None
     if weight.context.undecided is not None:
         return weight.context.undecided.decide(partial(_linear, input, weight, bias), "linear", weight)
-    if weight.context.solo is not None:
+    if not weight.context.in_lockstep:
         return None
     if is_fsdp(weight) or is_fsdp(bias):
         with Gathering() as gathering:

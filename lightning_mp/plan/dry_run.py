@@ -21,6 +21,7 @@ from lightning_mp.plan.tracer import MOST_EVENTS, Tracer
 from lightning_mp.plan.without_values import MetaDevices, MetaKernels, blank_on_meta
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import context_of
+from lightning_mp.tensor.mode import Level
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.sharded import Proxy
 from lightning_mp.tensor.swap import become
@@ -99,8 +100,7 @@ def _move_to_meta(module: nn.Module, mesh: Mesh) -> list[Tensor]:
     """Disconnects the fork from the real weights and from the other ranks. Returns the real weights."""
     for group in (mesh.model, mesh.data, mesh.world):
         group.become_fake()
-    if (gate := context_of(mesh.model).undecided) is not None:
-        gate.close()
+    context_of(mesh.model).set_mode(Level.RANKS, None)
     real = []
     tensors = {id(each): each for each in (*filter(can_shard, module.parameters()), *context_of(mesh.model).live)}
     for tensor in tensors.values():

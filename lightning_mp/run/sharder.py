@@ -118,7 +118,11 @@ class Sharder:
                 reshard_with_copies(parameter, *targets[name])
             if memory is not None and isinstance(parameter, ShardedParameter):
                 aliases.keep_as_mirror(parameter, memory, shared[name])
-            if id(parameter) in tables and isinstance(parameter, ShardedTensor) and not parameter.context.splits_samples:
+            if (
+                id(parameter) in tables
+                and isinstance(parameter, ShardedTensor)
+                and not parameter.context.splits_samples
+            ):
                 sparse.allow(parameter)
             if name in moving:
                 for optimizer in optimizers:

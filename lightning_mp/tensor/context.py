@@ -14,7 +14,7 @@ from lightning_mp.tensor.effects import Effects
 from lightning_mp.tensor.gradient_bucket import GradientQueue
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.live import Live
-from lightning_mp.tensor.mode import Level, Mode, Solo, Undecided
+from lightning_mp.tensor.mode import Level, Mode, Undecided
 from lightning_mp.tensor.redistribution_cache import RedistributionCache
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Context:
         self.modes: tuple[Mode, ...] = ()  # the active ones, in the order of their levels
         self.in_lockstep = True  # whether all ranks of the tensor-parallel group are known to make the same calls
         self.undecided: Undecided | None = None
-        self.solo: Solo | None = None
+        self.ranks_mode: Mode | None = None
         self.weights_mode: Mode | None = None
         self.splits_samples = False
 
@@ -55,9 +55,8 @@ class Context:
         self._by_level[level] = mode
         self.modes = tuple(filter(None, self._by_level.values()))
         if level is Level.RANKS:
-            self.in_lockstep = mode is None
+            self.ranks_mode, self.in_lockstep = mode, mode is None
             self.undecided = mode if isinstance(mode, Undecided) else None
-            self.solo = mode if isinstance(mode, Solo) else None
         elif level is Level.WEIGHTS:
             self.weights_mode = mode
         else:

@@ -182,7 +182,7 @@ def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
         def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
             originals, values = iter(given), tensors_in((args, kwargs))
             weights = [(v, t) for v, t in zip(values, given) if isinstance(t, ShardedTensor) and t.is_of_parameter()]
-            weights = [(value, weight) for value, weight in weights if weight.context.solo is None]
+            weights = [(value, weight) for value, weight in weights if weight.context.in_lockstep]
             with ExitStack() as mirrored:  # the Function may also reach a weight through its module
                 for value, weight in weights:
                     if not value.is_meta and not in_fake_mode():

@@ -64,20 +64,18 @@ class _Gathered:
             with torch.inference_mode(False):
                 self.value = self.value.clone()
         self.version, self.grad_fn, self.geometry = version_of(self.value), self.value.grad_fn, Geometry.of(self.value)
+        mode = base.context.ranks_mode
+        self.check_unedited = None if mode is None else mode.forbid_edits(base, self.value, edits_unseen)
         if in_fake_mode():
             self.edits = count_edits(self.value)
-            return
-        with unrecorded():
-            self.before = base.local.detach().clone() if base.context.solo is None else base.local
-            self.checksum = mirrors.checksum(self.value) if base.context.solo is not None and edits_unseen else None
+        elif self.check_unedited is None:
+            with unrecorded():
+                self.before = base.local.detach().clone()
 
     def write_back(self) -> None:
         base, value = self.base, self.value
-        if base.context.solo is not None:
-            is_edited = version_of(value) != self.version or Geometry.of(value) != self.geometry
-            if is_edited or (self.checksum is not None and self.checksum != mirrors.checksum(value)):
-                base.context.solo.reject_edit(base.label)
-            return
+        if self.check_unedited is not None:
+            return self.check_unedited()
         if Geometry.of(value) != self.geometry:  # the call has resized it, as `out=` may
             if base.lineage is not None or base.is_of_parameter():
                 raise resizing_error(self.tag, base)

@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx
 from torch.optim import Optimizer
@@ -40,8 +40,8 @@ class Turn(IntEnum):
     READ = 1
     GRADIENT = 2  # changes gradients
     EDIT = 3  # edits a tensor that training does not use
-    EDIT_OF_WEIGHTS = 4  # raises if it runs solo
-    WAIT = 5  # a collective or a barrier, which cannot run solo
+    EDIT_OF_WEIGHTS = 4  # raises unless all ranks make it
+    WAIT = 5  # a collective or a barrier
 
 
 class Mode:
@@ -81,6 +81,21 @@ class Mode:
         """Returns the `.grad` of a tensor whose shard has one, or None to have that wrapped as usual."""
         return None
 
+    def memory(self, tensor: ShardedTensor | ReplicatedView, wants_address: bool) -> Tensor | None:
+        """Returns an ordinary tensor in a full copy of the tensor's memory, or None to have the ranks mirror it."""
+        return None
+
+    def forbid_edits(self, tensor: ShardedTensor, full: Tensor, compares_values: bool) -> Callable[[], None] | None:
+        """Returns a function that raises if `full` has been edited, or None if edits are to reach the shards.
+
+        `full` is the gathered tensor. `compares_values` says that an edit may leave its version counter unchanged.
+        """
+        return None
+
+    def assigns(self, tensor: Tensor, field: str, value: Tensor | None) -> bool:
+        """Sets the tensor's "data" or "grad" and returns True, or returns False to have it set as usual."""
+        return False
+
     def before_assigning(self, tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
         """Runs before the local shard's "data" or "grad" is set."""
 
@@ -99,40 +114,12 @@ class Undecided(Mode):
 
     @abstractmethod
     def decide(self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ) -> Any:
-        """Finds out whether the other ranks make the same call. Returns `function()`, run in lockstep or `Solo`."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Enters lockstep without asking the other ranks."""
+        """Returns `function()`, in lockstep if the other ranks make the same call, and else in another mode."""
 
     @abstractmethod
     def in_replica(self, tag: str) -> AbstractContextManager:
         """Collective within the replica. Its ranks run the body in lockstep."""
 
     @abstractmethod
-    def solo(self) -> AbstractContextManager:
-        """This rank runs the body in a `Solo` mode."""
-
-    @abstractmethod
     def list_state(self, optimizer: Optimizer) -> bool:
         """Has all ranks list the state of a ZeRO-1 optimizer. Returns False if the run does not know the optimizer."""
-
-
-class Solo(Mode):
-    """A mode in which this rank runs code by itself. The others send it their shards, and it cannot edit those."""
-
-    @abstractmethod
-    def make_own(self, tensor: ShardedTensor | ReplicatedView) -> None:
-        """Turns a tensor into an ordinary one on this rank, so that it can be edited. Raises for a weight."""
-
-    @abstractmethod
-    def set_gradient(self, tensor: ShardedTensor, value: Tensor | None) -> None:
-        """Sets `.grad` on this rank only."""
-
-    @abstractmethod
-    def memory(self, tensor: ShardedTensor | ReplicatedView, wants_address: bool) -> Tensor:
-        """Returns an ordinary tensor in a full copy of the tensor's memory."""
-
-    @abstractmethod
-    def reject_edit(self, label: str) -> NoReturn:
-        """Raises the error for an edit of a gathered tensor, which cannot reach the other ranks' shards."""

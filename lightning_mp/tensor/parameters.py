@@ -1,7 +1,6 @@
 """Gives a tensor object another value in place, so that ties, optimizers and hooks keep pointing at it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from lightning_mp._compat.tensors import hooks_of, set_hooks, swap_contents
 from lightning_mp.tensor.accumulators import accumulator_of, succeed
 from lightning_mp.tensor.geometry import replicated_view
 from lightning_mp.tensor.mirrors import Mirror
-from lightning_mp.tensor.mode import Turn
 from lightning_mp.tensor.rules.autograd import adopt_hooks
 from lightning_mp.tensor.rules.memory import mirrored
 from lightning_mp.tensor.sharded import (
@@ -86,17 +84,11 @@ def assign_data(target: Any, value: Tensor) -> None:
     if target is value:  # as when a module is moved to the device that it is on
         return
     reject_tracing("it assigns to `.data`")
-    if context is not None and context.undecided is not None:
-        turn = Turn.EDIT_OF_WEIGHTS if isinstance(target, Proxy) else Turn.EDIT
-        operands = (target, value) if isinstance(target, Proxy) else value
-        context.undecided.decide(partial(assign_data, target, value), "setting .data", operands, turn)
-    elif context is not None and context.solo is not None:
-        if isinstance(target, Proxy):
-            context.solo.make_own(target)
-        target.data = full_tensor(value.detach(), "`.data`")
-    elif isinstance(value, ReplicatedView) and value.base.is_of_parameter():
+    if context is not None and any(mode.assigns(target, "data", value) for mode in context.modes):
+        return
+    if isinstance(value, ReplicatedView) and value.base.is_of_parameter():
         raise sharing_error(value)
-    elif isinstance(value, ShardedTensor) and value.is_of_parameter() and sharding_of(target) != value.sharding:
+    if isinstance(value, ShardedTensor) and value.is_of_parameter() and sharding_of(target) != value.sharding:
         if isinstance(target, nn.Parameter):
             grad = target.grad
             replace(target, value.data)

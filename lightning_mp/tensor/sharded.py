@@ -26,7 +26,6 @@ from lightning_mp._compat.tensors import (
 from lightning_mp.comm import call_sites
 from lightning_mp.tensor import mirrors, sparse
 from lightning_mp.tensor.context import Context, context_of
-from lightning_mp.tensor.mode import Turn
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked
 
@@ -167,22 +166,18 @@ class ShardedTensor(Proxy):
     def grad(self, value: Tensor | None) -> None:
         if value is not None and value.shape != self.sizes:
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
-        if self.context.undecided is not None:
-            self.context.undecided.decide(
-                partial(setattr, self, "grad", value), "setting .grad", (self, value), Turn.GRADIENT
-            )
-        elif self.context.solo is not None:
-            self.context.solo.set_gradient(self, value)
-        else:
-            if value is None and self.context.gradient_memory is not None:
-                self.context.gradient_memory.keep(self.local)
-            for mode in self.context.modes:
-                mode.before_assigning(self, "grad", value)
-            self.sparse_grad = value if value is not None and value.is_sparse else None
-            value = value if self.sparse_grad is None else None
-            self.local.grad = None if value is None else own_part(value, self.sharding)
-            self.last_grad = self.own_grad = None
-            note_assignment(self, "grad", value)
+        for mode in self.context.modes:
+            if mode.assigns(self, "grad", value):
+                return
+        if value is None and self.context.gradient_memory is not None:
+            self.context.gradient_memory.keep(self.local)
+        for mode in self.context.modes:
+            mode.before_assigning(self, "grad", value)
+        self.sparse_grad = value if value is not None and value.is_sparse else None
+        value = value if self.sparse_grad is None else None
+        self.local.grad = None if value is None else own_part(value, self.sharding)
+        self.last_grad = self.own_grad = None
+        note_assignment(self, "grad", value)
 
     def wrapped_gradient(self) -> "ShardedTensor":
         assert self.local.grad is not None

@@ -22,9 +22,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_mp import advise, linear_traffic
 from lightning_mp.advice import picture
 from lightning_mp.advice.dry_run import DryRuns
-from lightning_mp.advice.mesh_shape import MeshShape
 from lightning_mp.advice.estimate import estimate
 from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.mesh_shape import MeshShape
 from lightning_mp.integrations.trainer import auto
 from lightning_mp.run.config import Config
 

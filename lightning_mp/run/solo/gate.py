@@ -38,7 +38,8 @@ from lightning_mp.tensor.dispatch import redispatch
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.fingerprints import sharded_in
 from lightning_mp.tensor.mode import Level, Turn, Undecided
-from lightning_mp.tensor.sharded import ShardedTensor
+from lightning_mp.tensor.parameters import assign_data
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor
 
 CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.
 _WAITING = (
@@ -98,7 +99,7 @@ class Gate(Undecided):
 
     @property
     def in_lockstep(self) -> bool:
-        return self._is_ended or (self._context.undecided is not self and self._context.solo is not self.reader)
+        return self._is_ended or self._context.ranks_mode not in (self, self.reader)
 
     @property
     def all_in_lockstep(self) -> bool:
@@ -144,7 +145,7 @@ class Gate(Undecided):
 
     @contextmanager
     def _in_state(self, is_solo: bool = False) -> Iterator[None]:
-        before = self._context.undecided is self, self._context.solo is self.reader, self.is_in_replica
+        before = self._context.undecided is self, self._context.ranks_mode is self.reader, self.is_in_replica
         self._set(is_solo=is_solo)
         try:
             yield
@@ -201,6 +202,13 @@ class Gate(Undecided):
         turn = calls.turn_of(func, args, kwargs)
         per_replica = turn <= Turn.GRADIENT and calls.is_per_replica(func, args, kwargs)
         return self.decide(partial(redispatch, func, args, kwargs), name_of(func), (args, kwargs), turn, per_replica)
+
+    def assigns(self, tensor: Tensor, field: str, value: Tensor | None) -> bool:
+        is_sharded = isinstance(tensor, Proxy)
+        turn = Turn.GRADIENT if field == "grad" else Turn.EDIT_OF_WEIGHTS if is_sharded else Turn.EDIT
+        assign = partial(setattr, tensor, "grad", value) if field == "grad" else partial(assign_data, tensor, value)
+        self.decide(assign, f"setting .{field}", (tensor, value) if is_sharded else value, turn)
+        return True
 
     def list_state(self, optimizer: Any) -> bool:
         number = next((number for number, each in enumerate(self._owner.optimizers()) if each is optimizer), None)

@@ -11,20 +11,29 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct, node_class
-from lightning_mp._compat.dispatch import tree_leaves, unobserved
-from lightning_mp._compat.tensors import storage_users
+from lightning_mp._compat.dispatch import in_fake_mode, tree_leaves, unobserved
+from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp._compat.tensors import storage_users, version_of
 from lightning_mp.comm import call_sites
 from lightning_mp.run.solo.calls import run_solo
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.fingerprints import Fingerprint, fingerprint
 from lightning_mp.tensor.geometry import Geometry, blank_like, order_of_root, root_of
-from lightning_mp.tensor.mode import Order, Solo
+from lightning_mp.tensor.mode import Mode, Order
 from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.autograd import run_hooks
-from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor, base_of, full_tensor, ordinary, reinterpret
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ReplicatedView,
+    ShardedTensor,
+    base_of,
+    full_tensor,
+    ordinary,
+    reinterpret,
+)
 from lightning_mp.tensor.swap import become
 
 if TYPE_CHECKING:
@@ -67,7 +76,9 @@ class _Copy:
         return storage_users(self.value) > self._own_users
 
 
-class Reader(Solo):
+class Reader(Mode):
+    """The other ranks send this one their shards, and it cannot edit those."""
+
     def __init__(self, gate: "Gate") -> None:
         self._gate = gate
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -188,11 +199,11 @@ class Reader(Solo):
         assert grad is not None
         if isinstance(before, ShardedTensor):
             before = self.all_gather(before, "a gradient", None)
-        self.set_gradient(tensor, grad if before is None else grad + before)
+        self._set_gradient(tensor, grad if before is None else grad + before)
         for hook in list((getattr(tensor, "hooks", (None, None))[1] or {}).values()):
             hook(tensor)
 
-    def set_gradient(self, tensor: ShardedTensor, value: Tensor | None) -> None:
+    def _set_gradient(self, tensor: ShardedTensor, value: Tensor | None) -> None:
         tensor.own_grad = value if not isinstance(value, (ShardedTensor, ReplicatedView)) else value.gathered()
         if value is None:
             tensor.local.grad = tensor.last_grad = tensor.sparse_grad = None
@@ -211,6 +222,24 @@ class Reader(Solo):
         return found
 
     # Edits
+
+    def assigns(self, tensor: Any, field: str, value: Any) -> bool:
+        if field == "grad":
+            self._set_gradient(tensor, value)
+        else:
+            if isinstance(tensor, Proxy):
+                self.make_own(tensor)
+            tensor.data = full_tensor(value.detach(), "`.data`")
+        return True
+
+    def forbid_edits(self, tensor: ShardedTensor, full: Tensor, compares_values: bool) -> Callable[[], None]:
+        def state() -> tuple:
+            with unrecorded():
+                bits = mirrors.checksum(full) if compares_values and not in_fake_mode() else None
+            return version_of(full), Geometry.of(full), bits
+
+        before = state()
+        return lambda: None if state() == before else self.reject_edit(tensor.label)
 
     def make_own(self, tensor: ShardedTensor | ReplicatedView) -> None:
         """Makes a copy or an activation an ordinary tensor on this rank, with all that shares its memory."""

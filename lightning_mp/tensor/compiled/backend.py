@@ -57,7 +57,9 @@ def takes_a_mirror(context: Any, args: tuple) -> bool:
 def _run(on_shards: LocalGraph, eager: Callable, places: list[int], name: str, *args: Any) -> Any:
     """Runs the compiled graph, or the eager one if each call on a sharded tensor needs to be dispatched by itself."""
     context = args[places[0]].context
-    if context.solo is not None or (on_shards.draws and context.effects is not None and context.effects.is_in_hook):
+    if not context.in_lockstep and (context.undecided is None or on_shards.edits_inputs):
+        return eager(*args)
+    if on_shards.draws and context.effects is not None and context.effects.is_in_hook:
         return eager(*args)
     if context.mirrors:
         if on_shards.edits_inputs or takes_a_mirror(context, args):
@@ -65,7 +67,5 @@ def _run(on_shards: LocalGraph, eager: Callable, places: list[int], name: str, *
         for place in places:
             mirrors.flush(args[place].local)
     if context.undecided is not None:
-        if on_shards.edits_inputs:
-            return eager(*args)
         return context.undecided.decide(partial(_run, on_shards, eager, places, name, *args), name, args)
     return on_shards(args, context)

@@ -93,8 +93,10 @@ def mirrored(tensor: Tensor, tag: str) -> Tensor:
     mirror = mirrors.find(root.local, key)
     # A backward pass changes gradients unseen, and perhaps not on every rank.
     is_gradient = root.lineage is not None and root.lineage.root.is_gradient
-    if tensor.context.solo is not None and (mirror is None or is_gradient or mirror.is_stale()):
-        return tensor.context.solo.memory(tensor, wants_address=tag not in _KEEP_THEIR_MEMORY)
+    if mirror is None or is_gradient or mirror.is_stale():
+        for mode in tensor.context.modes:
+            if (found := mode.memory(tensor, wants_address=tag not in _KEEP_THEIR_MEMORY)) is not None:
+                return found
     if mirror is None:
         mirrors.flush(root.local)
         distrust_version(tensor.local)
