@@ -2,7 +2,7 @@
 
 `gate.py` finds out by a `roll_call.py` whether a call is made by all ranks or by some. A rank that runs a call by
 itself is *solo*: it fetches full tensors (`reader.py`) by name (`names.py`), and the others send their shards
-(`fetch.py`).
+(`requests.py`).
 """
 
 CALLS_USER_CODE = False  # The modules that do say so. See `tensor/compiled/recording.py`.

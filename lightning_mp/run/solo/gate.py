@@ -28,9 +28,9 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.run.solo import answers, calls, roll_call
-from lightning_mp.run.solo.fetch import gather_named, mirror_named, send_named
 from lightning_mp.run.solo.names import Names
 from lightning_mp.run.solo.reader import Reader
+from lightning_mp.run.solo.requests import Requests
 from lightning_mp.run.solo.roll_call import Answer, Answers, going_in_any_order, going_in_lockstep, going_solo
 from lightning_mp.tensor.calls import uses_values
 from lightning_mp.tensor.context import context_of
@@ -72,15 +72,10 @@ class Gate(Undecided):
     """
 
     def __init__(self, mesh: Mesh, group: Group, owner: GateOwner) -> None:
-        self.mesh, self._group, self._owner, self._context = mesh, group, owner, context_of(mesh.model)
-        self.names = Names(self._context, owner.owned, mesh.model, self._members)
+        self.mesh, self._group, self.owner, self._context = mesh, group, owner, context_of(mesh.model)
+        self.names = Names(self._context, owner.owned, mesh.model, self.members)
         self.reader = Reader(self)
-        self.requests: dict[str, Callable] = {
-            "sending": self._send,
-            "gathering": self._gather,
-            "mirroring": self._mirror,
-            "listing the state": self._list_state,
-        }
+        self._requests = Requests(self, group)
         self.has_run_solo = False  # a rank of this replica ran a module solo, so buffers and modes may differ
         self.solo_calls = 0  # how many modules this rank has called solo
         self.was_open = False  # whether it has been open since the engine last cleared this flag
@@ -130,7 +125,7 @@ class Gate(Undecided):
         self.reader.release()
         self._callers, self._is_ended = set(), True
         # Break the reference cycles, so that the context and its patches end at once.
-        del self.reader, self.names, self.requests, self._owner
+        del self.reader, self.names, self._requests, self.owner
 
     def _set(self, is_open: bool = False, is_solo: bool = False, in_replica: bool = False) -> None:
         """Sets the state. `in_replica` means that only this tensor-parallel group is in lockstep."""
@@ -162,7 +157,7 @@ class Gate(Undecided):
 
     @contextmanager
     def _closed(self, tag: str, group: Group) -> Iterator[None]:
-        self.wait(tag, self._members(group))
+        self.wait(tag, self.members(group))
         self.close(in_replica=group is not self._group)
         try:
             yield
@@ -211,14 +206,10 @@ class Gate(Undecided):
         return True
 
     def list_state(self, optimizer: Any) -> bool:
-        number = next((number for number, each in enumerate(self._owner.optimizers()) if each is optimizer), None)
+        number = next((number for number, each in enumerate(self.owner.optimizers()) if each is optimizer), None)
         if number is not None:
-            self.make_request("listing the state", number)
+            self._ask(Requests.list_state, number)
         return number is not None
-
-    def _list_state(self, number: int) -> None:
-        self._owner.optimizers()[number].state.show()
-        self.name_new_tensors()
 
     def decide(
         self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ, per_replica: bool = False
@@ -255,7 +246,7 @@ class Gate(Undecided):
 
         The root module is not decided on as a unit, since its code may depend on the rank.
         """
-        if self._module_call is not None or module is self._owner.module:
+        if self._module_call is not None or module is self.owner.module:
             return call(module, *args, **kwargs)
         self._module_call = current = answers.ModuleCall(module, (args, kwargs))
         try:
@@ -284,23 +275,23 @@ class Gate(Undecided):
         with_values = not self._context.splits_samples or group is not self.mesh.model
         must_go_solo = turn == Turn.GRADIENT and self.reader.is_in_own_graph(operands)
         prefetch = self._prefetch_key(name, operands) if prefetches else None
-        start = Answer(turn, self._members(group), name, self._place(), must_go_solo=must_go_solo, prefetch=prefetch)
+        start = Answer(turn, self.members(group), name, self._place(), must_go_solo=must_go_solo, prefetch=prefetch)
         return self._roll_call(partial(answers.for_call, start, operands, with_values, self.trusts_order), name)[0]
 
     def _decide_for_module(self, call: answers.ModuleCall, operands: Any) -> bool:
-        replica, name = self._members(self.mesh.model), type(call.module).__name__
+        replica, name = self.members(self.mesh.model), type(call.module).__name__
         start = Answer(Turn.READ, replica, name, self._place(), prefetch=self._prefetch_key(name, operands))
         with_values = not self._context.splits_samples
 
         def answer() -> Answer:
             have_own_caches = with_values and len(self._ahead.intersection(replica)) > 1
             found = answers.for_module(start, call, operands, with_values)
-            return found._replace(must_go_solo=have_own_caches, value=self._owner.random_digest())
+            return found._replace(must_go_solo=have_own_caches, value=self.owner.random_digest())
 
         in_lockstep, by_rank = self._roll_call(answer, name)
         if in_lockstep:
             with self._in_state():
-                call.ending.enter_context(self._owner.realigned(len({by_rank[rank].value for rank in replica}) > 1))
+                call.ending.enter_context(self.owner.realigned(len({by_rank[rank].value for rank in replica}) > 1))
         else:  # compiling solo would bring this rank to torch's recompile limit before the others
             call.ending.enter_context(ignoring_compile())
         return in_lockstep
@@ -342,14 +333,14 @@ class Gate(Undecided):
         return [answer.value for rank, answer in by_rank.items() if rank in among]
 
     def wait_for_all(self, tag: str, value: Any = None) -> list[Any]:
-        return self.wait(tag, self._members(self._group), value)
+        return self.wait(tag, self.members(self._group), value)
 
     def wait_for_ranks(self, tag: str, ranks: Sequence[int]) -> None:
         """Waits for the given global ranks, as far as they take part in this gate."""
         first = self.mesh.world.rank - self._group.rank
         among = sorted(rank - first for rank in ranks if 0 <= rank - first < self._group.size)
         if len(among) > 1:
-            # `_members` gives the mesh's groups as ranges too.
+            # `members` gives the mesh's groups as ranges too.
             evenly = range(among[0], among[-1] + 1, among[1] - among[0])
             self.wait(tag, evenly if list(evenly) == among else tuple(among))
 
@@ -357,30 +348,20 @@ class Gate(Undecided):
         """Works as `gather_objects`, but the values travel with the roll call."""
         if self.in_lockstep or self._is_cut_off():
             return self.mesh.model.gather_objects(value, tag)
-        return self.wait(tag, self._members(self.mesh.model), value)
+        return self.wait(tag, self.members(self.mesh.model), value)
 
-    def make_request(self, request: str, *args: Any) -> Any:
-        """Has all ranks call `requests[request](*args)`, and returns this rank's result."""
-        everyone = self._members(self._group)
-        return self._roll_call(lambda: Answer(Turn.REQUEST, everyone, (request, *args)), request)[0]
+    def _ask(self, request: Callable, *args: Any) -> Any:
+        """Has all ranks call a method of `Requests`, and returns this rank's result."""
+        everyone, name = self.members(self._group), request.__name__
+        return self._roll_call(lambda: Answer(Turn.REQUEST, everyone, (name, *args)), f"a request to {name}")[0]
 
     def fetch(self, name: str, order: tuple[int, ...] | None) -> Tensor | None:
         """Returns the full tensor with this name, or None if a rank lacks its shard."""
-        return self.make_request("sending", name, self._group.rank, order)
-
-    def _send(self, name: str, receiver: int, order: tuple[int, ...] | None) -> Tensor | None:
-        record = self.names.find(name)
-        members = () if record is None else self._members(record.sharding.group)
-        return send_named(record, members, receiver, order, self._group)
+        return self._ask(Requests.send, name, self._group.rank, order)
 
     def mirror(self, name: str, strides: tuple[int, ...]) -> None:
         """Turns this rank's copy of a tensor into a mirror, which all ranks that hold a shard keep up to date."""
-        self.make_request("mirroring", name, self._group.rank, strides)
-
-    def _mirror(self, name: str, holder: int, strides: tuple[int, ...]) -> None:
-        record, copy = self.names.find(name), self.reader.take_copy(name) if holder == self._group.rank else None
-        members = () if record is None else self._members(record.sharding.group)
-        mirror_named(record, members, holder, copy, strides, self._group)
+        self._ask(Requests.mirror, name, self._group.rank, strides)
 
     def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
         """Runs an FSDP all-gather that the other replicas join without being asked in a roll call."""
@@ -389,13 +370,10 @@ class Gate(Undecided):
 
     def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
         """All-gathers an FSDP-sharded tensor by a request. Returns None if a rank lacks its shard."""
-        return self.make_request("gathering", name, dtype)
-
-    def _gather(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
-        return gather_named(self.names.find(name), dtype, self._group)
+        return self._ask(Requests.gather, name, dtype)
 
     def _before_collective(self, group: Group, tag: str) -> None:
-        if len(among := self._members(group)) > 1:
+        if len(among := self.members(group)) > 1:
             self.wait(tag, among)
 
     def _roll_call(self, answer: Callable[[], Answer], doing: str) -> tuple[Any, Answers]:
@@ -403,7 +381,7 @@ class Gate(Undecided):
 
         Returns whether it goes on in lockstep, or the result of its own request, together with the last answers.
         """
-        group, replica, mine = self._group, self._members(self.mesh.model), None
+        group, replica, mine = self._group, self.members(self.mesh.model), None
         fsdp = fsdp_of(self._context)
         if self.is_in_replica:  # otherwise the tensors made so far would have no names
             self.name_new_tensors(in_replica=True)
@@ -418,7 +396,7 @@ class Gate(Undecided):
                 if names_were_withdrawn:
                     mine = None
                 elif requests := dict.fromkeys(each.what for each in by_rank.values() if each.turn == Turn.REQUEST):
-                    results = {request: self.requests[request[0]](*request[1:]) for request in requests}
+                    results = {request: getattr(self._requests, request[0])(*request[1:]) for request in requests}
                     if mine.turn == Turn.REQUEST:
                         return results[mine.what], by_rank
                 elif in_lockstep := going_in_lockstep(by_rank):
@@ -476,7 +454,7 @@ class Gate(Undecided):
         """Returns True if the other ranks cannot be reached: after a failure, or in the fork of a dry run."""
         return self._group.health.broken or self.mesh.is_fake
 
-    def _members(self, group: Group) -> range:
+    def members(self, group: Group) -> range:
         """Returns the group's ranks that take part in the roll call, numbered as they are there."""
         own, width = self._group, self.mesh.model.size
         if group is own or group is self.mesh.world:
