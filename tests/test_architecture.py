@@ -62,8 +62,9 @@ def test_few_files_depend_on_a_mode(mode):
     assert not [module for module in users if module.startswith(("lightning_mp.tensor.", "lightning_mp.comm."))]
 
 
-def test_no_rule_knows_of_the_layerwise_hybrid():
-    assert not [file.name for file in FILES if file.parent.name == "rules" and "layerwise" in file.read_text()]
+def test_tensors_and_groups_name_no_mode():
+    lower = [file for file in FILES if {"tensor", "comm"} & set(file.relative_to(ROOT).parts[:-1])]
+    assert lower and not [file.name for file in lower if re.search("layerwise|fsdp|solo", file.read_text().lower())]
 
 
 PYTHONS = {"_replace", "_make", "_fields", "_getframe", "_exit"}

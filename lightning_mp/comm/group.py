@@ -78,8 +78,8 @@ class Group:
         self._callers = Callers()
         self._is_steady = False
         # These run before each collective, so that this rank first serves the requests of ranks that are elsewhere.
-        self.before_collective: CollectiveHook | None = None  # the gate sets it while it is open
-        self.serve_others: CollectiveHook | None = None  # FSDP sets it during a step
+        self.before_collective: CollectiveHook | None = None  # for requests from code that only some ranks run
+        self.serve_others: CollectiveHook | None = None  # for other replicas' requests for weights, during a step
         self.connect(health)
 
     @classmethod

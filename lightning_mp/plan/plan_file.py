@@ -17,11 +17,6 @@ _PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)]}
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
 
 
-def as_data(plan: Plan) -> dict[str, Any]:
-    """Returns the content of the plan's JSON file."""
-    return plan.__getstate__()
-
-
 def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
     """Returns the saved plan, or only a style for each layer if "ranges" are missing or contradict a style."""
     try:
@@ -32,7 +27,7 @@ def read(path: str | os.PathLike) -> Plan | dict[str, Any]:
 
 
 def from_data(content: dict[str, Any]) -> Plan | dict[str, Any]:
-    """Returns what `read` does, for content that `json` has parsed or `as_data` has returned."""
+    """Returns what `read` does, for content that `json` has parsed."""
     _check(content, {"format_version": int})
     check_version(content["format_version"])
     _check(content, {"layers": [{"name": str, "cut": str}]})

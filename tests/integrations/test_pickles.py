@@ -118,8 +118,8 @@ def test_the_objects_of_the_first_release_migrate():
 def test_the_objects_of_the_second_release_migrate():
     saved = migrated("objects_2.pt")
     assert type(saved["plan"]) is Plan
-    assert plan_file.as_data(saved["plan"]) == plan_file.as_data(plan_file.read(DATA / "objects_2_plan.json"))
-    assert json.loads(json.dumps(plan_file.as_data(saved["plan"])))["layers"][0]["ranges"] == [[[0, 3]], [[3, 5]]]
+    assert saved["plan"].__getstate__() == plan_file.read(DATA / "objects_2_plan.json").__getstate__()
+    assert json.loads(json.dumps(saved["plan"].__getstate__()))["layers"][0]["ranges"] == [[[0, 3]], [[3, 5]]]
 
     module = saved["module"]
     assert (type(module), module.size) == (Model, Size.SMALL)

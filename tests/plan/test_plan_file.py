@@ -58,9 +58,9 @@ def tied_stacks():
 def test_a_pickle_holds_the_public_name_and_built_in_data(make, shape, overrides):
     plan = planned(make(), torch.zeros(shape), overrides=overrides)
     assert plan.cuts()
-    for again in (OnlyPlans(io.BytesIO(pickle.dumps(plan))).load(), plan_file.from_data(plan_file.as_data(plan))):
+    for again in (OnlyPlans(io.BytesIO(pickle.dumps(plan))).load(), plan_file.from_data(plan.__getstate__())):
         assert cuts(again) == cuts(plan) and str(again) == str(plan)
-        assert plan_file.as_data(again) == plan_file.as_data(plan)
+        assert again.__getstate__() == plan.__getstate__()
 
 
 def test_a_plan_fits_only_its_own_ranks_mode_and_shapes():
