@@ -53,13 +53,14 @@ def test_the_engine_imports_no_lightning():
     assert "lightning" in loaded_by("lightning_mp.advice.advise")[1]
 
 
-@pytest.mark.parametrize("mode", ["layerwise", "params.fsdp", "run.solo"])
-def test_few_files_depend_on_a_mode(mode):
-    prefix = f"lightning_mp.{mode}."
-    outside = [module for module in TREES if not module.startswith(prefix)]
-    users = [module for module in outside if any(name.startswith(prefix) for name in imports_of(module))]
-    assert 0 < len(users) <= 10
-    assert not [module for module in users if module.startswith(("lightning_mp.tensor.", "lightning_mp.comm."))]
+MODES = {"layerwise": "layerwise", "params.fsdp": "fsdp|shard_weights", "run.solo": r"solo|\.gate\b|the gate"}
+
+
+@pytest.mark.parametrize("folder", MODES)
+def test_few_files_name_a_mode(folder):
+    outside = [file for file, module in zip(FILES, TREES) if not module.startswith(f"lightning_mp.{folder}.")]
+    naming = [file.name for file in outside if re.search(MODES[folder], file.read_text().lower())]
+    assert 0 < len(naming) <= 10, naming
 
 
 def test_tensors_and_groups_name_no_mode():

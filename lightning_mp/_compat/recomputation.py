@@ -19,7 +19,7 @@ from lightning_mp._compat.patches import Patches
 # In torch 2.11 a custom Function, which computes nothing, holds the inputs for the recomputation. Later there is none.
 INPUT_SAVER: type | None = getattr(checkpoint, "_NoopSaveInputs", None)
 StopRecomputation = checkpoint._StopRecomputationError  # torch raises it when the second run saves its last tensor
-_COPYING_NODES = ("TBackward0", "ToCopyBackward0", "_GatheredBackward")  # the last is FSDP's all-gather
+_COPYING_NODES = ("TBackward0", "ToCopyBackward0", "_GatheredBackward")  # the last all-gathers a weight
 
 
 def is_recorded() -> bool:

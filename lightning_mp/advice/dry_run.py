@@ -24,6 +24,7 @@ from lightning_mp.advice.update import Update, measure_update
 from lightning_mp.comm.call_sites import explain
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.sparse_mean import sparse_layers
+from lightning_mp.params.store import store_of
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.trace import Trace
 from lightning_mp.plan.tracer import Tracer
@@ -31,6 +32,7 @@ from lightning_mp.run.config import Config
 from lightning_mp.run.engine import Engine
 from lightning_mp.run.loop import Loop
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.imitation import imitating
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
@@ -83,11 +85,10 @@ class DryRuns:
     def step(self, layout: MeshShape, samples: int, machine: Machine, options: Options) -> StepCost:
         """Returns the cost of a step on the mesh. `samples` is the batch size of one replica."""
         # ZeRO-1 does not change the forward or backward pass, so it needs no run of its own.
-        on: dict[str, Any] = {name: True for name in options if name != "shard_optimizer"}
+        on = tuple(name for name in options if name != "shard_optimizer")
         key = (layout, samples, machine, *on)
         if key not in self._steps:
-            config = replace(layout.configure(self.config), **on)
-            self._steps[key] = self._run_in_precision(layout, samples, machine, config)
+            self._steps[key] = self._run_in_precision(layout, samples, machine, layout.configure(self.config, on))
         return self._steps[key]
 
     def _run_in_precision(self, layout: MeshShape, samples: int, machine: Machine, config: Config) -> StepCost:
@@ -168,7 +169,8 @@ class DryRuns:
             if autocast is not None:
                 autocast_on_meta(patches, autocast, machine.is_cpu)
             fuse_attention_on_meta(patches, machine.is_cpu)
-            for _ in range(2 if config.shard_weights else 1):  # FSDP prefetches weights only from the second step on.
+            prefetches = store_of(find_context(mesh.model)).spans_replicas  # from the second step on
+            for _ in range(2 if prefetches else 1):
                 module.zero_grad()
                 for group in (mesh.model, mesh.data, mesh.world):  # This resets the traffic counters.
                     group.become_fake(machine.shares_memory)

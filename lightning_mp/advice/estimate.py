@@ -92,13 +92,10 @@ def estimate(dry_runs: DryRuns, machine: Machine, layout: MeshShape, samples: in
     step = dry_runs.step(layout, samples, machine, options)
     update = step.update
     ranks, replicas, precision = layout.model_size, layout.data_size, dry_runs.precision
-    shards_optimizer, shards_weights = (
-        getattr(dry_runs.config, name) or name in options for name in ("shard_optimizer", "shard_weights")
-    )
     model, data, world = step.mesh.model, step.mesh.data, step.mesh.world
     if world is model or world is data:  # Its traffic must not count twice.
         world = Group.fake(1)
-    zero_ranks = replicas if shards_optimizer and not shards_weights else 1
+    zero_ranks = replicas if layout.configure(dry_runs.config, options).uses_zero1(replicas) else 1
 
     kernels = _kernel_seconds(step.work, machine, precision)
     host = (step.work.operations + _LOOP_OPERATIONS) * machine.operation_seconds

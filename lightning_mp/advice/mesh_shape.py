@@ -40,8 +40,9 @@ class MeshShape(NamedTuple):
         """The strategy's arguments that select it, given the number of devices."""
         return {"model_parallel_size": self.model_size} | ({"layerwise": True} if self.layerwise else {})
 
-    def configure(self, config: Config) -> Config:
-        return replace(config, layerwise=self.layerwise)
+    def configure(self, config: Config, options: Options) -> Config:
+        on: dict[str, Any] = dict.fromkeys(options, True)
+        return replace(config, layerwise=self.layerwise, **on)
 
     def is_wider_than(self, other: Self) -> bool:
         """Returns whether it is `other` with a larger tensor-parallel group."""

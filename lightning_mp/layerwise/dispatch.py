@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from lightning_mp._compat.dynamo import Backend
 from lightning_mp.layerwise import layers
 from lightning_mp.layerwise.compiled import around_layers
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.tensor.compiled.graphs import for_eager_use
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.descriptions import Aligned, Composite, Description
@@ -31,7 +31,9 @@ class Layerwise(Mode):
     splits_samples = True
 
     def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
-        return any(isinstance(each, Proxy) and each.context is not None and not is_fsdp(each) for each in tensors)
+        return any(
+            isinstance(each, Proxy) and each.context is not None and not is_data_sharded(each) for each in tensors
+        )
 
     def run_call(
         self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]

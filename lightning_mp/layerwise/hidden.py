@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_mp.layerwise import layers
 from lightning_mp.layerwise.layers import Samples
-from lightning_mp.params.fsdp.uses import Gathering
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
+from lightning_mp.params.store import store_of
 from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.descriptions import describe, functions, probe
 from lightning_mp.tensor.placement import Shard
@@ -100,10 +100,12 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Hidden | None:
         return weight.context.undecided.decide(partial(_linear, input, weight, bias), "linear", weight)
     if not weight.context.in_lockstep:
         return None
-    if is_fsdp(weight) or is_fsdp(bias):
-        with Gathering() as gathering:
-            weight, bias = (gathering.use(t) if isinstance(t, ShardedTensor) else t for t in (weight, bias))
-            return None if is_fsdp(bias) else _linear(input, weight, bias)
+    if is_data_sharded(weight) or is_data_sharded(bias):
+
+        def on_gathered(weight: Any, bias: Any) -> Hidden | None:
+            return None if is_data_sharded(bias) else _linear(input, weight, bias)
+
+        return store_of(weight.context).with_weights(on_gathered, weight, bias)
     if weight.sharding.axis == 0:
         dense = describe(F.linear, (input.own_samples(), weight, bias), {})
         return _column(dense, weight, input.block) if isinstance(dense, Dense) else None

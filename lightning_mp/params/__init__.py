@@ -1,1 +1,1 @@
-"""A module's parameters on the mesh: layouts, resharding, FSDP, the gradient reducer and optimizers."""
+"""A module's parameters on the mesh: layouts, resharding, weight stores, the gradient reducer and optimizers."""

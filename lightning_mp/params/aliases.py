@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.foreign_memory import MappedFile, is_borrowed, mapped_files
 from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.params.reshard import has_views, reshard
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
@@ -133,7 +133,7 @@ def rejoin(parameters: Iterable[nn.Parameter], group: Group) -> Iterator[nn.Para
     assigned.clear()
     tensors = [{field: source() for field, source in each.items()} for _, each in sources]
     living = [[field for field, tensor in each.items() if tensor is not None] for each in tensors]
-    group = group.of_mesh.mesh().world if any(is_fsdp(p) for p, _ in sources) else group
+    group = group.of_mesh.mesh().world if any(is_data_sharded(p) for p, _ in sources) else group
     of_all_ranks = group.distinct(living, _TAG).values() if sources else []
     for (parameter, _), found, *fields in zip(sources, tensors, *of_all_ranks):
         common = sorted(set(fields[0]).intersection(*fields))

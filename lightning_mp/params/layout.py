@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.placement import is_fsdp, split_by_axis
+from lightning_mp.params.placement import is_data_sharded, split_by_axis
 from lightning_mp.tensor.cut import Cut
 from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.sharded import full_tensor, local_tensor, sharding_of
@@ -46,7 +46,7 @@ class Layout:
         sharding = sharding_of(tensor)
         if sharding is not None and sharding.group is mesh.model:
             return cls(mesh, sharding, Replicate(mesh.data), sharding)
-        if sharding is not None and sharding.group.of_mesh is mesh.model.of_mesh and is_fsdp(tensor):
+        if sharding is not None and sharding.group.of_mesh is mesh.model.of_mesh and is_data_sharded(tensor):
             in_replica, over_replicas = split_by_axis(sharding)
             return cls(mesh, in_replica or Replicate(mesh.model), over_replicas or Replicate(mesh.data), sharding)
         if sharding is not None and sharding.group is mesh.world:  # It may come from `over_world`.
@@ -71,7 +71,7 @@ class Layout:
         `replicas` are the ranks with other samples than this one. On accelerators all ranks may differ, since kernels
         there need not be deterministic, and the copies of a weight would drift apart.
         """
-        if isinstance(self.data, Shard):  # FSDP has already averaged the gradient over the replicas.
+        if isinstance(self.data, Shard):  # The weight store has already averaged the gradient over the replicas.
             return self.mesh.model if isinstance(self.model, Replicate) else None
         if isinstance(self.model, Shard):
             return self.mesh.data

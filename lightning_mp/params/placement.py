@@ -52,10 +52,11 @@ def _split_cut(cut: Cut, ranks: int, rank: int) -> tuple[Cut, Cut]:
 
 def cut_in_replica(tensor: Any) -> Shard | None:
     """Returns the tensor's placement within its tensor-parallel group, which ignores FSDP."""
-    return split_by_axis(tensor.sharding)[0] if is_fsdp(tensor) else sharding_of(tensor)
+    return split_by_axis(tensor.sharding)[0] if is_data_sharded(tensor) else sharding_of(tensor)
 
 
-def is_fsdp(tensor: Any) -> bool:
+def is_data_sharded(tensor: Any) -> bool:
+    """Returns whether the tensor is a `Shard` along the data axis, as under FSDP. ZeRO-1's state is `Owned` instead."""
     base = tensor.base if type(tensor) is ReplicatedView else tensor
     if type(base) not in SHARDED_TYPES or (fsdp := base.context.weights_mode) is None:
         return False
@@ -64,4 +65,4 @@ def is_fsdp(tensor: Any) -> bool:
 
 def is_tensor_parallel_only(tensor: Any) -> bool:
     """Returns whether the tensor is sharded within a replica only, so that other replicas may have other values."""
-    return isinstance(tensor, (ShardedTensor, ReplicatedView)) and not is_fsdp(tensor)
+    return isinstance(tensor, (ShardedTensor, ReplicatedView)) and not is_data_sharded(tensor)

@@ -14,9 +14,9 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params import sparse_mean
 from lightning_mp.params.buckets import Buckets
-from lightning_mp.params.fsdp.scheduler import Scheduler
 from lightning_mp.params.layout import Layout
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
+from lightning_mp.params.store import RESIDENT, WeightStore
 from lightning_mp.tensor import sparse
 from lightning_mp.tensor.sharded import local_tensor
 
@@ -25,10 +25,10 @@ class Reducer:
     """Averages each gradient over the group that its parameter's layout names."""
 
     def __init__(
-        self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, fsdp: Scheduler | None = None
+        self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, store: WeightStore = RESIDENT
     ) -> None:
-        """Collective. `replicas` are the ranks with other samples. `fsdp` averages FSDP-sharded weights' gradients."""
-        self._module, self._mesh, self._fsdp = module, mesh, fsdp
+        """Collective. `replicas` are the ranks with other samples. `store` averages the gradients of its weights."""
+        self._module, self._mesh, self._store = module, mesh, store
         self._replicas, self._bucket_bytes = replicas, bucket_bytes
         # Layers that were built from a set have another order on each rank.
         names = mesh.world.broadcast_object(list(dict(module.named_parameters())), 0, "ordering the parameters")
@@ -54,8 +54,8 @@ class Reducer:
             return
         self.detach()
         self._shards, tables = shards, sparse_mean.sparse_tables(self._module)
-        if self._fsdp is not None:
-            self._handles.append(self._fsdp.register_gradient_hook(self.notice_pass))
+        if (handle := self._store.register_gradient_hook(self.notice_pass)) is not None:
+            self._handles.append(handle)
         for (name, parameter), leaf in zip(reversed(named), reversed(shards)):  # Gradients arrive in this order.
             group = Layout.of(parameter, self._mesh).reduction_group(self._replicas)
             if group is None or group.size == 1:
@@ -64,7 +64,7 @@ class Reducer:
                 average = partial(_average_now, group, f"averaging the gradient of {name}")
                 self._handles.append(leaf.register_post_accumulate_grad_hook(average))
                 continue
-            if sparse.is_allowed(parameter) or (id(parameter) in tables and not is_fsdp(parameter)):
+            if sparse.is_allowed(parameter) or (id(parameter) in tables and not is_data_sharded(parameter)):
                 self._sparse.append((parameter, group))
             else:
                 self._dense.append((leaf, group))
@@ -117,7 +117,8 @@ class Reducer:
         key = tuple(leaf.requires_grad for leaf, _ in self._dense)
         if key not in self._buckets:
             leaves = [(leaf, group) for leaf, group in self._dense if leaf.requires_grad]
-            self._buckets[key] = Buckets(leaves, self._bucket_bytes, self._mesh.data if self._fsdp is None else None)
+            overlapping = None if self._store.spans_replicas else self._mesh.data
+            self._buckets[key] = Buckets(leaves, self._bucket_bytes, overlapping)
         self._active = self._buckets[key]
         self._active.begin()
 
@@ -132,12 +133,9 @@ class Reducer:
 
     def _finish(self) -> None:
         buckets, self._active = self._active, None
+        self._store.end_backward(is_accumulating=buckets is None)
         if buckets is None:  # Under `no_sync` the replicas need not wait for each other.
-            if self._fsdp is not None:
-                self._fsdp.finish_reductions()
             return
-        if self._fsdp is not None:
-            self._fsdp.finish_accumulating()
         buckets.finish()
         for table, group in self._sparse:
             if table.requires_grad:

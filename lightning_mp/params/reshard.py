@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.access import fsdp_of
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
+from lightning_mp.params.store import store_of
 from lightning_mp.tensor import heap, mirrors
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, root_of
@@ -46,7 +46,7 @@ def resharded(tensor: Tensor, sharding: Shard | None, device: torch.device | Non
 def _new_shard(tensor: Tensor, sharding: Shard) -> Tensor:
     """Returns the new local shard. A large stack of matrices is resharded one matrix at a time, to save memory."""
     old = sharding_of(tensor)
-    is_stack = tensor.ndim == 3 and tensor.nbytes > _LARGE_BYTES * max(len(tensor), 1) and not is_fsdp(tensor)
+    is_stack = tensor.ndim == 3 and tensor.nbytes > _LARGE_BYTES * max(len(tensor), 1) and not is_data_sharded(tensor)
     if not is_stack or old is None or old == sharding or 0 in (old.axis, sharding.axis):
         return own_part(tensor, sharding)
     local = local_tensor(tensor).new_empty(sharding.shape_of(tensor.shape, sharding.group.rank))
@@ -124,7 +124,7 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
         vars(tensor).pop("last_grad", None)
 
     def is_of_groups(tensor: Tensor) -> bool:
-        return _sharding(tensor).group is group or is_fsdp(tensor)
+        return _sharding(tensor).group is group or is_data_sharded(tensor)
 
     def others() -> list[Any]:
         live: Iterable[Any] = [] if context is None else context.live
@@ -137,12 +137,12 @@ def unshard(owned: Iterable[Tensor], group: Group, spared: set[int], take_own: C
     found = others()
     keys = [_key(tensor) for tensor in found]
     tag, mine = "finding the sharded tensors that remain", Counter(sorted(keys))
-    in_replica, fsdp = group.distinct(mine, tag).values(), fsdp_of(context)
-    everywhere = fsdp.mesh.world.distinct(mine, tag).values() if fsdp else []
+    in_replica = group.distinct(mine, tag).values()
+    everywhere = group.of_mesh.mesh().world.distinct(mine, tag).values() if store_of(context).spans_replicas else []
     common = [
         tensor
         for tensor, key in zip(found, keys)
-        if all(count[key] == mine[key] for count in (everywhere if is_fsdp(tensor) else in_replica))
+        if all(count[key] == mine[key] for count in (everywhere if is_data_sharded(tensor) else in_replica))
     ]
     shared = set(map(id, common))
     take_own([tensor for tensor in found if id(tensor) not in shared])

@@ -159,18 +159,6 @@ def unshardable_tensors(root: nn.Module) -> dict[int, str]:
     return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
 
 
-def fsdp_shardable(root: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns the parameters that FSDP can shard, by name."""
-    unshardable = set(unshardable_tensors(root))
-    for module in root.modules():
-        is_table = isinstance(module, _TABLES)
-        # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
-        if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
-            unshardable.update(map(id, module.parameters()))
-    named = ((name, p) for name, p in root.named_parameters() if can_shard(p) and id(p) not in unshardable)
-    return {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
-
-
 def _overlapping(root: nn.Module) -> set[int]:
     """Returns the ids of distinct tensors that share memory. Sharding one of them would end the sharing."""
     attributes = (value for module in root.modules() for value in vars(module).values())

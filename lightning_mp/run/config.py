@@ -165,6 +165,13 @@ class Config:
         """Returns this rank and those that work on other samples."""
         return mesh.world if self.layerwise else mesh.data
 
+    def uses_fsdp(self, data_size: int) -> bool:
+        return self.shard_weights and data_size > 1
+
+    def uses_zero1(self, data_size: int) -> bool:
+        """Under FSDP the optimizer's state is already sharded."""
+        return self.shard_optimizer and not self.uses_fsdp(data_size)
+
     def given_plan_fits(self, trace: Trace, ranks: int) -> bool:
         return self.given_plan is not None and self.given_plan.fits(trace, ranks, self.layerwise)
 

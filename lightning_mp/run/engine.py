@@ -30,13 +30,13 @@ from lightning_mp.init import materialise
 from lightning_mp.layerwise import feed_forward
 from lightning_mp.layerwise.dispatch import Layerwise
 from lightning_mp.params import exporters  # noqa: F401  (imported for its patches)
-from lightning_mp.params.fsdp.lifetime import fsdp_for_leftovers, join_fsdp
-from lightning_mp.params.fsdp.state import FSDPState
+from lightning_mp.params.fsdp.lifetime import join_fsdp, keep_fsdp_for_leftovers
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.params.optimizer.order import OptimizerOrder
 from lightning_mp.params.optimizer.sharded import ShardedOptimizer, ShardedOptimizers
 from lightning_mp.params.reducer import Reducer
 from lightning_mp.params.reshard import is_sharded
+from lightning_mp.params.store import RESIDENT, store_of
 from lightning_mp.plan.plan import Plan
 from lightning_mp.run.agreement import Agreement
 from lightning_mp.run.batch import BatchBroadcast
@@ -79,8 +79,7 @@ class Engine:
                 "Replicas would initialise lazy layers differently. Run one batch through the module first."
             )
         self._tp_size = mesh.model.size
-        self._uses_fsdp = config.shard_weights and mesh.data.size > 1
-        self._uses_zero1 = config.shard_optimizer and not self._uses_fsdp
+        self._uses_fsdp, self._uses_zero1 = config.uses_fsdp(mesh.data.size), config.uses_zero1(mesh.data.size)
         if config.layerwise and goal is Goal.PREDICT and not (is_sharded(module) or materialise.has_meta(module)):
             self._tp_size = 1  # the ranks may have different numbers of batches, so they must not wait for each other
         agreeing = mesh.world if self._trains or self._uses_fsdp else mesh.model
@@ -105,7 +104,7 @@ class Engine:
         self.agreement: Agreement | None = None
         self.serving: Serving | None = None  # lets code run on some ranks only
         self._context: Context | None = None
-        self._fsdp: FSDPState | None = None
+        self._store = RESIDENT
         self._recomputation: Recomputation | None = None
         self._patches = Patches()
         self._is_tracing = False  # whether the current step is being traced
@@ -126,7 +125,7 @@ class Engine:
             custom_functions.guard_aliases(self._patches, module)
             context.set_mode(Level.SAMPLES, Layerwise() if config.layerwise and mesh.model.size > 1 else None)
             mirrors.drop_unless_common(context, mesh.world)
-            self._fsdp = join_fsdp(self._patches, context, mesh, self._uses_fsdp)
+            join_fsdp(self._patches, context, mesh, self._uses_fsdp)
         broadcast_weights(module, mesh.world)
         if not config.layerwise:
             broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)
@@ -136,25 +135,23 @@ class Engine:
         # The move does nothing on a rank whose device already has the module. So it must come before the ranks begin to
         # compare their edits and to name their tensors.
         self._loop.move_module()
-        if self._fsdp is not None:
-            self._fsdp.clear_edits()
+        store_of(self._context).clear_edits()
         if self._context is not None and mesh.data.size > 1 and not self._uses_fsdp:
-            self._fsdp = fsdp_for_leftovers(self._patches, self._context, mesh)
+            keep_fsdp_for_leftovers(self._patches, self._context, mesh)
+        self._store = store_of(self._context)
 
         has_peers = self.replicas.size > 1 or (mesh.world.size > 1 and not mesh.is_deterministic)
         if self._trains and has_peers:
-            scheduler = None if self._fsdp is None else self._fsdp.scheduler
-            self._reducer = Reducer(module, mesh, self.replicas, config.bucket_bytes, scheduler)
+            self._reducer = Reducer(module, mesh, self.replicas, config.bucket_bytes, self._store)
             self._patches.on_undo(self._reducer.detach)
         if self._trains and self._context is not None:
             self._patches.set(self._context, "gradient_memory", self._gradient_memory)
             self._patches.on_undo(self._gradient_memory.release)
         self._new_parameters = NewParameters(module)
-        if self._fsdp is not None:
-            self._fsdp.set_weights(self._new_parameters.fsdp_sharded())
+        self._store.set_weights(self._new_parameters.in_order())
         if mesh.world.size > 1:  # autograd's device and host threads would race to their collectives
             self._patches.enter(torch.autograd.set_multithreading_enabled(False))
-        spans_replicas = self._fsdp is not None or (self._uses_zero1 and self._trains and mesh.data.size > 1)
+        spans_replicas = self._store.spans_replicas or (self._uses_zero1 and self._trains and mesh.data.size > 1)
         random_state = None if self._broadcast is None else self._broadcast.random_state
         if self._tp_size > 1 or spans_replicas:
             self.serving = Serving(
@@ -243,8 +240,7 @@ class Engine:
         """Wraps an optimizer's step, including its closure."""
         with self.lockstep("an optimizer's step"):
             yield
-            if self._fsdp is not None:  # replicas compare their edits before the weights are used or saved
-                self._fsdp.wait_for_replicas("the end of an optimizer's step")
+            self._store.wait_for_replicas("the end of an optimizer's step")  # before the weights are used or saved
 
     def check_consistency(self) -> None:
         """Raises if the steps so far have mixed shards of different computations. It waits for the device."""
@@ -314,15 +310,15 @@ class Engine:
         if self._is_tracing and can_dry_run and self._planning.plan_ahead(partial(self._dry_step, function), args):
             self._reshard()
         self._share_buffers(training)
-        if training and self._fsdp is not None:
-            self._fsdp.before_training_step(self._new_parameters.fsdp_sharded())
+        if training:
+            self._store.before_training_step(self._new_parameters.in_order())
 
         with ExitStack() as stack:
             if self._is_tracing:
                 stack.enter_context(self._tracing(training))
             stack.enter_context(self._running(training))
             if training:
-                stack.enter_context(self._fsdp_phase("a training step"))
+                stack.enter_context(self._store.in_step("a training step"))
             output = with_full_tensors(function(*args))
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if training and self._context is not None and self._context.check is not None:
@@ -345,7 +341,11 @@ class Engine:
             temporary.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
             if self._is_tracing:  # a checkpoint must recompute eagerly, as its forward pass ran
                 temporary.enter(eagerly())
-            with self.mesh.steady(within_replica=not self._is_tracing), self._fsdp_phase("a backward pass"), reducing:
+            with (
+                self.mesh.steady(within_replica=not self._is_tracing),
+                self._store.in_step("a backward pass"),
+                reducing,
+            ):
                 yield
             if self.agreement is not None:
                 self.mesh.model.compare_queued("the end of a backward pass")
@@ -353,17 +353,13 @@ class Engine:
                     self.check_consistency()
             mirrors.settle(self._context)
 
-    def _fsdp_phase(self, part: str) -> AbstractContextManager:
-        """Wraps a part of a training step in which each replica may use the FSDP-sharded weights in its own order."""
-        return nullcontext() if self._fsdp is None else self._fsdp.in_step(part)
-
     def no_sync(self) -> AbstractContextManager:
         """Backward passes inside this context only accumulate gradients, as under DDP's `no_sync`."""
         return nullcontext() if self._reducer is None else self._reducer.no_sync()
 
     def _agree(self, training: bool) -> None:
         """Synchronises whatever the user's code may have changed since the last step."""
-        if training or self._fsdp is None:  # replicas may evaluate different numbers of batches
+        if training or not self._store.spans_replicas:  # replicas may evaluate different numbers of batches
             mirrors.settle(self._context)
         has_new_parameters = (
             self.mesh.world.size > 1 or self._recomputation is not None
@@ -390,8 +386,7 @@ class Engine:
             self._reducer.detach()
         with nullcontext() if self.serving is None else self.serving.resharding():
             self._follow_plan(self._loop.optimizers if self._trains else [])
-        if self._fsdp is not None:  # an evaluation step may come next, and must find the new shards too
-            self._fsdp.set_weights(self._new_parameters.fsdp_sharded())
+        self._store.set_weights(self._new_parameters.in_order())  # an evaluation step may come next
 
     def _follow_plan(self, optimizers: Sequence[Any]) -> None:
         self._sharder.apply(self.plan, optimizers)

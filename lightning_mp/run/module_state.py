@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_mp._compat.modules import all_modules, named_buffers, own_buffers, own_parameters
 from lightning_mp._compat.tensors import version_or_zero
 from lightning_mp.comm.group import Group
-from lightning_mp.params.placement import is_fsdp, is_tensor_parallel_only
+from lightning_mp.params.placement import is_data_sharded, is_tensor_parallel_only
 from lightning_mp.run.random_state import GENERATORS
 from lightning_mp.tensor.sharded import ShardedTensor, base_of, full_tensor, local_tensor
 
@@ -114,9 +114,9 @@ class NewParameters:
         named: Any = ((name, ref()) for name, ref in self._by_name)
         return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
 
-    def fsdp_sharded(self) -> list[Any]:
-        """Returns the FSDP-sharded parameters of the last look, in the same order on every rank."""
-        return [p for _, ref in self._by_name if is_fsdp(p := ref())]
+    def in_order(self) -> Iterator[Any]:
+        """Returns the parameters of the last look, in the same order on every rank."""
+        return (ref() for _, ref in self._by_name)
 
     def is_known(self, parameter: nn.Parameter) -> bool:
         """Returns whether the parameter has been broadcast within the replica."""
@@ -141,7 +141,7 @@ class NewParameters:
             parameter = self._module.get_parameter(name)
             if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 group = same_shard if isinstance(parameter, ShardedTensor) else replicas
-                if not is_fsdp(parameter):
+                if not is_data_sharded(parameter):
                     _broadcast(local_tensor(parameter), group, f"sending the first replica's {name}")
                 self._everywhere[parameter] = None
                 self._waiting.remove(name)

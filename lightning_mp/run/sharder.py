@@ -22,7 +22,7 @@ from lightning_mp.params.optimizer.sharded import follow_parameter
 from lightning_mp.params.placement import fsdp_placement
 from lightning_mp.params.reshard import reshard_with_copies, unshard
 from lightning_mp.params.sparse_mean import sparse_tables
-from lightning_mp.plan.discovery import can_shard, fsdp_shardable, layer_name
+from lightning_mp.plan.discovery import can_shard, layer_name, unshardable_tensors
 from lightning_mp.plan.plan import Plan
 from lightning_mp.tensor import heap, sparse
 from lightning_mp.tensor.containers import tensors_in
@@ -42,6 +42,18 @@ class _Target(NamedTuple):
 def _by_name(module: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the parameters sorted by name. Layers that were built from a set have another order on each rank."""
     return dict(sorted(module.named_parameters(), key=lambda pair: pair[0]))
+
+
+def _fsdp_shardable(root: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the parameters that FSDP can shard, by name."""
+    unshardable = set(unshardable_tensors(root))
+    for module in root.modules():
+        is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
+        if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
+            unshardable.update(map(id, module.parameters()))
+    named = ((name, p) for name, p in root.named_parameters() if can_shard(p) and id(p) not in unshardable)
+    return {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
 
 
 def _cut_alike(copy: nn.Module, originals: dict[str, Any]) -> None:
@@ -82,7 +94,7 @@ class Sharder:
             and shapes.get(name) in (choice.layer.shape, (cut.size,))
         }
         if self._min_fsdp_size is not None:
-            for name, parameter in fsdp_shardable(self._module).items():
+            for name, parameter in _fsdp_shardable(self._module).items():
                 target = targets.get(name, _Target(None, layer_name(name)))
                 if parameter.numel() >= max(self._min_fsdp_size, 1):
                     targets[name] = target._replace(

@@ -7,7 +7,7 @@ replica makes its own calls, and they all-gather the weights that they use.
 *Gathering* here always means over the data axis. The result is what the rank would hold without FSDP: the full tensor,
 or its tensor-parallel shard.
 
-    state.py      the mode, and its interface for the engine
+    state.py      the mode, which is a `WeightStore`
     dispatch.py   whether a call runs on local shards or on gathered weights (`compiled.py` for graphs)
     uses.py       gathered weights in autograd
     scheduler.py  which transfer the replicas make next (`schedule.py` predicts that)

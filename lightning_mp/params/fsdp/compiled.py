@@ -12,7 +12,7 @@ from lightning_mp._compat.tensors import is_alias, version_or_zero
 from lightning_mp.params.fsdp.access import state_of
 from lightning_mp.params.fsdp.dispatch import PRODUCTS
 from lightning_mp.params.fsdp.uses import Gathering
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.tensor.compiled.backend import tag_of, takes_a_mirror
 from lightning_mp.tensor.compiled.graphs import for_eager_use, inputs_of
 from lightning_mp.tensor.compiled.pieces import in_pieces
@@ -24,7 +24,7 @@ _EDITS = {operator.setitem, operator.iadd, operator.isub, operator.imul, operato
 
 
 def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any], backend: dynamo.Backend) -> Callable:
-    eager, index = for_eager_use(graph), next(index for index, each in enumerate(inputs) if is_fsdp(each))
+    eager, index = for_eager_use(graph), next(index for index, each in enumerate(inputs) if is_data_sharded(each))
     return partial(_run, _around_gathers(for_eager_use(graph), inputs, backend), eager, index, tag_of(eager))
 
 
@@ -37,7 +37,7 @@ def _run(compiled: Callable, eager: Callable, index: int, tag: str, *args: Any) 
 
 def _around_gathers(module: fx.GraphModule, inputs: Sequence[Any], backend: dynamo.Backend) -> fx.GraphModule:
     """Compiles `module` in place. Nodes that edit an FSDP-sharded input, or return a view of one, stay eager."""
-    sharded = {node: each for node, each in zip(inputs_of(module), inputs) if is_fsdp(each)}
+    sharded = {node: each for node, each in zip(inputs_of(module), inputs) if is_data_sharded(each)}
     eager: set[fx.Node] = set()
     for node in module.graph.nodes:
         if node in sharded or node in eager:

@@ -12,7 +12,7 @@ from lightning_mp._compat.tensors import is_alias
 from lightning_mp.params.fsdp import uses
 from lightning_mp.params.fsdp.access import state_of
 from lightning_mp.params.fsdp.schedule import Kind
-from lightning_mp.params.placement import is_fsdp, is_tensor_parallel_only
+from lightning_mp.params.placement import is_data_sharded, is_tensor_parallel_only
 from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by, uses_values
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.descriptions import describe, functions
@@ -41,7 +41,7 @@ _ADVICE = "Do that in `on_before_optimizer_step`, or in a hook from the weight's
 
 def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_shards: Callable[[], Any]) -> Any:
     """Runs a call among whose `tensors` some are FSDP-sharded. `on_shards()` runs it on the local shards."""
-    sharded: list[Any] = list(filter(is_fsdp, tensors))
+    sharded: list[Any] = list(filter(is_data_sharded, tensors))
     fsdp = state_of(sharded[0])
     if func in _LAYERS:
         return _on_gathered(func, args, kwargs)
@@ -56,7 +56,7 @@ def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_sha
     edited = edited_by(func, args, kwargs)
     if early := [each for each in sharded if fsdp.is_accumulating(each)]:
         _check_early_use(func, early[0].label, any(map(fsdp.is_accumulating, edited)))
-    if targets := list(filter(is_fsdp, edited)):
+    if targets := list(filter(is_data_sharded, edited)):
         fsdp.before_edit(targets, (args, kwargs), f"{name_of(func)} of")
         with fsdp.in_lockstep():
             return on_shards()
@@ -67,7 +67,7 @@ def run(func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], on_sha
         return on_shards()
     if func in shapes.MAY_VIEW and len(tensors) == 1:
         result = on_shards()
-        if all(is_alias(each.local, sharded[0].local) for each in tensors_in(result) if is_fsdp(each)):  # type: ignore[attr-defined]
+        if all(is_alias(each.local, sharded[0].local) for each in tensors_in(result) if is_data_sharded(each)):  # type: ignore[attr-defined]
             return result
     elif not is_tracked and _is_common(fsdp, func, (args, kwargs), sharded):
         with fsdp.in_lockstep():
@@ -86,7 +86,7 @@ def _check_early_use(func: Callable, label: str, is_edit: bool) -> None:
 
 def _is_common(fsdp: "FSDPState", func: Callable, operands: Any, sharded: list[Any]) -> bool:
     """Returns whether all replicas make this call. Calls on weights in a step seldom are common, so it does not ask."""
-    if fsdp.gate is not None:
+    if fsdp.others is not None:
         return False
     with torch.no_grad():
         is_in_step = fsdp.scheduler.is_in_step
@@ -97,7 +97,7 @@ def _is_common(fsdp: "FSDPState", func: Callable, operands: Any, sharded: list[A
 
 
 def _if_fsdp(function: Callable) -> Callable[[Tensor], Tensor]:
-    return lambda tensor: function(tensor) if is_fsdp(tensor) else tensor
+    return lambda tensor: function(tensor) if is_data_sharded(tensor) else tensor
 
 
 def _on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:

@@ -3,17 +3,18 @@
 The replicas are in one of three situations:
 
 - In a training step each makes its own calls, and the scheduler orders their transfers.
-- Inside a gate, as in a hook or in evaluation, they may be running any code, and the gate passes requests on.
+- In a hook or in evaluation they may be running any code, and `others` passes requests on to them.
 - Anywhere else in a run, as in an optimizer's step, they are in lockstep, and a plain all-gather will do.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
+from torch.utils.hooks import RemovableHandle
 
 from lightning_mp._compat.dynamo import Backend
 from lightning_mp._compat.patches import Patches
@@ -23,13 +24,14 @@ from lightning_mp.params.fsdp.schedule import Kind
 from lightning_mp.params.fsdp.scheduler import Scheduler
 from lightning_mp.params.fsdp.transfers import Route
 from lightning_mp.params.fsdp.weights import Weights
-from lightning_mp.params.placement import is_fsdp, is_tensor_parallel_only, split_by_axis
+from lightning_mp.params.placement import is_data_sharded, is_tensor_parallel_only, split_by_axis
+from lightning_mp.params.store import OtherReplicas, WeightStore
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fingerprints import are_alike, fingerprint
 from lightning_mp.tensor.geometry import root_of
-from lightning_mp.tensor.mode import Mode, Order
+from lightning_mp.tensor.mode import Order
 from lightning_mp.tensor.placement import Shard
-from lightning_mp.tensor.records import record_of
+from lightning_mp.tensor.records import Record, record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.sharded import (
     Proxy,
@@ -41,63 +43,59 @@ from lightning_mp.tensor.sharded import (
 )
 
 
-class OtherReplicas(Protocol):
-    """Reaches the other replicas outside a training step, where they may be running any code."""
-
-    def wait_for_all(self, tag: str, value: Any = None) -> list[Any]: ...
-
-    def gather_weight(self, gather: Callable[[], Any]) -> Any: ...
-
-    def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None: ...
-
-
-class FSDPState(Mode):
+class FSDPState(WeightStore):
     """The mode of a mesh whose replicas shard the weights among them."""
+
+    spans_replicas = True
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.weights, self.leaves = mesh, Weights([], mesh.data), uses.Leaves()
         self.scheduler = Scheduler(mesh, self.weights)  # for training steps
-        self._prefetcher = Scheduler(mesh, self.weights)  # for calls inside a gate, where it only gathers weights
+        self._prefetcher = Scheduler(mesh, self.weights)  # for hooks and evaluation, where it only gathers weights
         self._is_prefetching = False
-        self._is_running = False  # whether an engine is running or a gate is open
-        self.gate: OtherReplicas | None = None  # set while only this replica's ranks are in lockstep
+        self._is_running = False  # whether a run, or a hook before or after it, is going on
+        self.others: OtherReplicas | None = None  # set while only this replica's ranks are in lockstep
         self._is_in_lockstep = False  # whether all replicas are known to make the current call
 
-    # The engine's interface
+    # The methods of `WeightStore`
 
     def enter_run(self, patches: Patches) -> None:
-        """Until `patches` end, the replicas count as in lockstep wherever they are not in a step or a gate."""
         patches.set(self, "_is_running", True)
 
-    def set_weights(self, weights: Sequence[ShardedTensor]) -> None:
-        """Sets the module's FSDP-sharded weights. All replicas must give the same ones, in the same order."""
+    def set_weights(self, parameters: Iterable[Any]) -> None:
+        self._take(parameters)
+
+    def _take(self, parameters: Iterable[Any]) -> list[ShardedTensor]:
+        weights = list(filter(is_data_sharded, parameters))
         self.scheduler.clear_cache()
         if not self.weights.are(weights):
             self.weights, self._is_prefetching = Weights(weights, self.mesh.data), False
             self.scheduler.set_weights(self.weights)
             self._prefetcher.set_weights(self.weights)
             self.leaves.held = []
+        return weights
 
-    def before_training_step(self, weights: Sequence[ShardedTensor]) -> None:
-        self.set_weights(weights)
+    def before_training_step(self, parameters: Iterable[Any]) -> None:
+        weights = self._take(parameters)
         if not self.leaves.held:
             self.leaves.held = [self.leaves.placeholder(weight) for weight in weights if weight.requires_grad]
 
-    def in_step(self, phase: str) -> AbstractContextManager:
-        """Collective. Runs a forward or a backward pass, in which each replica uses the weights in its own way."""
-        return nullcontext() if self.scheduler.is_in_step else self.scheduler.in_step(phase)
-
-    def wait_for_replicas(self, tag: str) -> None:
-        """Collective. Raises if the replicas have made different edits since they last waited for each other."""
-        self.scheduler.wait(tag)
-
     def clear_edits(self) -> None:
-        """Forgets the edits so far, which the replicas then do not compare."""
         self.scheduler.edits.clear()
+
+    def with_weights(self, function: Callable[..., Any], *operands: Any) -> Any:
+        with uses.Gathering() as gathering:
+            return function(*(gathering.use(each) if isinstance(each, ShardedTensor) else each for each in operands))
+
+    @property
+    def is_in_step(self) -> bool:
+        return self.scheduler.is_in_step and not self.scheduler.is_busy
+
+    def in_step(self, phase: str) -> AbstractContextManager:
+        return nullcontext() if self.scheduler.is_in_step else self.scheduler.in_step(phase)
 
     @contextmanager
     def outside_step(self, tag: str) -> Iterator[None]:
-        """Collective. Suspends the current training step, if there is one, as for a hook."""
         was_in_step = self.leave_step(tag)
         try:
             yield
@@ -105,7 +103,6 @@ class FSDPState(Mode):
             self.scheduler.set_in_step(was_in_step)
 
     def leave_step(self, tag: str) -> bool:
-        """Collective. Suspends the current training step until `resume_step`. Returns whether there was one."""
         was_in_step = self.scheduler.is_in_step
         if was_in_step:
             self.scheduler.wait(tag)
@@ -116,12 +113,33 @@ class FSDPState(Mode):
     def resume_step(self) -> None:
         self.scheduler.set_in_step(True)
 
+    def wait_for_replicas(self, tag: str) -> None:
+        self.scheduler.wait(tag)
+
+    def register_gradient_hook(self, hook: Callable[[], None]) -> RemovableHandle:
+        return self.scheduler.register_gradient_hook(hook)
+
+    def end_backward(self, is_accumulating: bool) -> None:
+        if is_accumulating:
+            self.scheduler.finish_reductions()
+        else:
+            self.scheduler.finish_accumulating()
+
+    def reach_others_by(self, others: OtherReplicas | None) -> None:
+        self.others = others
+
+    def gather_on_request(self, record: Record, local: Tensor, dtype: torch.dtype | None) -> Tensor:
+        with self.mesh.data.steady():
+            return Route(local.shape, record.sharding, record.label).start_gathering(local, dtype)()
+
     # Whether the replicas make the same call
 
     @property
     def may_diverge(self) -> bool:
         """Whether other replicas may be making other calls, or the same call on other values."""
-        return not self._is_in_lockstep and (self.scheduler.is_in_step or self.gate is not None or not self._is_running)
+        return not self._is_in_lockstep and (
+            self.scheduler.is_in_step or self.others is not None or not self._is_running
+        )
 
     @contextmanager
     def in_lockstep(self) -> Iterator[None]:
@@ -135,9 +153,9 @@ class FSDPState(Mode):
     def all_replicas_call(self, tag: str, operands: Any, may_go_on: bool = False) -> bool:
         """Waits until all replicas make the call, and returns whether their operands agree. See `Scheduler.wait`."""
         values = fingerprint(map_tensors(lambda t: cast(Proxy, t).local if is_tensor_parallel_only(t) else t, operands))
-        if self.gate is None:
+        if self.others is None:
             return self.scheduler.wait(tag, values, may_go_on)
-        by_replica = self.gate.wait_for_all(tag, values)[self.mesh.model.rank :: self.mesh.model.size]
+        by_replica = self.others.wait_for_all(tag, values)[self.mesh.model.rank :: self.mesh.model.size]
         return all(are_alike(by_replica[0], each) for each in by_replica)
 
     def before_edit(self, targets: Sequence[Any], operands: Any, how: str) -> None:
@@ -164,13 +182,11 @@ class FSDPState(Mode):
     # Reaching the other replicas' shards
 
     def start_prefetching(self, call: str) -> None:
-        """Collective, outside a training step. Until `stop_prefetching`, weights are gathered by a schedule."""
         if self.weights.tensors and self.weights.are(self.weights.tensors):
             self._is_prefetching = True
             self._prefetcher.begin(call)
 
     def stop_prefetching(self) -> None:
-        """Collective. This replica joins the all-gathers of the others until all have come here."""
         if self._is_prefetching:
             self._is_prefetching = False
             with self.mesh.data.steady():
@@ -186,24 +202,24 @@ class FSDPState(Mode):
         tag = "a sharded layer"
         if self.scheduler.is_in_step:
             self.scheduler.wait(tag, may_go_on=True)
-        elif self._is_prefetching and self.gate is not None:
+        elif self._is_prefetching and self.others is not None:
             with self.mesh.data.steady():
-                self.gate.gather_weight(partial(self._prefetcher.wait, tag, may_go_on=True))
+                self.others.gather_weight(partial(self._prefetcher.wait, tag, may_go_on=True))
 
     def gather(self, tensor: ShardedTensor, dtype: torch.dtype | None, cache: bool = True) -> Tensor:
         """All-gathers a tensor that is not a view. The result has no gradient, and must not be edited."""
-        if tensor.context.undecided is not None:  # This happens in `autograd.grad`, which the gate does not see.
+        if tensor.context.undecided is not None:  # This happens in `autograd.grad`, which no mode intercepts.
             with tensor.context.undecided.in_replica(f"gathering {tensor.label}"):
                 return self.gather(tensor, dtype)
         if self.scheduler.is_in_step and (transfer := self.weights.transfer_of(tensor, dtype)) is not None:
             return self.scheduler.gather(transfer, cache)
-        if self.gate is not None:
+        if self.others is not None:
             transfer = self.weights.transfer_of(tensor, dtype) if self._is_prefetching else None
             if transfer is not None and transfer.kind == Kind.WEIGHT:
                 with self.mesh.data.steady():
-                    return self.gate.gather_weight(partial(self._prefetcher.gather, transfer, cache))
+                    return self.others.gather_weight(partial(self._prefetcher.gather, transfer, cache))
             record = record_of(tensor)
-            if record is not None and (value := self.gate.gather_from_replicas(record.name, dtype)) is not None:
+            if record is not None and (value := self.others.gather_from_replicas(record.name, dtype)) is not None:
                 return value
         return Route(tensor.local.shape, tensor.sharding, tensor.label).start_gathering(local_tensor(tensor), dtype)()
 
@@ -218,7 +234,7 @@ class FSDPState(Mode):
     # The methods of `Mode`
 
     def intercepts(self, func: Callable, args: tuple, tensors: list[Tensor]) -> bool:
-        return any(map(is_fsdp, tensors))
+        return any(map(is_data_sharded, tensors))
 
     def run_call(
         self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
@@ -226,14 +242,14 @@ class FSDPState(Mode):
         return dispatch.run(func, args, kwargs, tensors, proceed)
 
     def compile(self, graph: fx.GraphModule, inputs: list[Any], backend: Backend) -> Callable | None:
-        return compiled.compile_graph(graph, inputs, backend) if any(map(is_fsdp, inputs)) else None
+        return compiled.compile_graph(graph, inputs, backend) if any(map(is_data_sharded, inputs)) else None
 
     def owns(self, tensor: Tensor) -> bool:
-        return is_fsdp(tensor)
+        return is_data_sharded(tensor)
 
     def _must_gather(self, tensor: ShardedTensor) -> bool:
         """A plain all-gather will not do if other replicas may not join it, or if the gradient is this replica's."""
-        return is_fsdp(tensor) and (self.may_diverge or tracked(tensor))
+        return is_data_sharded(tensor) and (self.may_diverge or tracked(tensor))
 
     def all_gather(self, tensor: ShardedTensor, tag: str, order: Order) -> Tensor | None:
         if not self._must_gather(tensor):
@@ -247,12 +263,12 @@ class FSDPState(Mode):
 
     def deepcopy(self, tensor: ShardedTensor) -> Tensor | None:
         """A copy that is made inside a step is the replica's own, which may train it. Any other stays FSDP-sharded."""
-        if not (self.scheduler.is_in_step and is_fsdp(tensor)):
+        if not (self.scheduler.is_in_step and is_data_sharded(tensor)):
             return None
         return ordinary(tensor, uses.gather(cast(ShardedTensor, tensor.detach())).clone())
 
     def before_assigning(self, tensor: ShardedTensor, field: str, value: Tensor | None) -> None:
-        if not is_fsdp(tensor):
+        if not is_data_sharded(tensor):
             return
         if value is not None:
             self.before_edit([tensor], (value,), f"setting .{field} of")
@@ -260,7 +276,7 @@ class FSDPState(Mode):
             self.scheduler.edits[f"the gradient of {tensor.label}"] += 1
 
     def autograd_leaf(self, tensor: ShardedTensor, exposed: bool) -> tuple[Tensor, Shard | None] | None:
-        if not is_fsdp(tensor):
+        if not is_data_sharded(tensor):
             return None
         self.leaves.may_have_node_hooks |= exposed
         leaf = self.leaves.leaf_of(tensor)

@@ -18,7 +18,7 @@ from lightning_mp._compat.autograd import direct, saved_tensor_hooks
 from lightning_mp._compat.recomputation import is_recomputed, unrecorded
 from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
 from lightning_mp.params.fsdp.access import state_of
-from lightning_mp.params.placement import is_fsdp, split_by_axis
+from lightning_mp.params.placement import is_data_sharded, split_by_axis
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.parameters import reject_old_graph
 from lightning_mp.tensor.products import autocast_dtype
@@ -182,7 +182,7 @@ class Gathering:
 
     def use(self, operand: Any, autocast: bool = False) -> Any:
         """Gathers an operand if it is FSDP-sharded. With `autocast`, its shards are first cast as autocast would."""
-        if not is_fsdp(operand):
+        if not is_data_sharded(operand):
             return operand
         if isinstance(operand, ReplicatedView):
             return full_tensor(operand, "a call on FSDP-sharded weights")

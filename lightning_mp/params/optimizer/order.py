@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_mp._compat.optimizers import takes_state_dict_hooks, takes_step_hooks
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.tensor.containers import tensors_in
 
 Groups = list[list[str]]  # the names in each parameter group of one optimizer
@@ -171,7 +171,7 @@ def _reject_loading(*_: Any) -> None:
 def _reject_torchs_zero(optimizer: Any, mesh: Mesh) -> None:
     zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
     if isinstance(optimizer, zero) and (
-        optimizer.world_size > mesh.data.size or any(map(is_fsdp, parameters_of(optimizer)))
+        optimizer.world_size > mesh.data.size or any(map(is_data_sharded, parameters_of(optimizer)))
     ):
         raise ValueError(
             "ZeroRedundancyOptimizer gives each parameter to one rank, which holds only a shard of it. Use the plain "

@@ -14,12 +14,11 @@ from lightning_mp._compat.notices import rank_zero_warn
 from lightning_mp._compat.optimizers import first_after_step, list_group, replace_list_group, takes_step_hooks
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.access import fsdp_of
-from lightning_mp.params.fsdp.state import FSDPState
 from lightning_mp.params.optimizer import updates
 from lightning_mp.params.optimizer.order import parameters_of, wrap_closures
 from lightning_mp.params.optimizer.zero1 import Owners, Zero1State, sharded_like
 from lightning_mp.params.reshard import reshard
+from lightning_mp.params.store import WeightStore, store_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.context import find_context
@@ -59,11 +58,11 @@ class ShardedOptimizer:
                 "of one parameter may depend on others. Only torch.optim's own classes, except LBFGS, are sharded."
             )
         self._owners = Owners(optimizer, mesh.data)
-        self._suspended: FSDPState | None = None  # the mode whose training step is to resume after this optimizer's
+        self._suspended: WeightStore | None = None  # the store whose training step is to resume after this optimizer's
         self._patches = Patches()
         self._for_this_step = ExitStack()  # restores the settings that were changed for one step
         first_after_step(self._patches, optimizer, self._after_step)
-        if self._fsdp() is not None and takes_step_hooks(optimizer):
+        if self._store().spans_replicas and takes_step_hooks(optimizer):
             self._patches.on_undo(optimizer.register_step_pre_hook(self._before_step).remove)
         if self.uses_zero1:
             self._shard_state()
@@ -71,7 +70,7 @@ class ShardedOptimizer:
             replace_list_group(self._patches, optimizer, self._list_group)
             restoring = optimizer.register_state_dict_pre_hook(lambda _: self._for_this_step.close())
             self._patches.on_undo(restoring.remove)  # A checkpoint may follow a step that has failed.
-        if type(optimizer) in _INDEPENDENT and (mesh.model.size > 1 or self._fsdp() is not None):
+        if type(optimizer) in _INDEPENDENT and (mesh.model.size > 1 or self._store().spans_replicas):
             self._patches.wrap(optimizer, "zero_grad", lambda original: partial(self._zero_grad, original))
 
     def _shard_state(self) -> None:
@@ -105,7 +104,7 @@ class ShardedOptimizer:
             group["foreach"] = False
         context = find_context(self._mesh.model)
         if context is not None and context.undecided is not None:  # Other ranks may still want to read the shards.
-            spans_replicas = self.uses_zero1 or fsdp_of(context) is not None
+            spans_replicas = self.uses_zero1 or store_of(context).spans_replicas
             (self._mesh.world if spans_replicas else self._mesh.model).barrier("an optimizer's step")
         if self.uses_zero1:
             if self.optimizer.state is not self._state.own:
@@ -127,23 +126,23 @@ class ShardedOptimizer:
                     parameter.grad = None
         zero_grad(set_to_none)
 
-    def _fsdp(self) -> FSDPState | None:
-        return fsdp_of(find_context(self._mesh.model))
+    def _store(self) -> WeightStore:
+        return store_of(find_context(self._mesh.model))
 
     @breaks_the_graph
     def _before_step(self, _: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        """Suspends FSDP's training step in manual optimization: the update runs in lockstep, but not its closure."""
-        fsdp = self._fsdp()
+        """Suspends the training step in manual optimization: the update runs in lockstep, but not its closure."""
+        store = self._store()
         self._suspended = None
-        if fsdp is None or not fsdp.leave_step("an optimizer's step"):
+        if not store.leave_step("an optimizer's step"):
             return None
-        self._suspended = fsdp
+        self._suspended = store
 
         def in_step(closure: Callable) -> Any:
-            fsdp.resume_step()
+            store.resume_step()
             result = closure()
-            fsdp.leave_step("the end of an optimizer's closure")
-            self._suspended = fsdp  # The closure may have stepped this optimizer too.
+            store.leave_step("the end of an optimizer's closure")
+            self._suspended = store  # The closure may have stepped this optimizer too.
             return result
 
         return wrap_closures(in_step, args, kwargs)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_mp._compat.dispatch import in_forward_ad, in_transform
 from lightning_mp._compat.operators import works_on_lists
 from lightning_mp._compat.tensors import version_or_zero
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.tensor.calls import AUTOGRAD, changes_nothing, differentiate, edited_by
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.descriptions import Composite, describe
@@ -36,10 +36,10 @@ def turn_of(func: Callable, args: tuple, kwargs: dict) -> Turn:
 
 
 def is_per_replica(func: Callable, args: tuple, kwargs: dict) -> bool:
-    """Returns whether replicas may differ in a call on an FSDP-sharded tensor: a view, or a use with their own data."""
+    """Returns whether replicas may differ in a call on a tensor that they shard: a view, or a use on their data."""
     tensors = tensors_in((args, kwargs))
-    has_data = any(each.ndim and not is_fsdp(each) for each in tensors)
-    return any(map(is_fsdp, tensors)) and (has_data or func in shapes.MAY_VIEW or func in AUTOGRAD)
+    has_data = any(each.ndim and not is_data_sharded(each) for each in tensors)
+    return any(map(is_data_sharded, tensors)) and (has_data or func in shapes.MAY_VIEW or func in AUTOGRAD)
 
 
 def run_solo(reader: "Reader", func: Callable, args: tuple, kwargs: dict) -> Any:

@@ -7,8 +7,8 @@ It is in one of three states:
 - *Solo*: for one call, this rank fetches full tensors from the others, which wait in the roll call.
 
 One decision covers an entire call of a module, so a forward pass costs one roll call. Each replica decides for itself.
-Under FSDP all ranks must still join each all-gather. They do so until their next roll call, and prefetch the weights
-that the same call used the last time.
+If they shard the weights, all must still join each all-gather. They do so until their next roll call, and prefetch
+the weights that the same call used the last time.
 """
 
 import secrets
@@ -26,7 +26,7 @@ from lightning_mp._compat.dynamo import ignoring_compile
 from lightning_mp.comm import call_sites
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.access import fsdp_of
+from lightning_mp.params.store import store_of
 from lightning_mp.run.solo import answers, calls, roll_call
 from lightning_mp.run.solo.names import Names
 from lightning_mp.run.solo.reader import Reader
@@ -68,7 +68,7 @@ class GateOwner(Protocol):
 class Gate(Undecided):
     """Creating a gate is collective, and it starts in lockstep.
 
-    `group` is the replica, or all ranks under FSDP or ZeRO-1.
+    `group` is the replica, or all ranks if the replicas shard weights or optimizer state.
     """
 
     def __init__(self, mesh: Mesh, group: Group, owner: GateOwner) -> None:
@@ -129,10 +129,9 @@ class Gate(Undecided):
 
     def _set(self, is_open: bool = False, is_solo: bool = False, in_replica: bool = False) -> None:
         """Sets the state. `in_replica` means that only this tensor-parallel group is in lockstep."""
-        fsdp = fsdp_of(self._context)
-        self.is_in_replica = in_replica and fsdp is not None
-        if fsdp is not None:
-            fsdp.gate = self if in_replica else None
+        store = store_of(self._context)
+        self.is_in_replica = in_replica and store.spans_replicas
+        store.reach_others_by(self if in_replica else None)
         self._context.set_mode(Level.RANKS, self if is_open else self.reader if is_solo else None)
         for group in (self.mesh.model, self.mesh.data, self.mesh.world):
             waits = is_open or is_solo or (self.is_in_replica and group is not self.mesh.model)
@@ -176,8 +175,7 @@ class Gate(Undecided):
         if not self.in_lockstep or self._is_cut_off():
             yield
             return
-        fsdp = fsdp_of(self._context)
-        with nullcontext() if fsdp is None else fsdp.outside_step(f"the start of {tag}"):
+        with store_of(self._context).outside_step(f"the start of {tag}"):
             self.open()
             try:
                 yield
@@ -198,7 +196,7 @@ class Gate(Undecided):
         per_replica = turn <= Turn.GRADIENT and calls.is_per_replica(func, args, kwargs)
         return self.decide(partial(redispatch, func, args, kwargs), name_of(func), (args, kwargs), turn, per_replica)
 
-    def assigns(self, tensor: Tensor, field: str, value: Tensor | None) -> bool:
+    def assigns(self, tensor: Tensor, field: str, value: Any) -> bool:
         is_sharded = isinstance(tensor, Proxy)
         turn = Turn.GRADIENT if field == "grad" else Turn.EDIT_OF_WEIGHTS if is_sharded else Turn.EDIT
         assign = partial(setattr, tensor, "grad", value) if field == "grad" else partial(assign_data, tensor, value)
@@ -216,7 +214,7 @@ class Gate(Undecided):
     ) -> Any:
         """Returns `function()`, run in the state that a roll call decides on. `operands` are its arguments.
 
-        With `per_replica`, each replica decides for itself, even if an operand is FSDP-sharded.
+        With `per_replica`, each replica decides for itself, even if an operand is sharded over the replicas.
         """
         call = self._module_call
         if self._is_cut_off():
@@ -297,11 +295,12 @@ class Gate(Undecided):
         return in_lockstep
 
     def _prefetch_key(self, name: str, operands: Any) -> str | None:
-        """Returns a key for FSDP's prefetching.
+        """Returns a key for prefetching weights.
 
         Calls with the same name and first tensors likely gather the same weights.
         """
-        return None if fsdp_of(self._context) is None else " ".join([name, *(t.label for t in sharded_in(operands))])
+        gathers = store_of(self._context).spans_replicas
+        return " ".join([name, *(t.label for t in sharded_in(operands))]) if gathers else None
 
     def _place(self) -> int:
         """Returns a checksum of the user's call stack.
@@ -364,12 +363,12 @@ class Gate(Undecided):
         self._ask(Requests.mirror, name, self._group.rank, strides)
 
     def gather_weight(self, gather: Callable[[], Tensor]) -> Tensor:
-        """Runs an FSDP all-gather that the other replicas join without being asked in a roll call."""
+        """Runs a weight's all-gather that the other replicas join without being asked in a roll call."""
         with self._in_state(), unobserved():
             return gather()
 
     def gather_from_replicas(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
-        """All-gathers an FSDP-sharded tensor by a request. Returns None if a rank lacks its shard."""
+        """All-gathers a tensor over the replicas, by a request. Returns None if a rank lacks its shard."""
         return self._ask(Requests.gather, name, dtype)
 
     def _before_collective(self, group: Group, tag: str) -> None:
@@ -382,16 +381,15 @@ class Gate(Undecided):
         Returns whether it goes on in lockstep, or the result of its own request, together with the last answers.
         """
         group, replica, mine = self._group, self.members(self.mesh.model), None
-        fsdp = fsdp_of(self._context)
+        store = store_of(self._context)
         if self.is_in_replica:  # otherwise the tensors made so far would have no names
             self.name_new_tensors(in_replica=True)
         with self._in_state(), unobserved():
             while True:
-                if fsdp is not None:
-                    fsdp.stop_prefetching()
+                store.stop_prefetching()
                 mine = mine or answer()
                 by_rank, names_were_withdrawn = self._exchange(mine)
-                if fsdp is not None:  # outside a step, a backward pass is not averaged across replicas
+                if store.spans_replicas:  # outside a step, a backward pass is not averaged across replicas
                     self.gradients_may_differ |= any(each.turn == Turn.GRADIENT for each in by_rank.values())
                 if names_were_withdrawn:
                     mine = None
@@ -400,8 +398,8 @@ class Gate(Undecided):
                     if mine.turn == Turn.REQUEST:
                         return results[mine.what], by_rank
                 elif in_lockstep := going_in_lockstep(by_rank):
-                    if fsdp is not None and (keys := {by_rank[rank].prefetch for rank in in_lockstep} - {None}):
-                        fsdp.start_prefetching(min(map(str, keys)))
+                    if keys := {by_rank[rank].prefetch for rank in in_lockstep} - {None}:
+                        store.start_prefetching(min(map(str, keys)))
                     if group.rank in in_lockstep:
                         self._rejoin(mine, replica)
                         return True, by_rank

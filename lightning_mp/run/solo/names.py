@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_mp._compat.tensors import has_storage
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.access import fsdp_of
+from lightning_mp.params.store import store_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.records import RECORDS, Record, key_of, record_of, records_in
@@ -71,7 +71,7 @@ class Names:
                     paths = {(id(records_in(each)), key_of(each)): (path, each) for path, each in self._owned_shards()}
                 if found := paths.get((id(records_in(base)), key_of(base))):
                     # ZeRO-1 makes new views of its state after each update, so those are named without a stamp.
-                    is_zero1_state = root.sharding.group is not self._model and fsdp_of(context) is None
+                    is_zero1_state = root.sharding.group is not self._model and not store_of(context).spans_replicas
                     path = found[0] if is_zero1_state else f"{found[0]} {self._stamp_for(base)}"
                     self._add(path, found[1], is_owned=True)
                 elif (name := f"{stamp}.{root.number}") not in self._by_name:
@@ -167,7 +167,7 @@ class Names:
         if len({told[rank].made for rank in replica}) > 1:  # equal serial numbers may then mean different tensors
             for record in unconfirmed:
                 self._withdraw(record)
-        replicas_differ = fsdp_of(self._context) is not None and len({news.made for news in told.values()}) > 1
+        replicas_differ = store_of(self._context).spans_replicas and len({news.made for news in told.values()}) > 1
         for record in filter(self._spans_replicas, unconfirmed if replicas_differ else ()):
             self._withdraw(record)
         return replicas_differ or any(each.made != told[r - r % len(replica)].made for r, each in told.items())

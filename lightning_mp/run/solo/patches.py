@@ -14,7 +14,7 @@ from lightning_mp._compat.distributed import around_collectives, before_new_grou
 from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import call_sites
-from lightning_mp.params.fsdp.access import fsdp_of
+from lightning_mp.params.store import store_of
 from lightning_mp.run.solo.gate import Gate
 from lightning_mp.tensor.accumulators import parameter_of
 from lightning_mp.tensor.context import context_of
@@ -48,14 +48,13 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
         return run()
 
     def collective(run: Callable, name: str, group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        scheduler = None if (fsdp := fsdp_of(context)) is None else fsdp.scheduler
-        is_in_step = scheduler is not None and scheduler.is_in_step and not scheduler.is_busy
-        if (is_in_step or not gate.all_in_lockstep) and not _is_called_by_a_transport():
+        store = store_of(context)
+        if (store.is_in_step or not gate.all_in_lockstep) and not _is_called_by_a_transport():
             tag, ranks, mesh = f"torch.distributed's {name}", dist.get_process_group_ranks(group), gate.mesh
             if not gate.all_in_lockstep:
                 gate.wait_for_ranks(tag, ranks)
-            elif scheduler and set(ranks).issuperset(range(mesh.model.rank, mesh.world.size, mesh.model.size)):
-                scheduler.wait(tag)
+            elif set(ranks).issuperset(range(mesh.model.rank, mesh.world.size, mesh.model.size)):
+                store.wait_for_replicas(tag)
         return run(group, *args, **kwargs)
 
     def new_group() -> None:
@@ -63,7 +62,7 @@ def lead_to_gate(patches: Patches, gate: Gate, before_backward: Callable[[], Non
             gate.wait_for_ranks("torch.distributed's new_group", range(gate.mesh.world.size))
 
     before_new_groups(patches, new_group)
-    if gate.mesh.model.size > 1 or fsdp_of(context) is not None:
+    if gate.mesh.model.size > 1 or store_of(context).spans_replicas:
         around_module_calls(patches, calling)
         around_backward_passes(patches, backward)
         replace_gradient_edges(patches, partial(parameter_of, context))

@@ -26,7 +26,6 @@ from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.autograd import run_hooks
 from lightning_mp.tensor.sharded import (
-    Proxy,
     ReplicatedView,
     ShardedTensor,
     base_of,
@@ -227,7 +226,7 @@ class Reader(Mode):
         if field == "grad":
             self._set_gradient(tensor, value)
         else:
-            if isinstance(tensor, Proxy):
+            if isinstance(tensor, (ShardedTensor, ReplicatedView)):
                 self.make_own(tensor)
             tensor.data = full_tensor(value.detach(), "`.data`")
         return True

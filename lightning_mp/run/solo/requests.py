@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
-from lightning_mp.params.fsdp.transfers import Route
+from lightning_mp.params.store import store_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.mode import Order
@@ -73,15 +73,14 @@ class Requests:
             mirror.open(None if mirrors.find(local, key) else key, owns_memory=True).gather()
 
     def gather(self, name: str, dtype: torch.dtype | None) -> Tensor | None:
-        """All-gathers an FSDP-sharded tensor across the replicas. Returns None if a rank lacks its shard."""
+        """All-gathers a tensor over the replicas. Returns None if a rank lacks its shard."""
         found = self._find(name)
-        if self._everyone.any([found is None], "looking for an FSDP-sharded tensor")[0]:
+        if self._everyone.any([found is None], "looking for a tensor's shards")[0]:
             return None
         assert found is not None
         record, local, _ = found
         mirrors.flush(local)
-        with self._gate.mesh.data.steady():
-            return Route(local.shape, record.sharding, record.label).start_gathering(local, dtype)()
+        return store_of(context_of(self._gate.mesh.model)).gather_on_request(record, local, dtype)
 
     def list_state(self, number: int) -> None:
         """Lists the state of the run's ZeRO-1 optimizer with that number."""

@@ -30,7 +30,7 @@ class Answer(NamedTuple):
     must_go_solo: bool = False  # the call cannot run in lockstep
     in_any_order: tuple[int, int] | None = None  # checksums of the call, and of this rank's operands
     value: Any = None  # a payload for the ranks in `among`
-    prefetch: str | None = None  # names the call, if it all-gathers FSDP-sharded weights
+    prefetch: str | None = None  # names the call, if it all-gathers weights over the replicas
     names: Any = None  # the rank's `News` about its tensors, which counts whatever the conclusion is
 
 

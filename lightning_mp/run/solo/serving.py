@@ -11,11 +11,11 @@ from lightning_mp._compat.dispatch import tree_leaves
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import call_sites
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.fsdp.access import fsdp_of
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.zero1 import Zero1State
-from lightning_mp.params.placement import is_fsdp
+from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.params.reshard import reshard
+from lightning_mp.params.store import store_of
 from lightning_mp.run.module_state import Look, ModuleState
 from lightning_mp.run.random_state import RandomState
 from lightning_mp.run.solo.gate import Gate
@@ -32,7 +32,7 @@ CALLS_USER_CODE = True  # See `tensor/compiled/recording.py`.
 class Serving:
     """Creating it is collective, and so are its methods. It opens a gate, which ends with `patches`.
 
-    `spans_replicas` says that FSDP or ZeRO-1 is on, so that a solo rank needs the other replicas too.
+    `spans_replicas` says that the replicas shard weights or optimizer state, so that a solo rank needs them all.
     """
 
     def __init__(
@@ -47,8 +47,7 @@ class Serving:
         self.module, self._mesh, self._optimizers, self._random = module, mesh, optimizers, random_state
         self.drew_differently = False  # the ranks have drawn different random numbers in the current hook
         self._context = context_of(mesh.model)
-        if (fsdp := fsdp_of(self._context)) is not None:
-            fsdp.enter_run(patches)
+        store_of(self._context).enter_run(patches)
         outer = self._context.undecided  # the gate of an outer run, if this one runs in its hook
         if isinstance(outer, Gate):
             patches.enter(outer.lockstep("the start of a run"))
@@ -148,8 +147,8 @@ class Serving:
         by_rank, their_call_sites = zip(*self._mesh.model.gather_objects(mine, "comparing the gradients"))
         first = by_rank[0].items()
         names = [name for name, found in first if not all(are_alike(found, each.get(name, found)) for each in by_rank)]
-        if fsdp_of(self._context) is not None and not self.gate.is_in_replica:
-            divided = {name: mine[0][name] for name, p in self.module.named_parameters() if is_fsdp(p)}
+        if store_of(self._context).spans_replicas and not self.gate.is_in_replica:
+            divided = {name: mine[0][name] for name, p in self.module.named_parameters() if is_data_sharded(p)}
             told = self._mesh.world.distinct((divided, reader.gradient_call_site), "comparing the gradients").values()
             names += [name for name in divided if any(each.get(name) != divided[name] for each, _ in told)]
             their_call_sites += tuple(place for _, place in told)
