@@ -24,7 +24,7 @@ from lightning_mp.advice.update import Update, measure_update
 from lightning_mp.comm.call_sites import explain
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.sparse_mean import sparse_layers
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.trace import Trace
 from lightning_mp.plan.tracer import Tracer
@@ -169,8 +169,8 @@ class DryRuns:
             if autocast is not None:
                 autocast_on_meta(patches, autocast, machine.is_cpu)
             fuse_attention_on_meta(patches, machine.is_cpu)
-            prefetches = store_of(find_context(mesh.model)).spans_replicas  # from the second step on
-            for _ in range(2 if prefetches else 1):
+            # Weights that the replicas shard are prefetched only from the second step on, so that one is measured.
+            for _ in range(2 if store_of(find_context(mesh.model)).spans_replicas else 1):
                 module.zero_grad()
                 for group in (mesh.model, mesh.data, mesh.world):  # This resets the traffic counters.
                     group.become_fake(machine.shares_memory)

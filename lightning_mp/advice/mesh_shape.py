@@ -45,7 +45,7 @@ class MeshShape(NamedTuple):
         return replace(config, layerwise=self.layerwise, **on)
 
     def is_wider_than(self, other: Self) -> bool:
-        """Returns whether it is `other` with a larger tensor-parallel group."""
+        """Returns whether it splits samples as `other` does, and has a larger tensor-parallel group."""
         return self.layerwise == other.layerwise and self.model_size > other.model_size
 
 

@@ -42,12 +42,14 @@ def save_weights(module: nn.Module, folder: str | os.PathLike) -> None:
         return
     context = sharded.context
 
-    def write_if_others_do_not() -> bool:
-        if not context.in_lockstep:
-            write(full_tensors)  # This fetches the tensors from the other ranks.
-        return not context.in_lockstep
+    def write_if_alone() -> bool:
+        """Returns whether only this rank has called, and so has written. It fetches the tensors from the others."""
+        if context.in_lockstep:
+            return False
+        write(full_tensors)
+        return True
 
-    if context.undecided is not None and context.undecided.decide(write_if_others_do_not, "save_weights", sharded):
+    if context.undecided is not None and context.undecided.decide(write_if_alone, "save_weights", sharded):
         return
     mesh = sharded.sharding.group.of_mesh.mesh()
     stream = TensorStream(mesh)

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_mp.layerwise import layers
 from lightning_mp.layerwise.layers import Samples
 from lightning_mp.params.placement import is_data_sharded
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.tensor import fused_dropout
 from lightning_mp.tensor.descriptions import describe, functions, probe
 from lightning_mp.tensor.placement import Shard

@@ -16,7 +16,7 @@ from lightning_mp.params import sparse_mean
 from lightning_mp.params.buckets import Buckets
 from lightning_mp.params.layout import Layout
 from lightning_mp.params.placement import is_data_sharded
-from lightning_mp.params.store import RESIDENT, WeightStore
+from lightning_mp.params.weight_store import DEFAULT_STORE, WeightStore
 from lightning_mp.tensor import sparse
 from lightning_mp.tensor.sharded import local_tensor
 
@@ -25,7 +25,7 @@ class Reducer:
     """Averages each gradient over the group that its parameter's layout names."""
 
     def __init__(
-        self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, store: WeightStore = RESIDENT
+        self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, store: WeightStore = DEFAULT_STORE
     ) -> None:
         """Collective. `replicas` are the ranks with other samples. `store` averages the gradients of its weights."""
         self._module, self._mesh, self._store = module, mesh, store
@@ -133,7 +133,7 @@ class Reducer:
 
     def _finish(self) -> None:
         buckets, self._active = self._active, None
-        self._store.end_backward(is_accumulating=buckets is None)
+        self._store.end_backward(syncs=buckets is not None)
         if buckets is None:  # Under `no_sync` the replicas need not wait for each other.
             return
         buckets.finish()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_mp._compat.tensors import has_storage, storage_id, storage_users
 from lightning_mp.comm.group import Group
 from lightning_mp.params.placement import is_data_sharded
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.tensor import heap, mirrors
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.geometry import Geometry, blank_like, kind_of, root_of

@@ -36,7 +36,7 @@ from lightning_mp.params.optimizer.order import OptimizerOrder
 from lightning_mp.params.optimizer.sharded import ShardedOptimizer, ShardedOptimizers
 from lightning_mp.params.reducer import Reducer
 from lightning_mp.params.reshard import is_sharded
-from lightning_mp.params.store import RESIDENT, store_of
+from lightning_mp.params.weight_store import DEFAULT_STORE, store_of
 from lightning_mp.plan.plan import Plan
 from lightning_mp.run.agreement import Agreement
 from lightning_mp.run.batch import BatchBroadcast
@@ -104,7 +104,7 @@ class Engine:
         self.agreement: Agreement | None = None
         self.serving: Serving | None = None  # lets code run on some ranks only
         self._context: Context | None = None
-        self._store = RESIDENT
+        self._store = DEFAULT_STORE
         self._recomputation: Recomputation | None = None
         self._patches = Patches()
         self._is_tracing = False  # whether the current step is being traced

@@ -115,7 +115,7 @@ class NewParameters:
         return {name: p for name, p in named if type(p) is nn.Parameter and p.requires_grad and is_plain(p)}
 
     def in_order(self) -> Iterator[Any]:
-        """Returns the parameters of the last look, in the same order on every rank."""
+        """Yields the parameters of the last look in the same order on every rank, with None for a freed one."""
         return (ref() for _, ref in self._by_name)
 
     def is_known(self, parameter: nn.Parameter) -> bool:

@@ -65,7 +65,7 @@ class _Gathered:
                 self.value = self.value.clone()
         self.version, self.grad_fn, self.geometry = version_of(self.value), self.value.grad_fn, Geometry.of(self.value)
         mode = base.context.ranks_mode
-        self.check_unedited = None if mode is None else mode.forbid_edits(base, self.value, edits_unseen)
+        self.check_unedited = None if mode is None else mode.make_edit_check(base, self.value, edits_unseen)
         if in_fake_mode():
             self.edits = count_edits(self.value)
         elif self.check_unedited is None:

@@ -82,17 +82,17 @@ class Mode:
         return None
 
     def memory(self, tensor: ShardedTensor | ReplicatedView, wants_address: bool) -> Tensor | None:
-        """Returns an ordinary tensor in a full copy of the tensor's memory, or None to have the ranks mirror it."""
+        """Returns an ordinary tensor whose raw memory the caller may use, or None to have all ranks open a mirror."""
         return None
 
-    def forbid_edits(self, tensor: ShardedTensor, full: Tensor, compares_values: bool) -> Callable[[], None] | None:
+    def make_edit_check(self, tensor: ShardedTensor, full: Tensor, compares_values: bool) -> Callable[[], None] | None:
         """Returns a function that raises if `full` has been edited, or None if edits are to reach the shards.
 
         `full` is the gathered tensor. `compares_values` says that an edit may leave its version counter unchanged.
         """
         return None
 
-    def assigns(self, tensor: Tensor, field: str, value: Tensor | None) -> bool:
+    def try_assign(self, tensor: Tensor, field: str, value: Tensor | None) -> bool:
         """Sets the tensor's "data" or "grad" and returns True, or returns False to have it set as usual."""
         return False
 
@@ -114,7 +114,10 @@ class Undecided(Mode):
 
     @abstractmethod
     def decide(self, function: Callable[[], Any], name: str, operands: Any, turn: Turn = Turn.READ) -> Any:
-        """Returns `function()`, in lockstep if the other ranks make the same call, and else in another mode."""
+        """Returns `function()`. It runs in lockstep if the other ranks make the same call, and else on this rank alone.
+
+        Inside it, `Context.in_lockstep` says which.
+        """
 
     @abstractmethod
     def in_replica(self, tag: str) -> AbstractContextManager:

@@ -84,7 +84,7 @@ def assign_data(target: Any, value: Tensor) -> None:
     if target is value:  # as when a module is moved to the device that it is on
         return
     reject_tracing("it assigns to `.data`")
-    if context is not None and any(mode.assigns(target, "data", value) for mode in context.modes):
+    if context is not None and any(mode.try_assign(target, "data", value) for mode in context.modes):
         return
     if isinstance(value, ReplicatedView) and value.base.is_of_parameter():
         raise sharing_error(value)

@@ -167,7 +167,7 @@ class ShardedTensor(Proxy):
         if value is not None and value.shape != self.sizes:
             raise RuntimeError(f"assigned a gradient of shape {tuple(value.shape)} to a tensor of {tuple(self.sizes)}")
         for mode in self.context.modes:
-            if mode.assigns(self, "grad", value):
+            if mode.try_assign(self, "grad", value):
                 return
         if value is None and self.context.gradient_memory is not None:
             self.context.gradient_memory.keep(self.local)

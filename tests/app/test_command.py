@@ -168,3 +168,17 @@ def test_the_groups_compose(link):
         config = compose("config", [f"link={link}", "parallelism=hybrid"])
     assert Machine.of(config.link) == Machine.of(link)
     assert alone(lambda: instantiate(config.parallelism)._config.model_parallel_size) == 2
+
+
+def test_the_memory_check_counts_each_copy_of_the_weights(monkeypatch):
+    def report(_, model_bytes):
+        if model_bytes:
+            raise MemoryError(f"needs {model_bytes:.0f}")
+
+    def needed(mode, size):
+        words = f"parallelism={mode}", f"parallelism.model_parallel_size={size}", "trainer.devices=4"
+        return int(command(*words, status=1).partition("needs ")[2].split()[0])
+
+    monkeypatch.setattr("lightning_mp.app.job.check_room", report)
+    one = needed("model", 4)
+    assert [needed("layerwise", 4), needed("layerwise", 2), needed("fsdp", 1)] == [one, 2 * one, one]

@@ -25,7 +25,7 @@ from lightning_mp.params.fsdp.scheduler import Scheduler
 from lightning_mp.params.fsdp.transfers import Route
 from lightning_mp.params.fsdp.weights import Weights
 from lightning_mp.params.placement import is_data_sharded, is_tensor_parallel_only, split_by_axis
-from lightning_mp.params.store import OtherReplicas, WeightStore
+from lightning_mp.params.weight_store import OtherReplicas, WeightStore
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.fingerprints import are_alike, fingerprint
 from lightning_mp.tensor.geometry import root_of
@@ -63,9 +63,6 @@ class FSDPState(WeightStore):
         patches.set(self, "_is_running", True)
 
     def set_weights(self, parameters: Iterable[Any]) -> None:
-        self._take(parameters)
-
-    def _take(self, parameters: Iterable[Any]) -> list[ShardedTensor]:
         weights = list(filter(is_data_sharded, parameters))
         self.scheduler.clear_cache()
         if not self.weights.are(weights):
@@ -73,10 +70,10 @@ class FSDPState(WeightStore):
             self.scheduler.set_weights(self.weights)
             self._prefetcher.set_weights(self.weights)
             self.leaves.held = []
-        return weights
 
     def before_training_step(self, parameters: Iterable[Any]) -> None:
-        weights = self._take(parameters)
+        weights = list(filter(is_data_sharded, parameters))
+        self.set_weights(weights)
         if not self.leaves.held:
             self.leaves.held = [self.leaves.placeholder(weight) for weight in weights if weight.requires_grad]
 
@@ -119,11 +116,11 @@ class FSDPState(WeightStore):
     def register_gradient_hook(self, hook: Callable[[], None]) -> RemovableHandle:
         return self.scheduler.register_gradient_hook(hook)
 
-    def end_backward(self, is_accumulating: bool) -> None:
-        if is_accumulating:
-            self.scheduler.finish_reductions()
-        else:
+    def end_backward(self, syncs: bool) -> None:
+        if syncs:
             self.scheduler.finish_accumulating()
+        else:
+            self.scheduler.finish_reductions()
 
     def reach_others_by(self, others: OtherReplicas | None) -> None:
         self.others = others

@@ -18,7 +18,7 @@ from lightning_mp.params.optimizer import updates
 from lightning_mp.params.optimizer.order import parameters_of, wrap_closures
 from lightning_mp.params.optimizer.zero1 import Owners, Zero1State, sharded_like
 from lightning_mp.params.reshard import reshard
-from lightning_mp.params.store import WeightStore, store_of
+from lightning_mp.params.weight_store import WeightStore, store_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.context import find_context

@@ -5,4 +5,4 @@ itself is *solo*: it fetches full tensors (`reader.py`) by name (`names.py`), an
 (`requests.py`).
 """
 
-CALLS_USER_CODE = False  # The modules that do say so. See `tensor/compiled/recording.py`.
+CALLS_USER_CODE = False  # Modules here that call the user's code set it themselves.

@@ -26,7 +26,7 @@ from lightning_mp._compat.dynamo import ignoring_compile
 from lightning_mp.comm import call_sites
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.run.solo import answers, calls, roll_call
 from lightning_mp.run.solo.names import Names
 from lightning_mp.run.solo.reader import Reader
@@ -196,7 +196,7 @@ class Gate(Undecided):
         per_replica = turn <= Turn.GRADIENT and calls.is_per_replica(func, args, kwargs)
         return self.decide(partial(redispatch, func, args, kwargs), name_of(func), (args, kwargs), turn, per_replica)
 
-    def assigns(self, tensor: Tensor, field: str, value: Any) -> bool:
+    def try_assign(self, tensor: Tensor, field: str, value: Any) -> bool:
         is_sharded = isinstance(tensor, Proxy)
         turn = Turn.GRADIENT if field == "grad" else Turn.EDIT_OF_WEIGHTS if is_sharded else Turn.EDIT
         assign = partial(setattr, tensor, "grad", value) if field == "grad" else partial(assign_data, tensor, value)

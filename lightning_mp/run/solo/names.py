@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_mp._compat.tensors import has_storage
 from lightning_mp.comm.group import Group
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.records import RECORDS, Record, key_of, record_of, records_in

@@ -14,7 +14,7 @@ from lightning_mp._compat.distributed import around_collectives, before_new_grou
 from lightning_mp._compat.modules import around_module_calls
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm import call_sites
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.run.solo.gate import Gate
 from lightning_mp.tensor.accumulators import parameter_of
 from lightning_mp.tensor.context import context_of

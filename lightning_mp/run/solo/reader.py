@@ -76,7 +76,7 @@ class _Copy:
 
 
 class Reader(Mode):
-    """The other ranks send this one their shards, and it cannot edit those."""
+    """This rank runs code by itself. The others send it their shards, and it cannot edit those."""
 
     def __init__(self, gate: "Gate") -> None:
         self._gate = gate
@@ -222,7 +222,7 @@ class Reader(Mode):
 
     # Edits
 
-    def assigns(self, tensor: Any, field: str, value: Any) -> bool:
+    def try_assign(self, tensor: Any, field: str, value: Any) -> bool:
         if field == "grad":
             self._set_gradient(tensor, value)
         else:
@@ -231,7 +231,7 @@ class Reader(Mode):
             tensor.data = full_tensor(value.detach(), "`.data`")
         return True
 
-    def forbid_edits(self, tensor: ShardedTensor, full: Tensor, compares_values: bool) -> Callable[[], None]:
+    def make_edit_check(self, tensor: ShardedTensor, full: Tensor, compares_values: bool) -> Callable[[], None]:
         def state() -> tuple:
             with unrecorded():
                 bits = mirrors.checksum(full) if compares_values and not in_fake_mode() else None

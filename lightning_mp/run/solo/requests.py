@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_mp.comm.group import Group
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.mode import Order

@@ -15,7 +15,7 @@ from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.zero1 import Zero1State
 from lightning_mp.params.placement import is_data_sharded
 from lightning_mp.params.reshard import reshard
-from lightning_mp.params.store import store_of
+from lightning_mp.params.weight_store import store_of
 from lightning_mp.run.module_state import Look, ModuleState
 from lightning_mp.run.random_state import RandomState
 from lightning_mp.run.solo.gate import Gate

@@ -79,8 +79,8 @@ class WeightStore(Mode):
         """Calls `hook` before the store averages a gradient."""
         return None
 
-    def end_backward(self, is_accumulating: bool) -> None:
-        """Finishes averaging its gradients. Collective, unless the pass `is_accumulating` as under `no_sync`."""
+    def end_backward(self, syncs: bool) -> None:
+        """Finishes averaging its gradients. It is collective if the pass `syncs`, that is, outside `no_sync`."""
 
     # Hooks and evaluation, in which replicas may run different code
 
@@ -98,8 +98,9 @@ class WeightStore(Mode):
         return local.to(dtype)
 
 
-RESIDENT = WeightStore()
+DEFAULT_STORE = WeightStore()  # It has no state, so all runs share it.
 
 
 def store_of(context: Context | None) -> WeightStore:
-    return RESIDENT if context is None or context.weights_mode is None else cast(WeightStore, context.weights_mode)
+    """Returns the context's mode of `Level.WEIGHTS`, or the default store if it has none."""
+    return DEFAULT_STORE if context is None or context.weights_mode is None else cast(WeightStore, context.weights_mode)
