@@ -16,7 +16,7 @@ from lightning_mp.params import sparse_mean
 from lightning_mp.params.buckets import Buckets
 from lightning_mp.params.layout import Layout
 from lightning_mp.params.placement import is_data_sharded
-from lightning_mp.params.weight_store import DEFAULT_STORE, WeightStore
+from lightning_mp.params.weight_store import WeightStore
 from lightning_mp.tensor import sparse
 from lightning_mp.tensor.sharded import local_tensor
 
@@ -24,9 +24,7 @@ from lightning_mp.tensor.sharded import local_tensor
 class Reducer:
     """Averages each gradient over the group that its parameter's layout names."""
 
-    def __init__(
-        self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, store: WeightStore = DEFAULT_STORE
-    ) -> None:
+    def __init__(self, module: nn.Module, mesh: Mesh, replicas: Group, bucket_bytes: int, store: WeightStore) -> None:
         """Collective. `replicas` are the ranks with other samples. `store` averages the gradients of its weights."""
         self._module, self._mesh, self._store = module, mesh, store
         self._replicas, self._bucket_bytes = replicas, bucket_bytes

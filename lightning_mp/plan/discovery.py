@@ -16,7 +16,7 @@ from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
 
 # Saved plans hold this text and printing compares it, so it must not change.
 COMPUTED = "its weight is computed (a parametrization or pruning)"
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
+TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -103,7 +103,7 @@ def find_layers(root: nn.Module, unshardable: dict[int, str]) -> list[Layer]:
                 shape,
                 in_axis,
                 out_axis,
-                is_table=isinstance(module, _TABLES),
+                is_table=isinstance(module, TABLES),
                 aliases=tuple({*own, *known_as, *(name.replace(COMPILED_PREFIX, "") for name in own)}),
                 requested=requested_style(module),
                 obstacle=_obstacle(module, weight, unshardable),
@@ -119,7 +119,7 @@ def _weights(module: nn.Module) -> Iterator[_Weight]:
     weight, bias = own.get("weight"), own.get("bias")
     if isinstance(module, nn.Linear):
         yield _Weight("weight", bias, 1, 0)
-    elif isinstance(module, _TABLES):
+    elif isinstance(module, TABLES):
         yield _Weight("weight", None, 0, 1)
     elif isinstance(module, _CONVOLUTIONS):
         yield _Weight("weight", bias, int(not module.transposed), int(module.transposed))
@@ -147,7 +147,7 @@ def _obstacle(module: nn.Module, weight: Tensor | None, unshardable: dict[int, s
         return f"its weight is a {type(weight).__name__}"
     if id(weight) in unshardable:
         return unshardable[id(weight)]
-    if isinstance(module, _TABLES) and module.max_norm is not None:
+    if isinstance(module, TABLES) and module.max_norm is not None:
         return "max_norm rescales entire rows of it in each lookup"
     return None
 

@@ -22,7 +22,7 @@ from lightning_mp.params.optimizer.sharded import follow_parameter
 from lightning_mp.params.placement import fsdp_placement
 from lightning_mp.params.reshard import reshard_with_copies, unshard
 from lightning_mp.params.sparse_mean import sparse_tables
-from lightning_mp.plan.discovery import can_shard, layer_name, unshardable_tensors
+from lightning_mp.plan.discovery import TABLES, can_shard, layer_name, unshardable_tensors
 from lightning_mp.plan.plan import Plan
 from lightning_mp.tensor import heap, sparse
 from lightning_mp.tensor.containers import tensors_in
@@ -48,7 +48,7 @@ def _fsdp_shardable(root: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the parameters that FSDP can shard, by name."""
     unshardable = set(unshardable_tensors(root))
     for module in root.modules():
-        is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        is_table = isinstance(module, TABLES)
         # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
         if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
             unshardable.update(map(id, module.parameters()))

@@ -72,10 +72,9 @@ class FSDPState(WeightStore):
             self.leaves.held = []
 
     def before_training_step(self, parameters: Iterable[Any]) -> None:
-        weights = list(filter(is_data_sharded, parameters))
-        self.set_weights(weights)
+        self.set_weights(parameters)
         if not self.leaves.held:
-            self.leaves.held = [self.leaves.placeholder(weight) for weight in weights if weight.requires_grad]
+            self.leaves.held = [self.leaves.placeholder(each) for each in self.weights.tensors if each.requires_grad]
 
     def clear_edits(self) -> None:
         self.scheduler.edits.clear()

@@ -25,14 +25,7 @@ from lightning_mp.tensor.parameters import replace
 from lightning_mp.tensor.records import record_of
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.autograd import run_hooks
-from lightning_mp.tensor.sharded import (
-    ReplicatedView,
-    ShardedTensor,
-    base_of,
-    full_tensor,
-    ordinary,
-    reinterpret,
-)
+from lightning_mp.tensor.sharded import ReplicatedView, ShardedTensor, base_of, full_tensor, ordinary, reinterpret
 from lightning_mp.tensor.swap import become
 
 if TYPE_CHECKING:

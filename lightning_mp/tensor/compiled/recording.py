@@ -36,8 +36,9 @@ def _install(patches: Patches) -> None:
 
 def _calls_user_code(name: str) -> bool:
     """Returns the module's `CALLS_USER_CODE`, or else that of the nearest package above it."""
-    own = vars(sys.modules[name]).get("CALLS_USER_CODE")
-    return "." in name and _calls_user_code(name.rpartition(".")[0]) if own is None else own
+    if (own := vars(sys.modules[name]).get("CALLS_USER_CODE")) is not None:
+        return own
+    return "." in name and _calls_user_code(name.rpartition(".")[0])
 
 
 def _as_ordinary(encounter: dynamo.Encounter) -> Any:
