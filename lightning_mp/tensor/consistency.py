@@ -150,13 +150,16 @@ class ConsistencyCheck:
         self._is_paused = False
         self.compiled_rounding = 0.0  # the relative difference that the compiled kernels so far may cause
         self.starts_epoch = False  # whether the next training step is an epoch's first
-        self._gradients_due = math.inf  # how many more gradients to sketch in this step
+        self._steps = 0  # the training steps that have ended
+        self._has_gradient = False  # whether a gradient has been sketched since the last training step ended
+        self._comes_first: dict[str, bool] = {}  # for each label, whether its gradient has ever been a step's first
+        self._has_loss = False  # whether the last training step returned a loss
         self._records: list[Record] = []
         self._digests: dict[str, int] = {}
         self._sketched: dict[tuple, tuple[Any, Any]] = {}  # a cache, since many layers read one mask or input
         self._in_flight = deque[_InFlight]()
         self._has_rounded_differently = False
-        self._suspect_steps = self._steps = 0
+        self._suspect_steps = 0
 
     # Recording
 
@@ -199,13 +202,18 @@ class ConsistencyCheck:
         self._records.append(Record(key, label, _CALLS, 0.0, [float(checksum)]))
 
     def note_mixing(self, key: int, label: str, result: Any) -> None:
-        """Records a call that communicated or edited shards, and hooks its replicated results to record their
-        gradients.
+        """Records a call that communicated or edited shards, and hooks its replicated results.
+
+        The hooks record the gradients. They take time, so most steps leave out those that have never been first.
         """
         self._digests[label] = self._digests.get(label, 0) + key
+        is_thorough = self.starts_epoch or (self._steps + 1).bit_count() == 1 or not self._has_loss
+        if not (is_thorough or self._comes_first.get(label, True)):
+            return
         for place, tensor in enumerate(tensors_in(result)):
             if type(tensor) is Tensor and tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(partial(self._note_gradient, key - 1 - place, label, tensor.output_nr))
+                hook = partial(self._note_gradient, key - 1 - place, label, tensor.output_nr, is_thorough)
+                tensor.grad_fn.register_prehook(hook)
 
     def note_compiled_results(self, key: int, label: str, results: Sequence[Any]) -> None:
         """Records a graph's results.
@@ -224,17 +232,18 @@ class ConsistencyCheck:
         sketch only the first.
         """
         self._steps += 1
-        is_thorough, self.starts_epoch = self.starts_epoch or self._steps.bit_count() == 1, False
-        self._gradients_due = 1 if has_values(loss) and not is_thorough else math.inf
-        if has_values(loss):
+        self._has_loss, self._has_gradient, self.starts_epoch = has_values(loss), False, False
+        if self._has_loss:
             with unobserved():  # a GPU's loss may be near 0 by chance, so an appended 1 sets the scale
                 padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
             coarsest = max((each.tolerance for each in self._records if each.tolerance < 1), default=0.0)
             self._note(0, "the loss", _LOSS, padded, False, coarsest)  # autocast has ended by now
 
-    def _note_gradient(self, key: int, label: str, output: int, grads: tuple) -> None:
-        if self._gradients_due and self._note(key, label, _GRADIENT, grads[output], False):
-            self._gradients_due -= 1
+    def _note_gradient(self, key: int, label: str, output: int, is_thorough: bool, grads: tuple) -> None:
+        is_first = not self._has_gradient
+        self._comes_first[label] = is_first or self._comes_first.get(label, False)
+        if (is_first or is_thorough) and self._note(key, label, _GRADIENT, grads[output], False):
+            self._has_gradient = True
 
     def _note(
         self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0
@@ -246,8 +255,9 @@ class ConsistencyCheck:
             return None
         values, least = sketch(tensor, may_be_mask), rounding(tensor)
         tolerance = least and max(least, tolerance, self.compiled_rounding)
-        self._records.append(Record(key, label, what, tolerance, values.tolist() if values.is_cpu else values))
-        return self._records[-1]
+        record = Record(key, label, what, tolerance, values.tolist() if values.is_cpu else values)
+        self._records.append(record)
+        return record
 
     # Comparing
 

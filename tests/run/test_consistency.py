@@ -111,6 +111,20 @@ def test_a_difference_in_a_later_gradient_is_found_in_an_epochs_first_step_and_b
     assert found[0]["checkpoint"].endswith("step=4.ckpt")
 
 
+@pytest.mark.parametrize("step", [5, 6])
+def test_the_first_gradient_is_compared_in_every_step_whichever_head_it_comes_from(step):
+    def scenario(lab):
+        def forward(s, x):
+            now = lab.last.global_step
+            return scaling_its_gradient(s.heads[now % 2](s.down(s.up(x))), 1 + rank() * (now == step))
+
+        heads = nn.ModuleList(nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5)) for _ in range(2))
+        trainer = lab.trainer(limit_val_batches=0)
+        return error_of(trainer.fit, Task(pair(forward, heads=heads)), lab.loader(vectors(steps=7)))
+
+    assert all("different gradients" in each for each in Lab(2).run(scenario))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_tolerance_follows_the_precision_and_no_wrong_weights_are_saved(device):
     steps = {"32-true": 1e-3, "bf16-mixed": 1e-3 if device == "cpu" else 1.6e-2}
