@@ -1,9 +1,10 @@
 """Lets the package run from a checkout that is not installed."""
 
-import importlib.util
 import os
 import sys
-from contextlib import suppress
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -12,15 +13,15 @@ _IS_CHECKOUT = not (_PACKAGE / "configs").is_dir()  # Installing moves that fold
 CONFIGS = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "configs"
 
 
+class _ConfigsFinder(MetaPathFinder):
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        return spec_from_file_location(name, CONFIGS / "__init__.py") if name == "lightning_mp.configs" else None
+
+
 def make_configs_importable() -> None:
-    """Registers a checkout's configs folder as the module `lightning_mp.configs`, where Hydra looks for it."""
+    """Lets a checkout's configs folder be imported as `lightning_mp.configs`, where Hydra looks for it."""
     if _IS_CHECKOUT:
-        spec = importlib.util.spec_from_file_location("lightning_mp.configs", CONFIGS / "__init__.py")
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        vars(sys.modules["lightning_mp"])["configs"] = module
-        with suppress(ModuleNotFoundError):  # The strategy works without Hydra.
-            spec.loader.exec_module(module)
+        sys.meta_path.insert(0, _ConfigsFinder())
 
 
 def child_environment() -> dict[str, str]:

@@ -1,16 +1,13 @@
-"""A group of ranks and its collectives on tensors and objects, independent of the transport that carries them."""
+"""A group of ranks and its collectives on tensors, independent of the transport that carries them."""
 
 import itertools
-import pickle
-import struct
 import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from hashlib import sha256
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self
 
 import torch
 import torch.distributed as dist
@@ -21,6 +18,7 @@ from lightning_mp._compat.tensors import is_zero_tensor
 from lightning_mp.comm import labels, profiling
 from lightning_mp.comm.headers import make_header
 from lightning_mp.comm.health import Health, RankError
+from lightning_mp.comm.objects import ObjectCollectives
 from lightning_mp.comm.threads import SEVERAL_THREADS, Callers
 from lightning_mp.comm.transports.base import Counts, Sizes, Transport, Wait, done
 from lightning_mp.comm.transports.fake import FakeTransport
@@ -28,7 +26,6 @@ from lightning_mp.comm.transports.fake import FakeTransport
 if TYPE_CHECKING:
     from lightning_mp.comm.mesh import Mesh
 
-_FIRST_BROADCAST, _FIRST_GATHER = 16 << 10, 256  # bytes of an object that travel with its length, in one collective
 _LISTED = 8  # up to this many ranks, a header lists each rank's size
 _REMEMBERED = 8192  # headers kept for the watchdog; a host cannot queue this many collectives ahead of its device
 # The names under which profilers show a transport's methods. Unlisted methods start or finish an all-reduce.
@@ -37,16 +34,23 @@ _SPANS |= dict.fromkeys(("meet", "_compare_on_host", "gather_bytes"), "comparing
 _SPANS |= {"broadcast_buffer": "broadcast", "start_all_gather": "all_gather", "start_reduce_scatter": "reduce_scatter"}
 
 
-CollectiveHook = Callable[["Group", str], None]  # it is given the group, and the tag of the coming collective
+class MeshState(Protocol):
+    """What a group knows of the state that its mesh's tensors share. `tensor/context.py` implements it."""
+
+    def before_collective(self, group: "Group", tag: str) -> None:
+        """Serves the requests of ranks that are elsewhere, until the group's ranks can all run the collective."""
 
 
 class MeshLinks:
-    """Weak references, shared by the groups of a mesh, that lead from a group to the mesh and to its `Context`."""
+    """Weak references, shared by the groups of a mesh, that lead from a group to the mesh and to its state."""
 
     mesh: Callable[[], "Mesh"]  # a `Mesh` sets it; a group outside any mesh has none
 
     def __init__(self) -> None:
-        self.context: Callable[[], Any] = lambda: None  # `tensor/context.py` defines that class, and sets this
+        self.state: Callable[[], MeshState | None] = lambda: None
+
+    def attach(self, state: MeshState) -> None:
+        self.state = weakref.ref(state)
 
 
 @lru_cache(maxsize=64)
@@ -54,7 +58,7 @@ def _equal_sizes(size: int, ranks: int) -> Sizes:
     return Sizes([size] * ranks)
 
 
-class Group:
+class Group(ObjectCollectives):
     """A group of ranks. All of them must call each collective, in the same order.
 
     Each collective takes a `tag` that says what it is for. The ranks check that their tags agree (see `headers.py`),
@@ -71,15 +75,10 @@ class Group:
         # These count the collectives on floating-point tensors, and what this rank has contributed to them.
         self.collectives = self.elements = self.bytes = 0
         self.in_flight: dict[int, Wait] = {}  # the all-reduces that operators have started, by storage id
-        self.tickets: deque[tuple[Wait, Tensor]] = (
-            deque()
-        )  # those that a compiled graph has started, with their results
+        self.tickets = deque[tuple[Wait, Tensor]]()  # those that a compiled graph has started, with their results
         self.of_mesh = MeshLinks()
         self._callers = Callers()
         self._is_steady = False
-        # These run before each collective, so that this rank first serves the requests of ranks that are elsewhere.
-        self.before_collective: CollectiveHook | None = None  # for requests from code that only some ranks run
-        self.serve_others: CollectiveHook | None = None  # for other replicas' requests for weights, during a step
         self.connect(health)
 
     @classmethod
@@ -155,10 +154,8 @@ class Group:
         """Raises unless all ranks have queued the same collectives. It waits for the hosts, but not for the device."""
         if self.device is None:
             return
-        if self.before_collective is not None:  # serving another rank changes whether anything is left to compare
-            self.before_collective(self, tag)
-        if self.serve_others is not None:
-            self.serve_others(self, tag)
+        if (state := self.of_mesh.state()) is not None:  # serving another rank may leave nothing to compare
+            state.before_collective(self, tag)
         if self._history or self.health.broken:
             self.barrier(tag)
 
@@ -167,16 +164,6 @@ class Group:
         if self.size > 1:
             transport, header = self._begin(tag)
             self._guarded(transport.meet, header)
-
-    def barrier(self, tag: str) -> None:
-        self.any([False], tag)
-
-    def any(self, flags: Sequence[bool], tag: str) -> list[bool]:
-        """Returns for each flag whether any rank has set it."""
-        if self.size == 1:
-            return list(flags)
-        gathered = self._gather_bytes(bytes(map(bool, flags)), tag)
-        return [1 in gathered[column :: len(flags)] for column in range(len(flags))]
 
     def start_all_reduce(self, tensor: Tensor, tag: str) -> Wait:
         """Starts to sum a contiguous tensor in place. Call the returned function before using the tensor."""
@@ -258,73 +245,10 @@ class Group:
         return out if self.rank == receiver else None
 
     def broadcast_buffer(self, buffer: bytearray | memoryview, source: int, tag: str) -> None:
-        """Broadcasts in place. All ranks must give buffers of the same length."""
         transport, header = self._begin(tag, len(buffer))
         self._guarded(transport.broadcast_buffer, header, buffer, source)
 
-    def broadcast_bytes(self, payload: bytes, source: int, tag: str) -> bytes:
-        """Returns the payload of rank `source`, whose length the other ranks need not know."""
-        if self.size == 1:
-            return payload
-        first = _with_length(payload if self.rank == source else b"", _FIRST_BROADCAST)
-        self.broadcast_buffer(first, source, tag)
-        length = int.from_bytes(first[:8], "little")
-        rest = bytearray(payload[_FIRST_BROADCAST:] if self.rank == source else max(length - _FIRST_BROADCAST, 0))
-        if rest:
-            self.broadcast_buffer(rest, source, tag)
-        return bytes(first[8 : 8 + length] + rest)
-
-    def broadcast_object(self, value: Any, source: int, tag: str) -> Any:
-        if self.rank != source:
-            return pickle.loads(self.broadcast_bytes(b"", source, tag))
-        if self.size > 1:
-            self.broadcast_bytes(pickle.dumps(value), source, tag)
-        return value
-
-    def gather_objects(self, value: Any, tag: str) -> list[Any]:
-        """Returns each rank's value. The entries of ranks with equal values are the same object."""
-        values, firsts = self._gather_distinct(value, tag)
-        return [values[0]] * self.size if len(values) == 1 else [values[first] for first in firsts]
-
-    def distinct(self, value: Any, tag: str) -> dict[int, Any]:
-        """Returns the different values that the ranks have, each keyed by the first rank that has it.
-
-        The cost grows with the number of different values, not of ranks. Values are compared by their pickles, so equal
-        ones may appear twice. Sort a set first, since its order differs between processes.
-        """
-        return self._gather_distinct(value, tag)[0]
-
-    def all_equal(self, value: Any, tag: str) -> bool:
-        """Returns whether all ranks' values have the same pickle, as equal numbers and strings do."""
-        mine = sha256(pickle.dumps(value)).digest()
-        return self.size == 1 or self._gather_bytes(mine, tag) == mine * self.size
-
-    def _gather_distinct(self, value: Any, tag: str) -> tuple[dict[int, Any], Sequence[int]]:
-        """Returns what `distinct` does and, if the values differ, for each rank the first rank with its value."""
-        if self.size == 1:
-            return {0: value}, ()
-        payload = pickle.dumps(value)
-        is_long = len(payload) > _FIRST_GATHER  # then its hash travels first, and only one rank sends the value
-        mine = len(payload).to_bytes(8, "little") + (sha256(payload).digest() if is_long else payload)
-        mine = mine.ljust(8 + _FIRST_GATHER)
-        gathered = self._gather_bytes(mine, tag)
-        if gathered == mine * self.size:
-            return {0: pickle.loads(payload)}, ()
-        first_with: dict[bytes, int] = {}
-        records = struct.unpack(f"{len(mine)}s" * self.size, gathered)
-        firsts = list(map(first_with.setdefault, records, range(self.size)))
-        payloads, counts = {}, [1] * self.size  # a byte more, since a buffer cannot be empty
-        for record, rank in first_with.items():
-            payloads[rank], length = record[8:], int.from_bytes(record[:8], "little")
-            counts[rank] += length if length > _FIRST_GATHER else 0
-        if max(counts) > 1:
-            long = self._gather_bytes(payload[: counts[self.rank] - 1] + b".", tag, counts)
-            starts = list(itertools.accumulate(counts, initial=0))
-            payloads |= {rank: long[starts[rank] : starts[rank + 1]] for rank in payloads if counts[rank] > 1}
-        return {rank: pickle.loads(each) for rank, each in payloads.items()}, firsts
-
     def _gather_bytes(self, mine: bytes, tag: str, counts: list[int] | None = None) -> bytes:
-        """Returns all ranks' bytes, concatenated. Without `counts`, all ranks must have equally many."""
         transport, header = self._begin(tag, len(mine) if counts is None else sum(counts))
         sizes = _equal_sizes(len(mine), self.size) if counts is None else Sizes(counts)
         return self._guarded(transport.gather_bytes, header, mine, sizes)
@@ -349,10 +273,8 @@ class Group:
         """Runs the checks that precede every collective. Returns the transport to use, and the collective's header."""
         if self.health.broken:
             raise RankError(f"Cannot run '{tag}': the ranks are out of step since a failure ({self.health.cause}).")
-        if self.before_collective is not None:
-            self.before_collective(self, tag)
-        if self.serve_others is not None:
-            self.serve_others(self, tag)
+        if (state := self.of_mesh.state()) is not None:
+            state.before_collective(self, tag)
         thread = self._callers.tag()
         if thread is None:
             self.health.fail(SEVERAL_THREADS)
@@ -410,7 +332,3 @@ def _dense(tensor: Tensor) -> Tensor:
     if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg().contiguous()
-
-
-def _with_length(payload: bytes, room: int) -> bytearray:
-    return bytearray(len(payload).to_bytes(8, "little") + payload[:room].ljust(room))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_mp._compat.patches import Patches
+from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import Context
 from lightning_mp.tensor.mode import Mode
 from lightning_mp.tensor.records import Record
@@ -16,6 +17,8 @@ from lightning_mp.tensor.records import Record
 
 class OtherReplicas(Protocol):
     """Reaches the other replicas outside a training step, where they may be running any code."""
+
+    def before_collective(self, group: Group, tag: str) -> None: ...
 
     def wait_for_all(self, tag: str, value: Any = None) -> list[Any]: ...
 

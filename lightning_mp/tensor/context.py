@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -62,6 +62,10 @@ class Context:
         else:
             self.splits_samples = mode is not None and mode.splits_samples
 
+    def before_collective(self, group: Group, tag: str) -> None:
+        for mode in self.modes:
+            mode.before_collective(group, tag)
+
     @contextmanager
     def in_run(self) -> Iterator[None]:
         """Afterwards torch stays patched only for sharded tensors, and not for a traceback that holds this context."""
@@ -79,15 +83,15 @@ class Context:
 
 
 def find_context(group: Group) -> Context | None:
-    return group.of_mesh.context()
+    return cast("Context | None", group.of_mesh.state())
 
 
 def context_of(group: Group) -> Context:
     """That of the group's mesh, which is made if there is none."""
-    context = group.of_mesh.context()
+    context = find_context(group)
     if context is None:
         context = Context()
-        group.of_mesh.context = weakref.ref(context)
+        group.of_mesh.attach(context)
     elif context.patches is None:
         context.patches = TORCH_PATCHES.hold()
     return context

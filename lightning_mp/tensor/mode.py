@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from torch.optim import Optimizer
 
 from lightning_mp._compat.dynamo import Backend
+from lightning_mp.comm.group import Group
 from lightning_mp.tensor.placement import Shard
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Mode:
     ) -> Any:
         """Runs an intercepted call. `proceed()` passes it to the later modes, and then to its rule."""
         return proceed()
+
+    def before_collective(self, group: Group, tag: str) -> None:
+        """Runs before each collective of the mesh, so that this rank can first serve ranks that are elsewhere."""
 
     def compile(self, graph: fx.GraphModule, inputs: list[Any], backend: Backend) -> Callable | None:
         """Compiles a graph that has sharded inputs, or returns None to have it compiled on the local shards."""

@@ -108,6 +108,7 @@ def gather(local: Tensor, shard: Shard, tag: str, receiver: int = 0, order: Orde
         gathered = _gather(piece, shard, tag, receiver)
         if full is not None and gathered is not None:
             full.narrow(axis, number * length, piece.shape[axis]).copy_(gathered)
+        del gathered  # before the next piece arrives
     return full
 
 

@@ -354,7 +354,7 @@ def test_a_cached_call_sends_what_a_first_call_does(monkeypatch):
 
     def work(mesh):
         group, context, tags = mesh.model, context_of(mesh.model), []
-        group.before_collective = lambda _, tag: tags.append(tag)
+        context.before_collective = lambda _, tag: tags.append(tag)
 
         def sent(call, shardings, label):
             monkeypatch.setattr(f"{__name__}.wrap", partial(sharded.wrap, label=label))

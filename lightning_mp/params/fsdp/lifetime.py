@@ -18,8 +18,6 @@ def join_fsdp(patches: Patches, context: Context, mesh: Mesh, is_needed: bool) -
         fsdp.enter_run(patches)
         patches.on_undo(fsdp.set_weights, [])
         patches.on_undo(fsdp.clear_edits)  # In the next run, other ranks may have a new `FSDPState`.
-        if context.splits_samples:
-            patches.set(mesh.model, "serve_others", fsdp.before_collective_in_replica)
 
 
 def keep_fsdp_for_leftovers(patches: Patches, context: Context, mesh: Mesh) -> None:

@@ -23,7 +23,6 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_mp._compat.dispatch import without_torch_function
 from lightning_mp._compat.recomputation import unrecorded
-from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp.schedule import Kind, Schedule, ScheduleCache, Transfer
 from lightning_mp.params.fsdp.weights import Reductions, Weights
@@ -62,7 +61,8 @@ class _Segment:
 class Scheduler:
     def __init__(self, mesh: Mesh, weights: Weights) -> None:
         self._mesh = mesh
-        self.is_in_step = False  # whether this replica is in a step, where it joins the transfers that others request
+        # In a step this replica joins the transfers that others request. This changes only when all have just met.
+        self.is_in_step = False
         self.is_busy = False  # whether the scheduler is running its own collectives
         self.edits = Counter[str]()  # by the tensor's label, since the replicas last waited for each other
         self.accumulating: set[int] = set()  # the weights whose `.grad` DDP would not have averaged yet
@@ -89,7 +89,7 @@ class Scheduler:
         """Collective. Runs a phase of a training step, at whose end the replicas wait for each other."""
         outer = self._segment.key
         self.begin(phase)
-        self.set_in_step(True)
+        self.is_in_step = True
         try:
             yield
             self.wait(f"the end of {phase}")
@@ -97,22 +97,13 @@ class Scheduler:
             self.clear_cache()
             raise
         finally:
-            self.set_in_step(False)
+            self.is_in_step = False
             self.begin(*outer)
 
     def begin(self, phase: str, number: int = 0) -> None:
         """Starts a segment. The replicas must have just waited for each other."""
         schedule = self._schedules.schedules.get((phase, number), _NO_SCHEDULE)
         self._segment = _Segment((phase, number), schedule, Reductions(self._weights))
-
-    def set_in_step(self, is_in_step: bool) -> None:
-        """The replicas must have just waited for each other."""
-        self.is_in_step = is_in_step
-        self._mesh.data.serve_others = self._mesh.world.serve_others = self._before_collective if is_in_step else None
-
-    def _before_collective(self, _: Group, tag: str) -> None:
-        if not self.is_busy:
-            self.wait(tag)
 
     def _end_segment(self, answers: list[_Waiting]) -> None:
         segment, weights = self._segment, self._weights
@@ -215,7 +206,7 @@ class Scheduler:
     # Making the transfers
 
     def _communicating(self) -> AbstractContextManager:
-        """Hides the scheduler's own work from autograd, from torch function modes and from `_before_collective`."""
+        """Hides the scheduler's own work from autograd, from torch function modes and from `before_collective`."""
         return nullcontext() if self.is_busy else self._busy()
 
     @contextmanager

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_mp._compat.dynamo import Backend
 from lightning_mp._compat.patches import Patches
+from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.fsdp import compiled, dispatch, uses
 from lightning_mp.params.fsdp.schedule import Kind
@@ -27,6 +28,7 @@ from lightning_mp.params.fsdp.weights import Weights
 from lightning_mp.params.placement import is_data_sharded, is_tensor_parallel_only, split_by_axis
 from lightning_mp.params.weight_store import OtherReplicas, WeightStore
 from lightning_mp.tensor.containers import map_tensors, tensors_in
+from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.fingerprints import are_alike, fingerprint
 from lightning_mp.tensor.geometry import root_of
 from lightning_mp.tensor.mode import Order
@@ -96,18 +98,18 @@ class FSDPState(WeightStore):
         try:
             yield
         finally:
-            self.scheduler.set_in_step(was_in_step)
+            self.scheduler.is_in_step = was_in_step
 
     def leave_step(self, tag: str) -> bool:
         was_in_step = self.scheduler.is_in_step
         if was_in_step:
             self.scheduler.wait(tag)
-            self.scheduler.set_in_step(False)
+            self.scheduler.is_in_step = False
             self.scheduler.clear_cache()
         return was_in_step
 
     def resume_step(self) -> None:
-        self.scheduler.set_in_step(True)
+        self.scheduler.is_in_step = True
 
     def wait_for_replicas(self, tag: str) -> None:
         self.scheduler.wait(tag)
@@ -189,7 +191,17 @@ class FSDPState(WeightStore):
                 self._prefetcher.wait("the end of a call")
             self._prefetcher.clear_cache()
 
-    def before_collective_in_replica(self, *_: object) -> None:
+    def before_collective(self, group: Group, tag: str) -> None:
+        if group is self.mesh.model:
+            if self._is_running and context_of(group).splits_samples:
+                self._before_collective_in_replica()
+            return
+        if self.others is not None:
+            self.others.before_collective(group, tag)
+        if self.is_in_step:
+            self.scheduler.wait(tag)
+
+    def _before_collective_in_replica(self) -> None:
         """Prevents a deadlock under `layerwise`, where a replica's ranks may use different weights between two layers.
 
         The rank that this one is about to wait for may itself be waiting, by way of another replica, for this rank's

@@ -133,9 +133,6 @@ class Gate(Undecided):
         self.is_in_replica = in_replica and store.spans_replicas
         store.reach_others_by(self if in_replica else None)
         self._context.set_mode(Level.RANKS, self if is_open else self.reader if is_solo else None)
-        for group in (self.mesh.model, self.mesh.data, self.mesh.world):
-            waits = is_open or is_solo or (self.is_in_replica and group is not self.mesh.model)
-            group.before_collective = self._before_collective if waits else None
 
     @contextmanager
     def _in_state(self, is_solo: bool = False) -> Iterator[None]:
@@ -371,7 +368,7 @@ class Gate(Undecided):
         """All-gathers a tensor over the replicas, by a request. Returns None if a rank lacks its shard."""
         return self._ask(Requests.gather, name, dtype)
 
-    def _before_collective(self, group: Group, tag: str) -> None:
+    def before_collective(self, group: Group, tag: str) -> None:
         if len(among := self.members(group)) > 1:
             self.wait(tag, among)
 

@@ -15,6 +15,7 @@ from lightning_mp._compat.dispatch import in_fake_mode, tree_leaves, unobserved
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import storage_users, version_of
 from lightning_mp.comm import call_sites
+from lightning_mp.comm.group import Group
 from lightning_mp.run.solo.calls import run_solo
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.calls import uses_values
@@ -87,6 +88,9 @@ class Reader(Mode):
         self, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor], proceed: Callable[[], Any]
     ) -> Any:
         return run_solo(self, func, args, kwargs)
+
+    def before_collective(self, group: Group, tag: str) -> None:
+        self._gate.before_collective(group, tag)
 
     # Values
 
