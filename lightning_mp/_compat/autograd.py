@@ -1,6 +1,7 @@
 """The private parts of autograd."""
 
-from collections.abc import Callable, Sequence
+import heapq
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,24 @@ def reserve_node_numbers(count: int) -> list[int]:
 def renumber(node: Any, number: int) -> None:
     """Sets a node's sequence number. Of the nodes that are ready, autograd runs the highest number first."""
     node._set_sequence_nr(number)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def first_to_run(root: Any, numbers: Container[int]) -> Any:
+    """Returns the node with one of the sequence `numbers` that a backward pass from `root` runs first, or None."""
+    seen, queue = {root}, [] if root is None else [(-node_number(root), 0, root)]
+    while queue:
+        node = heapq.heappop(queue)[2]
+        if node_number(node) in numbers:
+            return node
+        for each, _ in node.next_functions:
+            if each is not None and each not in seen:
+                seen.add(each)
+                heapq.heappush(queue, (-node_number(each), len(seen), each))
+    return None
 
 
 def compiled_node(tensors: Sequence[Any], since: int) -> Any:

@@ -313,6 +313,9 @@ class Engine:
         if training:
             self._store.before_training_step(self._new_parameters.in_order())
 
+        check = self._context.check if training and self._context is not None else None
+        if check is not None:
+            check.start_step(self._loop.is_manual)
         with ExitStack() as stack:
             if self._is_tracing:
                 stack.enter_context(self._tracing(training))
@@ -320,9 +323,8 @@ class Engine:
             if training:
                 stack.enter_context(self._store.in_step("a training step"))
             output = with_full_tensors(function(*args))
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            if training and self._context is not None and self._context.check is not None:
-                self._context.check.end_step(loss)
+            if check is not None:
+                check.end_step(output.get("loss") if isinstance(output, Mapping) else output)
         if not training and self.agreement is not None:  # check before a callback sees the output
             if self._goal is Goal.PREDICT:
                 self.mesh.synchronize()

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_mp._compat.autograd import in_backward_pass
+from lightning_mp._compat.autograd import first_to_run, in_backward_pass, node_number
 from lightning_mp._compat.dispatch import is_observed, unobserved
 from lightning_mp._compat.tensors import base_of, version_or_zero
 from lightning_mp.comm.group import Group
@@ -150,9 +150,9 @@ class ConsistencyCheck:
         self._is_paused = False
         self.compiled_rounding = 0.0  # the relative difference that the compiled kernels so far may cause
         self.starts_epoch = False  # whether the next training step is an epoch's first
-        self._steps = 0  # the training steps that have ended
-        self._has_gradient = False  # whether a gradient has been sketched since the last training step ended
-        self._comes_first: dict[str, bool] = {}  # for each label, whether its gradient has ever been a step's first
+        self._steps = 0
+        # In a step that sketches only its first gradient: the hooks that may be needed, by their nodes' numbers.
+        self._unregistered: dict[int, list[Callable]] | None = None
         self._has_loss = False  # whether the last training step returned a loss
         self._records: list[Record] = []
         self._digests: dict[str, int] = {}
@@ -202,18 +202,15 @@ class ConsistencyCheck:
         self._records.append(Record(key, label, _CALLS, 0.0, [float(checksum)]))
 
     def note_mixing(self, key: int, label: str, result: Any) -> None:
-        """Records a call that communicated or edited shards, and hooks its replicated results.
-
-        The hooks record the gradients. They take time, so most steps leave out those that have never been first.
-        """
+        """Records a call that communicated or edited shards. The gradients of its replicated results will follow."""
         self._digests[label] = self._digests.get(label, 0) + key
-        is_thorough = self.starts_epoch or (self._steps + 1).bit_count() == 1 or not self._has_loss
-        if not (is_thorough or self._comes_first.get(label, True)):
-            return
         for place, tensor in enumerate(tensors_in(result)):
-            if type(tensor) is Tensor and tensor.grad_fn is not None:
-                hook = partial(self._note_gradient, key - 1 - place, label, tensor.output_nr, is_thorough)
-                tensor.grad_fn.register_prehook(hook)
+            if type(tensor) is Tensor and (node := tensor.grad_fn) is not None:
+                hook = partial(self._note_gradient, key - 1 - place, label, tensor.output_nr)
+                if self._unregistered is None:
+                    node.register_prehook(hook)
+                else:
+                    self._unregistered.setdefault(node_number(node), []).append(hook)
 
     def note_compiled_results(self, key: int, label: str, results: Sequence[Any]) -> None:
         """Records a graph's results.
@@ -225,25 +222,30 @@ class ConsistencyCheck:
                 self._note(hash((key, place)), label, _RESULT, tensor, False, math.inf)
         self.note_mixing(key, label, results)
 
-    def end_step(self, loss: Any) -> None:
-        """Records a training step's loss, which all ranks have however their graphs are compiled.
+    def start_step(self, is_manual: bool) -> None:
+        """Decides which gradients a training step compares. With `is_manual` it runs its own backward passes.
 
         If the first gradient agrees, later ones can differ only through a hook or a custom Function. So most steps
         sketch only the first.
         """
         self._steps += 1
-        self._has_loss, self._has_gradient, self.starts_epoch = has_values(loss), False, False
+        is_thorough = is_manual or not self._has_loss or self.starts_epoch or self._steps.bit_count() == 1
+        self._unregistered, self.starts_epoch = None if is_thorough else {}, False
+
+    def end_step(self, loss: Any) -> None:
+        """Records a training step's loss, which all ranks have however their graphs are compiled."""
+        hooks, self._unregistered, self._has_loss = self._unregistered, None, has_values(loss)
+        if hooks and self._has_loss and (node := first_to_run(loss.grad_fn, hooks)) is not None:
+            for hook in hooks[node_number(node)]:
+                node.register_prehook(hook)
         if self._has_loss:
             with unobserved():  # a GPU's loss may be near 0 by chance, so an appended 1 sets the scale
                 padded = torch.nn.functional.pad(loss.detach().reshape(-1), (0, 1), value=not loss.is_cpu)
             coarsest = max((each.tolerance for each in self._records if each.tolerance < 1), default=0.0)
             self._note(0, "the loss", _LOSS, padded, False, coarsest)  # autocast has ended by now
 
-    def _note_gradient(self, key: int, label: str, output: int, is_thorough: bool, grads: tuple) -> None:
-        is_first = not self._has_gradient
-        self._comes_first[label] = is_first or self._comes_first.get(label, False)
-        if (is_first or is_thorough) and self._note(key, label, _GRADIENT, grads[output], False):
-            self._has_gradient = True
+    def _note_gradient(self, key: int, label: str, output: int, grads: tuple) -> None:
+        self._note(key, label, _GRADIENT, grads[output], False)
 
     def _note(
         self, key: int, label: str, what: str, tensor: Any, may_be_mask: bool, tolerance: float = 0.0

@@ -88,6 +88,14 @@ def test_autograd():
     assert seen == [True] and not autograd.in_backward_pass()
 
 
+def test_the_node_that_runs_first_is_found_without_a_backward_pass():
+    x = torch.ones(2, requires_grad=True)
+    early, late, unused = x.sin(), x.cos(), x.exp()
+    numbers = {autograd.node_number(each.grad_fn) for each in (early, late, unused)}
+    assert autograd.first_to_run((early + late.tanh().tanh()).grad_fn, numbers) is late.grad_fn
+    assert autograd.first_to_run(x.sum().grad_fn, numbers) is autograd.first_to_run(None, numbers) is None
+
+
 def test_dispatch():
     seen = []
     torch.vmap(lambda x: seen.extend([dispatch.in_transform(), dispatch.is_transformed(x)]) or x)(torch.ones(2))

@@ -302,6 +302,13 @@ class Indexes(Task):
         return DataLoader(X.chunk(self.trainer.world_size)[self.global_rank])
 
 
+class OffsetsLabels(Task):
+    def training_step(self, batch):
+        z = self.net(batch[0])
+        scores = z @ self.all_gather(z, sync_grads=True).flatten(0, -2).T
+        return torch.nn.functional.cross_entropy(scores, torch.arange(len(z)) + self.global_rank * len(z))
+
+
 class Waits(Task, IterableDataset):
     def train_dataloader(self):
         self.place, self.size = self.global_rank, self.trainer.world_size
@@ -349,6 +356,7 @@ def test_what_cannot_be_made_right_stops_with_the_remedy():
             ],
             (CountsFirst, lab.loader(), "each process's own count"),
             (Indexes, None, "IndexError.*data_parallel_rank"),
+            (OffsetsLabels, lab.loader(), "IndexError.*data_parallel_rank"),
             (Waits, None, "the rank of a process.*data_parallel_rank"),
             (Sums, lab.loader(), "sampler that is split by replica.*data_parallel_group"),
             (Schedules, early, "estimated_stepping_batches"),

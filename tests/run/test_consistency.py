@@ -111,16 +111,17 @@ def test_a_difference_in_a_later_gradient_is_found_in_an_epochs_first_step_and_b
     assert found[0]["checkpoint"].endswith("step=4.ckpt")
 
 
-@pytest.mark.parametrize("step", [5, 6])
-def test_the_first_gradient_is_compared_in_every_step_whichever_head_it_comes_from(step):
+@pytest.mark.parametrize("still_runs", [False, True], ids=["skipped", "unused"])
+def test_the_first_gradient_is_compared_in_the_step_in_which_the_last_block_leaves_the_loss(still_runs):
     def scenario(lab):
         def forward(s, x):
-            now = lab.last.global_step
-            return scaling_its_gradient(s.heads[now % 2](s.down(s.up(x))), 1 + rank() * (now == step))
+            hidden, is_late = s.down(s.up(x)), lab.last.global_step == 5
+            last = s.last(hidden) if still_runs or not is_late else None
+            return scaling_its_gradient(hidden, 1 + rank()) if is_late else last
 
-        heads = nn.ModuleList(nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5)) for _ in range(2))
+        last = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 5))
         trainer = lab.trainer(limit_val_batches=0)
-        return error_of(trainer.fit, Task(pair(forward, heads=heads)), lab.loader(vectors(steps=7)))
+        return error_of(trainer.fit, Task(pair(forward, last=last)), lab.loader(vectors(steps=7)))
 
     assert all("different gradients" in each for each in Lab(2).run(scenario))
 

@@ -97,13 +97,13 @@ class Habits:
                 yield entered
         except (LookupError, ValueError, AssertionError) as error:
             # Code such as `data.chunk(world_size)[global_rank]` fails on the ranks beyond the number of replicas.
-            is_beyond = hook.replica_readings and strategy.global_rank >= (strategy._replica_count or 0)
-            if not is_beyond or "data_parallel_" in str(error):
+            readings = [each.call_site for each in hook.replica_readings]
+            call_site = (hook.got_replicas_at or readings[-1]) if readings else hook.over_replicas_at
+            if not call_site or strategy.global_rank < (strategy._replica_count or 0) or "data_parallel_" in str(error):
                 raise
-            call_site = hook.got_replicas_at or hook.replica_readings[-1].call_site
             raise ValueError(
                 f"{hook.name} has failed on rank {strategy.global_rank}: {error!r}. {call_site} has "
-                f"been given the number of replicas as the world size. If that is the cause, {_USE_REPLICAS}."
+                f"counted replicas, while the global rank counts processes. If that is the cause, {_USE_REPLICAS}."
             ) from error
         finally:
             self.hook = outer
