@@ -17,7 +17,7 @@ QUICK := tests/test_architecture.py tests/compat/test_internals.py tests/comm/te
 
 SEEDS ?= 0-99
 
-.PHONY: demo test quick generated lint bench
+.PHONY: demo test quick generated kernels lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-mp $(ARGS)
@@ -31,6 +31,11 @@ quick: $(VENV)/.installed-dev
 
 generated: $(VENV)/.installed-dev
 	SEEDS=$(SEEDS) $(BIN)/pytest -q -n 2 --tb=short --show-capture=stdout --disable-warnings tests/generated/test_generated.py $(ARGS)
+
+# These packages stay out of $(VENV)'s path: Triton is large, and transformers would import torchao in every test.
+kernels: $(VENV)/.installed-dev
+	$(PIP) --no-deps --upgrade --target $(VENV)/kernels "triton==3.9.*" liger-kernel==0.6.2 "torchao==0.18.*"
+	TRITON_INTERPRET=1 PYTHONPATH=$(abspath $(VENV))/kernels $(BIN)/pytest -q -k "liger or torchao" tests/tensor/test_declared_kernels.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

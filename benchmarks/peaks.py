@@ -25,6 +25,9 @@ from lightning_mp.advice.machine import Machine
 
 RUNS: list[tuple[str, dict[str, Any]]] = [
     ("words", {}),
+    ("words", {"devices": 1}),
+    ("logprobs", {}),
+    ("logprobs", {"devices": 1}),
     ("long", {}),
     ("long", {"sequence_parallel": True}),
     ("long", {"activation_checkpointing": True}),
@@ -38,6 +41,7 @@ RUNS: list[tuple[str, dict[str, Any]]] = [
     ("heavy", {"precision": "bf16-mixed", "model_parallel_size": 2, "shard_weights": True}),
     ("experts", {}),
     ("convs", {}),
+    ("mamba", {}),
 ]
 _STEPS, _MARK = 4, "a phase begins"
 
@@ -67,6 +71,12 @@ class LanguageModel(_Marked):
         return self.net(tokens, labels=tokens, use_cache=False).loss
 
 
+class LogProbabilities(LanguageModel):
+    def training_step(self, tokens: Tensor) -> Tensor:
+        logits = self.net(tokens, use_cache=False).logits[:, :-1]
+        return -logits.log_softmax(-1).gather(-1, tokens[:, 1:, None]).mean()
+
+
 class Convolutions(_Marked):
     def __init__(self) -> None:
         super().__init__()
@@ -80,10 +90,20 @@ class Convolutions(_Marked):
         return self.net(images).square().mean()
 
 
+class Scans(Convolutions):
+    def __init__(self) -> None:
+        from mambapy.mamba import Mamba, MambaConfig
+
+        _Marked.__init__(self)
+        self.net = Mamba(MambaConfig(d_model=128, n_layers=4))
+
+
 # Each with the shape of its global batch.
 MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "long": (partial(LanguageModel, "llama", 4, 128, 384, 256), (2, 1024)),
     "words": (partial(LanguageModel, "llama", 2, 64, 192, 32_000), (2, 256)),
+    "logprobs": (partial(LogProbabilities, "llama", 2, 64, 192, 32_000), (2, 256)),
+    "mamba": (Scans, (2, 256, 128)),
     "heavy": (partial(LanguageModel, "llama", 8, 512, 1536, 256), (4, 8)),
     "experts": (partial(LanguageModel, "mixtral", 2, 256, 768, 256), (4, 8)),
     "convs": (Convolutions, (4, 256, 4, 4)),
@@ -95,8 +115,8 @@ def _rank(rank: int, ranks: int, port: int, name: str, options: dict, results: A
     torch.set_num_threads(1)
     torch.manual_seed(0)
     build, (samples, *shape) = MODELS[name]
-    ours = {key: value for key, value in options.items() if key != "precision"}
-    strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **ours) if ranks > 1 else "auto"
+    ours = {key: value for key, value in options.items() if key not in ("precision", "devices")}
+    strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **ours) if ranks > 1 or options else "auto"
     samples //= ranks // options.get("model_parallel_size", ranks)
     flags = {"max_epochs": 1, "use_distributed_sampler": False, "precision": options.get("precision"), **QUIET}
     trainer = L.Trainer(accelerator="cpu", devices=ranks, strategy=strategy, **flags)
@@ -120,7 +140,7 @@ def peaks(name: str, ranks: int, options: dict) -> list[int]:
 
 def _predict(rank: int, _: int, __: int, ranks: int, name: str, options: dict, results: Any) -> None:
     module, shape = MODELS[name][0](), MODELS[name][1]
-    given = {key: value for key, value in options.items() if key != "model_parallel_size"}
+    given = {key: value for key, value in options.items() if key not in ("model_parallel_size", "devices")}
     cpus: Any = replace(Machine.of("pcie"), is_cpu=True, shares_memory=True)  # the rates do not matter here
     grids = advise(module, module.samples(*shape), ranks, link=cpus, min_shard_size=0, **given).grids
     results.put(next(g.memory for g in grids if g.model_parallel_size == options.get("model_parallel_size", ranks)))
@@ -136,7 +156,8 @@ def main() -> None:
     print("| --- " * 7 + "|")
     for name, options in RUNS:
         if name in alone:
-            found = [*peaks(name, args.ranks, options), *on_ranks(1, _predict, args.ranks, name, options)]
+            ranks = options.get("devices", args.ranks)
+            found = [*peaks(name, ranks, options), *on_ranks(1, _predict, ranks, name, options)]
             shares = " | ".join(f"{peak / alone[name]:.3f}" for peak in found)
             settings = ", ".join(f"`{key}={value}`" for key, value in options.items())
             print(f"| {name} | {settings} | {alone[name] / 2**20:.1f} | {shares} |", flush=True)

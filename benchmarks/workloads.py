@@ -23,11 +23,13 @@ class Workload:
     steps: int  # in one turn
     is_language: bool = False  # a transformer, whose inputs are tokens
     min_shard_size: int | None = None
+    prompt: int = 0  # how many of a sample's first labels are ignored
 
     def batch(self) -> tuple[Tensor, Tensor]:
         stream = torch.Generator().manual_seed(1)
         if self.is_language:
             text = torch.randint(self.classes, (2, *self.inputs), generator=stream)
+            text[1, :, : self.prompt] = -100
             return text[0], text[1]
         labels = torch.randint(self.classes, self.inputs[:1], generator=stream)
         return torch.randn(self.inputs, generator=stream), labels
@@ -56,13 +58,13 @@ def _gpt() -> nn.Module:
 
 
 class Llama(nn.Module):
-    def __init__(self, blocks: int, width: int, hidden: int, heads: int) -> None:
+    def __init__(self, blocks: int, width: int, hidden: int, heads: int, vocabulary: int = 256) -> None:
         from transformers import LlamaConfig, LlamaForCausalLM
 
         super().__init__()
         sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "num_attention_heads": heads}
         self.lm = LlamaForCausalLM(
-            LlamaConfig(**sizes, num_hidden_layers=blocks, num_key_value_heads=2, vocab_size=256)
+            LlamaConfig(**sizes, num_hidden_layers=blocks, num_key_value_heads=2, vocab_size=vocabulary)
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -87,6 +89,10 @@ class Mixtral(nn.Module):
         return self.lm(tokens, use_cache=False).logits
 
 
+def _chat() -> nn.Module:
+    return Llama(2, 256, 768, 4, vocabulary=32_000)
+
+
 def _conv() -> nn.Module:
     stages = [nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.GELU(), nn.MaxPool2d(2)) for a, b in pairwise(_CHANNELS)]
     return nn.Sequential(nn.Sequential(*stages, nn.Flatten()), *mlp(4096, 4096, 1024, 10))
@@ -101,6 +107,8 @@ WORKLOADS = {
     "wide": Workload(lambda: mlp(1000, 4096, 4096, 4096, 500), (128, 1000), 500, *_PAIRS, steps=2),
     "gpt": Workload(_gpt, (4, 64), 256, *_BLOCKS, steps=3, is_language=True),
     "llama": Workload(lambda: Llama(4, 512, 1536, 8), (2, 256), 256, *_PROJECTIONS, steps=2, is_language=True),
+    "chat": Workload(_chat, (2, 256), 32_000, (), (), steps=2, is_language=True, prompt=192),
+    "words": Workload(_chat, (2, 256), 32_000, (), (), steps=2, is_language=True),
     "moe": Workload(Mixtral, (2, 256), 256, (), (), steps=2, is_language=True),
     "tall": Workload(lambda: mlp(256, 256, 256, 256, 10), (8192, 256), 10, *_PAIRS, steps=5),
     "conv": Workload(_conv, (64, 3, 32, 32), 10, ("1",), ("3",), steps=2),

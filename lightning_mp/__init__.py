@@ -13,6 +13,7 @@ with explained_imports(), keeping_the_users_logger():
     from lightning_mp.params.linear import ColumnParallelLinear, RowParallelLinear
     from lightning_mp.plan.plan import Plan
     from lightning_mp.plan.traffic import linear_traffic
+    from lightning_mp.tensor.kernels.registry import register_rule
     from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "linear_traffic",
     "load_weights",
     "local_tensor",
+    "register_rule",
     "save_weights",
 ]
 

@@ -68,7 +68,7 @@ FAMILIES = {
     "phi3": decoder(**SIZES, num_key_value_heads=2),
     "gpt_neox": decoder(**SIZES),
     "opt": decoder(**SIZES, ffn_dim=54, word_embed_proj_dim=32),
-    "bloom": decoder(6, hidden_size=32, n_head=4),
+    "bloom": decoder(hidden_size=32, n_head=4),
     "gemma": decoder(**SIZES, num_key_value_heads=1, head_dim=8),
     "falcon": decoder(6, hidden_size=32, num_attention_heads=4),
     "gpt_bigcode": decoder(7, n_embd=32, n_head=4, n_positions=8),

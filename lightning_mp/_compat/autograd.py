@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,11 @@ BACKWARD_PASSES = Interceptor(torch.autograd, "_engine_run_backward")  # behind 
 def direct(function: type[Function]) -> Callable[..., Any]:
     """Returns `function.apply` without its Python wrapper, which costs as much as a small collective."""
     return torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def with_forward_grad() -> AbstractContextManager:
+    """Returns a context in which `forward_grad_enabled()` is true."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 def node_class(function: type[Function]) -> type:
@@ -113,6 +119,19 @@ def around_backward_passes(patches: Patches, wrapper: Callable[[Callable[[], Any
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             run_the_pass = partial(run, *args, **kwargs)
             return wrapper(run_the_pass, args[0]) if kwargs.get("accumulate_grad") else run_the_pass()
+
+        return wrapped
+
+    BACKWARD_PASSES.listen(patches, wrap)
+
+
+def watch_gradient_requests(patches: Patches, see: Callable[[Sequence[Any]], None]) -> None:
+    """Calls `see` before each backward pass, with the tensors whose gradients the pass is asked for by name."""
+
+    def wrap(run: Callable) -> Callable:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            see(args[4] if len(args) > 4 else kwargs.get("inputs", ()))
+            return run(*args, **kwargs)
 
         return wrapped
 

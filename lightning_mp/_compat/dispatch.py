@@ -47,6 +47,11 @@ def in_fake_mode() -> bool:
     return _dispatch_mode(_FAKE) is not None
 
 
+def is_tracing() -> bool:
+    """Returns whether TorchScript's tracer is running."""
+    return _tracing_state() is not None
+
+
 def is_observed() -> bool:
     """Returns whether a mode, a `torch.func` transform or the TorchScript tracer sees calls on plain tensors."""
     return bool(_function_stack_length() or in_dispatch_mode() or in_transform() or _tracing_state())
@@ -89,6 +94,17 @@ def run_body(function: Any, args: tuple, kwargs: dict) -> Any:
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, (), args, kwargs)
     return _blind_to_overrides(function)(*args, **kwargs)
+
+
+def past_one_handler(function: Any, args: tuple, kwargs: dict) -> Any:
+    """Calls a function of torch's so that the innermost mode sees not this call, but those that it leads to.
+
+    torch 2.11 cannot do that, and hides them too.
+    """
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, (), args, kwargs)
+    with torch.overrides._pop_mode_temporarily():
+        return function(*args, **kwargs)
 
 
 class _Overlay:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -38,6 +39,8 @@ SET_DATA = [getattr(torch.ops.aten, name) for name in ["shallow_copy_data_"] if 
 REGION = invoke_subgraph  # the node of a `nested_compile_region`
 PLAIN_TYPES = (Tensor, FakeTensor, FunctionalTensor)  # backends trace plain tensors as the last two
 SAME_OBJECT, EQUAL, SAME_TYPE = GuardBuilder.ID_MATCH, GuardBuilder.EQUALS_MATCH, GuardBuilder.TYPE_MATCH
+
+at_compile_time = comptime  # Dynamo calls the function that it is given, and eager code ignores it.
 
 _frames: Any = torch._C._dynamo.eval_frame
 _PART = "lightning_mp_part"
@@ -82,9 +85,17 @@ class Encounter:
 
     def wrap_backend(self, wrapper: type) -> None:
         """Makes Dynamo hand this graph to `wrapper(backend)` in place of the user's backend."""
-        output = self._tx.output
-        if not isinstance(output.compiler_fn, wrapper):
-            output.compiler_fn = wrapper(output.compiler_fn)
+        _wrap_backend(self._tx.output, wrapper)
+
+
+def _wrap_backend(output: Any, wrapper: type) -> None:
+    if not isinstance(output.compiler_fn, wrapper):
+        output.compiler_fn = wrapper(output.compiler_fn)
+
+
+def wrap_backend_at_compile_time(context: Any, wrapper: type) -> None:
+    """Works as `Encounter.wrap_backend`, in a function that traced code has given to `at_compile_time`."""
+    _wrap_backend(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output, wrapper)
 
 
 def on_encounter(patches: Patches, classes: Iterable[type], handler: Callable[[Encounter], Any]) -> None:

@@ -39,6 +39,14 @@ def edits_operands(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
+def spellings_of_operator(function: Any) -> list[Callable]:
+    """Returns the functions as which a `torch.library` operator reaches `__torch_function__`, or none for any other."""
+    overload = function._opoverload if isinstance(function, torch.library.CustomOpDef) else function
+    if isinstance(overload, torch._ops.OpOverloadPacket):
+        return [overload, *(getattr(overload, name) for name in overload.overloads())]
+    return [overload, overload.overloadpacket] if isinstance(overload, torch._ops.OpOverload) else []
+
+
 def chunk_size(options: Any, input: Tensor, classes: int) -> int:
     """Returns the number of rows for which `F.linear_cross_entropy` would hold logits at a time."""
     sizes = {"num_batches": input.shape[0], "in_features": input.shape[1], "num_classes": classes}

@@ -1,6 +1,7 @@
 """The private parts of tensors and their storages."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -32,6 +33,28 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 def version_or_zero(tensor: Tensor) -> int:
     """Returns the tensor's version, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """Returns a detached copy. It shares the memory until either is written, if torch allocated that memory itself."""
+    if not tensor.is_meta and tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared()):
+        with suppress(RuntimeError):  # Some allocators do not support it.
+            return torch._lazy_clone(tensor.detach())
+    return tensor.detach() if tensor.is_meta else tensor.detach().clone()
+
+
+def is_unchanged_since(tensor: Tensor, copy: Tensor) -> bool:
+    """Returns True if the tensor still shares the memory of its `snapshot`, which proves that it was not written."""
+    if tensor.is_meta:
+        return True
+    addresses = {torch._C._data_address(each) for each in (tensor, copy)}  # type: ignore[attr-defined]
+    return len(addresses) == 1 and (tensor.storage_offset(), tensor.stride()) == (copy.storage_offset(), copy.stride())
+
+
+def wrapped_tensors(tensor: Any) -> list[Tensor]:
+    """Returns the tensors inside a subclass that wraps others, as a quantised tensor does."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()
+    return [each for name in names if isinstance(each := getattr(tensor, name), Tensor)]
 
 
 def without_batch(tensor: Tensor) -> tuple[Tensor, int]:

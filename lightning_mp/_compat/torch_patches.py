@@ -92,8 +92,13 @@ def owner_of_apply() -> type:
 def replace_function_apply(patches: Patches, apply: Callable) -> None:
     """Sends the calls of every custom `autograd.Function` to `apply(cls, *args, **kwargs)`."""
     patches.set(owner_of_apply(), "apply", classmethod(apply))
+    redirect_aliases(patches, users_modules())
+
+
+def users_modules() -> list[ModuleType]:
+    """Returns the imported Python modules other than this package's."""
     modules = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] != "lightning_mp"]
-    redirect_aliases(patches, (each for each in modules if type(each) is ModuleType))
+    return [each for each in modules if type(each) is ModuleType]
 
 
 def redirect_aliases(patches: Patches, owners: Iterable[Any]) -> None:

@@ -170,6 +170,8 @@ class Flow:
             if not kept or (lead is not None and not any(-a <= lead.ndim and lead.shape[a] > 1 for a in kept)):
                 why = READ_BY_EVERY_HEAD if lead is not None else _MIXED
                 self._exit(labels, name, why, 0 if call.reduces_shards else math.prod(shape), call.is_loss)
+                if call.keeps_shards and lead is None:
+                    return self._assign(results, labels)
                 continue
             order = [kept[axis] for axis in sorted(kept)]
             moved = np.moveaxis(self._mix(labels, order), order, range(len(order)))

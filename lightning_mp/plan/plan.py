@@ -79,6 +79,7 @@ class Plan(Mapping[str, str]):
     layerwise: bool = False
     by_tokens: frozenset[str] | None = None  # Under sequence parallelism, the row layers whose outputs are sharded.
     others: Sequence[OtherParameter] = ()
+    plain_functions: frozenset[str] = frozenset()  # The custom Functions that run on the sharded tensors.
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -149,6 +150,7 @@ class Plan(Mapping[str, str]):
             "gathers": list(self.gathers),
             "given_whole": list(map(tuple, self.custom_gathers)),
             "others": list(map(tuple, self.others)),
+            "plain_functions": sorted(self.plain_functions),
             "sequence_parallel": None if self.by_tokens is None else sorted(self.by_tokens),
         }
 
@@ -164,6 +166,7 @@ class Plan(Mapping[str, str]):
             layerwise=content["layerwise"],
             by_tokens=None if by_tokens is None else frozenset(by_tokens),
             others=[OtherParameter(name, tuple(shape), why) for name, shape, why in content.get("others", ())],
+            plain_functions=frozenset(content.get("plain_functions", ())),
         )
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ from lightning_mp.plan.plan import Plan, check_version
 _LAYER = {"shape": [int], "partners": [str], "elements_sent": {int, float}, "why": str, "paired": bool}
 _LAYER |= {"weight": str, "bias": {str, NoneType}, "in_axis": int, "out_axis": int, "is_table": bool}
 _PLAN = {"ranks": int, "layerwise": bool, "parameters": int, "layers": [_LAYER], "others": [(str, [int], str)]}
-_PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)]}
+_PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)], "plain_functions": [str]}
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
 
 
@@ -34,7 +34,7 @@ def from_data(content: dict[str, Any]) -> Plan | dict[str, Any]:
     layers = [each | {"cut": each["cut"].strip().lower()} for each in content["layers"]]
     if "ranks" not in content or any(bool(each.get("ranges")) == (each["cut"] == "replicate") for each in layers):
         return {glob.escape(each["name"]): each["cut"] for each in layers}
-    _check({"others": []} | content, _PLAN)
+    _check({"others": [], "plain_functions": []} | content, _PLAN)
     if content.get("sequence_parallel") is not None:
         _check(content, {"sequence_parallel": [str]})
     for each in layers:

@@ -192,13 +192,18 @@ class _Planner:
             if choice.axis is not None and choice.style == "row" and choice.axis != layer.in_axis:
                 choice = replace(choice, layer=replace(layer, in_axis=choice.axis))
             choices.append(choice)
-        exits = [found for region in self.chosen for found in region.exits if not found.is_loss]
+        exits = [found for region in self.chosen for found in region.exits if found.elements]
         gathers = [(self.layers[found.port[0]].name, found.function, found.why) for found in exits]
-        custom_gathers, others = (
+        return Plan(
+            self.ranks,
+            choices,
+            gathers,
+            self.trace.parameters,
             self._custom_function_gathers(choices),
-            list(_other_parameters(self.trace, choices)),
+            self.layerwise,
+            others=list(_other_parameters(self.trace, choices)),
+            plain_functions=frozenset(self.trace.plain_functions),
         )
-        return Plan(self.ranks, choices, gathers, self.trace.parameters, custom_gathers, self.layerwise, others=others)
 
     def _traffic(self, layer: Layer, axis: int, paired: bool) -> int:
         """Returns the elements that a rank sends for the layer in one step."""

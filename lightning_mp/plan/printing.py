@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 _WIDTH, _NAME_WIDTH = 100, 44
 _MOST_ROWS, _MOST_NOTES = 12, 8
 _CUSTOM_FUNCTIONS = (
-    "A custom autograd.Function gets full tensors in every step, so each rank does all its work and stores all that it "
-    "saves. To shard that, use torch's own operations there, such as F.linear or F.scaled_dot_product_attention. To "
-    "avoid the all-gather, replicate those layers with `plan={'<name>': 'replicate'}`."
+    "A custom autograd.Function that reads raw memory gets full tensors in every step, so each rank does all its work "
+    "and stores all that it saves. Declare its independent axes with `lightning_mp.register_rule`, or avoid the "
+    "all-gather with `plan={'<name>': 'replicate'}`."
 )
 
 

@@ -68,6 +68,7 @@ class Call:
 class AlignedCall(Call):
     reduces_shards: bool = False  # The call needs no all-gather, even if it mixes the features.
     is_loss: bool = False
+    keeps_shards: bool = False  # Its result then stays sharded, as a norm's does.
 
 
 @dataclass
@@ -118,6 +119,7 @@ class Trace:
     merged: set[tuple[str, int]] = field(default_factory=set)
     # Each entry is the name of a custom autograd Function and that of a parameter that it received.
     custom_function_weights: list[tuple[str, str]] = field(default_factory=list)
+    plain_functions: set[str] = field(default_factory=set)  # Those that are written in torch's own operations.
 
     @classmethod
     def of(cls, root: nn.Module) -> "Trace":

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 
-from lightning_mp._compat.dispatch import in_transform
+from lightning_mp._compat.dispatch import in_transform, past_one_handler
 from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp._compat.tensors import is_alias, wrapped_tensors
 from lightning_mp.init.tensor import Deferred
 from lightning_mp.plan.discovery import Layer, layer_name
 from lightning_mp.plan.trace import (
@@ -49,6 +51,9 @@ from lightning_mp.tensor.descriptions import (
     describe,
 )
 from lightning_mp.tensor.fallback import name_of, run_gathered
+from lightning_mp.tensor.geometry import Geometry
+from lightning_mp.tensor.kernels import plain
+from lightning_mp.tensor.kernels.declared import Declared
 from lightning_mp.tensor.rules.channels import ByGroups
 from lightning_mp.tensor.rules.contractions import Contraction
 from lightning_mp.tensor.rules.convolution import Convolution
@@ -84,12 +89,16 @@ def _has_own_functions(kind: Any) -> bool:
 
 
 class Tracer(SeesCustomFunctions):
-    """A function mode that records each call as the rules describe it. It changes no result."""
+    """A function mode that records each call as the rules describe it. It changes no result.
 
-    def __init__(self, root: nn.Module) -> None:
+    `plain_functions` are the custom Functions that an earlier dry run has found to be written in torch's operations.
+    """
+
+    def __init__(self, root: nn.Module, plain_functions: Iterable[str] = ()) -> None:
         super().__init__()
         self.trace = Trace.of(root)
-        self.trace.is_guess = False
+        self.trace.is_guess, self.trace.plain_functions = False, set(plain_functions)
+        self._tried: set[type] = set()
         # `_values` has the number of each tensor that derives from a layer's output.
         self._values, self._numbers = _TensorFacts(), count()
         self._views = _TensorFacts()  # This has the `View` of each tensor that derives from a parameter.
@@ -109,9 +118,18 @@ class Tracer(SeesCustomFunctions):
             yield
         del patches
 
-    def custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
-        """Records a custom autograd Function. It gets full tensors, so its operands are not followed inside it."""
-        tensors = tensors_in((args, kwargs))
+    def _is_known(self, tensor: Tensor) -> bool:
+        return self._values[tensor] is not None or self._views[tensor] is not None
+
+    def custom_function(self, cls: type[Function], apply: Callable, args: tuple, kwargs: dict) -> Any:
+        """Follows a plain custom Function inside. Any other gets full tensors, so only its call is recorded."""
+        name, tensors = cls.__name__, tensors_in((args, kwargs))
+        if any(t.is_meta and self._is_known(t) for t in tensors) and cls not in self._tried and not kwargs:
+            self._tried.add(cls)
+            if plain.is_plain(cls, args):
+                self.trace.plain_functions.add(plain.key_of(cls))
+        if plain.key_of(cls) in self.trace.plain_functions and plain.can_run(args, kwargs):
+            return self._follow_inside(apply, args)
         if len(self.trace.custom_function_weights) < MOST_EVENTS:
             self.trace.custom_function_weights += [
                 (name, self._views[t].parameter) for t in tensors if self._views[t] is not None
@@ -126,12 +144,23 @@ class Tracer(SeesCustomFunctions):
             self._values[tensor] = value
         return result
 
+    def _follow_inside(self, apply: Callable, args: tuple) -> Any:
+        result = apply(*args)
+        for tensor in tensors_in(result):  # Autograd makes a view of an operand that is returned as it is.
+            same = [each for each in tensors_in(args) if not self._is_known(tensor) and _is_same(tensor, each)]
+            if same:
+                self._values[tensor], self._views[tensor] = self._values[same[0]], self._views[same[0]]
+        return result
+
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if len(self.trace.events) > MOST_EVENTS or (func in HANDLERS and func not in RULES):
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
-        known = any(self._values[t] is not None or self._views[t] is not None for t in tensors)
+        known = any(map(self._is_known, tensors))
+        if any(self._is_known(each) for tensor in tensors for each in wrapped_tensors(tensor)):
+            with self:  # The subclass, such as a float8 tensor, will make its own calls on those.
+                return past_one_handler(func, args, kwargs)
         usual = known and not in_transform() and not any(t.is_nested for t in tensors)
         with unrecorded():
             description = describe(func, args, kwargs) if usual else None
@@ -141,7 +170,10 @@ class Tracer(SeesCustomFunctions):
             with self:
                 return description.run()
         is_taken_over = known and self._note_foreign(tensors)
-        result = run_gathered(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
+        if isinstance(description, Declared) and any(each.is_meta for each in tensors):
+            result = description.on_meta(tensors)
+        else:
+            result = run_gathered(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
         results = tensors_in(result)
         # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
         # traced.
@@ -150,6 +182,12 @@ class Tracer(SeesCustomFunctions):
                 twins = tensors_in(description.run())
             for real, twin in zip(results, twins):
                 self._values[real], self._views[real] = self._values[twin], self._views[twin]
+        elif isinstance(description, Declared):
+            # All operands are read before any result is numbered, since a kernel may return its operands.
+            operands = [self._operands(description.aligned(place)) for place in range(len(description.axes.results))]
+            self.trace.other_uses |= {self._views[t].parameter: name_of(func) for t in tensors if self._views[t]}
+            for values, result_value in zip(operands, self._new(results)):
+                self.trace.events.append(AlignedCall(name_of(func), values, [result_value]))
         elif known and (results or name_of(func) in _READS):
             self._record(name_of(func), description, tensors, results)
         return result
@@ -188,10 +226,8 @@ class Tracer(SeesCustomFunctions):
             case Joined():
                 return JoinedCall(name, self._operands(description.elsewhere), self._new(results), description.axis)
             case Aligned() if not description.in_place or self._values[description.operands[0]] is not None:
-                reduces_shards = description.across is not None
-                return AlignedCall(
-                    name, self._operands(description), self._new(results), reduces_shards, description.is_loss
-                )
+                flags = description.across is not None, description.is_loss, description.keeps_shards
+                return AlignedCall(name, self._operands(description), self._new(results), *flags)
             case Reshaped():
                 return ReshapedCall(name, [self._value(description.tensor)], self._new(results))
             case Indexed() | Split():
@@ -284,6 +320,11 @@ class Tracer(SeesCustomFunctions):
         if not any(self._values[t] is not None and t.is_floating_point() and t is not source for t in tensors):
             for result, view in zip(results, follow(self._views[source], description, source, results)):
                 self._views[result] = view
+
+
+def _is_same(first: Tensor, other: Tensor) -> bool:
+    first, other = (each.local if isinstance(each, Proxy) else each for each in (first, other))
+    return is_alias(first, other) and Geometry.of(first) == Geometry.of(other)
 
 
 def _shape(tensor: Tensor) -> Shape:

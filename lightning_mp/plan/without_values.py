@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_mp._compat.dispatch import TorchDispatchMode
 from lightning_mp._compat.operators import GROUPED_MM, UNSAFE_VIEW, edits_operands
+from lightning_mp._compat.tensors import wrapped_tensors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.sharded import Proxy
 
@@ -35,7 +36,7 @@ class MetaKernels(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_in((args, kwargs))
-        if any(isinstance(tensor, Proxy) for tensor in tensors):
+        if any(isinstance(tensor, Proxy) or wrapped_tensors(tensor) for tensor in tensors):
             return NotImplemented
         if func.namespace == "c10d":  # The user's own collective has no other ranks to talk to.
             return func(*map_tensors(blank_on_meta, args), **kwargs)

@@ -50,8 +50,10 @@ from lightning_mp.run.recomputation.calls import Recomputation
 from lightning_mp.run.sharder import Sharder
 from lightning_mp.run.solo.serving import Serving
 from lightning_mp.tensor import custom_functions, mirrors
+from lightning_mp.tensor.compiled.recording import use_our_backend
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.gradient_memory import GradientMemory
+from lightning_mp.tensor.logits.heads import Heads, head_shapes
 from lightning_mp.tensor.mode import Level
 
 _CPU = torch.device("cpu")
@@ -106,6 +108,7 @@ class Engine:
         self._context: Context | None = None
         self._store = DEFAULT_STORE
         self._recomputation: Recomputation | None = None
+        self._heads: Heads | None = None
         self._patches = Patches()
         self._is_tracing = False  # whether the current step is being traced
         self._awaited: list[str] | None = None  # tensors that have no values until a checkpoint is loaded
@@ -122,6 +125,7 @@ class Engine:
         if mesh.model.size > 1 or config.shard_optimizer or self._uses_fsdp or is_sharded(module):
             self._context = context = context_of(mesh.model)
             self._patches.enter(context.in_run())
+            self._patches.set(context, "verdicts", {})  # Ranks may have kept different ones from earlier runs.
             custom_functions.guard_aliases(self._patches, module)
             context.set_mode(Level.SAMPLES, Layerwise() if config.layerwise and mesh.model.size > 1 else None)
             mirrors.drop_unless_common(context, mesh.world)
@@ -167,6 +171,8 @@ class Engine:
                 draw_as_eager_code(self._patches)
         if self._trains and config.activation_checkpointing:
             self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
+        if shapes := head_shapes(module):
+            self._patches.set(self, "_heads", Heads(self._patches, shapes, use_our_backend))
 
     def shard_alike(self, copies: Sequence[nn.Module]) -> None:
         """Broadcasts deep copies of the module and shards them as it is sharded.
@@ -322,7 +328,9 @@ class Engine:
             stack.enter_context(self._running(training))
             if training:
                 stack.enter_context(self._store.in_step("a training step"))
-            output = with_full_tensors(function(*args))
+            with nullcontext() if self._heads is None else self._heads.step(training):
+                output = function(*args)
+            output = with_full_tensors(output)
             if check is not None:
                 check.end_step(output.get("loss") if isinstance(output, Mapping) else output)
         if not training and self.agreement is not None:  # check before a callback sees the output
@@ -341,6 +349,8 @@ class Engine:
                 temporary.set(self._context, "is_training", True)
             idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
             temporary.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
+            if self._heads is not None:  # a checkpoint must run the same code again
+                temporary.enter(self._heads.patched())
             if self._is_tracing:  # a checkpoint must recompute eagerly, as its forward pass ran
                 temporary.enter(eagerly())
             with (
@@ -394,6 +404,7 @@ class Engine:
         self._sharder.apply(self.plan, optimizers)
         if self._context is not None:
             self._patches.set(self._context, "by_tokens", self.plan.by_tokens or frozenset())
+            self._patches.set(self._context, "plain_functions", self.plan.plain_functions)
 
     def _dry_step(self, function: Callable, *args: Any) -> None:
         self._loop.prepare_dry_run()

@@ -97,7 +97,7 @@ class Planning:
     @contextmanager
     def tracing(self, training: bool) -> Iterator[None]:
         """Traces the real step that runs inside it, and then plans again."""
-        tracer = Tracer(self._module)
+        tracer = Tracer(self._module, self.plan.plain_functions)
         with tracer.tracing():
             yield
         self._trace = tracer.trace

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -37,6 +37,8 @@ class Context:
         self.gathered_inputs = RedistributionCache(4)  # for those sharded by tokens; each entry holds a full tensor
         self.gradient_queue = GradientQueue()
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers that reduce-scatter their outputs
+        self.plain_functions: frozenset[str] = frozenset()  # the plan's custom Functions for `kernels/plain.py`
+        self.verdicts: dict[tuple, tuple[Any, int]] = {}  # what `kernels/verification.py` has found in this run
         # A run sets these two, to check that the ranks of a replica do the same.
         self.check: ConsistencyCheck | None = None
         self.effects: Effects | None = None

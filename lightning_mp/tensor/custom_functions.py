@@ -1,8 +1,9 @@
-"""Runs a custom `torch.autograd.Function` on gathered tensors, since it may call any kernel."""
+"""Intercepts each custom `torch.autograd.Function`. Unless `kernels/` covers it, it runs on gathered tensors."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -16,12 +17,21 @@ from lightning_mp._compat.dynamo import count_edits
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import INPUT_SAVER
 from lightning_mp._compat.tensors import PARAMETER_FLAG
-from lightning_mp._compat.torch_patches import redirect_aliases, replace_function_apply
+from lightning_mp._compat.torch_patches import redirect_aliases, replace_function_apply, users_modules
 from lightning_mp.tensor import mirrors
 from lightning_mp.tensor.containers import map_tensors, tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.fallback import carry_edits, run_gathered
-from lightning_mp.tensor.sharded import Proxy, ShardedParameter, ShardedTensor, full_tensor, reject_tracing
+from lightning_mp.tensor.kernels import plain
+from lightning_mp.tensor.kernels.registry import OF_FUNCTIONS, kernel_for
+from lightning_mp.tensor.sharded import (
+    Proxy,
+    ShardedParameter,
+    ShardedTensor,
+    build_pending,
+    full_tensor,
+    reject_tracing,
+)
 
 _EDITS_IN_BACKWARD = "a custom Function edits a weight in its backward pass"
 _in_apply = ContextVar("in_apply", default=False)  # true inside a call that came through `apply`
@@ -33,15 +43,20 @@ def _install(patches: Patches) -> None:
 
 
 def guard_aliases(patches: Patches, root: nn.Module) -> None:
-    """Covers a Function that a layer or its class has stored, as in `self.activation = Gelu.apply`."""
+    """Covers a Function that a layer has stored, as in `self.activation = Gelu.apply`, and declared functions."""
     layers = list(root.modules())
-    redirect_aliases(patches, [*layers, *{base for layer in layers for base in type(layer).__mro__}])
+    owners = [*layers, *{base for layer in layers for base in type(layer).__mro__}]
+    redirect_aliases(patches, owners)
+    for owner in (*owners, *users_modules()) if OF_FUNCTIONS else ():
+        for name, value in list(vars(owner).items()):
+            if isinstance(value, (FunctionType, BuiltinFunctionType)) and value in OF_FUNCTIONS:
+                patches.set(owner, name, OF_FUNCTIONS[value])
 
 
 class SeesCustomFunctions(TorchFunctionMode):
     """A torch function mode that also sees calls of custom Functions, which torch does not pass to modes."""
 
-    def custom_function(self, name: str, apply: Callable, args: tuple, kwargs: dict) -> Any:
+    def custom_function(self, cls: type[Function], apply: Callable, args: tuple, kwargs: dict) -> Any:
         raise NotImplementedError
 
 
@@ -176,8 +191,11 @@ def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         given = tensors_in((args, kwargs))
-        if not any(isinstance(tensor, Proxy) for tensor in given):
+        lead = next((tensor for tensor in given if isinstance(tensor, Proxy)), None)
+        if lead is None:
             return run(args, kwargs)
+        if plain.can_run(args, kwargs) and plain.key_of(cls) in lead.context.plain_functions:
+            return plain.run(cls, args)
 
         def custom_autograd_function(*args: Any, **kwargs: Any) -> Any:
             originals, values = iter(given), tensors_in((args, kwargs))
@@ -197,9 +215,12 @@ def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
 
         return run_gathered(custom_autograd_function, args, kwargs, opaque=True)
 
+    build_pending(args)
     if cls is INPUT_SAVER:  # the recomputation must get the same tensors as the forward pass
         return run(args, kwargs)
+    if (kernel := kernel_for(cls, args, kwargs)) is not None:
+        return kernel(*args, **kwargs)
     for mode in reversed(function_modes()):
         if isinstance(mode, SeesCustomFunctions):
-            return mode.custom_function(cls.__name__, guarded, args, kwargs)
+            return mode.custom_function(cls, guarded, args, kwargs)
     return guarded(*args, **kwargs)

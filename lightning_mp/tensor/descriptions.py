@@ -173,6 +173,7 @@ class Aligned(Lowerable):
     # It replaces the call itself, and takes the local shards and the result's placement.
     compute: Callable[[list[Tensor], Shard], Any] | None = None
     across: Callable[[ShardedTensor], Any] | None = None  # serves a first operand that is sharded along a mixed axis
+    keeps_shards: bool = False  # whether the result of `across` is sharded as that operand is, as a norm's is
     in_place: bool = False
     is_loss: bool = False
     is_repeatable: bool = False  # whether `compute` holds no tensor, and serves every call with the same signature

@@ -26,6 +26,7 @@ from lightning_mp.tensor.local_call import Call, LocalCall
 from lightning_mp.tensor.mode import Mode
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers their rules)
+    across,
     attention,
     autograd,
     axes,
@@ -45,7 +46,7 @@ from lightning_mp.tensor.rules import (  # noqa: F401  (importing them registers
     shapes,
     tables,
 )
-from lightning_mp.tensor.sharded import SHARDED_TYPES, Proxy, ShardedTensor, reject_tracing
+from lightning_mp.tensor.sharded import SHARDED_TYPES, Pending, Proxy, ShardedTensor, build_pending, reject_tracing
 
 
 def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -109,6 +110,9 @@ def _without_cache(func: Callable, args: tuple, kwargs: dict) -> Any:
     if not forward_grad_enabled():
         custom_functions.reject_unguarded(args)
     tensors = tensors_in((args, kwargs) if kwargs else args)
+    if any(isinstance(each, Pending) for each in tensors):
+        build_pending(tensors)
+        return func(*args, **kwargs)
     for tensor in tensors:
         if isinstance(tensor, Proxy) and (context := tensor.context) is not None and (context.modes or context.mirrors):
             return _through(context.modes, func, args, kwargs, tensors)

@@ -27,6 +27,7 @@ from lightning_mp.tensor.sharded import (
     ReplicatedView,
     ShardedTensor,
     all_gather,
+    build_pending,
     distrust_version,
     wrap,
 )
@@ -123,8 +124,10 @@ def run_gathered(func: Callable, args: tuple, kwargs: dict, opaque: bool = False
 
     `opaque` marks a function that is not torch's own. It has its own backward pass, and must not be called twice.
     """
+    opaque = opaque or getattr(func, "is_opaque", False) is True
     tag, transformed, edits_unseen = name_of(func), in_transform(), opaque or isinstance(func, OPERATOR_TYPES)
-    for tensor in tensors_in((args, kwargs)):
+    build_pending(tensors := tensors_in((args, kwargs)))
+    for tensor in tensors:
         if isinstance(tensor, (ShardedTensor, ReplicatedView)) and tensor.context.undecided is not None:
             return tensor.context.undecided.decide(
                 partial(run_gathered, func, args, kwargs, opaque), tag, (args, kwargs)

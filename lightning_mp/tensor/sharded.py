@@ -7,7 +7,7 @@ The classes have the full shape but no storage. So C++ code cannot mistake a sha
 import copy
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -328,6 +328,24 @@ class LazyTensor(Proxy):
         return self
 
 
+class Pending(Proxy):
+    """A result that has not been computed, and may never be: see `logits/`. It has its own `__torch_function__`."""
+
+    def build(self) -> None:
+        """Computes the value, and turns this object into it."""
+        raise NotImplementedError
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        self.build()
+        return self.__repr__(**options)
+
+
+def build_pending(tensors: Iterable[Tensor]) -> None:
+    for each in tensors:
+        if isinstance(each, Pending):
+            each.build()
+
+
 def reject_tracing(why: str) -> None:
     """Raises while a graph is being compiled, for work that a graph cannot repeat. The backend then leaves it eager."""
     if in_fake_mode():
@@ -397,6 +415,8 @@ def sharding_of(tensor: Any) -> Shard | None:
 @breaks_the_graph  # Dynamo sees no shard, and would continue with the full tensor
 def local_tensor(tensor: Tensor) -> Tensor:
     """Returns the shard of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
+    if isinstance(tensor, Pending):
+        tensor.build()
     if not isinstance(tensor, ShardedTensor):
         return full_tensor(tensor)
     if tensor.context.mirrors:
@@ -457,6 +477,9 @@ def full_tensor(tensor: Tensor, tag: str = "reading it") -> Tensor:
         return tensor
     if isinstance(tensor, LazyTensor):
         return tensor.read()
+    if isinstance(tensor, Pending):
+        tensor.build()
+        return full_tensor(tensor, tag)
     if tensor.context.undecided is not None:
         return tensor.context.undecided.decide(partial(full_tensor, tensor, tag), tag, tensor)
     if isinstance(tensor, ReplicatedView):

@@ -193,7 +193,7 @@ def test_the_size_counts_the_whole_model_but_not_what_is_loaded(monkeypatch, dra
 
 
 def test_the_ranks_compare_their_edits_without_a_list_of_all_ranks(monkeypatch):
-    monkeypatch.delattr(Group, "gather_objects")
+    monkeypatch.setattr(Group, "gather_objects", None)
     net, world = on_meta(lambda: nn.Linear(4, 6)), Mesh.fake(1, 1024).world
     awaited = materialise.give_values(net, {}, [], ["bias"], world)
     with pytest.raises(ValueError, match="The checkpoint has bias"):

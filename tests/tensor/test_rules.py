@@ -133,6 +133,20 @@ AXES = [
     lambda x, y, d: (x.logsumexp(d), x.prod(d), x.prod(), x.var(d, correction=0), x.std(d, unbiased=False), x.var()),
     lambda x, y, d: (x.norm(), x.norm(1, d), x.norm(dim=(0, 1)), torch.linalg.vector_norm(x, 3, d, True), x.norm(0)),
     lambda x, y, d: (torch.linalg.norm(x[0], 2), x[0].norm("nuc"), torch.linalg.norm(x, dim=d), x.norm(-1)),
+    lambda x, y, d: (x.gather(d, y.argsort(d)), torch.gather(x, d, y.argmin(d, True)), x.gather(d, y.argsort(d)[:1])),
+    lambda x, y, d: (
+        x.scatter(d, y.argsort(d), y),
+        x.scatter_add(d, y.argsort(d) // 2, y),
+        x.scatter(d, y.argsort(d), 2),
+    ),
+    lambda x, y, d: (x.scatter_reduce(d, y.argsort(d) // 2, y, "mean"), *torch.broadcast_tensors(x, y[:, :1], y[0, 0])),
+    edited(lambda x, y, d: x.scatter_(d, y.argsort(d), y).scatter_add_(d, y.argsort(d), y)),
+    edited(lambda x, y, d: x.scatter_reduce_(d, y.argsort(d) // 2, y, "sum", include_self=False)),
+    lambda x, y, d: (F.nll_loss(x, classes(x)), F.nll_loss(x, classes(x), y[0, :, 0].detach(), ignore_index=0)),
+    lambda x, y, d: (
+        F.nll_loss(x.log_softmax(1), classes(x), reduction="none"),
+        F.rms_norm(x, x.shape[2:], y[0, 0], 1.0),
+    ),
 ]
 PRODUCTS = [
     lambda x, y, d: (

@@ -16,6 +16,7 @@ from lightning_mp._compat.patches import Patches
 from lightning_mp.tensor.compiled.backend import ShardedBackend
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.geometry import blank_like
+from lightning_mp.tensor.logits.pending import PendingLogits
 from lightning_mp.tensor.sharded import (
     ReplicatedView,
     ShardedParameter,
@@ -28,6 +29,7 @@ from lightning_mp.tensor.sharded import (
 @TORCH_PATCHES.installs
 def _install(patches: Patches) -> None:
     dynamo.on_encounter(patches, (ShardedTensor, ShardedParameter, ReplicatedView), _as_ordinary)
+    dynamo.on_encounter(patches, (PendingLogits,), _as_built)
     for name, module in list(sys.modules.items()):
         # The app has networks to compile.
         if name.startswith("lightning_mp.") and not name.startswith("lightning_mp.app"):
@@ -61,6 +63,27 @@ def _as_ordinary(encounter: dynamo.Encounter) -> Any:
         fake = _in_the_role_of(value, fake)
     encounter.wrap_backend(ShardedBackend)
     return encounter.as_input(fake)
+
+
+def _as_built(encounter: dynamo.Encounter) -> Any:
+    value: Any = encounter.value
+    encounter.guard(dynamo.SAME_TYPE, "")
+    encounter.guard(dynamo.EQUAL, "is_tracked")
+    blank, local = encounter.part("blank"), encounter.part("local")
+    with encounter.fake_mode, outside_transforms(), torch.enable_grad():
+        fake = torch.empty_strided(blank.shape, blank.stride(), dtype=value.dtype, device=local.device)
+        fake = fake.requires_grad_().clone() if value.is_tracked else fake
+    encounter.wrap_backend(ShardedBackend)
+    return encounter.as_input(fake)
+
+
+def use_our_backend() -> None:
+    """Has the graph that Dynamo is recording go through `ShardedBackend`, even if none of its inputs is sharded."""
+    dynamo.at_compile_time(_wrap_backend)
+
+
+def _wrap_backend(context: Any) -> None:
+    dynamo.wrap_backend_at_compile_time(context, ShardedBackend)
 
 
 def _in_the_role_of(value: Tensor, fake: Tensor) -> Tensor:

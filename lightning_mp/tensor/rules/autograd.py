@@ -33,7 +33,7 @@ from lightning_mp.tensor.swap import become
     is_mps is_xpu is_sparse_csr is_mkldnn is_nested is_quantized is_floating_point is_complex is_signed is_conj is_neg
     names __dir__
 """)
-def _ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
+def ask_the_proxy(func: Callable, *args: Any, **kwargs: Any) -> Any:
     with without_subclasses():
         return func(*args, **kwargs)
 

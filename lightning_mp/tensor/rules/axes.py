@@ -30,9 +30,9 @@ def along(call: Call, x: Tensor, dims: Sequence[int]) -> Aligned:
     return Aligned(call, operands, [kept(x.ndim, *dims), *([None] * t.ndim for t in operands[1:])])
 
 
-@rule("softmax log_softmax softmin cumsum cumprod logcumsumexp")
-def _scan(call: Call, x: Tensor, dim: int, *args: Any, dtype: Any = None, _stacklevel: int = 0) -> Aligned:
-    return along(call, x, [dim])
+@rule("softmax softmin cumsum cumprod logcumsumexp")
+def _scan(call: Call, input: Tensor, dim: int, *args: Any, dtype: Any = None, _stacklevel: int = 0) -> Aligned:
+    return along(call, input, [dim])
 
 
 @rule("sort argsort")
@@ -48,6 +48,14 @@ def _topk(call: Call, x: Tensor, k: int, dim: int = -1, largest: bool = True, so
 @rule("index_select")
 def _index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Aligned:
     return along(call, x, [dim])
+
+
+@rule("scatter scatter_add scatter_reduce scatter_ scatter_add_ scatter_reduce_")
+def _scatter(call: Call, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Aligned | None:
+    operands, axes = call.tensors(), kept(input.ndim, dim)
+    if any(t.ndim != input.ndim or any(a is not None and t.shape[a] != input.shape[a] for a in axes) for t in operands):
+        return None
+    return Aligned(call, operands, [axes] * len(operands), in_place=name_of(call.func).endswith("_"))
 
 
 @rule("flip")
@@ -77,12 +85,7 @@ def _normalize(call: Call, x: Tensor, p: float = 2, dim: Dims = 1, eps: float = 
     return along(call, x, _listed(dim, x.ndim))
 
 
-@rule("layer_norm rms_norm")
-def _norm_layer(call: Call, x: Tensor, normalized_shape: Sequence[int], *args: Any, **kwargs: Any) -> Aligned:
-    return along(call, x, range(-len(normalized_shape), 0))
-
-
-def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, reduce: Callable | None = None) -> Aligned:
+def reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, reduce: Callable | None = None) -> Aligned:
     """Describes a reduction. `reduce(tensor, dims, keepdim)` reduces a shard, and then the ranks' results."""
     dims = _listed(dim, x.ndim)
     left = [d for d in range(x.ndim) if keepdim or d not in dims]
@@ -105,13 +108,13 @@ def _reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, reduce: Callable
 
 @rule("sum mean")
 def _sum(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Aligned:
-    return _reduction(call, x, dim, keepdim, torch.sum if dtype is None and x.is_floating_point() else None)
+    return reduction(call, x, dim, keepdim, torch.sum if dtype is None and x.is_floating_point() else None)
 
 
 @rule("amax amin")
 def _extreme(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Aligned:
     # Equal maxima divide the gradient among them, and a rank does not know the other ranks' maxima.
-    return _reduction(call, x, dim, keepdim, None if tracked(x) else getattr(torch, name_of(call.func)))
+    return reduction(call, x, dim, keepdim, None if tracked(x) else getattr(torch, name_of(call.func)))
 
 
 @rule("max min")
@@ -119,25 +122,25 @@ def _max(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Align
     if isinstance(dim, Tensor):
         return Aligned(call, [x, dim])
     reduces_all = dim is None and not tracked(x)
-    return _reduction(call, x, dim, keepdim, getattr(torch, f"a{name_of(call.func)}") if reduces_all else None)
+    return reduction(call, x, dim, keepdim, getattr(torch, f"a{name_of(call.func)}") if reduces_all else None)
 
 
 @rule("any all")
 def _logical(call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Aligned | None:
     if dim is not None and not isinstance(dim, int):
         return None
-    return _reduction(call, x, dim, keepdim, getattr(torch, name_of(call.func)) if x.dtype == torch.bool else None)
+    return reduction(call, x, dim, keepdim, getattr(torch, name_of(call.func)) if x.dtype == torch.bool else None)
 
 
-@rule("argmax argmin logsumexp prod")
+@rule("argmin prod")
 def _other_reduction(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Aligned:
-    return _reduction(call, x, dim, keepdim)
+    return reduction(call, x, dim, keepdim)
 
 
 @rule("var std")
 def _spread(call: Call, x: Tensor, dim: Dims, *, keepdim: bool = False, **kwargs: Any) -> Aligned | None:
     known = not isinstance(dim, bool) and set(kwargs) <= {"unbiased", "correction"}
-    return _reduction(call, x, dim, keepdim) if known else None
+    return reduction(call, x, dim, keepdim) if known else None
 
 
 @rule("vector_norm")
@@ -146,7 +149,7 @@ def _vector_norm(
 ) -> Aligned:
     plain = all(value is None for value in kwargs.values()) and (0 < ord < math.inf or (ord > 0 and not tracked(x)))
     reduce = (lambda t, dims, keep: torch.linalg.vector_norm(t, ord, dims, keep)) if plain else None
-    return _reduction(call, x, dim, keepdim, reduce)
+    return reduction(call, x, dim, keepdim, reduce)
 
 
 @rule("norm")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mp.comm.transports.base import HALVES
 from lightning_mp.tensor.descriptions import Aligned, Axes, Call, Composite, Lowered, Reading, kept, rule
@@ -85,13 +85,14 @@ def _inner(a: Tensor, b: Tensor) -> list[tuple[int, int]]:
 
 def _is_gram_in_half(a: Tensor, b: Tensor) -> bool:
     """Detects `x @ x.T` in half precision, as in Muon, which would amplify the rounding of each rank's summand."""
-    is_weight = tracked(b) or isinstance(b, torch.nn.Parameter)
+    is_weight = tracked(b) or isinstance(b, nn.Parameter)
     return b.dtype in HALVES and not is_weight and a.shape == (*b.shape[:-2], *b.shape[:-3:-1])
 
 
 @rule("matmul __matmul__ mm bmm")
 def _matmul(call: Call, a: Tensor, b: Tensor) -> Dense | Aligned | None:
-    if b.ndim == 2:
+    is_weight_first = a.ndim == 2 and isinstance(a, nn.Parameter) and not isinstance(b, nn.Parameter)
+    if b.ndim == 2 and not is_weight_first:
         return None if _is_gram_in_half(a, b) else dense(call, a, b, None, 1)
     if min(a.ndim, b.ndim) < 2:
         return None

@@ -13,11 +13,10 @@ from lightning_mp._compat.dispatch import in_fake_mode
 from lightning_mp._compat.operators import chunk_size
 from lightning_mp._compat.tensors import is_batched
 from lightning_mp.comm.transports.base import HALVES
-from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.descriptions import Aligned, Call, Composite, by_its_body, rule
-from lightning_mp.tensor.placement import Replicate, Shard
 from lightning_mp.tensor.products import autocast_dtype
-from lightning_mp.tensor.redistribute import redistribute, tracked
+from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.rules.across import of_all_ranks
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 
@@ -117,8 +116,7 @@ def _losses(
         own_weight = cut.take(weight, 0, group.rank).view(-1, *[1] * (x.ndim - 2))
     summarise = _summarised if tracked(x) and not in_fake_mode() else _summary  # a compiler plans the memory itself
     summary, _ = summarise(x, positions, own_weight, bool(smoothing))
-    ranks = Shard(group, 0, cuts.even(group.size, group.size))
-    gathered = redistribute(summary.unsqueeze(0), ranks, Replicate(group), "cross_entropy")
+    gathered = of_all_ranks(summary, logits.sharding, "cross_entropy")
     tops, sums, chosen, *totals = gathered.unbind(2)  # each is (ranks, samples, ...)
 
     top = tops.detach().amax(0)

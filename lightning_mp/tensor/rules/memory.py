@@ -18,6 +18,7 @@ from lightning_mp.tensor.sharded import (
     ReplicatedView,
     ShardedTensor,
     all_gather,
+    build_pending,
     distrust_version,
     full_tensor,
     reinterpret,
@@ -80,6 +81,7 @@ def has_mirror(tensor: ShardedTensor) -> bool:
 
 def mirrored(tensor: Tensor, tag: str) -> Tensor:
     """Returns an ordinary tensor without gradient in the tensor's mirror. It all-gathers unless that is current."""
+    build_pending([tensor])
     if not isinstance(tensor, (ShardedTensor, ReplicatedView)):
         if isinstance(tensor, Proxy):
             become(tensor, full_tensor(tensor))

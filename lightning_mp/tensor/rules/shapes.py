@@ -67,6 +67,12 @@ def _expand_as(call: Call, x: Tensor, other: Tensor) -> Composite:
     return Composite(lambda: x.expand(other.shape))
 
 
+@rule("broadcast_tensors")
+def _broadcast(call: Call, *tensors: Tensor) -> Composite:
+    shape = torch.broadcast_shapes(*(each.shape for each in tensors))
+    return Composite(lambda: tuple(each if each.shape == shape else each.expand(shape) for each in tensors))
+
+
 @rule("repeat tile")
 def _repeat(call: Call, x: Tensor, *times: Any) -> Aligned:
     times = tuple(times[0]) if isinstance(times[0], (list, tuple)) else times

@@ -1,0 +1,189 @@
+"""Declarations for the custom Functions of flash-attn, Liger and Mamba. Nothing here imports those packages.
+
+Projects often copy these kernels, so they are known by their names. Their parameters change between releases, so
+tensors are matched by the parameters' names. A call with a float tensor or an option that is not listed is gathered.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.descriptions import Call, Composite, Description
+from lightning_mp.tensor.kernels.declared import Declared
+from lightning_mp.tensor.kernels.signature import fits, parse
+from lightning_mp.tensor.logits.heads import head
+
+
+class _Known(NamedTuple):
+    operands: dict[str, str]  # by parameter; "|" separates the forms that it may have
+    results: str  # Those after ";" are returned only if an argument `return_...` is true.
+    split: str
+    has_own_dropout: bool = False
+
+
+def _attention(tokens: str, key_tokens: str) -> _Known:
+    q, k = f"{tokens} h", f"{key_tokens} h"
+    operands = {"q": f"{q} d", "k": f"{k} d", "v": f"{k} e", "alibi_slopes": "h | batch h", "learnable_sink": "h"}
+    return _Known(operands, f"{q} e", "h", has_own_dropout=True)
+
+
+def _packed_attention(tokens: str, key_tokens: str) -> _Known:
+    operands = {"q": f"{tokens} h d", "kv": f"{key_tokens} two h d", "qkv": f"{tokens} three h d"}
+    return _Known(operands | {"alibi_slopes": "h | batch h"}, f"{tokens} h d", "h", has_own_dropout=True)
+
+
+_GATE = _Known({"a": "... f", "b": "... f"}, "... f", "... f")
+_NORM = _Known({"X": "... d", "W": "d", "B": "d"}, "... d", "...")
+_ROTATION = _Known({"q": "b h s d", "k": "b h s d", "cos": "...", "sin": "..."}, "b h s d, b h s d", "h")
+_SCAN = {"u": "b d l", "delta": "b d l", "z": "b d l", "A": "d n", "D": "d", "delta_bias": "d"}
+_SCAN |= dict.fromkeys("BC", "d n | b n l | b g n l")
+_CHUNK_SCAN = {"x": "b l h p", "z": "b l h p", "dt": "b l h", "A": "h", "dt_bias": "h", "D": "h | h p"}
+_CHUNK_SCAN |= {"B": "b l h n", "C": "b l h n", "initial_states": "b h p n"}
+_KNOWN = {
+    "FlashAttnFunc": _attention("b s", "b t"),
+    "FlashAttnVarlenFunc": _attention("s", "..."),
+    **dict.fromkeys(("FlashAttnKVPackedFunc", "FlashAttnQKVPackedFunc"), _packed_attention("b s", "b t")),
+    **dict.fromkeys(("FlashAttnVarlenKVPackedFunc", "FlashAttnVarlenQKVPackedFunc"), _packed_attention("s", "t")),
+    **dict.fromkeys(("LigerSiLUMulFunction", "LigerGELUMulFunction"), _GATE),
+    **dict.fromkeys(("LigerRMSNormFunction", "LigerLayerNormFunction"), _NORM),
+    **dict.fromkeys(("LigerRopeFunction", "LigerQwen2VLMRopeFunction"), _ROTATION),
+    "SelectiveScanFn": _Known(_SCAN, "b d l; b d n", "d"),
+    "MambaChunkScanCombinedFn": _Known(_CHUNK_SCAN, "b l h p; b h p n", "h"),
+    "CausalConv1dFn": _Known({"x": "b d l", "weight": "d w", "bias": "d"}, "b d l", "d"),
+}
+
+
+def rule_for(cls: Any) -> Callable[..., Description | None] | None:
+    package = cls.__module__.partition(".")[0]
+    if (package, cls.__name__) in _REWRITES:
+        return partial(_rewrite, cls, inspect.signature(cls.forward), *_REWRITES[package, cls.__name__])
+    if cls.__name__ in _KNOWN:
+        return partial(_declare, _KNOWN[cls.__name__], list(inspect.signature(cls.forward).parameters)[1:])
+    return None
+
+
+def _declare(known: _Known, parameters: list[str], call: Call, *args: Any, **kwargs: Any) -> Declared | None:
+    names = {id(value): name for name, value in (*zip(parameters, args), *kwargs.items())}
+    named = dict(zip(parameters, args)) | kwargs
+    operands, given = [], iter([name for name, value in named.items() if isinstance(value, Tensor)])
+    for tensor in call.tensors():
+        # Lengths and indices have no heads, so they are passed whole.
+        forms = known.operands.get(
+            next(given) if id(tensor) in names else "", "" if tensor.is_floating_point() else "..."
+        )
+        operands.append(next((form for form in forms.split("|") if form and fits(form.split(), tensor.ndim)), None))
+    results, _, optional = known.results.partition(";")
+    if any(value is True for name, value in named.items() if name.startswith("return_")):
+        results = optional and f"{results},{optional}"
+    if None in operands or not results:
+        return None
+    try:
+        signature = parse(f"{','.join(map(str, operands))}->{results}", known.split)
+    except ValueError:  # An operand that gives a result its shape is missing.
+        return None
+    axes = signature.axes([each.shape for each in call.tensors()])
+    return axes and Declared(call, axes, is_users=False, has_own_dropout=known.has_own_dropout)
+
+
+# A fused kernel that sums over the sharded axis cannot run on a shard. It is rewritten in terms of calls that can.
+
+
+def _rewrite(
+    cls: type, signature: inspect.Signature, body: Callable, ignored: set[str], call: Call, *args: Any, **kwargs: Any
+) -> Composite | None:
+    """`body` takes the Function's arguments by name. Any other argument must have its default, or be `ignored`."""
+    given, own = signature.bind(None, *args, **kwargs).arguments, inspect.signature(body).parameters
+    others = {name: value for name, value in list(given.items())[1:] if name not in own and name not in ignored}
+    if tensors_in(others) or any(value != signature.parameters[name].default for name, value in others.items()):
+        return None
+    return Composite(partial(body, cls, **{name: value for name, value in given.items() if name in own}), verbatim=True)
+
+
+def _liger_loss(
+    cls: Any,
+    _input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    softcap: float | None = None,
+) -> tuple:
+    """Liger computes in float32, and gives a mean over no tokens as 0. A result not asked for is None."""
+    logits = _input.float() if softcap is None else torch.tanh(_input.float() / softcap) * softcap
+    options: Any = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    weight = None if weight is None else weight.float()
+    loss = F.cross_entropy(logits, target, weight, reduction="none" if reduction == "none" else "sum", **options)
+    if reduction == "mean":
+        valid = target != ignore_index
+        count = (valid if weight is None else weight[target * valid] * valid).sum()
+        loss = loss / count.masked_fill(count == 0, 1)
+    unasked = [None for name in inspect.signature(cls.forward).parameters if name.startswith("return_")]
+    return loss, *unasked
+
+
+def _liger_logits_loss(
+    cls: Any,
+    _input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    softcap: float | None = None,
+) -> tuple:
+    loss, *unasked = _liger_loss(cls, _input, target, weight, ignore_index, label_smoothing, reduction, softcap)
+    return loss.to(_input.dtype), *unasked
+
+
+def _liger_linear_loss(
+    cls: Any,
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    softcap: float | None = None,
+) -> tuple:
+    logits = head(_input, weight, bias)
+    return _liger_loss(cls, logits, target, ce_weight, ignore_index, label_smoothing, reduction, softcap)
+
+
+def _mamba_block(
+    cls: Any,
+    xz: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    x_proj_weight: Tensor,
+    delta_proj_weight: Tensor,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    A: Tensor,
+    D: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = True,
+) -> Tensor:
+    """Runs the block's convolution and projections as layers, around the package's own scan. `xz` is (b, 2 d, l)."""
+    (x, z), (channels, _, width), rank = xz.chunk(2, 1), conv1d_weight.shape, delta_proj_weight.shape[1]
+    x = F.silu(F.conv1d(F.pad(x, (width - 1, 0)), conv1d_weight, conv1d_bias, groups=channels))
+    projected = F.linear(x.mT, x_proj_weight)  # (b, l, rank + 2 n)
+    delta, (B, C) = F.linear(projected[..., :rank], delta_proj_weight).mT, projected[..., rank:].mT.chunk(2, 1)
+    scan = sys.modules[cls.__module__].SelectiveScanFn.apply
+    return F.linear(scan(x, delta, A, B, C, D, z, delta_bias, delta_softplus).mT, out_proj_weight, out_proj_bias)
+
+
+_REWRITES: dict[tuple[str, str], tuple[Callable, set[str]]] = {
+    ("liger_kernel", "LigerCrossEntropyFunction"): (_liger_logits_loss, {"in_place"}),
+    ("liger_kernel", "LigerFusedLinearCrossEntropyFunction"): (_liger_linear_loss, {"accum_dtype", "chunk_mem_const"}),
+    ("mamba_ssm", "MambaInnerFn"): (_mamba_block, {"checkpoint_lvl", "b_c_dt_rms_eps"}),
+}

@@ -1,0 +1,164 @@
+"""Finds a module's wide heads, and has them return pending logits during a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function
+
+from lightning_mp._compat.autograd import forward_grad_enabled, saved_tensor_hooks, watch_gradient_requests
+from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_function_mode, in_transform, is_tracing
+from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.tensors import hooks_of, snapshot
+from lightning_mp.tensor.context import TORCH_PATCHES
+from lightning_mp.tensor.descriptions import RULES
+from lightning_mp.tensor.logits import losses  # noqa: F401  (importing it registers the losses)
+from lightning_mp.tensor.logits.chunks import chunk_length
+from lightning_mp.tensor.logits.pending import Head, reject_edit_at_backward
+from lightning_mp.tensor.products import autocast_dtype
+from lightning_mp.tensor.sharded import SHARDED_TYPES, Pending, ShardedTensor, full_tensor, local_tensor
+
+LEAST_CLASSES, LEAST_LOGITS = 1024, 1 << 19
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+def head_shapes(root: nn.Module) -> frozenset[tuple[int, int]]:
+    """Returns (classes, width) of each Linear layer that looks like a head. A wrong guess costs only a little time."""
+    layers = [(m.out_features, m.in_features) for m in root.modules() if isinstance(m, nn.Linear)]
+    vocabularies = {m.num_embeddings for m in root.modules() if isinstance(m, nn.Embedding)}
+    hidden = {width * parts for _, width in layers for parts in (1, 2)}  # A gated layer's output has two halves.
+    return frozenset(
+        (classes, width)
+        for classes, width in layers
+        if classes >= max(LEAST_CLASSES, 2 * width)
+        and (classes in vocabularies or (classes > 4 * width and classes not in hidden))
+    )
+
+
+class Heads:
+    """A run has one, if its module has a head. Logits are pending only inside `step`."""
+
+    active: ClassVar["Heads | None"] = None
+
+    def __init__(self, patches: Patches, shapes: frozenset[tuple[int, int]], before_compiling: Callable) -> None:
+        self._torch_patches = TORCH_PATCHES.hold()  # Custom Functions and the like must build pending operands.
+        patches.on_undo(delattr, self, "_torch_patches")
+        watch_gradient_requests(patches, self._check_requests)
+        self._calls: list[Head] = []
+        self._used: set[int] = set()  # the ids of the weights whose heads this step has called
+        self._is_training = False
+        usual = nn.Linear.forward
+
+        def forward(self: nn.Linear, input: Tensor) -> Tensor:
+            if (self.out_features, self.in_features) not in shapes:
+                return usual(self, input)
+            before_compiling()
+            return head(input, self.weight, self.bias)
+
+        self._forward = forward
+
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        """Wraps a forward or a backward pass. Elsewhere `nn.Linear` is left as it is, since TorchScript reads it."""
+        with Patches() as patches:
+            patches.set(nn.Linear, "forward", self._forward)
+            yield
+
+    @contextmanager
+    def step(self, training: bool) -> Iterator[None]:
+        """Wraps the user's step. Logits that are still held when it ends are built."""
+        self._calls, self._used, self._is_training = [], set(), training
+        outer, Heads.active = Heads.active, self
+        try:
+            with self.patched():
+                yield
+        finally:
+            Heads.active = outer
+        for each in self._calls:
+            each.build()
+
+    def defer(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Returns pending logits, or None if the product is to be computed now."""
+        is_first = id(weight) not in self._used
+        if not self._pays(x, weight):
+            return None
+        self._used.add(id(weight))
+        x, given = full_tensor(x, "a head").clone(), weight
+        if _splits_samples(weight):
+            weight, bias = full_tensor(weight, "a head"), None if bias is None else full_tensor(bias, "a head")
+        elif _is_of_a_mode(weight) or _is_of_a_mode(bias):  # A copy is what the replica would hold without that mode.
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+        if weight is not given:
+            reject_edit_at_backward(x, given, snapshot(local_tensor(given)))
+        self._calls.append(call := Head(x, weight, bias, is_first))
+        return call.logits()
+
+    def _pays(self, x: Tensor, weight: Any) -> bool:
+        tokens, width = x.shape[:-1].numel(), x.shape[-1]
+        is_large = tokens > chunk_length(tokens, width) and tokens * len(weight) >= LEAST_LOGITS
+        if not isinstance(weight, ShardedTensor):
+            return is_large and type(x) in _ORDINARY
+        if _splits_samples(weight):  # Each rank has its own loss. It gathers the weight, if that sends less.
+            if not (self._is_training and weight.context.in_lockstep):
+                return False
+            ranks = weight.sharding.group.of_mesh.mesh().model
+            return not ranks.any([not is_large or tokens < width], f"the logits of {weight.label}")[0]
+        # A layer that gathers its output must do so now, since a training step may use that on one rank only.
+        is_column = weight.sharding.axis == 0 or _is_of_a_mode(weight)
+        return is_large and is_column and not (weight.gathers_output and self._is_training and _has_peers(weight))
+
+    def _check_requests(self, inputs: Any) -> None:
+        """Raises if a backward pass is to show the gradient of logits that an earlier loss has passed by."""
+        for ref in (ref for call in self._calls for ref in call.bypassed):
+            if (logits := ref()) is None or isinstance(logits, Pending) or not logits.requires_grad:
+                continue
+            local = local_tensor(logits)
+            if local.retains_grad or hooks_of(local)[0] or any(local is each for each in inputs):
+                raise RuntimeError(
+                    "The gradient of a head's logits is asked for after their loss was computed. That loss ran in "
+                    "chunks, without building them. Call `logits.retain_grad()` before the loss, which builds them."
+                )
+
+
+def _splits_samples(weight: Tensor) -> bool:
+    return isinstance(weight, ShardedTensor) and weight.context.splits_samples
+
+
+def _has_peers(weight: ShardedTensor) -> bool:
+    return weight.sharding.group.of_mesh.mesh().model.size > 1
+
+
+def _is_of_a_mode(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, ShardedTensor) and any(mode.owns(tensor) for mode in tensor.context.modes)
+
+
+def head(x: Any, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Works as `F.linear`, but may return pending logits. Function modes such as the planner's see it as one call."""
+    heads, kinds = Heads.active, (*_ORDINARY, *SHARDED_TYPES)
+    if heads is None or any(type(each) not in kinds for each in (x, weight, bias) if each is not None):
+        return F.linear(x, weight, bias)
+    if in_function_mode():
+        return handle_torch_function(head, (), x, weight, bias)
+    logits = heads.defer(x, weight, bias) if _is_usual(x, weight, bias) else None
+    return F.linear(x, weight, bias) if logits is None else logits
+
+
+RULES[head] = RULES[F.linear]
+torch.compiler.allow_in_graph(head)
+
+
+def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Returns whether the product is a valid one of dense floats, and nothing is watching for it to happen now."""
+    is_watched = saved_tensor_hooks() or in_transform() or in_forward_ad() or is_tracing()
+    in_function = not forward_grad_enabled() and not torch.is_inference_mode_enabled()
+    if is_watched or in_function or (in_dispatch_mode() and not x.is_meta) or x.layout != torch.strided or x.is_nested:
+        return False
+    operands = [each for each in (x, weight, bias) if each is not None]
+    dtypes = {each.dtype for each in operands}
+    are_alike = len(dtypes) == 1 or (autocast_dtype(x) is not None and torch.float64 not in dtypes)
+    fits = weight.ndim == 2 and x.ndim >= 2 and x.shape[-1] == weight.shape[1]
+    fits = fits and (bias is None or bias.shape == weight.shape[:1])
+    return fits and are_alike and all(each.is_floating_point() and each.device == x.device for each in operands)
