@@ -34,6 +34,7 @@ class Wrappers(NamedTuple):
     to_dlpack: Wrapper
     transformer_encoder: Wrapper
     flex_operator: Wrapper
+    flatten_rnn: Wrapper
 
 
 def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
@@ -52,6 +53,7 @@ def wrap_bypasses(patches: Patches, wrappers: Wrappers) -> None:
         (dlpack, "to_dlpack", wrappers.to_dlpack),
         (torch, "to_dlpack", wrappers.to_dlpack),
         (nn.TransformerEncoder, "forward", wrappers.transformer_encoder),
+        (nn.RNNBase, "flatten_parameters", wrappers.flatten_rnn),
         # `flex_attention` checks its arguments, and then compiles a call of its operator in a context of its own.
         (flex.MODULE, "flex_attention_hop", wrappers.flex_operator),
     ]

@@ -15,6 +15,7 @@ from lightning_mp.checkpoint.matching import Match, best_match, extra_state_keys
 from lightning_mp.checkpoint.sources import Source
 from lightning_mp.init import building
 from lightning_mp.init import tensor as deferred
+from lightning_mp.params import four_bit
 
 
 def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True) -> None:
@@ -41,7 +42,9 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
     building.adopt(module)
     pretrained.mark_initialised(module)
     for _, tensor, value in match.pairs.values():
-        if tensor.is_meta:
+        if four_bit.is_weight(tensor) and value.shape == four_bit.shape_of(tensor):
+            four_bit.load(tensor, value.read)
+        elif tensor.is_meta:
             deferred.load_later(tensor, value)
         else:
             with torch.no_grad():
@@ -99,7 +102,7 @@ def _check_values(match: Match, source: Source) -> None:
         narrow = value.dtype.itemsize == 1 or not value.dtype.is_floating_point
         if has_unused and narrow and tensor.is_floating_point() and value.dtype != tensor.dtype:
             raise _quantised(source, f"{value.keys[0]} is {value.dtype}")
-        if tensor.shape != value.shape:
+        if value.shape not in (tensor.shape, four_bit.shape_of(tensor)):
             shapes = f"{value.shape} there and {tuple(tensor.shape)} here"
             raise ValueError(f"{source.path} does not match this module: {name} is {shapes}.")
     if match.model is not None:

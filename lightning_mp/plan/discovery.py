@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_mp._compat.modules import COMPILED_PREFIX, own_parameters
 from lightning_mp.init.tensor import Deferred
+from lightning_mp.params import four_bit
 from lightning_mp.params.linear import requested_style
 from lightning_mp.tensor.cut import Cut, aligned, even, tiled, widened
 from lightning_mp.tensor.sharded import ShardedParameter, local_tensor
@@ -41,6 +42,7 @@ class Layer:
     groups: int | None = None  # Only a convolution has groups.
     by_features: bool = False  # The layer is a table that cannot be sharded by vocabulary.
     stacked: int = 1  # The number of matrices that are concatenated along the first axis.
+    packing: int = 1  # How many weights along the inputs share one stored element, and so one rank.
 
     @property
     def is_plain(self) -> bool:
@@ -60,6 +62,8 @@ class Layer:
         """Returns the cut of `axis` for a layer that has no partner."""
         if axis == 0 and self.groups is not None and self.is_cut_by_groups(ranks):
             return widened(even(self.groups, ranks), self.shape[0] // self.groups)
+        if axis == self.in_axis and self.packing > 1:
+            return widened(aligned(self.shape[axis] // self.packing, ranks), self.packing)
         times = self.stacked if axis == 0 else 1
         return tiled(aligned(self.shape[axis] // times, ranks), times)
 
@@ -72,7 +76,8 @@ class _Weight(NamedTuple):
 
 
 def can_shard(tensor: Any) -> TypeGuard[nn.Parameter]:
-    return type(tensor) in (nn.Parameter, ShardedParameter, Deferred) and tensor.layout == torch.strided
+    is_known = type(tensor) in (nn.Parameter, ShardedParameter, Deferred) or four_bit.is_weight(tensor)
+    return is_known and tensor.layout == torch.strided
 
 
 def layer_name(parameter: str) -> str:
@@ -94,7 +99,7 @@ def find_layers(root: nn.Module, unshardable: dict[int, str]) -> list[Layer]:
             if weight is None or nn.parameter.is_lazy(weight):
                 key, shape = own[0], (getattr(module, "out_features", 0), getattr(module, "in_features", 0))
             else:
-                key, shape = names[id(weight)], tuple(weight.shape)
+                key, shape = names[id(weight)], four_bit.shape_of(weight)
             shards_bias = can_shard(bias) and id(bias) not in unshardable and bias.shape == (shape[out_axis],)
             layer = Layer(
                 own[0],
@@ -109,6 +114,7 @@ def find_layers(root: nn.Module, unshardable: dict[int, str]) -> list[Layer]:
                 obstacle=_obstacle(module, weight, unshardable),
                 groups=module.groups if isinstance(module, _CONVOLUTIONS) else None,
                 by_features=_is_by_features(module),
+                packing=four_bit.weights_per_element(weight) if four_bit.is_weight(weight) else 1,
             )
             layers.append(layer)
     return layers
@@ -156,7 +162,17 @@ def unshardable_tensors(root: nn.Module) -> dict[int, str]:
     """Returns why a tensor must stay replicated, by the id of each such tensor."""
     scripted = (module for module in root.modules() if isinstance(module, torch.jit.ScriptModule))
     reasons = dict.fromkeys(_overlapping(root), "its weight shares memory with another tensor")
+    packed = {id(m.weight) for m in root.modules() if four_bit.is_layer(m) and _packs_whole_rows(m.weight)}
+    reasons |= {
+        id(p): "its 4-bit layout is not known"
+        for p in root.parameters()
+        if four_bit.is_weight(p) and id(p) not in packed
+    }
     return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
+
+
+def _packs_whole_rows(weight: Tensor) -> bool:
+    return four_bit.shape_of(weight)[1] % four_bit.weights_per_element(weight) == 0
 
 
 def _overlapping(root: nn.Module) -> set[int]:

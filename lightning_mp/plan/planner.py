@@ -92,11 +92,11 @@ class _Planner:
         layer = self.layers[weight]
         if layer.obstacle or self.ranks == 1:
             return layer.obstacle or "there is one model-parallel rank"
-        if layer.is_plain:
+        if layer.is_plain and not (self.layerwise and layer.packing > 1):
             return None
         if weight in self.trace.foreign:
             return f"it meets a {self.trace.foreign[weight]}, which may compute in its own way"
-        return "layerwise=True shards only matrices and plain tables" if self.layerwise else None
+        return "layerwise=True shards only unquantised matrices and plain tables" if self.layerwise else None
 
     def _is_large(self, weight: str) -> bool:
         return weight in self.forced or math.prod(self.layers[weight].shape) >= self.min_size

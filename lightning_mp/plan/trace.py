@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_mp.layerwise.feed_forward import find_blocks
+from lightning_mp.params import four_bit
 from lightning_mp.plan.discovery import Layer, can_shard, find_layers, unshardable_tensors
 
 Shape = tuple[int, ...]
@@ -128,7 +129,7 @@ class Trace:
         named = {name: p for name, p in root.named_parameters() if not nn.parameter.is_lazy(p)}
         obstacles = {name: f"it is a {type(p).__name__}" for name, p in named.items() if not can_shard(p)}
         obstacles |= {name: unshardable[id(p)] for name, p in named.items() if id(p) in unshardable}
-        shapes = {name: tuple(p.shape) for name, p in named.items()}
+        shapes = {name: four_bit.shape_of(p) for name, p in named.items()}
         return cls(find_layers(root, unshardable), shapes, obstacles, find_blocks(root))
 
     @cached_property

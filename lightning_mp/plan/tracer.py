@@ -16,6 +16,7 @@ from lightning_mp._compat.dispatch import in_transform, past_one_handler
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import is_alias, wrapped_tensors
 from lightning_mp.init.tensor import Deferred
+from lightning_mp.params.four_bit import Dequantised
 from lightning_mp.plan.discovery import Layer, layer_name
 from lightning_mp.plan.trace import (
     CUSTOM_FUNCTION,
@@ -104,7 +105,7 @@ class Tracer(SeesCustomFunctions):
         self._views = _TensorFacts()  # This has the `View` of each tensor that derives from a parameter.
         for name, parameter in root.named_parameters():
             if name in self.trace.shardable:
-                self._views[parameter] = View.of(name, parameter.shape)
+                self._views[parameter] = View.of(name, self.trace.shapes[name])
         self._confirmed: set[str] = set()
         # The indices of each weight's layers in `trace.layers`.
         self._layer_indices: dict[str, list[int]] = defaultdict(list)
@@ -202,6 +203,9 @@ class Tracer(SeesCustomFunctions):
         return any(not self.trace.layers[index].is_plain for weight in weights for index in self._layer_indices[weight])
 
     def _record(self, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+        if isinstance(description, Dequantised):
+            self._views[results[0]] = self._views[description.packed]
+            return
         if isinstance(description, _LOOKUPS) and self._views[description.table] is not None:
             self._record_lookup(description, results[0])
             return
@@ -283,9 +287,9 @@ class Tracer(SeesCustomFunctions):
             self._new([x])
         values = self._value(x, list(reading.x_axes)), self._new([result])[0]
         needs_grad = x.requires_grad or not torch.is_grad_enabled()
-        self.trace.events.append(
-            Use(weight, inputs, outputs, *values, needs_grad, reading.x_axis, reading.y_axis, reading.multiple)
-        )
+        multiple = max([reading.multiple, *(self.trace.layers[index].packing for index in self._layer_indices[weight])])
+        use = Use(weight, inputs, outputs, *values, needs_grad, reading.x_axis, reading.y_axis, multiple)
+        self.trace.events.append(use)
         return True
 
     def _confirm(self, weight: str, inputs: Side, outputs: Side, reading: Reading) -> None:

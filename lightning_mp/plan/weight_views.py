@@ -27,6 +27,7 @@ def follow(view: View, description: Any, source: Tensor, results: list[Tensor]) 
     parameter, sides = view
     if isinstance(description, Aligned) and len(results) == 1:
         axes = next((description.axes_of(i) for i, t in enumerate(description.operands) if t is source), ())
+        axes = range(-source.ndim, 0) if description.keeps_shards and source is description.operands[0] else axes
         moved, result = dict(zip(axes, sides)), results[0]
         is_picked = source.ndim > 2 and not any(t.is_floating_point() for t in description.operands if t is not source)
         if result.numel() == source.numel() or (is_picked and sum(axis is not None for axis in axes) > 1):

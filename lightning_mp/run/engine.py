@@ -29,7 +29,7 @@ from lightning_mp.comm.mesh import Mesh
 from lightning_mp.init import materialise
 from lightning_mp.layerwise import feed_forward
 from lightning_mp.layerwise.dispatch import Layerwise
-from lightning_mp.params import exporters  # noqa: F401  (imported for its patches)
+from lightning_mp.params import exporters, four_bit  # noqa: F401  (`exporters` is imported for its patches)
 from lightning_mp.params.fsdp.lifetime import join_fsdp, keep_fsdp_for_leftovers
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.params.optimizer.order import OptimizerOrder
@@ -130,6 +130,10 @@ class Engine:
             context.set_mode(Level.SAMPLES, Layerwise() if config.layerwise and mesh.model.size > 1 else None)
             mirrors.drop_unless_common(context, mesh.world)
             join_fsdp(self._patches, context, mesh, self._uses_fsdp)
+        if quantised := {name: each for name, each in module.named_modules() if four_bit.is_layer(each)}:
+            self._sharder.quantise(self.plan, quantised)
+            if self._context is not None:
+                four_bit.run_on_shards(self._patches, list(quantised.values()))
         broadcast_weights(module, mesh.world)
         if not config.layerwise:
             broadcast_attributes(module, mesh.model, self._loop.per_rank_modules)

@@ -1,7 +1,8 @@
 """Keeps a module sharded as a plan says."""
 
+import math
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from lightning_mp.checkpoint.weights import pending_weights
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.init import materialise
-from lightning_mp.params import aliases
+from lightning_mp.params import aliases, four_bit
 from lightning_mp.params.host_memory import lack_of_room
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.params.optimizer.order import parameters_of
@@ -48,12 +49,11 @@ def _fsdp_shardable(root: nn.Module) -> dict[str, nn.Parameter]:
     """Returns the parameters that FSDP can shard, by name."""
     unshardable = set(unshardable_tensors(root))
     for module in root.modules():
-        is_table = isinstance(module, TABLES)
-        # cuDNN keeps a recurrent layer's weights in one buffer, and `max_norm` edits the rows of a replica's samples.
-        if isinstance(module, nn.RNNBase) or (is_table and (module.sparse or module.max_norm)):
+        # `max_norm` edits the rows of a replica's samples.
+        if isinstance(module, TABLES) and (module.sparse or module.max_norm):
             unshardable.update(map(id, module.parameters()))
     named = ((name, p) for name, p in root.named_parameters() if can_shard(p) and id(p) not in unshardable)
-    return {name: p for name, p in named if p.is_floating_point() or p.is_complex()}
+    return {name: p for name, p in named if p.is_floating_point() or p.is_complex() or four_bit.is_weight(p)}
 
 
 def _cut_alike(copy: nn.Module, originals: dict[str, Any]) -> None:
@@ -86,21 +86,33 @@ class Sharder:
 
         Layers whose shape has changed since planning are left out.
         """
-        shapes = {name: p.shape for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
-        targets = {
-            name: _Target(Shard(self._mesh.model, axis, cut), choice.layer.name, not choice.paired)
-            for name, (axis, cut, choice) in plan.cuts().items()
-            if shapes.get(choice.layer.weight) == choice.layer.shape
-            and shapes.get(name) in (choice.layer.shape, (cut.size,))
-        }
+        named = {name: p for name, p in self._module.named_parameters() if not nn.parameter.is_lazy(p)}
+        shapes, targets = {name: four_bit.shape_of(p) for name, p in named.items()}, {}
+        for name, (axis, cut, choice) in plan.cuts().items():
+            layer = choice.layer
+            if shapes.get(layer.weight) == layer.shape and shapes.get(name) in (layer.shape, (cut.size,)):
+                stored = (
+                    (0, four_bit.packed_cut(named[name], axis, cut)) if four_bit.is_weight(named[name]) else (axis, cut)
+                )
+                if stored[1] is not None:
+                    targets[name] = _Target(
+                        Shard(self._mesh.model, stored[0], stored[1]), layer.name, not choice.paired
+                    )
         if self._min_fsdp_size is not None:
             for name, parameter in _fsdp_shardable(self._module).items():
                 target = targets.get(name, _Target(None, layer_name(name)))
-                if parameter.numel() >= max(self._min_fsdp_size, 1):
-                    targets[name] = target._replace(
-                        sharding=fsdp_placement(target.sharding, parameter.shape, self._mesh)
-                    )
+                if math.prod(shapes[name]) >= max(self._min_fsdp_size, 1):
+                    sharding = fsdp_placement(target.sharding, four_bit.stored_shape(parameter), self._mesh)
+                    targets[name] = target._replace(sharding=sharding)
         return targets
+
+    def quantise(self, plan: Plan, layers: Mapping[str, Any]) -> None:
+        """Quantises 4-bit layers and shards them, one at a time."""
+        targets, names = self._targets(plan), {id(p): name for name, p in self._module.named_parameters()}
+        for name, layer in sorted(layers.items()):
+            four_bit.quantise(layer, name, self._device, self._mesh.world)
+            if (target := targets.get(names[id(layer.weight)])) is not None:
+                reshard_with_copies(layer.weight, *target)
 
     def give_values(self, plan: Plan, loaded_later: Collection[str]) -> list[str]:
         """Initialises the meta tensors as shards. Returns the names of those that are left to be `loaded_later`."""

@@ -35,6 +35,7 @@ def _install(patches: Patches) -> None:
         to_dlpack=_exporting,
         transformer_encoder=_zeroing_padding,
         flex_operator=_attending,
+        flatten_rnn=_flattening,
     )
     wrap_bypasses(patches, wrappers)
     # With foreach kernels, clipping needs one collective for all norms, and optimizers stay fast on a GPU.
@@ -116,6 +117,17 @@ def _attending(operator: Callable) -> Callable:
 
     def guarded(*args: Any) -> Any:
         return operator(*args) if torch.compiler.is_dynamo_compiling() else in_place_of_operator(*args)
+
+    return guarded
+
+
+def _flattening(flatten: Callable) -> Callable:
+    """Skips moving sharded recurrent weights into one buffer. cuDNN then makes that buffer in each call."""
+
+    @functools.wraps(flatten)
+    def guarded(self: Any) -> None:
+        if not _any_sharded(list(self.parameters(recurse=False))):
+            flatten(self)
 
     return guarded
 

@@ -35,6 +35,8 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     """Gives the Parameter object another value, with any sharding and on any device."""
     old: Any = parameter
     was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
+    is_foreign = old.__class__ is not nn.Parameter and not old.__class__.__module__.startswith("lightning_mp.")
+    own_class = old.__class__ if is_foreign else None
     hooks = old.hooks if was_sharded else hooks_of(old)
     accumulator = None if value.is_meta else accumulator_of(old)
     if sharding is None:
@@ -43,6 +45,10 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
         local = local_tensor(value).requires_grad_(old.requires_grad)
         new = wrap(local, sharding, ShardedParameter, value.label)  # type: ignore[attr-defined]
     become(old, new)
+    if sharding is None and own_class is not None:
+        old.__class__ = own_class
+    elif own_class is not None:
+        old.own_class = own_class
     leaf = local_tensor(new)
     if leaf.requires_grad:
         leaf.register_hook(reject_old_graph)

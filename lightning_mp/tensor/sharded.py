@@ -204,6 +204,8 @@ class ShardedTensor(Proxy):
             twin.lineage = self.lineage._replace(root=self.lineage.root._replace(number=twin.number))
         if isinstance(self, ShardedParameter):
             self.copies = (*(ref for ref in self.copies if ref() is not None), weakref.ref(twin))
+            if self.own_class is not None:
+                vars(twin).update(copy.deepcopy(users_attributes(self), memo), own_class=self.own_class)
         return twin
 
 
@@ -215,6 +217,16 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
     hooks: tuple[dict | None, dict | None] = (None, None)  # the user's gradient hooks and post-accumulate hooks
     copies: tuple[weakref.ref, ...] = ()  # its deep copies, which are resharded with it so that averaging is local
+    own_class: type | None = None  # a library's subclass of Parameter, which it has again once it is unsharded
+
+    @property  # type: ignore[override]
+    def __class__(self) -> type:
+        """Libraries know their own parameters by `isinstance` or by the class's name."""
+        return self.own_class or ShardedParameter
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        vars(object)["__class__"].__set__(self, cls)
 
 
 SHARDED_TYPES = (ShardedTensor, ShardedParameter)  # `isinstance` is slow for a tensor of another class
@@ -426,9 +438,22 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def ordinary(like: Tensor, value: Tensor) -> Tensor:
     """Returns `value` as a leaf with the class and `requires_grad` of `like`."""
-    if isinstance(like, nn.Parameter):
-        return nn.Parameter(value, like.requires_grad)
-    return value.requires_grad_(like.requires_grad)
+    if not isinstance(like, nn.Parameter):
+        return value.requires_grad_(like.requires_grad)
+    parameter = nn.Parameter(value, like.requires_grad)
+    if isinstance(like, ShardedParameter) and like.own_class is not None:
+        parameter.__class__ = like.own_class
+        vars(parameter).update(users_attributes(like))
+    return parameter
+
+
+def field_names(tensor: Proxy) -> list[str]:
+    """Returns the names of the attributes that belong to its class."""
+    return [name for cls in type(tensor).__mro__ if issubclass(cls, Proxy) for name in cls.__annotations__]
+
+
+def users_attributes(tensor: Proxy) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in field_names(tensor)}
 
 
 def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_mp._compat.tensors import swap_contents
-from lightning_mp.tensor.sharded import Proxy
+from lightning_mp.tensor.sharded import Proxy, field_names
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -31,5 +31,4 @@ def _take_fields(tensor: Tensor) -> dict[str, Any]:
         return {}
     if tensor.context is not None:
         tensor.context.live.discard(tensor)
-    names = [name for cls in type(tensor).__mro__ if issubclass(cls, Proxy) for name in cls.__annotations__]
-    return {name: vars(tensor).pop(name) for name in names if name in vars(tensor)}
+    return {name: vars(tensor).pop(name) for name in field_names(tensor) if name in vars(tensor)}

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from ranks import on_mesh
 
+from lightning_mp._compat.dispatch import OPERATOR_TYPES
 from lightning_mp.tensor import dispatch, sharded
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import context_of
@@ -142,6 +143,7 @@ AXES = [
     lambda x, y, d: (x.scatter_reduce(d, y.argsort(d) // 2, y, "mean"), *torch.broadcast_tensors(x, y[:, :1], y[0, 0])),
     edited(lambda x, y, d: x.scatter_(d, y.argsort(d), y).scatter_add_(d, y.argsort(d), y)),
     edited(lambda x, y, d: x.scatter_reduce_(d, y.argsort(d) // 2, y, "sum", include_self=False)),
+    lambda x, y, d: (torch._weight_norm(x, y[:, :1, :1], 0), torch._weight_norm(x, y[:1, :1], 2)),
     lambda x, y, d: (F.nll_loss(x, classes(x)), F.nll_loss(x, classes(x), y[0, :, 0].detach(), ignore_index=0)),
     lambda x, y, d: (
         F.nll_loss(x.log_softmax(1), classes(x), reduction="none"),
@@ -405,6 +407,6 @@ def test_every_rule_is_tried():
         return seen
 
     spelt_otherwise = {name_of(f) for f in _OPERATORS} | {"__matmul__", "cuda"}  # torch passes them on as `add`, say
-    assert {name_of(f) for f in RULES} - on_mesh(2, work)[0] - spelt_otherwise == {
-        "flex_attention"
-    }  # see test_kernels.py
+    declared = {f for f in RULES if hasattr(f, "is_opaque") or isinstance(f, OPERATOR_TYPES)}  # by earlier tests
+    tested_elsewhere = {"flex_attention", "head", "reduce_logits", "dequantised"}
+    assert {name_of(f) for f in RULES.keys() - declared} - on_mesh(2, work)[0] - spelt_otherwise == tested_elsewhere

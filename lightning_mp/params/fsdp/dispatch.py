@@ -31,7 +31,7 @@ PRODUCTS = frozenset(functions("linear addmm matmul __matmul__ mm bmm conv1d con
 _LAYERS = PRODUCTS | frozenset(
     functions("""
         conv_transpose1d conv_transpose2d conv_transpose3d bilinear group_norm layer_norm rms_norm prelu
-        lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _grouped_mm _weight_norm
+        lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _grouped_mm _weight_norm
     """)
 )
 

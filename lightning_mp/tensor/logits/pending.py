@@ -120,7 +120,7 @@ class Head:
 
 
 def reject_edit_at_backward(x: Tensor, weight: Tensor, before: Tensor) -> None:
-    """Raises when `x` gets its gradient, if that has come from `before`, a snapshot of the weight, and this has changed.
+    """Raises when `x` gets its gradient, if the weight is no longer `before`, from which that has come.
 
     One device would use the new values, except under autocast, whose graph has a copy too.
     """

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp._compat.dispatch import in_fake_mode
+from lightning_mp._compat.operators import weight_norm
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.descriptions import Aligned, Call, kept, rule
 from lightning_mp.tensor.placement import Partial, Replicate, Shard
@@ -147,3 +148,17 @@ def _layer_norm(
 @rule("rms_norm")
 def _rms_norm(call: Call, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Aligned:
     return _norm(call, input, normalized_shape, weight, None, eps, centres=False)
+
+
+@rule(weight_norm)
+def _weight_norm(call: Call, v: Tensor, g: Tensor, dim: int = 0) -> Aligned | None:
+    """`v` is scaled to the norms `g`, which are taken over all its axes but `dim`."""
+    others = [axis for axis in range(v.ndim) if axis != dim]
+
+    def across(x: ShardedTensor) -> Tensor:
+        wide = _widened(x, x.dtype)
+        return (wide * (g / torch.linalg.vector_norm(wide, dim=others, keepdim=True))).to(x.dtype)
+
+    if not others or dim < 0 or g.shape != tuple(1 if axis in others else n for axis, n in enumerate(v.shape)):
+        return None
+    return Aligned(call, [v, g], [kept(v.ndim, *others)] * 2, across=across, keeps_shards=True)
