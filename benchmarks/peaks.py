@@ -2,7 +2,8 @@
 
 Each share is the largest of 4 ranks' peaks over one process's in float32, at the same global batch, with
 `AdamW(fused=True)` and `min_shard_size=0`. The first step has no optimizer state yet. "Saving" is `save_checkpoint` to
-one file after `fit` with `keep_sharded=True`, and `advise` is the predicted peak of a step.
+one file after `fit` with `keep_sharded=True`, and `advise` is the predicted peak of a step. The plan prints
+a coarser prediction, for a rank and for one device.
 """
 
 import argparse
@@ -129,12 +130,21 @@ def _rank(rank: int, ranks: int, port: int, name: str, options: dict, results: A
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     held = list(accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events))
     first, second, *_, end = (place for place, event in enumerate(events) if event.name() == _MARK)
-    results.put((max(held[first:second]), max(held[second:end]), max(held[end:])))
+    peak = getattr(trainer.strategy, "plan", None) and trainer.strategy.plan.peak  # type: ignore[attr-defined]
+    results.put(
+        (
+            max(held[first:second]),
+            max(held[second:end]),
+            max(held[end:]),
+            peak.of_rank if peak else 0,
+            peak.of_one_device if peak else 0,
+        )
+    )
     trainer.strategy.barrier()
 
 
 def peaks(name: str, ranks: int, options: dict) -> list[int]:
-    """The largest rank's, in the first step, in the others, and while the one file is saved."""
+    """The largest rank's, in the first step, in the others, and while the one file is saved; and the plan's two."""
     return [max(each) for each in zip(*on_ranks(ranks, _rank, name, options))]
 
 
@@ -152,8 +162,9 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
     alone = {name: max(peaks(name, 1, {})) for name in args.models}
-    print("| model | settings | one process, MiB | first step | later steps | saving | `advise` |")
-    print("| --- " * 7 + "|")
+    columns = "model | settings | one process, MiB | first step | later steps | saving | printed | for one | `advise`"
+    print(f"| {columns} |")
+    print("| --- " * 9 + "|")
     for name, options in RUNS:
         if name in alone:
             ranks = options.get("devices", args.ranks)

@@ -16,6 +16,7 @@ _aten = torch.ops.aten
 safe_softmax = torch._safe_softmax  # a fully masked row gives zeros
 grouped_mm = torch._grouped_mm  # behind `F.grouped_mm`
 weight_norm = torch._weight_norm  # behind both of torch's `weight_norm` functions
+scaled_mm = torch._scaled_mm  # the product of float8 matrices
 foreach_norm = torch._foreach_norm
 check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_  # behind the gradient scaler
 UNSAFE_VIEW = _aten._unsafe_view  # a reshape of a fresh result, which torch does not call a view

@@ -13,6 +13,7 @@ import numpy as np
 
 from lightning_mp.checkpoint import storage
 from lightning_mp.plan.discovery import Layer
+from lightning_mp.plan.peak import Peak
 from lightning_mp.plan.printing import describe
 from lightning_mp.plan.trace import Trace
 from lightning_mp.tensor.cut import Cut
@@ -80,6 +81,7 @@ class Plan(Mapping[str, str]):
     by_tokens: frozenset[str] | None = None  # Under sequence parallelism, the row layers whose outputs are sharded.
     others: Sequence[OtherParameter] = ()
     plain_functions: frozenset[str] = frozenset()  # The custom Functions that run on the sharded tensors.
+    peak: Peak | None = None  # It is known once a step has run under this plan.
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -151,6 +153,7 @@ class Plan(Mapping[str, str]):
             "given_whole": list(map(tuple, self.custom_gathers)),
             "others": list(map(tuple, self.others)),
             "plain_functions": sorted(self.plain_functions),
+            "peak": self.peak and [self.peak.of_rank, self.peak.of_one_device, list(self.peak.causes)],
             "sequence_parallel": None if self.by_tokens is None else sorted(self.by_tokens),
         }
 
@@ -167,6 +170,7 @@ class Plan(Mapping[str, str]):
             by_tokens=None if by_tokens is None else frozenset(by_tokens),
             others=[OtherParameter(name, tuple(shape), why) for name, shape, why in content.get("others", ())],
             plain_functions=frozenset(content.get("plain_functions", ())),
+            peak=Peak(*content["peak"]) if content.get("peak") else None,
         )
 
     def __repr__(self) -> str:

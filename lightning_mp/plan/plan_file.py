@@ -14,6 +14,7 @@ _LAYER = {"shape": [int], "partners": [str], "elements_sent": {int, float}, "why
 _LAYER |= {"weight": str, "bias": {str, NoneType}, "in_axis": int, "out_axis": int, "is_table": bool}
 _PLAN = {"ranks": int, "layerwise": bool, "parameters": int, "layers": [_LAYER], "others": [(str, [int], str)]}
 _PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)], "plain_functions": [str]}
+_OPTIONAL = {"sequence_parallel": [str], "peak": (int, int, [(int, str)])}
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
 
 
@@ -35,8 +36,7 @@ def from_data(content: dict[str, Any]) -> Plan | dict[str, Any]:
     if "ranks" not in content or any(bool(each.get("ranges")) == (each["cut"] == "replicate") for each in layers):
         return {glob.escape(each["name"]): each["cut"] for each in layers}
     _check({"others": [], "plain_functions": []} | content, _PLAN)
-    if content.get("sequence_parallel") is not None:
-        _check(content, {"sequence_parallel": [str]})
+    _check(content, {key: kind for key, kind in _OPTIONAL.items() if content.get(key) is not None})
     for each in layers:
         if each["cut"] != "replicate":
             _check(each["ranges"], [[(int, int)]], f'the "ranges" of {each["name"]}')

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_mp.plan.discovery import COMPUTED, Layer
+from lightning_mp.plan.peak import Peak
 
 if TYPE_CHECKING:
     from lightning_mp.plan.plan import CustomFunctionGather, Plan
@@ -44,7 +45,17 @@ def describe(plan: "Plan") -> str:
     ]
     lines = [part for line, row in zip(table(cells), rows) for part in _fitted(line, row.why)]
     notes = [part for note in _notes(plan) for part in _wrapped(note, "  ", "    ")]
-    return "\n".join([f"{head} ({plan.sharded_share:.1%} of the weights)", *lines, *notes])
+    peak = [] if plan.peak is None else [describe_peak(plan.peak)]
+    return "\n".join([*peak, f"{head} ({plan.sharded_share:.1%} of the weights)", *lines, *notes])
+
+
+def describe_peak(peak: Peak) -> str:
+    return f"predicted peak: {in_bytes(peak.of_rank)} on a rank, {in_bytes(peak.of_one_device)} on one device"
+
+
+def in_bytes(size: float) -> str:
+    unit, scale = next((each for each in (("GB", 1e9), ("MB", 1e6)) if size >= each[1]), ("kB", 1e3))
+    return f"{size / scale:.{0 if size >= 10 * scale else 1}f} {unit}"
 
 
 def _rows(plan: "Plan") -> Iterator[_Row]:

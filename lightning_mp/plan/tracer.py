@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from lightning_mp._compat.dispatch import in_transform, past_one_handler
+from lightning_mp._compat.dispatch import in_transform, past_one_handler, unobserved
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import is_alias, wrapped_tensors
 from lightning_mp.init.tensor import Deferred
 from lightning_mp.params.four_bit import Dequantised
 from lightning_mp.plan.discovery import Layer, layer_name
+from lightning_mp.plan.peak import Tally
 from lightning_mp.plan.trace import (
     CUSTOM_FUNCTION,
     NO_RULE,
@@ -93,13 +94,15 @@ class Tracer(SeesCustomFunctions):
     """A function mode that records each call as the rules describe it. It changes no result.
 
     `plain_functions` are the custom Functions that an earlier dry run has found to be written in torch's operations.
+    `tally` is told about the memory of each call.
     """
 
-    def __init__(self, root: nn.Module, plain_functions: Iterable[str] = ()) -> None:
+    def __init__(self, root: nn.Module, plain_functions: Iterable[str] = (), tally: Tally | None = None) -> None:
         super().__init__()
         self.trace = Trace.of(root)
         self.trace.is_guess, self.trace.plain_functions = False, set(plain_functions)
         self._tried: set[type] = set()
+        self._tally = tally
         # `_values` has the number of each tensor that derives from a layer's output.
         self._values, self._numbers = _TensorFacts(), count()
         self._views = _TensorFacts()  # This has the `View` of each tensor that derives from a parameter.
@@ -143,6 +146,9 @@ class Tracer(SeesCustomFunctions):
         result = apply(*args, **kwargs)
         for tensor, value in known:
             self._values[tensor] = value
+        if known and self._tally is not None:
+            self._tally.note_results(tensors_in(result), tensors)
+            self._tally.blame(name, [*tensors, *tensors_in(result)])
         return result
 
     def _follow_inside(self, apply: Callable, args: tuple) -> Any:
@@ -176,6 +182,9 @@ class Tracer(SeesCustomFunctions):
         else:
             result = run_gathered(func, args, kwargs) if is_taken_over else func(*args, **kwargs)
         results = tensors_in(result)
+        if self._tally is not None and results:
+            with unobserved():
+                self._count(self._tally, name_of(func), description, tensors, results)
         # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
         # traced.
         if isinstance(description, Composite):
@@ -192,6 +201,13 @@ class Tracer(SeesCustomFunctions):
         elif known and (results or name_of(func) in _READS):
             self._record(name_of(func), description, tensors, results)
         return result
+
+    def _count(self, tally: Tally, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
+        tally.note_results(results, tensors)
+        if description is None and any(self._values[each] is not None for each in tensors):
+            tally.blame(name, [*tensors, *results])
+        elif isinstance(description, Aligned) and description.is_loss:
+            tally.note_loss(description.operands[0])
 
     def _note_foreign(self, tensors: list[Tensor]) -> bool:
         """Notes the weights that meet a Tensor subclass, which may bypass the rules. Returns whether to gather them."""

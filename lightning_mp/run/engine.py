@@ -424,7 +424,7 @@ class Engine:
     @contextmanager
     def _tracing(self, training: bool) -> Iterator[None]:
         updates = self._loop.updates
-        with eagerly(), self._planning.tracing(training):
+        with eagerly(), self._planning.tracing(training, self._loop.optimizers):
             yield
         # A training step's graph may live until the optimizer has stepped, so resharding waits for that. After an
         # evaluation step it can happen at once.

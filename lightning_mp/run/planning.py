@@ -6,8 +6,9 @@ plan if the model needed its values. A saved plan replaces all of that, and `dry
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,13 +19,16 @@ from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.plan.dry_run import trace_ahead
+from lightning_mp.plan.peak import Tally, state_copies
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.planner import MIN_SHARD_SIZE
+from lightning_mp.plan.printing import in_bytes
 from lightning_mp.plan.trace import Trace, guess
 from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
 
 _DRY_RUN_SECONDS = 60.0
+_WORTH_A_WARNING = 1 << 20  # bytes on a rank
 # The trace behind the plan of each module that a run has left sharded. The module's next run starts from it.
 _KEPT_TRACES: WeakKeyDictionary[nn.Module, Trace] = WeakKeyDictionary()
 
@@ -95,15 +99,20 @@ class Planning:
         return has_large or self.plan.sharded_share > 0
 
     @contextmanager
-    def tracing(self, training: bool) -> Iterator[None]:
+    def tracing(self, training: bool, optimizers: Sequence[Any]) -> Iterator[None]:
         """Traces the real step that runs inside it, and then plans again."""
-        tracer = Tracer(self._module, self.plan.plain_functions)
+        mesh, followed = self._mesh, self.plan
+        tally = Tally(self._module, self._config.replicas(mesh).size // mesh.data.size)
+        tracer = Tracer(self._module, followed.plain_functions, tally)
         with tracer.tracing():
             yield
         self._trace = tracer.trace
         # A given plan may have been made without sequence parallelism.
-        if not self._is_given or self._config.shards_tokens(self._ranks):
-            self.plan = self._broadcast(self._make_plan())
+        plan = self._make_plan() if not self._is_given or self._config.shards_tokens(self._ranks) else followed
+        state, owners = state_copies(optimizers), mesh.data.size if self._config.uses_zero1(mesh.data.size) else 1
+        peak = tally.peak(1 + state, 1 + state / owners) if training else tally.peak(0, 0)
+        is_followed = dict(plan) == dict(followed) and (plan.by_tokens or None) == (followed.by_tokens or None)
+        self.plan = self._broadcast(replace(plan, peak=peak if is_followed else None))
         self._traces_evaluation = False
         if training:
             self._traces_training = False
@@ -114,9 +123,16 @@ def _weights_seen(trace: Trace) -> int:
 
 
 def report(plan: Plan) -> None:
-    """Prints the plan, or warns if it shards nothing."""
+    """Prints the plan, and warns if it shards nothing or saves little memory."""
     if plan.sharded_share:
         rank_zero_info(f"\nlightning_mp: {plan}")  # The newline ends a progress bar's line.
+        peak = plan.peak
+        if peak is not None and peak.of_rank > max(2 * peak.of_one_device / plan.ranks, _WORTH_A_WARNING):
+            causes = "".join(f"\n  {in_bytes(size)} of {cause}" for size, cause in peak.causes[:3])
+            rank_zero_warn(
+                f"Each of {plan.ranks} ranks is predicted to need {peak.of_rank / peak.of_one_device:.0%} of "
+                f"one device's memory, which is over twice its share. The largest causes are:{causes}"
+            )
     else:
         rank_zero_warn(
             "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "

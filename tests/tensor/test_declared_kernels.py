@@ -11,11 +11,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lab import Lab, Net, Task, each_matches_one_device, matches_one_device, pair, regression, tokens, vectors
+from ranks import on_mesh
 from torch import nn
 from torch.autograd import Function
 
-from lightning_mp import register_rule
+from lightning_mp import full_tensor, register_rule
 from lightning_mp.comm.health import RankError
+from lightning_mp.tensor.cut import even
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import wrap
 
 THIRD_PARTY = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="`make kernels` runs it")
 SEEN = []  # the first operand's shape in each call of a kernel
@@ -365,6 +369,24 @@ def test_a_function_in_plain_torch_needs_no_declaration(mp):
     each_matches_one_device(scenarios, mp)
 
 
+def test_a_float8_product_runs_on_shards_of_16():
+    def work(mesh):
+        a, b = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in ((16, 64), (32, 64)))
+        options = {
+            "scale_a": torch.tensor(0.5).float(),
+            "scale_b": torch.tensor(3.0).float(),
+            "out_dtype": torch.float32,
+        }
+        want, group = torch._scaled_mm(a, b.t(), **options), mesh.model
+        for axis, collectives in ((0, 0), (1, 1)):
+            sharding, before = Shard(group, axis, even(b.shape[axis], 2)), group.collectives
+            got = torch._scaled_mm(a, wrap(sharding.take(b).clone(), sharding).t(), **options)
+            assert group.collectives == before + collectives
+            torch.testing.assert_close(full_tensor(got), want)
+
+    on_mesh(2, work)
+
+
 def test_mambapys_scan_runs_on_shards():
     from mambapy.mamba import Mamba, MambaConfig
 
@@ -379,18 +401,18 @@ def test_mambapys_scan_runs_on_shards():
 
 
 @THIRD_PARTY
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
-def test_torchaos_float8_layers_are_sharded_and_scale_as_one_device_does(recipe):
+@pytest.mark.parametrize("recipe, emulate", [("tensorwise", True), ("rowwise", True), ("tensorwise", False)])
+def test_torchaos_float8_layers_are_sharded_and_scale_as_one_device_does(recipe, emulate):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     def scenario(lab):
         torch.set_default_dtype(torch.float32)
         net = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16))
-        convert_to_float8_training(net, config=replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True))
-        data = [tuple(each.float() for each in batch) for batch in vectors((16,), (16,), steps=2)]
+        convert_to_float8_training(net, config=replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate))
+        data = [tuple(each.float() for each in batch) for batch in vectors((4, 16), (4, 16), steps=2)]
         result = lab.fit(Task(net), data, precision="32-true")
         plan = lab.mp and lab.last.strategy.plan
-        assert not lab.mp or (plan.sharded_share > 0.9 and not plan.custom_gathers), plan
+        assert not lab.mp or all(each.paired for each in plan.choices), plan
         return result
 
     matches_one_device(scenario, tolerance=1e-5)

@@ -24,6 +24,7 @@ from lightning_mp.tensor.rules import filling, pointwise
 from lightning_mp.tensor.sharded import full_tensor, wrap
 
 TRIALS = 14
+aten = torch.ops.aten
 
 
 def edited(edit):
@@ -115,6 +116,7 @@ SHAPES = [
     lambda x, y, d: (torch.cat([x, y], d), torch.concat((y, x, x), d), torch.concatenate([x, y], axis=d)),
     lambda x, y, d: (torch.stack([x, y], d), torch.cat([torch.empty(0), x], d), torch.stack([y, x], -1)),
     lambda x, y, d: F.glu(x, d),
+    lambda x, y, d: (aten.view.default(x, [-1]), aten.t.default(x[0]), aten.transpose.int(x, 0, d)),
 ]
 AXES = [
     lambda x, y, d: (x.softmax(d), F.log_softmax(x, dim=d), F.softmin(x, d), x.softmax(d, dtype=torch.float64)),
@@ -408,5 +410,5 @@ def test_every_rule_is_tried():
 
     spelt_otherwise = {name_of(f) for f in _OPERATORS} | {"__matmul__", "cuda"}  # torch passes them on as `add`, say
     declared = {f for f in RULES if hasattr(f, "is_opaque") or isinstance(f, OPERATOR_TYPES)}  # by earlier tests
-    tested_elsewhere = {"flex_attention", "head", "reduce_logits", "dequantised"}
+    tested_elsewhere = {"flex_attention", "head", "reduce_logits", "dequantised", "_scaled_mm"}
     assert {name_of(f) for f in RULES.keys() - declared} - on_mesh(2, work)[0] - spelt_otherwise == tested_elsewhere

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_mp._compat.operators import scaled_mm
 from lightning_mp.comm.transports.base import HALVES
+from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.descriptions import Aligned, Axes, Call, Composite, Lowered, Reading, kept, rule
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to, sum_in_order
@@ -28,6 +30,7 @@ class Contraction(Aligned):
     summed: Sequence[tuple[int, int]] = ()  # the pairs of axes that are summed over, one of each factor
     multiply: Callable[[Tensor, Tensor], Tensor] | None = None  # the product, if the call does more than that
     finish: Callable[[Tensor], Tensor] | None = None  # the rest of such a call, after the all-reduce
+    multiple: int = 1  # as in `Reading`
 
     def readings(self) -> Iterator[Reading]:
         for of_weight in (1, 0):
@@ -39,13 +42,15 @@ class Contraction(Aligned):
             if free and inputs:
                 in_axis, out_axis = _features(list(inputs), weight), _features(free, weight)
                 y_axis: Any = weight_axes[out_axis]
-                yield Reading(x, weight, None, in_axis, out_axis, x_axes, inputs[in_axis], y_axis)
+                yield Reading(x, weight, None, in_axis, out_axis, x_axes, inputs[in_axis], y_axis, None, self.multiple)
 
     def lower(self) -> Lowered:
         factors: Any = self.operands[-2:]
         sharded = [index for index in (0, 1) if isinstance(factors[index], ShardedTensor)]
         if not sharded:
             return Aligned.lower(self)
+        if any(count % self.multiple for index in sharded for count in factors[index].sharding.cut.counts):
+            return None
         index = max(sharded, key=lambda i: (isinstance(factors[i], ShardedParameter), factors[i].numel()))  # a weight
         pair = next((pair for pair in self.summed if pair[index] == factors[index].sharding.axis), None)
         if pair is not None:
@@ -111,6 +116,25 @@ def _baddbmm(call: Call, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta:
     axes = [kept(input.ndim), *_product_axes(batch1, batch2)]
     summed = _inner(batch1, batch2) if beta != 0 and not _is_gram_in_half(batch1, batch2) else []
     return Contraction(call, [input, batch1, batch2], axes, compute, summed=summed, multiply=torch.bmm, finish=finish)
+
+
+@rule(scaled_mm)
+def _scaled_mm(call: Call, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, **options: Any) -> Aligned | None:
+    """The kernel takes `a` by rows and `b` by columns, in multiples of 16. A scale is a number, or one for each."""
+    if tensors_in(options) or options.get("out_dtype") not in (torch.float32, *HALVES):
+        return None
+
+    def compute(shards: list[Tensor], _: Any = None) -> Tensor:
+        of_a, of_b, x, y = shards
+        return scaled_mm(x.contiguous(), y.t().contiguous().t(), of_a.contiguous(), of_b.contiguous(), **options)
+
+    def multiply(x: Tensor, y: Tensor) -> Tensor:
+        return compute([full_tensor(scale_a, "a scale"), full_tensor(scale_b, "a scale"), x, y])
+
+    axes = [kept(scale_a.ndim), kept(scale_b.ndim), *_product_axes(a, b)]
+    return Contraction(
+        call, [scale_a, scale_b, a, b], axes, compute, summed=_inner(a, b), multiply=multiply, multiple=16
+    )
 
 
 @rule("einsum")

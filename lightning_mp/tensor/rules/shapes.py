@@ -31,6 +31,8 @@ VIEWS = frozenset(functions(f"{_RESHAPES} {_PERMUTATIONS} {_SPLITS} detach"))  #
 MAY_VIEW = VIEWS | frozenset(functions("expand broadcast_to __getitem__ narrow select"))
 RESHAPES, LEAVE_NO_GAPS = frozenset(functions(_RESHAPES)), frozenset(functions(f"reshape {_PERMUTATIONS}"))
 MAY_COPY, DETACHES = frozenset(functions("reshape flatten")), frozenset(functions("detach"))
+_aten = torch.ops.aten
+_METHODS = {_aten.view.default: Tensor.view, _aten.t.default: Tensor.t, _aten.transpose.int: Tensor.transpose}
 
 
 @rule(_RESHAPES)
@@ -38,6 +40,12 @@ def _reshape(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Reshaped | Non
     if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
         return None
     return Reshaped(call, x, call.func(probe(x.shape), *args, **kwargs).shape)
+
+
+@rule(*_METHODS)
+def _as_method(call: Call, x: Tensor, *args: Any) -> Composite:
+    """A subclass that wraps a sharded tensor, as a float8 tensor does, calls these operators on it."""
+    return Composite(lambda: _METHODS[call.func](x, *args), verbatim=True)
 
 
 @rule("view_as reshape_as")
