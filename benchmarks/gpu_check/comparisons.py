@@ -15,7 +15,7 @@ from workloads import Classifier, mlp
 from gpu_check.lab import Batch, Lab, Results, Task, are_gpus, changes, sgd, text, weights
 from gpu_check.llama import Llama, Shape, causal_attention
 from gpu_check.steps import PAIR, SQUARE, Tolerance, step
-from lightning_mp import load_weights, local_tensor, save_weights
+from lightning_mp import load_weights, local_tensor, register_rule, save_weights
 from lightning_mp.comm.group import Group
 from lightning_mp.init import drawing, materialise
 
@@ -334,6 +334,51 @@ def on_one_rank(lab: Lab) -> Results:
     before, loader = weights(module), lab.loader(trainer)
     trainer.fit(module, loader, loader)
     return trainer.strategy.broadcast(found) | changes(weights(module), before)
+
+
+class _Gate(torch.autograd.Function):
+    """Stands for a fused kernel: it has a backward pass of its own, and a declaration."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        assert type(x) is Tensor
+        ctx.save_for_backward(result := x.tanh())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Tensor:
+        return gradient * (1 - ctx.saved_tensors[0].square())
+
+
+class _Gated(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Gate.apply(x)
+
+
+@step("a declared kernel", FLOAT32, grids=[PAIR])
+def declared_kernel(lab: Lab) -> Results:
+    register_rule(_Gate, "... f -> ... f", split="... f")
+    return lab.fit(Task(nn.Sequential(nn.Linear(32, 96), _Gated(), nn.Linear(96, 10))), _vectors(8, 32))
+
+
+@step("logits in chunks, with ignored labels", FLOAT32, grids=[SQUARE])
+def pending_logits(lab: Lab) -> Results:
+    batches = text(length=64, vocabulary=4096, steps=2)
+    for _, labels in batches:
+        labels[:, :40] = -100
+    return lab.fit(Task(Llama(Shape(vocabulary=4096))), batches)
+
+
+@step("4-bit layers", FLOAT32, grids=[PAIR], needs="bitsandbytes")
+def four_bit(lab: Lab) -> Results:
+    """Compares the trained layers around them."""
+    from bitsandbytes.nn import Linear4bit
+
+    up, down = Linear4bit(128, 256, quant_type="nf4"), Linear4bit(256, 128, quant_type="nf4")
+    up.support_avx512bf16_for_cpu = down.support_avx512bf16_for_cpu = False  # That kernel has no backward pass.
+    net = nn.Sequential(nn.Linear(32, 128), up.to(lab.device), nn.Tanh(), down.to(lab.device), nn.Linear(128, 10))
+    results = lab.fit(Task(net), _vectors(8, 32))
+    return {name: each for name, each in results.items() if ".1.weight" not in name and ".3.weight" not in name}
 
 
 @step("save_weights", FLOAT32, grids=[PAIR], needs="safetensors")

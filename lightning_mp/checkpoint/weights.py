@@ -41,9 +41,12 @@ def load_weights(module: nn.Module, path: str | os.PathLike, strict: bool = True
         )
     building.adopt(module)
     pretrained.mark_initialised(module)
-    for _, tensor, value in match.pairs.values():
+    tensors = {name: tensor for name, tensor, _ in match.pairs.values()}
+    for name, tensor, value in match.pairs.values():
         if four_bit.is_weight(tensor) and value.shape == four_bit.shape_of(tensor):
             four_bit.load(tensor, value.read)
+        elif four_bit.SETTINGS in name:
+            four_bit.load_settings(tensors[name.partition(four_bit.SETTINGS)[0]], value.read())
         elif tensor.is_meta:
             deferred.load_later(tensor, value)
         else:
@@ -102,7 +105,7 @@ def _check_values(match: Match, source: Source) -> None:
         narrow = value.dtype.itemsize == 1 or not value.dtype.is_floating_point
         if has_unused and narrow and tensor.is_floating_point() and value.dtype != tensor.dtype:
             raise _quantised(source, f"{value.keys[0]} is {value.dtype}")
-        if value.shape not in (tensor.shape, four_bit.shape_of(tensor)):
+        if value.shape not in (tensor.shape, four_bit.shape_of(tensor)) and four_bit.SETTINGS not in name:
             shapes = f"{value.shape} there and {tuple(tensor.shape)} here"
             raise ValueError(f"{source.path} does not match this module: {name} is {shapes}.")
     if match.model is not None:

@@ -1,7 +1,7 @@
 """Shards the 4-bit Linear layers of bitsandbytes. Nothing here imports that package before the user has.
 
 Each weight is quantised whole, since its scales depend on that. Its packed bytes are then an ordinary sharded
-parameter, so checkpoints and FSDP serve it as any other. The scales, which are a thirtieth of its size or an eighth,
+parameter, so checkpoints and every layout serve it as any other. The scales, a thirtieth of its size or an eighth,
 stay replicated. A layer dequantises its shard for the product, and again in the backward pass.
 """
 
@@ -31,6 +31,7 @@ from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.sharded import Proxy, ShardedTensor, local_tensor, wrap
 from lightning_mp.tensor.swap import become
 
+SETTINGS = ".quant_state.bitsandbytes__"  # follows a weight's name in a state dict, for a tensor that holds JSON
 _SOURCE = "_lightning_mp_source"  # an attribute of a meta weight: the function that reads its values
 
 
@@ -85,6 +86,12 @@ def load(weight: Any, read: Callable[[], Tensor]) -> None:
         weight.to(device)
     else:
         weight.data.copy_(read())
+
+
+def load_settings(weight: Any, text: Tensor) -> None:
+    """Takes the offset of quantised scales, which is the one setting that depends on a weight's values."""
+    if (offset := _bnb().utils.unpack_tensor_to_dict(text).get("nested_offset")) is not None:
+        weight.quant_state.offset.fill_(offset)
 
 
 def quantise(layer: Any, name: str, device: torch.device, group: Group) -> None:
@@ -149,9 +156,8 @@ class Dequantised:
 
         def unpack(absmax: Tensor, dtype: torch.dtype) -> Tensor:
             options = {"blocksize": state.blocksize, "quant_type": state.quant_type, "code": state.code}
-            return functional.dequantize_4bit(
-                local, functional.QuantState(absmax, torch.Size(shape), dtype=dtype, **options)
-            )
+            own = functional.QuantState(absmax.contiguous(), torch.Size(shape), dtype=dtype, **options)
+            return functional.dequantize_4bit(local.contiguous(), own)  # The kernel ignores strides.
 
         if run == state.blocksize:
             return unpack(scales.flatten(), state.dtype).to(self.dtype)

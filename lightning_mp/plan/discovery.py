@@ -171,7 +171,7 @@ def unshardable_tensors(root: nn.Module) -> dict[int, str]:
     return reasons | {id(p): "it runs as TorchScript" for module in scripted for p in module.parameters(recurse=False)}
 
 
-def _packs_whole_rows(weight: Tensor) -> bool:
+def _packs_whole_rows(weight: Any) -> bool:
     return four_bit.shape_of(weight)[1] % four_bit.weights_per_element(weight) == 0
 
 

@@ -18,8 +18,8 @@ from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.sharded import Pending, Proxy, ShardedTensor
 
 _SHARDS = "shards"
-_BETWEEN = "activations that every rank has in full: set sequence_parallel=True or activation_checkpointing=True"
-_WEIGHTS = "replicated weights, with their gradients and state: the plan says why; shard_weights=True shards any weight"
+ACTIVATIONS = "activations that every rank has in full"
+WEIGHTS = "replicated weights, with their gradients and state"
 _GATHERED = "tensors that {} takes in full: declare its independent axes with `register_rule`"
 _COPIES_OF_LOGITS = 2  # Beside the logits, a loss and its backward pass hold so many at a time.
 
@@ -29,7 +29,7 @@ class Peak(NamedTuple):
 
     of_rank: int
     of_one_device: int
-    causes: Sequence[tuple[int, str]] = ()  # what a rank holds in full, with the remedy; the largest come first
+    causes: Sequence[tuple[int, str]] = ()  # what a rank holds in full; the largest come first
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Tally:
         self._stored = {
             storage_id(local) for t in (*root.parameters(), *root.buffers()) if (local := _stored(t)) is not None
         }
+        self._devices = {each.device.type for each in root.parameters()}
         self._blocks: dict[int, _Block] = {}
         self._held, self._at_peak = Counter[str](), Counter[str]()  # by cause
         self._on_one_device = self._peak_on_one_device = 0
@@ -55,7 +56,9 @@ class Tally:
     def note_results(self, results: Iterable[Tensor], operands: Sequence[Tensor]) -> None:
         for tensor in results:
             local = tensor.blank if isinstance(tensor, Pending) else _stored(tensor)  # type: ignore[attr-defined]
-            if local is None or (key := storage_id(local)) in self._blocks or key in self._stored:
+            if local is None or tensor.device.type not in self._devices:
+                continue
+            if (key := storage_id(local)) in self._blocks or key in self._stored:
                 continue
             if any((each := _stored(operand)) is not None and storage_id(each) == key for operand in operands):
                 continue  # It is a view of something from before the step.
@@ -80,19 +83,23 @@ class Tally:
                 self._held[block.cause] -= block.own
                 self._held[cause] += block.own
                 block.cause = cause
+        self._note_peak()
 
     def _add(self, tensor: Tensor, size: int, is_held: bool = True) -> _Block:
         if isinstance(tensor, ShardedTensor):
             block = _Block(size, size * tensor.numel() // max(tensor.local.numel(), 1), _SHARDS)
         else:
-            block = _Block(size, size * self._sample_ranks, _BETWEEN)
+            block = _Block(size, size * self._sample_ranks, ACTIVATIONS)
         block.own *= is_held and not isinstance(tensor, Pending)
         self._held[block.cause] += block.own
         self._on_one_device += block.on_one_device
         self._peak_on_one_device = max(self._peak_on_one_device, self._on_one_device)
-        if self._held.total() > self._at_peak.total():
-            self._at_peak = self._held.copy()
+        self._note_peak()
         return block
+
+    def _note_peak(self) -> None:
+        if self._held.total() >= self._at_peak.total():
+            self._at_peak = self._held.copy()
 
     def _free(self, key: int) -> None:
         block = self._blocks.pop(key)
@@ -107,7 +114,7 @@ class Tally:
                 cast = 2 / weight.itemsize if self._is_autocast and weight.dtype == torch.float32 else 0
                 is_sharded = isinstance(weight, ShardedTensor)
                 size = weight.local.nbytes if isinstance(weight, ShardedTensor) else weight.numel() * weight.itemsize
-                held[_SHARDS if is_sharded else _WEIGHTS] += int(
+                held[_SHARDS if is_sharded else WEIGHTS] += int(
                     size * (1 + cast + own_state_copies * weight.requires_grad)
                 )
                 on_one_device += int(

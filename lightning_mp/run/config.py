@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
-from lightning_mp.plan import plan_file, planner
+from lightning_mp.plan import peak, plan_file, planner
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.sequence import between_layers
 from lightning_mp.plan.trace import Trace
@@ -171,6 +171,16 @@ class Config:
     def uses_zero1(self, data_size: int) -> bool:
         """Under FSDP the optimizer's state is already sharded."""
         return self.shard_optimizer and not self.uses_fsdp(data_size)
+
+    def remedies(self) -> dict[str, str]:
+        """Returns what would help against each cause of a rank's peak, leaving out the options that are set."""
+        unset = [name for name in ("sequence_parallel", "activation_checkpointing") if not getattr(self, name)]
+        options = " or ".join(f"{name}=True" for name in unset)
+        sharding = "" if self.shard_weights else ", or use replicas with shard_weights=True"
+        return {
+            peak.ACTIVATIONS: f"set {options}" if options else "use more replicas with smaller batches",
+            peak.WEIGHTS: f"see the plan's reasons{sharding}",
+        }
 
     def given_plan_fits(self, trace: Trace, ranks: int) -> bool:
         return self.given_plan is not None and self.given_plan.fits(trace, ranks, self.layerwise)

@@ -431,7 +431,7 @@ class Engine:
         self._reshard_after = updates if training else updates - 1
         if (training or not self._trains) and dict(self.plan) != self._reported:
             self._reported = dict(self.plan)
-            report(self.plan)
+            report(self.plan, self.config.remedies())
 
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:

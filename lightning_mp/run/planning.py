@@ -122,13 +122,16 @@ def _weights_seen(trace: Trace) -> int:
     return len({use.weight for use in trace.uses} | trace.lookups.keys() | trace.foreign.keys())
 
 
-def report(plan: Plan) -> None:
+def report(plan: Plan, remedies: dict[str, str]) -> None:
     """Prints the plan, and warns if it shards nothing or saves little memory."""
     if plan.sharded_share:
         rank_zero_info(f"\nlightning_mp: {plan}")  # The newline ends a progress bar's line.
         peak = plan.peak
         if peak is not None and peak.of_rank > max(2 * peak.of_one_device / plan.ranks, _WORTH_A_WARNING):
-            causes = "".join(f"\n  {in_bytes(size)} of {cause}" for size, cause in peak.causes[:3])
+            told = [
+                (size, f"{cause}: {remedies[cause]}" if cause in remedies else cause) for size, cause in peak.causes
+            ]
+            causes = "".join(f"\n  {in_bytes(size)} of {cause}" for size, cause in told[:3])
             rank_zero_warn(
                 f"Each of {plan.ranks} ranks is predicted to need {peak.of_rank / peak.of_one_device:.0%} of "
                 f"one device's memory, which is over twice its share. The largest causes are:{causes}"

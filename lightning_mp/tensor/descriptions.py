@@ -3,7 +3,7 @@
 A rule looks at a call's shapes and arguments, and describes the call, or returns None if it does not understand it.
 The planner reads that description, and eager and compiled code run it. This is all that softmax needs:
 
-    @rule("softmax log_softmax")
+    @rule("softmax")
     def _softmax(call: Call, input: Tensor, dim: int) -> Aligned:
         return Aligned(call, [input], [kept(input.ndim, dim)])
 

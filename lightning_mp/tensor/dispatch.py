@@ -215,6 +215,11 @@ def _torch_dispatch(cls: type, func: Any, types: tuple, args: tuple = (), kwargs
     if func.overloadpacket is torch.ops.aten.set_:
         raise RuntimeError(f"Compiled code would share the memory of {proxies[0].label}, which is sharded. {_REMEDY}")
     needy = [t for t in proxies if tracked(t)]
+    if needy and isinstance(needy[0], Pending) and func is not torch.ops.aten.detach.default:
+        raise RuntimeError(
+            f"{func} got a head's logits from C++, as in `torch.as_tensor(logits, dtype=...)`, so their gradient would "
+            "be lost. Use `logits.to(...)`, or pass `lightning_mp.full_tensor(logits)`."
+        )
     if needy and func is not torch.ops.aten.detach.default:
         raise RuntimeError(f"Compiled code called {func} on {needy[0].label}, so its gradient would be lost. {_REMEDY}")
     with torch.no_grad():

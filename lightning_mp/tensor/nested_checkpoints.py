@@ -11,7 +11,7 @@ from lightning_mp._compat.autograd import saved_tensor_hooks
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.recomputation import before_checkpoints
 from lightning_mp.tensor.context import TORCH_PATCHES
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, wrap
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, build_pending, wrap
 
 
 @TORCH_PATCHES.installs
@@ -20,6 +20,7 @@ def _install(patches: Patches) -> None:
 
 
 def _with_shards(function: Callable, args: tuple) -> tuple[Callable, tuple]:
+    build_pending(args)  # The checkpoint would keep the placeholder.
     if saved_tensor_hooks() is None:
         return function, args
     # Positions count from the end, since the checkpoint's own settings may come before the function's arguments.

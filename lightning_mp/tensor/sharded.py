@@ -347,10 +347,6 @@ class Pending(Proxy):
         """Computes the value, and turns this object into it."""
         raise NotImplementedError
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        self.build()
-        return self.__repr__(**options)
-
 
 def build_pending(tensors: Iterable[Tensor]) -> None:
     for each in tensors:

@@ -4,6 +4,8 @@ Their temporary tensors are on the host, so they take as little device memory as
 """
 
 import math
+import sys
+from types import ModuleType
 
 import torch
 
@@ -26,6 +28,8 @@ def _kernel(name):
 def install() -> None:
     for name, kernel in _KERNELS.items():
         _library.impl(name, kernel, "CPU")
+    # bitsandbytes then uses its kernels that are written in torch, since its own for CUDA need a driver.
+    sys.modules["bitsandbytes.backends.cuda.ops"] = ModuleType("ops")
 
 
 def _wide(tensor):

@@ -1,16 +1,22 @@
 """The 4-bit layers of bitsandbytes are sharded, and train their adapters as on one device."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
 from families import ENDS, language
 from lab import Lab, Task, each_matches_one_device, matches_one_device, tokens, vectors
 from lightning.pytorch.callbacks import LambdaCallback
+from ranks import on_mesh
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from lightning_mp import load_weights, local_tensor
+from lightning_mp import full_tensor, load_weights, local_tensor
+from lightning_mp.params import four_bit
+from lightning_mp.tensor.cut import even
+from lightning_mp.tensor.placement import Shard
+from lightning_mp.tensor.sharded import wrap
 
 bnb, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
 VECTORS = [tuple(each.float() for each in batch) for batch in vectors((128,), (5,), steps=2)]
@@ -117,3 +123,27 @@ def test_load_weights_fills_them_from_an_ordinary_checkpoint(where):
         return fit(lab, Task(net), largest_share=0.5, options={"keep_sharded": False})
 
     matches_one_device(scenario, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("mp", [2, 3])
+def test_every_shard_dequantises_to_its_part_of_the_matrix(mp):
+    """A rank's part of a row is a fraction of a block, one block or several."""
+
+    def work(mesh):
+        for columns, axis, is_nested in product((48 * mp, 64 * mp, 128 * mp, 2 * mp), (0, 1), (False, True)):
+            weight = layer(columns, 6 * mp, compress_statistics=is_nested).to("cpu").weight
+            state = weight.quant_state
+            shard = Shard(mesh.model, 0, four_bit.packed_cut(weight, axis, even(state.shape[axis], mp)))
+            got = four_bit.dequantised(wrap(shard.take(weight.data).clone(), shard), state, torch.float32)
+            assert got.sharding.axis == axis
+            torch.testing.assert_close(full_tensor(got), bnb.functional.dequantize_4bit(weight.data, state))
+
+    on_mesh(mp, work)
+
+
+def test_load_weights_reads_a_quantised_checkpoint_with_its_offsets():
+    saved, net = mlp(), mlp().to("cpu")
+    saved[1].weight.data.mul_(30)
+    torch.save(saved.to("cpu").state_dict(), "quantised.pt")
+    load_weights(net, "quantised.pt")
+    assert torch.equal(net(VECTORS[0][0]), saved(VECTORS[0][0]))

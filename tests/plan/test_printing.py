@@ -37,7 +37,7 @@ def test_every_weight_that_stays_whole_has_its_reason():
         "places": nn.Parameter(torch.zeros(1, 6, 8)),
         "spare": nn.Parameter(torch.zeros(5, 9)),
         "memory": nn.GRU(8, 8),
-        "normed": nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+        "normed": nn.utils.parametrizations.orthogonal(nn.Linear(8, 8)),
         "limited": nn.Embedding(9, 8, max_norm=1),
         "head": nn.Linear(8, 30),
     }
@@ -46,7 +46,7 @@ def test_every_weight_that_stays_whole_has_its_reason():
     assert sum(share for _, share, _ in rows) == pytest.approx(100, abs=0.5)
     assert "read by add" in reasons["places"] and "not used" in reasons["spare"] and "max_norm" in reasons["limited"]
     assert "read by gru" in reasons["memory.weight_ih_l0"]
-    assert "computed from it" in reasons["normed.parametrizations.weight.original1"]
+    assert "computed from it" in reasons["normed.parametrizations.weight.original"]
 
 
 def test_a_plan_from_an_earlier_release_shows_what_it_leaves_out():

@@ -137,6 +137,24 @@ def test_a_kernel_that_draws_or_edits_a_replicated_operand_gets_gathered_tensors
     matches_one_device(scenario)
 
 
+def test_a_function_that_uses_a_weight_of_its_own_gets_gathered_tensors():
+    def scenario(lab):
+        activation = nn.PReLU()
+        declared = register_rule(activation.forward, "... f -> ... f", "... f")
+        return lab.fit(Task(pair(lambda s, x: s.down(declared(s.up(x))), activation=activation)))
+
+    matches_one_device(scenario)
+
+
+def test_a_declaration_is_checked_for_each_axis_that_an_argument_names():
+    def scenario(lab):
+        softmax = register_rule(lambda x, dim: x.softmax(dim), "b f -> b f", "f")
+        with pytest.raises(RankError, match="is false"):
+            lab.fit(Task(pair(lambda s, x: s.down(softmax(softmax(s.up(x), 0), 1)))))
+
+    Lab(2).run(scenario)
+
+
 FALSE = {
     "result 1 is off": lambda x: x * x.square().mean(-1, keepdim=True).rsqrt(),
     "gradient of tensor 1 is off": lambda x: x + (x.sum(-1, keepdim=True) - x.detach().sum(-1, keepdim=True)),

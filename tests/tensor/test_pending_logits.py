@@ -1,12 +1,13 @@
 """A wide head's logits are never built for a loss, and whatever else is done with them gives one device's result."""
 
 import copy
+import weakref
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from lab import Lab, Net, Task, assert_same, each_matches_one_device, tokens
+from lab import Lab, Net, Task, assert_same, each_matches_one_device, needs_jit, tokens
 from ranks import alone, rank
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -116,6 +117,7 @@ NEVER_BUILT = {
     "capped": lambda n, z, x: flat(torch.tanh(z.to(x.device) / 0.7) * 3, labels(x)),
     "masked": lambda n, z, x: F.cross_entropy(z[labels(x) > 0], x[labels(x) > 0]),
     "log-probabilities": lambda n, z, x: weighted(picked(z / 0.8, x) * (labels(x) > 0), x),
+    "masked in place": lambda n, z, x: picked(z, x).masked_fill_(labels(x) < 0, 0).mean(),
     "nll": lambda n, z, x: F.nll_loss(F.log_softmax(z, dim=2).view(-1, CLASSES), labels(x).flatten()),
     "logsumexp": lambda n, z, x: weighted(z.gather(2, x[..., None])[..., 0] - torch.logsumexp(z, -1).square(), x),
     "row by row": lambda n, z, x: torch.stack([F.cross_entropy(row, y) for row, y in zip(z, x)]).mean(),
@@ -138,6 +140,7 @@ BUILT = {
     "a hook": with_a_hook,
     "a custom Function": lambda n, z, x: flat(Doubled.apply(z), x),
     "a checkpoint": lambda n, z, x: checkpoint(lambda: flat(z * 2, x), use_reentrant=False),
+    "an argument of a checkpoint": lambda n, z, x: checkpoint(flat, z[:, 1:], x[:, 1:], use_reentrant=False),
     "a transform": lambda n, z, x: torch.vmap(lambda row: row.square().mean())(z).mean(),
     "a copy": lambda n, z, x: flat(z, x) * copy.deepcopy(z.detach()).abs().mean().gt(0),
 }
@@ -311,3 +314,35 @@ def test_layers_that_feed_other_layers_are_not_taken_for_heads():
         nn.Linear(8, 99),
     ]
     assert heads.head_shapes(nn.Sequential(*layers)) == {(99, 8)}
+
+
+def test_a_dropped_result_keeps_nothing_until_the_steps_end():
+    def generating(net, batch):
+        earlier = weakref.ref(net(batch[0]).head)
+        assert earlier() is None
+        return flat(net(batch[0]), batch[0])
+
+    alone(lambda: Lab(1).fit(Task(model(), generating), DATA, limit_val_batches=0))
+
+
+def test_hooks_printing_and_one_ranks_own_evaluation_leave_the_result_alone():
+    def hooked(lab):
+        net = model()
+        for layer in (net.up, net.head):
+            layer.register_full_backward_pre_hook(lambda _, grads: (grads[0] * 2,))
+        return lab.fit(Task(net, lambda n, batch: flat(n(batch[0]), batch[0])), DATA)
+
+    def on_rank_0_first(n, z, x):
+        if rank() == 0:
+            repr(z) if z.requires_grad else z.argmax(-1)
+        return flat(z, x)
+
+    each_matches_one_device({"hooks": hooked, "rank 0": training(on_rank_0_first, True)}, 2)
+
+
+@needs_jit("script")
+def test_a_linear_layer_can_be_scripted_in_a_step():
+    def scripted(n, z, x):
+        return flat(z, x) * torch.jit.script(nn.Linear(3, 1))(torch.ones(3)).detach().sum()
+
+    each_matches_one_device({"scripted": training(scripted, True)}, 1)

@@ -191,6 +191,8 @@ def is_plain(cls: Any, args: tuple) -> bool:
 
     It calls the user's code an extra time, so only a dry run may ask.
     """
+    if cls.__module__.startswith("torch."):  # torch looks for their nodes, as for a module's backward hooks.
+        return False
     blanks = tuple(map(_blank, args))
     context = _Context(_Recorder(blanks))
     try:

@@ -26,6 +26,7 @@ from lightning_mp.tensor.sharded import full_tensor, sharding_of
 # Relative errors. Kernels often compute in a coarser dtype than their operands have, or in TF32.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 2e-3}
 _TOLERANCE_OF_HALVES = 3e-2
+_LARGEST_MODE = 8  # Whole numbers up to this may be an axis or a choice.
 
 
 class Verdict(Enum):
@@ -43,23 +44,29 @@ class Trial(NamedTuple):
     outputs: Sequence[Shard | Replicate]
 
     def key(self) -> tuple:
-        """Calls with one key share a verdict. A float counts only as zero or not, as a dropout's probability does."""
-        values = (*self.call.args, *self.call.kwargs.values())
-        options = [bool(each) if isinstance(each, float) else each for each in values if isinstance(each, _OPTIONS)]
+        """Calls with one key share a verdict."""
+        options = _option((torch.is_grad_enabled(), *self.call.args, *self.call.kwargs.values()))
         operands = [
             (getattr(placement, "axis", None), sharding_of(each) == placement, each.ndim, tracked(each))
             for each, placement in zip(self.operands, self.inputs)
         ]
-        return self.call.func, *options, *operands
+        return self.call.func, options, *operands
 
 
-_OPTIONS = (bool, float, str, type(None))
+def _option(value: Any) -> Any:
+    """Keeps what may select a kernel's behaviour. A rate or a length may differ in each call, so it counts as set."""
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_option, value))
+    if isinstance(value, float) or (isinstance(value, int) and value > _LARGEST_MODE):
+        return "set" if value else 0
+    return value if isinstance(value, (int, str, Enum, torch.dtype)) else value is None
 
 
 class _Outcome(NamedTuple):
     results: list[Tensor]
     gradients: list[Tensor | None]
     edited: list[bool]  # for each operand, whether the forward pass has changed it
+    has_other_weights: bool  # whether the results depend on a trained tensor that is not an operand
 
 
 def verdict_on(trial: Trial, context: Context, is_users: bool) -> Verdict:
@@ -96,6 +103,8 @@ def _judge(trial: Trial, is_users: bool) -> tuple[Verdict, bool]:
         want = _run(trial, values, None)
         if not all(map(torch.equal, state, _random_state(device))):
             return Verdict.DRAWS, True
+        if want.has_other_weights:  # Each rank would get only a part of their gradients.
+            return Verdict.GATHER, True
         problem = _find_problem(trial, values, want, group, tag)
     if problem and is_users:
         group.health.fail(
@@ -146,10 +155,23 @@ def _run(trial: Trial, values: Sequence[Tensor], full_results: Sequence[Tensor] 
     roots = [(result, seed) for result, seed in zip(results, seeds) if result.requires_grad]
     wanted = [each for each in leaves if each.requires_grad]
     gradients: Any = iter(())
-    if roots and wanted:
+    has_other_weights = not _leaves_behind(results) <= set(map(id, leaves))
+    if roots and wanted and not has_other_weights:
         outputs, grads = zip(*roots)
         gradients = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
-    return _Outcome(kept, [next(gradients, None) if each.requires_grad else None for each in leaves], edited)
+    found = [next(gradients, None) if each.requires_grad else None for each in leaves]
+    return _Outcome(kept, found, edited, has_other_weights)
+
+
+def _leaves_behind(results: Sequence[Tensor]) -> set[int]:
+    """Returns the ids of the leaves that a backward pass from `results` would reach."""
+    seen: set[Any] = {None}
+    waiting: list[Any] = [each.grad_fn for each in results]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _find_problem(trial: Trial, values: Sequence[Tensor], want: _Outcome, group: Group, tag: str) -> str | None:

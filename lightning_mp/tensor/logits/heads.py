@@ -1,5 +1,6 @@
 """Finds a module's wide heads, and has them return pending logits during a step."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -47,7 +48,8 @@ class Heads:
         self._torch_patches = TORCH_PATCHES.hold()  # Custom Functions and the like must build pending operands.
         patches.on_undo(delattr, self, "_torch_patches")
         watch_gradient_requests(patches, self._check_requests)
-        self._calls: list[Head] = []
+        self._calls: list[weakref.ref] = []  # A call holds its input, so it must go with its logits.
+        self._bypassed: list[weakref.ref] = []
         self._used: set[int] = set()  # the ids of the weights whose heads this step has called
         self._is_training = False
         usual = nn.Linear.forward
@@ -58,11 +60,12 @@ class Heads:
             before_compiling()
             return head(input, self.weight, self.bias)
 
+        forward.__wrapped__ = usual  # type: ignore[attr-defined]  # TorchScript reads that source instead.
         self._forward = forward
 
     @contextmanager
     def patched(self) -> Iterator[None]:
-        """Wraps a forward or a backward pass. Elsewhere `nn.Linear` is left as it is, since TorchScript reads it."""
+        """Wraps a forward or a backward pass. Elsewhere `nn.Linear` is left as it is."""
         with Patches() as patches:
             patches.set(nn.Linear, "forward", self._forward)
             yield
@@ -70,15 +73,16 @@ class Heads:
     @contextmanager
     def step(self, training: bool) -> Iterator[None]:
         """Wraps the user's step. Logits that are still held when it ends are built."""
-        self._calls, self._used, self._is_training = [], set(), training
+        self._calls, self._bypassed, self._used, self._is_training = [], [], set(), training
         outer, Heads.active = Heads.active, self
         try:
             with self.patched():
                 yield
         finally:
             Heads.active = outer
-        for each in self._calls:
-            each.build()
+        for ref in self._calls:
+            if (call := ref()) is not None:
+                call.build()
 
     def defer(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """Returns pending logits, or None if the product is to be computed now."""
@@ -93,7 +97,8 @@ class Heads:
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         if weight is not given:
             reject_edit_at_backward(x, given, snapshot(local_tensor(given)))
-        self._calls.append(call := Head(x, weight, bias, is_first))
+        call = Head(x, weight, bias, is_first, self._bypassed)
+        self._calls.append(weakref.ref(call))
         return call.logits()
 
     def _pays(self, x: Tensor, weight: Any) -> bool:
@@ -106,13 +111,13 @@ class Heads:
                 return False
             ranks = weight.sharding.group.of_mesh.mesh().model
             return not ranks.any([not is_large or tokens < width], f"the logits of {weight.label}")[0]
-        # A layer that gathers its output must do so now, since a training step may use that on one rank only.
+        # Logits that one rank may use alone are computed now: those of an evaluation step, and gathered ones.
         is_column = weight.sharding.axis == 0 or _is_of_a_mode(weight)
-        return is_large and is_column and not (weight.gathers_output and self._is_training and _has_peers(weight))
+        return is_large and is_column and not (_has_peers(weight) and (weight.gathers_output or not self._is_training))
 
     def _check_requests(self, inputs: Any) -> None:
         """Raises if a backward pass is to show the gradient of logits that an earlier loss has passed by."""
-        for ref in (ref for call in self._calls for ref in call.bypassed):
+        for ref in self._bypassed:
             if (logits := ref()) is None or isinstance(logits, Pending) or not logits.requires_grad:
                 continue
             local = local_tensor(logits)

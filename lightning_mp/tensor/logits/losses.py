@@ -101,7 +101,7 @@ def _cross_entropy(
 def _picked(x: PendingLogits, rows: Tensor, classes: Tensor) -> Tensor:
     """Returns the value of one class for each of `rows`. A plain logit needs only that class's row of the weight."""
     if x.form.is_log_softmax:
-        return _reduce(x, rows, classes=classes.flatten().clone())[0][1].view(classes.shape).to(x.dtype)
+        return _reduce(x, rows, classes=classes.flatten().clone())[0][1].view(classes.shape).to(x.dtype, copy=True)
     head, wide = x.head, torch.promote_types(x.head.x.dtype, torch.float32)
     with head.weights_as_they_were(), without_autocast():
         inputs = autocast_to(head.x.flatten(0, -2)[rows], head.autocast)

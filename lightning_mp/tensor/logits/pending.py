@@ -60,11 +60,11 @@ class Modes(NamedTuple):
 class Head:
     """One call of a head, with the pending tensors that derive from it. `x` must be a tensor that nobody else has."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, is_first: bool) -> None:
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, is_first: bool, bypassed: list) -> None:
         self.x, self.weight, self.bias, self.autocast = x, weight, bias, autocast_dtype(x)
         self.is_first = is_first  # No other loss of this step holds a gradient of the weight yet.
         self.members: list[weakref.ref] = []  # in the order of their creation
-        self.bypassed: list[weakref.ref] = []  # those that a loss depends on, though its graph does not lead to them
+        self.bypassed = bypassed  # weak references to logits that a loss depends on, though its graph has none
         with unobserved():
             self._values = [(each, snapshot(local_tensor(each))) for each in (weight, bias) if each is not None]
 
@@ -105,8 +105,6 @@ class Head:
                 member = members.pop(0)
                 with member.modes.restored(member.device):
                     become(member, self._compute(member.origin))
-        self._values = []
-        vars(self).update(x=None, weight=None, bias=None)  # This object lives until the next step.
 
     def _compute(self, origin: "Origin | None") -> Tensor:
         if origin is None:
@@ -169,6 +167,13 @@ class PendingLogits(Pending):
 
     def build(self) -> None:
         self.head.build()
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        """One rank alone may print, and must then take the same path through the loss as the others."""
+        if isinstance(self.head.weight, Proxy):
+            return f"pending logits of {self.head.weight.label}, of shape {tuple(self.shape)}"
+        self.build()
+        return self.__repr__(**options)
 
     def note_loss(self) -> None:
         """Notes that a loss's gradient will pass by this tensor and by those that it was made from."""

@@ -32,7 +32,11 @@ MAY_VIEW = VIEWS | frozenset(functions("expand broadcast_to __getitem__ narrow s
 RESHAPES, LEAVE_NO_GAPS = frozenset(functions(_RESHAPES)), frozenset(functions(f"reshape {_PERMUTATIONS}"))
 MAY_COPY, DETACHES = frozenset(functions("reshape flatten")), frozenset(functions("detach"))
 _aten = torch.ops.aten
-_METHODS = {_aten.view.default: Tensor.view, _aten.t.default: Tensor.t, _aten.transpose.int: Tensor.transpose}
+_METHODS: dict[Any, Any] = {
+    _aten.view.default: Tensor.view,
+    _aten.t.default: Tensor.t,
+    _aten.transpose.int: Tensor.transpose,
+}
 
 
 @rule(_RESHAPES)
