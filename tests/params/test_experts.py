@@ -118,7 +118,7 @@ def test_layerwise_keeps_them_whole_and_says_so():
         lab.fit(Task(Experts("loop")), DATA)
         return str(lab.last.strategy.plan)
 
-    assert "layerwise=True shards only matrices" in Lab(2, layerwise=True).run(scenario)[0]
+    assert "layerwise=True shards only unquantised matrices" in Lab(2, layerwise=True).run(scenario)[0]
 
 
 def test_the_advice_divides_their_memory():

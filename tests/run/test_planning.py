@@ -210,7 +210,7 @@ def test_a_module_that_stays_sharded_starts_its_next_run_on_the_same_plan():
         look = LambdaCallback(on_fit_start=lambda trainer, _: plans.append(str(trainer.strategy.plan)))
         for _ in range(2):
             lab.trainer({"keep_sharded": True}, callbacks=[look]).fit(module, lab.loader(SEQUENCES[:1]))
-        return *plans, str(lab.last.strategy.plan)
+        return *plans, str(replace(lab.last.strategy.plan, peak=None))  # A peak is known only after a step.
 
     guessed, second, final = Lab(2).run(scenario)[0]
     assert guessed != second == final
