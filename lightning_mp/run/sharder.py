@@ -90,14 +90,13 @@ class Sharder:
         shapes, targets = {name: four_bit.shape_of(p) for name, p in named.items()}, {}
         for name, (axis, cut, choice) in plan.cuts().items():
             layer = choice.layer
-            if shapes.get(layer.weight) == layer.shape and shapes.get(name) in (layer.shape, (cut.size,)):
-                stored = (
-                    (0, four_bit.packed_cut(named[name], axis, cut)) if four_bit.is_weight(named[name]) else (axis, cut)
-                )
-                if stored[1] is not None:
-                    targets[name] = _Target(
-                        Shard(self._mesh.model, stored[0], stored[1]), layer.name, not choice.paired
-                    )
+            if shapes.get(layer.weight) != layer.shape or shapes.get(name) not in (layer.shape, (cut.size,)):
+                continue
+            if four_bit.is_weight(named[name]):  # It is stored as one column of packed weights.
+                if (packed := four_bit.packed_cut(named[name], axis, cut)) is None:
+                    continue
+                axis, cut = 0, packed
+            targets[name] = _Target(Shard(self._mesh.model, axis, cut), layer.name, not choice.paired)
         if self._min_fsdp_size is not None:
             for name, parameter in _fsdp_shardable(self._module).items():
                 target = targets.get(name, _Target(None, layer_name(name)))

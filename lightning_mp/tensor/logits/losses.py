@@ -15,6 +15,7 @@ from lightning_mp.tensor.logits.chunks import Job, reduce_logits
 from lightning_mp.tensor.logits.pending import LOSSES, PendingLogits
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import tracked
+from lightning_mp.tensor.rules.loss import are_usual_options
 from lightning_mp.tensor.sharded import full_tensor
 
 
@@ -74,10 +75,7 @@ def _cross_entropy(
         x.form.axis == 1
         and x.form.is_log_softmax == (func is F.nll_loss)
         and _is_index(x, target, x.shape[:1] + x.shape[2:])
-        and (size_average, reduce) == (None, None)
-        and reduction in ("none", "sum", "mean")
-        and 0 <= label_smoothing <= 1
-        and (weight is None or (weight.shape == x.shape[1:2] and not weight.requires_grad))
+        and are_usual_options(x, weight, size_average, reduce, reduction, label_smoothing)
     ):
         return None
     wide, labels = torch.promote_types(x.dtype, torch.float32), target.flatten()

@@ -20,6 +20,18 @@ from lightning_mp.tensor.rules.across import of_all_ranks
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, local_tensor
 
 
+def are_usual_options(
+    logits: Tensor, weight: Tensor | None, size_average: Any, reduce: Any, reduction: str, label_smoothing: float
+) -> bool:
+    """Returns whether this package's own cross-entropies, on shards and in chunks, cover these options."""
+    return (
+        (size_average, reduce) == (None, None)
+        and reduction in ("none", "sum", "mean")
+        and 0 <= label_smoothing <= 1
+        and (weight is None or (weight.shape == logits.shape[1:2] and not weight.requires_grad))
+    )
+
+
 @rule("cross_entropy")
 def _cross_entropy(
     call: Call,
@@ -36,10 +48,7 @@ def _cross_entropy(
         input.ndim >= 2
         and target.dtype == torch.int64
         and target.shape == input.shape[:1] + input.shape[2:]
-        and (size_average, reduce) == (None, None)
-        and reduction in ("none", "sum", "mean")
-        and 0 <= label_smoothing <= 1
-        and (weight is None or (weight.shape == input.shape[1:2] and not weight.requires_grad))
+        and are_usual_options(input, weight, size_average, reduce, reduction, label_smoothing)
     )
 
     def across(logits: ShardedTensor) -> Any:
