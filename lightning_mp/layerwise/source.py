@@ -36,7 +36,7 @@ def straight_line(code: CodeType) -> StraightLine | None:
         return None
     try:
         with warnings.catch_warnings(action="ignore"):  # Python has already warned when it imported the file.
-            file = _parse("".join(linecache.getlines(code.co_filename)))
+            file = ast.parse("".join(linecache.getlines(code.co_filename)))
             method = next((node for node in ast.walk(file) if _starts_at(node, code.co_firstlineno)), None)
             if not isinstance(method, ast.FunctionDef) or _reads_extra_arguments(method):
                 return None
@@ -45,9 +45,6 @@ def straight_line(code: CodeType) -> StraightLine | None:
             return found if is_straight and _compiles_to(code, method, file) else None
     except (SyntaxError, ValueError):  # The file has been edited since it was imported.
         return None
-
-
-_parse = functools.lru_cache(maxsize=2)(ast.parse)  # A model's modules usually come from one file.
 
 
 def _starts_at(node: ast.AST, line: int) -> bool:
