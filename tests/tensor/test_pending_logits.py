@@ -173,7 +173,7 @@ def training(loss, stays_pending, tied=False, compile=lambda net: None, **flags)
             compile(net)
         result = lab.fit(Task(net, of_batch), DATA, **flags)
         lab.restore()
-        assert not (lab.mp and stays_pending) or (all(kinds[: len(DATA)]) and not built), (kinds, len(built))
+        assert not (lab.mp and stays_pending) or (all(kinds) and not built), (kinds, len(built))
         return result
 
     return scenario
@@ -267,6 +267,32 @@ def test_logits_that_outlive_their_step_keep_its_values_and_one_rank_may_read_th
     want = alone(lambda: scenario(Lab()))
     for mp in (1, 2):
         assert_same(Lab(mp).run(scenario), [want] * mp)
+
+
+@pytest.mark.parametrize("mp, dp, options", [(2, 1, {}), (2, 2, {"shard_weights": True})], ids=str)
+def test_in_evaluation_any_rank_may_use_them_alone_also_after_an_edit_of_the_weight(mp, dp, options):
+    def evaluating(use):
+        class Evaluates(Task):
+            def validation_step(self, batch):
+                logits = self.net(batch[0])
+                assert isinstance(logits, Pending) == (self.trainer.world_size > 1)
+                self.net.head.weight.mul_(0.5)
+                if self.trainer.is_global_zero:
+                    self.seen.append(use(logits[:6], batch[0][:6]))
+                loss = nn.CrossEntropyLoss()(logits.transpose(1, 2), batch[0])
+                self.log("val", loss, sync_dist=True, batch_size=len(logits))
+
+        def scenario(lab):
+            task = Evaluates(model(), lambda net, batch: flat(net(batch[0]), batch[0]))
+            task.seen = []
+            result = lab.fit(task, DATA)
+            return result, lab.last.strategy.broadcast(task.seen)
+
+        return scenario
+
+    uses = {"a loss": flat, "argmax": lambda z, x: z.argmax(-1), "topk": lambda z, x: z.topk(2).values}
+    uses["kept"] = lambda z, x: z
+    each_matches_one_device({name: evaluating(use) for name, use in uses.items()}, mp, dp, **options)
 
 
 @pytest.mark.parametrize("ask", [lambda loss, z: z.retain_grad(), torch.autograd.grad], ids=["retain_grad", "grad"])

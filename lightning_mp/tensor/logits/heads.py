@@ -14,13 +14,14 @@ from lightning_mp._compat.autograd import forward_grad_enabled, saved_tensor_hoo
 from lightning_mp._compat.dispatch import in_dispatch_mode, in_forward_ad, in_function_mode, in_transform, is_tracing
 from lightning_mp._compat.patches import Patches
 from lightning_mp._compat.tensors import hooks_of, snapshot
+from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.context import TORCH_PATCHES
 from lightning_mp.tensor.descriptions import RULES
 from lightning_mp.tensor.logits import losses  # noqa: F401  (importing it registers the losses)
 from lightning_mp.tensor.logits.chunks import chunk_length
 from lightning_mp.tensor.logits.pending import Head, reject_edit_at_backward
 from lightning_mp.tensor.products import autocast_dtype
-from lightning_mp.tensor.sharded import SHARDED_TYPES, Pending, ShardedTensor, full_tensor, local_tensor
+from lightning_mp.tensor.sharded import SHARDED_TYPES, Pending, Proxy, ShardedTensor, full_tensor, local_tensor
 
 LEAST_CLASSES, LEAST_LOGITS = 1024, 1 << 19
 _ORDINARY = (Tensor, nn.Parameter)
@@ -90,16 +91,23 @@ class Heads:
         if not self._pays(x, weight):
             return None
         self._used.add(id(weight))
-        x, given = full_tensor(x, "a head").clone(), weight
-        if _splits_samples(weight):
-            weight, bias = full_tensor(weight, "a head"), None if bias is None else full_tensor(bias, "a head")
-        elif _is_of_a_mode(weight) or _is_of_a_mode(bias):  # A copy is what the replica would hold without that mode.
-            weight, bias = weight.clone(), None if bias is None else bias.clone()
-        if weight is not given:
-            reject_edit_at_backward(x, given, snapshot(local_tensor(given)))
-        call = Head(x, weight, bias, is_first, self._bypassed)
+        x, kept = full_tensor(x, "a head").clone(), self._kept(weight, bias)
+        if kept[0] is not weight and x.requires_grad:
+            reject_edit_at_backward(x, weight, snapshot(local_tensor(weight)))
+        editable = [each for each, given in zip(kept, (weight, bias)) if each is given and each is not None]
+        call = Head(x, *kept, editable, is_first, self._bypassed)
         self._calls.append(weakref.ref(call))
         return call.logits()
+
+    def _kept(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Returns the weight and the bias that pending logits hold, which may be copies."""
+        if _splits_samples(weight):
+            return map_tensors(lambda each: full_tensor(each, "a head"), (weight, bias))
+        if _is_of_a_mode(weight) or _is_of_a_mode(bias):  # A copy is what the replica would hold without that mode.
+            return map_tensors(torch.clone, (weight, bias))
+        if isinstance(weight, ShardedTensor) and not self._is_training and not torch.is_grad_enabled():
+            return map_tensors(_snapshot, (weight, bias))  # The others keep their shards of it for a rank that is solo.
+        return weight, bias
 
     def _pays(self, x: Tensor, weight: Any) -> bool:
         tokens, width = x.shape[:-1].numel(), x.shape[-1]
@@ -107,13 +115,14 @@ class Heads:
         if not isinstance(weight, ShardedTensor):
             return is_large and type(x) in _ORDINARY
         if _splits_samples(weight):  # Each rank has its own loss. It gathers the weight, if that sends less.
-            if not (self._is_training and weight.context.in_lockstep):
+            if not weight.context.in_lockstep:
                 return False
             ranks = weight.sharding.group.of_mesh.mesh().model
             return not ranks.any([not is_large or tokens < width], f"the logits of {weight.label}")[0]
-        # Logits that one rank may use alone are computed now: those of an evaluation step, and gathered ones.
+        # One rank alone could not build logits that the plan gathers, nor differentiate those of an evaluation step.
+        needs_all_ranks = weight.gathers_output or (torch.is_grad_enabled() and not self._is_training)
         is_column = weight.sharding.axis == 0 or _is_of_a_mode(weight)
-        return is_large and is_column and not (_has_peers(weight) and (weight.gathers_output or not self._is_training))
+        return is_large and is_column and not (_has_peers(weight) and needs_all_ranks)
 
     def _check_requests(self, inputs: Any) -> None:
         """Raises if a backward pass is to show the gradient of logits that an earlier loss has passed by."""
@@ -126,6 +135,14 @@ class Heads:
                     "The gradient of a head's logits is asked for after their loss was computed. That loss ran in "
                     "chunks, without building them. Call `logits.retain_grad()` before the loss, which builds them."
                 )
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    """Works as `snapshot`, on a sharded tensor too."""
+    return handle_torch_function(_snapshot, (tensor,), tensor) if isinstance(tensor, Proxy) else snapshot(tensor)
+
+
+RULES[_snapshot] = RULES[torch.clone]
 
 
 def _splits_samples(weight: Tensor) -> bool:

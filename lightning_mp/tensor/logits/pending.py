@@ -58,15 +58,20 @@ class Modes(NamedTuple):
 
 
 class Head:
-    """One call of a head, with the pending tensors that derive from it. `x` must be a tensor that nobody else has."""
+    """One call of a head, with the pending tensors that derive from it.
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, is_first: bool, bypassed: list) -> None:
+    Nobody else may have `x`, nor the weight and the bias unless they are listed as `editable`.
+    """
+
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, editable: list[Tensor], is_first: bool, bypassed: list
+    ) -> None:
         self.x, self.weight, self.bias, self.autocast = x, weight, bias, autocast_dtype(x)
         self.is_first = is_first  # No other loss of this step holds a gradient of the weight yet.
         self.members: list[weakref.ref] = []  # in the order of their creation
         self.bypassed = bypassed  # weak references to logits that a loss depends on, though its graph has none
         with unobserved():
-            self._values = [(each, snapshot(local_tensor(each))) for each in (weight, bias) if each is not None]
+            self._values = [(each, snapshot(local_tensor(each))) for each in editable]
 
     def logits(self) -> "PendingLogits":
         x, classes = self.x, len(self.weight)
@@ -108,8 +113,9 @@ class Head:
 
     def _compute(self, origin: "Origin | None") -> Tensor:
         if origin is None:
-            if not is_unchanged_since(local_tensor(self.weight), before := self._values[0][1]):
-                reject_edit_at_backward(self.x, self.weight, before)
+            for tensor, before in self._values:
+                if tensor is self.weight and not is_unchanged_since(local_tensor(tensor), before):
+                    reject_edit_at_backward(self.x, tensor, before)
             with self.weights_as_they_were():
                 return F.linear(self.x, self.weight, self.bias)
         value = origin.func(origin.parent, *origin.args, **origin.kwargs)
