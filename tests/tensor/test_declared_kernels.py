@@ -303,14 +303,16 @@ def test_a_known_name_on_another_kernel_gets_gathered_tensors():
 
 
 @THIRD_PARTY
-def test_ligers_own_kernels_in_tritons_interpreter():
+@pytest.mark.parametrize("z_scale", [0.0, 0.1])
+def test_ligers_own_kernels_in_tritons_interpreter(z_scale):
     swiglu = pytest.importorskip("liger_kernel.ops.swiglu").LigerSiLUMulFunction
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Loss
 
     def loss(s, batch):
         x, y = s.table(batch[0]).flatten(0, 1), batch[0].roll(1).flatten()
         hidden = s.down(swiglu.apply(s.gate(x), s.up(x)))
-        return Loss.apply(hidden, s.head.weight, y.masked_fill(y % 3 == 0, -100), None, None, -100, 0.0, 0.1, "mean")[0]
+        y, weights = y.masked_fill(y % 3 == 0, -100), torch.linspace(0.5, 2, 53) if z_scale else None
+        return Loss.apply(hidden, s.head.weight, y, None, weights, -100, z_scale, 0.1, "mean")[0]
 
     def scenario(lab):
         torch.set_default_dtype(torch.float32)

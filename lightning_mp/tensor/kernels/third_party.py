@@ -98,48 +98,46 @@ def _declare(known: _Known, parameters: list[str], call: Call, *args: Any, **kwa
 def _rewrite(
     cls: type, signature: inspect.Signature, body: Callable, ignored: set[str], call: Call, *args: Any, **kwargs: Any
 ) -> Composite | None:
-    """`body` takes the Function's arguments by name. Any other argument must have its default, or be `ignored`."""
-    given, own = signature.bind(None, *args, **kwargs).arguments, inspect.signature(body).parameters
+    """`body` takes the Function's arguments by name, and `_LigerOptions` as its `**options`.
+
+    Any other argument must have its default, or be `ignored`.
+    """
+    given, own = signature.bind(None, *args, **kwargs).arguments, set(inspect.signature(body).parameters)
+    own.update(_LigerOptions._fields if "options" in own else ())
     others = {name: value for name, value in list(given.items())[1:] if name not in own and name not in ignored}
     if tensors_in(others) or any(value != signature.parameters[name].default for name, value in others.items()):
         return None
     return Composite(partial(body, cls, **{name: value for name, value in given.items() if name in own}), verbatim=True)
 
 
-def _liger_loss(
-    cls: Any,
-    _input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    reduction: str = "mean",
-    softcap: float | None = None,
-) -> tuple:
+class _LigerOptions(NamedTuple):
+    ignore_index: int = -100
+    lse_square_scale: float = 0.0  # the weight of the z-loss
+    label_smoothing: float = 0.0
+    reduction: str = "mean"
+    softcap: float | None = None
+
+
+def _liger_loss(cls: Any, logits: Tensor, target: Tensor, weight: Tensor | None, options: _LigerOptions) -> tuple:
     """Liger computes in float32, and gives a mean over no tokens as 0. A result not asked for is None."""
-    logits = _input.float() if softcap is None else torch.tanh(_input.float() / softcap) * softcap
-    options: Any = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    weight = None if weight is None else weight.float()
-    loss = F.cross_entropy(logits, target, weight, reduction="none" if reduction == "none" else "sum", **options)
+    ignore_index, z_scale, smoothing, reduction, softcap = options
+    logits = logits.float() if softcap is None else torch.tanh(logits.float() / softcap) * softcap
+    weight, valid = None if weight is None else weight.float(), target != ignore_index
+    summing = "none" if reduction == "none" else "sum"
+    loss = F.cross_entropy(logits, target, weight, None, ignore_index, None, summing, smoothing)
     if reduction == "mean":
-        valid = target != ignore_index
         count = (valid if weight is None else weight[target * valid] * valid).sum()
         loss = loss / count.masked_fill(count == 0, 1)
+    if z_scale:
+        z_loss = z_scale * logits.logsumexp(-1).square() * valid
+        z_loss = z_loss / valid.sum().clamp(min=1) if reduction == "mean" else z_loss
+        loss = loss + (z_loss if reduction == "none" else z_loss.sum())
     unasked = [None for name in inspect.signature(cls.forward).parameters if name.startswith("return_")]
     return loss, *unasked
 
 
-def _liger_logits_loss(
-    cls: Any,
-    _input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    reduction: str = "mean",
-    softcap: float | None = None,
-) -> tuple:
-    loss, *unasked = _liger_loss(cls, _input, target, weight, ignore_index, label_smoothing, reduction, softcap)
+def _liger_logits_loss(cls: Any, _input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> tuple:
+    loss, *unasked = _liger_loss(cls, _input, target, weight, _LigerOptions(**options))
     return loss.to(_input.dtype), *unasked
 
 
@@ -150,13 +148,9 @@ def _liger_linear_loss(
     target: Tensor,
     bias: Tensor | None = None,
     ce_weight: Tensor | None = None,
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    reduction: str = "mean",
-    softcap: float | None = None,
+    **options: Any,
 ) -> tuple:
-    logits = head(_input, weight, bias)
-    return _liger_loss(cls, logits, target, ce_weight, ignore_index, label_smoothing, reduction, softcap)
+    return _liger_loss(cls, head(_input, weight, bias), target, ce_weight, _LigerOptions(**options))
 
 
 def _mamba_block(
