@@ -11,17 +11,9 @@ from lightning_mp.advice.isolated import isolated
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.picture import draw
 from lightning_mp.plan.plan import Plan, write_json
-from lightning_mp.plan.printing import table
+from lightning_mp.plan.printing import size_text, table
 
 _FORMAT_VERSION = 1
-
-
-def size_text(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
 
 
 def _mesh_name(mesh: Estimate) -> str:

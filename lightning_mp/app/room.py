@@ -2,8 +2,8 @@
 
 import psutil
 
-from lightning_mp.advice.advice import size_text
 from lightning_mp.params.host_memory import container_limit
+from lightning_mp.plan.printing import size_text
 
 _PROCESS_BYTES = 350e6  # Python takes at least this much with torch and Lightning.
 

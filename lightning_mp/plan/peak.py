@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_mp._compat.tensors import has_storage, storage_id
+from lightning_mp.tensor.descriptions import Aligned, Description
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.sharded import Pending, Proxy, ShardedTensor
 
@@ -53,7 +54,17 @@ class Tally:
         self._on_one_device = self._peak_on_one_device = 0
         self._is_autocast = False
 
-    def note_results(self, results: Iterable[Tensor], operands: Sequence[Tensor]) -> None:
+    def note_call(
+        self, operands: list[Tensor], results: list[Tensor], description: Description | None, gathered_for: str | None
+    ) -> None:
+        """`gathered_for` is the function's name, if it takes full tensors because no rule covers it."""
+        self._note_results(results, operands)
+        if gathered_for is not None:
+            self._blame(gathered_for, [*operands, *results])
+        elif isinstance(description, Aligned) and description.is_loss:
+            self._note_loss(description.operands[0])
+
+    def _note_results(self, results: Iterable[Tensor], operands: Sequence[Tensor]) -> None:
         for tensor in results:
             local = tensor.blank if isinstance(tensor, Pending) else _stored(tensor)  # type: ignore[attr-defined]
             if local is None or tensor.device.type not in self._devices:
@@ -67,13 +78,13 @@ class Tally:
             weakref.finalize(storage, self._free, key).atexit = False
             self._is_autocast |= autocast_dtype(tensor) is not None
 
-    def note_loss(self, logits: Tensor) -> None:
+    def _note_loss(self, logits: Tensor) -> None:
         """Counts what a loss holds inside. One on shards needs a single copy."""
         size = (logits.local if isinstance(logits, ShardedTensor) else logits).numel() * max(logits.itemsize, 4)
         for copy in range(_COPIES_OF_LOGITS if logits.requires_grad else 1):
             self._add(logits, size, is_held=not copy or not isinstance(logits, Proxy))
 
-    def blame(self, function: str, tensors: Iterable[Tensor]) -> None:
+    def _blame(self, function: str, tensors: Iterable[Tensor]) -> None:
         """Notes that these operands or results are not sharded because no rule covers the function."""
         cause = _GATHERED.format(function)
         for tensor in tensors:

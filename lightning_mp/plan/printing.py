@@ -50,12 +50,15 @@ def describe(plan: "Plan") -> str:
 
 
 def describe_peak(peak: Peak) -> str:
-    return f"predicted peak: {in_bytes(peak.of_rank)} on a rank, {in_bytes(peak.of_one_device)} on one device"
+    return f"predicted peak: {size_text(peak.of_rank)} on a rank, {size_text(peak.of_one_device)} on one device"
 
 
-def in_bytes(size: float) -> str:
-    unit, scale = next((each for each in (("GB", 1e9), ("MB", 1e6)) if size >= each[1]), ("kB", 1e3))
-    return f"{size / scale:.{0 if size >= 10 * scale else 1}f} {unit}"
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
 
 
 def _rows(plan: "Plan") -> Iterator[_Row]:

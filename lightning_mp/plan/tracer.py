@@ -147,8 +147,7 @@ class Tracer(SeesCustomFunctions):
         for tensor, value in known:
             self._values[tensor] = value
         if known and self._tally is not None:
-            self._tally.note_results(tensors_in(result), tensors)
-            self._tally.blame(name, [*tensors, *tensors_in(result)])
+            self._tally.note_call(tensors, tensors_in(result), None, gathered_for=name)
         return result
 
     def _follow_inside(self, apply: Callable, args: tuple) -> Any:
@@ -184,7 +183,8 @@ class Tracer(SeesCustomFunctions):
         results = tensors_in(result)
         if self._tally is not None and results:
             with unobserved():
-                self._count(self._tally, name_of(func), description, tensors, results)
+                gathers = description is None and any(self._values[each] is not None for each in tensors)
+                self._tally.note_call(tensors, results, description, gathered_for=name_of(func) if gathers else None)
         # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
         # traced.
         if isinstance(description, Composite):
@@ -201,13 +201,6 @@ class Tracer(SeesCustomFunctions):
         elif known and (results or name_of(func) in _READS):
             self._record(name_of(func), description, tensors, results)
         return result
-
-    def _count(self, tally: Tally, name: str, description: Any, tensors: list[Tensor], results: list[Tensor]) -> None:
-        tally.note_results(results, tensors)
-        if description is None and any(self._values[each] is not None for each in tensors):
-            tally.blame(name, [*tensors, *results])
-        elif isinstance(description, Aligned) and description.is_loss:
-            tally.note_loss(description.operands[0])
 
     def _note_foreign(self, tensors: list[Tensor]) -> bool:
         """Notes the weights that meet a Tensor subclass, which may bypass the rules. Returns whether to gather them."""

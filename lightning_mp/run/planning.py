@@ -22,7 +22,7 @@ from lightning_mp.plan.dry_run import trace_ahead
 from lightning_mp.plan.peak import Tally, state_copies
 from lightning_mp.plan.plan import Plan
 from lightning_mp.plan.planner import MIN_SHARD_SIZE
-from lightning_mp.plan.printing import in_bytes
+from lightning_mp.plan.printing import size_text
 from lightning_mp.plan.trace import Trace, guess
 from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
@@ -131,7 +131,7 @@ def report(plan: Plan, remedies: dict[str, str]) -> None:
             told = [
                 (size, f"{cause}: {remedies[cause]}" if cause in remedies else cause) for size, cause in peak.causes
             ]
-            causes = "".join(f"\n  {in_bytes(size)} of {cause}" for size, cause in told[:3])
+            causes = "".join(f"\n  {size_text(size)} of {cause}" for size, cause in told[:3])
             rank_zero_warn(
                 f"Each of {plan.ranks} ranks is predicted to need {peak.of_rank / peak.of_one_device:.0%} of "
                 f"one device's memory, which is over twice its share. The largest causes are:{causes}"

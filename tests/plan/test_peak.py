@@ -48,7 +48,7 @@ def test_a_paired_model_needs_its_share_and_gets_no_warning():
     plan, said = planned(tanh)
     assert plan.peak.of_one_device == pytest.approx(2 * ACTIVATION, rel=0.1)  # the input and the result of `tanh`
     assert plan.peak.of_rank == pytest.approx(2 * ACTIVATION / 4, rel=0.1)
-    assert str(plan).startswith("predicted peak: 1.6 MB on a rank, 6.")
+    assert str(plan).startswith("predicted peak: 1.62 MB on a rank, 6.")
     assert not said
 
 
