@@ -103,6 +103,8 @@ def _check_values(match: Match, source: Source) -> None:
     has_unused = any(name not in match.own for name in match.saved)
     for name, tensor, value in match.pairs.values():
         narrow = value.dtype.itemsize == 1 or not value.dtype.is_floating_point
+        if four_bit.is_weight(tensor) and value.shape != four_bit.shape_of(tensor):
+            _check_quantised_alike(name, match, source)
         if has_unused and narrow and tensor.is_floating_point() and value.dtype != tensor.dtype:
             raise _quantised(source, f"{value.keys[0]} is {value.dtype}")
         if value.shape not in (tensor.shape, four_bit.shape_of(tensor)) and four_bit.SETTINGS not in name:
@@ -110,6 +112,17 @@ def _check_values(match: Match, source: Source) -> None:
             raise ValueError(f"{source.path} does not match this module: {name} is {shapes}.")
     if match.model is not None:
         _check_ties(match, source)
+
+
+def _check_quantised_alike(name: str, match: Match, source: Source) -> None:
+    """Compares the names of what accompanies a 4-bit weight, which show its format and that of its scales."""
+    saved, own = (sorted(key for key in keys if key.startswith(f"{name}.")) for keys in (match.saved, match.own))
+    if saved != own:
+        raise ValueError(
+            f"{source.path} has {name} with {some(saved) if saved else 'no scales'}, and this module with "
+            f"{some(own) if own else 'no scales yet'}. Give its 4-bit layers the file's `quant_type` and "
+            "`compress_statistics`, and quantise them with `.to(device)` first. Or load unquantised weights."
+        )
 
 
 def _check_ties(match: Match, source: Source) -> None:

@@ -141,6 +141,17 @@ def test_every_shard_dequantises_to_its_part_of_the_matrix(mp):
     on_mesh(mp, work)
 
 
+@pytest.mark.parametrize("options", [{"quant_type": "fp4"}, {"compress_statistics": False}, None], ids=str)
+def test_load_weights_rejects_a_file_that_is_quantised_otherwise(options):
+    nets = mlp().to("cpu"), mlp() if options is None else mlp(**options).to("cpu")
+    for saved, net in (nets, nets[::-1])[: 1 if options is None else 2]:
+        torch.save(saved.state_dict(), "quantised.pt")
+        before = net[0].weight.data.fill_(2).clone()
+        with pytest.raises(ValueError, match="the file's `quant_type`"):
+            load_weights(net, "quantised.pt")
+        assert torch.equal(net[0].weight, before)
+
+
 def test_load_weights_reads_a_quantised_checkpoint_with_its_offsets():
     saved, net = mlp(), mlp().to("cpu")
     saved[1].weight.data.mul_(30)
