@@ -11,6 +11,7 @@ from lab import Lab, Net, Task, assert_same, each_matches_one_device, needs_jit,
 from ranks import alone, rank
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from lightning_mp.tensor.logits import heads, pending
 from lightning_mp.tensor.sharded import Pending
@@ -293,6 +294,24 @@ def test_in_evaluation_any_rank_may_use_them_alone_also_after_an_edit_of_the_wei
     uses = {"a loss": flat, "argmax": lambda z, x: z.argmax(-1), "topk": lambda z, x: z.topk(2).values}
     uses["kept"] = lambda z, x: z
     each_matches_one_device({name: evaluating(use) for name, use in uses.items()}, mp, dp, **options)
+
+
+@pytest.mark.parametrize("mp, dp, options", [(2, 1, {}), (2, 2, {"shard_weights": True})], ids=str)
+def test_they_stay_pending_in_a_run_that_only_predicts_classes(mp, dp, options):
+    class Predicts(Task):
+        def predict_step(self, batch):
+            logits = self.net(batch[0])
+            assert isinstance(logits, Pending) == (self.trainer.world_size > 1)
+            return logits.argmax(-1)
+
+    def scenario(lab):
+        built = counting_builds(lab)
+        classes = lab.trainer().predict(Predicts(model()), DataLoader(DATA, batch_size=None))
+        lab.restore()
+        assert not built
+        return classes
+
+    each_matches_one_device({"argmax": scenario}, mp, dp, **options)
 
 
 @pytest.mark.parametrize("ask", [lambda loss, z: z.retain_grad(), torch.autograd.grad], ids=["retain_grad", "grad"])

@@ -410,5 +410,5 @@ def test_every_rule_is_tried():
 
     spelt_otherwise = {name_of(f) for f in _OPERATORS} | {"__matmul__", "cuda"}  # torch passes them on as `add`, say
     declared = {f for f in RULES if hasattr(f, "is_opaque") or isinstance(f, OPERATOR_TYPES)}  # by earlier tests
-    tested_elsewhere = {"flex_attention", "head", "reduce_logits", "dequantised", "_scaled_mm"}
+    tested_elsewhere = {"flex_attention", "head", "_snapshot", "reduce_logits", "dequantised", "_scaled_mm"}
     assert {name_of(f) for f in RULES.keys() - declared} - on_mesh(2, work)[0] - spelt_otherwise == tested_elsewhere

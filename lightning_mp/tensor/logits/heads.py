@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -91,23 +92,29 @@ class Heads:
         if not self._pays(x, weight):
             return None
         self._used.add(id(weight))
-        x, kept = full_tensor(x, "a head").clone(), self._kept(weight, bias)
+        x, copy = full_tensor(x, "a head").clone(), self._way_to_copy(weight, bias)
+        kept = (weight, bias) if copy is None else map_tensors(copy, (weight, bias))
         if kept[0] is not weight and x.requires_grad:
             reject_edit_at_backward(x, weight, snapshot(local_tensor(weight)))
-        editable = [each for each, given in zip(kept, (weight, bias)) if each is given and each is not None]
-        call = Head(x, *kept, editable, is_first, self._bypassed)
+        if isinstance(weight, ShardedTensor) and isinstance(kept[0], ShardedTensor):
+            kept[0].gathers_output = weight.gathers_output
+        not_copied = [each for each, given in zip(kept, (weight, bias)) if each is given and each is not None]
+        call = Head(x, *kept, not_copied, is_first, self._bypassed)
         self._calls.append(weakref.ref(call))
         return call.logits()
 
-    def _kept(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Returns the weight and the bias that pending logits hold, which may be copies."""
+    def _way_to_copy(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        """Returns how to copy the weight and the bias, or None if pending logits are to hold the layer's own."""
         if _splits_samples(weight):
-            return map_tensors(lambda each: full_tensor(each, "a head"), (weight, bias))
+            return partial(full_tensor, tag="a head")
         if _is_of_a_mode(weight) or _is_of_a_mode(bias):  # A copy is what the replica would hold without that mode.
-            return map_tensors(torch.clone, (weight, bias))
-        if isinstance(weight, ShardedTensor) and not self._is_training and not torch.is_grad_enabled():
-            return map_tensors(_snapshot, (weight, bias))  # The others keep their shards of it for a rank that is solo.
-        return weight, bias
+            return torch.clone
+        # In evaluation one rank may use the logits alone, after the weight has been edited. It can then fetch the old
+        # values, since the other ranks keep their shards of a copy for as long as any rank holds that.
+        return _snapshot if isinstance(weight, ShardedTensor) and self._is_evaluating() else None
+
+    def _is_evaluating(self) -> bool:
+        return not self._is_training and not torch.is_grad_enabled()
 
     def _pays(self, x: Tensor, weight: Any) -> bool:
         tokens, width = x.shape[:-1].numel(), x.shape[-1]
@@ -119,8 +126,8 @@ class Heads:
                 return False
             ranks = weight.sharding.group.of_mesh.mesh().model
             return not ranks.any([not is_large or tokens < width], f"the logits of {weight.label}")[0]
-        # One rank alone could not build logits that the plan gathers, nor differentiate those of an evaluation step.
-        needs_all_ranks = weight.gathers_output or (torch.is_grad_enabled() and not self._is_training)
+        # With a gradient, one rank alone cannot build logits. It may want to if they are gathered, or outside training.
+        needs_all_ranks = not self._is_evaluating() and (weight.gathers_output or not self._is_training)
         is_column = weight.sharding.axis == 0 or _is_of_a_mode(weight)
         return is_large and is_column and not (_has_peers(weight) and needs_all_ranks)
 
