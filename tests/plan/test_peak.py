@@ -53,6 +53,6 @@ def test_a_paired_model_needs_its_share_and_gets_no_warning():
 
 
 def test_the_warning_names_a_kernel_that_gathers_and_the_remedy():
-    plan, (said,) = planned(Opaque.apply)
+    plan, (said,) = planned(lambda x: Opaque.apply(x))
     assert plan.peak.of_rank > plan.peak.of_one_device / 2
     assert "Opaque" in said.splitlines()[1] and "register_rule" in said.splitlines()[1]

@@ -98,11 +98,13 @@ def users_kernels():
         return s.down(each + total[:, None])
 
     def blocks():
-        return nn.Sequential(*(nn.Sequential(gated(gate.apply), nn.Linear(5, 10)) for _ in range(2)), nn.Linear(10, 5))
+        return nn.Sequential(
+            *(nn.Sequential(gated(lambda *x: gate.apply(*x)), nn.Linear(5, 10)) for _ in range(2)), nn.Linear(10, 5)
+        )
 
     sequences = vectors((3, 10), (3, 5))
     return {
-        "a Function": fit_on_shards(partial(gated, gate.apply), -1, 23),
+        "a Function": fit_on_shards(partial(gated, lambda *x: gate.apply(*x)), -1, 23),
         "shared weights": fit_on_shards(by_heads, 2, 7, sequences),
         "two results": fit_on_shards(partial(pair, two_results), -1, 23, sequences),
         "a function": fit_on_shards(partial(pair, lambda s, x: s.down(softened(sharpness=2.0, x=s.up(x)))), -1, 23),
@@ -299,12 +301,12 @@ def test_attention_with_its_own_dropout_stays_on_shards():
 
 def test_a_known_name_on_another_kernel_gets_gathered_tensors():
     kernel = raw("LigerSiLUMulFunction", lambda a, b: a.softmax(-1) * b, "a, b")
-    matches_one_device(lambda lab: lab.fit(Task(gated(kernel.apply))))
+    matches_one_device(lambda lab: lab.fit(Task(gated(lambda *x: kernel.apply(*x)))))
 
 
 @THIRD_PARTY
-@pytest.mark.parametrize("z_scale", [0.0, 0.1])
-def test_ligers_own_kernels_in_tritons_interpreter(z_scale):
+@pytest.mark.parametrize("z_scale, reduction", [(0.0, "mean"), (0.1, "mean"), (0.0, "none")])
+def test_ligers_own_kernels_in_tritons_interpreter(z_scale, reduction):
     swiglu = pytest.importorskip("liger_kernel.ops.swiglu").LigerSiLUMulFunction
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Loss
 
@@ -312,14 +314,14 @@ def test_ligers_own_kernels_in_tritons_interpreter(z_scale):
         x, y = s.table(batch[0]).flatten(0, 1), batch[0].roll(1).flatten()
         hidden = s.down(swiglu.apply(s.gate(x), s.up(x)))
         y, weights = y.masked_fill(y % 3 == 0, -100), torch.linspace(0.5, 2, 53) if z_scale else None
-        return Loss.apply(hidden, s.head.weight, y, None, weights, -100, z_scale, 0.1, "mean")[0]
+        return Loss.apply(hidden, s.head.weight, y, None, weights, -100, z_scale, 0.1, reduction)[0].mean()
 
     def scenario(lab):
         torch.set_default_dtype(torch.float32)
         layers = {name: nn.Linear(8, 24) for name in ("gate", "up")} | {"down": nn.Linear(24, 8)}
         net = Net(None, table=nn.Embedding(53, 8), **layers, head=nn.Linear(8, 53, bias=False))
         result = lab.fit(Task(net, loss), tokens(length=2, steps=2), precision="32-true")
-        assert not lab.mp or all(each.paired for each in lab.last.strategy.plan.choices[1:])
+        assert not lab.mp or reduction == "none" or all(each.paired for each in lab.last.strategy.plan.choices[1:])
         return result
 
     matches_one_device(scenario, tolerance=1e-5)

@@ -6,7 +6,7 @@ tensors are matched by the parameters' names. A call with a float tensor or an o
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ _KNOWN = {
 def rule_for(cls: Any) -> Callable[..., Description | None] | None:
     package = cls.__module__.partition(".")[0]
     if (package, cls.__name__) in _REWRITES:
-        return partial(_rewrite, cls, inspect.signature(cls.forward), *_REWRITES[package, cls.__name__])
+        return partial(_REWRITES[package, cls.__name__].describe, cls, inspect.signature(cls.forward))
     if cls.__name__ in _KNOWN:
         return partial(_declare, _KNOWN[cls.__name__], list(inspect.signature(cls.forward).parameters)[1:])
     return None
@@ -95,19 +95,23 @@ def _declare(known: _Known, parameters: list[str], call: Call, *args: Any, **kwa
 # A fused kernel that sums over the sharded axis cannot run on a shard. It is rewritten in terms of calls that can.
 
 
-def _rewrite(
-    cls: type, signature: inspect.Signature, body: Callable, ignored: set[str], call: Call, *args: Any, **kwargs: Any
-) -> Composite | None:
-    """`body` takes the Function's arguments by name, and `_LigerOptions` as its `**options`.
+class _Rewrite(NamedTuple):
+    """`body` takes the Function's arguments by name. Any other must have its default, or be `ignored`."""
 
-    Any other argument must have its default, or be `ignored`.
-    """
-    given, own = signature.bind(None, *args, **kwargs).arguments, set(inspect.signature(body).parameters)
-    own.update(_LigerOptions._fields if "options" in own else ())
-    others = {name: value for name, value in list(given.items())[1:] if name not in own and name not in ignored}
-    if tensors_in(others) or any(value != signature.parameters[name].default for name, value in others.items()):
-        return None
-    return Composite(partial(body, cls, **{name: value for name, value in given.items() if name in own}), verbatim=True)
+    body: Callable
+    ignored: set[str]
+    options: Sequence[str] = ()  # the names that `body` takes as `**options`
+    declines: tuple[str, str] | None = None  # an argument and a value, whose meaning depends on the release
+
+    def describe(self, cls: type, signature: inspect.Signature, call: Call, *args: Any, **kwargs: Any) -> Any:
+        given = dict(list(signature.bind(None, *args, **kwargs).arguments.items())[1:])
+        own = {*inspect.signature(self.body).parameters, *self.options}
+        others = {name: value for name, value in given.items() if name not in own and name not in self.ignored}
+        if tensors_in(others) or any(value != signature.parameters[name].default for name, value in others.items()):
+            return None
+        if self.declines is not None and given.get(self.declines[0]) == self.declines[1]:
+            return None
+        return Composite(partial(self.body, cls, **{name: given[name] for name in own & given.keys()}), verbatim=True)
 
 
 class _LigerOptions(NamedTuple):
@@ -124,7 +128,9 @@ def _liger_loss(cls: Any, logits: Tensor, target: Tensor, weight: Tensor | None,
     logits = logits.float() if softcap is None else torch.tanh(logits.float() / softcap) * softcap
     weight, valid = None if weight is None else weight.float(), target != ignore_index
     summing = "none" if reduction == "none" else "sum"
-    loss = F.cross_entropy(logits, target, weight, None, ignore_index, None, summing, smoothing)
+    loss = F.cross_entropy(
+        logits, target, weight, ignore_index=ignore_index, reduction=summing, label_smoothing=smoothing
+    )
     if reduction == "mean":
         count = (valid if weight is None else weight[target * valid] * valid).sum()
         loss = loss / count.masked_fill(count == 0, 1)
@@ -176,8 +182,10 @@ def _mamba_block(
     return F.linear(scan(x, delta, A, B, C, D, z, delta_bias, delta_softplus).mT, out_proj_weight, out_proj_bias)
 
 
-_REWRITES: dict[tuple[str, str], tuple[Callable, set[str]]] = {
-    ("liger_kernel", "LigerCrossEntropyFunction"): (_liger_logits_loss, {"in_place"}),
-    ("liger_kernel", "LigerFusedLinearCrossEntropyFunction"): (_liger_linear_loss, {"accum_dtype", "chunk_mem_const"}),
-    ("mamba_ssm", "MambaInnerFn"): (_mamba_block, {"checkpoint_lvl", "b_c_dt_rms_eps"}),
+_REWRITES = {
+    ("liger_kernel", "LigerCrossEntropyFunction"): _Rewrite(_liger_logits_loss, {"in_place"}, _LigerOptions._fields),
+    ("liger_kernel", "LigerFusedLinearCrossEntropyFunction"): _Rewrite(
+        _liger_linear_loss, {"accum_dtype", "chunk_mem_const"}, _LigerOptions._fields, declines=("reduction", "none")
+    ),
+    ("mamba_ssm", "MambaInnerFn"): _Rewrite(_mamba_block, {"checkpoint_lvl", "b_c_dt_rms_eps"}),
 }
