@@ -99,7 +99,7 @@ class Heads:
         if isinstance(weight, ShardedTensor) and isinstance(kept[0], ShardedTensor):
             kept[0].gathers_output = weight.gathers_output
         not_copied = [each for each, given in zip(kept, (weight, bias)) if each is given and each is not None]
-        call = Head(x, *kept, not_copied, is_first, self._bypassed)
+        call = Head(x, kept[0], kept[1], not_copied, is_first, self._bypassed)
         self._calls.append(weakref.ref(call))
         return call.logits()
 
