@@ -97,6 +97,8 @@ CONTENDERS = {
     "data": ours(model_parallel_size=1),
     "fsdp": ours(model_parallel_size=1, shard_weights=True),
     "layerwise": ours(layerwise=True),
+    "context": ours(context_parallel=True),
+    "context, gloo": ours(context_parallel=True, shared_memory=False),
     "model, gloo": ours(shared_memory=False),
     "data, gloo": ours(model_parallel_size=1, shared_memory=False),
     "fsdp, gloo": ours(model_parallel_size=1, shard_weights=True, shared_memory=False),

@@ -16,6 +16,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from samples import Genome, Graph, Pairs, Volume
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -23,6 +24,7 @@ from turns import QUIET, enter_rank, on_ranks
 
 from lightning_mp import HybridParallelStrategy, advise
 from lightning_mp.advice.machine import Machine
+from lightning_mp.advice.mesh_shape import MESH_ARGUMENTS
 
 RUNS: list[tuple[str, dict[str, Any]]] = [
     ("words", {}),
@@ -43,6 +45,8 @@ RUNS: list[tuple[str, dict[str, Any]]] = [
     ("experts", {}),
     ("convs", {}),
     ("mamba", {}),
+    *((name, {"context_parallel": True}) for name in ("genome", "volume", "pairs", "graph", "narrow", "words")),
+    ("heavy", {"context_parallel": True, "shard_weights": True}),
 ]
 _STEPS, _MARK = 4, "a phase begins"
 
@@ -57,11 +61,13 @@ class _Marked(L.LightningModule):
 
 
 class LanguageModel(_Marked):
-    def __init__(self, kind: str, blocks: int, width: int, hidden: int, vocabulary: int) -> None:
+    def __init__(
+        self, kind: str, blocks: int, width: int, hidden: int, vocabulary: int, heads: tuple[int, int] = (4, 4)
+    ) -> None:
         super().__init__()
         sizes: dict[str, Any] = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
         config = AutoConfig.for_model(
-            kind, **sizes, num_hidden_layers=blocks, num_attention_heads=4, num_key_value_heads=4
+            kind, **sizes, num_hidden_layers=blocks, num_attention_heads=heads[0], num_key_value_heads=heads[1]
         )
         self.net = AutoModelForCausalLM.from_config(config)
 
@@ -99,6 +105,12 @@ class Scans(Convolutions):
         self.net = Mamba(MambaConfig(d_model=128, n_layers=4))
 
 
+class Samples(Convolutions):
+    def __init__(self, net: Callable[[], nn.Module]) -> None:
+        _Marked.__init__(self)
+        self.net = net()
+
+
 # Each with the shape of its global batch.
 MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "long": (partial(LanguageModel, "llama", 4, 128, 384, 256), (2, 1024)),
@@ -108,6 +120,11 @@ MODELS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "heavy": (partial(LanguageModel, "llama", 8, 512, 1536, 256), (4, 8)),
     "experts": (partial(LanguageModel, "mixtral", 2, 256, 768, 256), (4, 8)),
     "convs": (Convolutions, (4, 256, 4, 4)),
+    "genome": (partial(Samples, Genome), (1, 4, 16384)),
+    "volume": (partial(Samples, Volume), (1, 1, 48, 48, 48)),
+    "pairs": (partial(Samples, Pairs), (1, 96, 8)),
+    "graph": (partial(Samples, partial(Graph, 2048)), (1, 2048, 5)),
+    "narrow": (partial(LanguageModel, "llama", 4, 64, 192, 256, (2, 1)), (1, 4096)),
 }
 
 
@@ -150,10 +167,13 @@ def peaks(name: str, ranks: int, options: dict) -> list[int]:
 
 def _predict(rank: int, _: int, __: int, ranks: int, name: str, options: dict, results: Any) -> None:
     module, shape = MODELS[name][0](), MODELS[name][1]
-    given = {key: value for key, value in options.items() if key not in ("model_parallel_size", "devices")}
+    given = {key: value for key, value in options.items() if key not in (*MESH_ARGUMENTS, "devices")}
     cpus: Any = replace(Machine.of("pcie"), is_cpu=True, shares_memory=True)  # the rates do not matter here
     grids = advise(module, module.samples(*shape), ranks, link=cpus, min_shard_size=0, **given).grids
-    results.put(next(g.memory for g in grids if g.model_parallel_size == options.get("model_parallel_size", ranks)))
+    grids = [each for each in grids if (each.mode == "context") == ("context_parallel" in options)]
+    results.put(
+        next((g.memory for g in grids if g.model_parallel_size == options.get("model_parallel_size", ranks)), 0)
+    )
 
 
 def main() -> None:

@@ -33,6 +33,9 @@ _COLUMNS = (*_YARDSTICKS, "one process", "DDP", "ModelParallelStrategy")
 
 
 def takes_part(contender: str, work: Workload) -> bool:
+    is_one_sample = work.inputs[0] == 1
+    if _EVERYONE[contender].splits_batch if is_one_sample else "context" in contender:
+        return False
     if not work.columns:  # stacked experts: torch has no style and no count of flops for them; layerwise leaves them
         return contender not in (*COMPILED, *_YARDSTICKS, "ModelParallelStrategy") and "layerwise" not in contender
     return work.is_language or contender not in COMPILED
@@ -70,7 +73,7 @@ def chart(everything: dict[str, dict[str, Result]], path: Path) -> None:
     grid = figure.subplots(2, len(everything), sharey=True, squeeze=False)
     for (workload, results), (speed, memory) in zip(everything.items(), grid.T):
         results = {name: result for name, result in results.items() if "compiled" not in name}
-        ours = [name.split(",")[0] in ("model", "data", "layerwise") for name in results]
+        ours = [name.split(",")[0] in ("model", "data", "layerwise", "context") for name in results]
         colours = ["#9aa0a6" if not mine else "#a6c8ea" if "gloo" in n else "#1f6fbf" for n, mine in zip(results, ours)]
         quartiles = [statistics.quantiles(result.milliseconds) for result in results.values()]
         spread = [[q[1] - q[0] for q in quartiles], [q[2] - q[1] for q in quartiles]]

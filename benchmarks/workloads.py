@@ -8,6 +8,7 @@ from typing import Any
 import lightning as L
 import torch
 import torch.nn.functional as F
+from samples import Genome
 from torch import Tensor, nn
 
 from lightning_mp.app.networks import GPT
@@ -24,6 +25,7 @@ class Workload:
     is_language: bool = False  # a transformer, whose inputs are tokens
     min_shard_size: int | None = None
     prompt: int = 0  # how many of a sample's first labels are ignored
+    targets: tuple[int, ...] = ()  # their shape, for a regression
 
     def batch(self) -> tuple[Tensor, Tensor]:
         stream = torch.Generator().manual_seed(1)
@@ -31,6 +33,8 @@ class Workload:
             text = torch.randint(self.classes, (2, *self.inputs), generator=stream)
             text[1, :, : self.prompt] = -100
             return text[0], text[1]
+        if self.targets:
+            return torch.randn(self.inputs, generator=stream), torch.randn(self.targets, generator=stream)
         labels = torch.randint(self.classes, self.inputs[:1], generator=stream)
         return torch.randn(self.inputs, generator=stream), labels
 
@@ -43,6 +47,8 @@ class Classifier(L.LightningModule):
         self.net = net
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        if batch[1].is_floating_point():
+            return F.mse_loss(self.net(batch[0]), batch[1])
         return F.cross_entropy(self.net(batch[0]).flatten(0, -2), batch[1].flatten())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -107,6 +113,8 @@ WORKLOADS = {
     "wide": Workload(lambda: mlp(1000, 4096, 4096, 4096, 500), (128, 1000), 500, *_PAIRS, steps=2),
     "gpt": Workload(_gpt, (4, 64), 256, *_BLOCKS, steps=3, is_language=True),
     "llama": Workload(lambda: Llama(4, 512, 1536, 8), (2, 256), 256, *_PROJECTIONS, steps=2, is_language=True),
+    "long": Workload(lambda: Llama(2, 512, 1536, 8), (1, 2048), 256, *_PROJECTIONS, steps=1, is_language=True),
+    "genome": Workload(lambda: Genome(64), (1, 4, 32768), 0, (), (), steps=2, targets=(1, 2, 8192)),
     "chat": Workload(_chat, (2, 256), 32_000, (), (), steps=2, is_language=True, prompt=192),
     "words": Workload(_chat, (2, 256), 32_000, (), (), steps=2, is_language=True),
     "moe": Workload(Mixtral, (2, 256), 256, (), (), steps=2, is_language=True),

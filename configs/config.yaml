@@ -48,7 +48,7 @@ hydra:
 
       Groups
         model=        mlp (the default) or gpt, which predict a text's next byte; pretrained, from Hugging Face
-        parallelism=  model (the default), data, fsdp, hybrid, layerwise or auto
+        parallelism=  model (the default), data, fsdp, hybrid, layerwise, context or auto
         link=         for action=plan: measured (the default), pcie, nvlink, infiniband or ethernet
 
       Common keys

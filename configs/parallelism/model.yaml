@@ -6,6 +6,7 @@ plan: {}
 dry_run: true
 min_shard_size: null
 layerwise: false
+context_parallel: false
 shared_memory: true
 shard_optimizer: false
 shard_weights: false

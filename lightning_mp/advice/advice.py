@@ -100,7 +100,7 @@ class Advice:
 
     def _shown_plan(self) -> Plan:
         """Returns the plan of the best mesh that uses tensor parallelism."""
-        return min(self.grids, key=lambda mesh: (mesh.model_parallel_size == 1, sort_key(mesh))).plan
+        return min(self.grids, key=lambda mesh: (mesh.mode in ("data", "context"), sort_key(mesh))).plan
 
     def write_json(self, path: str | os.PathLike) -> None:
         def plain(mesh: Estimate) -> dict[str, Any]:

@@ -83,7 +83,8 @@ def _estimates(
         # A tensor-parallel group that spans nodes is tried only while each larger size is the best so far.
         last_is_best = bool(estimates) and min(estimates, key=sort_key) is estimates[-1]
         gaining = not estimates or (last_is_best and layout.is_wider_than(estimates[-1].layout))
-        if not left and (layout.model_size <= machine.node_size or gaining):
+        is_tried = not left and (layout.model_size <= machine.node_size or gaining)
+        if is_tried and (not layout.context_parallel or dry_runs.splits_a_sample(layout, samples, machine)):
             estimates.append(predict(layout, samples))
     if not estimates:
         raise ValueError(f"No mesh divides a batch of {dry_runs.batch_size}. Use a multiple of the number of devices.")

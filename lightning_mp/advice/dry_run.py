@@ -32,7 +32,7 @@ from lightning_mp.run.config import Config
 from lightning_mp.run.engine import Engine
 from lightning_mp.run.loop import Loop
 from lightning_mp.tensor.containers import tensors_in
-from lightning_mp.tensor.context import find_context
+from lightning_mp.tensor.context import Census, context_of, find_context
 from lightning_mp.tensor.imitation import imitating
 from lightning_mp.tensor.sharded import full_tensor, local_tensor
 
@@ -54,6 +54,7 @@ class StepCost:
     backward_peak: int  # This excludes the weights, and includes the new gradients.
     batch: int
     update: Update
+    splits: list[tuple[int, tuple[int, ...]]]  # The axes and the shapes of the inputs that context parallelism splits.
 
 
 def _leaves(value: Any) -> list[Tensor]:
@@ -90,6 +91,10 @@ class DryRuns:
         if key not in self._steps:
             self._steps[key] = self._run_in_precision(layout, samples, machine, layout.configure(self.config, on))
         return self._steps[key]
+
+    def splits_a_sample(self, layout: MeshShape, samples: int, machine: Machine) -> bool:
+        """Returns whether context parallelism would split more than the batch, which replicas do with less traffic."""
+        return any(axis or shape[0] != samples for axis, shape in self.step(layout, samples, machine, ()).splits)
 
     def _run_in_precision(self, layout: MeshShape, samples: int, machine: Machine, config: Config) -> StepCost:
         run = partial(self._run, self._trace(samples), layout, samples, machine, config)
@@ -165,6 +170,7 @@ class DryRuns:
         assert self._loss is not None
         with Patches() as patches:
             patches.on_undo(engine.close, True)
+            patches.set(context_of(mesh.model), "census", census := Census())
             patches.enter(imitating(machine.is_cpu, autocast))
             if autocast is not None:
                 autocast_on_meta(patches, autocast, machine.is_cpu)
@@ -192,6 +198,7 @@ class DryRuns:
             backward_peak=footprint.take_peak(),
             batch=sum(t.nbytes for t in _leaves(batch)),
             update=self._update(module),
+            splits=list(census.splits.values()),
         )
 
     def _update(self, module: Any) -> Update:

@@ -14,7 +14,9 @@ def _combinations(layout: MeshShape, config: Config) -> list[tuple[Options, Opti
     by_tokens, recomputed = stored.copy(), stored.copy()
     if layout.data_size > 1 and not config.shard_weights:
         stored += [("shard_weights",)] if config.shard_optimizer else [("shard_optimizer",), ("shard_weights",)]
-    if layout.ranks_per_batch > 1 and not config.sequence_parallel:
+    elif layout.context_parallel and not config.shard_weights:
+        stored.append(("shard_weights",))
+    if layout.ranks_per_batch > 1 and not layout.context_parallel and not config.sequence_parallel:
         by_tokens.append(("sequence_parallel",))
     if not config.activation_checkpointing:
         recomputed.append(("activation_checkpointing",))

@@ -21,7 +21,7 @@ from lightning_mp.init.callers import running_reset
 from lightning_mp.init.edit_log import EditLog, Lazy, View, log_of, set_log
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.fallback import name_of
-from lightning_mp.tensor.sharded import Proxy, full_tensor
+from lightning_mp.tensor.sharded import LazyTensor, Proxy, full_tensor
 
 _COPIES = {"clone", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _NO_EDITS = {"requires_grad_", "detach_", "share_memory_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
@@ -43,7 +43,7 @@ class Deferred(Tensor):
         if torch.compiler.is_dynamo_compiling():
             with without_subclasses():
                 return func(*args, **kwargs or {})
-        if not all(each in (cls, Tensor) or issubclass(each, Proxy) for each in types):
+        if not all(each in (cls, Tensor) or issubclass(each, LazyTensor) for each in types):
             return NotImplemented
         with without_subclasses():
             return recorded(func, args, kwargs or {})

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor.cut import Cut
@@ -13,12 +14,17 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.sharded import SHARDED_TYPES, ReplicatedView, ShardedTensor, sharding_of
 
 
+def first_long_axis(shape: Sequence[int], group: Group) -> Shard | None:
+    """Returns even shards along the first axis that has an index for each rank, if there is one."""
+    axis = next((axis for axis, size in enumerate(shape) if size >= group.size), None)
+    return None if axis is None else Shard(group, axis, cuts.even(shape[axis], group.size))
+
+
 def fsdp_placement(in_replica: Shard | None, shape: Sequence[int], mesh: Mesh) -> Shard | None:
     """Returns the FSDP placement for a tensor-parallel one. Returns `in_replica` itself if a shard would be empty."""
     replicas = mesh.data.size
     if in_replica is None:
-        axis = next((axis for axis, size in enumerate(shape) if size >= replicas), None)
-        return None if axis is None else Shard(mesh.data, axis, cuts.even(shape[axis], replicas))
+        return first_long_axis(shape, mesh.data)
     if min(in_replica.cut.counts) < replicas:
         return in_replica
     return Shard(mesh.world, in_replica.axis, _subdivided(in_replica.cut, replicas))

@@ -66,6 +66,13 @@ class OtherParameter(NamedTuple):
     why: str
 
 
+class Splits(NamedTuple):
+    """What context parallelism did in the traced step. Both lists are empty before that."""
+
+    layers: Sequence[tuple[str, int, Sequence[int]]] = ()  # Each is a layer that split its input, the axis, the shape.
+    gathers: Sequence[tuple[str, int]] = ()  # Each is a function that gathered split tensors, and their bytes.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(Mapping[str, str]):
     """Maps each layer's name to "column", "row" or "replicate". Print it for the summary."""
@@ -82,6 +89,7 @@ class Plan(Mapping[str, str]):
     others: Sequence[OtherParameter] = ()
     plain_functions: frozenset[str] = frozenset()  # The custom Functions that run on the sharded tensors.
     peak: Peak | None = None  # It is known once a step has run under this plan.
+    context: Splits | None = None  # It is None without context parallelism.
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -155,6 +163,7 @@ class Plan(Mapping[str, str]):
             "plain_functions": sorted(self.plain_functions),
             "peak": self.peak and [self.peak.of_rank, self.peak.of_one_device, list(self.peak.causes)],
             "sequence_parallel": None if self.by_tokens is None else sorted(self.by_tokens),
+            "context_parallel": self.context and list(map(list, self.context)),
         }
 
     def __setstate__(self, content: dict[str, Any]) -> None:
@@ -171,6 +180,7 @@ class Plan(Mapping[str, str]):
             others=[OtherParameter(name, tuple(shape), why) for name, shape, why in content.get("others", ())],
             plain_functions=frozenset(content.get("plain_functions", ())),
             peak=Peak(*content["peak"]) if content.get("peak") else None,
+            context=Splits(*content["context_parallel"]) if content.get("context_parallel") else None,
         )
 
     def __repr__(self) -> str:

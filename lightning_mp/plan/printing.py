@@ -12,7 +12,7 @@ from lightning_mp.plan.discovery import COMPUTED, Layer
 from lightning_mp.plan.peak import Peak
 
 if TYPE_CHECKING:
-    from lightning_mp.plan.plan import CustomFunctionGather, Plan
+    from lightning_mp.plan.plan import CustomFunctionGather, Plan, Splits
 
 _WIDTH, _NAME_WIDTH = 100, 44
 _MOST_ROWS, _MOST_NOTES = 12, 8
@@ -33,6 +33,27 @@ class _Row(NamedTuple):
 
 
 def describe(plan: "Plan") -> str:
+    lines = _of_layers(plan) if plan.context is None else _of_splits(plan.context, plan.ranks)
+    if plan.context is not None and plan.sharded_share:
+        lines.append(f"  {plan.sharded_share:.1%} of the weights are sharded as `plan` says, and gathered for each use")
+    return "\n".join(lines if plan.peak is None else [describe_peak(plan.peak), *lines])
+
+
+def _of_splits(splits: "Splits", ranks: int) -> list[str]:
+    layers = Counter((_pattern(name), axis, "×".join(map(str, shape))) for name, axis, shape in splits.layers)
+    notes = [
+        f"{_counted(name, n)} splits its input of {shape} along axis {axis}"
+        for (name, axis, shape), n in layers.items()
+    ]
+    gathers = [f"{function} gathers {size_text(size)} of split tensors" for function, size in splits.gathers]
+    for listed, rest in ((notes, "layers"), (gathers, "gathers")):
+        if len(listed) > _MOST_NOTES:
+            listed[_MOST_NOTES:] = [f"and {len(listed) - _MOST_NOTES} more: see plan.context.{rest}"]
+    lines = [part for note in (*notes, *gathers) for part in _wrapped(note, "  ", "    ")]
+    return [f"{ranks} ranks split each sample (context parallelism)", *lines]
+
+
+def _of_layers(plan: "Plan") -> list[str]:
     sharded = sum(choice.axis is not None for choice in plan.choices)
     head = f"{sharded} of {len(plan)} layers are sharded over {plan.ranks} ranks"
     rows = _largest_first([*_merge_repeats(_with_unlisted(list(_rows(plan)), plan.parameters))])
@@ -45,8 +66,7 @@ def describe(plan: "Plan") -> str:
     ]
     lines = [part for line, row in zip(table(cells), rows) for part in _fitted(line, row.why)]
     notes = [part for note in _notes(plan) for part in _wrapped(note, "  ", "    ")]
-    peak = [] if plan.peak is None else [describe_peak(plan.peak)]
-    return "\n".join([*peak, f"{head} ({plan.sharded_share:.1%} of the weights)", *lines, *notes])
+    return [f"{head} ({plan.sharded_share:.1%} of the weights)", *lines, *notes]
 
 
 def describe_peak(peak: Peak) -> str:

@@ -39,6 +39,7 @@ from lightning_mp.plan.trace import (
 from lightning_mp.plan.weight_views import View, follow, indices_of
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import TORCH_PATCHES
+from lightning_mp.tensor.context_parallel.rules import SAMPLE_RULES
 from lightning_mp.tensor.custom_functions import GatheredParameter, SeesCustomFunctions
 from lightning_mp.tensor.descriptions import (
     HANDLERS,
@@ -62,7 +63,7 @@ from lightning_mp.tensor.rules.convolution import Convolution
 from lightning_mp.tensor.rules.dense import Dense
 from lightning_mp.tensor.rules.grouped import Grouped
 from lightning_mp.tensor.rules.tables import Lookup, LookupByFeatures
-from lightning_mp.tensor.sharded import Proxy
+from lightning_mp.tensor.sharded import Proxy, is_split
 
 MOST_EVENTS = 50_000  # A step that generates text repeats itself long before this.
 _READS = ("__setitem__", "item", "tolist", "numpy")  # These calls need full values but return no tensor.
@@ -184,6 +185,7 @@ class Tracer(SeesCustomFunctions):
         if self._tally is not None and results:
             with unobserved():
                 gathers = description is None and any(self._values[each] is not None for each in tensors)
+                gathers = gathers and not (func in SAMPLE_RULES and any(map(is_split, tensors)))
                 self._tally.note_call(tensors, results, description, gathered_for=name_of(func) if gathers else None)
         # The decomposed call saves other tensors than a recomputation would, so it runs a second time just to be
         # traced.

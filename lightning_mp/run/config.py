@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Any
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.plan import peak, plan_file, planner
-from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.plan import Plan, Splits
 from lightning_mp.plan.sequence import between_layers
 from lightning_mp.plan.trace import Trace
 
@@ -95,8 +96,9 @@ def styles(plan: Any) -> dict[str, str]:
     """Parses the `plan` argument into a map from globs of layer names to "column", "row" or "replicate"."""
     if _word(plan) is None:
         return {}
-    if isinstance(plan, Plan):  # A plan for one rank replicates every layer, which says nothing about more ranks.
-        return {escape(name): style for name, style in plan.items() if plan.ranks > 1 or style != "replicate"}
+    if isinstance(plan, Plan):  # One that had to replicate every layer says nothing about another mesh.
+        has_chosen = plan.ranks > 1 and plan.context is None
+        return {escape(name): style for name, style in plan.items() if has_chosen or style != "replicate"}
     if not isinstance(plan, Mapping):
         found_instead = "There is no file" if isinstance(plan, (str, os.PathLike)) else "It is"
         raise ValueError(
@@ -136,13 +138,18 @@ class Config:
     activation_checkpointing: bool | tuple[str, ...] = False  # or globs of module names
     sequence_parallel: bool = False
     dry_run: bool = True
+    context_parallel: bool = False
+
+    def __post_init__(self) -> None:
+        if self.context_parallel and self.layerwise:
+            raise ValueError("context_parallel splits each sample, and layerwise gives each rank its own. Choose one.")
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Config":
         ours = defaultdict(lambda: None, {name: value for name, value in given.items() if _word(value) is not None})
         automatic = _word(ours["model_parallel_size"]) == "auto"
         off = ("layerwise", "shard_optimizer", "shard_weights", "sequence_parallel", "sharded_checkpoint")
-        flags = dict.fromkeys(off, False)
+        flags = dict.fromkeys((*off, "context_parallel"), False)
         flags |= dict.fromkeys(("shared_memory", "broadcast_buffers", "dry_run"), True)
         plan = ours["plan"]
         if isinstance(plan, (str, os.PathLike)) and os.path.isfile(os.path.expanduser(plan)):
@@ -174,25 +181,35 @@ class Config:
 
     def remedies(self) -> dict[str, str]:
         """Returns what would help against each cause of a rank's peak, leaving out the options that are set."""
-        unset = [name for name in ("sequence_parallel", "activation_checkpointing") if not getattr(self, name)]
+        names = ["sequence_parallel"] * (not self.context_parallel) + ["activation_checkpointing"]
+        unset = [name for name in names if not getattr(self, name)]
         options = " or ".join(f"{name}=True" for name in unset)
         sharding = "" if self.shard_weights else ", or use replicas with shard_weights=True"
         return {
             peak.ACTIVATIONS: f"set {options}" if options else "use more replicas with smaller batches",
-            peak.WEIGHTS: f"see the plan's reasons{sharding}",
+            peak.WEIGHTS: "set shard_weights=True" if self.context_parallel else f"see the plan's reasons{sharding}",
         }
 
     def given_plan_fits(self, trace: Trace, ranks: int) -> bool:
-        return self.given_plan is not None and self.given_plan.fits(trace, ranks, self.layerwise)
+        plan = self.given_plan
+        is_same_kind = plan is not None and (plan.context is not None) == self.splits_sample(ranks)
+        return plan is not None and is_same_kind and plan.fits(trace, ranks, self.layerwise)
+
+    def splits_sample(self, ranks: int) -> bool:
+        """Returns whether context parallelism is in effect in a replica of that size."""
+        return self.context_parallel and ranks > 1
 
     def shards_tokens(self, ranks: int) -> bool:
         """Returns whether sequence parallelism is in effect in a tensor-parallel group of that size."""
-        return self.sequence_parallel and ranks > 1 and not self.layerwise
+        return self.sequence_parallel and ranks > 1 and not self.layerwise and not self.context_parallel
 
     def make_plan(self, trace: Trace, ranks: int, keeps_given: bool = False) -> Plan:
         """Plans a traced step. With `keeps_given`, only the given plan's sequence parallelism may change."""
         plan = self.given_plan
-        if plan is None or not keeps_given:
+        if (plan is None or not keeps_given) and self.splits_sample(ranks):
+            # Only the layers that the user has named are sharded.
+            plan = replace(planner.make_plan(trace, ranks, self.plan, sys.maxsize), context=Splits())
+        elif plan is None or not keeps_given:
             plan = planner.make_plan(trace, ranks, self.plan, self.min_shard_size, self.layerwise)
         if not self.shards_tokens(ranks):
             return plan if plan.by_tokens is None else replace(plan, by_tokens=None)

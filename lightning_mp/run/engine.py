@@ -38,6 +38,7 @@ from lightning_mp.params.reducer import Reducer
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.params.weight_store import DEFAULT_STORE, store_of
 from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.planner import MIN_SHARD_SIZE
 from lightning_mp.run.agreement import Agreement
 from lightning_mp.run.batch import BatchBroadcast
 from lightning_mp.run.config import Config
@@ -52,6 +53,7 @@ from lightning_mp.run.solo.serving import Serving
 from lightning_mp.tensor import custom_functions, mirrors
 from lightning_mp.tensor.compiled.recording import use_our_backend
 from lightning_mp.tensor.context import Context, context_of
+from lightning_mp.tensor.context_parallel.layers import Splitter
 from lightning_mp.tensor.gradient_memory import GradientMemory
 from lightning_mp.tensor.logits.heads import Heads, head_shapes
 from lightning_mp.tensor.mode import Level
@@ -89,7 +91,8 @@ class Engine:
         traces = self._trains or not self._uses_fsdp
         self._planning = Planning(module, mesh, config, agreeing, self._tp_size, traces)
         least = _MIN_FSDP_SIZE if config.min_shard_size is None else config.min_shard_size
-        self._sharder = Sharder(module, mesh, agreeing, device, min_fsdp_size=least if self._uses_fsdp else None)
+        shards_weights = self._uses_fsdp or (config.shard_weights and config.splits_sample(self._tp_size))
+        self._sharder = Sharder(module, mesh, agreeing, device, min_size=least if shards_weights else None)
         self._reshard_after: int | None = None  # the number of updates after which a changed plan takes effect
         self._reported: dict[str, str] | None = None if previous is None else previous._reported
 
@@ -109,6 +112,7 @@ class Engine:
         self._store = DEFAULT_STORE
         self._recomputation: Recomputation | None = None
         self._heads: Heads | None = None
+        self._splitter: Splitter | None = None
         self._patches = Patches()
         self._is_tracing = False  # whether the current step is being traced
         self._awaited: list[str] | None = None  # tensors that have no values until a checkpoint is loaded
@@ -177,6 +181,22 @@ class Engine:
             self._recomputation = Recomputation(self._patches, module, config.activation_checkpointing, self._loop)
         if shapes := head_shapes(module):
             self._patches.set(self, "_heads", Heads(self._patches, shapes, use_our_backend))
+        if config.splits_sample(self._tp_size):
+            least = MIN_SHARD_SIZE if config.min_shard_size is None else config.min_shard_size
+            with self._layers_patched():  # It wraps the heads' `forward`.
+                self._patches.set(
+                    self, "_splitter", Splitter(self._patches, module, mesh.model, least, use_our_backend)
+                )
+
+    @contextmanager
+    def _layers_patched(self, training: bool | None = None) -> Iterator[None]:
+        """Wraps a step, or without `training` a backward pass, in which a checkpoint must run the same code again."""
+        with ExitStack() as stack:
+            if self._heads is not None:
+                stack.enter_context(self._heads.patched() if training is None else self._heads.step(training))
+            if self._splitter is not None:
+                stack.enter_context(self._splitter.patched())
+            yield
 
     def shard_alike(self, copies: Sequence[nn.Module]) -> None:
         """Broadcasts deep copies of the module and shards them as it is sharded.
@@ -332,7 +352,7 @@ class Engine:
             stack.enter_context(self._running(training))
             if training:
                 stack.enter_context(self._store.in_step("a training step"))
-            with nullcontext() if self._heads is None else self._heads.step(training):
+            with self._layers_patched(training):
                 output = function(*args)
             output = with_full_tensors(output)
             if check is not None:
@@ -353,8 +373,7 @@ class Engine:
                 temporary.set(self._context, "is_training", True)
             idle_hooks = set() if self._reducer is None else self._reducer.idle_hooks()
             temporary.enter(self._gradient_memory.backward_pass(self._loop.updates, idle_hooks))
-            if self._heads is not None:  # a checkpoint must run the same code again
-                temporary.enter(self._heads.patched())
+            temporary.enter(self._layers_patched())
             if self._is_tracing:  # a checkpoint must recompute eagerly, as its forward pass ran
                 temporary.enter(eagerly())
             with (

@@ -15,17 +15,19 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from lightning_mp._compat.notices import rank_zero_info, rank_zero_warn
+from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.plan.dry_run import trace_ahead
 from lightning_mp.plan.peak import Tally, state_copies
-from lightning_mp.plan.plan import Plan
+from lightning_mp.plan.plan import Plan, Splits
 from lightning_mp.plan.planner import MIN_SHARD_SIZE
 from lightning_mp.plan.printing import size_text
 from lightning_mp.plan.trace import Trace, guess
 from lightning_mp.plan.tracer import Tracer
 from lightning_mp.run.config import Config
+from lightning_mp.tensor.context import Census, context_of
 
 _DRY_RUN_SECONDS = 60.0
 _WORTH_A_WARNING = 1 << 20  # bytes on a rank
@@ -96,7 +98,7 @@ class Planning:
     def _may_shard_anything(self) -> bool:
         least = MIN_SHARD_SIZE if self._config.min_shard_size is None else self._config.min_shard_size
         has_large = any(len(shape) >= 2 and math.prod(shape) >= least for shape in self._trace.shardable.values())
-        return has_large or self.plan.sharded_share > 0
+        return has_large or self.plan.sharded_share > 0 or self.plan.context is not None
 
     @contextmanager
     def tracing(self, training: bool, optimizers: Sequence[Any]) -> Iterator[None]:
@@ -104,11 +106,15 @@ class Planning:
         mesh, followed = self._mesh, self.plan
         tally = Tally(self._module, self._config.replicas(mesh).size // mesh.data.size)
         tracer = Tracer(self._module, followed.plain_functions, tally)
-        with tracer.tracing():
+        with Patches() as patches, tracer.tracing():
+            patches.set(context_of(mesh.model), "census", census := Census())
             yield
         self._trace = tracer.trace
         # A given plan may have been made without sequence parallelism.
         plan = self._make_plan() if not self._is_given or self._config.shards_tokens(self._ranks) else followed
+        if plan.context is not None:
+            layers = [(name, axis, shape) for name, (axis, shape) in census.splits.items()]
+            plan = replace(plan, context=Splits(layers, census.gathers.most_common()))
         state, owners = state_copies(optimizers), mesh.data.size if self._config.uses_zero1(mesh.data.size) else 1
         peak = tally.peak(1 + state, 1 + state / owners) if training else tally.peak(0, 0)
         is_followed = dict(plan) == dict(followed) and (plan.by_tokens or None) == (followed.by_tokens or None)
@@ -124,7 +130,7 @@ def _weights_seen(trace: Trace) -> int:
 
 def report(plan: Plan, remedies: dict[str, str]) -> None:
     """Prints the plan, and warns if it shards nothing or saves little memory."""
-    if plan.sharded_share:
+    if plan.sharded_share or (plan.context is not None and plan.context.layers):
         rank_zero_info(f"\nlightning_mp: {plan}")  # The newline ends a progress bar's line.
         peak = plan.peak
         if peak is not None and peak.of_rank > max(2 * peak.of_one_device / plan.ranks, _WORTH_A_WARNING):
@@ -136,6 +142,12 @@ def report(plan: Plan, remedies: dict[str, str]) -> None:
                 f"Each of {plan.ranks} ranks is predicted to need {peak.of_rank / peak.of_one_device:.0%} of "
                 f"one device's memory, which is over twice its share. The largest causes are:{causes}"
             )
+    elif plan.context is not None:
+        rank_zero_warn(
+            "No sample was split, so the ranks of a replica all do the same work. That begins at an nn.Linear, an "
+            "nn.Embedding or a convolution whose input or output has min_shard_size elements. Lower that, or use "
+            "model_parallel_size=1 for data parallelism."
+        )
     else:
         rank_zero_warn(
             "Nothing was sharded, so the model-parallel ranks all do the same work. Lower min_shard_size, or use "

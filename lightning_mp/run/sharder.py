@@ -20,7 +20,7 @@ from lightning_mp.params.host_memory import lack_of_room
 from lightning_mp.params.linear import show_cuts
 from lightning_mp.params.optimizer.order import parameters_of
 from lightning_mp.params.optimizer.sharded import follow_parameter
-from lightning_mp.params.placement import fsdp_placement
+from lightning_mp.params.placement import first_long_axis, fsdp_placement
 from lightning_mp.params.reshard import reshard_with_copies, unshard
 from lightning_mp.params.sparse_mean import sparse_tables
 from lightning_mp.plan.discovery import TABLES, can_shard, layer_name, unshardable_tensors
@@ -68,13 +68,13 @@ class Sharder:
     """Applies plans to a module. The methods are collective over `agreeing`, the ranks that follow the same plan."""
 
     def __init__(
-        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, *, min_fsdp_size: int | None = None
+        self, module: nn.Module, mesh: Mesh, agreeing: Group, device: torch.device, *, min_size: int | None = None
     ) -> None:
         """The module will run on `device`.
 
-        FSDP shards the weights with at least `min_fsdp_size` elements, if that is given.
+        With `min_size`, the weights that have so many elements are sharded over all ranks that would share them.
         """
-        self._module, self._mesh, self._agreeing, self._min_fsdp_size = module, mesh, agreeing, min_fsdp_size
+        self._module, self._mesh, self._agreeing, self._min_size = module, mesh, agreeing, min_size
         self._device = device
         live = () if (context := find_context(mesh.model)) is None else context.live
         self._older = weakref.WeakValueDictionary({id(each): each for each in live})  # left over from other runs
@@ -97,12 +97,16 @@ class Sharder:
                     continue
                 axis, cut = 0, packed
             targets[name] = _Target(Shard(self._mesh.model, axis, cut), layer.name, not choice.paired)
-        if self._min_fsdp_size is not None:
-            for name, parameter in _fsdp_shardable(self._module).items():
-                target = targets.get(name, _Target(None, layer_name(name)))
-                if math.prod(shapes[name]) >= max(self._min_fsdp_size, 1):
-                    sharding = fsdp_placement(target.sharding, four_bit.stored_shape(parameter), self._mesh)
-                    targets[name] = target._replace(sharding=sharding)
+        for name, parameter in () if self._min_size is None else _fsdp_shardable(self._module).items():
+            if math.prod(shapes[name]) >= max(self._min_size or 0, 1):
+                target, shape = targets.get(name, _Target(None, layer_name(name))), four_bit.stored_shape(parameter)
+                if (
+                    plan.context is not None and target.sharding is None
+                ):  # The rules gather such a weight for a split input.
+                    target = _Target(first_long_axis(shape, self._mesh.model), target.label, gathers_output=True)
+                if self._mesh.data.size > 1:
+                    target = target._replace(sharding=fsdp_placement(target.sharding, shape, self._mesh))
+                targets[name] = target
         return targets
 
     def quantise(self, plan: Plan, layers: Mapping[str, Any]) -> None:

@@ -37,7 +37,7 @@ def _fix_view(func: Callable, args: tuple, kwargs: dict, result: Any) -> Any:
     else:
         others = kwargs and {name: value for name, value in kwargs.items() if value is not x}
         for piece, view in enumerate(result) if isinstance(result, tuple) else [(None, result)]:  # type: ignore[list-item]
-            if is_alias(view.local, x.local):
+            if isinstance(view, ShardedTensor) and is_alias(view.local, x.local):
                 note_view(view, x, func, args[1:], others, piece)
     return result
 

@@ -1,8 +1,10 @@
 """The state that the sharded tensors of one mesh have in common."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,6 +25,14 @@ if TYPE_CHECKING:
 TORCH_PATCHES = SharedPatches()  # `bypasses.py` and `custom_functions.py` make them
 
 
+@dataclass
+class Census:
+    """Where a step has split a sample, and where it has had to gather one."""
+
+    splits: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)  # by layer: the axis and the shape
+    gathers: Counter[str] = field(default_factory=Counter)  # bytes, by function
+
+
 class Context:
     """The engine holds it, and so does each sharded tensor. It ends with the last of them, and so do the patches."""
 
@@ -37,6 +47,8 @@ class Context:
         self.gathered_inputs = RedistributionCache(4)  # for those sharded by tokens; each entry holds a full tensor
         self.gradient_queue = GradientQueue()
         self.by_tokens: frozenset[str] = frozenset()  # the labels of the row layers that reduce-scatter their outputs
+        self.sample_group: Group | None = None  # under context parallelism, the ranks that split each sample
+        self.census: Census | None = None  # while a step of theirs is traced
         self.plain_functions: frozenset[str] = frozenset()  # the plan's custom Functions for `kernels/plain.py`
         self.verdicts: dict[tuple, tuple[Any, int]] = {}  # what `kernels/verification.py` has found in this run
         # A run sets these two, to check that the ranks of a replica do the same.

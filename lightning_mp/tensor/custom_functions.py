@@ -213,6 +213,7 @@ def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
                     _carry_edits_of_backward(node, value, weight)
             return result
 
+        custom_autograd_function.__name__ = cls.__name__
         return run_gathered(custom_autograd_function, args, kwargs, opaque=True)
 
     build_pending(args)

@@ -34,6 +34,7 @@ from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, wrap
 
 Axes = Sequence[int | None]
+Repeats = dict[int, tuple[int, int]]  # by operand: how often to repeat each index, and of which axis
 
 
 class Description(Protocol):
@@ -61,26 +62,30 @@ def rule(*funcs: str | Callable) -> Callable[[Callable], Callable]:
 
     Each of `funcs` is a function, or a string of names for `functions`.
     """
-    return partial(_register, RULES, funcs)
+    return partial(register, RULES, funcs)
 
 
 def handles(*funcs: str | Callable) -> Callable[[Callable], Callable]:
     """Registers `handler(func, *args, **kwargs)`, which returns the result, or `NotImplemented` for the fallback."""
-    return partial(_register, HANDLERS, funcs)
+    return partial(register, HANDLERS, funcs)
 
 
-def _register(table: dict[Callable, Callable], funcs: Sequence[str | Callable], entry: Callable) -> Callable:
+def register(table: dict[Callable, Callable], funcs: Sequence[str | Callable], entry: Callable) -> Callable:
     for func in funcs:
         table.update(dict.fromkeys(functions(func) if isinstance(func, str) else [func], entry))
     return entry
 
 
 def describe(func: Callable, args: tuple, kwargs: dict) -> Description | None:
-    found = RULES.get(func)
-    if found is None or (kwargs and kwargs.get("out") is not None):
+    return by_table(RULES, Call(func, args, kwargs))
+
+
+def by_table(rules: dict[Callable, Callable[..., Description | None]], call: Call) -> Description | None:
+    found = rules.get(call.func)
+    if found is None or (call.kwargs and call.kwargs.get("out") is not None):
         return None
     try:
-        return found(Call(func, args, kwargs), *args, **kwargs)
+        return found(call, *call.args, **call.kwargs)
     except (TypeError, IndexError, ValueError, RuntimeError, AttributeError):  # The function itself will say why.
         return None
 
@@ -190,15 +195,17 @@ class Aligned(Lowerable):
                 if target is None and index == 0 and self.across and cut.complete:
                     return Composite(partial(self.across, lead))
                 if target is not None and cut.spread and (self.axes is None or cut.complete):
-                    return self._lower_to(Shard(group, target, cut), index)
+                    found = self.local_call(Shard(group, target, cut), index)
+                    return found and self.lower_to(*found)
         return None
 
-    def _lower_to(self, output: Shard, lead: int) -> Lowered:
+    def local_call(self, output: Shard, lead: int) -> tuple[LocalCall, Repeats] | None:
+        """Returns the record for a result with this placement, and the operands that must first be repeated."""
         (group, target, cut), operands, compute = output, self.operands, self.compute
         if not self.in_place and any(operand.is_sparse for operand in operands):  # The result may be sparse too.
             return None
         inputs: list[Shard | Copied] = []
-        repeats: dict[int, tuple[int, int]] = {}  # by operand: how often to repeat each index, and of which axis
+        repeats: Repeats = {}
         for index, operand in enumerate(operands):
             axes = self.axes_of(index)
             if target not in axes or (size := operand.shape[axis := axes.index(target)]) == 1:
@@ -227,11 +234,14 @@ class Aligned(Lowerable):
             tag=f"an operand of {name_of(self.call.func)}",
             from_replicated=joint_sums.in_bucket,
         )
+        return local_call, repeats
+
+    def lower_to(self, local_call: LocalCall, repeats: Repeats) -> Lowered:
         if repeats:
             return Composite(partial(self._run_repeated, local_call, repeats))
-        return self.with_operands(local_call, operands)
+        return self.with_operands(local_call, self.operands)
 
-    def _run_repeated(self, local_call: LocalCall, repeats: dict[int, tuple[int, int]]) -> Any:
+    def _run_repeated(self, local_call: LocalCall, repeats: Repeats) -> Any:
         """Repeats the heads that several ranks need, so that they can be sharded as the result's are."""
         operands = list(self.operands)
         for index, (factor, axis) in repeats.items():

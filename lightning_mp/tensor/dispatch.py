@@ -20,6 +20,7 @@ from lightning_mp.tensor.call_kind import CallKind
 from lightning_mp.tensor.calls import edited_by
 from lightning_mp.tensor.consistency import ConsistencyCheck, digest_of
 from lightning_mp.tensor.containers import tensors_in
+from lightning_mp.tensor.context_parallel.rules import describe_on_sample
 from lightning_mp.tensor.descriptions import HANDLERS, RULES, Composite, Description, Lowerable, describe
 from lightning_mp.tensor.fallback import name_of, run_gathered
 from lightning_mp.tensor.local_call import Call, LocalCall
@@ -77,7 +78,7 @@ def _torch_function(cls: type, func: Callable, types: tuple, args: tuple = (), k
     if cached is None:
         if func in HANDLERS:
             return _run(func, args, kwargs, tensors, None)
-        description = describe(func, args, kwargs)
+        description = _describe(func, args, kwargs, tensors)
         if not isinstance(description, Lowerable):
             return _run_described(func, args, kwargs, tensors, description, None)
         lowered = description.lower()
@@ -163,9 +164,14 @@ def _run(
     if func in HANDLERS:
         result = HANDLERS[func](func, *args, **kwargs)
         return _fall_back(func, args, kwargs, tensors) if result is NotImplemented else result
-    description = None if in_transform() or in_forward_ad() else describe(func, args, kwargs)
+    description = None if in_transform() or in_forward_ad() else _describe(func, args, kwargs, tensors)
     run = None if run_description is None or description is None else partial(run_description, description)
     return _run_described(func, args, kwargs, tensors, description, run)
+
+
+def _describe(func: Callable, args: tuple, kwargs: dict, tensors: list[Any]) -> Description | None:
+    group = next((each.context.sample_group for each in tensors if type(each) in SHARDED_TYPES), None)
+    return describe(func, args, kwargs) if group is None else describe_on_sample(Call(func, args, kwargs), group)
 
 
 def _run_described(

@@ -61,6 +61,8 @@ class _Gathered:
         with unrecorded():
             self.order = self.true.order() if view is None else view.order
         self.value = all_gather(base, tag, self.order) if view is None else view.gathered_base(tag)
+        if (census := base.context.census) is not None and view is None and not base.is_of_parameter():
+            census.gathers[tag] += base.nbytes
         if self.value.is_inference():  # an inference tensor has no version counter
             with torch.inference_mode(False):
                 self.value = self.value.clone()

@@ -20,6 +20,7 @@ class SmallGradient:
     shape: torch.Size
     tag: str
     value: Tensor | None = None  # this rank's partial gradient while it is queued, and then the sum
+    starts_at_once: bool = False  # whether it is large enough for an all-reduce of its own, and so is not queued
 
     def write(self, flat: Tensor) -> None:
         """Writes this rank's summand. The gradient of a shard is padded with zeros."""

@@ -5,6 +5,9 @@ Its sum is not needed until the backward pass has reached the column layer befor
 autograd node puts the partial gradient in a queue, and another, which runs after that layer, returns the sum. If the
 layer has not taken the gradient by then, the second node all-reduces it, so no order of the nodes gives a wrong result.
 
+Under context parallelism every weight is such a tensor, and no layer all-reduces. The second node then runs some layers
+later, and sums all that has been queued by then.
+
 All ranks must run these nodes in one order, though their graphs differ: a rank with one head makes fewer copies than
 one with two. Autograd goes by sequence numbers and breaks ties arbitrarily, so each second node gets a unique number.
 The all-reduce's tag also lists the gradients by serial number, so that ranks in another order would get an error.
@@ -21,6 +24,7 @@ from lightning_mp._compat.autograd import direct, renumber, reserve_node_numbers
 from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform
 from lightning_mp._compat.recomputation import is_recorded
 from lightning_mp._compat.tensors import is_batched
+from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.context import context_of
 from lightning_mp.tensor.gradient_bucket import Bucket, SmallGradient
@@ -29,6 +33,10 @@ from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed
 
 _MAX_PADDED = 1 << 14  # elements; beyond that, the zeros around a shard's gradient cost more than a collective
 _MAX_SMALL_GRADIENTS = 8  # in one layer's bucket
+_WEIGHTS_AHEAD = (
+    16  # Under context parallelism, a gradient's sum is not needed until this many more have been computed.
+)
+_LEAST_ALONE = 1 << 16  # elements; such a gradient is summed in the background meanwhile
 
 
 def open_bucket(group: Group) -> None:
@@ -55,13 +63,17 @@ def as_layer_input(tensor: Tensor, target: Copied, tag: str) -> Tensor:
 
 def in_bucket(tensor: Tensor, target: Copied | Shard, tag: str) -> Tensor:
     """Redistributes a replicated tensor. Its gradient joins the open bucket, if there is one and it has room."""
-    queue = context_of(target.group).gradient_queue
+    context = context_of(target.group)
+    queue, is_ahead = context.gradient_queue, context.sample_group is target.group
+    if is_ahead and _is_plain():
+        queue.node_numbers += reserve_node_numbers(max(_WEIGHTS_AHEAD - len(queue.node_numbers), 0))
     if not queue.node_numbers and isinstance(target, Copied):
         return as_layer_input(tensor, target, tag)
     if not queue.node_numbers or not _is_plain() or (isinstance(target, Shard) and tensor.numel() > _MAX_PADDED):
         return redistribute(tensor, Replicate(target.group), target, tag)
     queue.count += 1
     gradient = SmallGradient(target, tensor.shape, f"gradient of {tag} (number {queue.count})")
+    gradient.starts_at_once = is_ahead and isinstance(target, Copied) and tensor.numel() >= _LEAST_ALONE
     tensor = _dequeue(tensor, gradient)
     renumber(tensor.grad_fn, queue.node_numbers.pop(0))  # It runs after the layer's node, and later ones run first.
     return _enqueue(tensor, gradient)
@@ -127,8 +139,12 @@ class _Enqueue(Function):
         grad = as_gradient(grad)
         if not _can_be_bucketed(grad):
             return _reduce_separately(gradient, grad), None
-        gradient.value = grad
-        waiting.append(gradient)
+        if gradient.starts_at_once:
+            gradient.value = grad.clone(memory_format=torch.contiguous_format)
+            ops.start_all_reduce_(gradient.value, gradient.target.group.handle, gradient.tag)
+        else:
+            gradient.value = grad
+            waiting.append(gradient)
         return grad.new_zeros(()).expand(gradient.shape), None
 
 
@@ -147,7 +163,9 @@ class _Dequeue(Function):
         if gradient.value is None:  # It was never queued.
             return grad, None
         queue = context_of(group).gradient_queue
-        if gradient in queue.waiting:
+        if gradient.starts_at_once:
+            ops.wait_(gradient.value, group.handle)
+        elif gradient in queue.waiting:
             taken = queue.take(group, gradient.value)
             if len(taken) == 1:
                 gradient.value = _reduce_separately(gradient, gradient.value)

@@ -3,7 +3,7 @@
     from / to    Replicate or Copied    Shard
     Replicate    nothing                take this rank's part
     Partial      all-reduce             reduce-scatter
-    Shard        all-gather             all-to-all
+    Shard        all-gather             all-to-all, to another axis or another cut
 
 The backward pass is the same function, from the target's gradient to the source's. So gradients of any order work.
 """
@@ -22,6 +22,7 @@ from lightning_mp._compat.recomputation import is_recorded, unrecorded
 from lightning_mp._compat.tensors import is_batched, with_batch, without_batch
 from lightning_mp.comm import ops
 from lightning_mp.comm.group import Group
+from lightning_mp.tensor import ranges
 from lightning_mp.tensor.context import find_context
 from lightning_mp.tensor.placement import Copied, Partial, Placement, Shard, of_gradient
 
@@ -40,7 +41,7 @@ def redistribute(
 ) -> Tensor:
     """Returns this rank's tensor under `target`. If that needs no collective, it may share the memory of `local`.
 
-    An all-gather lays its result out in `order`. With `overwrite`, an all-reduce may sum into `local`.
+    An all-gather or an all-to-all lays its result out in `order`. With `overwrite`, an all-reduce may sum into `local`.
     """
     if is_batched(local):
         plain, level = without_batch(local)
@@ -181,9 +182,9 @@ _differentiably, _mean_gradient = direct(_Redistribute), direct(_MeanGradient)
 
 
 def _have_own_samples(source: Placement, target: Placement) -> bool:
-    if isinstance(source, Shard) and isinstance(target, Copied):  # each rank uses the others' shards in its own loss
-        return True
     context = find_context(source.group)
+    if isinstance(source, Shard) and isinstance(target, Copied):  # each rank uses the others' shards in its own loss
+        return context is None or context.sample_group is not source.group
     return context is not None and context.splits_samples
 
 
@@ -193,7 +194,7 @@ def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: 
     with unrecorded():
         local = local.detach() if local.requires_grad else local
         if isinstance(source, Shard) and isinstance(target, Shard):
-            return _all_to_all(local, source, target, tag)
+            return _all_to_all(local, source, target, tag, order)
         if isinstance(source, Shard):
             parts = ops.all_gather(local, source.elements(local.shape), source.group.handle, tag)
             return _join(parts, local.shape, source, order)
@@ -203,15 +204,16 @@ def _move(local: Tensor, source: Placement, target: Placement, tag: str, order: 
     return summed(local, source.group, tag, overwrite)
 
 
-def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str) -> Tensor:
-    assert source.axis != target.axis
+def _all_to_all(local: Tensor, source: Shard, target: Shard, tag: str, order: Order) -> Tensor:
+    if source.axis == target.axis:
+        return ranges.fetch(local, ranges.route(source, local.ndim, ranges.of_cut(target.cut)), tag, order)
     group = source.group
     shape, fullest = target.shape_of(local.shape, group.rank), list(local.shape)
     fullest[source.axis], fullest[target.axis] = source.cut.counts.largest, target.cut.counts.largest
     sent, received = target.elements(local.shape), source.elements(shape)
     largest, total = math.prod(fullest), math.prod(source.shape_of(local.shape))
     parts = ops.all_to_all(_by_rank(local, target), sent, received, largest, total, group.handle, tag)
-    return _join(parts, shape, source, None)
+    return _join(parts, shape, source, order)
 
 
 def lies_by_rank(shape: Sequence[int], shard: Shard) -> bool:

@@ -24,7 +24,7 @@ from lightning_mp._compat.tensors import (
     without_storage,
 )
 from lightning_mp.comm import call_sites
-from lightning_mp.tensor import mirrors, sparse
+from lightning_mp.tensor import mirrors, ranges, sparse
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute, tracked
@@ -420,6 +420,11 @@ def sharding_of(tensor: Any) -> Shard | None:
     return tensor.sharding if type(tensor) in SHARDED_TYPES else None
 
 
+def is_split(tensor: Any) -> bool:
+    """Returns whether it is sharded over ranks that split each sample, which is context parallelism."""
+    return isinstance(tensor, ShardedTensor) and tensor.sharding.group is tensor.context.sample_group
+
+
 @breaks_the_graph  # Dynamo sees no shard, and would continue with the full tensor
 def local_tensor(tensor: Tensor) -> Tensor:
     """Returns the shard of `tensor` that this rank stores. An ordinary tensor is returned as it is."""
@@ -460,8 +465,12 @@ def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
     strides, sizes = local.stride(), local.shape
     placed = [d for d in range(len(sizes)) if strides[d] and (sizes[d] > 1 or d == axis)]
     ranked = sorted(placed, key=lambda d: (-strides[d], bool(sizes[d] <= 1)))
+    if ranked == placed:
+        return None
+    if ranked[-1] == 1 and ranked[:-1] == sorted(ranked[:-1]):  # Kernels know channels-last by all of its strides.
+        return (0, *range(2, len(sizes)), 1)
     moved = dict(zip(placed, ranked))
-    return None if ranked == placed else tuple(moved.get(d, d) for d in range(len(sizes)))
+    return tuple(moved.get(d, d) for d in range(len(sizes)))
 
 
 def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
@@ -518,6 +527,8 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable
         return tensor.local
     if isinstance(tensor, LazyTensor) and isinstance(target, Shard):
         return tensor.read_part(target)
+    if isinstance(tensor, ShardedTensor) and _moves_directly(tensor, target):
+        return redistribute(local_tensor(tensor), tensor.sharding, target, tag, agreed_order(tensor, tag))
     source = Replicate(target.group)
     if isinstance(tensor, Proxy) or not tracked(tensor):
         return redistribute(full_tensor(tensor, tag), source, target, tag)
@@ -526,6 +537,14 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable
         return tap
     tap = redistribute(tensor, source, target, tag) if jointly is None else jointly(tensor, target, tag)
     return replicated_inputs.leave(tensor, kind, tap)
+
+
+def _moves_directly(tensor: ShardedTensor, target: Shard | Copied) -> bool:
+    """Returns whether it is part of a split sample, which must not take the way through a full tensor."""
+    group, axis, cut = tensor.sharding
+    if not (is_split(tensor) and group is target.group and tensor.context.in_lockstep):
+        return False
+    return isinstance(target, Copied) or target.axis != axis or all(map(ranges.has_few_runs, (cut, target.cut)))
 
 
 def own_part(tensor: Tensor, sharding: Shard) -> Tensor:

@@ -16,7 +16,7 @@ from lightning_mp._compat.trainer.internals import training_loader
 from lightning_mp.advice.advise import compare
 from lightning_mp.advice.dry_run import DryRuns
 from lightning_mp.advice.measure import measure
-from lightning_mp.advice.mesh_shape import meshes_for
+from lightning_mp.advice.mesh_shape import MeshShape, meshes_for
 from lightning_mp.comm.mesh import Mesh
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.run.config import Config
@@ -29,6 +29,7 @@ class AutoMesh:
 
     def __init__(self) -> None:
         self.size: int | None = None  # The size for the current Trainer call.
+        self.context_parallel = False  # Whether the choice includes it.
         self.global_batch: int | None = None  # This is set if the loader splits a fixed batch among the replicas.
         self._for_training: int | None = None  # The size that `fit` chose, which later calls keep.
         self._replicas: int | None = None  # The number of replicas in the checkpoint that is being resumed.
@@ -37,7 +38,11 @@ class AutoMesh:
         """Returns the entries that record the choice in a checkpoint."""
         if self._for_training is None:
             return {}
-        return {KEY: {"format_version": _FORMAT_VERSION, "replicas": world // self._for_training}}
+        chosen = {"replicas": world // self._for_training, "context_parallel": self.context_parallel}
+        return {KEY: {"format_version": _FORMAT_VERSION, **chosen}}
+
+    def applied_to(self, config: Config) -> Config:
+        return replace(config, context_parallel=True) if self.context_parallel and not config.layerwise else config
 
     def begin_call(self, trainer: Trainer) -> None:
         """Forgets the size that an evaluation before `fit` used, unless the module is still sharded that way."""
@@ -47,6 +52,7 @@ class AutoMesh:
 
     def resume(self, checkpoint: Mapping[str, Any]) -> None:
         self._replicas = checkpoint.get(KEY, {}).get("replicas")
+        self.context_parallel = checkpoint.get(KEY, {}).get("context_parallel", self.context_parallel)
 
     def make(self, trainer: Trainer, nodes: Mesh, config: Config) -> None:
         """Sets `size`. All ranks must call it. In the mesh `nodes`, each host is one replica."""
@@ -69,7 +75,8 @@ class AutoMesh:
         elif self.size is None:
             self.size = world  # The loader that `_best` inspects is then built for a single replica.
             try:
-                self.size = nodes.world.broadcast_object(self._best(trainer, nodes, config), 0, "choosing the mesh")
+                best = nodes.world.broadcast_object(self._best(trainer, nodes, config), 0, "choosing the mesh")
+                self.size, self.context_parallel = best.model_size, best.context_parallel
             except BaseException:
                 self.size = None
                 raise
@@ -81,8 +88,8 @@ class AutoMesh:
         if fitting:
             self._for_training = self.size
 
-    def _best(self, trainer: Trainer, nodes: Mesh, config: Config) -> int:
-        """Compares the meshes as `advise` does, and returns the best one's tensor-parallel size."""
+    def _best(self, trainer: Trainer, nodes: Mesh, config: Config) -> MeshShape:
+        """Compares the meshes as `advise` does, and returns the best."""
         module, world = trainer.lightning_module, nodes.world.size
         with isolate_rng(include_cuda=False):
             batch = _sample_batch(trainer, self.global_batch is not None)
@@ -93,7 +100,7 @@ class AutoMesh:
         except ValueError as error:
             raise ValueError(f"model_parallel_size='auto': {error} Or give model_parallel_size as a number.") from error
         if advice.best.options and advice.best.fits:
-            asked = ", ".join(f"{name}={value}" for name, value in advice.arguments.items())
+            asked = _listed(advice.arguments)
             rank_zero_warn(f"No mesh is predicted to fit as the strategy is set. One does with {asked}.")
         advice = replace(advice, grids=[mesh for mesh in advice.grids if not mesh.options])
         best = advice.best
@@ -101,10 +108,14 @@ class AutoMesh:
             f" The checkpoint had {self._replicas} replicas, which these devices cannot form." if self._replicas else ""
         )
         rank_zero_info(
-            f"lightning_mp: chose model_parallel_size={best.model_parallel_size}. {advice.why} "
+            f"lightning_mp: chose {_listed(best.layout.arguments)}. {advice.why} "
             f"The global batch is {best.global_batch_size} samples.{changed}"
         )
-        return best.model_parallel_size
+        return best.layout
+
+
+def _listed(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in arguments.items())
 
 
 def _sample_batch(trainer: Trainer, may_iterate: bool) -> Any:

@@ -66,6 +66,7 @@ class HybridParallelStrategy(DDPStrategy):
         dry_run: Whether the plan comes from a dry run in a fork. False plans from the first real step.
         min_shard_size: A layer with fewer weights stays replicated, unless its partner is sharded.
         layerwise: Every rank gets its own samples, and only the sharded layers work on those of all ranks.
+        context_parallel: The ranks of a replica split each sample along its long axis, in place of the layers.
         shared_memory: CPU ranks of one host communicate through shared memory.
         shard_optimizer: Shards the optimizer's state across the replicas (ZeRO-1).
         shard_weights: Shards the weights, their gradients and the optimizer's state across the replicas (FSDP).
@@ -91,6 +92,7 @@ class HybridParallelStrategy(DDPStrategy):
         dry_run: bool = True,
         min_shard_size: int | None = None,
         layerwise: bool = False,
+        context_parallel: bool = False,
         shared_memory: bool = True,
         shard_optimizer: bool = False,
         shard_weights: bool = False,
@@ -315,7 +317,8 @@ class HybridParallelStrategy(DDPStrategy):
             batch_norm.synchronise_over(self._replicas(), module)
         self.precision_plugin.convert_module(module)
         loop, goal = TrainerLoop(trainer), goal_of(trainer)
-        engine = Engine(module, self._mesh, self._config, loop, goal, self.root_device, previous=self._engine)
+        config = self._auto.applied_to(self._config) if self._config.is_auto else self._config
+        engine = Engine(module, self._mesh, config, loop, goal, self.root_device, previous=self._engine)
         self._engine = engine
         self._cleanup.on_undo(self._close, engine)
         engine.start(loaded_later)

@@ -117,7 +117,7 @@ def _on_gathered(func: Callable, args: tuple, kwargs: dict) -> Any:
         result = func(*gathered_args, **gathered_kwargs)
         if id(result) in originals:
             return originals[id(result)][1]
-        if func in _LAYERS or not any(gathering.source_of(_memory_of(each)) for each in tensors_in(result)):
+        if func in _LAYERS or not any(gathering.has_memory_of(_memory_of(each)) for each in tensors_in(result)):
             return result
     return run_gathered(func, args, kwargs)  # The result is a view, and an edit of it must reach the local shards.
 

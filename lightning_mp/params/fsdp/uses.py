@@ -6,17 +6,16 @@ DDP. When that gradient is complete, it is reduce-scattered into the weight's `.
 """
 
 import weakref
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lightning_mp._compat.autograd import direct, saved_tensor_hooks
-from lightning_mp._compat.recomputation import is_recomputed, unrecorded
-from lightning_mp._compat.tensors import base_of, is_alias, version_or_zero
+from lightning_mp._compat.autograd import direct
+from lightning_mp._compat.recomputation import unrecorded
+from lightning_mp._compat.tensors import base_of, version_or_zero
 from lightning_mp.params.fsdp.access import state_of
 from lightning_mp.params.placement import is_data_sharded, split_by_axis
 from lightning_mp.tensor.geometry import root_of
@@ -24,6 +23,7 @@ from lightning_mp.tensor.parameters import reject_old_graph
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import as_gradient, tracked
 from lightning_mp.tensor.rules.autograd import on_shards, run_hooks
+from lightning_mp.tensor.saving import NotSaving, unchanged
 from lightning_mp.tensor.sharded import ReplicatedView, ShardedParameter, ShardedTensor, full_tensor, wrap
 
 
@@ -130,21 +130,16 @@ def in_graph(tensor: ShardedTensor) -> Tensor:
     return _as_sharded(state_of(tensor).leaves.placeholder(tensor), tensor)
 
 
-class _Source(NamedTuple):
-    """A gathered value, and what is needed to gather it again."""
-
-    value: Tensor
-    root: ShardedTensor
-    dtype: torch.dtype | None
-
-
 def gather(tensor: ShardedTensor, cache: bool = True) -> Tensor:
     """Returns the tensor as it would be without FSDP. The result is differentiable, and must not be edited."""
     return _gather(tensor, None, cache)[0]
 
 
-def _gather(tensor: ShardedTensor, dtype: torch.dtype | None, cache: bool) -> tuple[Tensor, _Source]:
-    """Gathers the tensor's base, and repeats on it the calls that made the tensor a view."""
+def _gather(tensor: ShardedTensor, dtype: torch.dtype | None, cache: bool) -> tuple[Tensor, Tensor, ShardedTensor]:
+    """Gathers the tensor's base, and repeats on it the calls that made the tensor a view.
+
+    Returns that view, the gathered base, and the base.
+    """
     fsdp, calls = state_of(tensor), () if tensor.lineage is None else tensor.lineage.calls
     is_tracked = tracked(tensor)
     with unrecorded():
@@ -158,27 +153,11 @@ def _gather(tensor: ShardedTensor, dtype: torch.dtype | None, cache: bool) -> tu
     for func, args, kwargs, piece in calls:
         result = func(result, *args, **kwargs)
         result = result if piece is None else result[piece]
-    return result, _Source(value, root, dtype)
+    return result, value, root
 
 
-class Gathering:
+class Gathering(NotSaving):
     """Gathers the operands of one call. Autograd does not save them: the backward pass gathers them again."""
-
-    def __init__(self) -> None:
-        self._sources: list[_Source] = []
-        self._hooks: torch.autograd.graph.saved_tensors_hooks | None = None
-
-    def __enter__(self) -> Self:
-        if torch.is_grad_enabled() and not is_recomputed():  # Activation checkpointing saves nothing anyway.
-            self._outer = saved_tensor_hooks()
-            self._hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
-            self._hooks.__enter__()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        hooks, self._hooks, self._sources = self._hooks, None, []  # The graph keeps the hooks, and so this object.
-        if hooks is not None:
-            hooks.__exit__(*error)
 
     def use(self, operand: Any, autocast: bool = False) -> Any:
         """Gathers an operand if it is FSDP-sharded. With `autocast`, its shards are first cast as autocast would."""
@@ -187,42 +166,13 @@ class Gathering:
         if isinstance(operand, ReplicatedView):
             return full_tensor(operand, "a call on FSDP-sharded weights")
         dtype = autocast_dtype(operand) if autocast and operand.dtype == torch.float32 else None
-        result, source = _gather(operand, dtype, cache=True)
-        self._sources.append(source)
+        result, value, root = _gather(operand, dtype, cache=True)
+        self.add(value, partial(_gather_again, root, root.local, version_or_zero(root.local), dtype))
         return result
 
-    def source_of(self, tensor: Tensor) -> _Source | None:
-        """Returns the gathered value whose memory the tensor uses, if there is one."""
-        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        return next((each for each in self._sources if is_plain and is_alias(tensor, each.value)), None)
 
-    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        source = self.source_of(tensor)
-        if source is not None and tensor.dtype == source.value.dtype and not (tensor.is_conj() or tensor.is_neg()):
-            _, root, dtype = source
-            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return partial(_gather_again, root, root.local, version_or_zero(root.local), dtype, geometry)
-        if self._outer is not None:
-            return partial(self._outer[1], self._outer[0](tensor))
-        return partial(_unchanged, tensor.detach(), version_or_zero(tensor), "An operand of a layer")
-
-
-def _unpack(packed: Callable[[], Tensor]) -> Tensor:
-    return packed()
-
-
-def _unchanged(tensor: Tensor, version: int, name: str) -> Tensor:
-    """Returns a saved tensor, or raises if it was edited. Autograd skips that check where hooks saved the tensor."""
-    if version_or_zero(tensor) != version:
-        raise RuntimeError(
-            f"{name} is needed for gradient computation, and has been modified by an inplace operation since the "
-            "forward pass."
-        )
-    return tensor
-
-
-def _gather_again(root: ShardedTensor, local: Tensor, version: int, dtype: torch.dtype | None, geometry: Any) -> Tensor:
+def _gather_again(root: ShardedTensor, local: Tensor, version: int, dtype: torch.dtype | None) -> Tensor:
     if getattr(root, "local", None) is not local:
         reject_old_graph(local)
-    _unchanged(local, version, root.label)
-    return state_of(root).gather(root, dtype).as_strided(*geometry)
+    unchanged(local, version, root.label)
+    return state_of(root).gather(root, dtype)

@@ -1,4 +1,4 @@
-"""Wraps the user's compiler backend for each graph that has a sharded input or a head."""
+"""Wraps the user's compiler backend for each graph that has a sharded input, a head or a layer that splits a sample."""
 
 import zlib
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from lightning_mp.tensor.compiled import graphs
 from lightning_mp.tensor.compiled.local_graph import LocalGraph, Untraceable
 from lightning_mp.tensor.compiled.logits import around_pending_logits
 from lightning_mp.tensor.compiled.pieces import in_pieces
+from lightning_mp.tensor.compiled.splits import around_splits
 from lightning_mp.tensor.sharded import Proxy, ReplicatedView
 
 
@@ -23,8 +24,9 @@ class ShardedBackend:
         self._backend, self.__name__ = backend, getattr(backend, "__name__", "backend")
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable:
-        if (pieces := around_pending_logits(module, inputs, self._backend)) is not None:
-            return pieces
+        for around in (around_splits, around_pending_logits):
+            if (pieces := around(module, inputs, self._backend)) is not None:
+                return pieces
         places = [place for place, each in enumerate(inputs) if isinstance(each, Proxy)]
         if not places:  # the graph only reads their shapes, or passes them through
             return self._backend(module, inputs)

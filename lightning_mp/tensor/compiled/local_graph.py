@@ -184,6 +184,7 @@ class _Trace:
         self.effects = self._context.effects = Effects()
         self._context.replicated_inputs.shares_leaves = self._context.gathered_inputs.shares_leaves = True
         self._context.by_tokens = frozenset(labels.placeholder(n) for n, t in enumerate(inputs) if t.scatters_output)
+        self._context.sample_group = groups.get(context_of(inputs[0].sharding.group).sample_group)  # type: ignore[arg-type]
         self.tensors: list[ShardedTensor] = []
         for number, (each, local) in enumerate(zip(inputs, shards)):
             sharding = each.sharding._replace(group=groups[each.sharding.group])

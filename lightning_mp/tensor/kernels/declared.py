@@ -54,12 +54,20 @@ class Declared:
         for lead, names in zip(operands, self.axes.operands):
             if isinstance(lead, ShardedTensor) and lead.sharding.cut.complete and lead.sharding.cut.spread:
                 name = names[lead.sharding.axis]
-                if name in self.axes.split and (result := self._run_along(name, lead, operands)) is not NotImplemented:
+                cut = lead.sharding.cut
+                if name in self.axes.split and (result := self._run_along(name, cut, lead)) is not NotImplemented:
                     return result
+        for lead, names in zip(operands, self.axes.operands):  # A split sample moves to an axis that may be split.
+            if isinstance(lead, ShardedTensor) and (group := lead.sharding.group) is lead.context.sample_group:
+                size, name = max(
+                    ((n, name) for n, name in zip(lead.shape, names) if name in self.axes.split), default=(0, "")
+                )
+                if size >= group.size and name != names[lead.sharding.axis]:
+                    return self._run_along(name, cuts.even(size, group.size), lead)
         return NotImplemented
 
-    def _run_along(self, name: str, lead: ShardedTensor, operands: list[Tensor]) -> Any:
-        (group, _, cut), tag = lead.sharding, f"an operand of {name_of(self.call.func)}"
+    def _run_along(self, name: str, cut: Cut, lead: ShardedTensor) -> Any:
+        group, operands, tag = lead.sharding.group, self.call.tensors(), f"an operand of {name_of(self.call.func)}"
         outputs, inputs, repeats = list[Shard | Replicate](), list[InputPlacement](), {}
         for names, shape in zip(self.axes.results, self.axes.shapes):
             scaled = _scaled(cut, shape[axis := names.index(name)])

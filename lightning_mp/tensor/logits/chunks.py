@@ -52,7 +52,7 @@ def reduce_logits(x: Tensor, weight: Tensor, bias: Tensor | None, job: Job) -> A
     The summary (3, tokens) has the logsumexp, the log-probability of the token's class, and the `spread`-weighted sum
     of all log-probabilities. The total is its sum, weighted by `seeds`.
     """
-    if sharded := [each for each in (weight, bias) if isinstance(each, Proxy)]:
+    if sharded := [each for each in (x, weight, bias) if isinstance(each, Proxy)]:
         return handle_torch_function(reduce_logits, sharded, x, weight, bias, job)
     return _reduce(x, weight, bias, job, None)
 

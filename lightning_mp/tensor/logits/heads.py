@@ -22,7 +22,15 @@ from lightning_mp.tensor.logits import losses  # noqa: F401  (importing it regis
 from lightning_mp.tensor.logits.chunks import chunk_length
 from lightning_mp.tensor.logits.pending import Head, reject_edit_at_backward
 from lightning_mp.tensor.products import autocast_dtype
-from lightning_mp.tensor.sharded import SHARDED_TYPES, Pending, Proxy, ShardedTensor, full_tensor, local_tensor
+from lightning_mp.tensor.sharded import (
+    SHARDED_TYPES,
+    Pending,
+    Proxy,
+    ShardedTensor,
+    full_tensor,
+    is_split,
+    local_tensor,
+)
 
 LEAST_CLASSES, LEAST_LOGITS = 1024, 1 << 19
 _ORDINARY = (Tensor, nn.Parameter)
@@ -92,7 +100,7 @@ class Heads:
         if not self._pays(x, weight):
             return None
         self._used.add(id(weight))
-        x, copy = full_tensor(x, "a head").clone(), self._way_to_copy(weight, bias)
+        x, copy = (x if is_split(x) else full_tensor(x, "a head")).clone(), self._way_to_copy(weight, bias)
         kept = (weight, bias) if copy is None else map_tensors(copy, (weight, bias))
         if kept[0] is not weight and x.requires_grad:
             reject_edit_at_backward(x, weight, snapshot(local_tensor(weight)))
@@ -119,6 +127,8 @@ class Heads:
     def _pays(self, x: Tensor, weight: Any) -> bool:
         tokens, width = x.shape[:-1].numel(), x.shape[-1]
         is_large = tokens > chunk_length(tokens, width) and tokens * len(weight) >= LEAST_LOGITS
+        if is_split(x):
+            return is_large and (self._is_training or self._is_evaluating())
         if not isinstance(weight, ShardedTensor):
             return is_large and type(x) in _ORDINARY
         if _splits_samples(weight):  # Each rank has its own loss. It gathers the weight, if that sends less.

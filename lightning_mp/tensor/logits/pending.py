@@ -176,8 +176,8 @@ class PendingLogits(Pending):
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         """One rank alone may print, and must then take the same path through the loss as the others."""
-        if isinstance(self.head.weight, Proxy):
-            return f"pending logits of {self.head.weight.label}, of shape {tuple(self.shape)}"
+        if sharded := [each for each in (self.head.weight, self.head.x) if isinstance(each, Proxy)]:
+            return f"pending logits from {sharded[0].label}, of shape {tuple(self.shape)}"
         self.build()
         return self.__repr__(**options)
 

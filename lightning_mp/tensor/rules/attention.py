@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,19 +43,30 @@ def _attention(
     if not enable_gqa:
         torch.broadcast_shapes(*(t.shape[:-2] for t in operands))  # declines heads that do not match
 
-    def compute(shards: list[Tensor], sharding: Shard) -> Tensor:
-        q, k, v = shards[:3]
-        mask = shards[3] if len(shards) > 3 else None
-        grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
-        if not dropout_p or (q.is_meta and not imitation.is_cpu):
-            return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
-        if q.is_cpu or q.is_meta or not _is_fused(shards, shapes, dropout_p, is_causal, enable_gqa):
-            return _with_one_devices_dropout(q, k, v, mask, dropout_p, is_causal, scale, grouped, sharding)
-        with own_stream(q.device, sharding.group.rank):
-            return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
-
+    compute = partial(attend, shapes, dropout_p, is_causal, scale, enable_gqa)
     axes = [kept(t.ndim, *range(-min(t.ndim, 2), 0)) for t in operands]
     return Attention(call, operands, axes, compute, is_repeatable=True)
+
+
+def attend(
+    shapes: list[torch.Size],
+    p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    shards: list[Tensor],
+    sharding: Shard,
+) -> Tensor:
+    """Returns attention on the local shards. `shapes` are those of the full operands."""
+    q, k, v = shards[:3]
+    mask = shards[3] if len(shards) > 3 else None
+    grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
+    if not p or (q.is_meta and not imitation.is_cpu):
+        return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
+    if q.is_cpu or q.is_meta or not _is_fused(shards, shapes, p, is_causal, enable_gqa):
+        return _with_one_devices_dropout(q, k, v, mask, p, is_causal, scale, grouped, sharding)
+    with own_stream(q.device, sharding.group.rank):
+        return F.scaled_dot_product_attention(q, k, v, mask, p, is_causal, scale=scale, enable_gqa=grouped)
 
 
 class Attention(Aligned):

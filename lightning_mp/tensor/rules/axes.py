@@ -18,7 +18,7 @@ from lightning_mp.tensor.sharded import ShardedTensor
 Dims = int | Sequence[int] | None
 
 
-def _listed(dim: Dims, ndim: int) -> list[int]:
+def listed(dim: Dims, ndim: int) -> list[int]:
     dims = [] if dim is None else [dim] if isinstance(dim, int) else dim
     return [range(ndim)[d] for d in dims or range(ndim)]
 
@@ -59,15 +59,15 @@ def _scatter(call: Call, input: Tensor, dim: int, index: Tensor, *args: Any, **k
 
 
 @rule("flip")
-def _flip(call: Call, x: Tensor, *listed: Any, dims: Dims = None) -> Aligned:
-    if listed:  # as in `x.flip(0, 1)` or `x.flip([0, 1])`
-        dims = listed[0] if len(listed) == 1 else listed
-    return along(call, x, _listed(dims, x.ndim))
+def _flip(call: Call, x: Tensor, *given: Any, dims: Dims = None) -> Aligned:
+    if given:  # as in `x.flip(0, 1)` or `x.flip([0, 1])`
+        dims = given[0] if len(given) == 1 else given
+    return along(call, x, listed(dims, x.ndim))
 
 
 @rule("roll")
 def _roll(call: Call, x: Tensor, shifts: Any, dims: Dims = None) -> Aligned:
-    return along(call, x, _listed(dims, x.ndim))
+    return along(call, x, listed(dims, x.ndim))
 
 
 @rule("tril triu")
@@ -82,12 +82,12 @@ def _pad(call: Call, x: Tensor, pad: Sequence[int], mode: str = "constant", valu
 
 @rule("normalize")
 def _normalize(call: Call, x: Tensor, p: float = 2, dim: Dims = 1, eps: float = 0, out: None = None) -> Aligned:
-    return along(call, x, _listed(dim, x.ndim))
+    return along(call, x, listed(dim, x.ndim))
 
 
 def reduction(call: Call, x: Tensor, dim: Dims, keepdim: bool, reduce: Callable | None = None) -> Aligned:
     """Describes a reduction. `reduce(tensor, dims, keepdim)` reduces a shard, and then the ranks' results."""
-    dims = _listed(dim, x.ndim)
+    dims = listed(dim, x.ndim)
     left = [d for d in range(x.ndim) if keepdim or d not in dims]
     axes = [None if d in dims else left.index(d) - len(left) for d in range(x.ndim)]
 
