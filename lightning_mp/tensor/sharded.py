@@ -487,6 +487,11 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
     return group.broadcast_object(order, cut.counts.index(max(cut.counts)), tag)
 
 
+def order_for_moving(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
+    """Works as `agreed_order`, but takes a weight with very short shards to be contiguous, and asks no other rank."""
+    return None if min(tensor.sharding.cut.counts) <= 1 and tensor.is_of_parameter() else agreed_order(tensor, tag)
+
+
 def all_gather(tensor: ShardedTensor, tag: str, order: tuple[int, ...] | None) -> Tensor:
     for mode in tensor.context.modes:
         if (full := mode.all_gather(tensor, tag, order)) is not None:
@@ -528,7 +533,7 @@ def to_local(tensor: Tensor, target: Shard | Copied, tag: str, jointly: Callable
     if isinstance(tensor, LazyTensor) and isinstance(target, Shard):
         return tensor.read_part(target)
     if isinstance(tensor, ShardedTensor) and _moves_directly(tensor, target):
-        return redistribute(local_tensor(tensor), tensor.sharding, target, tag, agreed_order(tensor, tag))
+        return redistribute(local_tensor(tensor), tensor.sharding, target, tag, order_for_moving(tensor, tag))
     source = Replicate(target.group)
     if isinstance(tensor, Proxy) or not tracked(tensor):
         return redistribute(full_tensor(tensor, tag), source, target, tag)

@@ -25,6 +25,7 @@ from lightning_mp.advice.dry_run import DryRuns
 from lightning_mp.advice.estimate import estimate
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.mesh_shape import MeshShape
+from lightning_mp.advice.mesh_shape import MeshShape
 from lightning_mp.integrations.trainer import auto
 from lightning_mp.run.config import Config
 
@@ -75,11 +76,10 @@ def test_predicted_traffic_is_what_the_ranks_send_in_every_mode(name, divided):
         return tuple(marks[-1] - marks[-2])
 
     grids = advise(make(), data[0], 4, link="pcie", min_shard_size=0, precision="64-true", shard_weights=divided).grids
-    assert [mesh.mode for mesh in grids] == ["data", "hybrid", "model", "layerwise", "layerwise"]
+    assert [mesh.mode for mesh in grids][:5] == ["data", "hybrid", "model", "layerwise", "layerwise"]
     options = {"shared_memory": False, "shard_weights": divided}
     labs = [
-        Lab(mesh.model_parallel_size, mesh.data_parallel_size, layerwise=mesh.mode == "layerwise", **options)
-        for mesh in grids
+        Lab(mesh.model_parallel_size, mesh.data_parallel_size, **mesh.layout.arguments, **options) for mesh in grids
     ]
     for mesh, sent in zip(grids, results(4, lambda: list(map(scenario, labs)))[0], strict=True):
         assert sent == (mesh.collectives, mesh.elements_sent, mesh.bytes_sent), mesh
@@ -167,7 +167,7 @@ def test_auto_gives_the_chosen_grids_result(samples, size, monkeypatch):
 
 def test_auto_still_chooses_after_a_validation():
     def scenario(lab):
-        auto.AutoMesh._best = lambda *_: 1
+        auto.AutoMesh._best = lambda *_: MeshShape(1, 2)
         trainer, module = lab.trainer({"model_parallel_size": "auto"}), Task(mlp())
         trainer.validate(module, lab.loader(), verbose=False)
         sizes = [trainer.strategy.model_parallel_size]

@@ -32,6 +32,7 @@ MODES = {
     "shard_weights": (1, 2, {"shard_weights": True}),
     "hybrid-shard_weights": (2, 2, {"shard_weights": True}),
     "sequence_parallel": (2, 1, {"sequence_parallel": True}),
+    "context_parallel": (2, 1, {"context_parallel": True, "shard_weights": True}),
     "activation_checkpointing": (2, 1, {"activation_checkpointing": ["net.1"]}),
 }
 TEXT = tokens(length=7)

@@ -51,6 +51,10 @@ def recipe_of(seed):
         # Each run trains one epoch. The second resumes from the first one's checkpoint.
         runs=[_run(dice, model, resumes) for resumes in ([False, True] if dice.chance(0.2) else [False])],
     )
+    if dice.chance(0.25):  # Some tokens for each rank make the sequence the longest axis.
+        recipe.lengths = [length + 7 for length in recipe.lengths]
+        for run in recipe.runs:
+            run.options["context_parallel"] = not run.options["layerwise"] and dice.chance(0.9)
     # Under layerwise, ranks that skip different sharded layers are refused. Stacked experts are not sharded there.
     model.skips_idle_experts = model.mlp != "experts" or not any(run.options["layerwise"] for run in recipe.runs)
     return recipe

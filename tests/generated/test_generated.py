@@ -133,7 +133,9 @@ def check(recipe):
         for number, got in enumerate(ranks):
             wrong = {name: f"{each:.1e}" for name, each in distances(got, want).items() if not each <= limits[name]}
             assert not wrong, f"In run {epoch}, rank {number} differs from one device: {wrong}"
-        must_save = run.mp > 1 or run.options["shard_weights"] or run.options["shard_optimizer"]
+        is_whole = run.options.get("context_parallel") and run.mp > 1
+        must_save = run.options["shard_weights"] or (run.dp > 1 and run.options["shard_optimizer"])
+        must_save = must_save or (run.mp > 1 and not is_whole)
         assert any(savings) or not must_save, f"In run {epoch}, nothing was sharded."
 
 

@@ -52,7 +52,9 @@ def _attention(
         size = query.shape[axis]
         has_own_mask = attn_mask is None or attn_mask.ndim < 2 or attn_mask.shape[-2] == 1
         has_own_mask = has_own_mask or (attn_mask.ndim >= -axis and attn_mask.shape[axis] > 1)  # type: ignore[union-attr]
-        is_even = size >= group.size and -size % group.size <= _MOST_IDLE * size
+        is_even = (
+            size >= group.size if axis == -3 else is_long(size, group)
+        ) and -size % group.size <= _MOST_IDLE * size
         return is_even and (has_own_mask or not is_long(length, group))
 
     if is_split_along(query, range(ndim - 2)) and query.sharding.cut.complete:

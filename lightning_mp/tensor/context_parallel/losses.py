@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_mp.tensor import joint_sums
-from lightning_mp.tensor.context_parallel.moving import Moved
+from lightning_mp.tensor.context_parallel.moving import Moved, evenly
 from lightning_mp.tensor.context_parallel.rules import is_split_along, sample_rule
 from lightning_mp.tensor.descriptions import Aligned, Call, Composite, Description
 from lightning_mp.tensor.logits.chunks import Job, reduce_logits
-from lightning_mp.tensor.placement import Copied, Partial, Replicate
+from lightning_mp.tensor.placement import Copied, Partial, Replicate, Shard
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, to_local
 
@@ -68,19 +68,22 @@ class _ByTokens:
     """Reduces pending logits. Each rank takes all classes of its own tokens."""
 
     x: ShardedTensor
+    tokens: Shard
     weight: Tensor
     bias: Tensor | None
     job: Job
 
     def run(self) -> Any:
-        tokens, job, tag = self.x.sharding, self.job, "the summary of logits"
+        tokens, job, tag = self.tokens, self.job, "the summary of logits"
         group, of_summary = tokens.group, tokens._replace(axis=1)
         weight, bias = (
             None if each is None else to_local(each, Copied(group), "a head", joint_sums.in_bucket)
             for each in (self.weight, self.bias)
         )
         classes, seeds = (None if t is None else s.take(t) for t, s in ((job.classes, tokens), (job.seeds, of_summary)))
-        result = reduce_logits(self.x.local, weight, bias, job._replace(classes=classes, seeds=seeds))  # type: ignore[arg-type]
+        result = reduce_logits(
+            to_local(self.x, tokens, "a head"), weight, bias, job._replace(classes=classes, seeds=seeds)
+        )  # type: ignore[arg-type]
         if job.classes is None:
             return redistribute(result, tokens, Replicate(group), tag)
         summary = redistribute(result[0], of_summary, Replicate(group), tag)
@@ -90,5 +93,7 @@ class _ByTokens:
 @sample_rule(reduce_logits)
 def _reduce_logits(call: Call, x: Any, weight: Tensor, bias: Tensor | None, job: Job) -> Description | None:
     """A sharded weight stays where it is, unless it is smaller than the input."""
-    is_by_classes = isinstance(weight, ShardedTensor) and len(weight) > len(x)
-    return _ByTokens(x, weight, bias, job) if is_split_along(x, [0]) and not is_by_classes else None
+    if not isinstance(x, ShardedTensor) or (isinstance(weight, ShardedTensor) and len(weight) > len(x)):
+        return None
+    tokens = x.sharding if is_split_along(x, [0]) else evenly(x.sharding.group, 0, len(x))
+    return _ByTokens(x, tokens, weight, bias, job)

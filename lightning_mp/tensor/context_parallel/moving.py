@@ -17,7 +17,7 @@ from lightning_mp.tensor.local_call import LocalCall
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sharded import ShardedTensor, agreed_order, local_tensor, to_local, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, local_tensor, order_for_moving, to_local, wrap
 
 LEAST_LENGTH = 2  # for each rank, since the strides of an axis with one element do not show its place in memory
 
@@ -54,7 +54,7 @@ def whole(operand: Any, group: Group, tag: str, is_cast: bool, built: list[tuple
     """
     if not isinstance(operand, ShardedTensor):
         return None if operand is None else to_local(operand, Copied(group), tag, joint_sums.in_bucket)
-    source, tag, order = operand.sharding, f"gathering {operand.label} for {tag}", agreed_order(operand, tag)
+    source, tag, order = operand.sharding, f"gathering {operand.label} for {tag}", order_for_moving(operand, tag)
     dtype = autocast_dtype(operand) if is_cast else None
 
     def gather(shard: Tensor) -> Tensor:
