@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._prims_common import suggest_memory_format
 from torch.multiprocessing.reductions import StorageWeakRef
 
 Hooks = tuple[dict | None, dict | None]  # a leaf's gradient hooks, and its post-accumulate hooks
@@ -33,6 +34,11 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 def version_or_zero(tensor: Tensor) -> int:
     """Returns the tensor's version, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def looks_channels_last(tensor: Tensor) -> bool:
+    """Returns whether kernels take it for an image in channels-last format. They go by all its strides."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def snapshot(tensor: Tensor) -> Tensor:

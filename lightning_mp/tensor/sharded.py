@@ -20,6 +20,7 @@ from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp._compat.tensors import (
     GRADIENT_ATTRIBUTES,
     has_storage,
+    looks_channels_last,
     negative_view,
     without_storage,
 )
@@ -467,7 +468,7 @@ def memory_order(local: Tensor, axis: int) -> tuple[int, ...] | None:
     ranked = sorted(placed, key=lambda d: (-strides[d], bool(sizes[d] <= 1)))
     if ranked == placed:
         return None
-    if ranked[-1] == 1 and ranked[:-1] == sorted(ranked[:-1]):  # Kernels know channels-last by all of its strides.
+    if ranked[-1] == 1 and 1 in sizes[2:] and looks_channels_last(local):
         return (0, *range(2, len(sizes)), 1)
     moved = dict(zip(placed, ranked))
     return tuple(moved.get(d, d) for d in range(len(sizes)))

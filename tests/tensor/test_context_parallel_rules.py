@@ -121,6 +121,13 @@ def normed(x, d):
 def dropped(x, d):
     by_channel = getattr(F, f"dropout{x.ndim - 2}d")
     moved = F.dropout(x.cumsum(2), 0.3), F.dropout(convolved(x, d), 0.3), F.dropout(normed(x, d)[0], 0.3)
+    if x.ndim == 3:  # Kernels choose their result's format by the strides of axes with one element too.
+        for image in (
+            x[..., None],
+            x[:, :, None],
+            x[0, ..., None].expand(-1, -1, 2).movedim(0, -1).clone().movedim(-1, 0)[None],
+        ):
+            moved += F.dropout(F.conv2d(image, d.weight(4, 6, 3, 3), padding=1)), F.dropout(F.group_norm(image, 2))
     return by_channel(x, 0.4), by_channel(x * 1, 0.4, inplace=True), by_channel(x, 0.4, False), *moved
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_mp._compat.tensors import looks_channels_last
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums
@@ -17,7 +18,7 @@ from lightning_mp.tensor.local_call import LocalCall
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sharded import ShardedTensor, local_tensor, order_for_moving, to_local, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, agreed_order, local_tensor, order_for_moving, to_local, wrap
 
 LEAST_LENGTH = 2  # for each rank, since the strides of an axis with one element do not show its place in memory
 
@@ -45,6 +46,13 @@ def evenly(group: Group, axis: int, size: int) -> Shard:
 
 def resharded(x: ShardedTensor, target: Shard) -> ShardedTensor:
     return x if x.sharding == target else wrap(to_local(x, target, f"moving {x.label}"), target, label=x.label)
+
+
+def order_for_kernels(x: ShardedTensor, tag: str) -> tuple[int, ...] | None:
+    """Returns a memory order for which convolutions, norms and their like lay their result out as they do for `x`."""
+    order = agreed_order(x, tag)
+    is_image = x.ndim in (4, 5) and min(x.sharding.cut.counts) > 1
+    return None if is_image and not looks_channels_last(x.local) else order
 
 
 def whole(operand: Any, group: Group, tag: str, is_cast: bool, built: list[tuple[Tensor, Tensor, Build]]) -> Any:

@@ -13,13 +13,14 @@ from lightning_mp._compat.autograd import direct
 from lightning_mp._compat.dispatch import in_fake_mode, without_autocast
 from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.tensor import imitation
+from lightning_mp.tensor.context_parallel.moving import order_for_kernels
 from lightning_mp.tensor.context_parallel.rules import is_split_along, sample_rule
 from lightning_mp.tensor.descriptions import Aligned, Call, Description, describe, kept
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.placement import Copied, Replicate
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules.across import of_all_ranks
-from lightning_mp.tensor.sharded import ShardedTensor, agreed_order, full_tensor, memory_order, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, memory_order, wrap
 
 
 class _Moments(Function):
@@ -80,7 +81,7 @@ class _Norm:
 
     def _kind_of_result(self, tag: str) -> tuple[torch.dtype, tuple[int, ...] | None]:
         """Returns the dtype and the memory order that this device's kernel gives, as a small call shows them."""
-        x, order = self.x, agreed_order(self.x, tag) or tuple(range(self.x.ndim))
+        x, order = self.x, order_for_kernels(self.x, tag) or tuple(range(self.x.ndim))
         shape = [size if axis == 1 else min(size, 2) for axis, size in enumerate(x.shape)]
         with torch.no_grad(), unrecorded():
             small = torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device).zero_()

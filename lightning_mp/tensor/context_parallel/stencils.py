@@ -12,7 +12,15 @@ from torch import Tensor
 
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import ranges
-from lightning_mp.tensor.context_parallel.moving import Moved, evenly, is_long, long_axis, resharded, whole
+from lightning_mp.tensor.context_parallel.moving import (
+    Moved,
+    evenly,
+    is_long,
+    long_axis,
+    order_for_kernels,
+    resharded,
+    whole,
+)
 from lightning_mp.tensor.context_parallel.rebuilding import without_saving
 from lightning_mp.tensor.context_parallel.rules import is_split_along, sample_rule
 from lightning_mp.tensor.cut import Cut
@@ -21,7 +29,7 @@ from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.rules.axes import listed
 from lightning_mp.tensor.rules.convolution import Convolution
-from lightning_mp.tensor.sharded import ShardedTensor, agreed_order, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, wrap
 
 Span = tuple[int, int]
 _MARGINS = {"nearest": 0, "nearest-exact": 0, "linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2}
@@ -47,7 +55,7 @@ class _Stencil:
         route = ranges.route(self.x.sharding, self.x.ndim, tuple(tuple(each) for each, _ in reaches))
         inputs = self.x.local
         if not route.changes_nothing:
-            dtype, order = autocast_dtype(inputs) if self.weights else None, agreed_order(self.x, tag)
+            dtype, order = autocast_dtype(inputs) if self.weights else None, order_for_kernels(self.x, tag)
 
             def with_halo(shard: Tensor) -> Tensor:
                 return ranges.fetch(autocast_to(shard, dtype), route, f"the halo for {tag}", order)
