@@ -3,7 +3,7 @@
 Each share is the largest of 4 ranks' peaks over one process's in float32, at the same global batch, with
 `AdamW(fused=True)` and `min_shard_size=0`. The first step has no optimizer state yet. "Saving" is `save_checkpoint` to
 one file after `fit` with `keep_sharded=True`, and `advise` is the predicted peak of a step. The plan prints
-a coarser prediction, for a rank and for one device.
+a coarser prediction, for a rank and for one device. With "longer", the ranks get a sequence so many times as long.
 """
 
 import argparse
@@ -46,6 +46,7 @@ RUNS: list[tuple[str, dict[str, Any]]] = [
     ("convs", {}),
     ("mamba", {}),
     *((name, {"context_parallel": True}) for name in ("genome", "volume", "pairs", "graph", "narrow", "words")),
+    ("narrow", {"context_parallel": True, "longer": 3.4}),
     ("heavy", {"context_parallel": True, "shard_weights": True}),
 ]
 _STEPS, _MARK = 4, "a phase begins"
@@ -133,7 +134,8 @@ def _rank(rank: int, ranks: int, port: int, name: str, options: dict, results: A
     torch.set_num_threads(1)
     torch.manual_seed(0)
     build, (samples, *shape) = MODELS[name]
-    ours = {key: value for key, value in options.items() if key not in ("precision", "devices")}
+    ours = {key: value for key, value in options.items() if key not in ("precision", "devices", "longer")}
+    shape[0] = int(shape[0] * options.get("longer", 1))
     strategy = HybridParallelStrategy(min_shard_size=0, keep_sharded=True, **ours) if ranks > 1 or options else "auto"
     samples //= ranks // options.get("model_parallel_size", ranks)
     flags = {"max_epochs": 1, "use_distributed_sampler": False, "precision": options.get("precision"), **QUIET}
@@ -167,7 +169,8 @@ def peaks(name: str, ranks: int, options: dict) -> list[int]:
 
 def _predict(rank: int, _: int, __: int, ranks: int, name: str, options: dict, results: Any) -> None:
     module, shape = MODELS[name][0](), MODELS[name][1]
-    given = {key: value for key, value in options.items() if key not in (*MESH_ARGUMENTS, "devices")}
+    given = {key: value for key, value in options.items() if key not in (*MESH_ARGUMENTS, "devices", "longer")}
+    shape = (shape[0], int(shape[1] * options.get("longer", 1)), *shape[2:])
     cpus: Any = replace(Machine.of("pcie"), is_cpu=True, shares_memory=True)  # the rates do not matter here
     grids = advise(module, module.samples(*shape), ranks, link=cpus, min_shard_size=0, **given).grids
     grids = [each for each in grids if (each.mode == "context") == ("context_parallel" in options)]

@@ -50,11 +50,20 @@ def test_finetuning_saves_a_model_that_transformers_loads():
     assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
 
 
+def cap():
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 700_000_000,) * 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+def test_four_ranks_split_a_sample_that_is_too_large_for_one():
+    example = (EXAMPLES / "one_large_sample.py", "--steps=1", "--length=160000")
+    with pytest.raises(AssertionError, match="allocate|primitive"):
+        script(1, *example, "--devices=1", before=cap)
+    assert "Predicted 160,000 positions" in script(4, *example, "--devices=4", before=cap)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_four_ranks_train_under_a_cap_that_stops_one():
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 700_000_000,) * 2)
-
     example = (EXAMPLES / "too_large_for_one.py", "--steps=2", "--depth=8")
     with pytest.raises(AssertionError, match="allocate"):
         script(1, *example, "--devices=1", before=cap)

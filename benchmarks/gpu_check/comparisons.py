@@ -9,6 +9,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from samples import Genome
 from torch import Tensor, nn
 from workloads import Classifier, mlp
 
@@ -199,6 +200,17 @@ def shard_weights(lab: Lab) -> Results:
 def fewer_activations(lab: Lab) -> Results:
     options = {"sequence_parallel": True, "activation_checkpointing": True}
     return lab.fit(Task(Llama(Shape(depth=2), dropout=0.2)), options=options, precision="bf16-mixed")
+
+
+@step("context_parallel", BFLOAT16, grids=[PAIR, SQUARE])
+def context_parallel(lab: Lab) -> Results:
+    """Attention runs by heads, and with one head by queries. The weights are gathered for each use."""
+    results, options = Results(), {"context_parallel": True, "shard_weights": True}
+    for name, shape in {"by heads": Shape(), "by queries": Shape(heads=1, key_heads=1)}.items():
+        batches = text(length=64, samples=2)
+        results |= _named(name, lab.fit(Task(Llama(shape)), batches, options=options, precision="bf16-mixed"))
+    sequences = [(torch.randn(2, 4, 256), torch.randn(2, 2, 64)) for _ in range(3)]
+    return results | _named("halos", lab.fit(Task(Genome(8), partial(sgd, lr=0.02)), sequences, options=options))
 
 
 def _on_meta(lab: Lab) -> Task:

@@ -179,12 +179,13 @@ def start_no_graph_in(module: ModuleType, nor_beneath: bool) -> None:
     """
     action = _frames._FrameAction
     strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if nor_beneath else action.DEFAULT)
+    owners = module.__name__, "lightning_mp", "torch"  # Public classes and tensor classes give the last two.
     waiting = list(vars(module).values())
     for each in waiting:
         if isinstance(each, CodeType) and each.co_filename == module.__file__:
             _frames.set_code_exec_strategy(each, strategy)
             waiting += each.co_consts
-        elif isinstance(each, type) and each.__module__ in (module.__name__, "lightning_mp"):
+        elif isinstance(each, type) and each.__module__ in owners and each is not torch.Tensor:
             waiting += [member for member in vars(each).values() if not isinstance(member, type)]
         elif isinstance(each, property):
             waiting += [each.fget, each.fset]

@@ -14,7 +14,7 @@ _LAYER = {"shape": [int], "partners": [str], "elements_sent": {int, float}, "why
 _LAYER |= {"weight": str, "bias": {str, NoneType}, "in_axis": int, "out_axis": int, "is_table": bool}
 _PLAN = {"ranks": int, "layerwise": bool, "parameters": int, "layers": [_LAYER], "others": [(str, [int], str)]}
 _PLAN |= {"gathers": [(str, str, str)], "given_whole": [(str, str, str)], "plain_functions": [str]}
-_OPTIONAL = {"sequence_parallel": [str], "peak": (int, int, [(int, str)])}
+_OPTIONAL: dict[str, Any] = {"sequence_parallel": [str], "peak": (int, int, [(int, str)])}
 _OPTIONAL |= {"context_parallel": ([(str, int, [int])], [(str, int)])}
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a text", bool: "true or false", NoneType: "null"}
 

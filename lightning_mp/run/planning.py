@@ -144,8 +144,8 @@ def report(plan: Plan, remedies: dict[str, str]) -> None:
             )
     elif plan.context is not None:
         rank_zero_warn(
-            "No sample was split, so the ranks of a replica all do the same work. That begins at an nn.Linear, an "
-            "nn.Embedding or a convolution whose input or output has min_shard_size elements. Lower that, or use "
+            "No sample was split, so the ranks of a replica all do the same work. That begins at a linear layer, a "
+            "table or a convolution whose input or output has min_shard_size elements. Lower that, or use "
             "model_parallel_size=1 for data parallelism."
         )
     else:

@@ -35,7 +35,9 @@ def replace(parameter: nn.Parameter, value: Tensor) -> None:
     """Gives the Parameter object another value, with any sharding and on any device."""
     old: Any = parameter
     was_sharded, sharding = isinstance(old, ShardedParameter), sharding_of(value)
-    is_foreign = old.__class__ is not nn.Parameter and not old.__class__.__module__.startswith("lightning_mp.")
+    is_foreign = old.__class__ not in (nn.Parameter, ShardedParameter) and not old.__class__.__module__.startswith(
+        "lightning_mp."
+    )
     own_class = old.__class__ if is_foreign else None
     hooks = old.hooks if was_sharded else hooks_of(old)
     accumulator = None if value.is_meta else accumulator_of(old)

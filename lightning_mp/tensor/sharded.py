@@ -45,6 +45,9 @@ class Proxy(Tensor):
 
     __setattr__ = object.__setattr__  # bypasses the patch in `bypasses.py`, which is for ordinary tensors
 
+    def __init_subclass__(cls) -> None:
+        cls.__module__ = "torch"  # Libraries such as opt_einsum choose their backend by it.
+
     shape = property(lambda self: self.sizes)  # type: ignore[assignment]
     ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
     dtype = property(lambda self: self.local.dtype)  # type: ignore[assignment]

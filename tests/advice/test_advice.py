@@ -25,7 +25,6 @@ from lightning_mp.advice.dry_run import DryRuns
 from lightning_mp.advice.estimate import estimate
 from lightning_mp.advice.machine import Machine
 from lightning_mp.advice.mesh_shape import MeshShape
-from lightning_mp.advice.mesh_shape import MeshShape
 from lightning_mp.integrations.trainer import auto
 from lightning_mp.run.config import Config
 

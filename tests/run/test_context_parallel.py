@@ -72,7 +72,21 @@ def training(build, data, loss=regression, gathers=(), **flags):
     return scenario
 
 
+class OwnLinear(nn.Module):
+    """Libraries such as PyTorch Geometric have their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(5, 10))
+
+    def forward(self, x):
+        y = F.linear(x.mul_(1), self.weight)
+        assert type(y).__module__ == "torch"  # opt_einsum would otherwise hand it to NumPy.
+        return y
+
+
 FIELDS = {
+    "a library's layer": training(lambda: Net(lambda s, x: s.own(x * 2), own=OwnLinear()), samples((9, 10), (9, 5))),
     "genome": training(partial(Genome, 4), samples((4, 52), (2, 13))),
     "volume": training(partial(Volume, 2), samples((1, 4, 4, 24), (2, 4, 4, 24))),
     "pairs": training(partial(Pairs, 8), samples((11, 8), (11, 3))),
@@ -98,9 +112,7 @@ TEXTS = {
     ids=str,
 )
 def test_models_of_several_fields(mp, dp, options):
-    is_recomputed = "activation_checkpointing" in options  # A U-Net has no repeated blocks.
-    fields = {name: each for name, each in FIELDS.items() if name != "volume" or not is_recomputed}
-    each_matches_one_device(fields | TEXTS, mp, dp, tolerance=1e-6, **CONTEXT, **options)
+    each_matches_one_device(FIELDS | TEXTS, mp, dp, tolerance=1e-6, **CONTEXT, **options)
 
 
 def test_dropout_batch_norm_prediction_and_code_on_one_rank():

@@ -33,6 +33,7 @@ class AutoMesh:
         self.global_batch: int | None = None  # This is set if the loader splits a fixed batch among the replicas.
         self._for_training: int | None = None  # The size that `fit` chose, which later calls keep.
         self._replicas: int | None = None  # The number of replicas in the checkpoint that is being resumed.
+        self._had_context = False  # Whether that checkpoint's run chose context parallelism.
 
     def stored(self, world: int) -> dict[str, Any]:
         """Returns the entries that record the choice in a checkpoint."""
@@ -42,7 +43,7 @@ class AutoMesh:
         return {KEY: {"format_version": _FORMAT_VERSION, **chosen}}
 
     def applied_to(self, config: Config) -> Config:
-        return replace(config, context_parallel=True) if self.context_parallel and not config.layerwise else config
+        return replace(config, context_parallel=True) if self.context_parallel else config
 
     def begin_call(self, trainer: Trainer) -> None:
         """Forgets the size that an evaluation before `fit` used, unless the module is still sharded that way."""
@@ -52,7 +53,7 @@ class AutoMesh:
 
     def resume(self, checkpoint: Mapping[str, Any]) -> None:
         self._replicas = checkpoint.get(KEY, {}).get("replicas")
-        self.context_parallel = checkpoint.get(KEY, {}).get("context_parallel", self.context_parallel)
+        self._had_context = checkpoint.get(KEY, {}).get("context_parallel", False)
 
     def make(self, trainer: Trainer, nodes: Mesh, config: Config) -> None:
         """Sets `size`. All ranks must call it. In the mesh `nodes`, each host is one replica."""
@@ -61,6 +62,9 @@ class AutoMesh:
             self.size = config.model_size(nodes.model.size, nodes.data.size)
         elif self._replicas and world % self._replicas == 0:
             self.size = world // self._replicas
+            self.context_parallel = self._had_context and any(
+                each.context_parallel for each in meshes_for(config, world)
+            )
             rank_zero_info(
                 f"lightning_mp: keeping the checkpoint's {self._replicas} replicas, and so its global batch."
             )

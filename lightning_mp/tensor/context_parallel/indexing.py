@@ -109,7 +109,7 @@ class _SumByIndex:
         is_in_place, is_sharded = name.endswith("_"), isinstance(target, ShardedTensor)
         if is_sharded or (is_long(target.shape[axis], group) and not is_in_place):
             output = target.sharding if is_sharded else evenly(group, axis, target.shape[axis])
-            total = wrap(redistribute(terms, Partial(group), output, name), output, label=self.source.label)
+            total: Tensor = wrap(redistribute(terms, Partial(group), output, name), output, label=self.source.label)
         else:
             total = redistribute(terms, Partial(group), Replicate(group), name, overwrite=True)
         return target.add_(total) if is_in_place else target + total

@@ -1,24 +1,32 @@
 """Has a module's layers split their inputs. That is where a sample first becomes sharded, and again after a gather.
 
-Only torch's own linear layers, tables and convolutions do so, since they neither edit their input nor return it.
+A tensor is split only as it enters a product with a weight, since that neither edits it nor returns it. torch's own
+linear layers, tables and convolutions do nothing else. In any other layer, a function mode looks for such a product.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform, is_tracing
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.consistency import Arguments
+from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.context_parallel.moving import evenly, is_long, long_axis
+from lightning_mp.tensor.descriptions import describe
 from lightning_mp.tensor.placement import Replicate
 from lightning_mp.tensor.redistribute import redistribute
+from lightning_mp.tensor.rules.convolution import Convolution
+from lightning_mp.tensor.rules.dense import Dense
+from lightning_mp.tensor.rules.tables import Lookup
 from lightning_mp.tensor.sharded import ReplicatedView, full_tensor, is_split, wrap
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -35,8 +43,10 @@ class Splitter:
         self.group, self.least, self.context = group, least, context_of(group)
         self._forwards = {cls: _splitting(cls.forward, before_compiling) for cls in _LAYERS}
         for name, layer in root.named_modules():
-            if isinstance(layer, _LAYERS):
+            if isinstance(layer, _LAYERS) or _is_custom_layer(layer):
                 patches.set(layer, _NAME, name)
+            if _is_custom_layer(layer):
+                self._forwards[type(layer)] = _watching(type(layer).forward)
         # The rules that were cached under the other setting are right too, but may gather more.
         patches.set(self.context, "call_cache", {})
         patches.set(self.context, "sample_group", group)
@@ -77,6 +87,44 @@ def _splitting(usual: Callable, before_compiling: Callable) -> Callable:
 
     forward.__wrapped__ = usual  # type: ignore[attr-defined]  # TorchScript reads that source instead.
     return forward
+
+
+def _is_custom_layer(module: nn.Module) -> bool:
+    """Returns whether it has a matrix, no submodules and its own `forward`, as the Linear of a library may have."""
+    forward, weights = type(module).forward, module.parameters(recurse=False)
+    is_custom = isinstance(forward, FunctionType) and all(forward is not cls.forward for cls in _LAYERS)
+    has_matrix = any(nn.parameter.is_lazy(each) or each.ndim > 1 for each in weights)
+    return is_custom and has_matrix and next(module.children(), None) is None
+
+
+def _watching(usual: Callable) -> Callable:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not hasattr(self, _NAME) or any(map(is_split, args)):
+            return usual(self, *args, **kwargs)
+        with _SplitsProducts(getattr(self, _NAME)):
+            return usual(self, *args, **kwargs)
+
+    forward.__wrapped__ = usual  # type: ignore[attr-defined]
+    return forward
+
+
+class _SplitsProducts(TorchFunctionMode):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        match describe(func, args, kwargs := kwargs or {}):
+            case Dense(x=x, weight=weight, out_axis=axis) if not isinstance(x, nn.Parameter):
+                part = split(x, -1, weight.shape[axis], self._name)
+            case Convolution(x=x) as convolution:
+                part = split(x, convolution.axis - x.ndim, convolution.channels(convolution.out_axis), self._name)
+            case Lookup(indices=x, table=table):
+                part = split(x, None, table.shape[1], self._name)
+            case _:
+                return func(*args, **kwargs)
+        args, kwargs = map_tensors(lambda each: part if each is x else each, (args, kwargs))
+        return func(*args, **kwargs)
 
 
 def split(x: Tensor, features: int | None, width: int, name: str) -> Tensor:

@@ -76,14 +76,14 @@ class _ByTokens:
     def run(self) -> Any:
         tokens, job, tag = self.tokens, self.job, "the summary of logits"
         group, of_summary = tokens.group, tokens._replace(axis=1)
-        weight, bias = (
-            None if each is None else to_local(each, Copied(group), "a head", joint_sums.in_bucket)
+        weight, *bias = (
+            to_local(each, Copied(group), "a head", joint_sums.in_bucket)
             for each in (self.weight, self.bias)
+            if each is not None
         )
-        classes, seeds = (None if t is None else s.take(t) for t, s in ((job.classes, tokens), (job.seeds, of_summary)))
-        result = reduce_logits(
-            to_local(self.x, tokens, "a head"), weight, bias, job._replace(classes=classes, seeds=seeds)
-        )  # type: ignore[arg-type]
+        classes = None if job.classes is None else tokens.take(job.classes)
+        own = job._replace(classes=classes, seeds=None if job.seeds is None else of_summary.take(job.seeds))
+        result = reduce_logits(to_local(self.x, tokens, "a head"), weight, bias[0] if bias else None, own)
         if job.classes is None:
             return redistribute(result, tokens, Replicate(group), tag)
         summary = redistribute(result[0], of_summary, Replicate(group), tag)

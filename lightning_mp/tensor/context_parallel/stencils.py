@@ -103,9 +103,9 @@ def _by_places(rule: Callable[..., _Stencil | None]) -> Callable[..., Descriptio
             return Moved(call, Aligned(call, operands, axes), is_product=True)
         if axis > usual.axis:
             return rule(call, input, weight, bias, *args, **kwargs)
-        if (axis := long_axis(input.shape, range(usual.axis + 1, input.ndim), group)) is None:
-            return Composite(lambda: NotImplemented)
-        target = evenly(group, axis, input.shape[axis])
+        if (longest := long_axis(input.shape, range(usual.axis + 1, input.ndim), group)) is None:
+            return None
+        target = evenly(group, longest, input.shape[longest])
         return Composite(lambda: call.func(resharded(input, target), weight, bias, *args, **kwargs))
 
     return describe_convolution
