@@ -492,7 +492,10 @@ def agreed_order(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
 
 
 def order_for_moving(tensor: ShardedTensor, tag: str) -> tuple[int, ...] | None:
-    """Works as `agreed_order`, but takes a weight with very short shards to be contiguous, and asks no other rank."""
+    """Returns the order that a tensor keeps when its shards move. A weight with very short shards counts as contiguous.
+
+    So unlike `agreed_order`, it never asks another rank about a weight, and compiled code can gather any.
+    """
     return None if min(tensor.sharding.cut.counts) <= 1 and tensor.is_of_parameter() else agreed_order(tensor, tag)
 
 

@@ -24,6 +24,7 @@ from ranks import alone, rank
 from samples import Genome, Graph, Pairs, Volume
 from torch import nn
 from torch.autograd import Function
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.data import DataLoader
 
 from lightning_mp import HybridParallelStrategy, advise, local_tensor, register_rule
@@ -87,6 +88,10 @@ class OwnLinear(nn.Module):
 
 FIELDS = {
     "a library's layer": training(lambda: Net(lambda s, x: s.own(x * 2), own=OwnLinear()), samples((9, 10), (9, 5))),
+    "torch's attention": training(
+        lambda: Net(lambda s, x: s.attention(x, x, x)[0], attention=nn.MultiheadAttention(12, 6, batch_first=True)),
+        samples((23, 12), (23, 12)),
+    ),
     "genome": training(partial(Genome, 4), samples((4, 52), (2, 13))),
     "volume": training(partial(Volume, 2), samples((1, 4, 4, 24), (2, 4, 4, 24))),
     "pairs": training(partial(Pairs, 8), samples((11, 8), (11, 3))),
@@ -181,6 +186,32 @@ def test_logits_stay_pending(options, monkeypatch):
         "built": lambda z, x: z.softmax(-1).square().mean(),
     }
     each_matches_one_device({name: with_loss(each) for name, each in losses.items()}, **CONTEXT, **options)
+
+
+def test_flex_attention_and_4_bit_layers():
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def attention(s, x):
+        q, k, v = s.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        # A CPU has no backward pass for it.
+        mixed = flex_attention(
+            q.detach(), k.detach(), v.detach(), lambda score, b, h, i, j: score - (h + 1) * (i - j).abs()
+        )
+        return s.down((mixed + v).transpose(1, 2).flatten(2))
+
+    def quantised():
+        layer = bnb.nn.Linear4bit(64, 64)
+        layer.support_avx512bf16_for_cpu = False  # That kernel is for inference only.
+        return nn.Sequential(nn.Linear(10, 64), layer, nn.Tanh(), nn.Linear(64, 5))
+
+    torch.set_default_dtype(torch.float32)
+    data, flags = samples((17, 10), (17, 5)), {"precision": "32-true"}
+    scenarios = {
+        "flex": training(lambda: Net(attention, qkv=nn.Linear(10, 96), down=nn.Linear(32, 5)), data, **flags),
+        "4-bit": training(quantised, data, **flags),
+        "4-bit and sharded": training(quantised, data, options={"shard_weights": True}, **flags),
+    }
+    each_matches_one_device(scenarios, tolerance=1e-4, **CONTEXT)
 
 
 class Scan(Function):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from ranks import on_mesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 from lightning_mp.tensor.containers import tensors_in
 from lightning_mp.tensor.context import Census, context_of
@@ -131,6 +132,16 @@ def dropped(x, d):
     return by_channel(x, 0.4), by_channel(x * 1, 0.4, inplace=True), by_channel(x, 0.4, False), *moved
 
 
+def thinned(x, d):
+    x = x[(..., *[slice(None, None, 2)] * (x.ndim - 2))]
+    frozen = F.batch_norm(x, torch.zeros(6), torch.ones(6))
+    return (
+        frozen,
+        F.group_norm(x, 2),
+        getattr(F, f"conv{x.ndim - 2}d")(x, d.weight(4, 6, *[d.pick(1, 2)] * (x.ndim - 2))),
+    )
+
+
 def transformed(x, d):
     one = [getattr(torch.fft, f"{kind}fft")(x, dim=2) for kind in ("", "i", "r", "ir", "h", "ih")]
     two = [getattr(torch.fft, f"{kind}fft2")(x[:, :, None]) for kind in ("", "i", "r", "ir", "h", "ih")]
@@ -169,7 +180,8 @@ def attended(x, d):
     fewer_keys = F.scaled_dot_product_attention(q, k[:, :, :-2], v[:, :, :-2], is_causal=True, **options)
     causal = F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
     by_hand = (q @ k[:, :1].mT).softmax(-1) @ v[:, :1]
-    return F.dropout(causal, 0.2), *others, fewer_keys, by_hand, k.mT @ v
+    broadcast = F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], is_causal=True)
+    return F.dropout(causal, 0.2), broadcast, *others, fewer_keys, by_hand, k.mT @ v
 
 
 def on_edges(x, d):
@@ -193,23 +205,38 @@ def along_the_tokens(x, d):
     return x.softmax(1), x.flip(1), x[:, d.randint(0, 3) :: 2] * 2, torch.cat([d.weight(len(x), 1, 12), x], 1), sampled
 
 
-def outcome(call, shape, sharding, seed, order=1):
-    """Returns the results and the gradients. With `order=2`, those of the gradients' squares."""
+def outcome(call, shape, sharding, seed, twice=False):
+    """Returns the results and the gradients. With `twice`, those of the gradients' squares."""
     dice = Dice(seed)
     x = dice.weight(*shape)
-    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if dice.random() < 0.4 else x * 1  # with its channels last
+    axes = list(range(x.ndim))
+    order = dice.pick(axes, [0, *axes[2:], 1], dice.sample(axes, len(axes)))  # in memory
+    x = x.permute(order).clone(memory_format=torch.contiguous_format).movedim(axes, order)
     if sharding is not None:
         x = wrap(redistribute(x, Replicate(sharding.group), sharding, "test").clone(), sharding)
     torch.default_generator.manual_seed(1)
-    results = [full_tensor(each) for each in tensors_in(call(x, dice))]
+    results = [full_tensor(F.dropout(each)) for each in tensors_in(call(x, dice))]  # Its mask shows the memory order.
     loss = sum((each * torch.randn(each.shape)).sum() for each in results if each.requires_grad)
-    if order == 2:
+    if twice:
         grads = torch.autograd.grad(loss, dice.leaves, create_graph=True, materialize_grads=True)
         loss = sum((each + dice.leaves[0].sum()).square().sum() for each in grads)
     return [each.detach() for each in (*results, *torch.autograd.grad(loss, dice.leaves, materialize_grads=True))]
 
 
-ON_GRIDS = [convolved, transposed, pooled, resized, shuffled, padded, shifted, normed, dropped, transformed, losses]
+ON_GRIDS = [
+    convolved,
+    transposed,
+    pooled,
+    resized,
+    shuffled,
+    padded,
+    shifted,
+    normed,
+    dropped,
+    thinned,
+    transformed,
+    losses,
+]
 ON_TOKENS = [attended, on_edges, of_pairs, along_the_tokens]
 
 
@@ -235,7 +262,12 @@ def test_calls_along_the_split_axis_match_whole_tensors_and_gather_nothing(ranks
             case = f"{call.__name__} {shape} {sharding} {seed}"
             got, want = (outcome(call, shape, each, seed) for each in (sharding, None))
             torch.testing.assert_close(got, want, msg=lambda text, case=case: f"{case}\n{text}")
-            assert not context.census.gathers, case
+            assert (
+                set(context.census.gathers) <= {"__getitem__"}
+                if call in (thinned, along_the_tokens)
+                else not context.census.gathers
+            ), case
+            context.census.gathers.clear()
             context.clear_step_caches()
         return set(map(name_of, SAMPLE_RULES)) - tried
 
@@ -248,9 +280,22 @@ def test_gradients_of_gradients():
         for call, shape, sharding, seed in cases(mesh.model, 2):
             if call in (convolved, transposed, shifted, normed, attended, on_edges):
                 with sdpa_kernel(SDPBackend.MATH):
-                    got, want = (outcome(call, shape, each, seed, order=2) for each in (sharding, None))
+                    got, want = (outcome(call, shape, each, seed, twice=True) for each in (sharding, None))
                 torch.testing.assert_close(got, want, rtol=1e-6, atol=1e-5)
                 context.clear_step_caches()
+
+    on_mesh(2, work)
+
+
+def test_a_mask_that_is_no_ordinary_tensor_reaches_torch_as_it_is():
+    def work(mesh):
+        context, whole, tokens = splitting(mesh), torch.randn(1, 2, 9, 4), Shard(mesh.model, 2, even(9, 2))
+        got, want = (
+            F.scaled_dot_product_attention(x[:, :, 2:], x, x, causal_lower_right(7, 9))
+            for x in (wrap(tokens.take(whole), tokens), whole)
+        )
+        torch.testing.assert_close(got, want)
+        assert list(context.census.gathers) == ["scaled_dot_product_attention"]
 
     on_mesh(2, work)
 

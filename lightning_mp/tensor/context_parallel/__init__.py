@@ -11,6 +11,7 @@ usual rules, which also sum a weight's gradient over the ranks. This package add
     norms.py       group, instance and batch norms combine the ranks' statistics
     indexing.py    lookups and sums by index, as on graphs, and slices of the split axis
     losses.py      each rank's losses are summed
+    formats.py     a result's dtype and memory order are those of one device
     rebuilding.py  the backward pass fetches gathered tensors and halos again, so that only shards are saved
 """
 

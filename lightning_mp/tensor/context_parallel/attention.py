@@ -20,7 +20,7 @@ from lightning_mp.tensor import imitation
 from lightning_mp.tensor.context_parallel.moving import Moved, evenly, is_long
 from lightning_mp.tensor.context_parallel.rules import is_split_along, sample_rule
 from lightning_mp.tensor.cut import Cut
-from lightning_mp.tensor.descriptions import Aligned, Call, Composite, Description, describe
+from lightning_mp.tensor.descriptions import Aligned, Call, Composite, Description, describe, kept
 from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.rules.attention import attend
@@ -48,24 +48,23 @@ def _attention(
     group = next(each for each in usual.operands if isinstance(each, ShardedTensor)).sharding.group
     ndim, length = query.ndim, query.shape[-2]
 
-    def divides(axis: int) -> bool:
-        size = query.shape[axis]
-        has_own_mask = attn_mask is None or attn_mask.ndim < 2 or attn_mask.shape[-2] == 1
-        has_own_mask = has_own_mask or (attn_mask.ndim >= -axis and attn_mask.shape[axis] > 1)  # type: ignore[union-attr]
-        is_even = (
-            size >= group.size if axis == -3 else is_long(size, group)
-        ) and -size % group.size <= _MOST_IDLE * size
-        return is_even and (has_own_mask or not is_long(length, group))
+    def suits(axis: int) -> bool:
+        """Returns whether the axis of the heads, or of the batch, is a better one to split than that of the queries."""
+        size, mask = query.shape[axis], () if attn_mask is None else attn_mask.shape
+        is_enough = size >= group.size if axis == -3 else is_long(size, group)
+        needs_whole_mask = math.prod(mask[-2:-1]) > 1 and math.prod(mask[axis : axis + 1]) == 1
+        return (
+            is_enough and -size % group.size <= _MOST_IDLE * size and not (needs_whole_mask and is_long(length, group))
+        )
 
     if is_split_along(query, range(ndim - 2)) and query.sharding.cut.complete:
         output = query.sharding._replace(axis=query.sharding.axis - ndim)
-    elif (axis := next(filter(divides, range(-3, -ndim - 1, -1)), None)) is not None:
+    elif (axis := next(filter(suits, range(-3, -ndim - 1, -1)), None)) is not None:
         output = evenly(group, axis, query.shape[axis])
     elif is_long(length, group):
         options = dropout_p, is_causal, scale, enable_gqa
         compute = partial(_on_queries, [each.shape for each in usual.operands], *options)
-        axes = [[*own[:-2], -2, None][-len(own) :] for own in usual.axes or ()]
-        axes[1:3] = usual.axes_of(1), usual.axes_of(2)  # type: ignore[assignment]
+        axes = [kept(ndim, -1), usual.axes_of(1), usual.axes_of(2), *(kept(m.ndim, -1) for m in usual.operands[3:])]
         is_kept = is_split_along(query, [ndim - 2]) and query.sharding.cut.complete
         cut = query.sharding.cut if is_kept else cuts.even(int(length), group.size)
         output = Shard(group, -2, _balanced(int(length), group.size) if is_causal else cut)

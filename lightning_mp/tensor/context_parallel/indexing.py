@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_mp.tensor.context_parallel.formats import order_for_kernels
 from lightning_mp.tensor.context_parallel.moving import Moved, evenly, is_long, long_axis
 from lightning_mp.tensor.context_parallel.rules import is_split_along, sample_rule
 from lightning_mp.tensor.cut import Cut
@@ -76,19 +77,22 @@ def _slice(usual: Indexed) -> Description:
         return usual
     group, axis, cut = x.sharding
     place = [place for place, item in enumerate(index) if item is not None][axis]
-    item, axis = index[place], sum(item is None or isinstance(item, slice) for item in index[:place])
+    item, new_axis = index[place], sum(item is None or isinstance(item, slice) for item in index[:place])
     if not isinstance(item, slice):  # Only that index is gathered.
         index[place] = slice(item % cut.size, item % cut.size + 1)
-        return Composite(lambda: x[tuple(index)].squeeze(axis), verbatim=True)
-    chosen = np.arange(*item.indices(cut.size))
-    if item.step in (None, 1) or not cut.in_order or not len(chosen):
+        return Composite(lambda: x[tuple(index)].squeeze(new_axis), verbatim=True)
+    if item.step in (None, 1) or not cut.in_order or not (chosen := np.arange(*item.indices(cut.size))).size:
         return usual
     owners = cut.owners[chosen]
-    own = [
-        cut.position(int(each), group.rank) for each in chosen[owners == group.rank][[0, -1] * (group.rank in owners)]
-    ]
-    index[place] = slice(own[0], own[1] + 1, item.step) if own else slice(0, 0)
-    output = Output(Shard(group, axis, Cut(owners, group.size)))
+    new_cut = Cut(owners, group.size)
+    # Kernels would not know a shard for channels-last if its last step went past its end.
+    overshoots = any(count * item.step > before for count, before in zip(new_cut.counts, cut.counts))
+    if overshoots and min(cut.counts) > 1 and order_for_kernels(x, "a slice") is not None:
+        return usual
+    own = chosen[owners == group.rank].tolist()
+    start, stop = (cut.position(each, group.rank) for each in (own[0], own[-1] + 1)) if own else (0, 0)
+    index[place] = slice(start, stop, item.step)
+    output = Output(Shard(group, new_axis, new_cut))
     local_call = LocalCall([x.sharding], lambda shards, _: shards[0][tuple(index)], output)
     return Composite(partial(local_call.run, usual.call, [x]))
 
@@ -112,7 +116,7 @@ class _SumByIndex:
             total: Tensor = wrap(redistribute(terms, Partial(group), output, name), output, label=self.source.label)
         else:
             total = redistribute(terms, Partial(group), Replicate(group), name, overwrite=True)
-        return target.add_(total) if is_in_place else target + total
+        return target.add_(total) if is_in_place else (total + target).contiguous()  # as torch's result is
 
 
 @sample_rule("index_add index_add_")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_mp._compat.autograd import forward_grad_enabled
 from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform, is_tracing
 from lightning_mp._compat.patches import Patches
 from lightning_mp.comm.group import Group
@@ -21,7 +22,7 @@ from lightning_mp.tensor.consistency import Arguments
 from lightning_mp.tensor.containers import map_tensors
 from lightning_mp.tensor.context import Context, context_of
 from lightning_mp.tensor.context_parallel.moving import evenly, is_long, long_axis
-from lightning_mp.tensor.descriptions import describe
+from lightning_mp.tensor.descriptions import Composite, describe
 from lightning_mp.tensor.placement import Replicate
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules.convolution import Convolution
@@ -66,9 +67,11 @@ class Splitter:
         places = torch.Size(x.shape[axis] for axis in axes).numel()
         is_large = x.numel() > 0 and max(places * width, x.numel()) >= self.least
         axis = long_axis(x.shape, axes, self.group) if is_large else None
-        # On a CPU, torch takes a volume for small by its first four sizes, and then unfolds it into 27 times its size.
-        is_volume = x.is_cpu and x.ndim == 5 and features == -4
-        return 4 if axis and is_volume and 4 * x.shape[4] >= x.shape[axis] and is_long(x.shape[4], self.group) else axis
+        # On a CPU, torch judges a volume by its first four sizes, and unfolds a small one into 27 times its memory. So
+        # the last axis is the one to split there, if it is about as long.
+        if axis in (2, 3) and x.is_cpu and (x.ndim, features) == (5, -4) and 4 * x.shape[4] >= x.shape[axis]:
+            return 4 if is_long(x.shape[4], self.group) else axis
+        return axis
 
 
 def _splitting(usual: Callable, before_compiling: Callable) -> Callable:
@@ -90,11 +93,11 @@ def _splitting(usual: Callable, before_compiling: Callable) -> Callable:
 
 
 def _is_custom_layer(module: nn.Module) -> bool:
-    """Returns whether it has a matrix, no submodules and its own `forward`, as the Linear of a library may have."""
+    """Returns whether it has a matrix and its own `forward`, as a library's Linear has, and is not a whole block."""
     forward, weights = type(module).forward, module.parameters(recurse=False)
     is_custom = isinstance(forward, FunctionType) and all(forward is not cls.forward for cls in _LAYERS)
     has_matrix = any(nn.parameter.is_lazy(each) or each.ndim > 1 for each in weights)
-    return is_custom and has_matrix and next(module.children(), None) is None
+    return is_custom and has_matrix and all(isinstance(each, _LAYERS) for each in module.children())
 
 
 def _watching(usual: Callable) -> Callable:
@@ -114,7 +117,11 @@ class _SplitsProducts(TorchFunctionMode):
         self._name = name
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
-        match describe(func, args, kwargs := kwargs or {}):
+        in_function = not forward_grad_enabled() and not torch.is_inference_mode_enabled()  # a custom one
+        match None if in_function else describe(func, args, kwargs or {}):
+            case Composite(verbatim=True) as body:
+                with self:
+                    return body.run()
             case Dense(x=x, weight=weight, out_axis=axis) if not isinstance(x, nn.Parameter):
                 part = split(x, -1, weight.shape[axis], self._name)
             case Convolution(x=x) as convolution:
@@ -122,9 +129,9 @@ class _SplitsProducts(TorchFunctionMode):
             case Lookup(indices=x, table=table):
                 part = split(x, None, table.shape[1], self._name)
             case _:
-                return func(*args, **kwargs)
-        args, kwargs = map_tensors(lambda each: part if each is x else each, (args, kwargs))
-        return func(*args, **kwargs)
+                return func(*args, **kwargs or {})
+        args, named = map_tensors(lambda each: part if each is x else each, (args, kwargs or {}))
+        return func(*args, **named)
 
 
 def split(x: Tensor, features: int | None, width: int, name: str) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_mp._compat.tensors import looks_channels_last
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import joint_sums
@@ -18,7 +17,8 @@ from lightning_mp.tensor.local_call import LocalCall
 from lightning_mp.tensor.placement import Copied, Shard
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.redistribute import redistribute
-from lightning_mp.tensor.sharded import ShardedTensor, agreed_order, local_tensor, order_for_moving, to_local, wrap
+from lightning_mp.tensor.sequence import token_sharding
+from lightning_mp.tensor.sharded import ShardedTensor, local_tensor, order_for_moving, to_local, wrap
 
 LEAST_LENGTH = 2  # for each rank, since the strides of an axis with one element do not show its place in memory
 
@@ -46,13 +46,6 @@ def evenly(group: Group, axis: int, size: int) -> Shard:
 
 def resharded(x: ShardedTensor, target: Shard) -> ShardedTensor:
     return x if x.sharding == target else wrap(to_local(x, target, f"moving {x.label}"), target, label=x.label)
-
-
-def order_for_kernels(x: ShardedTensor, tag: str) -> tuple[int, ...] | None:
-    """Returns a memory order for which convolutions, norms and their like lay their result out as they do for `x`."""
-    order = agreed_order(x, tag)
-    is_image = x.ndim in (4, 5) and min(x.sharding.cut.counts) > 1
-    return None if is_image and not looks_channels_last(x.local) else order
 
 
 def whole(operand: Any, group: Group, tag: str, is_cast: bool, built: list[tuple[Tensor, Tensor, Build]]) -> Any:
@@ -130,6 +123,10 @@ class Moved(Lowerable):
             group, axis, cut = operand.sharding
             if (target := axes[axis]) is not None and cut.spread and cut.size == sizes[target]:
                 found += [Shard(group, target, cut)] * (cut.complete or self.aligned.axes is None)
+            # Rows that a reshape has merged are split as the axes that they are likely to get back.
+            if operand.reshaped_from and target is None and axes[0] is not None:
+                rows = token_sharding(operand, group)
+                found += [rows._replace(axis=axes[0])] if rows is not None and is_long(len(operand), group) else []
         group = placements[0][0].sharding.group
         others = sorted(sizes, key=lambda axis: (axis == -1, -sizes[axis]))
         return found + [evenly(group, axis, sizes[axis]) for axis in others if is_long(sizes[axis], group)]

@@ -11,16 +11,15 @@ from torch.autograd import Function
 
 from lightning_mp._compat.autograd import direct
 from lightning_mp._compat.dispatch import in_fake_mode, without_autocast
-from lightning_mp._compat.recomputation import unrecorded
 from lightning_mp.tensor import imitation
-from lightning_mp.tensor.context_parallel.moving import order_for_kernels
+from lightning_mp.tensor.context_parallel.formats import conformed
 from lightning_mp.tensor.context_parallel.rules import is_split_along, sample_rule
 from lightning_mp.tensor.descriptions import Aligned, Call, Description, describe, kept
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.placement import Copied, Replicate
 from lightning_mp.tensor.redistribute import redistribute
 from lightning_mp.tensor.rules.across import of_all_ranks
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, memory_order, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, wrap
 
 
 class _Moments(Function):
@@ -54,7 +53,6 @@ class _Norm:
 
     def run(self) -> Any:
         x, group, tag = self.x, self.x.sharding.group, f"the statistics for {name_of(self.call.func)}"
-        dtype, order = self._kind_of_result(tag)
         with without_autocast(), imitation.without_autocast():
             own = direct(_Moments)(x.local, self.dims)
             count = torch.full_like(own[0], x.local.numel() // own[0].numel())
@@ -74,23 +72,12 @@ class _Norm:
             )
             both = redistribute(torch.stack([scale, shift]), Replicate(group), Copied(group), tag)
             scale, shift = both.view(2, *own[0].shape)
-            y = (x.local * scale).add_(shift).to(dtype)
-        if memory_order(y, x.sharding.axis) != order:
-            y = torch.empty_permuted(y.shape, order or tuple(range(y.ndim)), dtype=dtype, device=y.device).copy_(y)
-        return wrap(y, x.sharding, label=x.label)
+            y = (x.local * scale).add_(shift)
+        return wrap(conformed(y, x, self._on_small, tag, whole=1), x.sharding, label=x.label)
 
-    def _kind_of_result(self, tag: str) -> tuple[torch.dtype, tuple[int, ...] | None]:
-        """Returns the dtype and the memory order that this device's kernel gives, as a small call shows them."""
-        x, order = self.x, order_for_kernels(self.x, tag) or tuple(range(self.x.ndim))
-        shape = [size if axis == 1 else min(size, 2) for axis, size in enumerate(x.shape)]
-        with torch.no_grad(), unrecorded():
-            small = torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device).zero_()
-            vectors = (
-                each if each is None else small.new_ones(each.shape, dtype=each.dtype)
-                for each in (self.weight, self.bias)
-            )
-            result = self.example(small, *vectors)
-        return result.dtype, memory_order(result, x.sharding.axis)
+    def _on_small(self, small: Tensor) -> Tensor:
+        given = self.weight, self.bias
+        return self.example(small, *(None if t is None else small.new_ones(t.shape, dtype=t.dtype) for t in given))
 
     @torch.no_grad()
     def _update(self, mean: Tensor, variance: Tensor) -> None:
@@ -145,7 +132,7 @@ def _channel_norm(
         return _keeping(call, input, *range(1, input.ndim)) if running_mean is None else None
 
     def example(x: Tensor, weight: Any, bias: Any) -> Tensor:
-        return call.func(x, None, None, weight, bias, **uses_input)
+        return call.func(x, None, None, weight, bias, eps=eps, **uses_input)
 
     running = None if running_mean is None else (running_mean, running_var, momentum)
     return _Norm(call, input, input.shape[1], dims, weight, bias, eps, example, running)

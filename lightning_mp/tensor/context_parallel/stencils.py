@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lightning_mp.tensor import cut as cuts
 from lightning_mp.tensor import ranges
+from lightning_mp.tensor.context_parallel.formats import conformed, in_order, order_for_kernels
 from lightning_mp.tensor.context_parallel.moving import (
     Moved,
     evenly,
     is_long,
     long_axis,
-    order_for_kernels,
     resharded,
     whole,
 )
@@ -46,6 +46,7 @@ class _Stencil:
     reach: Callable[[int, int], tuple[Sequence[Span], int]]
     compute: Callable[..., Tensor]  # It takes those inputs, and the weights.
     weights: Sequence[Tensor | None] = ()
+    example: Callable[[Tensor], Tensor] | None = None  # See `conformed`.
 
     def run(self) -> Any:
         (group, axis, _), tag, built = self.x.sharding, name_of(self.call.func), list[Any]()
@@ -53,9 +54,10 @@ class _Stencil:
         spans = [each[0] for each in output.cut.ranges]
         reaches = [self.reach(*span) for span in spans]
         route = ranges.route(self.x.sharding, self.x.ndim, tuple(tuple(each) for each, _ in reaches))
-        inputs = self.x.local
-        if not route.changes_nothing:
-            dtype, order = autocast_dtype(inputs) if self.weights else None, order_for_kernels(self.x, tag)
+        dtype, order = autocast_dtype(self.x) if self.weights else None, order_for_kernels(self.x, tag)
+        if route.changes_nothing:
+            inputs = in_order(self.x.local, order)
+        else:
 
             def with_halo(shard: Tensor) -> Tensor:
                 return ranges.fetch(autocast_to(shard, dtype), route, f"the halo for {tag}", order)
@@ -66,6 +68,7 @@ class _Stencil:
         (start, stop), first = spans[group.rank], reaches[group.rank][1]
         if y.shape[axis] != stop - start:
             y = y.narrow(axis, start - first, stop - start).clone()
+        y = y if self.example is None else conformed(y, self.x, self.example, tag)
         return wrap(y, output, label=self.x.label)
 
 
@@ -141,7 +144,7 @@ def _convolution(
             inputs = F.pad(inputs, [amount for each in reversed(others) for amount in (0, each)])
         return call.func(inputs, weight, bias, strides, _with(lefts, place, 0), gaps, groups)
 
-    return _if_long(_Stencil(call, x, size, reach, compute, [weight, bias]))
+    return _if_long(_Stencil(call, x, size, reach, compute, [weight, bias])) if left >= 0 else None
 
 
 @sample_rule("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -174,7 +177,8 @@ def _transposed(
             inputs, weight, bias, strides, _with(paddings, place, 0), _with(extras, place, 0), groups, gaps
         )
 
-    return _if_long(_Stencil(call, x, size, reach, compute, [weight, bias]))
+    is_valid = left >= 0 and 0 <= extras[place] < max(step, gaps[place])
+    return _if_long(_Stencil(call, x, size, reach, compute, [weight, bias])) if is_valid else None
 
 
 def _pooling(call: Call, x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceils: bool) -> _Stencil | None:
@@ -227,7 +231,12 @@ def _average_pool(
 def _global_pool(call: Call, input: Tensor, output_size: Any) -> Composite | None:
     count = int(name_of(call.func).partition("pool")[2][0])
     is_global = set(_each(output_size, count)) == {1} and input.ndim - count in (1, 2)
-    return Composite(lambda: input.mean(list(range(-count, 0)), keepdim=True), verbatim=True) if is_global else None
+
+    def mean() -> Tensor:
+        dtype = call.on([input.new_zeros([1] * input.ndim)]).dtype  # Autocast may widen it.
+        return input.to(dtype).mean(list(range(-count, 0)), keepdim=True)
+
+    return Composite(mean, verbatim=True) if is_global else None
 
 
 def _enlarged(call: Call, x: ShardedTensor, factor: int, margin: int, compute: Callable) -> _Stencil | None:
@@ -283,8 +292,10 @@ def _roll(call: Call, input: Any, shifts: Any, dims: Any) -> _Stencil | None:
     axis, amounts = input.sharding.axis, list(shifts) if isinstance(shifts, (list, tuple)) else [shifts]
     shift = sum(amount for amount, each in zip(amounts, axes, strict=True) if each == axis)
     others = [amount * (each != axis) for amount, each in zip(amounts, axes)]
-    reach = partial(_around, input.shape[axis], shift)
-    return _if_long(_Stencil(call, input, input.shape[axis], reach, lambda inputs: inputs.roll(others, axes)))
+    small = [int(amount % max(input.shape[each], 1) > 0) for amount, each in zip(amounts, axes)]
+    reach, example = partial(_around, input.shape[axis], shift), partial(torch.roll, shifts=small, dims=axes)
+    compute = partial(torch.roll, shifts=others, dims=axes) if any(others) else Tensor.clone
+    return _if_long(_Stencil(call, input, input.shape[axis], reach, compute, example=example))
 
 
 @sample_rule("pad")
@@ -299,10 +310,15 @@ def _pad(call: Call, input: Any, pad: Sequence[int], mode: str = "constant", val
     def padded(inputs: Tensor, left: int = 0, right: int = 0) -> Tensor:
         return F.pad(inputs, [*pad[:place], left, right, *pad[place + 2 :]], mode, value)
 
-    if min(left, right) < 0 or not cut.complete:
+    def example(small: Tensor) -> Tensor:
+        return F.pad(small, [int(amount > 0) for amount in pad], mode, value)
+
+    if min(left, right) < 0 or not cut.complete or max(pad) <= 0:
         return None
     if mode == "circular":
-        stencil = _Stencil(call, input, left + cut.size + right, partial(_around, cut.size, left), padded)
+        stencil = _Stencil(
+            call, input, left + cut.size + right, partial(_around, cut.size, left), padded, example=example
+        )
         return _if_long(stencil) if max(left, right) <= cut.size else None
     if mode == "reflect" and not (cut.in_order and left < cut.counts[0] and right < cut.counts[-1]):
         return None
@@ -310,4 +326,6 @@ def _pad(call: Call, input: Any, pad: Sequence[int], mode: str = "constant", val
     ends = [Cut([owner], group.size, int(amount)) for owner, amount in ((first, left), (last, right))]
     output = input.sharding._replace(cut=cuts.joined(*(each for each in (ends[0], cut, ends[1]) if each.size)))
     own = left * (group.rank == first), right * (group.rank == last)
-    return Composite(lambda: wrap(padded(input.local, *own), output, label=input.label))
+    return Composite(
+        lambda: wrap(conformed(padded(input.local, *own), input, example, "pad"), output, label=input.label)
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_mp._compat.dispatch import without_dispatch_modes
 from lightning_mp._compat.operators import attention_is_fused, safe_softmax
@@ -20,7 +20,7 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropout
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, reject_tracing
+from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, reject_tracing
 
 rule("multi_head_attention_forward")(by_its_body)
 
@@ -38,6 +38,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Aligned | None:
+    if attn_mask is not None and type(attn_mask) not in (Tensor, nn.Parameter) and not isinstance(attn_mask, Proxy):
+        return None  # It may only stand for a mask, as `causal_lower_right` does.
     operands = [t for t in (query, key, value, attn_mask) if t is not None]
     shapes = [t.shape for t in operands]  # `compute` is cached, so it must not hold the tensors.
     if not enable_gqa:
@@ -62,7 +64,10 @@ def attend(
     mask = shards[3] if len(shards) > 3 else None
     grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
     if not p or (q.is_meta and not imitation.is_cpu):
-        return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
+        y = F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
+        # No fused kernel broadcasts heads, so one device's result is contiguous. A single head's would not be.
+        is_broadcast = not enable_gqa and shapes[0][:-2] != shapes[1][:-2]
+        return y.clone(memory_format=torch.contiguous_format) if is_broadcast else y
     if q.is_cpu or q.is_meta or not _is_fused(shards, shapes, p, is_causal, enable_gqa):
         return _with_one_devices_dropout(q, k, v, mask, p, is_causal, scale, grouped, sharding)
     with own_stream(q.device, sharding.group.rank):
