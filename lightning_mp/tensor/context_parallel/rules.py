@@ -91,7 +91,7 @@ def _fftshift(call: Call, input: Tensor, dim: Dims = None) -> Aligned:
     return along(call, input, listed(dim, input.ndim))
 
 
-@sample_rule("complex polar angle")
+@sample_rule(torch.complex, torch.polar, "angle")
 def _pointwise(call: Call, *args: Tensor) -> Aligned:
     return Aligned(call, call.tensors())
 

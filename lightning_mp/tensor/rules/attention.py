@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -65,9 +65,9 @@ def attend(
     grouped = enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]
     if not p or (q.is_meta and not imitation.is_cpu):
         y = F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
-        # No fused kernel broadcasts heads, so one device's result is contiguous. A single head's would not be.
-        is_broadcast = not enable_gqa and shapes[0][:-2] != shapes[1][:-2]
-        return y.clone(memory_format=torch.contiguous_format) if is_broadcast else y
+        # A rank with one head broadcasts none, so it may get a fused kernel, and another memory order, than one device.
+        is_unfused = not enable_gqa and shapes[0][:-2] != shapes[1][:-2] and not _fuses_broadcasts(q.device, q.dtype)
+        return y.clone(memory_format=torch.contiguous_format) if is_unfused else y
     if q.is_cpu or q.is_meta or not _is_fused(shards, shapes, p, is_causal, enable_gqa):
         return _with_one_devices_dropout(q, k, v, mask, p, is_causal, scale, grouped, sharding)
     with own_stream(q.device, sharding.group.rank):
@@ -92,6 +92,14 @@ class Attention(Aligned):
             return compute([shards[0], *shards[1].unbind(), *shards[2:]], sharding)
 
         return Aligned(self.call, operands, [axes[0], [None, *axes[1]], *axes[3:]], apart).run()
+
+
+@lru_cache(maxsize=16)
+def _fuses_broadcasts(device: torch.device, dtype: torch.dtype) -> bool:
+    """Returns whether attention with one key head for several query heads keeps the queries' memory order."""
+    with without_dispatch_modes(), torch.no_grad():
+        q = torch.zeros(1, 2, 2, 8, dtype=dtype, device=device).transpose(1, 2)
+        return not F.scaled_dot_product_attention(q, q[:, :1], q[:, :1]).is_contiguous()
 
 
 def _is_fused(shards: list[Tensor], shapes: list[torch.Size], p: float, is_causal: bool, enable_gqa: bool) -> bool:
