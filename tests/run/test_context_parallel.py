@@ -25,6 +25,7 @@ from samples import Genome, Graph, Pairs, Volume
 from torch import nn
 from torch.autograd import Function
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_mp import HybridParallelStrategy, advise, local_tensor, register_rule
@@ -83,7 +84,7 @@ class OwnLinear(nn.Module):
     def forward(self, x):
         y = F.linear(x.mul_(1), self.weight)
         assert type(y).__module__ == "torch"  # opt_einsum would otherwise hand it to NumPy.
-        return y
+        return y + checkpoint(lambda: F.linear(x, self.weight).sin(), use_reentrant=False)
 
 
 FIELDS = {

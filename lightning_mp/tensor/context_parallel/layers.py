@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_mp._compat.autograd import forward_grad_enabled
+from lightning_mp._compat.autograd import forward_grad_enabled, saved_tensor_hooks
 from lightning_mp._compat.dispatch import in_fake_mode, in_forward_ad, in_transform, is_tracing
 from lightning_mp._compat.patches import Patches
+from lightning_mp._compat.recomputation import is_recomputed
 from lightning_mp.comm.group import Group
 from lightning_mp.tensor.consistency import Arguments
 from lightning_mp.tensor.containers import map_tensors
@@ -114,11 +115,12 @@ def _watching(usual: Callable) -> Callable:
 class _SplitsProducts(TorchFunctionMode):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._name = name
+        self._name, self._hooks = name, saved_tensor_hooks()
 
     def __torch_function__(self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         in_function = not forward_grad_enabled() and not torch.is_inference_mode_enabled()  # a custom one
-        match None if in_function else describe(func, args, kwargs or {}):
+        in_checkpoint = is_recomputed() and saved_tensor_hooks() != self._hooks  # Its second run lacks this mode.
+        match None if in_function or in_checkpoint else describe(func, args, kwargs or {}):
             case Composite(verbatim=True) as body:
                 with self:
                     return body.run()
