@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 
 from lightning_mp._compat.dispatch import without_dispatch_modes
 from lightning_mp._compat.operators import attention_is_fused, safe_softmax
@@ -20,7 +21,7 @@ from lightning_mp.tensor.placement import Shard
 from lightning_mp.tensor.products import autocast_dtype
 from lightning_mp.tensor.redistribute import tracked
 from lightning_mp.tensor.rules.dropout import dropout
-from lightning_mp.tensor.sharded import Proxy, ShardedTensor, full_tensor, reject_tracing
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, reject_tracing
 
 rule("multi_head_attention_forward")(by_its_body)
 
@@ -38,8 +39,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Aligned | None:
-    if attn_mask is not None and type(attn_mask) not in (Tensor, nn.Parameter) and not isinstance(attn_mask, Proxy):
-        return None  # It may only stand for a mask, as `causal_lower_right` does.
+    if isinstance(attn_mask, CausalBias):  # It only stands for a mask, and cannot be sharded.
+        return None
     operands = [t for t in (query, key, value, attn_mask) if t is not None]
     shapes = [t.shape for t in operands]  # `compute` is cached, so it must not hold the tensors.
     if not enable_gqa:
