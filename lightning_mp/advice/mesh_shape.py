@@ -48,7 +48,8 @@ class MeshShape(NamedTuple):
 
     def is_wider_than(self, other: Self) -> bool:
         """Returns whether it splits samples as `other` does, and has a larger tensor-parallel group."""
-        return self[2:] == other[2:] and self.model_size > other.model_size
+        is_same_kind = (self.layerwise, self.context_parallel) == (other.layerwise, other.context_parallel)
+        return is_same_kind and self.model_size > other.model_size
 
 
 def all_meshes(devices: int) -> list[MeshShape]:

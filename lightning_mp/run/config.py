@@ -172,6 +172,11 @@ class Config:
         """Returns this rank and those that work on other samples."""
         return mesh.world if self.layerwise else mesh.data
 
+    @property
+    def least_shard_size(self) -> int:
+        """`min_shard_size`, or its default."""
+        return planner.MIN_SHARD_SIZE if self.min_shard_size is None else self.min_shard_size
+
     def uses_fsdp(self, data_size: int) -> bool:
         return self.shard_weights and data_size > 1
 
@@ -192,8 +197,9 @@ class Config:
 
     def given_plan_fits(self, trace: Trace, ranks: int) -> bool:
         plan = self.given_plan
-        is_same_kind = plan is not None and (plan.context is not None) == self.splits_sample(ranks)
-        return plan is not None and is_same_kind and plan.fits(trace, ranks, self.layerwise)
+        if plan is None or (plan.context is not None) != self.splits_sample(ranks):
+            return False
+        return plan.fits(trace, ranks, self.layerwise)
 
     def splits_sample(self, ranks: int) -> bool:
         """Returns whether context parallelism is in effect in a replica of that size."""
@@ -205,11 +211,12 @@ class Config:
 
     def make_plan(self, trace: Trace, ranks: int, keeps_given: bool = False) -> Plan:
         """Plans a traced step. With `keeps_given`, only the given plan's sequence parallelism may change."""
-        plan = self.given_plan
-        if (plan is None or not keeps_given) and self.splits_sample(ranks):
+        if keeps_given and self.given_plan is not None:
+            plan = self.given_plan
+        elif self.splits_sample(ranks):
             # Only the layers that the user has named are sharded.
             plan = replace(planner.make_plan(trace, ranks, self.plan, sys.maxsize), context=Splits())
-        elif plan is None or not keeps_given:
+        else:
             plan = planner.make_plan(trace, ranks, self.plan, self.min_shard_size, self.layerwise)
         if not self.shards_tokens(ranks):
             return plan if plan.by_tokens is None else replace(plan, by_tokens=None)

@@ -38,7 +38,6 @@ from lightning_mp.params.reducer import Reducer
 from lightning_mp.params.reshard import is_sharded
 from lightning_mp.params.weight_store import DEFAULT_STORE, store_of
 from lightning_mp.plan.plan import Plan
-from lightning_mp.plan.planner import MIN_SHARD_SIZE
 from lightning_mp.run.agreement import Agreement
 from lightning_mp.run.batch import BatchBroadcast
 from lightning_mp.run.config import Config
@@ -182,7 +181,7 @@ class Engine:
         if shapes := head_shapes(module):
             self._patches.set(self, "_heads", Heads(self._patches, shapes, use_our_backend))
         if config.splits_sample(self._tp_size):
-            least = MIN_SHARD_SIZE if config.min_shard_size is None else config.min_shard_size
+            least = config.least_shard_size
             with self._layers_patched():  # It wraps the heads' `forward`.
                 self._patches.set(
                     self, "_splitter", Splitter(self._patches, module, mesh.model, least, use_our_backend)

@@ -22,7 +22,6 @@ from lightning_mp.params.reshard import is_sharded
 from lightning_mp.plan.dry_run import trace_ahead
 from lightning_mp.plan.peak import Tally, state_copies
 from lightning_mp.plan.plan import Plan, Splits
-from lightning_mp.plan.planner import MIN_SHARD_SIZE
 from lightning_mp.plan.printing import size_text
 from lightning_mp.plan.trace import Trace, guess
 from lightning_mp.plan.tracer import Tracer
@@ -96,7 +95,7 @@ class Planning:
         return plan is not None
 
     def _may_shard_anything(self) -> bool:
-        least = MIN_SHARD_SIZE if self._config.min_shard_size is None else self._config.min_shard_size
+        least = self._config.least_shard_size
         has_large = any(len(shape) >= 2 and math.prod(shape) >= least for shape in self._trace.shardable.values())
         return has_large or self.plan.sharded_share > 0 or self.plan.context is not None
 

@@ -97,12 +97,13 @@ class Sharder:
                     continue
                 axis, cut = 0, packed
             targets[name] = _Target(Shard(self._mesh.model, axis, cut), layer.name, not choice.paired)
-        for name, parameter in () if self._min_size is None else _fsdp_shardable(self._module).items():
-            if math.prod(shapes[name]) >= max(self._min_size or 0, 1):
+        if self._min_size is None:
+            return targets
+        for name, parameter in _fsdp_shardable(self._module).items():
+            if math.prod(shapes[name]) >= max(self._min_size, 1):
                 target, shape = targets.get(name, _Target(None, layer_name(name))), four_bit.stored_shape(parameter)
-                if (
-                    plan.context is not None and target.sharding is None
-                ):  # The rules gather such a weight for a split input.
+                # The rules gather such a weight for a split input.
+                if plan.context is not None and target.sharding is None:
                     target = _Target(first_long_axis(shape, self._mesh.model), target.label, gathers_output=True)
                 if self._mesh.data.size > 1:
                     target = target._replace(sharding=fsdp_placement(target.sharding, shape, self._mesh))

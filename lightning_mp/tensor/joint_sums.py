@@ -33,9 +33,8 @@ from lightning_mp.tensor.redistribute import as_gradient, redistribute, summed
 
 _MAX_PADDED = 1 << 14  # elements; beyond that, the zeros around a shard's gradient cost more than a collective
 _MAX_SMALL_GRADIENTS = 8  # in one layer's bucket
-_WEIGHTS_AHEAD = (
-    16  # Under context parallelism, a gradient's sum is not needed until this many more have been computed.
-)
+# Under context parallelism, a gradient's sum is not needed until this many more have been computed.
+_WEIGHTS_AHEAD = 16
 _LEAST_ALONE = 1 << 16  # elements; such a gradient is summed in the background meanwhile
 
 

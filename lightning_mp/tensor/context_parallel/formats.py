@@ -31,9 +31,8 @@ def order_for_kernels(x: ShardedTensor, tag: str) -> Order:
 def in_order(tensor: Tensor, order: Order) -> Tensor:
     """Returns the tensor itself if kernels see it in that order, and otherwise a copy."""
     dense = torch.empty_permuted(tensor.shape, order or tuple(range(tensor.ndim)), device="meta")
-    if memory_order(tensor, -1) == memory_order(dense, -1) and looks_channels_last(tensor) == looks_channels_last(
-        dense
-    ):
+    has_same_order = memory_order(tensor, -1) == memory_order(dense, -1)
+    if has_same_order and looks_channels_last(tensor) == looks_channels_last(dense):
         return tensor
     return tensor.new_empty_strided(tensor.shape, dense.stride()).copy_(tensor)
 

@@ -28,6 +28,7 @@ from lightning_mp.tensor.descriptions import Aligned, Call, Composite, Descripti
 from lightning_mp.tensor.fallback import name_of
 from lightning_mp.tensor.products import autocast_dtype, autocast_to
 from lightning_mp.tensor.rules.axes import listed
+from lightning_mp.tensor.rules.channels import pooled_dims
 from lightning_mp.tensor.rules.convolution import Convolution
 from lightning_mp.tensor.sharded import ShardedTensor, wrap
 
@@ -183,7 +184,7 @@ def _transposed(
 
 def _pooling(call: Call, x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, ceils: bool) -> _Stencil | None:
     """The call keeps its own padding. The outputs that it spoils inside the tensor are dropped."""
-    count = int(name_of(call.func).partition("pool")[2][0])
+    count = pooled_dims(call)
     if not is_split_along(x, range(x.ndim - count, x.ndim)):
         return None
     place, length = x.sharding.axis - x.ndim + count, x.shape[x.sharding.axis]
@@ -229,7 +230,7 @@ def _average_pool(
 
 @sample_rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 def _global_pool(call: Call, input: Tensor, output_size: Any) -> Composite | None:
-    count = int(name_of(call.func).partition("pool")[2][0])
+    count = pooled_dims(call)
     is_global = set(_each(output_size, count)) == {1} and input.ndim - count in (1, 2)
 
     def mean() -> Tensor:

@@ -21,7 +21,7 @@ from lightning_mp.tensor.kernels.verification import Trial, Verdict, verdict_on
 from lightning_mp.tensor.local_call import InputPlacement
 from lightning_mp.tensor.placement import Copied, Replicate, Shard
 from lightning_mp.tensor.rules.attention import own_stream
-from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, sharding_of, to_local, wrap
+from lightning_mp.tensor.sharded import ShardedTensor, full_tensor, is_split, sharding_of, to_local, wrap
 
 
 @dataclass(slots=True)
@@ -58,7 +58,8 @@ class Declared:
                 if name in self.axes.split and (result := self._run_along(name, cut, lead)) is not NotImplemented:
                     return result
         for lead, names in zip(operands, self.axes.operands):  # A split sample moves to an axis that may be split.
-            if isinstance(lead, ShardedTensor) and (group := lead.sharding.group) is lead.context.sample_group:
+            if isinstance(lead, ShardedTensor) and is_split(lead):
+                group = lead.sharding.group
                 size, name = max(
                     ((n, name) for n, name in zip(lead.shape, names) if name in self.axes.split), default=(0, "")
                 )

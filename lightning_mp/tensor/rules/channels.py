@@ -114,10 +114,14 @@ def _shuffle(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> ByGroups |
     return None if rest else ByGroups(call, input, input.ndim - 3, groups, [], lambda x, *_: call.on([x]))
 
 
+def pooled_dims(call: Call) -> int:
+    """Returns how many trailing axes a pooling function works on: 2 for `max_pool2d`."""
+    return int(name_of(call.func).partition("pool")[2][0])
+
+
 @rule(*(_POOLS.replace("#", f"{n}d") for n in (1, 2, 3)))
 def _pool(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Aligned:
-    dimensions = int(name_of(call.func).partition("pool")[2][0])
-    return along(call, input, range(-dimensions, 0))
+    return along(call, input, range(-pooled_dims(call), 0))
 
 
 @rule("interpolate")
